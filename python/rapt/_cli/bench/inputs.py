@@ -1,0 +1,97 @@
+"""The inputs of one problem, and the equivalent forms in which a contender may take them."""
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import Literal
+
+import numpy as np
+
+from rapt._cli.bench.dtypes import Array, DType
+from rapt._cli.bench.shapes import Shape
+
+Layout = Literal["bshd", "bhsd"]
+LAYOUTS: tuple[Layout, ...] = ("bshd", "bhsd")
+
+_CACHE_LINE_BYTES = 64
+
+
+class Heads(Enum):
+    """How grouped heads are presented."""
+
+    AS_GIVEN = "as given"
+    EXPANDED = "K and V expanded"  # Repeated for each query head, before the clock starts.
+    FOLDED = "heads folded"  # A group's heads become more query rows of one head.
+
+
+@dataclass(frozen=True)
+class Form:
+    layout: Layout
+    heads: Heads = Heads.AS_GIVEN
+
+    def __str__(self) -> str:
+        return self.layout if self.heads is Heads.AS_GIVEN else f"{self.layout}, {self.heads.value}"
+
+    def transpose(self, array: Array) -> Array:
+        """A view that turns "bhsd" into this layout, or this layout into "bhsd"."""
+        return array.swapaxes(1, 2) if self.layout == "bshd" else array
+
+
+def plausible_forms(shape: Shape) -> list[Form]:
+    """The forms in which a peer may be at its fastest."""
+    choices = [Heads.AS_GIVEN]
+    if shape.group > 1:
+        # Folding moves the queries, so it needs a mask that hides nothing. Where it is possible,
+        # it does the arithmetic of expanding on a fraction of the memory.
+        choices.append(Heads.EXPANDED if shape.hides_keys else Heads.FOLDED)
+    return [Form(layout, heads) for heads in choices for layout in LAYOUTS]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """q, k and v in the "bhsd" layout and in their type's stored form."""
+
+    shape: Shape
+    dtype: DType
+    q: Array
+    k: Array
+    v: Array
+
+    def arrange(self, form: Form) -> tuple[Array, Array, Array]:
+        """Contiguous copies of q, k and v in the given form."""
+        shape, q, k, v = self.shape, self.q, self.k, self.v
+        if form.heads is Heads.EXPANDED:
+            k, v = (np.repeat(array, shape.group, axis=1) for array in (k, v))
+        elif form.heads is Heads.FOLDED:
+            q = q.reshape(shape.batch, shape.kv_heads, -1, shape.head_size)
+        q, k, v = (aligned_copy(form.transpose(array)) for array in (q, k, v))
+        return q, k, v
+
+    def restore(self, form: Form, output: Array) -> Array:
+        """The output for inputs in the given form, as float32 in the shape of `q`."""
+        return self.dtype.widen(form.transpose(output).reshape(self.shape.q_shape))
+
+
+def make_inputs(shape: Shape, dtype: DType) -> Inputs:
+    """Unit-normal inputs, the same on every run."""
+    generator = np.random.default_rng(0)
+    q, k, v = (
+        dtype.narrow(generator.standard_normal(sizes, np.float32))
+        for sizes in (shape.q_shape, shape.kv_shape, shape.kv_shape)
+    )
+    return Inputs(shape, dtype, q, k, v)
+
+
+def visible_keys(shape: Shape, queries: Array) -> Array:
+    """For each of these queries, which keys it sees. Causal masks align bottom-right."""
+    last_key = queries + (shape.kv_len - shape.q_len if shape.causal else shape.kv_len)
+    visible: Array = np.arange(shape.kv_len) <= last_key[:, None]
+    return visible
+
+
+def aligned_copy(array: Array) -> Array:
+    """A contiguous copy that starts on a cache line, as the peers' own allocators would give."""
+    buffer = np.empty(array.nbytes + _CACHE_LINE_BYTES, np.uint8)
+    start = -buffer.ctypes.data % _CACHE_LINE_BYTES
+    copy = buffer[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy

@@ -1,0 +1,67 @@
+"""Rapt as a contender."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+
+import rapt
+from rapt._cli.bench.contender import RAPT, Call, Spelling
+from rapt._cli.bench.dtypes import BF16, Array, DType
+from rapt._cli.bench.inputs import LAYOUTS, Form, Inputs
+
+
+class Arrays(Protocol):
+    """An array library: views of stored arrays in its own type, and back."""
+
+    name: str
+
+    def wrap(self, stored: Array, dtype: DType) -> Any: ...
+
+    def unwrap(self, array: Any, dtype: DType) -> Array: ...
+
+
+class NumPyArrays:
+    name = "NumPy"
+
+    def wrap(self, stored: Array, dtype: DType) -> Array:
+        if dtype is not BF16:
+            return stored
+        import ml_dtypes
+
+        view: Array = stored.view(ml_dtypes.bfloat16)
+        return view
+
+    def unwrap(self, array: Array, dtype: DType) -> Array:
+        return array.view(np.uint16) if dtype is BF16 else array
+
+
+class Rapt:
+    name = RAPT
+    version = rapt.__version__
+
+    def __init__(self, arrays: Arrays, backend: str | None) -> None:
+        self.arrays = arrays
+        self._backend = backend
+
+    def takes(self, dtype: DType) -> bool:
+        return True
+
+    def spellings(self, inputs: Inputs) -> Iterator[Spelling]:
+        for form in map(Form, LAYOUTS):
+            yield Spelling(str(form), partial(self._prepare, inputs, form))
+
+    def backend_for(self, inputs: Inputs) -> str:
+        """The back end that serves these inputs. Raises `rapt.Error` if none does."""
+        q, k, v = (self.arrays.wrap(x, inputs.dtype) for x in (inputs.q, inputs.k, inputs.v))
+        causal = inputs.shape.causal
+        return rapt.explain(q, k, v, layout="bhsd", causal=causal, backend=self._backend).backend
+
+    def _prepare(self, inputs: Inputs, form: Form) -> Call:
+        q, k, v = (self.arrays.wrap(array, inputs.dtype) for array in inputs.arrange(form))
+        causal = inputs.shape.causal
+        run = partial(
+            rapt.attention, q, k, v, layout=form.layout, causal=causal, backend=self._backend
+        )
+        return Call(run, lambda: inputs.restore(form, self.arrays.unwrap(run(), inputs.dtype)))

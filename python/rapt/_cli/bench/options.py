@@ -1,0 +1,122 @@
+"""The options of `rapt bench`, and the shapes that they ask for."""
+
+import argparse
+
+from rapt._cli import system
+from rapt._cli.arguments import UsageError, duration, positive_int
+from rapt._cli.bench.dtypes import DTYPES, FP32
+from rapt._cli.bench.lineup import PEERS
+from rapt._cli.bench.measure import MIN_ROUNDS
+from rapt._cli.bench.shapes import NAMED_SHAPES, SHAPE_SETS, Shape
+
+_SHAPES_BY_NAME = SHAPE_SETS | {name: [shape] for name, shape in NAMED_SHAPES.items()}
+
+_SIZE_OPTIONS = {
+    "--q-len": "queries in each sequence (required)",
+    "--kv-len": "keys in each sequence (default: --q-len)",
+    "--batch": "sequences (default: 1)",
+    "--heads": "query heads (default: 8)",
+    "--kv-heads": "key and value heads (default: --heads)",
+    "--head-size": "channels in each head (default: 64)",
+}
+
+# The originals, and a copy for each contender or spelling that is held at the same time.
+_COPIES_OF_INPUTS = 8
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "shapes",
+        nargs="*",
+        type=_named_shapes,
+        metavar="SHAPE",
+        help=f"any of {', '.join(NAMED_SHAPES)}; or the sets {' and '.join(SHAPE_SETS)} "
+        "(default: forward)",
+    )
+    parser.add_argument(
+        "--dtype",
+        action="append",
+        choices=DTYPES,
+        help="a type to time; may be repeated (default: all)",
+    )
+    peers = parser.add_mutually_exclusive_group()
+    peers.add_argument(
+        "--peer",
+        action="append",
+        choices=PEERS,
+        help="a peer to time; may be repeated (default: all that are installed)",
+    )
+    peers.add_argument(
+        "--no-peers", action="store_const", const=[], dest="peer", help="time Rapt alone"
+    )
+    parser.add_argument(
+        "--threads",
+        type=positive_int,
+        metavar="N",
+        help="threads for every contender (default: Rapt's own count)",
+    )
+    parser.add_argument("--backend", metavar="NAME", help="Rapt's back end (default: its choice)")
+    parser.add_argument(
+        "--seconds",
+        type=duration,
+        default=8.0,
+        metavar="S",
+        help=f"time each shape for this long, and at least {MIN_ROUNDS} rounds "
+        "(default: %(default)g)",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+
+    own = parser.add_argument_group("your own shape")
+    for option, meaning in _SIZE_OPTIONS.items():
+        own.add_argument(option, type=positive_int, metavar="N", help=meaning)
+    own.add_argument("--causal", action="store_true", help="a causal mask, aligned bottom-right")
+
+
+def requested_shapes(arguments: argparse.Namespace) -> list[Shape]:
+    shapes = [shape for named in arguments.shapes for shape in named]
+    if own := _own_shape(arguments):
+        shapes.append(own)
+    shapes = list(dict.fromkeys(shapes)) or SHAPE_SETS["forward"]
+    for shape in shapes:
+        _require_room(shape)
+    return shapes
+
+
+def _named_shapes(name: str) -> list[Shape]:
+    if name not in _SHAPES_BY_NAME:
+        raise argparse.ArgumentTypeError(
+            f"expected one of {', '.join(_SHAPES_BY_NAME)}, got {name!r}"
+        )
+    return _SHAPES_BY_NAME[name]
+
+
+def _own_shape(arguments: argparse.Namespace) -> Shape | None:
+    if arguments.q_len is None:
+        for option in (*_SIZE_OPTIONS, "--causal"):
+            if getattr(arguments, option.removeprefix("--").replace("-", "_")):
+                raise UsageError(f"{option} describes a shape of your own, which needs --q-len too")
+        return None
+    heads = arguments.heads or 8
+    kv_heads = arguments.kv_heads or heads
+    if heads % kv_heads:
+        raise UsageError(f"--heads ({heads}) must be a multiple of --kv-heads ({kv_heads})")
+    return Shape(
+        name="custom",
+        batch=arguments.batch or 1,
+        heads=heads,
+        kv_heads=kv_heads,
+        q_len=arguments.q_len,
+        kv_len=arguments.kv_len or arguments.q_len,
+        head_size=arguments.head_size or 64,
+        causal=arguments.causal,
+    )
+
+
+def _require_room(shape: Shape) -> None:
+    """Refuse in words what the system would otherwise end with a kill."""
+    needed, present = shape.elements * FP32.size_bytes * _COPIES_OF_INPUTS, system.memory_bytes()
+    if needed > present:
+        raise UsageError(
+            f"the shape '{shape.name}' needs about {needed // 2**20:,} MiB of memory, "
+            f"and this machine has {present // 2**20:,} MiB"
+        )

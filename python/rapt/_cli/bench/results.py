@@ -1,0 +1,139 @@
+"""What was measured, and the figures that follow from it. The JSON output is these classes."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from statistics import geometric_mean
+
+from rapt._cli.bench.contender import RAPT
+from rapt._cli.bench.dtypes import FP32, DType
+from rapt._cli.bench.selection import Selection
+from rapt._cli.bench.shapes import Shape
+from rapt._cli.bench.timing import Samples
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One contender on one shape and type."""
+
+    spellings: Selection
+    seconds: Samples | None  # None if it has no correct spelling.
+
+
+@dataclass(frozen=True)
+class Limit:
+    """The least time that the machine allows, and which of its two rates sets that."""
+
+    seconds: float
+    set_by: str
+
+    @classmethod
+    def of(cls, shape: Shape, dtype: DType, peak: float, bandwidth: float) -> "Limit":
+        computing = shape.flops / peak
+        reading = shape.elements * dtype.size_bytes / bandwidth
+        return cls(computing, "peak") if computing >= reading else cls(reading, "bandwidth")
+
+
+@dataclass(frozen=True)
+class Row:
+    """One shape in one type. A figure is None where a time that it needs is missing."""
+
+    dtype: str
+    backend: str
+    flops: int
+    bytes: int
+    limit: Limit
+    contenders: dict[str, Entry]
+    share_of_limit: float | None
+    fastest_peer: str | None
+    speedup: float | None  # The fastest peer's time over Rapt's.
+    time_over_fp32: float | None  # Rapt's time over its own in fp32.
+
+    @classmethod
+    def of(
+        cls,
+        shape: Shape,
+        dtype: DType,
+        backend: str,
+        limit: Limit,
+        entries: dict[DType, dict[str, Entry]],
+    ) -> "Row":
+        peers = _median_seconds(entries[dtype])
+        own = peers.pop(RAPT, None)
+        own_fp32 = None if dtype is FP32 else _median_seconds(entries.get(FP32, {})).get(RAPT)
+        return cls(
+            dtype=dtype.name,
+            backend=backend,
+            flops=shape.flops,
+            bytes=shape.elements * dtype.size_bytes,
+            limit=limit,
+            contenders=entries[dtype],
+            share_of_limit=_ratio(limit.seconds, own),
+            fastest_peer=min(peers, key=peers.__getitem__, default=None),
+            speedup=_ratio(min(peers.values(), default=None), own),
+            time_over_fp32=_ratio(own, own_fp32),
+        )
+
+
+@dataclass(frozen=True)
+class ShapeResult:
+    shape: Shape
+    work: str
+    peak_flops_per_second: Samples
+    bandwidth_bytes_per_second: Samples
+    rows: list[Row]
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Geometric means over the shapes of one kind of work, in one type."""
+
+    work: str
+    dtype: str
+    shapes: int
+    share_of_limit: float | None
+    speedup: float | None
+    lowest_speedup: float | None
+    time_over_fp32: float | None
+
+
+@dataclass(frozen=True)
+class Report:
+    processor: str
+    threads: int
+    arrays: str  # The library whose arrays Rapt was given.
+    versions: dict[str, str]
+    results: list[ShapeResult]
+    summary: list[Summary]
+    notes: list[str]
+
+
+def summarise(results: Sequence[ShapeResult]) -> list[Summary]:
+    groups: dict[tuple[str, str], list[Row]] = {}
+    for result in results:
+        for row in result.rows:
+            groups.setdefault((result.work, row.dtype), []).append(row)
+    return [
+        Summary(
+            work=work,
+            dtype=dtype,
+            shapes=len(rows),
+            share_of_limit=_mean(row.share_of_limit for row in rows),
+            speedup=_mean(row.speedup for row in rows),
+            lowest_speedup=min((row.speedup for row in rows if row.speedup), default=None),
+            time_over_fp32=_mean(row.time_over_fp32 for row in rows),
+        )
+        for (work, dtype), rows in groups.items()
+    ]
+
+
+def _median_seconds(entries: dict[str, Entry]) -> dict[str, float]:
+    return {name: entry.seconds.median for name, entry in entries.items() if entry.seconds}
+
+
+def _ratio(numerator: float | None, denominator: float | None) -> float | None:
+    return None if numerator is None or denominator is None else numerator / denominator
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    present = [value for value in values if value is not None]
+    return geometric_mean(present) if present else None

@@ -1,0 +1,81 @@
+"""The sizes of the problems that are timed, and the work that they hold."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Shape:
+    name: str
+    batch: int
+    heads: int
+    kv_heads: int
+    q_len: int
+    kv_len: int
+    head_size: int
+    causal: bool
+
+    @property
+    def work(self) -> str:
+        """The kind of work. Results are averaged only within one kind."""
+        return "decode" if self.q_len == 1 else "forward"
+
+    @property
+    def group(self) -> int:
+        """The query heads that share one KV head."""
+        return self.heads // self.kv_heads
+
+    @property
+    def hides_keys(self) -> bool:
+        """Whether the mask hides anything: a lone query comes last, and sees every key."""
+        return self.causal and self.q_len > 1
+
+    @property
+    def q_shape(self) -> tuple[int, int, int, int]:
+        return self.batch, self.heads, self.q_len, self.head_size
+
+    @property
+    def kv_shape(self) -> tuple[int, int, int, int]:
+        return self.batch, self.kv_heads, self.kv_len, self.head_size
+
+    @property
+    def flops(self) -> int:
+        """Two multiply-adds per channel for each visible (query, key) pair of each head."""
+        pairs = self.q_len * self.kv_len
+        if self.causal:
+            rows = min(self.q_len, self.kv_len)  # Any earlier queries see nothing.
+            pairs = rows * self.kv_len - rows * (rows - 1) // 2
+        return 4 * self.head_size * pairs * self.heads * self.batch
+
+    @property
+    def elements(self) -> int:
+        """The size of q, k, v and the output together: the least traffic of any kernel."""
+        rows = self.heads * self.q_len + self.kv_heads * self.kv_len
+        return 2 * self.batch * rows * self.head_size
+
+    def __str__(self) -> str:
+        return (
+            f"{self.name}: batch {self.batch}, heads {self.heads}/{self.kv_heads}, "
+            f"{self.q_len} x {self.kv_len}, head size {self.head_size}"
+            + (", causal" if self.causal else "")
+        )
+
+
+NAMED_SHAPES = {
+    shape.name: shape
+    for shape in (
+        Shape("encoder", 8, 12, 12, 512, 512, 64, causal=False),
+        Shape("small-decoder", 1, 12, 12, 1024, 1024, 64, causal=True),
+        Shape("grouped", 1, 32, 8, 2048, 2048, 128, causal=True),
+        Shape("long", 1, 4, 4, 8192, 8192, 64, causal=True),
+        Shape("short", 64, 12, 12, 64, 64, 32, causal=False),
+        Shape("decode-long", 1, 32, 8, 1, 32768, 128, causal=False),
+        Shape("decode-batch", 8, 32, 8, 1, 4096, 128, causal=False),
+        Shape("decode-plain", 4, 32, 32, 1, 2048, 128, causal=False),
+    )
+}
+
+# A kind of work names all of its shapes.
+SHAPE_SETS = {
+    work: [shape for shape in NAMED_SHAPES.values() if shape.work == work]
+    for work in ("forward", "decode")
+}

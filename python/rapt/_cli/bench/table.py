@@ -1,0 +1,85 @@
+"""A report as text."""
+
+from rapt._cli.bench.contender import RAPT
+from rapt._cli.bench.results import Report, Row, ShapeResult, Summary
+from rapt._cli.text import columns, section
+
+_ROW_HEADINGS = ("type", "library", "ms", "spread", "GFLOP/s", "GB/s", "of limit", "speed-up", "as")
+_SUMMARY_HEADINGS = ("work", "type", "shapes", "of limit", "speed-up", "lowest", "time / fp32")
+
+
+def render(report: Report) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in report.versions.items())
+    threads = f"{report.threads} thread{'s' if report.threads > 1 else ''}"
+    sections = [
+        f"{report.processor}, {threads}\n{versions}; Rapt is given {report.arrays} arrays",
+        *map(_shape_section, report.results),
+        _summary_section(report.summary),
+    ]
+    if report.notes:
+        sections.append(section("Notes", report.notes))
+    return "\n\n".join(sections)
+
+
+def _shape_section(result: ShapeResult) -> str:
+    peak, bandwidth = result.peak_flops_per_second, result.bandwidth_bytes_per_second
+    rates = (
+        f"peak {peak.median / 1e9:.0f} GFLOP/s (spread {peak.spread:.0%}), "
+        f"bandwidth {bandwidth.median / 1e9:.1f} GB/s, {len(peak.values)} rounds"
+    )
+    cells = [line for row in result.rows for line in _row_cells(row)]
+    return section(str(result.shape), [rates, *columns([_ROW_HEADINGS, *cells], right=range(2, 8))])
+
+
+def _row_cells(row: Row) -> list[tuple[str, ...]]:
+    def figures(seconds: float, spread: str) -> tuple[str, ...]:
+        rates = (f"{amount / seconds / 1e9:.1f}" for amount in (row.flops, row.bytes))
+        return _milliseconds(seconds), spread, *rates
+
+    limit = row.limit
+    lines = [(row.dtype, "limit", *figures(limit.seconds, ""), "", "", f"set by {limit.set_by}")]
+    for name, entry in row.contenders.items():
+        if entry.seconds is None:
+            lines.append(("", name, "-", "", "", "", "", "", "no correct spelling"))
+            continue
+        seconds, spelling = entry.seconds.median, str(entry.spellings.winner)
+        lines.append(
+            (
+                "",
+                name,
+                *figures(seconds, f"{entry.seconds.spread:.0%}"),
+                _percent(limit.seconds / seconds),
+                _times(row.speedup) if name == RAPT else "",
+                f"{row.backend}, {spelling}" if name == RAPT else spelling,
+            )
+        )
+    return lines
+
+
+def _summary_section(summaries: list[Summary]) -> str:
+    cells = [
+        (
+            summary.work,
+            summary.dtype,
+            str(summary.shapes),
+            _percent(summary.share_of_limit),
+            _times(summary.speedup),
+            _times(summary.lowest_speedup),
+            _times(summary.time_over_fp32),
+        )
+        for summary in summaries
+    ]
+    title = "Rapt's geometric means (the speed-up is over each shape's fastest peer)"
+    return section(title, columns([_SUMMARY_HEADINGS, *cells], right=range(2, 7)))
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:.{2 if seconds >= 1e-3 else 4}f}"
+
+
+def _percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.0%}"
+
+
+def _times(ratio: float | None) -> str:
+    return "-" if ratio is None else f"{ratio:.2f}x"

@@ -1,0 +1,159 @@
+"""`rapt doctor`: what is installed, what the machine can run, and what a call would use."""
+
+import argparse
+import json
+import os
+import platform
+from dataclasses import asdict, dataclass
+
+import numpy as np
+
+import rapt
+from rapt import _machine
+from rapt._cli import system
+from rapt._cli.arguments import Subparsers
+from rapt._cli.text import columns, one_line, section
+
+# Each package with the distributions that provide it.
+_PACKAGES = {
+    "numpy": ("numpy",),
+    "torch": ("torch",),
+    "transformers": ("transformers",),
+    "ml_dtypes": ("ml_dtypes",),
+    "onnxruntime": ("onnxruntime", "onnxruntime-gpu"),
+}
+
+
+@dataclass(frozen=True)
+class Processor:
+    name: str
+    architecture: str
+    features: list[str]
+    usable_cpus: int
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What a plain fp32 call on the CPU meets: a back end and the reason for it, or an error."""
+
+    override: str | None  # The value of RAPT_BACKEND.
+    backend: str | None = None
+    reason: str | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    versions: dict[str, str | None]
+    processor: Processor
+    threads: _machine.ThreadReport
+    backends: list[_machine.BackendReport]
+    choice: Choice
+    problems: list[str]
+
+
+def add_parser(subparsers: Subparsers) -> None:
+    parser = subparsers.add_parser(
+        "doctor",
+        help="explain this installation and this machine",
+        description="Report versions, the processor, threads, back ends and their self-checks. "
+        "The exit status is 1 if there is a problem.",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON instead of text")
+    parser.set_defaults(run=_run)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    diagnosis = _diagnose()
+    print(json.dumps(asdict(diagnosis), indent=2) if arguments.json else _render(diagnosis))
+    return 1 if diagnosis.problems else 0
+
+
+def _diagnose() -> Diagnosis:
+    backends = _machine.backend_reports()
+    choice = _try_a_call()
+    return Diagnosis(
+        versions=_versions(),
+        processor=Processor(
+            name=system.processor_name(),
+            architecture=platform.machine(),
+            features=_machine.cpu_features(),
+            usable_cpus=_machine.usable_cpus(),
+        ),
+        threads=_machine.thread_report(),
+        backends=backends,
+        choice=choice,
+        problems=_problems(backends, choice),
+    )
+
+
+def _versions() -> dict[str, str | None]:
+    return {
+        "rapt": rapt.__version__,
+        "compiler": _machine.compiler(),
+        "python": platform.python_version(),
+        "system": platform.platform(),
+        **{name: system.package_version(*sources) for name, sources in _PACKAGES.items()},
+    }
+
+
+def _try_a_call() -> Choice:
+    override = os.environ.get("RAPT_BACKEND")
+    array = np.ones((1, 16, 1, 16), np.float32)
+    try:
+        rapt.attention(array, array, array)
+        explanation = rapt.explain(array, array, array)
+    except rapt.Error as error:
+        return Choice(override, error=one_line(error))
+    return Choice(override, explanation.backend, explanation.reason)
+
+
+def _problems(backends: list[_machine.BackendReport], choice: Choice) -> list[str]:
+    problems = [
+        f"{backend.name} failed its {family} self-check: {failure}"
+        for backend in backends
+        for family, failure in backend.self_checks.items()
+        if failure is not None
+    ]
+    if choice.error is not None:
+        problems.append(f"A plain call fails: {choice.error}")
+    return problems
+
+
+def _render(diagnosis: Diagnosis) -> str:
+    processor, threads, choice = diagnosis.processor, diagnosis.threads, diagnosis.choice
+    sections = {
+        "Versions": [
+            (name, version or "not installed") for name, version in diagnosis.versions.items()
+        ],
+        "Processor": [
+            ("name", processor.name),
+            ("architecture", processor.architecture),
+            ("features", " ".join(processor.features) or "none that Rapt uses"),
+            ("usable CPUs", str(processor.usable_cpus)),
+        ],
+        "Threads": [
+            ("count", str(threads.count)),
+            ("source", threads.source),
+            ("pool", threads.pool),
+        ],
+        "Back ends": [(backend.name, _describe(backend)) for backend in diagnosis.backends],
+        "A plain call": [
+            ("RAPT_BACKEND", "not set" if choice.override is None else repr(choice.override)),
+            ("back end", "none" if choice.error else f"{choice.backend}: {choice.reason}"),
+        ],
+    }
+    verdict = section("Problems", diagnosis.problems) if diagnosis.problems else "No problem found."
+    return "\n\n".join(
+        [*(section(name, columns(rows)) for name, rows in sections.items()), verdict]
+    )
+
+
+def _describe(backend: _machine.BackendReport) -> str:
+    parts = ["can run" if backend.obstacle is None else f"cannot run: {backend.obstacle}"]
+    passed = [family for family, failure in backend.self_checks.items() if failure is None]
+    failed = [family for family in backend.self_checks if family not in passed]
+    for outcome, families in (("passed", passed), ("FAILED", failed)):
+        if families:
+            parts.append(f"self-checks {outcome}: {', '.join(families)}")
+    return "; ".join(parts)
