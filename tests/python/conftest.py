@@ -1,0 +1,53 @@
+"""Fixtures that every test shares."""
+
+import os
+
+# On a busy machine PyTorch's spinning workers make the oracle's many small operations several
+# times slower. OpenMP reads this as it loads.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+import pytest
+import torch
+
+import rapt
+
+pytest.register_assert_rewrite("support")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--random-calls",
+        type=int,
+        default=400,
+        help="how many seeds the property test draws (default: %(default)s)",
+    )
+
+
+@pytest.fixture(autouse=True)
+def _clean_state(monkeypatch):
+    """Gives each test the same seed and settings, so that no result depends on the order."""
+    monkeypatch.delenv("RAPT_BACKEND", raising=False)
+    torch.default_generator.manual_seed(0)
+    torch_threads = torch.get_num_threads()
+    yield
+    rapt.set_num_threads(None)
+    if torch.get_num_threads() != torch_threads:
+        torch.set_num_threads(torch_threads)
+
+
+@pytest.fixture(params=rapt.backends())
+def backend(request):
+    """Each back end that this machine can run."""
+    return request.param
+
+
+@pytest.fixture(params=[torch.float32, torch.bfloat16, torch.float16], ids=["fp32", "bf16", "fp16"])
+def dtype(request):
+    """Each type that every back end takes."""
+    return request.param
+
+
+@pytest.fixture(params=[1, 70], ids=["decode", "prefill"])
+def queries(request):
+    """A query count for each of the two loops: the one for few rows and the one for many."""
+    return request.param
