@@ -1,0 +1,82 @@
+cmake_minimum_required(VERSION 3.21)
+
+file(STRINGS include/rapt/version.hpp rapt_version REGEX " version = ")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" rapt_version "${rapt_version}")
+project(rapt VERSION ${rapt_version} LANGUAGES CXX)
+
+option(RAPT_PYTHON "Build the Python module" ${SKBUILD})
+option(RAPT_TESTS "Build the C++ tests" OFF)
+option(RAPT_WERROR "Treat warnings as errors" OFF)
+set(RAPT_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "The kind of build" FORCE)
+endif()
+
+include(cmake/Compiler.cmake OPTIONAL)
+include(cmake/Jobs.cmake OPTIONAL)
+
+# The settings of every target in this project.
+function(rapt_configure target)
+  target_compile_features(${target} PUBLIC cxx_std_20)
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/include
+                                               ${PROJECT_SOURCE_DIR}/src)
+  # A host's -ffast-math would erase the handling of infinities and NaN.
+  target_compile_options(${target} PRIVATE -fno-fast-math -Wall -Wextra -Wshadow
+                                           $<$<BOOL:${RAPT_WERROR}>:-Werror>)
+  set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_EXTENSIONS OFF
+                                             CXX_SCAN_FOR_MODULES OFF)
+  if(RAPT_SANITIZE)
+    target_compile_options(${target} PRIVATE -fsanitize=${RAPT_SANITIZE} -fno-sanitize-recover=all
+                                             -fno-omit-frame-pointer)
+    target_link_options(${target} PUBLIC -fsanitize=${RAPT_SANITIZE})
+  endif()
+endfunction()
+
+include(cmake/Kernels.cmake)
+find_package(Threads REQUIRED)
+
+add_library(rapt STATIC
+  src/core/argument.cpp
+  src/core/element.cpp
+  src/core/float_mode.cpp
+  src/core/memory.cpp
+  src/core/problem.cpp
+  src/core/tensor.cpp
+  src/core/text.cpp
+  src/core/validate.cpp
+  src/core/validate_options.cpp
+  src/core/validate_outputs.cpp
+  src/cpu/backends.cpp
+  src/cpu/features.cpp
+  src/cpu/forward_job.cpp
+  src/cpu/limits.cpp
+  src/cpu/schedule.cpp
+  src/cpu/threads/count.cpp
+  src/cpu/threads/openmp.cpp
+  src/cpu/threads/pool.cpp
+  src/dispatch/backends.cpp
+  src/dispatch/choose.cpp
+  src/dispatch/plan.cpp
+  src/dispatch/registry.cpp
+  src/dispatch/run.cpp
+  src/dispatch/self_check.cpp
+  src/reference/definition.cpp
+  src/reference/reference.cpp)
+add_library(rapt::rapt ALIAS rapt)
+rapt_configure(rapt)
+target_include_directories(rapt INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_link_libraries(rapt PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+
+foreach(isa IN LISTS RAPT_ISAS)
+  rapt_add_isa_objects(rapt_${isa} ${isa} src/cpu/kernel/kernels.cpp)
+  target_sources(rapt PRIVATE $<TARGET_OBJECTS:rapt_${isa}>)
+endforeach()
+
+if(RAPT_PYTHON)
+  add_subdirectory(src/python)
+endif()
+if(RAPT_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,29 @@
+# Builds code that includes src/cpu/kernel once for each instruction set of the target processor.
+
+set(RAPT_ISAS generic generic64)
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" RAPT_TARGETS_X86_64)
+check_cxx_symbol_exists(__aarch64__ "" RAPT_TARGETS_AARCH64)
+if(RAPT_TARGETS_X86_64)
+  list(APPEND RAPT_ISAS avx2 avx512)
+elseif(RAPT_TARGETS_AARCH64)
+  list(APPEND RAPT_ISAS neon)
+endif()
+
+# src/cpu/backends.cpp checks for the same features at run time.
+set(RAPT_FLAGS_avx2 -mavx2 -mfma -mf16c)
+set(RAPT_FLAGS_avx512 ${RAPT_FLAGS_avx2} -mavx512f -mavx512dq -mavx512bw -mavx512vl)
+
+function(rapt_add_isa_objects target isa)
+  add_library(${target} OBJECT ${ARGN})
+  rapt_configure(${target})
+  target_compile_definitions(${target} PRIVATE RAPT_ISA=${isa}
+                                               RAPT_ISA_HEADER="cpu/isa/${isa}.hpp")
+  # No contraction, so that the source alone decides which operations are fused. No exceptions,
+  # whose support code would be shared between instruction sets. Vectors wider than the baseline's
+  # never cross the object's boundary, so GCC's note on their ABI does not apply. Link-time
+  # optimisation could move instructions across that boundary.
+  target_compile_options(${target} PRIVATE ${RAPT_FLAGS_${isa}} -ffp-contract=off -fno-exceptions
+                                           -Wno-psabi)
+  set_target_properties(${target} PROPERTIES INTERPROCEDURAL_OPTIMIZATION OFF)
+endfunction()

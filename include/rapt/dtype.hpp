@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <type_traits>
+
+namespace rapt {
+
+/// The type of an array's elements.
+enum class DType : std::uint8_t {
+  boolean,
+  i8,
+  i16,
+  i32,
+  i64,
+  u8,
+  u16,
+  u32,
+  u64,
+  f16,
+  bf16,
+  f32,
+  f64,
+};
+
+/// Bytes in one element.
+int size_of(DType dtype) noexcept;
+
+/// The name that NumPy and PyTorch use, such as "bfloat16".
+std::string_view name_of(DType dtype) noexcept;
+
+/// An IEEE 754 half-precision number. It is storage only: convert it to compute.
+struct Float16 {
+  std::uint16_t bits;
+
+  /// Rounds to nearest, ties to even.
+  static Float16 from(float value) noexcept;
+  explicit operator float() const noexcept;
+};
+
+/// The upper half of a float. It is storage only: convert it to compute.
+struct BFloat16 {
+  std::uint16_t bits;
+
+  /// Rounds to nearest, ties to even.
+  static BFloat16 from(float value) noexcept;
+  explicit operator float() const noexcept;
+};
+
+/// A C++ type that has a DType.
+template <class T>
+concept Element =
+    (std::is_integral_v<T> && sizeof(T) <= 8) || std::is_same_v<T, Float16> ||
+    std::is_same_v<T, BFloat16> || std::is_same_v<T, float> || std::is_same_v<T, double>;
+
+template <Element T>
+constexpr DType dtype_of() noexcept {
+  if (std::is_same_v<T, bool>) return DType::boolean;
+  if (std::is_same_v<T, Float16>) return DType::f16;
+  if (std::is_same_v<T, BFloat16>) return DType::bf16;
+  if (std::is_same_v<T, float>) return DType::f32;
+  if (std::is_same_v<T, double>) return DType::f64;
+  switch (sizeof(T)) {
+    case 1: return std::is_signed_v<T> ? DType::i8 : DType::u8;
+    case 2: return std::is_signed_v<T> ? DType::i16 : DType::u16;
+    case 4: return std::is_signed_v<T> ? DType::i32 : DType::u32;
+    default: return std::is_signed_v<T> ? DType::i64 : DType::u64;
+  }
+}
+
+}  // namespace rapt

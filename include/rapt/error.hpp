@@ -1,0 +1,43 @@
+#pragma once
+
+#include <stdexcept>
+
+namespace rapt {
+
+/// The base of everything that Rapt throws. An error comes before anything is written.
+class Error : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+/// An argument has the wrong shape, value, device or address.
+class ArgumentError : public Error {
+ public:
+  using Error::Error;
+};
+
+/// An array has the wrong element type.
+class ArgumentTypeError : public Error {
+ public:
+  using Error::Error;
+};
+
+/// The back end that was asked for is unknown, or cannot run this problem on this machine.
+class BackendError : public Error {
+ public:
+  using Error::Error;
+};
+
+/// The call is meaningful, but Rapt does not implement it.
+class UnsupportedError : public Error {
+ public:
+  using Error::Error;
+};
+
+/// Memory for a plan or its workspace could not be had.
+class OutOfMemoryError : public Error {
+ public:
+  using Error::Error;
+};
+
+}  // namespace rapt

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "rapt/tensor.hpp"
+
+namespace rapt {
+
+/// The order of the axes of q, k, v and out. "b" stands for any number of batch axes.
+enum class Layout : std::uint8_t {
+  bshd,  ///< (batch..., tokens, heads, channels); packed, (tokens, heads, channels).
+  bhsd,  ///< (batch..., heads, tokens, channels); packed, (heads, tokens, channels).
+};
+
+/// The query at position p sees the keys from p - left to p + right. An absent side is open.
+struct Window {
+  std::optional<std::int64_t> left{};
+  std::optional<std::int64_t> right{};
+};
+
+/// What a call may ask for beyond softmax(scale · QKᵀ) V. Every option combines with every other.
+///
+/// Below, B stands for the batch axes (for packed sequences, their number), H for the query
+/// heads, and Lq and Lk for the lengths. Query i of a sequence has the position p = i + q_start.
+/// A score is scaled, capped, given ALiBi and the biases, and then hidden or not, in that order.
+struct Options {
+  Layout layout = Layout::bshd;
+
+  /// Hides the keys j > p.
+  bool causal = false;
+  Window window{};
+  /// One integer, or an integer array (B). By default Lk - Lq: the last query meets the last key.
+  std::variant<std::monostate, std::int64_t, TensorView> q_start{};
+  /// (B, Lk), bool or 0/1: which keys exist. It moves no position.
+  std::optional<TensorView> key_mask{};
+  /// Bool, true where a query may see a key: (Lq, Lk), or (B, H, Lq, Lk) with any axes of size 1.
+  std::optional<TensorView> mask{};
+  /// Up to eight float arrays to add, each shaped as `mask` may be. An entry of -inf hides.
+  std::vector<TensorView> bias{};
+
+  /// By default 1 / sqrt(channels of q).
+  std::optional<double> scale{};
+  /// Replaces the score s with softcap · tanh(s / softcap).
+  std::optional<double> softcap{};
+  /// Slopes, (H) or (B, H): adds -slope · |p - j|.
+  std::optional<TensorView> alibi{};
+  /// (H): one more logit for each head, which counts in the softmax's denominator alone.
+  std::optional<TensorView> sinks{};
+
+  /// Receives each row's natural log-sum-exp: (B, H, Lq), or (H, tokens) for packed sequences.
+  /// It is float32, or float64 for float64 inputs.
+  std::optional<MutableTensorView> lse{};
+
+  /// The name of the back end to run on. It outranks UseBackend and RAPT_BACKEND.
+  std::optional<std::string> backend{};
+};
+
+}  // namespace rapt

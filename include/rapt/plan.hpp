@@ -1,0 +1,82 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string_view>
+
+#include "rapt/options.hpp"
+#include "rapt/tensor.hpp"
+#include "rapt/threads.hpp"
+
+namespace rapt {
+
+/// Other arrays for a plan to work on. Each has the type, shape and strides of the one that it
+/// replaces. Those left out stay as they are.
+struct Arrays {
+  std::optional<TensorView> q{};
+  std::optional<TensorView> k{};
+  std::optional<TensorView> v{};
+  std::optional<MutableTensorView> out{};
+  std::optional<TensorView> key_mask{};
+  std::optional<TensorView> mask{};
+  std::span<const TensorView> bias{};
+  std::optional<TensorView> alibi{};
+  std::optional<TensorView> sinks{};
+  std::optional<MutableTensorView> lse{};
+};
+
+/// A call that has been checked and scheduled once, to be run many times with no allocation.
+///
+/// Offsets and q_start are copied when the plan is made. Every other array is read when it runs.
+class Plan {
+ public:
+  class Impl;
+
+  explicit Plan(std::unique_ptr<Impl> impl) noexcept;
+  Plan(Plan&&) noexcept;
+  Plan& operator=(Plan&&) noexcept;
+  ~Plan();
+
+  std::string_view backend() const noexcept;
+
+  /// How many threads can work at once: those planned for, or fewer if the work is small.
+  int workers() const noexcept;
+
+  /// The scratch memory that a run needs. It may have any alignment and any contents.
+  std::size_t workspace_bytes() const noexcept;
+
+  /// Points the plan at other arrays, such as the next layer's. On an error nothing changes.
+  void bind(const Arrays& arrays);
+
+  /// Runs on Rapt's threads, which are started when first needed.
+  void run(std::span<std::byte> workspace) const;
+
+  /// Runs on the host's threads.
+  void run(std::span<std::byte> workspace, ParallelFor parallel_for) const;
+
+  /// For a host with its own scheduler: finish the phases in order. The pieces of one phase are
+  /// independent, and balance best when started in order. Those that run at the same time need
+  /// different `worker` numbers, below workers(), and the same workspace.
+  int phases() const noexcept;
+  std::int64_t pieces(int phase) const;
+  void run_piece(int phase, std::int64_t piece, int worker, std::span<std::byte> workspace) const;
+
+ private:
+  std::unique_ptr<Impl> impl_;
+};
+
+/// Plans rapt::attention for at most `threads` threads.
+Plan plan_attention(const TensorView& q, const TensorView& k, const TensorView& v,
+                    const MutableTensorView& out, const Options& options = {},
+                    int threads = get_num_threads());
+
+/// Plans rapt::attention_packed for at most `threads` threads.
+Plan plan_attention_packed(const TensorView& q, const TensorView& k, const TensorView& v,
+                           const TensorView& cu_seqlens_q, const TensorView& cu_seqlens_k,
+                           const MutableTensorView& out, const Options& options = {},
+                           int threads = get_num_threads());
+
+}  // namespace rapt

@@ -1,0 +1,12 @@
+// The whole public API.
+#pragma once
+
+#include "rapt/attention.hpp"
+#include "rapt/backends.hpp"
+#include "rapt/dtype.hpp"
+#include "rapt/error.hpp"
+#include "rapt/options.hpp"
+#include "rapt/plan.hpp"
+#include "rapt/tensor.hpp"
+#include "rapt/threads.hpp"
+#include "rapt/version.hpp"

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "core/problem.hpp"
+
+namespace rapt {
+
+/// Workspaces start on a boundary that suits any vector, and that keeps workers off each other's
+/// cache lines even where lines are fetched in pairs.
+inline constexpr std::size_t workspace_alignment = 128;
+
+constexpr std::size_t aligned(std::size_t bytes) {
+  return (bytes + workspace_alignment - 1) / workspace_alignment * workspace_alignment;
+}
+
+inline std::byte* aligned(std::byte* memory) {
+  const auto address = reinterpret_cast<std::uintptr_t>(memory);
+  return memory + (aligned(address) - address);
+}
+
+/// A pass, cut into phases of independent pieces. It refers to the problem and the outputs that it
+/// was planned for, and reads their addresses each time that it runs.
+class Job {
+ public:
+  virtual ~Job() = default;
+
+  virtual int workers() const = 0;
+  virtual std::size_t workspace_bytes() const = 0;
+  virtual int phases() const = 0;
+  virtual Index pieces(int phase) const = 0;
+
+  /// Allocates nothing and cannot fail.
+  virtual void run_piece(int phase, Index piece, int worker,
+                         std::byte* workspace) const noexcept = 0;
+};
+
+/// A way to compute attention. It may refuse a machine or a type, but never an option.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual std::string_view name() const = 0;
+  virtual DeviceKind device_kind() const = 0;
+
+  /// Why this machine cannot run it, if it cannot.
+  virtual std::optional<std::string> obstacle() const = 0;
+
+  /// Why it cannot run this problem, if it cannot.
+  virtual std::optional<std::string> refusal(const Problem& problem) const = 0;
+
+  /// A pure function of its arguments. `threads` changes the schedule, but no bit of the result.
+  virtual std::unique_ptr<Job> plan_forward(const Problem& problem, const Outputs& outputs,
+                                            int threads) const = 0;
+};
+
+}  // namespace rapt

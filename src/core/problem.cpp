@@ -1,0 +1,86 @@
+#include "core/problem.hpp"
+
+#include <algorithm>
+#include <functional>
+#include <numeric>
+
+namespace rapt {
+namespace {
+
+Index longest(const std::vector<Index>& offsets) {
+  Index most = 0;
+  for (std::size_t b = 1; b < offsets.size(); ++b) {
+    most = std::max(most, offsets[b] - offsets[b - 1]);
+  }
+  return most;
+}
+
+}  // namespace
+
+Index Batch::entries() const {
+  return std::accumulate(shape.begin(), shape.end(), Index{1}, std::multiplies{});
+}
+
+Index Batch::longest_query() const { return packed() ? longest(query_offsets) : query_tokens; }
+Index Batch::longest_key() const { return packed() ? longest(key_offsets) : key_tokens; }
+
+Placement Batch::placement(Index index) const {
+  if (!packed()) return {index, {0, query_tokens}, {0, key_tokens}, false};
+  if (index == entries()) return {0, {0, query_offsets.front()}, {0, key_offsets.front()}, true};
+  if (index > entries()) {
+    return {0, {query_offsets.back(), query_tokens}, {key_offsets.back(), key_tokens}, true};
+  }
+  return {index,
+          {query_offsets[index], query_offsets[index + 1]},
+          {key_offsets[index], key_offsets[index + 1]},
+          false};
+}
+
+Dims Problem::out_shape() const {
+  Dims shape = q.tensor.shape;
+  shape[q.axes.column] = sizes.value;
+  return shape;
+}
+
+Dims Problem::lse_shape() const {
+  Dims shape = batch.packed() ? Dims{} : batch.shape;
+  shape.push_back(heads.query);
+  shape.push_back(batch.query_tokens);
+  return shape;
+}
+
+Sequence Problem::sequence(const Placement& placement) const {
+  const Index b = placement.entry;
+  Sequence s{};
+  s.heads = heads;
+  s.sizes = sizes;
+  s.queries = placement.queries.size();
+  s.keys = placement.keys.size();
+  s.q = q.slice(batch.shape, b, placement.queries.begin);
+  s.k = k.slice(batch.shape, b, placement.keys.begin);
+  s.v = v.slice(batch.shape, b, placement.keys.begin);
+  if (placement.padding) {
+    s.band = {.left = -Band::open, .right = -Band::open};
+    return s;
+  }
+
+  s.number = b;
+  s.first_position = masking.starts.empty() ? masking.common_start.value_or(s.keys - s.queries)
+                                            : masking.starts[b];
+  s.band = masking.band;
+  s.key_mask = masking.key_mask.slice(batch.shape, b);
+  s.mask = masking.mask.slice(batch.shape, b);
+  s.scale = scoring.scale;
+  s.softcap = scoring.softcap;
+  s.alibi = scoring.alibi.slice(batch.shape, b);
+  for (const Operand& bias : scoring.biases) s.biases[s.bias_count++] = bias.slice(batch.shape, b);
+  s.sinks = scoring.sinks.slice(batch.shape, b);
+  return s;
+}
+
+SequenceOutputs Outputs::sequence(const Batch& batch, const Placement& placement) const {
+  return {.out = out.slice(batch.shape, placement.entry, placement.queries.begin),
+          .lse = lse.slice(batch.shape, placement.entry, placement.queries.begin)};
+}
+
+}  // namespace rapt

@@ -1,0 +1,96 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "core/operand.hpp"
+#include "core/sequence.hpp"
+#include "rapt/options.hpp"
+
+namespace rapt {
+
+/// Where a sequence's tokens lie in q, k and v.
+struct Placement {
+  Index entry;  ///< The batch entry, or for packed sequences the sequence's number.
+  Range queries;
+  Range keys;
+  bool padding;  ///< Packed tokens that no sequence owns. They see nothing, and are not seen.
+};
+
+/// How the tokens divide into sequences.
+struct Batch {
+  Dims shape;  ///< The batch axes; for packed sequences, their number.
+  Index query_tokens = 0;
+  Index key_tokens = 0;
+  std::vector<Index> query_offsets;  ///< Empty unless the sequences are packed.
+  std::vector<Index> key_offsets;
+
+  bool packed() const { return !query_offsets.empty(); }
+  Index entries() const;
+  Index longest_query() const;
+  Index longest_key() const;
+
+  /// The sequences and then, if they are packed, the padding before and after them.
+  Index placements() const { return entries() + (packed() ? 2 : 0); }
+  Placement placement(Index index) const;
+};
+
+/// What hides keys.
+struct Masking {
+  Band band{Band::open, Band::open};
+  std::optional<Index> common_start;  ///< q_start, if it is one number.
+  std::vector<Index> starts;          ///< q_start, if each sequence has its own.
+  Operand key_mask;
+  Operand mask;
+};
+
+/// What makes a logit of q·k.
+struct Scoring {
+  double scale = 1;
+  double softcap = 0;
+  Operand alibi;
+  std::vector<Operand> biases;
+  Operand sinks;
+};
+
+/// A valid attention problem: everything that decides the result, and nothing about how to get it.
+struct Problem {
+  Batch batch;
+  Heads heads{};
+  HeadSizes sizes{};
+  Operand q;
+  Operand k;
+  Operand v;
+  Masking masking;
+  Scoring scoring;
+
+  Device device() const { return q.tensor.device; }
+
+  /// The type of sums and of lse.
+  DType sum_type() const { return q.tensor.dtype == DType::f64 ? DType::f64 : DType::f32; }
+
+  Dims out_shape() const;
+  Dims lse_shape() const;
+
+  Sequence sequence(const Placement& placement) const;
+
+  /// Calls `visit` with each array that a kernel reads.
+  template <class Visit>
+  void for_each_input(const Visit& visit) const {
+    for (const Operand* input :
+         {&q, &k, &v, &masking.key_mask, &masking.mask, &scoring.alibi, &scoring.sinks}) {
+      if (*input) visit(*input);
+    }
+    for (const Operand& bias : scoring.biases) visit(bias);
+  }
+};
+
+/// Where a problem's forward pass goes.
+struct Outputs {
+  MutableOperand out;
+  MutableOperand lse;
+
+  SequenceOutputs sequence(const Batch& batch, const Placement& placement) const;
+};
+
+}  // namespace rapt

@@ -1,0 +1,122 @@
+// One sequence of a problem, as every kernel sees it, whatever the layout and the storage.
+//
+// Objects built for different instruction sets include this header, and must share no code. So it
+// holds plain data, and its few functions are always inlined.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "rapt/dtype.hpp"
+
+namespace rapt {
+
+using Index = std::int64_t;
+
+inline constexpr int max_head_size = 1024;
+inline constexpr int max_biases = 8;
+
+/// No length or position is larger, so sums of a few of them cannot overflow.
+inline constexpr Index max_position = Index{1} << 56;
+
+/// The numbers from `begin` up to, but not including, `end`.
+struct Range {
+  Index begin;
+  Index end;
+
+  [[gnu::always_inline]] Index size() const { return end - begin; }
+  [[gnu::always_inline]] bool empty() const { return end <= begin; }
+
+  /// The part of this range that lies in `bounds`. Its size is never negative.
+  [[gnu::always_inline]] Range within(Range bounds) const {
+    const Index first = begin > bounds.begin ? begin : bounds.begin;
+    const Index last = end < bounds.end ? end : bounds.end;
+    return first < last ? Range{first, last} : Range{bounds.begin, bounds.begin};
+  }
+};
+
+struct Heads {
+  Index query;
+  Index kv;
+
+  /// How many query heads share one KV head.
+  [[gnu::always_inline]] Index group() const { return kv == 0 ? 0 : query / kv; }
+};
+
+/// Channels in a query or key, and in a value or output.
+struct HeadSizes {
+  int key;
+  int value;
+};
+
+/// `causal` and `window` together: the query at position p sees key j if -left <= j - p <= right.
+struct Band {
+  static constexpr Index open = 4 * max_position;
+
+  Index left;
+  Index right;
+};
+
+/// A sequence's part of an array, indexed [head][row][column]. Rows are tokens. Columns are
+/// channels, or the keys of a mask or bias. Strides are in bytes, and 0 along a broadcast axis.
+template <class Byte>
+struct BasicSlice {
+  Byte* data;  ///< Null if the array is absent.
+  DType dtype;
+  Index head_stride;
+  Index row_stride;
+  Index column_stride;
+
+  [[gnu::always_inline]] explicit operator bool() const { return data != nullptr; }
+
+  [[gnu::always_inline]] Byte* at(Index head, Index row = 0, Index column = 0) const {
+    return data + (head * head_stride + row * row_stride + column * column_stride);
+  }
+};
+
+using Slice = BasicSlice<const std::byte>;
+using MutableSlice = BasicSlice<std::byte>;
+
+struct Sequence {
+  Heads heads;
+  HeadSizes sizes;
+  Index queries;
+  Index keys;
+
+  /// The global numbers that the definition speaks of: b, and p and j of the first query and key.
+  Index number;
+  Index first_position;
+  Index first_key;
+
+  Slice q;
+  Slice k;
+  Slice v;
+
+  Band band;
+  Slice key_mask;
+  Slice mask;
+
+  double scale;
+  double softcap;  ///< 0 for none.
+  Slice alibi;
+  Slice biases[max_biases];
+  int bias_count;
+  Slice sinks;
+
+  /// The key that is level with query `i`, so that p - j is diagonal(i) - key. It need not exist.
+  [[gnu::always_inline]] Index diagonal(Index i) const { return first_position - first_key + i; }
+
+  /// The keys that the band shows to at least one of these queries.
+  [[gnu::always_inline]] Range keys_in_band(Range rows) const {
+    return Range{diagonal(rows.begin) - band.left, diagonal(rows.end) + band.right}.within(
+        {0, keys});
+  }
+};
+
+/// Where one sequence's forward pass goes.
+struct SequenceOutputs {
+  MutableSlice out;
+  MutableSlice lse;
+};
+
+}  // namespace rapt

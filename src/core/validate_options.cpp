@@ -1,0 +1,185 @@
+#include "core/validate_options.hpp"
+
+#include <array>
+#include <cmath>
+#include <limits>
+
+#include "core/argument.hpp"
+#include "core/memory.hpp"
+
+namespace rapt {
+namespace {
+
+constexpr std::array<std::string_view, max_biases> bias_names = {
+    "bias[0]", "bias[1]", "bias[2]", "bias[3]", "bias[4]", "bias[5]", "bias[6]", "bias[7]"};
+
+/// Both a cap and its reciprocal must stay well inside float32's normal range.
+constexpr double max_softcap = 1e30;
+
+/// Whether `shape` broadcasts to `full`. Packed sequences differ in length, so there the last
+/// `token_axes` axes may also be longer than the longest sequence.
+bool broadcasts(const Dims& shape, const Dims& full, const Batch& batch, int token_axes) {
+  if (shape.size() != full.size()) return false;
+  for (int axis = 0; axis < shape.size(); ++axis) {
+    const bool may_be_longer = batch.packed() && axis >= shape.size() - token_axes;
+    const bool fits = may_be_longer ? shape[axis] >= full[axis] : shape[axis] == full[axis];
+    if (!fits && shape[axis] != 1) return false;
+  }
+  return true;
+}
+
+std::string_view broadcast_rule(const Batch& batch) {
+  return batch.packed() ? ", where any axis may be 1 and a token axis may be longer"
+                        : ", where any axis may be 1";
+}
+
+/// A mask or a bias: an array over (query, key) pairs.
+Operand describe_pairs(std::string_view name, const TensorView& tensor, const Problem& problem) {
+  check_memory(name, tensor, problem.device());
+  const Batch& batch = problem.batch;
+  const Dims pairs{batch.longest_query(), batch.longest_key()};
+  if (broadcasts(tensor.shape, pairs, batch, 2)) return {name, tensor, {.row = 0, .column = 1}};
+
+  const Dims full = joined(joined(batch.shape, {problem.heads.query}), pairs);
+  if (!broadcasts(tensor.shape, full, batch, 2)) {
+    fail(name, " has shape ", tensor.shape, "; expected (queries, keys) = ", pairs,
+         " or (batch..., heads, queries, keys) = ", full, broadcast_rule(batch));
+  }
+  const int rank = batch.shape.size();
+  return {name, tensor, {.batch_rank = rank, .head = rank, .row = rank + 1, .column = rank + 2}};
+}
+
+Operand describe_mask(const TensorView& mask, const Problem& problem) {
+  if (mask.dtype != DType::boolean) {
+    fail<ArgumentTypeError>("mask is ", mask.dtype, "; expected bool, true where a key is visible",
+                            is_float(mask.dtype) ? ". Pass an additive mask as bias." : "");
+  }
+  return describe_pairs("mask", mask, problem);
+}
+
+Operand describe_key_mask(const TensorView& mask, const Problem& problem) {
+  check_memory("key_mask", mask, problem.device());
+  if (mask.dtype != DType::boolean && !is_integer(mask.dtype)) {
+    fail<ArgumentTypeError>("key_mask is ", mask.dtype, "; expected bool, or integers 0 and 1");
+  }
+  const Batch& batch = problem.batch;
+  const Dims full = joined(batch.shape, {batch.longest_key()});
+  if (!broadcasts(mask.shape, full, batch, 1)) {
+    fail("key_mask has shape ", mask.shape, "; expected (batch..., keys) = ", full,
+         broadcast_rule(batch));
+  }
+  if (mask.dtype != DType::boolean) {
+    for_each_integer(mask, [](Index value) {
+      if (value != 0 && value != 1) fail("key_mask holds ", value, "; expected only 0 and 1");
+    });
+  }
+  return {"key_mask", mask, {.batch_rank = batch.shape.size(), .column = batch.shape.size()}};
+}
+
+Index window_side(std::string_view side, std::optional<Index> keys) {
+  if (keys.value_or(0) < 0) {
+    fail("window has a negative ", side, " side, ", keys.value_or(0),
+         "; expected 0 or more. An open side is None (std::nullopt in C++), not -1.");
+  }
+  return std::min(keys.value_or(Band::open), Band::open);
+}
+
+Index checked_start(Index start) {
+  if (start < -max_position || start > max_position) {
+    fail("q_start is ", start, "; expected a position within 2^56 of zero");
+  }
+  return start;
+}
+
+void describe_starts(const TensorView& starts, const Problem& problem, Masking& masking) {
+  check_memory("q_start", starts, problem.device());
+  check_integer("q_start", starts);
+  if (starts.rank() == 0) {
+    for_each_integer(starts, [&](Index start) { masking.common_start = checked_start(start); });
+  } else if (starts.shape == problem.batch.shape) {
+    for_each_integer(starts, [&](Index start) { masking.starts.push_back(checked_start(start)); });
+  } else {
+    fail("q_start has shape ", starts.shape,
+         "; expected one integer, or one for each sequence: ", problem.batch.shape);
+  }
+}
+
+Operand describe_alibi(const TensorView& slopes, const Problem& problem) {
+  check_memory("alibi", slopes, problem.device());
+  check_float("alibi", slopes);
+  const Dims heads{problem.heads.query};
+  if (slopes.shape == heads) return {"alibi", slopes, {.head = 0}};
+
+  const Dims full = joined(problem.batch.shape, heads);
+  const int rank = problem.batch.shape.size();
+  if (!broadcasts(slopes.shape, full, problem.batch, 0) || slopes.shape[rank] != heads[0]) {
+    fail("alibi has shape ", slopes.shape, "; expected (heads,) = ", heads,
+         " or (batch..., heads) = ", full);
+  }
+  return {"alibi", slopes, {.batch_rank = rank, .head = rank}};
+}
+
+Operand describe_sinks(const TensorView& sinks, const Problem& problem) {
+  check_memory("sinks", sinks, problem.device());
+  check_float("sinks", sinks);
+  const Dims heads{problem.heads.query};
+  if (sinks.shape != heads) fail("sinks has shape ", sinks.shape, "; expected (heads,) = ", heads);
+  return {"sinks", sinks, {.head = 0}};
+}
+
+double checked_scale(double scale, DType sum_type) {
+  const double most = sum_type == DType::f64 ? std::numeric_limits<double>::max()
+                                             : std::numeric_limits<float>::max();
+  if (std::isnan(scale) || std::abs(scale) > most) {
+    fail("scale is ", scale, "; expected a number that is finite in ", sum_type);
+  }
+  return scale;
+}
+
+double checked_softcap(double cap) {
+  if (std::isnan(cap) || cap < 1 / max_softcap || cap > max_softcap) {
+    fail("softcap is ", cap, "; expected a positive number from ", 1 / max_softcap, " to ",
+         max_softcap, ". Leave it out for no cap.");
+  }
+  return cap;
+}
+
+}  // namespace
+
+Masking describe_masking(const Problem& problem, const Options& options) {
+  Masking masking;
+  masking.band = {.left = window_side("left", options.window.left),
+                  .right = window_side("right", options.window.right)};
+  if (options.causal) masking.band.right = 0;
+  if (const auto* start = std::get_if<Index>(&options.q_start)) {
+    masking.common_start = checked_start(*start);
+  } else if (const auto* starts = std::get_if<TensorView>(&options.q_start)) {
+    describe_starts(*starts, problem, masking);
+  }
+  if (options.key_mask) masking.key_mask = describe_key_mask(*options.key_mask, problem);
+  if (options.mask) masking.mask = describe_mask(*options.mask, problem);
+  return masking;
+}
+
+Scoring describe_scoring(const Problem& problem, const Options& options) {
+  Scoring scoring;
+  scoring.scale = options.scale ? checked_scale(*options.scale, problem.sum_type())
+                                : 1 / std::sqrt(problem.sizes.key);
+  if (options.softcap) scoring.softcap = checked_softcap(*options.softcap);
+  if (options.alibi) scoring.alibi = describe_alibi(*options.alibi, problem);
+  if (options.bias.size() > max_biases) {
+    fail("bias has ", options.bias.size(), " arrays; expected at most ", max_biases);
+  }
+  for (const TensorView& bias : options.bias) {
+    const auto name = options.bias.size() == 1 ? "bias" : bias_names[scoring.biases.size()];
+    if (bias.dtype == DType::boolean) {
+      fail<ArgumentTypeError>(name, " is bool; expected a float type. Pass a bool array as mask.");
+    }
+    check_float(name, bias);
+    scoring.biases.push_back(describe_pairs(name, bias, problem));
+  }
+  if (options.sinks) scoring.sinks = describe_sinks(*options.sinks, problem);
+  return scoring;
+}
+
+}  // namespace rapt

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "core/problem.hpp"
+#include "rapt/options.hpp"
+
+namespace rapt {
+
+/// These check options against a problem whose q, k, v and batch are already described.
+Masking describe_masking(const Problem& problem, const Options& options);
+Scoring describe_scoring(const Problem& problem, const Options& options);
+
+}  // namespace rapt

@@ -1,0 +1,130 @@
+#include <algorithm>
+#include <array>
+#include <initializer_list>
+
+#include "core/argument.hpp"
+#include "core/memory.hpp"
+#include "core/validate.hpp"
+
+namespace rapt {
+namespace {
+
+MutableOperand describe_output(std::string_view name, const MutableTensorView& tensor,
+                               const Dims& shape, const Axes& axes, Device device) {
+  check_memory(name, tensor, device);
+  check_float(name, tensor);
+  if (tensor.shape != shape) fail(name, " has shape ", tensor.shape, "; expected ", shape);
+  if (may_overlap_itself(tensor)) {
+    fail(name, " has shape ", tensor.shape, " and strides ", tensor.strides,
+         ", so its elements may overlap; expected memory of its own for each");
+  }
+  return {name, tensor, axes};
+}
+
+/// One number for each query row and head, in the type of sums.
+MutableOperand describe_row_output(std::string_view name, const MutableTensorView& tensor,
+                                   const Problem& problem) {
+  if (tensor.dtype != problem.sum_type()) {
+    fail<ArgumentTypeError>(name, " is ", tensor.dtype, "; expected ", problem.sum_type());
+  }
+  const int rank = problem.q.axes.batch_rank;
+  return describe_output(name, tensor, problem.lse_shape(),
+                         {.batch_rank = rank, .head = rank, .row = rank + 1}, problem.device());
+}
+
+template <class Void>
+void check_apart(const MutableOperand& output, const BasicOperand<Void>& other) {
+  if (output && other && may_overlap(output.tensor, other.tensor)) {
+    fail(output.name, " overlaps ", other.name, " in memory; expected an array of its own");
+  }
+}
+
+void check_apart(const Problem& problem, const Outputs& outputs) {
+  check_apart(outputs.lse, outputs.out);
+  problem.for_each_input([&](const Operand& input) {
+    check_apart(outputs.out, input);
+    check_apart(outputs.lse, input);
+  });
+}
+
+/// Moves operands to other addresses, and back again unless told to keep them.
+class Rebinding {
+ public:
+  Rebinding() = default;
+  Rebinding(const Rebinding&) = delete;
+  Rebinding& operator=(const Rebinding&) = delete;
+
+  ~Rebinding() {
+    for (const Move& move : std::span(moves_.data(), count_)) *move.address = move.before;
+  }
+
+  template <class Void>
+  void move(std::string_view name, BasicOperand<Void>& operand, const BasicTensorView<Void>* to) {
+    if (to == nullptr) return;
+    if (!operand) fail(name, " cannot be bound, as the plan was made without it");
+    BasicTensorView<Void>& planned = operand.tensor;
+    check_memory(name, *to, planned.device);
+    if (to->dtype != planned.dtype) {
+      fail<ArgumentTypeError>(name, " is ", to->dtype, "; expected ", planned.dtype, " as planned");
+    }
+    if (to->shape != planned.shape || to->strides != planned.strides) {
+      fail(name, " has shape ", to->shape, " and strides ", to->strides, "; expected ",
+           planned.shape, " and ", planned.strides, " as planned");
+    }
+    moves_[count_++] = {const_cast<const void**>(&planned.data), planned.data};
+    planned.data = to->data;
+  }
+
+  template <class Void>
+  void move(std::string_view name, BasicOperand<Void>& operand,
+            const std::optional<BasicTensorView<Void>>& to) {
+    move(name, operand, to ? &*to : nullptr);
+  }
+
+  void keep() { count_ = 0; }
+
+ private:
+  struct Move {
+    const void** address;
+    const void* before;
+  };
+
+  /// Room for every member of Arrays.
+  std::array<Move, 9 + max_biases> moves_{};
+  std::size_t count_ = 0;
+};
+
+}  // namespace
+
+Outputs describe_outputs(const Problem& problem, const MutableTensorView& out,
+                         const std::optional<MutableTensorView>& lse) {
+  Outputs outputs;
+  outputs.out = describe_output("out", out, problem.out_shape(), problem.q.axes, problem.device());
+  if (lse) outputs.lse = describe_row_output("lse", *lse, problem);
+  check_apart(problem, outputs);
+  return outputs;
+}
+
+void rebind(Problem& problem, Outputs& outputs, const Arrays& arrays) {
+  std::vector<Operand>& biases = problem.scoring.biases;
+  if (!arrays.bias.empty() && arrays.bias.size() != biases.size()) {
+    fail("bias has ", arrays.bias.size(), " arrays; expected ", biases.size(), " as planned");
+  }
+  Rebinding rebinding;
+  rebinding.move("q", problem.q, arrays.q);
+  rebinding.move("k", problem.k, arrays.k);
+  rebinding.move("v", problem.v, arrays.v);
+  rebinding.move("out", outputs.out, arrays.out);
+  rebinding.move("key_mask", problem.masking.key_mask, arrays.key_mask);
+  rebinding.move("mask", problem.masking.mask, arrays.mask);
+  for (std::size_t i = 0; i < arrays.bias.size(); ++i) {
+    rebinding.move(biases[i].name, biases[i], &arrays.bias[i]);
+  }
+  rebinding.move("alibi", problem.scoring.alibi, arrays.alibi);
+  rebinding.move("sinks", problem.scoring.sinks, arrays.sinks);
+  rebinding.move("lse", outputs.lse, arrays.lse);
+  check_apart(problem, outputs);
+  rebinding.keep();
+}
+
+}  // namespace rapt

@@ -1,0 +1,39 @@
+// x86-64 with AVX2, FMA and F16C: Intel since Haswell, AMD since Excavator.
+#pragma once
+
+#include <immintrin.h>
+
+#include <cstdint>
+
+#include "cpu/isa/vector_type.hpp"
+
+namespace rapt::cpu::avx2 {
+
+using Real = float;
+inline constexpr int lanes = 8;
+
+// 12 sums, 3 vectors and 1 broadcast fill the 16 registers.
+inline constexpr int register_rows = 4;
+inline constexpr int register_vectors = 3;
+
+using Vec = Vector<Real, lanes>;
+using Halves = Vector<std::uint16_t, lanes>;
+
+inline Vec multiply_add(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+inline Vec greater_of(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+
+inline Vector<std::uint32_t, lanes> widen(Halves h) {
+  return Vector<std::uint32_t, lanes>(_mm256_cvtepu16_epi32(__m128i(h)));
+}
+inline Vec from_float16(Halves h) { return _mm256_cvtph_ps(__m128i(h)); }
+inline Halves to_float16(Vec x) { return Halves(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+
+inline std::uint64_t nonzero_bytes(const unsigned char* bytes) {
+  const auto zeros = [](const unsigned char* from) -> std::uint64_t {
+    const __m256i half = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
+    return static_cast<std::uint32_t>(_mm256_movemask_epi8(_mm256_cmpeq_epi8(half, __m256i{})));
+  };
+  return ~(zeros(bytes) | zeros(bytes + 32) << 32);
+}
+
+}  // namespace rapt::cpu::avx2

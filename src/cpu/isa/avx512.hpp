@@ -1,0 +1,60 @@
+// x86-64 with AVX-512 F, DQ, BW and VL: Intel servers since Skylake, AMD since Zen 4.
+#pragma once
+
+#include <immintrin.h>
+
+#include <cstdint>
+
+#include "cpu/isa/vector_type.hpp"
+
+namespace rapt::cpu::avx512 {
+
+using Real = float;
+inline constexpr int lanes = 16;
+
+// 24 sums of the 32 registers. A step is 24 multiply-adds for 11 loads.
+inline constexpr int register_rows = 8;
+inline constexpr int register_vectors = 3;
+
+using Vec = Vector<Real, lanes>;
+using Halves = Vector<std::uint16_t, lanes>;
+
+// The unmasked intrinsics start from an undefined vector, which GCC 12 warns of as uninitialised.
+inline constexpr __mmask16 all_lanes = 0xffff;
+
+inline Vec multiply_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+inline Vec greater_of(Vec a, Vec b) { return _mm512_maskz_max_ps(all_lanes, a, b); }
+
+// Both instructions treat infinities as wanted, so nothing is clamped.
+inline Vec fraction_of(Vec t) { return _mm512_reduce_ps(t, _MM_FROUND_TO_NEAREST_INT); }
+inline Vec times_exp2_of_whole(Vec x, Vec t) {
+  return _mm512_maskz_scalef_ps(all_lanes, x, t - fraction_of(t));
+}
+
+inline Vector<std::uint32_t, lanes> widen(Halves h) {
+  return Vector<std::uint32_t, lanes>(_mm512_maskz_cvtepu16_epi32(all_lanes, __m256i(h)));
+}
+inline Vec from_float16(Halves h) { return _mm512_maskz_cvtph_ps(all_lanes, __m256i(h)); }
+inline Halves to_float16(Vec x) {
+  return Halves(_mm512_maskz_cvtps_ph(all_lanes, x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+inline void load_first(Vec& to, const void* from, int count) {
+  to = _mm512_maskz_loadu_ps(all_lanes >> (lanes - count), from);
+}
+inline void load_first(Halves& to, const void* from, int count) {
+  to = Halves(_mm256_maskz_loadu_epi16(all_lanes >> (lanes - count), from));
+}
+inline void store_first(void* to, Vec from, int count) {
+  _mm512_mask_storeu_ps(to, all_lanes >> (lanes - count), from);
+}
+inline void store_first(void* to, Halves from, int count) {
+  _mm256_mask_storeu_epi16(to, all_lanes >> (lanes - count), __m256i(from));
+}
+
+inline std::uint64_t nonzero_bytes(const unsigned char* bytes) {
+  const __m512i all = _mm512_loadu_si512(bytes);
+  return _mm512_test_epi8_mask(all, all);
+}
+
+}  // namespace rapt::cpu::avx512

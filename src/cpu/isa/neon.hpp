@@ -1,0 +1,29 @@
+// AArch64, all of which has NEON.
+#pragma once
+
+#include <arm_neon.h>
+
+#include <cstdint>
+
+#include "cpu/isa/vector_type.hpp"
+
+namespace rapt::cpu::neon {
+
+using Real = float;
+inline constexpr int lanes = 4;
+
+// 16 sums keep four pipes of latency 4 busy, and leave the compiler half of the 32 registers.
+inline constexpr int register_rows = 4;
+inline constexpr int register_vectors = 4;
+
+using Vec = Vector<Real, lanes>;
+using Halves = Vector<std::uint16_t, lanes>;
+
+inline Vec multiply_add(Vec a, Vec b, Vec c) {
+  return Vec(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
+}
+
+inline Vec from_float16(Halves h) { return Vec(vcvt_f32_f16(float16x4_t(h))); }
+inline Halves to_float16(Vec x) { return Halves(vcvt_f16_f32(float32x4_t(x))); }
+
+}  // namespace rapt::cpu::neon

@@ -1,0 +1,76 @@
+#pragma once
+
+#include "cpu/kernel/arena.hpp"
+#include "cpu/kernel/convert.hpp"
+#include "cpu/kernel/key_set.hpp"
+
+namespace rapt::cpu::RAPT_ISA {
+
+inline constexpr int panel_channels = 16;
+static_assert(panel_channels % lanes == 0 && panel_channels % register_rows == 0);
+
+/// A few channels of every key in a tile. The spare row keeps panels out of each other's cache
+/// sets.
+struct Panel {
+  Vec rows[tile_keys + 1][panel_channels / lanes];
+
+  const Real* at(int key, int channel) const {
+    return reinterpret_cast<const Real*>(rows) + (key * panel_channels + channel);
+  }
+};
+
+/// A tile of K or V, copied once for all the strips of a block. The copy settles type and strides,
+/// so the multiplies know theirs at compile time, and rows a power of two apart do not collide.
+class Panels {
+ public:
+  Panels(Arena& arena, int channels)
+      : panels_(arena.take<Panel>(ceil_div(channels, panel_channels))), channels_(channels) {}
+
+  int channels() const { return channels_; }
+  const Real* at(int key, int channel) const {
+    return panels_[channel / panel_channels].at(key, channel % panel_channels);
+  }
+
+  /// Whether every number that was loaded last is finite.
+  bool finite() const { return finite_; }
+
+  void load(const Slice& from, const KeyTile& tile) {
+    with_access(from, [&, this](const auto access) {
+      const int channels = channels_;
+      const int whole = channels / lanes;
+      Panel* const panels = panels_;
+      Bits faults{};
+      for (int key = 0; key < tile.count; ++key) {
+        const std::byte* row = from.at(tile.kv_head, tile.first + key);
+        const auto copy = [&](int v, int width) {
+          const Vec x = access.load(row + v * lanes * access.column_stride, width);
+          faults |= Bits(x * 0);
+          vector_at(panels, key, v) = x;
+        };
+        for (int v = 0; v < whole; ++v) copy(v, lanes);
+        if (channels % lanes != 0) copy(whole, channels % lanes);
+      }
+      finite_ = !any(Vec(faults) != 0);
+    });
+  }
+
+  /// Zeroes the keys outside `kept`, since a weight of zero does not stop a NaN.
+  void keep_only(KeySet kept) {
+    for (int key = 0; key < tile_keys; ++key) {
+      if (contains(kept, key)) continue;
+      for (int v = 0; v < ceil_div(channels_, lanes); ++v) vector_at(panels_, key, v) = Vec{};
+    }
+  }
+
+ private:
+  static Vec& vector_at(Panel* panels, int key, unsigned v) {
+    constexpr unsigned per_panel = panel_channels / lanes;
+    return panels[v / per_panel].rows[key][v % per_panel];
+  }
+
+  Panel* panels_;
+  int channels_;
+  bool finite_ = true;
+};
+
+}  // namespace rapt::cpu::RAPT_ISA

@@ -1,0 +1,39 @@
+// Loops that run at the machine's limits, for the benchmark to measure kernels against.
+#pragma once
+
+#include "cpu/kernel/products.hpp"
+
+namespace rapt::cpu::RAPT_ISA {
+
+/// Runs `steps` rounds of independent multiply-adds on registers, and returns the FLOPs done.
+inline double burn_flops(Index steps) {
+  // Volatile operands and results keep the compiler from working any of this out.
+  volatile Real seed = 0;
+  const Vec factor = splat(seed);
+  RegisterTile<register_vectors> tile;
+  tile.for_each([&](int /*row*/, int /*v*/, Vec& sum) { sum = splat(seed); });
+  for (Index step = 0; step < steps; ++step) {
+    tile.for_each(
+        [=](int /*row*/, int /*v*/, Vec& sum) { sum = multiply_add(sum, factor, factor); });
+  }
+  Vec total{};
+  tile.for_each([&](int /*row*/, int /*v*/, Vec sum) { total += sum; });
+  seed = any(total != 0) ? 1 : 0;
+  return 2.0 * register_rows * strip_rows * static_cast<double>(steps);
+}
+
+/// Reads every byte, in several streams at once, as one stream does not fill the memory pipeline.
+/// The address and the size are multiples of 4,096.
+inline bool read_memory(const std::byte* memory, std::size_t bytes) {
+  constexpr int streams = 8;
+  const auto* vectors = reinterpret_cast<const Bits*>(memory);
+  const std::size_t length = bytes / sizeof(Bits) / streams;
+  Bits seen{};
+  for (std::size_t i = 0; i < length; ++i) {
+#pragma GCC unroll 8
+    for (int stream = 0; stream < streams; ++stream) seen |= vectors[stream * length + i];
+  }
+  return any(seen != 0);
+}
+
+}  // namespace rapt::cpu::RAPT_ISA

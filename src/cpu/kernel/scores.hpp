@@ -1,0 +1,87 @@
+// The score stage: from scale · q·k to the logit that softmax sees.
+#pragma once
+
+#include "cpu/kernel/math.hpp"
+#include "cpu/kernel/visibility.hpp"
+
+namespace rapt::cpu::RAPT_ISA {
+
+/// The scores of one strip against one tile, indexed by key. Only those of `keys` mean anything.
+struct Scores {
+  PerRow* of_key;
+  KeyRun keys;
+  int vectors;
+
+  /// Replaces each vector of scores with change(key, v, scores).
+  template <class Change>
+  [[gnu::always_inline]] void update(const Change& change) const {
+    const Scores self = *this;
+    for (int v = 0; v < self.vectors; ++v) {
+      for (int key = self.keys.begin; key < self.keys.end; ++key) {
+        self.of_key[key][v] = change(key, v, self.of_key[key][v]);
+      }
+    }
+  }
+
+  /// The keys that have a score other than -inf, whatever gave the others that one.
+  KeySet seen() const {
+    KeySet set = 0;
+    for (int key = keys.begin; key < keys.end; ++key) {
+      for (int v = 0; v < vectors; ++v) set |= KeySet{any(of_key[key][v] != -infinity)} << key;
+    }
+    return set;
+  }
+};
+
+/// What the score stage needs of a strip's rows, worked out once for all tiles.
+struct RowTerms {
+  PerRow slopes;
+  PerRow tokens;  ///< Counted from the strip's first.
+
+  void prepare(const Sequence& s, const Strip& strip) {
+    if (!s.alibi) return;
+    slopes = strip.read(s.alibi);
+    for (int r = 0; r < strip.vectors * lanes; ++r) {
+      tokens.set_row(r, static_cast<Real>(strip.token[r] - strip.token[0]));
+    }
+  }
+};
+
+inline void cap(const Scores& scores, double softcap) {
+  const auto limit = static_cast<Real>(softcap);
+  const auto inverse = static_cast<Real>(1 / softcap);
+  scores.update([=](int /*key*/, int /*v*/, Vec x) { return limit * tanh(x * inverse); });
+}
+
+/// `lead` is p - j for the strip's first row and the tile's first key.
+inline void add_alibi(const Scores& scores, const RowTerms& terms, Index lead) {
+  scores.update([&terms, lead](int key, int v, Vec x) {
+    return multiply_add(-terms.slopes[v], abs(terms.tokens[v] + static_cast<Real>(lead - key)), x);
+  });
+}
+
+/// A bias of -inf hides as a mask does, so it too leaves no NaN behind.
+inline void add_biases(const Scores& scores, const Sequence& s, const Strip& strip,
+                       const KeyTile& tile) {
+  const int first = scores.keys.begin;
+  PerRow biases[tile_keys];
+  for (int n = 0; n < s.bias_count; ++n) {
+    strip.read_columns(s.biases[n], tile.first + first, scores.keys.end - first, 1, biases);
+    scores.update([&biases, first](int key, int v, Vec x) {
+      const Vec bias = biases[key - first][v];
+      return bias == -infinity || x == -infinity ? splat(-infinity) : x + bias;
+    });
+  }
+}
+
+/// Applies each option in its own pass over scores that are still in the L1 cache, so that the
+/// multiplies are built once and not for every combination.
+inline void finish_scores(const Scores& scores, const Sequence& s, const Strip& strip,
+                          const RowTerms& terms, const KeyTile& tile, const Visibility& visible) {
+  if (s.softcap != 0) cap(scores, s.softcap);
+  if (s.alibi) add_alibi(scores, terms, s.diagonal(strip.token[0]) - tile.first);
+  if (s.bias_count > 0) add_biases(scores, s, strip, tile);
+  visible.hide(scores.of_key, scores.vectors);
+}
+
+}  // namespace rapt::cpu::RAPT_ISA

@@ -1,0 +1,62 @@
+#pragma once
+
+#include "cpu/kernel/key_set.hpp"
+#include "cpu/kernel/strip.hpp"
+
+namespace rapt::cpu::RAPT_ISA {
+
+/// Which of a tile's keys each row of a strip may see. Every kind of mask ends up here, as one bit
+/// a pair, before any multiply is spent on the tile.
+class Visibility {
+ public:
+  Visibility(const Sequence& s, const Strip& strip, const KeyTile& tile) {
+    // The band moves one way with the token, so the first and last rows bound all the others.
+    const auto from = [&](Index i) {
+      return ~keys_before(s.diagonal(i) - s.band.left - tile.first);
+    };
+    const auto to = [&](Index i) {
+      return keys_before(s.diagonal(i) + s.band.right + 1 - tile.first);
+    };
+    const Range tokens = strip.tokens();
+    by_any_ = tile.present & from(tokens.begin) & to(tokens.end - 1);
+    by_all_ = tile.present & from(tokens.end - 1) & to(tokens.begin);
+    if (by_any_ == 0 || (by_any_ == by_all_ && !s.mask)) return;
+
+    by_any_ = 0;
+    for (int r = 0; r < strip.vectors * lanes; ++r) {
+      const Index i = strip.token[r];
+      KeySet keys = tile.present & from(i) & to(i);
+      if (s.mask) keys &= keys_allowed(s.mask, strip.head[r], i, tile.first, tile.count);
+      by_any_ |= keys;
+      by_all_ &= keys;
+      by_row_[0][r / lanes][r % lanes] = static_cast<std::uint32_t>(keys);
+      by_row_[1][r / lanes][r % lanes] = static_cast<std::uint32_t>(keys >> 32);
+    }
+  }
+
+  bool none() const { return by_any_ == 0; }
+
+  /// The keys that are worth computing.
+  KeyRun keys() const { return run_around(by_any_); }
+
+  /// Sets the scores of hidden pairs to -inf. It selects, since adding would keep a NaN.
+  void hide(PerRow* scores, int vectors) const {
+    const KeyRun run = keys();
+    KeySet rest = ~by_all_ & keys_before(run.end) & ~keys_before(run.begin);
+    for (; rest != 0; rest &= rest - 1) {
+      const int key = __builtin_ctzll(rest);
+      const Bit bit = Bit{1} << key % 32;
+      for (int v = 0; v < vectors; ++v) {
+        const Bits seen = contains(by_any_, key) ? by_row_[key / 32][v] & bit : Bits{};
+        scores[key][v] = seen != 0 ? scores[key][v] : splat(-infinity);
+      }
+    }
+  }
+
+ private:
+  KeySet by_any_;
+  KeySet by_all_;
+  Bits by_row_[2][register_vectors];  ///< Each row's set in halves; unset if the rows agree.
+};
+
+}  // namespace rapt::cpu::RAPT_ISA

@@ -1,0 +1,44 @@
+// The boundary between portable code and code built for one instruction set. Only plain data
+// crosses it.
+#pragma once
+
+#include <cstddef>
+
+#include "core/sequence.hpp"
+
+namespace rapt::cpu {
+
+/// Tiles start at multiples of this in every sequence, and strips at multiples of their own size.
+/// So a row's sums have one order, however the work is scheduled.
+inline constexpr int tile_keys = 64;
+
+/// What a planner needs to know of an instruction set.
+struct KernelShape {
+  int lanes;
+  int strip_rows;
+  int real_bytes;
+};
+
+/// The rows of a KV head are numbered token · group + (the query head's place in its group).
+struct Kernels {
+  KernelShape shape;
+
+  std::size_t (*forward_scratch_bytes)(HeadSizes sizes, Index most_rows);
+  /// Attends the same rows of each of `kv_heads`. They begin at a multiple of strip_rows.
+  void (*forward)(const Sequence& sequence, Range kv_heads, Range rows,
+                  const SequenceOutputs& outputs, std::byte* scratch);
+
+  double (*burn_flops)(Index steps);
+  bool (*read_memory)(const std::byte* memory, std::size_t bytes);
+};
+
+// Each is defined only where the compiler targets its kind of processor.
+// clang-format off
+namespace generic   { extern const Kernels kernels; }
+namespace generic64 { extern const Kernels kernels; }
+namespace avx2      { extern const Kernels kernels; }
+namespace avx512    { extern const Kernels kernels; }
+namespace neon      { extern const Kernels kernels; }
+// clang-format on
+
+}  // namespace rapt::cpu

@@ -1,0 +1,31 @@
+// How many threads a call may use.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace rapt::cpu {
+
+inline constexpr int max_threads = 4096;
+
+struct ThreadCount {
+  int count;
+  std::string_view source;  ///< What decided it, in words.
+};
+
+/// The count given to set_num_threads. Otherwise that of the host framework or, if there is none,
+/// OMP_NUM_THREADS; either is capped by the usable CPUs.
+ThreadCount thread_count(std::optional<ThreadCount> host = {});
+
+/// Throws unless `count` is a possible number of threads.
+void check_thread_count(std::string_view name, long long count);
+
+/// The CPUs in this thread's affinity mask, or fewer if a container's quota pays for fewer.
+int usable_cpus();
+
+/// The tightest CPU quota, rounded up, on the control groups listed in the file `membership` and
+/// on their parents. `mount` is where the hierarchies are. Both versions are understood.
+std::optional<int> cgroup_cpus(const std::string& membership, const std::string& mount);
+
+}  // namespace rapt::cpu

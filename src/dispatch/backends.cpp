@@ -1,0 +1,39 @@
+#include "rapt/backends.hpp"
+
+#include "core/validate.hpp"
+#include "dispatch/run.hpp"
+#include "dispatch/scope.hpp"
+
+namespace rapt {
+namespace {
+
+thread_local const std::string* scoped_backend = nullptr;
+
+}  // namespace
+
+Overrides overrides_for(const Options& options) {
+  Overrides overrides{.argument = options.backend, .environment = backend_from_environment()};
+  if (scoped_backend != nullptr) overrides.scoped = *scoped_backend;
+  return overrides;
+}
+
+std::vector<std::string> backends() {
+  return reporting_allocation([] { return runnable(registry()); });
+}
+
+Explanation explain(const TensorView& q, const TensorView& k, const TensorView& v,
+                    const Options& options) {
+  return reporting_allocation([&] {
+    const Problem problem = describe({q, k, v}, options);
+    return explain_choice(registry(), problem, forward_family(problem), overrides_for(options));
+  });
+}
+
+UseBackend::UseBackend(std::string name) : name_(std::move(name)), outer_(scoped_backend) {
+  reporting_allocation([this] { check_scoped_backend(registry(), name_); });
+  scoped_backend = &name_;
+}
+
+UseBackend::~UseBackend() { scoped_backend = outer_; }
+
+}  // namespace rapt

@@ -1,0 +1,115 @@
+// The public entry points of the forward pass. The one-line calls are a plan that runs once.
+#include "rapt/plan.hpp"
+
+#include "core/text.hpp"
+#include "core/validate.hpp"
+#include "cpu/threads/count.hpp"
+#include "cpu/threads/pool.hpp"
+#include "dispatch/run.hpp"
+#include "dispatch/scope.hpp"
+#include "rapt/attention.hpp"
+
+namespace rapt {
+
+class Plan::Impl {
+ public:
+  Impl(const Inputs& inputs, const MutableTensorView& out, const Options& options, int threads)
+      : problem(describe(inputs, options)),
+        outputs(describe_outputs(problem, out, options.lse)),
+        backend(choose(registry(), problem, forward_family(problem), overrides_for(options))),
+        job(backend.plan_forward(problem, outputs, threads)) {}
+
+  Problem problem;
+  Outputs outputs;
+  const Backend& backend;
+  std::unique_ptr<Job> job;
+};
+
+namespace {
+
+Plan make_plan(const Inputs& inputs, const MutableTensorView& out, const Options& options,
+               int threads) {
+  return reporting_allocation([&] {
+    cpu::check_thread_count("threads", threads);
+    return Plan(std::make_unique<Plan::Impl>(inputs, out, options, threads));
+  });
+}
+
+void run_once(const Inputs& inputs, const MutableTensorView& out, const Options& options) {
+  reporting_allocation([&] {
+    const Plan::Impl call(inputs, out, options, get_num_threads());
+    run(*call.job, &cpu::run_on_pool);
+  });
+}
+
+std::byte* checked_workspace(const Plan& plan, std::span<std::byte> workspace) {
+  if (workspace.size() < plan.workspace_bytes()) {
+    fail("workspace has ", workspace.size(), " bytes; expected at least ", plan.workspace_bytes());
+  }
+  return aligned(workspace.data());
+}
+
+void check_index(std::string_view name, Index index, Index count) {
+  if (index < 0 || index >= count) fail(name, " is ", index, "; expected 0 up to ", count);
+}
+
+}  // namespace
+
+Plan::Plan(std::unique_ptr<Impl> impl) noexcept : impl_(std::move(impl)) {}
+Plan::Plan(Plan&&) noexcept = default;
+Plan& Plan::operator=(Plan&&) noexcept = default;
+Plan::~Plan() = default;
+
+std::string_view Plan::backend() const noexcept { return impl_->backend.name(); }
+int Plan::workers() const noexcept { return impl_->job->workers(); }
+int Plan::phases() const noexcept { return impl_->job->phases(); }
+
+std::size_t Plan::workspace_bytes() const noexcept {
+  return impl_->job->workspace_bytes() + workspace_alignment;
+}
+
+void Plan::bind(const Arrays& arrays) { rebind(impl_->problem, impl_->outputs, arrays); }
+
+void Plan::run(std::span<std::byte> workspace) const {
+  reporting_allocation([&] { run(workspace, &cpu::run_on_pool); });
+}
+
+void Plan::run(std::span<std::byte> workspace, ParallelFor parallel_for) const {
+  rapt::run(*impl_->job, checked_workspace(*this, workspace), parallel_for);
+}
+
+std::int64_t Plan::pieces(int phase) const {
+  check_index("phase", phase, phases());
+  return impl_->job->pieces(phase);
+}
+
+void Plan::run_piece(int phase, std::int64_t piece, int worker,
+                     std::span<std::byte> workspace) const {
+  check_index("piece", piece, pieces(phase));
+  check_index("worker", worker, workers());
+  impl_->job->run_piece(phase, piece, worker, checked_workspace(*this, workspace));
+}
+
+Plan plan_attention(const TensorView& q, const TensorView& k, const TensorView& v,
+                    const MutableTensorView& out, const Options& options, int threads) {
+  return make_plan({q, k, v}, out, options, threads);
+}
+
+Plan plan_attention_packed(const TensorView& q, const TensorView& k, const TensorView& v,
+                           const TensorView& cu_seqlens_q, const TensorView& cu_seqlens_k,
+                           const MutableTensorView& out, const Options& options, int threads) {
+  return make_plan({q, k, v, Offsets{cu_seqlens_q, cu_seqlens_k}}, out, options, threads);
+}
+
+void attention(const TensorView& q, const TensorView& k, const TensorView& v,
+               const MutableTensorView& out, const Options& options) {
+  run_once({q, k, v}, out, options);
+}
+
+void attention_packed(const TensorView& q, const TensorView& k, const TensorView& v,
+                      const TensorView& cu_seqlens_q, const TensorView& cu_seqlens_k,
+                      const MutableTensorView& out, const Options& options) {
+  run_once({q, k, v, Offsets{cu_seqlens_q, cu_seqlens_k}}, out, options);
+}
+
+}  // namespace rapt

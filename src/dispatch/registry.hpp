@@ -1,0 +1,53 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <deque>
+#include <optional>
+#include <string>
+
+#include "core/backend.hpp"
+#include "dispatch/self_check.hpp"
+
+namespace rapt {
+
+/// A back end, and what is known of its health.
+class Candidate {
+ public:
+  using Warn = void (*)(const std::string& message);
+
+  Candidate(const Backend& backend, Warn warn) : backend_(backend), warn_(warn) {}
+  Candidate(const Candidate&) = delete;
+  Candidate& operator=(const Candidate&) = delete;
+  ~Candidate();
+
+  const Backend& backend() const { return backend_; }
+  std::string_view name() const { return backend_.name(); }
+
+  /// Runs the family's self-check at its first use, and warns once if that fails. The machine must
+  /// be able to run the back end.
+  const CheckResult& check(Family family) const;
+
+  /// Why it cannot run this family here, if it cannot.
+  std::optional<std::string> obstacle(Family family) const;
+
+  /// Why it cannot run this problem here, if it cannot.
+  std::optional<std::string> obstacle(const Problem& problem, Family family) const;
+
+ private:
+  const Backend& backend_;
+  Warn warn_;
+  // No lock, which a fork could leave held. Threads that race both check, and the first wins.
+  mutable std::array<std::atomic<const CheckResult*>, families.size()> checks_{};
+};
+
+/// Candidates, fastest first.
+using Registry = std::deque<Candidate>;
+
+/// The back ends of this build.
+const Registry& registry();
+
+/// Sends the warnings of registry() elsewhere than to stderr.
+void set_warning_handler(Candidate::Warn warn);
+
+}  // namespace rapt

@@ -1,0 +1,31 @@
+// Runs a planned job.
+#pragma once
+
+#include <new>
+
+#include "core/backend.hpp"
+#include "rapt/error.hpp"
+#include "rapt/threads.hpp"
+
+namespace rapt {
+
+/// Allocates nothing. `workspace` is aligned, and as large as the job asks.
+void run(const Job& job, std::byte* workspace, ParallelFor parallel_for);
+
+/// The same with a workspace from the heap.
+void run(const Job& job, ParallelFor parallel_for);
+
+/// The same on this thread alone.
+void run_alone(const Job& job);
+
+/// Calls `body`, and reports a failed allocation as one of Rapt's errors.
+template <class Body>
+decltype(auto) reporting_allocation(const Body& body) {
+  try {
+    return body();
+  } catch (const std::bad_alloc&) {
+    throw OutOfMemoryError("there is not enough memory to plan this call");
+  }
+}
+
+}  // namespace rapt

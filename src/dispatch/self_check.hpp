@@ -1,0 +1,30 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "core/backend.hpp"
+
+namespace rapt {
+
+/// Kernels that stand or fall together.
+enum class Family : std::uint8_t { forward, forward_float64 };
+
+inline constexpr std::array families = {Family::forward, Family::forward_float64};
+
+std::string_view name_of(Family family);
+Family forward_family(const Problem& problem);
+
+struct CheckResult {
+  bool applies = true;  ///< False if the back end has no such kernels.
+  std::optional<std::string> failure{};
+};
+
+/// Runs a small problem on `backend` and on the reference, on this thread, and compares. This
+/// catches a compiler that built a kernel wrongly, and hardware that no one has tested.
+CheckResult self_check(const Backend& backend, Family family);
+
+}  // namespace rapt

@@ -1,0 +1,20 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+if(NOT SKBUILD)
+  execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+                  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+endif()
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN rapt
+  array.cpp
+  machine.cpp
+  module.cpp
+  problem.cpp
+  threads.cpp)
+rapt_configure(_native)
+target_link_libraries(_native PRIVATE rapt)
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  # Keeps the library's symbols from meeting those of another copy in the same process.
+  target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
+endif()
+install(TARGETS _native LIBRARY DESTINATION rapt)

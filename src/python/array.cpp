@@ -1,0 +1,156 @@
+// Arrays cross between Python and C++ by DLPack, without a copy.
+#include "python/array.hpp"
+
+#include <nanobind/stl/string_view.h>
+
+#include <algorithm>
+#include <array>
+#include <vector>
+
+#include "core/memory.hpp"
+#include "core/text.hpp"
+
+namespace rapt::python {
+namespace {
+
+using Code = nb::dlpack::dtype_code;
+
+struct Encoding {
+  DType dtype;
+  Code code;
+
+  nb::dlpack::dtype dlpack() const {
+    return {static_cast<std::uint8_t>(code), static_cast<std::uint8_t>(8 * size_of(dtype)), 1};
+  }
+};
+
+constexpr std::array<Encoding, 13> encodings{{
+    {DType::f32, Code::Float},
+    {DType::bf16, Code::Bfloat},
+    {DType::f16, Code::Float},
+    {DType::f64, Code::Float},
+    {DType::boolean, Code::Bool},
+    {DType::i64, Code::Int},
+    {DType::i32, Code::Int},
+    {DType::i16, Code::Int},
+    {DType::i8, Code::Int},
+    {DType::u64, Code::UInt},
+    {DType::u32, Code::UInt},
+    {DType::u16, Code::UInt},
+    {DType::u8, Code::UInt},
+}};
+
+/// The start of DLPack's DLPackExchangeAPI, in major version 1.
+struct ExchangeApi {
+  std::uint32_t major;
+  std::uint32_t minor;
+  const ExchangeApi* older;
+  std::array<void*, 3> owning_functions;
+  int (*describe)(void* object, nb::dlpack::dltensor* out);
+};
+
+/// The table in `capsule`, if it is one that this code understands.
+const ExchangeApi* exchange_api(nb::handle capsule) {
+  constexpr const char* name = "dlpack_exchange_api";
+  if (PyCapsule_IsValid(capsule.ptr(), name) == 0) return nullptr;
+  const auto* api = static_cast<const ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), name));
+  while (api != nullptr && api->major != 1) api = api->older;
+  return api != nullptr && api->describe != nullptr ? api : nullptr;
+}
+
+[[noreturn]] void refuse_type(std::string_view name, nb::handle source) {
+  const nb::object dtype = nb::getattr(source, "dtype", nb::str("of an unknown type"));
+  fail<ArgumentTypeError>(name, " is ", nb::str(dtype).c_str(),
+                          "; expected float32, bfloat16, float16, float64, an integer or bool");
+}
+
+TensorView view_of(std::string_view name, nb::handle source, const nb::dlpack::dltensor& tensor) {
+  const auto* encoding = std::find_if(encodings.begin(), encodings.end(), [&](const Encoding& e) {
+    return e.dlpack() == tensor.dtype;
+  });
+  if (encoding == encodings.end()) refuse_type(name, source);
+  if (tensor.ndim > Dims::capacity) {
+    fail(name, " has ", tensor.ndim, " axes; expected at most ", Dims::capacity);
+  }
+  const auto rank = static_cast<std::size_t>(tensor.ndim);
+  const Dims shape(std::span(tensor.shape, rank));
+  const Dims strides =
+      tensor.strides == nullptr ? contiguous_strides(shape) : Dims(std::span(tensor.strides, rank));
+  const auto* base = static_cast<const std::byte*>(tensor.data);
+  return {base == nullptr ? nullptr : base + tensor.byte_offset, encoding->dtype, shape, strides};
+}
+
+/// From NumPy, a DLPack capsule, or any array with __dlpack__.
+Array leased(std::string_view name, nb::handle source, nb::handle exported) {
+  Array array{.view = {}, .source = nb::borrow(source), .lease = {}};
+  if (!nb::try_cast(exported, array.lease, false)) refuse_type(name, source);
+  const auto& lease = array.lease;
+  array.view = view_of(name, source,
+                       {.data = const_cast<void*>(lease.data()),
+                        .device = {},
+                        .ndim = static_cast<std::int32_t>(lease.ndim()),
+                        .dtype = lease.dtype(),
+                        .shape = const_cast<std::int64_t*>(lease.shape_ptr()),
+                        .strides = const_cast<std::int64_t*>(lease.stride_ptr())});
+  return array;
+}
+
+/// `exporter` is the tensor type's exchange API, which is several times quicker, or else a function
+/// that gives a capsule. DLPack lacks a storage's size, so the caller gives it.
+Array from_tensor(std::string_view name, nb::handle tensor, nb::handle exporter,
+                  std::int64_t storage_bytes, std::int64_t storage_offset) {
+  Array array;
+  if (const ExchangeApi* api = exchange_api(exporter)) {
+    nb::dlpack::dltensor described;
+    if (api->describe(tensor.ptr(), &described) != 0) throw nb::python_error();
+    array = {.view = view_of(name, tensor, described), .source = nb::borrow(tensor), .lease = {}};
+  } else {
+    array = leased(name, tensor, exporter(tensor));
+  }
+  const TensorView& view = array.view;
+  if (view.empty()) return array;
+  check_memory(name, view, view.device);
+  std::int64_t last = storage_offset;
+  for (int axis = 0; axis < view.rank(); ++axis)
+    last += (view.shape[axis] - 1) * view.strides[axis];
+  if (const std::int64_t needed = (last + 1) * size_of(view.dtype); needed > storage_bytes) {
+    fail(name, " has a storage of ", storage_bytes, " bytes; expected at least ", needed,
+         ". It has been freed or resized.");
+  }
+  return array;
+}
+
+nb::ndarray<nb::array_api> to_dlpack(const Array& array) {
+  const TensorView& view = array.view;
+  const std::vector<std::size_t> shape(view.shape.begin(), view.shape.end());
+  const auto* encoding = std::find_if(encodings.begin(), encodings.end(),
+                                      [&](const Encoding& e) { return e.dtype == view.dtype; });
+  return {array.writable().data, shape.size(),       shape.data(),          array.source,
+          view.strides.begin(),  encoding->dlpack(), nb::device::cpu::value};
+}
+
+}  // namespace
+
+void bind_array(nb::module_& module) {
+  nb::class_<Array>(module, "Array")
+      .def_prop_ro("dtype", [](const Array& array) { return name_of(array.view.dtype); })
+      .def("to_dlpack", to_dlpack);
+  module.def("from_array",
+             [](std::string_view name, nb::handle array) { return leased(name, array, array); });
+  module.def("from_bfloat16_bits", [](std::string_view name, nb::handle bits) {
+    Array array = leased(name, bits, bits);
+    if (array.view.dtype != DType::u16) refuse_type(name, bits);
+    array.view.dtype = DType::bf16;
+    return array;
+  });
+  module.def("from_tensor", from_tensor);
+  module.def("is_writable", [](nb::handle array) {
+    nb::ndarray<> writable;
+    return nb::try_cast(array, writable, false);
+  });
+  module.def(
+      "is_exchange_api", [](nb::handle capsule) { return exchange_api(capsule) != nullptr; },
+      nb::arg().none());
+}
+
+}  // namespace rapt::python

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <nanobind/ndarray.h>
+
+#include "python/bindings.hpp"
+#include "rapt/tensor.hpp"
+
+namespace rapt::python {
+
+/// A view of a Python array, which it keeps alive. Python has checked what DLPack cannot tell.
+struct Array {
+  TensorView view;
+  nb::object source;
+  nb::ndarray<nb::ro> lease;
+
+  /// For arrays that Python has found to be writable.
+  MutableTensorView writable() const {
+    return {const_cast<void*>(view.data), view.dtype, view.shape, view.strides, view.device};
+  }
+};
+
+}  // namespace rapt::python

@@ -1,0 +1,15 @@
+// The parts of the module rapt._native, whose Python signatures are in python/rapt/_native.pyi.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace rapt::python {
+
+namespace nb = nanobind;
+
+void bind_array(nb::module_& module);
+void bind_machine(nb::module_& module);
+void bind_problem(nb::module_& module);
+void bind_threads(nb::module_& module);
+
+}  // namespace rapt::python

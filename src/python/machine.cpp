@@ -1,0 +1,56 @@
+// What the machine has and can do.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "cpu/features.hpp"
+#include "cpu/limits.hpp"
+#include "dispatch/choose.hpp"
+#include "python/bindings.hpp"
+#include "python/threads.hpp"
+
+namespace rapt::python {
+namespace {
+
+#if defined(__clang__)
+constexpr const char* compiler = "Clang " __clang_version__;
+#else
+constexpr const char* compiler = "GCC " __VERSION__;
+#endif
+
+nb::list backend_reports() {
+  nb::list reports;
+  for (const Candidate& candidate : registry()) {
+    const nb::dict checks;
+    for (const Family family : families) {
+      if (candidate.backend().obstacle()) break;
+      const CheckResult& result = candidate.check(family);
+      if (result.applies) checks[nb::cast(name_of(family))] = result.failure;
+    }
+    reports.append(nb::make_tuple(candidate.name(), candidate.obstacle(Family::forward), checks));
+  }
+  return reports;
+}
+
+}  // namespace
+
+void bind_machine(nb::module_& module) {
+  using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+  module.attr("compiler") = compiler;
+  module.def("cpu_features", cpu::features);
+  module.def("backends", [] { return runnable(registry()); });
+  module.def("backend_reports", backend_reports);
+  module.def("check_scoped_backend",
+             [](std::string_view name) { check_scoped_backend(registry(), name); });
+  module.def(
+      "measure_peak",
+      [](const Threads& threads) { return cpu::measure_peak(threads.count(), threads); },
+      Unlocked());
+  module.def(
+      "measure_bandwidth",
+      [](const Threads& threads) { return cpu::measure_bandwidth(threads.count(), threads); },
+      Unlocked());
+}
+
+}  // namespace rapt::python

@@ -1,0 +1,127 @@
+// A checked call, which Python can ask for the shapes of its results before it allocates them.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include "core/validate.hpp"
+#include "dispatch/choose.hpp"
+#include "dispatch/run.hpp"
+#include "python/array.hpp"
+#include "python/threads.hpp"
+
+namespace rapt::python {
+namespace {
+
+using Name = std::optional<std::string_view>;
+
+/// Options, and the arrays that they view.
+struct HeldOptions {
+  Options options;
+  std::optional<Offsets> offsets;
+  std::vector<Array> held;
+
+  TensorView hold(const Array& array) { return held.emplace_back(array).view; }
+};
+
+template <auto option>
+void set_array(HeldOptions& self, const Array& array) {
+  self.options.*option = self.hold(array);
+}
+
+template <auto option, class Value>
+void set_value(HeldOptions& self, Value value) {
+  self.options.*option = value;
+}
+
+void bind_options(nb::module_& module) {
+  using Side = std::optional<Index>;
+  nb::class_<HeldOptions>(module, "Options")
+      .def("__init__",
+           [](HeldOptions* self, bool heads_first, bool causal) {
+             new (self) HeldOptions{};
+             self->options.layout = heads_first ? Layout::bhsd : Layout::bshd;
+             self->options.causal = causal;
+           })
+      .def("set_offsets",
+           [](HeldOptions& self, const Array& queries, const Array& keys) {
+             self.offsets = {self.hold(queries), self.hold(keys)};
+           })
+      .def("set_window",
+           [](HeldOptions& self, std::pair<Side, Side> sides) {
+             self.options.window = {sides.first, sides.second};
+           })
+      .def("set_q_start", set_value<&Options::q_start, Index>)
+      .def("set_q_starts", set_array<&Options::q_start>)
+      .def("set_key_mask", set_array<&Options::key_mask>)
+      .def("set_mask", set_array<&Options::mask>)
+      .def("add_bias", [](HeldOptions& self,
+                          const Array& bias) { self.options.bias.push_back(self.hold(bias)); })
+      .def("set_scale", set_value<&Options::scale, double>)
+      .def("set_softcap", set_value<&Options::softcap, double>)
+      .def("set_alibi", set_array<&Options::alibi>)
+      .def("set_sinks", set_array<&Options::sinks>);
+}
+
+nb::tuple to_tuple(const Dims& dims) {
+  nb::list sizes;
+  for (const Index size : dims) sizes.append(size);
+  return nb::tuple(sizes);
+}
+
+class HeldProblem {
+ public:
+  HeldProblem(const Array& q, const Array& k, const Array& v, const HeldOptions& options)
+      : problem_(describe({q.view, k.view, v.view, options.offsets}, options.options)),
+        inputs_{q, k, v},
+        option_arrays_(options.held) {}
+
+  const Problem& problem() const { return problem_; }
+
+  nb::tuple explain(Name argument, Name scoped) const {
+    const Explanation why = explain_choice(registry(), problem_, forward_family(problem_),
+                                           {argument, scoped, backend_from_environment()});
+    const nb::dict passed_over;
+    for (const auto& other : why.passed_over) passed_over[other.backend.c_str()] = other.reason;
+    return nb::make_tuple(why.backend, why.reason, passed_over);
+  }
+
+  std::string_view forward(const Array& out, const Array* lse, Name argument, Name scoped,
+                           const Threads& threads) const {
+    const Outputs outputs = describe_outputs(
+        problem_, out.writable(), lse != nullptr ? std::optional(lse->writable()) : std::nullopt);
+    const Backend& backend = choose(registry(), problem_, forward_family(problem_),
+                                    {argument, scoped, backend_from_environment()});
+    const nb::gil_scoped_release unlocked;
+    run(*backend.plan_forward(problem_, outputs, threads.count()), threads);
+    return backend.name();
+  }
+
+ private:
+  Problem problem_;
+  std::array<Array, 3> inputs_;
+  std::vector<Array> option_arrays_;
+};
+
+}  // namespace
+
+void bind_problem(nb::module_& module) {
+  bind_options(module);
+  const auto maybe = nb::arg().none();
+  nb::class_<HeldProblem>(module, "Problem")
+      .def(nb::init<const Array&, const Array&, const Array&, const HeldOptions&>())
+      .def_prop_ro("out_shape",
+                   [](const HeldProblem& self) { return to_tuple(self.problem().out_shape()); })
+      .def_prop_ro("lse_shape",
+                   [](const HeldProblem& self) { return to_tuple(self.problem().lse_shape()); })
+      .def_prop_ro("query_type",
+                   [](const HeldProblem& self) { return name_of(self.problem().q.tensor.dtype); })
+      .def_prop_ro("sum_type",
+                   [](const HeldProblem& self) { return name_of(self.problem().sum_type()); })
+      .def("explain", &HeldProblem::explain, maybe, maybe)
+      .def("forward", &HeldProblem::forward, nb::arg(), maybe, maybe, maybe, nb::arg());
+}
+
+}  // namespace rapt::python

@@ -1,0 +1,50 @@
+#include "python/threads.hpp"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string_view.h>
+
+#include "cpu/threads/pool.hpp"
+#include "python/bindings.hpp"
+
+namespace rapt::python {
+namespace {
+
+/// Guarded by the GIL.
+std::optional<cpu::BorrowedOpenMp> torch_openmp;
+
+}  // namespace
+
+Threads::Threads(int torch_threads)
+    : torch_threads_(torch_threads),
+      count_(torch_threads > 0 ? cpu::thread_count({{torch_threads, "torch.get_num_threads()"}})
+                               : cpu::thread_count()),
+      openmp_(torch_threads > 0 && cpu::BorrowedOpenMp::is_safe() ? torch_openmp : std::nullopt) {}
+
+void Threads::operator()(int count, Task task) const {
+  if (openmp_) {
+    openmp_->run(torch_threads_, count, task);
+  } else {
+    cpu::run_on_pool(count, task);
+  }
+}
+
+void bind_threads(nb::module_& module) {
+  nb::class_<Threads>(module, "Threads")
+      .def(nb::init<int>())
+      .def_prop_ro("count", &Threads::count)
+      .def_prop_ro("source", &Threads::source)
+      .def_prop_ro("borrowed", &Threads::borrowed);
+  module.def("borrow_threads", [](const nb::bytes& library) {
+    torch_openmp = cpu::BorrowedOpenMp::of_library(library.c_str());
+  });
+  module.def(
+      "set_num_threads",
+      [](std::optional<long long> count) {
+        if (count) cpu::check_thread_count("n", *count);
+        set_num_threads(count);
+      },
+      nb::arg().none());
+  module.def("usable_cpus", cpu::usable_cpus);
+}
+
+}  // namespace rapt::python
