@@ -1,0 +1,48 @@
+"""Exact attention in linear memory, on NumPy arrays and PyTorch tensors.
+
+Importing this package imports no PyTorch, starts no thread and touches no GPU.
+"""
+
+import importlib
+from types import ModuleType
+
+from rapt import _native
+from rapt._attention import attention, attention_packed, explain
+from rapt._backends import Explanation, backends, use_backend
+from rapt._errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    BackendError,
+    Error,
+    OutOfMemoryError,
+    UnsupportedError,
+)
+from rapt._threads import get_num_threads, set_num_threads
+
+__version__: str = _native.version
+
+__all__ = [
+    "ArgumentError",
+    "ArgumentTypeError",
+    "BackendError",
+    "Error",
+    "Explanation",
+    "OutOfMemoryError",
+    "UnsupportedError",
+    "attention",
+    "attention_packed",
+    "backends",
+    "explain",
+    "get_num_threads",
+    "set_num_threads",
+    "use_backend",
+]
+
+# These import PyTorch, so they wait until they are asked for.
+_LAZY_MODULES = ("transformers",)
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in _LAZY_MODULES:
+        return importlib.import_module(f"rapt.{name}")
+    raise AttributeError(f"module 'rapt' has no attribute {name!r}")

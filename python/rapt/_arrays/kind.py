@@ -1,0 +1,40 @@
+"""What Rapt needs from an array library."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from rapt import _native
+from rapt._errors import OutOfMemoryError, UnsupportedError
+
+
+class Kind(ABC):
+    description: str
+
+    @abstractmethod
+    def view(self, name: str, array: Any) -> _native.Array:
+        """Lend the array's memory for reading, or refuse an array that is unsafe to read."""
+
+    @abstractmethod
+    def writable_view(self, name: str, array: Any) -> _native.Array:
+        """Lend the array's memory for writing."""
+
+    @abstractmethod
+    def allocate(self, like: Any, shape: tuple[int, ...], dtype: str) -> tuple[Any, _native.Array]:
+        """An uninitialised contiguous array for a result of `like`, and a view of it."""
+
+    def adopt(self, like: Any, array: Any, view: _native.Array) -> Any:
+        """What the caller gets for an array from `allocate`, once it has been written."""
+        return array
+
+    def mark_written(self, array: Any) -> None:  # noqa: B027 (most libraries keep no such record)
+        """Tell the library that a caller's array has changed."""
+
+
+def wrong_device(name: str, device: object) -> UnsupportedError:
+    return UnsupportedError(
+        f"{name} is on {device}; expected cpu, as Rapt has no back end for that device"
+    )
+
+
+def no_memory(shape: tuple[int, ...], dtype: str) -> OutOfMemoryError:
+    return OutOfMemoryError(f"there is not enough memory for a {dtype} out of shape {shape}")

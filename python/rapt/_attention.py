@@ -1,0 +1,226 @@
+"""The native API."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal, overload
+
+from rapt import _scalars
+from rapt._arrays import kind_of
+from rapt._backends import Explanation, scoped_backend
+from rapt._call import Call
+from rapt._forward import describe, forward
+from rapt._typing import AnyArray, ArrayT, Layout, Offsets, Options, Window
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+@overload
+def attention(
+    q: ArrayT,
+    k: ArrayT,
+    v: ArrayT,
+    *,
+    return_lse: Literal[False] = False,
+    **options: Unpack[Options],
+) -> ArrayT: ...
+@overload
+def attention(
+    q: ArrayT, k: ArrayT, v: ArrayT, *, return_lse: Literal[True], **options: Unpack[Options]
+) -> tuple[ArrayT, ArrayT]: ...
+@overload
+def attention(
+    q: ArrayT, k: ArrayT, v: ArrayT, *, return_lse: bool, **options: Unpack[Options]
+) -> ArrayT | tuple[ArrayT, ArrayT]: ...
+def attention(
+    q: ArrayT,
+    k: ArrayT,
+    v: ArrayT,
+    *,
+    layout: Layout = "bshd",
+    causal: bool = False,
+    window: Window | None = None,
+    q_start: int | Sequence[int] | AnyArray | None = None,
+    key_mask: AnyArray | None = None,
+    mask: AnyArray | None = None,
+    bias: AnyArray | Sequence[AnyArray] | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    alibi: AnyArray | Sequence[float] | None = None,
+    sinks: AnyArray | Sequence[float] | None = None,
+    score_mod: None = None,
+    dropout: float = 0.0,
+    seed: int | None = None,
+    return_lse: bool = False,
+    out: AnyArray | None = None,
+    backend: str | None = None,
+) -> Any:
+    """Exact attention, softmax(scale * q @ k.T) @ v, in memory linear in the lengths.
+
+    Arrays may be NumPy's, PyTorch's or any DLPack library's, with any strides. They are not
+    copied, and the result is of q's kind. B stands for any number of batch axes.
+
+    Query i has the position p = i + q_start. Its score for key j is scaled, capped, given ALiBi
+    and the biases, and then hidden or not. Every option combines with every other. A row that
+    sees no key gives zeros.
+
+    Args:
+        q: (B, Lq, H, D), in float32, bfloat16, float16 or float64. D is 1 to 1,024.
+        k: (B, Lk, Hk, D), where Hk divides H. It has q's type, or 16 bits under a float32 q.
+        v: (B, Lk, Hk, Dv), in k's type.
+        layout: "bhsd" puts heads before tokens in q, k, v and the result.
+        causal: Hide the keys j > p.
+        window: (left, right) keeps p - left <= j <= p + right. None is an open side.
+        q_start: An int, or one for each sequence. By default Lk - Lq, so that the last query
+            meets the last key; 0 gives the alignment of PyTorch's SDPA.
+        key_mask: (B, Lk), bool or 0/1: which keys exist. It moves no position.
+        mask: Bool, true where a query may see a key: (Lq, Lk), or (B, H, Lq, Lk) with any axes
+            of size 1.
+        bias: A float array to add, shaped as `mask` may be, or up to eight. -inf hides.
+        scale: By default 1 / sqrt(D).
+        softcap: Replace the score s with softcap * tanh(s / softcap).
+        alibi: Slopes, (H,) or (B, H): add -slope * |p - j|.
+        sinks: (H,): one more logit for each head, which counts in the denominator alone.
+        score_mod: Must be None.
+        dropout: Must be 0.
+        seed: The seed of dropout.
+        return_lse: Also return each row's natural log-sum-exp, (B, H, Lq), in float32 (float64
+            for float64 inputs). It is -inf, or the sink, for a row that sees no key.
+        out: Where to write the result, in any float type. It must not overlap an input.
+        backend: One of `rapt.backends()`. By default, the fastest that fits.
+
+    Returns:
+        (B, Lq, H, Dv), contiguous in `layout` and of q's type; or `out`. With `return_lse`, a
+        pair of that and the lse.
+
+    Raises:
+        rapt.Error: An argument is wrong. Nothing has been written.
+    """
+    call = Call(
+        q=q, k=k, v=v, layout=layout, causal=causal, window=window, q_start=q_start,
+        key_mask=key_mask, mask=mask, bias=bias, scale=scale, softcap=softcap, alibi=alibi,
+        sinks=sinks, score_mod=score_mod, dropout=dropout, seed=seed, backend=backend,
+    )  # fmt: skip
+    return forward(call, _scalars.flag("return_lse", return_lse), out)
+
+
+@overload
+def attention_packed(
+    q: ArrayT,
+    k: ArrayT,
+    v: ArrayT,
+    cu_seqlens_q: Offsets,
+    cu_seqlens_k: Offsets,
+    *,
+    return_lse: Literal[False] = False,
+    **options: Unpack[Options],
+) -> ArrayT: ...
+@overload
+def attention_packed(
+    q: ArrayT,
+    k: ArrayT,
+    v: ArrayT,
+    cu_seqlens_q: Offsets,
+    cu_seqlens_k: Offsets,
+    *,
+    return_lse: Literal[True],
+    **options: Unpack[Options],
+) -> tuple[ArrayT, ArrayT]: ...
+@overload
+def attention_packed(
+    q: ArrayT,
+    k: ArrayT,
+    v: ArrayT,
+    cu_seqlens_q: Offsets,
+    cu_seqlens_k: Offsets,
+    *,
+    return_lse: bool,
+    **options: Unpack[Options],
+) -> ArrayT | tuple[ArrayT, ArrayT]: ...
+def attention_packed(
+    q: ArrayT,
+    k: ArrayT,
+    v: ArrayT,
+    cu_seqlens_q: Offsets,
+    cu_seqlens_k: Offsets,
+    *,
+    layout: Layout = "bshd",
+    causal: bool = False,
+    window: Window | None = None,
+    q_start: int | Sequence[int] | AnyArray | None = None,
+    key_mask: AnyArray | None = None,
+    mask: AnyArray | None = None,
+    bias: AnyArray | Sequence[AnyArray] | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    alibi: AnyArray | Sequence[float] | None = None,
+    sinks: AnyArray | Sequence[float] | None = None,
+    score_mod: None = None,
+    dropout: float = 0.0,
+    seed: int | None = None,
+    return_lse: bool = False,
+    out: AnyArray | None = None,
+    backend: str | None = None,
+) -> Any:
+    """Attention within each of B sequences that are laid end to end.
+
+    The options are those of `attention`. Their i and j count from each sequence's own first query
+    and key, so a token axis of a mask or a bias has size 1, or at least the longest length.
+
+    Args:
+        q: (query tokens, H, D).
+        k: (key tokens, Hk, D).
+        v: (key tokens, Hk, Dv).
+        cu_seqlens_q: B + 1 integers that never decrease. Sequence b owns the queries from
+            cu_seqlens_q[b] up to cu_seqlens_q[b + 1].
+        cu_seqlens_k: The same for the keys.
+
+    Returns:
+        (query tokens, H, Dv), with zeros in rows that no sequence owns. With `return_lse`, a pair
+        of that and the lse, (H, query tokens).
+    """
+    call = Call(
+        q=q, k=k, v=v, offsets=(cu_seqlens_q, cu_seqlens_k),
+        layout=layout, causal=causal, window=window, q_start=q_start,
+        key_mask=key_mask, mask=mask, bias=bias, scale=scale, softcap=softcap, alibi=alibi,
+        sinks=sinks, score_mod=score_mod, dropout=dropout, seed=seed, backend=backend,
+    )  # fmt: skip
+    return forward(call, _scalars.flag("return_lse", return_lse), out)
+
+
+def explain(
+    q: ArrayT,
+    k: ArrayT,
+    v: ArrayT,
+    *,
+    layout: Layout = "bshd",
+    causal: bool = False,
+    window: Window | None = None,
+    q_start: int | Sequence[int] | AnyArray | None = None,
+    key_mask: AnyArray | None = None,
+    mask: AnyArray | None = None,
+    bias: AnyArray | Sequence[AnyArray] | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    alibi: AnyArray | Sequence[float] | None = None,
+    sinks: AnyArray | Sequence[float] | None = None,
+    score_mod: None = None,
+    dropout: float = 0.0,
+    seed: int | None = None,
+    return_lse: bool = False,
+    out: AnyArray | None = None,
+    backend: str | None = None,
+) -> Explanation:
+    """Say which back end `attention` would run these arguments on, without running it.
+
+    The inputs are checked as `attention` checks them. `return_lse` and `out` do not bear on the
+    choice.
+    """
+    call = Call(
+        q=q, k=k, v=v, layout=layout, causal=causal, window=window, q_start=q_start,
+        key_mask=key_mask, mask=mask, bias=bias, scale=scale, softcap=softcap, alibi=alibi,
+        sinks=sinks, score_mod=score_mod, dropout=dropout, seed=seed, backend=backend,
+    )  # fmt: skip
+    problem = describe(call, kind_of("q", q))
+    return Explanation(*problem.explain(call.backend, scoped_backend.get()))

@@ -1,0 +1,64 @@
+"""Turns scalar arguments into plain Python values. Their ranges are checked in C++."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from rapt._errors import ArgumentError, ArgumentTypeError, UnsupportedError
+
+_INT64_MAX = 2**63 - 1
+
+
+def wrong_type(name: str, value: object, expected: str) -> ArgumentTypeError:
+    return ArgumentTypeError(f"{name} is of type {type(value).__name__}; expected {expected}")
+
+
+def flag(name: str, value: object) -> bool:
+    if value is True or value is False:
+        return value
+    if isinstance(value, (int, np.bool_, np.integer)) and value in (0, 1):
+        return bool(value)
+    raise wrong_type(name, value, "True or False")
+
+
+def integer(name: str, value: Any) -> int:
+    """An int, saturated to 64 bits: a window that wide is open, and anything else is refused."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise wrong_type(name, value, "an integer")
+    try:
+        return max(-_INT64_MAX, min(operator.index(value), _INT64_MAX))
+    except TypeError:
+        raise wrong_type(name, value, "an integer") from None
+
+
+def real(name: str, value: Any) -> float:
+    if type(value) is float:
+        return value
+    if getattr(value, "requires_grad", False):
+        raise UnsupportedError(f"{name} requires a gradient; expected a constant")
+    is_number = hasattr(value, "__float__") and getattr(value, "ndim", 0) == 0
+    if not is_number or isinstance(value, (bool, complex, str, bytes)):
+        raise wrong_type(name, value, "a real number")
+    try:
+        return float(value)
+    except (OverflowError, RuntimeError, TypeError, ValueError) as error:
+        raise ArgumentError(f"{name} is not a usable real number: {error}") from None
+
+
+def sides(name: str, value: object) -> tuple[int | None, int | None]:
+    if not isinstance(value, (tuple, list)):
+        raise wrong_type(name, value, "(left, right), each an integer or None")
+    if len(value) != 2:
+        raise ArgumentError(f"{name} is {value!r}; expected two sides, (left, right)")
+    left, right = value
+    return (
+        None if left is None else integer(f"{name}[0]", left),
+        None if right is None else integer(f"{name}[1]", right),
+    )
+
+
+def backend_name(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise wrong_type(name, value, "the name of a back end")
+    return value

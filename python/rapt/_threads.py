@@ -1,0 +1,41 @@
+"""Which threads a call runs on."""
+
+import functools
+import os
+import sys
+from types import ModuleType
+
+from rapt import _native, _scalars
+
+
+@functools.cache
+def _borrow_from(extension: ModuleType) -> None:
+    _native.borrow_threads(os.fsencode(extension.__file__ or ""))
+
+
+def current() -> _native.Threads:
+    """The threads for a call made now, from this thread."""
+    torch = sys.modules.get("torch")
+    # PyTorch lacks the function while it is still being imported.
+    if torch is None or not hasattr(torch, "get_num_threads"):
+        return _native.Threads(0)
+    _borrow_from(torch._C)
+    # OpenMP's count belongs to each thread, so it is read afresh.
+    return _native.Threads(torch.get_num_threads())
+
+
+def set_num_threads(n: int | None) -> None:
+    """Set how many threads a call may use, for the whole process. None restores the default.
+
+    The count never changes a result.
+    """
+    _native.set_num_threads(None if n is None else _scalars.integer("n", n))
+
+
+def get_num_threads() -> int:
+    """How many threads a call may use.
+
+    Unless set, it is PyTorch's count if PyTorch has been imported, and otherwise OMP_NUM_THREADS.
+    Either is capped by the CPUs that the process may use.
+    """
+    return current().count

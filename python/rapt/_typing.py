@@ -1,0 +1,37 @@
+"""The types of the native API's arguments."""
+
+from collections.abc import Sequence
+from typing import Literal, Protocol, TypedDict, TypeVar
+
+
+class AnyArray(Protocol):
+    """A NumPy array, a PyTorch tensor, or an array of any other library that speaks DLPack."""
+
+    def __dlpack_device__(self) -> object: ...
+
+
+ArrayT = TypeVar("ArrayT", bound=AnyArray)
+Layout = Literal["bshd", "bhsd"]
+Offsets = AnyArray | Sequence[int]
+Window = tuple[int | None, int | None]
+
+
+class Options(TypedDict, total=False):
+    """The keywords that do not change the type of the result."""
+
+    layout: Layout
+    causal: bool
+    window: Window | None
+    q_start: int | Sequence[int] | AnyArray | None
+    key_mask: AnyArray | None
+    mask: AnyArray | None
+    bias: AnyArray | Sequence[AnyArray] | None
+    scale: float | None
+    softcap: float | None
+    alibi: AnyArray | Sequence[float] | None
+    sinks: AnyArray | Sequence[float] | None
+    score_mod: None
+    dropout: float
+    seed: int | None
+    out: AnyArray | None
+    backend: str | None
