@@ -1,0 +1,29 @@
+"""Rapt as an attention implementation of Hugging Face Transformers.
+
+>>> import rapt, transformers
+>>> rapt.transformers.register()
+>>> model = transformers.AutoModel.from_pretrained(
+...     "google-bert/bert-base-uncased", attn_implementation="rapt"
+... )
+"""
+
+__all__ = ["register"]
+
+
+def register() -> None:
+    """Make ``attn_implementation="rapt"`` available to Transformers models in this process.
+
+    Models that do not ask for Rapt are unaffected. A model that asks for it and cannot call it
+    raises `rapt.UnsupportedError`. Calling this again changes nothing.
+    """
+    # Imported here, so that looking at this module needs neither Transformers nor PyTorch.
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    from ._attention import attention_forward
+    from ._mask import make_mask
+    from ._models import IMPLEMENTATION, guard_model_classes
+
+    guard_model_classes()
+    # Without a mask function of the same name, Transformers drops the padding with no error.
+    AttentionMaskInterface.register(IMPLEMENTATION, make_mask)
+    AttentionInterface.register(IMPLEMENTATION, attention_forward)

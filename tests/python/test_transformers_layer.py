@@ -1,0 +1,185 @@
+"""The registered attention and mask functions, called as a layer or a model calls them."""
+
+import pytest
+import torch
+import transformers
+from torch.testing import assert_close
+from transformers import masking_utils
+
+import rapt
+
+
+class Layer(torch.nn.Module):
+    def __init__(self, **attributes):
+        super().__init__()
+        vars(self).update(attributes)
+
+
+@pytest.fixture
+def attend():
+    rapt.transformers.register()
+    return transformers.AttentionInterface()["rapt"]
+
+
+@pytest.fixture
+def make_mask():
+    rapt.transformers.register()
+    return transformers.AttentionMaskInterface()["rapt"]
+
+
+def weights(attend, layer, mask=None, queries=8, **keywords):
+    """The attention weights over 8 keys of equal score: zero queries, and V the identity."""
+    identity = torch.eye(8)[None, None]
+    output, returned_weights = attend(
+        layer, torch.zeros(1, 1, queries, 8), identity, identity, mask, **keywords
+    )
+    assert returned_weights is None
+    return output[0, :, 0]
+
+
+def uniform_over(visible):
+    return visible / visible.sum(-1, keepdim=True)
+
+
+EVERYTHING = torch.ones(8, 8)
+
+
+def test_a_sliding_window_of_four_holds_four_keys(attend, make_mask):
+    mask = make_mask(
+        batch_size=1,
+        q_length=8,
+        kv_length=8,
+        mask_function=masking_utils.sliding_window_causal_mask_function(4),
+        local_size=4,
+    )
+    for given in (mask, None):
+        result = weights(attend, Layer(is_causal=True), given, sliding_window=4)
+        assert result[7].tolist() == [0, 0, 0, 0, 0.25, 0.25, 0.25, 0.25]
+        assert_close(result, uniform_over(EVERYTHING.tril().triu(-3)))
+
+
+def test_a_window_with_no_mask_reaches_both_ways_in_an_encoder(attend):
+    result = weights(attend, Layer(is_causal=False), sliding_window=3)
+    assert_close(result, uniform_over(EVERYTHING.tril(2).triu(-2)))
+
+
+@pytest.mark.parametrize("local_size", [None, 2, 5])
+def test_the_mask_function_decides_and_not_the_size_hint(attend, make_mask, local_size):
+    mask = make_mask(
+        batch_size=1,
+        q_length=8,
+        kv_length=8,
+        mask_function=masking_utils.sliding_window_causal_mask_function(4),
+        local_size=local_size,
+    )
+    assert_close(weights(attend, Layer(), mask), uniform_over(EVERYTHING.tril().triu(-3)))
+
+
+@pytest.mark.parametrize(
+    ("attributes", "keywords", "causal"),
+    [
+        ({"is_causal": True}, {}, True),
+        ({"is_causal": True}, {"is_causal": None}, True),
+        ({"is_causal": True}, {"is_causal": False}, False),
+        ({"is_causal": False}, {"is_causal": True}, True),
+        ({}, {}, False),
+    ],
+)
+def test_with_no_mask_the_keyword_and_then_the_layer_decide(attend, attributes, keywords, causal):
+    expected = uniform_over(EVERYTHING.tril() if causal else EVERYTHING)
+    assert_close(weights(attend, Layer(**attributes), **keywords), expected)
+
+
+def test_one_query_with_no_mask_sees_the_whole_cache(attend):
+    assert_close(weights(attend, Layer(is_causal=True), queries=1), uniform_over(EVERYTHING[:1]))
+
+
+def test_three_axis_positions_are_not_taken_for_packed_sequences(attend):
+    positions = torch.arange(8).expand(3, 1, 8)
+    result = weights(attend, Layer(is_causal=True), position_ids=positions)
+    assert_close(result, uniform_over(EVERYTHING.tril()))
+
+
+def test_a_mask_edited_in_place_keeps_the_edit(attend, make_mask):
+    mask = make_mask(batch_size=1, q_length=8, kv_length=8)
+    mask[..., 7] = 0
+
+    visible = EVERYTHING.tril()
+    visible[:, 7] = 1
+    assert_close(weights(attend, Layer(), mask), uniform_over(visible))
+
+
+def test_a_mask_made_for_one_query_is_broadcast_to_all(attend, make_mask):
+    mask = make_mask(batch_size=1, q_length=1, kv_length=8, q_offset=3)
+    visible = (torch.arange(8) <= 3).expand(8, 8)
+    assert_close(weights(attend, Layer(), mask), uniform_over(visible))
+
+
+def test_a_model_that_computes_with_the_mask_sees_the_eager_one(make_mask):
+    description = {
+        "batch_size": 2,
+        "q_length": 2,
+        "kv_length": 6,
+        "q_offset": 2,
+        "attention_mask": torch.tensor([[0, 1, 1, 1], [1, 1, 1, 1]], dtype=torch.bool),
+        "dtype": torch.bfloat16,
+    }
+    mask, eager = make_mask(**description), masking_utils.eager_mask(**description)
+
+    assert (mask.shape, mask.dtype) == (eager.shape, eager.dtype)
+    assert torch.equal(torch.cat([mask, mask[..., :1]], -1), torch.cat([eager, eager[..., :1]], -1))
+
+
+def test_scale_softcap_biases_and_sinks_combine_over_grouped_heads(attend):
+    query, key, value = torch.randn(1, 4, 5, 8), torch.randn(3, 2, 7, 8), torch.randn(3, 2, 7, 6)
+    position_bias, mask, sinks = torch.randn(4, 5, 7), torch.randn(3, 1, 1, 7), torch.randn(4)
+
+    output, _ = attend(
+        Layer(is_causal=True),
+        query=query,
+        key=key,
+        value=value,
+        attention_mask=mask,
+        scaling=0.7,
+        softcap=2.0,
+        position_bias=position_bias,
+        s_aux=sinks,
+    )
+
+    key, value = key.repeat_interleave(2, 1), value.repeat_interleave(2, 1)
+    scores = 2.0 * torch.tanh(0.7 * query @ key.mT / 2.0) + position_bias + mask
+    with_sinks = torch.cat([scores, sinks[:, None, None].expand(3, 4, 5, 1)], -1)
+    assert_close(output, (with_sinks.softmax(-1)[..., :-1] @ value).transpose(1, 2))
+    assert output.is_contiguous()
+
+
+def test_dropout_is_handed_on(attend, monkeypatch):
+    monkeypatch.setattr(rapt, "attention", lambda *arrays, **options: options["dropout"])
+    heads = torch.zeros(1, 1, 2, 4)
+    assert attend(Layer(), heads, heads, heads, None, dropout=0.25) == (0.25, None)
+
+
+@pytest.mark.parametrize(
+    "name", ["indices", "block_indices", "cu_seq_lens_q", "sinks", "head_mask", "never_heard_of"]
+)
+def test_a_keyword_that_is_not_applied_is_refused(attend, name):
+    with pytest.raises(rapt.UnsupportedError, match=f"Layer passed {name} "):
+        weights(attend, Layer(), **{name: torch.tensor([0, 8])})
+    assert_close(weights(attend, Layer(), **{name: None}), uniform_over(EVERYTHING))
+
+
+def test_asking_for_the_weights_is_refused(attend):
+    with pytest.raises(rapt.UnsupportedError, match="never forms the attention weights"):
+        weights(attend, Layer(), output_attentions=True)
+    assert_close(weights(attend, Layer(), output_attentions=False), uniform_over(EVERYTHING))
+
+
+@pytest.mark.parametrize("mask", [torch.ones(1, 1, 8, 8, dtype=torch.int64), [[True] * 8] * 8])
+def test_a_mask_that_is_neither_bool_nor_additive_is_refused(attend, mask):
+    with pytest.raises(rapt.ArgumentTypeError, match=r"attention_mask is of type .*(int64|list)"):
+        weights(attend, Layer(), mask)
+
+
+def test_padding_with_three_axes_is_refused(make_mask):
+    with pytest.raises(rapt.ArgumentError, match=r"attention_mask has shape \(1, 8, 8\)"):
+        make_mask(batch_size=1, q_length=8, kv_length=8, attention_mask=torch.ones(1, 8, 8))
