@@ -13,8 +13,8 @@ if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYP
   set(CMAKE_BUILD_TYPE Release CACHE STRING "The kind of build" FORCE)
 endif()
 
-include(cmake/Compiler.cmake OPTIONAL)
-include(cmake/Jobs.cmake OPTIONAL)
+include(cmake/Compiler.cmake)
+include(cmake/Jobs.cmake)
 
 # The settings of every target in this project.
 function(rapt_configure target)

@@ -1,0 +1,128 @@
+# Each target makes what it needs, in $(VENV) and $(BUILD). See docs/building.md.
+
+PYTHON ?= python3
+VENV ?= .venv
+BUILD ?= build
+
+BIN := $(VENV)/bin
+PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
+JOBS := $(or $(MAX_JOBS),$(shell getconf _NPROCESSORS_ONLN))
+CXX_FILES = $(sort $(shell find include src tests examples -name '*.cpp' -o -name '*.hpp'))
+
+# The steps share one environment, and each runs its own jobs in parallel.
+.NOTPARALLEL:
+.PHONY: help demo module test test-cpp test-python test-sanitize test-arm test-install \
+        lint lint-style lint-types lint-cpp lint-arm format clean \
+        have-compiler have-toolchain have-arm
+
+help: ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1:/p' Makefile | awk -F: '{ printf "make %-14s %s\n", $$1, $$2 }'
+
+# Prerequisites and packages
+
+have-compiler have-arm: have-%:
+	@tools/require.sh $(PYTHON) $*
+
+# Asked for together, so that one run names all that is missing.
+have-toolchain:
+	@tools/require.sh $(PYTHON) venv headers compiler
+
+# Dependency groups came with pip 25.1.
+$(VENV)/.pip:
+	@tools/require.sh $(PYTHON) venv
+	test -f $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(PIP_INSTALL) --quiet 'pip>=25.1'
+	@touch $@
+
+$(VENV)/.build $(VENV)/.lint $(VENV)/.test: $(VENV)/.%: pyproject.toml $(VENV)/.pip
+	$(PIP_INSTALL) --quiet --group $*
+	@touch $@
+
+# The package is installed as a link to python/, where `make module` puts the compiled part.
+$(VENV)/.transformers $(VENV)/.bench: $(VENV)/.%: pyproject.toml $(VENV)/.pip
+	@$(BIN)/python -m pip show --quiet torch 2>/dev/null || printf '\n%s\n%s\n\n' \
+	  "Downloading PyTorch: on Linux about 3 GB, and 6 GB once installed in $(VENV)." \
+	  "To save most of that, press Ctrl-C and install a CPU-only PyTorch there first."
+	$(PIP_INSTALL) --editable '.[$*]' -C wheel.cmake=false -C editable.mode=inplace
+	@touch $@
+
+# Building and testing
+
+# Always run, so that MAX_JOBS and the free memory are read afresh. Ninja compiles only what changed.
+CONFIGURE = $(BIN)/cmake -S . -G Ninja -DCMAKE_MAKE_PROGRAM="$(abspath $(BIN)/ninja)" \
+            -DCMAKE_EXPORT_COMPILE_COMMANDS=ON $(CMAKE_ARGS)
+CONFIGURE_RELEASE = $(CONFIGURE) -B $(BUILD)/release -DRAPT_PYTHON=ON \
+                    -DPython_EXECUTABLE="$(abspath $(BIN)/python)"
+CONFIGURE_ARM = $(CONFIGURE) -B $(BUILD)/arm -DRAPT_TESTS=ON \
+                --toolchain "$(abspath tools/aarch64.cmake)"
+
+define build-and-test
+$(BIN)/cmake --build $(BUILD)/$1
+$(BIN)/ctest --test-dir $(BUILD)/$1 --parallel $(JOBS) --output-on-failure --no-tests=error \
+  --progress
+endef
+
+# Only the tests ask for GoogleTest, so the demo runs without it.
+test: WITH_TESTS := ON
+module: have-toolchain $(VENV)/.build ## Compile the Python module into python/rapt
+	$(CONFIGURE_RELEASE) -DRAPT_TESTS=$(or $(WITH_TESTS),OFF)
+	$(BIN)/cmake --build $(BUILD)/release --target _native
+	$(BIN)/cmake --install $(BUILD)/release/src/python --prefix python
+
+demo: module $(VENV)/.transformers ## Run a pretrained model through Rapt
+	$(BIN)/python examples/demo.py $(DEMO_ARGS)
+
+test: test-cpp test-python ## Run the C++ and the Python tests
+
+test-cpp: have-toolchain $(VENV)/.build ## Run the C++ tests
+	$(CONFIGURE_RELEASE) -DRAPT_TESTS=ON
+	$(call build-and-test,release)
+
+test-python: module $(VENV)/.transformers $(VENV)/.bench $(VENV)/.test ## Run the Python tests
+	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+test-sanitize: have-compiler $(VENV)/.build ## Run the C++ tests under ASan and UBSan
+	$(CONFIGURE) -B $(BUILD)/sanitize -DRAPT_TESTS=ON -DRAPT_SANITIZE=address,undefined \
+	  -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG="-O1 -g1 -D_GLIBCXX_ASSERTIONS"
+	$(call build-and-test,sanitize)
+
+test-arm: have-arm $(VENV)/.build ## Run the C++ tests for 64-bit Arm, under QEMU
+	$(CONFIGURE_ARM)
+	$(call build-and-test,arm)
+
+test-install: ## Install from a source distribution into a bare environment
+	tools/check-install.sh $(PYTHON)
+
+# Linting
+
+TIDY = xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy --quiet
+
+lint: lint-style lint-types lint-cpp ## Run clang-format, ruff, mypy and clang-tidy
+
+lint-style: $(VENV)/.lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+lint-types: $(VENV)/.lint $(VENV)/.transformers $(VENV)/.bench
+	$(BIN)/mypy --strict
+
+# A file that is compiled once for each instruction set is checked once for each. In tests the
+# static analyser would spend minutes on the branches inside GoogleTest's macros.
+lint-cpp: have-toolchain $(VENV)/.build $(VENV)/.lint
+	$(CONFIGURE_RELEASE) -DRAPT_TESTS=ON
+	@echo $(filter src/%.cpp,$(CXX_FILES)) | $(TIDY) -p $(BUILD)/release
+	@echo $(filter tests/%.cpp,$(CXX_FILES)) | $(TIDY) -p $(BUILD)/release --checks='-clang-analyzer-*'
+
+lint-arm: have-arm $(VENV)/.build $(VENV)/.lint ## Run clang-tidy on the code that differs on Arm
+	$(CONFIGURE_ARM)
+	{ echo src/cpu/kernel/kernels.cpp; grep -rl --include='*.cpp' __aarch64__ src; } | \
+	  $(TIDY) -p $(BUILD)/arm
+
+format: $(VENV)/.lint ## Format the C++ and Python sources
+	$(BIN)/ruff check --quiet --select I --fix
+	$(BIN)/ruff format
+	@$(BIN)/clang-format -i $(CXX_FILES)
+
+clean: ## Remove what was compiled, and keep the downloaded packages
+	rm -rf $(addprefix $(BUILD)/,release sanitize arm) python/rapt/_native.*.so

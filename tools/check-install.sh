@@ -1,0 +1,35 @@
+#!/usr/bin/env bash
+# Installs Rapt as a user does, from a source distribution, and checks the result. The build sees
+# no CUDA toolkit, PyTorch, CMake, Ninja or Make: only the compiler and the programs that it calls.
+#
+#   [MAX_JOBS=n] [CXX=compiler] tools/check-install.sh [PYTHON]
+
+set -euo pipefail
+python=${1:-python3}
+source=$(cd "$(dirname "$0")/.." && pwd)
+"$source/tools/require.sh" "$python" venv headers compiler
+
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+cd "$work"
+
+"$python" -m venv packager
+packager/bin/python -m pip install --quiet build
+packager/bin/python -m build --sdist --outdir dist "$source" >sdist.log 2>&1 ||
+  { cat sdist.log; exit 1; }
+
+mkdir path
+ln -s "$(command -v "${CXX:-c++}")" path/c++
+for program in ar as ld ranlib strip uname; do
+  ln -s "$(command -v $program)" path/
+done
+
+"$python" -m venv bare
+# The two halves of `pip install`, taken apart to get at the wheel.
+env -u CXX PATH="$work/path" bare/bin/python -m pip wheel --verbose --no-deps --wheel-dir dist \
+  dist/*.tar.gz >wheel.log 2>&1 || { cat wheel.log; exit 1; }
+bare/bin/python -m pip install --quiet dist/*.whl
+
+grep "Compile jobs: at most" wheel.log
+bare/bin/python "$source/tools/check_distribution.py" dist/*.tar.gz dist/*.whl
+bare/bin/rapt doctor
