@@ -85,23 +85,25 @@ def read_prompt(tokenizer: PreTrainedTokenizerBase | None, length: int) -> list[
 
 @torch.inference_mode()
 def continue_text(model: GPT2LMHeadModel, prompt: list[int], new_tokens: int) -> Run:
-    """Read the prompt in one pass, then add the likeliest token again and again."""
+    """Read the prompt in one pass, then add one token at a time."""
     cache = transformers.DynamicCache(config=model.config)
+    tokens: list[int] = []
+    steps: list[torch.Tensor] = []
 
-    def next_logits(tokens: torch.Tensor) -> torch.Tensor:
-        logits: torch.Tensor = model(tokens[None], cache, logits_to_keep=1).logits
-        return logits[0]
+    def add_token_after(unread: list[int]) -> None:
+        logits = model(torch.tensor([unread]), cache, logits_to_keep=1).logits[0, -1]
+        steps.append(logits)
+        # Left to its likeliest token, so small a model falls into a loop or ends the text early.
+        barred = torch.tensor([*tokens, model.config.eos_token_id])
+        tokens.append(int(logits.index_fill(0, barred, -torch.inf).argmax()))
 
     start = time.perf_counter()
-    steps = [next_logits(torch.tensor(prompt))]
+    add_token_after(prompt)
     prompt_read = time.perf_counter()
-    while len(steps) < new_tokens:
-        steps.append(next_logits(steps[-1].argmax(-1)))
-    end = time.perf_counter()
-
-    logits = torch.cat(steps)
-    token_seconds = (end - prompt_read) / (new_tokens - 1)
-    return Run(logits.argmax(-1), logits, prompt_read - start, token_seconds)
+    while len(tokens) < new_tokens:
+        add_token_after(tokens[-1:])
+    token_seconds = (time.perf_counter() - prompt_read) / (new_tokens - 1)
+    return Run(torch.tensor(tokens), torch.stack(steps), prompt_read - start, token_seconds)
 
 
 def compare(
