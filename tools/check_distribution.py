@@ -16,7 +16,7 @@ import rapt
 LARGEST_WHEEL_BYTES = 10_000_000
 SDIST_FILE = re.compile(
     r"[^/]+/(LICENSE|Makefile|PKG-INFO|\.clang-\w+|\.gitignore"
-    r"|\w[\w/-]*(\.(cmake|cpp|hpp|md|py|pyi|sh|toml|typed)|CMakeLists\.txt))"
+    r"|(\w+/)*(CMakeLists\.txt|[\w-]+\.(cmake|cpp|hpp|md|py|pyi|sh|toml|typed)))"
 )
 WHEEL_FILE = re.compile(r"rapt/([\w/]+\.(py|pyi|typed)|_native\.[\w-]+\.so)|[^/]+\.dist-info/.+")
 BARE_ENVIRONMENT = {"numpy", "pip", "rapt-attention", "setuptools"}
