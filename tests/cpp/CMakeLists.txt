@@ -1,0 +1,61 @@
+include(${PROJECT_SOURCE_DIR}/cmake/GoogleTest.cmake)
+
+set(tests
+  accuracy_test.cpp
+  choice_test.cpp
+  hidden_work_test.cpp
+  memory_test.cpp
+  micro_kernel_test.cpp
+  plan_test.cpp
+  reference_test.cpp
+  rules_test.cpp
+  same_bits_test.cpp
+  schedule_test.cpp
+  threads_test.cpp
+  validation_test.cpp)
+# The time goes to the library and to support/, so optimising these would only slow the build.
+set_source_files_properties(${tests} PROPERTIES COMPILE_OPTIONS -O0)
+
+add_executable(rapt_tests
+  ${tests}
+  support/accuracy.cpp
+  support/allocations.cpp
+  support/call.cpp
+  support/factory.cpp
+  support/formats.cpp
+  support/formula.cpp
+  support/pages.cpp
+  support/random_call.cpp
+  support/views.cpp)
+rapt_configure(rapt_tests)
+target_include_directories(rapt_tests PRIVATE .)
+target_link_libraries(rapt_tests PRIVATE rapt::rapt GTest::gtest_main Threads::Threads)
+
+add_test(NAME rapt_tests COMMAND rapt_tests --gtest_shuffle --gtest_brief=1)
+
+function(rapt_add_symbol_test name isa)
+  list(TRANSFORM ARGN REPLACE ".+" "$<TARGET_OBJECTS:\\0>" OUTPUT_VARIABLE objects)
+  add_test(NAME ${name}
+           COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DISA=${isa} "-DOBJECTS=${objects}"
+                   -P ${CMAKE_CURRENT_SOURCE_DIR}/symbols_test.cmake)
+endfunction()
+
+foreach(isa IN LISTS RAPT_ISAS)
+  rapt_add_isa_objects(rapt_micro_kernels_${isa} ${isa} support/micro_kernels.cpp)
+  target_include_directories(rapt_micro_kernels_${isa} PRIVATE .)
+  target_sources(rapt_tests PRIVATE $<TARGET_OBJECTS:rapt_micro_kernels_${isa}>)
+
+  # An optimiser inlines most calls to shared code, and so hides them until another compiler does
+  # not. These objects, which are never linked, keep every call.
+  get_target_property(sources rapt_${isa} SOURCES)
+  list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/)
+  rapt_add_isa_objects(rapt_unoptimised_${isa} ${isa} ${sources})
+  target_compile_options(rapt_unoptimised_${isa} PRIVATE -O0 -fno-sanitize=all)
+  set_target_properties(rapt_unoptimised_${isa} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+  add_dependencies(rapt_tests rapt_unoptimised_${isa})
+  rapt_add_symbol_test(symbols_of_${isa} ${isa} rapt_${isa} rapt_unoptimised_${isa})
+endforeach()
+
+rapt_add_symbol_test(foreign_symbols_are_noticed generic rapt_generic rapt_generic64)
+set_tests_properties(foreign_symbols_are_noticed PROPERTIES PASS_REGULAR_EXPRESSION
+                                                            "outside rapt::cpu::generic")

@@ -1,0 +1,163 @@
+// The schedule is a function of sizes, so it is tested for machines much larger than this one.
+#include "cpu/schedule.hpp"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+
+#include "core/argument.hpp"
+#include "support/random_call.hpp"
+
+namespace rapt::test {
+namespace {
+
+using cpu::KernelShape;
+using cpu::Piece;
+using cpu::Schedule;
+
+constexpr std::array shapes = {KernelShape{.lanes = 2, .strip_rows = 4, .real_bytes = 8},
+                               KernelShape{.lanes = 4, .strip_rows = 16, .real_bytes = 4},
+                               KernelShape{.lanes = 8, .strip_rows = 24, .real_bytes = 4},
+                               KernelShape{.lanes = 16, .strip_rows = 48, .real_bytes = 4}};
+
+/// No array is read, so one float stands behind them all.
+Problem problem_of(const Sizes& sizes, const Options& options = {},
+                   const std::optional<Offsets>& offsets = {}) {
+  static constexpr float any = 0;
+  const auto tokens = [&](Index count, Index heads, Index channels) {
+    const Dims shape = joined(sizes.batch, {count, heads, channels});
+    return TensorView(&any, shape, leading({0, 0, 0, 0}, shape.size()));
+  };
+  return describe({tokens(sizes.queries, sizes.heads.query, sizes.head.key),
+                   tokens(sizes.keys, sizes.heads.kv, sizes.head.key),
+                   tokens(sizes.keys, sizes.heads.kv, sizes.head.value), offsets},
+                  options);
+}
+
+/// How many pieces hold each row: by batch entry, token, KV head and place in its group.
+std::vector<int> visits_of(const Problem& problem, const Schedule& schedule) {
+  const Batch& batch = problem.batch;
+  const Index group = problem.heads.group();
+  const Index entries = batch.packed() ? 1 : batch.entries();
+  std::vector<int> visits(entries * batch.query_tokens * problem.heads.query);
+  for (const Piece& piece : schedule.pieces) {
+    const Placement placement = batch.placement(piece.placement);
+    const Index first =
+        batch.packed() ? placement.queries.begin : placement.entry * batch.query_tokens;
+    for (Index head = piece.kv_heads.begin; head < piece.kv_heads.end; ++head) {
+      for (Index row = piece.rows.begin; row < piece.rows.end; ++row) {
+        ++visits.at((first + row / group) * problem.heads.query + head * group + row % group);
+      }
+    }
+  }
+  return visits;
+}
+
+void expect_sound(const Problem& problem, KernelShape shape, int threads) {
+  SCOPED_TRACE(text(shape.lanes, " lanes, ", threads, " threads"));
+  const Schedule schedule = cpu::schedule_forward(problem, shape, threads);
+  EXPECT_GE(schedule.workers, 1);
+  EXPECT_LE(schedule.workers, threads);
+  for (const Piece& piece : schedule.pieces) {
+    ASSERT_FALSE(piece.rows.empty() || piece.kv_heads.empty());
+    ASSERT_EQ(piece.rows.begin % shape.strip_rows, 0);
+    ASSERT_LE(piece.rows.size(), schedule.most_rows);
+  }
+  const std::vector<int> visits = visits_of(problem, schedule);
+  EXPECT_EQ(std::count(visits.begin(), visits.end(), 1), std::ssize(visits));
+}
+
+void expect_sound(const Problem& problem) {
+  for (const KernelShape shape : shapes) {
+    for (const int threads : {1, 2, 7, 64}) expect_sound(problem, shape, threads);
+  }
+}
+
+TEST(Schedule, HoldsEveryRowOfARandomCallOnce) {
+  for_random_calls({60'000, 60'150}, [](Factory&, Call call) {
+    call.options.layout = Layout::bshd;
+    expect_sound(describe({call.q, call.k, call.v, call.offsets}, call.options));
+  });
+}
+
+TEST(Schedule, HoldsEveryRowOfALargeCallOnce) {
+  expect_sound(problem_of({.queries = 4099, .keys = 9000, .head = {1024, 1024}}, {.causal = true}));
+  expect_sound(problem_of({.batch = {3}, .queries = 1001, .keys = 1001, .heads = {14, 2}}));
+  expect_sound(problem_of({.batch = {5}, .keys = 300, .heads = {101, 101}, .head = {64, 64}}));
+}
+
+/// The pairs that a kernel computes: for each strip, every key that any of its rows sees.
+double work_of(const Problem& problem, const Piece& piece, KernelShape shape) {
+  const Sequence s = problem.sequence(problem.batch.placement(piece.placement));
+  const Index group = s.heads.group();
+  Index pairs = 0;
+  for (Index row = piece.rows.begin; row < piece.rows.end; row += shape.strip_rows) {
+    const Index end = std::min(row + shape.strip_rows, piece.rows.end);
+    pairs += (end - row) * s.keys_in_band({row / group, (end - 1) / group + 1}).size();
+  }
+  return static_cast<double>(pairs * piece.kv_heads.size());
+}
+
+/// The share of the threads' time that is spent working, if each claims the next piece when free.
+double efficiency(const Problem& problem, KernelShape shape, int threads) {
+  const Schedule schedule = cpu::schedule_forward(problem, shape, threads);
+  std::vector<double> busy(schedule.workers);
+  for (const Piece& piece : schedule.pieces) {
+    *std::min_element(busy.begin(), busy.end()) += work_of(problem, piece, shape);
+  }
+  return std::accumulate(busy.begin(), busy.end(), 0.0) /
+         (threads * *std::max_element(busy.begin(), busy.end()));
+}
+
+void expect_balanced(const Problem& problem) {
+  for (const KernelShape shape : shapes) {
+    EXPECT_GE(efficiency(problem, shape, 2), 0.95) << shape.lanes << " lanes";
+    EXPECT_GE(efficiency(problem, shape, 64), 0.85) << shape.lanes << " lanes";
+  }
+}
+
+constexpr HeadSizes usual{64, 64};
+
+TEST(Balance, OfOneHead) {
+  expect_balanced(problem_of({.queries = 16384, .keys = 16384, .head = usual}));
+}
+
+TEST(Balance, OfOneCausalHead) {
+  expect_balanced(problem_of({.queries = 8192, .keys = 8192, .head = usual}, {.causal = true}));
+}
+
+TEST(Balance, OfCausalHeadsThatDoNotDivideAmongTheThreads) {
+  for (const Heads heads : {Heads{3, 3}, Heads{25, 25}, Heads{28, 4}, Heads{71, 1}}) {
+    SCOPED_TRACE(heads.query);
+    expect_balanced(problem_of({.queries = 2048, .keys = 2048, .heads = heads, .head = usual},
+                               {.causal = true}));
+  }
+}
+
+TEST(Balance, OfASlidingWindow) {
+  expect_balanced(problem_of({.queries = 16384, .keys = 16384, .head = usual},
+                             {.causal = true, .window = {.left = 1023}}));
+}
+
+TEST(Balance, OfOneLongPackedSequenceAmongShortOnes) {
+  constexpr std::array offsets = {0, 100, 130, 8000, 8001, 8192};
+  const TensorView view(offsets.data(), {std::ssize(offsets)});
+  expect_balanced(problem_of({.queries = 8192, .keys = 8192, .heads = {2, 2}, .head = usual},
+                             {.causal = true}, Offsets{view, view}));
+}
+
+TEST(Balance, OfADecodingBatch) {
+  expect_balanced(problem_of({.batch = {32}, .keys = 4096, .heads = {32, 8}, .head = usual}));
+}
+
+TEST(Schedule, WakesNoThreadForATinyCall) {
+  const Problem problem = problem_of({.keys = 16, .heads = {2, 2}, .head = usual});
+  for (const KernelShape shape : shapes) {
+    EXPECT_EQ(cpu::schedule_forward(problem, shape, 64).workers, 1);
+  }
+}
+
+}  // namespace
+}  // namespace rapt::test

@@ -1,0 +1,147 @@
+#include "support/call.hpp"
+
+#include <utility>
+
+#include "core/argument.hpp"
+#include "core/text.hpp"
+#include "support/views.hpp"
+
+namespace rapt::test {
+namespace {
+
+MutableTensorView in_layout(MutableTensorView array, Layout layout) {
+  if (layout == Layout::bshd) return array;
+  const int tokens = array.rank() - 3;
+  std::swap(array.shape[tokens], array.shape[tokens + 1]);
+  std::swap(array.strides[tokens], array.strides[tokens + 1]);
+  return array;
+}
+
+/// A call as the API takes it.
+struct Arguments {
+  MutableTensorView q;
+  MutableTensorView k;
+  MutableTensorView v;
+  MutableTensorView out;
+  Options options;
+
+  Arguments(const Result& result, const Call& call, const std::string& backend)
+      : q(in_layout(call.q, call.options.layout)),
+        k(in_layout(call.k, call.options.layout)),
+        v(in_layout(call.v, call.options.layout)),
+        out(in_layout(result.out, call.options.layout)),
+        options(call.options) {
+    options.lse = result.lse;
+    options.backend = backend;
+  }
+};
+
+Range range_in(const TensorView& offsets, Index b) {
+  return {static_cast<Index>(get(offsets, {b})), static_cast<Index>(get(offsets, {b + 1}))};
+}
+
+}  // namespace
+
+Dims Call::batch() const {
+  return offsets ? Dims{offsets->queries.shape[0] - 1} : leading(q.shape, q.rank() - 3);
+}
+
+Call plain_call(Factory& make, const Sizes& sizes, DType dtype) {
+  const auto tokens = [&](Index count, Index heads, Index channels) {
+    return make.normal(dtype, joined(sizes.batch, {count, heads, channels}));
+  };
+  return {.q = tokens(sizes.queries, sizes.heads.query, sizes.head.key),
+          .k = tokens(sizes.keys, sizes.heads.kv, sizes.head.key),
+          .v = tokens(sizes.keys, sizes.heads.kv, sizes.head.value)};
+}
+
+Call widened(Factory& make, Call call) {
+  for (MutableTensorView* array : {&call.q, &call.k, &call.v}) {
+    *array = make.copy(*array, DType::f64);
+  }
+  call.out_type = DType::f64;
+  return call;
+}
+
+std::vector<Member> members_of(const Call& call) {
+  std::vector<Member> members;
+  for_each_index(call.batch(), [&](const Dims& entry) {
+    Member member{entry, {0, call.query_tokens()}, {0, call.key_tokens()}, 0};
+    if (call.offsets) {
+      member.queries = range_in(call.offsets->queries, entry[0]);
+      member.keys = range_in(call.offsets->keys, entry[0]);
+    }
+    member.start = member.keys.size() - member.queries.size();
+    if (const auto* start = std::get_if<Index>(&call.options.q_start)) member.start = *start;
+    if (const auto* starts = std::get_if<TensorView>(&call.options.q_start)) {
+      member.start = static_cast<Index>(get(*starts, entry));
+    }
+    members.push_back(member);
+  });
+  return members;
+}
+
+std::vector<std::string> backends_for(const Call& call) {
+  if (call.q.dtype == DType::f64) return {"cpu-generic", "reference"};
+  return backends();
+}
+
+Result outputs_for(Factory& make, const Call& call, Strides strides) {
+  const Dims batch = leading(call.q.shape, call.q.rank() - 3);
+  const Dims out = joined(batch, {call.query_tokens(), call.heads(), call.value_size()});
+  const Dims lse = joined(batch, {call.heads(), call.query_tokens()});
+  return {make.poisoned(call.out_type.value_or(call.q.dtype), out, strides),
+          make.poisoned(call.sum_type(), lse, strides)};
+}
+
+void run_into(const Result& result, const Call& call, const std::string& backend) {
+  const Arguments a(result, call, backend);
+  if (!call.offsets) return attention(a.q, a.k, a.v, a.out, a.options);
+  attention_packed(a.q, a.k, a.v, call.offsets->queries, call.offsets->keys, a.out, a.options);
+}
+
+Result run(Factory& make, const Call& call, const std::string& backend) {
+  const Result result = outputs_for(make, call);
+  run_into(result, call, backend);
+  return result;
+}
+
+Plan plan_into(const Result& result, const Call& call, const std::string& backend, int threads) {
+  const Arguments a(result, call, backend);
+  if (!call.offsets) return plan_attention(a.q, a.k, a.v, a.out, a.options, threads);
+  return plan_attention_packed(a.q, a.k, a.v, call.offsets->queries, call.offsets->keys, a.out,
+                               a.options, threads);
+}
+
+Result run_planned(Factory& make, const Call& call, const std::string& backend, int threads) {
+  const Result result = outputs_for(make, call);
+  const Plan plan = plan_into(result, call, backend, threads);
+  plan.run(make.poisoned_bytes(plan.workspace_bytes()));
+  return result;
+}
+
+std::string summary_of(const Call& call) {
+  const Options& options = call.options;
+  std::string words = options.layout == Layout::bshd ? "bshd" : "bhsd";
+  const auto add = [&](std::string_view name, const std::optional<TensorView>& array) {
+    if (array) words += text(", ", name, " ", array->dtype, array->shape, " by ", array->strides);
+  };
+  add("q", call.q);
+  add("k", call.k);
+  add("v", call.v);
+  add("key_mask", options.key_mask);
+  add("mask", options.mask);
+  for (const TensorView& bias : options.bias) add("bias", bias);
+  add("alibi", options.alibi);
+  add("sinks", options.sinks);
+  if (call.offsets) words += text(", packed ", call.batch());
+  if (options.causal) words += ", causal";
+  if (options.window.left) words += text(", left ", *options.window.left);
+  if (options.window.right) words += text(", right ", *options.window.right);
+  if (options.q_start.index() != 0) words += ", q_start";
+  if (options.scale) words += text(", scale ", *options.scale);
+  if (options.softcap) words += text(", softcap ", *options.softcap);
+  return words;
+}
+
+}  // namespace rapt::test

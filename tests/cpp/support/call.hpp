@@ -1,0 +1,83 @@
+// A call as a value, dense or packed, that any back end can be asked to run.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/validate.hpp"
+#include "rapt/rapt.hpp"
+#include "support/factory.hpp"
+
+namespace rapt::test {
+
+/// Here q, k, v and out are always (batch..., tokens, heads, channels). If the options ask for the
+/// other layout, their axes are swapped as they are passed.
+struct Call {
+  MutableTensorView q;
+  MutableTensorView k;
+  MutableTensorView v;
+  Options options{};
+  std::optional<Offsets> offsets{};
+  std::optional<DType> out_type{};  ///< By default q's.
+
+  Index heads() const { return q.shape[q.rank() - 2]; }
+  Index kv_heads() const { return k.shape[k.rank() - 2]; }
+  Index query_tokens() const { return q.shape[q.rank() - 3]; }
+  Index key_tokens() const { return k.shape[k.rank() - 3]; }
+  Index key_size() const { return k.shape[k.rank() - 1]; }
+  Index value_size() const { return v.shape[v.rank() - 1]; }
+  DType sum_type() const { return q.dtype == DType::f64 ? DType::f64 : DType::f32; }
+
+  /// The batch axes; for packed sequences, their number.
+  Dims batch() const;
+};
+
+struct Result {
+  MutableTensorView out;
+  MutableTensorView lse;
+};
+
+struct Sizes {
+  Dims batch{};
+  Index queries = 1;
+  Index keys = 1;
+  Heads heads{1, 1};
+  HeadSizes head{16, 16};
+};
+
+/// Unit-normal q, k and v, and no options.
+Call plain_call(Factory& make, const Sizes& sizes, DType dtype = DType::f32);
+
+/// The same numbers in float64, in and out.
+Call widened(Factory& make, Call call);
+
+/// One sequence of a call. Its tokens are counted along the token axis of its batch entry.
+struct Member {
+  Dims entry;
+  Range queries;
+  Range keys;
+  Index start;  ///< The position of the first query.
+};
+
+std::vector<Member> members_of(const Call& call);
+
+/// The back ends that run on this machine and take this call.
+std::vector<std::string> backends_for(const Call& call);
+
+/// Poisoned arrays for a call's results.
+Result outputs_for(Factory& make, const Call& call, Strides strides = Strides::contiguous);
+
+/// The one-line call.
+void run_into(const Result& result, const Call& call, const std::string& backend);
+Result run(Factory& make, const Call& call, const std::string& backend);
+
+Plan plan_into(const Result& result, const Call& call, const std::string& backend, int threads);
+
+/// Through a plan, with a dirty workspace of just the size that it asks for.
+Result run_planned(Factory& make, const Call& call, const std::string& backend, int threads);
+
+/// The call in one line, for the message of a failure.
+std::string summary_of(const Call& call);
+
+}  // namespace rapt::test

@@ -1,0 +1,62 @@
+// Built once for each instruction set.
+#include "support/micro_kernels.hpp"
+
+#include "cpu/kernel/convert.hpp"
+#include "cpu/kernel/math.hpp"
+#include "cpu/kernel/transpose.hpp"
+
+#define RAPT_QUOTE(word) #word
+#define RAPT_NAME_OF(macro) RAPT_QUOTE(macro)
+
+namespace rapt::test::RAPT_ISA {
+namespace {
+
+namespace isa = cpu::RAPT_ISA;
+using isa::lanes;
+using isa::Vec;
+
+Vec gather(const double* numbers) {
+  Vec x{};
+  for (int lane = 0; lane < lanes; ++lane) x[lane] = static_cast<isa::Real>(numbers[lane]);
+  return x;
+}
+
+void scatter(Vec x, double* numbers) {
+  for (int lane = 0; lane < lanes; ++lane) numbers[lane] = x[lane];
+}
+
+void exp(double* numbers) { scatter(isa::exp(gather(numbers)), numbers); }
+void tanh(double* numbers) { scatter(isa::tanh(gather(numbers)), numbers); }
+
+void transpose(double* square) {
+  Vec rows[lanes];
+  for (Index row = 0; row < lanes; ++row) rows[row] = gather(square + row * lanes);
+  isa::transpose(rows);
+  for (Index row = 0; row < lanes; ++row) scatter(rows[row], square + row * lanes);
+}
+
+void load(const Slice& row, int count, double* numbers) {
+  isa::with_access(row, [&](const auto access) { scatter(access.load(row.data, count), numbers); });
+}
+
+void store(const MutableSlice& row, int count, const double* numbers) {
+  isa::with_access(row, [&](const auto access) { access.store(row.data, gather(numbers), count); });
+}
+
+std::uint64_t nonzero_bytes(const unsigned char* bytes) { return isa::nonzero_bytes(bytes); }
+
+}  // namespace
+
+constinit const MicroKernels micro_kernels{
+    .name = RAPT_NAME_OF(RAPT_ISA),
+    .lanes = lanes,
+    .is_single = isa::is_single,
+    .exp = exp,
+    .tanh = tanh,
+    .transpose = transpose,
+    .load = load,
+    .store = store,
+    .nonzero_bytes = nonzero_bytes,
+};
+
+}  // namespace rapt::test::RAPT_ISA

@@ -1,0 +1,20 @@
+// Draws calls from everything that the API accepts, leaning towards the edges of tiles and strips.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+#include "support/call.hpp"
+
+namespace rapt::test {
+
+Call random_call(Factory& make);
+
+/// Adds each option by chance. With a chance of 1, the call gets them all.
+void add_random_options(Factory& make, Call& call, double chance);
+
+/// Calls `test` with the call of each seed in `seeds`. It names the seed in any failure, and stops
+/// after the first that fails.
+void for_random_calls(Range seeds, const std::function<void(Factory&, const Call&)>& test);
+
+}  // namespace rapt::test
