@@ -29,7 +29,7 @@ def set_num_threads(n: int | None) -> None:
 
     The count never changes a result.
     """
-    _native.set_num_threads(None if n is None else _scalars.integer("n", n))
+    _native.set_num_threads(None if n is None else _scalars.integer("the thread count n", n))
 
 
 def get_num_threads() -> int:

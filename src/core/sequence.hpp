@@ -106,9 +106,14 @@ struct Sequence {
   /// The key that is level with query `i`, so that p - j is diagonal(i) - key. It need not exist.
   [[gnu::always_inline]] Index diagonal(Index i) const { return first_position - first_key + i; }
 
+  /// The rows of a KV head are numbered token · group + (the query head's place in its group).
+  [[gnu::always_inline]] Range tokens_of(Range rows) const {
+    return {rows.begin / heads.group(), (rows.end + heads.group() - 1) / heads.group()};
+  }
+
   /// The keys that the band shows to at least one of these queries.
-  [[gnu::always_inline]] Range keys_in_band(Range rows) const {
-    return Range{diagonal(rows.begin) - band.left, diagonal(rows.end) + band.right}.within(
+  [[gnu::always_inline]] Range keys_in_band(Range tokens) const {
+    return Range{diagonal(tokens.begin) - band.left, diagonal(tokens.end) + band.right}.within(
         {0, keys});
   }
 };

@@ -19,7 +19,7 @@ struct KernelShape {
   int real_bytes;
 };
 
-/// The rows of a KV head are numbered token · group + (the query head's place in its group).
+/// Rows are those of a KV head: see Sequence::tokens_of.
 struct Kernels {
   KernelShape shape;
 

@@ -2,20 +2,21 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 
 namespace rapt::cpu {
 namespace {
 
 /// A block's queries and outputs are read once for each tile, so they must stay in the L2 cache
 /// beside it. The smallest L2 in common use has 512 KiB.
-static const Index block_bytes = (std::getenv("BB") ? std::atoi(std::getenv("BB")) : 320) * 1024;
+constexpr Index block_bytes = Index{320} * 1024;
 
 /// Less work than this, about 10 µs, does not repay waking a thread.
 constexpr double least_worker_cost = 40e3;
 
-/// Heads are joined until a piece has this much work, about 100 µs, so that claiming it is free.
-constexpr double enough_piece_cost = 400e3;
+/// Heads are joined until a piece has this much work, about 1 ms, since within a piece each head's
+/// memory is fetched while the one before is computed. But joining must not spoil the balance.
+constexpr double enough_piece_cost = 4e6;
+constexpr int joined_pieces_per_worker = 16;
 
 /// With pieces this much smaller than a worker's share, workers end close together.
 constexpr int pieces_per_worker = 4;
@@ -62,6 +63,9 @@ Schedule schedule_forward(const Problem& problem, KernelShape shape, int threads
   });
   const auto workers = static_cast<int>(std::clamp<double>(total / least_worker_cost, 1, threads));
   const double most_cost = workers == 1 ? total : total / (workers * pieces_per_worker);
+  const double joined_cost =
+      workers == 1 ? total
+                   : std::min(enough_piece_cost, total / (workers * joined_pieces_per_worker));
   const Index strip_bytes =
       Index{problem.sizes.key + problem.sizes.value} * shape.real_bytes * shape.strip_rows;
   const Index most_strips = std::max<Index>(block_bytes / strip_bytes, 2);
@@ -72,8 +76,8 @@ Schedule schedule_forward(const Problem& problem, KernelShape shape, int threads
     const Index strips = ceil_div(rows.size(), shape.strip_rows);
     const auto for_balance = static_cast<Index>(std::ceil(head_cost / most_cost));
     const Index blocks = std::clamp(for_balance, ceil_div(strips, most_strips), strips);
-    const auto heads = static_cast<Index>(std::clamp<double>(
-        std::min(enough_piece_cost, most_cost) / head_cost, 1, static_cast<double>(kv_heads)));
+    const auto heads = static_cast<Index>(
+        std::clamp<double>(joined_cost / head_cost, 1, static_cast<double>(kv_heads)));
 
     for (Index head = 0; head < kv_heads; head += heads) {
       const Range some_heads{head, std::min(head + heads, kv_heads)};

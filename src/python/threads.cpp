@@ -40,7 +40,7 @@ void bind_threads(nb::module_& module) {
   module.def(
       "set_num_threads",
       [](std::optional<long long> count) {
-        if (count) cpu::check_thread_count("n", *count);
+        if (count) cpu::check_thread_count("the thread count n", *count);
         set_num_threads(count);
       },
       nb::arg().none());

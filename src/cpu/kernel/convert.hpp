@@ -6,12 +6,23 @@
 
 namespace rapt::cpu::RAPT_ISA {
 
+/// A finite float64 stays finite, so that a bias of its lowest value is still a number.
+inline Real to_real(double x) {
+  constexpr double most = is_single ? __FLT_MAX__ : __DBL_MAX__;
+  return static_cast<Real>(x * 0 == 0 ? max(-most, min(x, most)) : x);
+}
+
 /// How `lanes` elements of one type are stored, and how they become Reals and back.
 template <DType dtype>
 struct Format {
   using Stored = Vector<std::conditional_t<dtype == DType::f64, double, float>, lanes>;
 
-  static Vec decode(const Stored& x) { return __builtin_convertvector(x, Vec); }
+  static Vec decode(const Stored& x) {
+    if constexpr (sizeof(Stored) <= sizeof(Vec)) return __builtin_convertvector(x, Vec);
+    Vec narrow{};
+    for (int lane = 0; lane < lanes; ++lane) narrow[lane] = to_real(x[lane]);
+    return narrow;
+  }
   static void encode(Stored& to, Vec x) { to = __builtin_convertvector(x, Stored); }
 };
 

@@ -3,6 +3,7 @@
 
 #include "cpu/kernel/products.hpp"
 #include "cpu/kernel/softmax.hpp"
+#include "cpu/kernel/tile_operand.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
 
@@ -15,85 +16,92 @@ struct ForwardStrip {
   PerRow* output;   ///< Not yet divided by the softmax's sum.
 };
 
+/// The same block of rows in each of some KV heads, one head after another.
 class ForwardBlock {
  public:
-  ForwardBlock(Arena& arena, HeadSizes sizes, Index most_rows)
-      : keys_(arena, sizes.key),
-        values_(arena, sizes.value),
+  ForwardBlock(Arena& arena, const Sequence& s, Range rows, const SequenceOutputs& outputs)
+      : s_(s),
+        rows_(rows),
+        outputs_(outputs),
+        k_(arena, s.k, s.sizes.key),
+        v_(arena, s.v, s.sizes.value),
         scores_(arena.take<PerRow>(tile_keys)),
-        strips_(arena.take<ForwardStrip>(ceil_div(most_rows, strip_rows))),
-        columns_(arena.take<PerRow>(ceil_div(most_rows, strip_rows) *
-                                    (padded(sizes.key) + padded(sizes.value)))) {}
+        strips_(arena.take_span<ForwardStrip>(ceil_div(rows.size(), strip_rows))),
+        queries_(arena, strips_.size, padded(s.sizes.key)),
+        outputs_so_far_(arena, strips_.size, padded(s.sizes.value)) {}
 
-  /// `more_heads` says whether the same rows of the next KV head come next.
-  void attend(const Sequence& s, Index kv_head, Range rows, const SequenceOutputs& outputs,
-              bool more_heads) {
-    ForwardStrip* const end = load_queries(s, kv_head, rows);
-    const Range tokens{strips_->rows.tokens().begin, end[-1].rows.tokens().end};
-    const Range keys = s.keys_in_band(tokens);
-
-    for (Index first = keys.begin - keys.begin % tile_keys; first < keys.end; first += tile_keys) {
-      const KeyTile tile(s, kv_head, first);
-      bool loaded = false;
-      ahead_.clear();
-      if (first + tile_keys < keys.end) {
-        const Range next = Range{first + tile_keys, first + 2 * tile_keys}.within({0, s.keys});
-        ahead_.add(s.k, kv_head, next, s.sizes.key);
-        ahead_.add(s.v, kv_head, next, s.sizes.value);
+  void attend(Range kv_heads) {
+    const Range keys = tiles_around(s_.keys_in_band(s_.tokens_of(rows_)));
+    for (Index head = kv_heads.begin; head < kv_heads.end; ++head) {
+      load_queries(head);
+      for (Index first = keys.begin; first < keys.end; first += tile_keys) {
+        const KeyTile tile(s_, head, first);
+        k_.move_to(tile);
+        v_.move_to(tile);
+        look_ahead(tile, keys, head + 1 < kv_heads.end);
+        for (ForwardStrip& strip : strips_) attend(strip, tile);
       }
-      for (ForwardStrip* strip = strips_; strip != end; ++strip) {
-        const Visibility visible(s, strip->rows, tile);
-        if (visible.none()) continue;
-        if (!loaded) {
-          keys_.load(s.k, tile);
-          values_.load(s.v, tile);
-          loaded = true;
-        }
-        const Scores scores{scores_, visible.keys(), strip->rows.vectors};
-        dot_with_keys(keys_, scores.keys, strip->queries, scores.vectors, scores_, ahead_);
-        finish_scores(scores, s, strip->rows, strip->terms, tile, visible);
-        if (!values_.finite()) {
-          values_.load(s.v, tile);
-          values_.keep_only(scores.seen());
-        }
-        const PerRow shrink = strip->softmax.weigh(scores);
-        add_weighted_keys(values_, scores.keys, scores_, scores.vectors, shrink, strip->output,
-                          ahead_);
-      }
+      for (const ForwardStrip& strip : strips_) store(strip);
     }
-    for (const ForwardStrip* strip = strips_; strip != end; ++strip) store(*strip, outputs);
   }
 
  private:
-  static int padded(int channels) { return round_up(channels, panel_channels); }
+  /// One step of online softmax: S = Q Kᵀ, P = e^(S - max), O = shrink · O + P V.
+  void attend(ForwardStrip& strip, const KeyTile& tile) {
+    const Visibility visible(s_, strip.rows, tile);
+    if (visible.none()) return;
+    const Scores scores{scores_, visible.keys(), strip.rows.vectors};
+    dot_with_keys(k_.whole(), strip.queries, scores, ahead_);
+    finish_scores(scores, s_, strip.rows, strip.terms, tile, visible);
+    const Panels& values = v_.seen_by(scores);
+    const PerRow shrink = strip.softmax.weigh(scores);
+    add_weighted_keys(values, scores, shrink, strip.output, ahead_);
+  }
 
-  ForwardStrip* load_queries(const Sequence& s, Index kv_head, Range rows) {
-    ForwardStrip* strip = strips_;
-    for (PerRow* columns = columns_; !rows.empty(); rows.begin += strip_rows, ++strip) {
-      strip->rows.place(s, kv_head, rows);
-      strip->terms.prepare(s, strip->rows);
-      strip->softmax.start(s, strip->rows);
-      strip->queries = columns;
-      strip->output = columns + padded(s.sizes.key);
-      columns = strip->output + padded(s.sizes.value);
-      strip->rows.read_columns(s.q, 0, s.sizes.key, static_cast<Real>(s.scale), strip->queries);
-      __builtin_memset(strip->output, 0, padded(s.sizes.value) * sizeof(PerRow));
+  void load_queries(Index kv_head) {
+    for (Index n = 0; n < strips_.size; ++n) {
+      ForwardStrip& strip = strips_[n];
+      strip.rows.place(s_, kv_head, {rows_.begin + n * strip_rows, rows_.end});
+      strip.terms.prepare(s_, strip.rows);
+      strip.softmax.start(s_, strip.rows);
+      strip.queries = queries_[n];
+      strip.output = outputs_so_far_.cleared(n);
+      strip.rows.read_columns(s_.q, 0, s_.sizes.key, splat_rows(s_.scale), strip.queries);
     }
-    return strip;
   }
 
-  void store(const ForwardStrip& strip, const SequenceOutputs& outputs) const {
+  void store(const ForwardStrip& strip) const {
     const Strip& rows = strip.rows;
-    rows.write_columns(outputs.out, values_.channels(), strip.softmax.normaliser(rows.vectors),
+    rows.write_columns(outputs_.out, s_.sizes.value, strip.softmax.normaliser(rows.vectors),
                        strip.output);
-    if (outputs.lse) rows.write(outputs.lse, strip.softmax.log_sum_exp(rows.rows));
+    if (outputs_.lse) rows.write(outputs_.lse, strip.softmax.log_sum_exp(rows.rows));
   }
 
-  Panels keys_;
-  Panels values_;
+  /// Queues the memory that is needed after `tile`: the next one, or else this head's output and
+  /// the start of the next head.
+  void look_ahead(const KeyTile& tile, Range keys, bool more_heads) {
+    const bool is_last = tile.first + tile_keys >= keys.end;
+    const Index head = tile.kv_head + (is_last ? 1 : 0);
+    const Index first = is_last ? keys.begin : tile.first + tile_keys;
+    ahead_.clear();
+    if (is_last) ahead_.add_group(outputs_.out, s_, tile.kv_head, rows_, s_.sizes.value);
+    if (is_last && more_heads) ahead_.add_group(s_.q, s_, head, rows_, s_.sizes.key);
+    if (!is_last || more_heads) {
+      k_.expect(ahead_, head, Range{first, first + tile_keys}.within(keys));
+      v_.expect(ahead_, head, Range{first, first + tile_keys}.within(keys));
+    }
+    ahead_.spread_over(steps_for(rows_.size(), tile.count, s_.sizes.key + s_.sizes.value));
+  }
+
+  const Sequence& s_;
+  Range rows_;
+  const SequenceOutputs& outputs_;
+  TileOperand k_;
+  TileOperand v_;
   PerRow* scores_;
-  ForwardStrip* strips_;
-  PerRow* columns_;
+  Span<ForwardStrip> strips_;
+  Table<PerRow> queries_;
+  Table<PerRow> outputs_so_far_;
   Prefetcher ahead_;
 };
 

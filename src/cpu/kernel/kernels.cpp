@@ -7,19 +7,25 @@
 namespace rapt::cpu::RAPT_ISA {
 namespace {
 
+/// A sequence that is good only for sizing scratch memory.
+Sequence of_sizes(HeadSizes sizes) {
+  Sequence s{};
+  s.sizes = sizes;
+  return s;
+}
+
 std::size_t forward_scratch_bytes(HeadSizes sizes, Index most_rows) {
+  const Sequence s = of_sizes(sizes);
+  const SequenceOutputs outputs{};
   Arena arena(nullptr);
-  const ForwardBlock block(arena, sizes, most_rows);
+  const ForwardBlock block(arena, s, {0, most_rows}, outputs);
   return arena.used();
 }
 
 void forward(const Sequence& s, Range kv_heads, Range rows, const SequenceOutputs& outputs,
              std::byte* scratch) {
   Arena arena(scratch);
-  ForwardBlock block(arena, s.sizes, rows.size());
-  for (Index head = kv_heads.begin; head < kv_heads.end; ++head) {
-    block.attend(s, head, rows, outputs, head + 1 < kv_heads.end);
-  }
+  ForwardBlock(arena, s, rows, outputs).attend(kv_heads);
 }
 
 }  // namespace

@@ -47,6 +47,9 @@ inline KeySet keys_allowed(const Slice& mask, Index head, Index row, Index first
   return nonzero_bytes(static_cast<const unsigned char*>(allowed));
 }
 
+/// `keys`, begun at the edge of a tile.
+inline Range tiles_around(Range keys) { return {keys.begin - keys.begin % tile_keys, keys.end}; }
+
 /// Up to `tile_keys` consecutive keys of one KV head.
 struct KeyTile {
   Index kv_head;

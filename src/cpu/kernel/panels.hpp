@@ -9,6 +9,9 @@ namespace rapt::cpu::RAPT_ISA {
 inline constexpr int panel_channels = 16;
 static_assert(panel_channels % lanes == 0 && panel_channels % register_rows == 0);
 
+/// Channels in whole panels, which are also whole squares and whole register tiles.
+inline int padded(int channels) { return round_up(channels, panel_channels); }
+
 /// A few channels of every key in a tile. The spare row keeps panels out of each other's cache
 /// sets.
 struct Panel {
@@ -27,15 +30,17 @@ class Panels {
       : panels_(arena.take<Panel>(ceil_div(channels, panel_channels))), channels_(channels) {}
 
   int channels() const { return channels_; }
-  const Real* at(int key, int channel) const {
-    return panels_[channel / panel_channels].at(key, channel % panel_channels);
+  const Panel* begin() const { return panels_; }
+  const Real* at(int key, unsigned channel) const {
+    return panels_[channel / panel_channels].at(key, static_cast<int>(channel % panel_channels));
   }
 
   /// Whether every number that was loaded last is finite.
   bool finite() const { return finite_; }
 
   void load(const Slice& from, const KeyTile& tile) {
-    with_access(from, [&, this](const auto access) {
+    // Copies, since the compiler must assume that a store through Vec& changes anything else.
+    with_access(from, [from, tile, this](const auto access) {
       const int channels = channels_;
       const int whole = channels / lanes;
       Panel* const panels = panels_;
@@ -54,7 +59,7 @@ class Panels {
     });
   }
 
-  /// Zeroes the keys outside `kept`, since a weight of zero does not stop a NaN.
+  /// Zeroes the keys outside `kept`.
   void keep_only(KeySet kept) {
     for (int key = 0; key < tile_keys; ++key) {
       if (contains(kept, key)) continue;

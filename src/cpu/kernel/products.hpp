@@ -3,7 +3,7 @@
 
 #include "cpu/kernel/panels.hpp"
 #include "cpu/kernel/prefetch.hpp"
-#include "cpu/kernel/strip.hpp"
+#include "cpu/kernel/scores.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
 
@@ -25,50 +25,67 @@ struct RegisterTile {
     for_each([](int /*row*/, int /*v*/, Vec& sum) { sum = Vec{}; });
   }
 
-  /// Adds a[row · row_step + n · depth_step] · b[n] to each row, for each n below `depth`, in
-  /// order.
+  /// Adds a[row · row_step] · b to each row.
+  template <int row_step>
+  [[gnu::always_inline]] void add_product(const Real* a, const PerRow& b) {
+    for_each(
+        [&](int row, int v, Vec& sum) { sum = multiply_add(splat(a[row * row_step]), b[v], sum); });
+  }
+
+  /// The same for each of `depth` consecutive b, in order, with `a` moving on by depth_step. The
+  /// loop is unrolled by hand, so that the compiler adds no set-up of its own to short runs.
   template <int row_step, int depth_step>
   [[gnu::always_inline]] void add_products(const Real* a, const PerRow* b, int depth) {
+    constexpr int unrolled = 4;
+#pragma GCC unroll 1
+    for (; depth >= unrolled; depth -= unrolled, a += unrolled * depth_step, b += unrolled) {
 #pragma GCC unroll 4
-    for (const PerRow* const end = b + depth; b != end; ++b, a += depth_step) {
-      for_each([&](int row, int v, Vec& sum) {
-        sum = multiply_add(splat(a[row * row_step]), (*b)[v], sum);
-      });
+      for (int n = 0; n < unrolled; ++n) add_product<row_step>(a + n * depth_step, b[n]);
     }
+#pragma GCC unroll 1
+    for (; depth > 0; --depth, a += depth_step, ++b) add_product<row_step>(a, *b);
   }
 };
 
+/// The work that the products report to a Prefetcher, for `channels` summed over the products.
+inline Index steps_for(Index rows, int keys, int channels) {
+  return ceil_div(rows, lanes) * keys * channels / register_rows;
+}
+
 /// dots[key] = Σ_c tile[key][c] · columns[c], as in Q Kᵀ. A few keys beside the run get junk.
-[[gnu::noinline]] inline void dot_with_keys(const Panels& tile, KeyRun keys, const PerRow* columns,
-                                            int vectors, PerRow* dots, Prefetcher& ahead) {
-  with_width(vectors, [&]<int width>() {
-    const int channels = tile.channels();
-    for (int key = keys.begin - keys.begin % register_rows; key < keys.end; key += register_rows) {
+[[gnu::noinline]] inline void dot_with_keys(const Panels& tile, const PerRow* columns, Scores dots,
+                                            Prefetcher& ahead) {
+  with_width(dots.vectors, [=, &ahead]<int width>() {
+    for (int key = dots.keys.begin - dots.keys.begin % register_rows; key < dots.keys.end;
+         key += register_rows) {
+      ahead.step(width * tile.channels());
       RegisterTile<width> sums;
-      for (int c = 0; c < channels; c += panel_channels) {
-        ahead.step();
-        sums.template add_products<panel_channels, 1>(tile.at(key, c), columns + c,
-                                                      min(panel_channels, channels - c));
+      const Panel* panel = tile.begin();
+      const PerRow* column = columns;
+      for (int left = tile.channels(); left > 0; left -= panel_channels) {
+        sums.template add_products<panel_channels, 1>(panel->at(key, 0), column,
+                                                      min(panel_channels, left));
+        ++panel;
+        column += panel_channels;
       }
-      sums.for_each([to = dots + key](int row, int v, Vec sum) { to[row][v] = sum; });
+      sums.for_each([to = dots.of_key + key](int row, int v, Vec sum) { to[row][v] = sum; });
     }
   });
 }
 
 /// totals[c] = totals[c] · shrink + Σ_key weights[key] · tile[key][c], as in P V. Summing each tile
 /// from zero keeps the rounding error of a long sequence low. `totals` has room for whole panels.
-[[gnu::noinline]] inline void add_weighted_keys(const Panels& tile, KeyRun keys,
-                                                const PerRow* weights, int vectors,
+[[gnu::noinline]] inline void add_weighted_keys(const Panels& tile, Scores weights,
                                                 const PerRow& shrink, PerRow* totals,
                                                 Prefetcher& ahead) {
-  with_width(vectors, [&]<int width>() {
+  with_width(weights.vectors, [=, &shrink, &ahead]<int width>() {
+    const int first = weights.keys.begin;
+    const int depth = weights.keys.end - first;
     for (int c = 0; c < tile.channels(); c += register_rows) {
+      ahead.step(width * depth);
       RegisterTile<width> sums;
-      for (int key = keys.begin; key < keys.end; key += panel_channels) {
-        ahead.step();
-        sums.template add_products<1, panel_channels>(tile.at(key, c), weights + key,
-                                                      min(panel_channels, keys.end - key));
-      }
+      sums.template add_products<1, panel_channels>(tile.at(first, c), weights.of_key + first,
+                                                    depth);
       sums.for_each([to = totals + c, by = shrink](int row, int v, Vec sum) {
         to[row][v] = multiply_add(to[row][v], by[v], sum);
       });

@@ -66,7 +66,8 @@ inline void add_biases(const Scores& scores, const Sequence& s, const Strip& str
   const int first = scores.keys.begin;
   PerRow biases[tile_keys];
   for (int n = 0; n < s.bias_count; ++n) {
-    strip.read_columns(s.biases[n], tile.first + first, scores.keys.end - first, 1, biases);
+    strip.read_columns(s.biases[n], tile.first + first, scores.keys.end - first, splat_rows(1),
+                       biases);
     scores.update([&biases, first](int key, int v, Vec x) {
       const Vec bias = biases[key - first][v];
       return bias == -infinity || x == -infinity ? splat(-infinity) : x + bias;

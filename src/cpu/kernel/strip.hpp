@@ -24,6 +24,12 @@ struct PerRow {
   void set_row(int row, Real x) { vectors[row / lanes][row % lanes] = x; }
 };
 
+inline PerRow splat_rows(double x) {
+  PerRow all;
+  for (Vec& vector : all.vectors) vector = splat(static_cast<Real>(x));
+  return all;
+}
+
 /// Calls body<width>() with a strip's count of vectors as a constant.
 template <int most = register_vectors, class Body>
 [[gnu::always_inline]] inline void with_width(int vectors, const Body& body) {
@@ -63,7 +69,7 @@ struct Strip {
   PerRow read(const Slice& from) const {
     PerRow values{};
     for (int r = 0; r < vectors * lanes; ++r) {
-      values.set_row(r, static_cast<Real>(read_float(from.at(head[r], token[r]), from.dtype)));
+      values.set_row(r, to_real(read_float(from.at(head[r], token[r]), from.dtype)));
     }
     return values;
   }
@@ -73,52 +79,51 @@ struct Strip {
       write_float(to.at(head[r], token[r]), to.dtype, values.of_row(r));
   }
 
-  /// Reads `count` columns, from `first` on, times `factor`. `to` has room for whole squares.
-  void read_columns(const Slice& from, Index first, int count, Real factor, PerRow* to) const {
-    with_access(from, [&](const auto access) {
-      for (int v = 0; v < vectors; ++v) {
-        const std::byte* row[lanes];
-        for (int r = 0; r < lanes; ++r) {
-          row[r] = from.at(head[v * lanes + r], token[v * lanes + r], first);
-        }
-        for (int c = 0; c < count; c += lanes) {
-          const int width = min(lanes, count - c);
-          Vec square[lanes];
-#pragma GCC unroll 16
-          for (int r = 0; r < lanes; ++r) {
-            square[r] = access.load(row[r] + c * access.column_stride, width) * factor;
-          }
-          transpose(square);
-#pragma GCC unroll 16
-          for (int i = 0; i < lanes; ++i) to[c + i][v] = square[i];
-        }
+  /// Reads `count` columns, from `first` on, each row times its factor. `to` has room for whole
+  /// squares.
+  [[gnu::noinline]] void read_columns(const Slice& from, Index first, int count,
+                                      const PerRow& factor, PerRow* to) const {
+    for (int v = 0; v < vectors; ++v) {
+      const std::byte* row[lanes];
+      find_rows(from, v, row);
+      const Vec by = factor[v];
+      for (int c = 0; c < count; c += lanes) {
+        Vec loaded[lanes];
+        with_access(from, [&, width = min(lanes, count - c)](const auto access) {
+          const Index offset = (first + c) * access.column_stride;
+          for (int r = 0; r < lanes; ++r) loaded[r] = access.load(row[r] + offset, width);
+        });
+        transpose([&](int r) { return loaded[r]; },
+                  [&](int i, Vec column) { to[c + i][v] = column * by; });
       }
-    });
+    }
   }
 
   /// Writes the first `count` columns, each row times its factor. A factor of 0 writes zeros,
   /// whatever `from` holds. `from` has room for whole squares.
-  void write_columns(const MutableSlice& to, int count, const PerRow& factor,
-                     const PerRow* from) const {
-    with_access(to, [&](const auto access) {
-      for (int v = 0; v < vectors; ++v) {
-        std::byte* row[lanes];
-        for (int r = 0; r < lanes; ++r) row[r] = to.at(head[v * lanes + r], token[v * lanes + r]);
-        const Vec by = factor[v];
-        for (int c = 0; c < count; c += lanes) {
-          const int width = min(lanes, count - c);
-          Vec square[lanes];
-#pragma GCC unroll 16
-          for (int i = 0; i < lanes; ++i) square[i] = by == 0 ? Vec{} : from[c + i][v] * by;
-          transpose(square);
-          // Backwards, so that the last real row overwrites the spare lanes that repeat it.
-#pragma GCC unroll 16
-          for (int r = lanes - 1; r >= 0; --r) {
-            access.store(row[r] + c * access.column_stride, square[r], width);
-          }
-        }
+  [[gnu::noinline]] void write_columns(const MutableSlice& to, int count, const PerRow& factor,
+                                       const PerRow* from) const {
+    for (int v = 0; v < vectors; ++v) {
+      std::byte* row[lanes];
+      find_rows(to, v, row);
+      const Vec by = factor[v];
+      const int real_rows = min(lanes, rows - v * lanes);
+      for (int c = 0; c < count; c += lanes) {
+        Vec ready[lanes];
+        transpose([&](int i) { return by == 0 ? Vec{} : from[c + i][v] * by; },
+                  [&](int r, Vec values) { ready[r] = values; });
+        with_access(to, [&, width = min(lanes, count - c)](const auto access) {
+          const Index offset = c * access.column_stride;
+          for (int r = 0; r < real_rows; ++r) access.store(row[r] + offset, ready[r], width);
+        });
       }
-    });
+    }
+  }
+
+ private:
+  template <class Byte>
+  void find_rows(BasicSlice<Byte> slice, int v, Byte* (&row)[lanes]) const {
+    for (int r = 0; r < lanes; ++r) row[r] = slice.at(head[v * lanes + r], token[v * lanes + r]);
   }
 };
 

@@ -21,14 +21,25 @@ template <int block, int... lane>
   a = even;
 }
 
-template <int block = lanes / 2>
-[[gnu::always_inline]] inline void transpose(Vec (&square)[lanes]) {
+template <int block>
+[[gnu::always_inline]] inline void swap_blocks_down_from(Vec (&square)[lanes]) {
 #pragma GCC unroll 16
   for (int row = 0; row < lanes; ++row) {
     if ((row & block) != 0) continue;
     swap_blocks<block>(square[row], square[row | block], std::make_integer_sequence<int, lanes>{});
   }
-  if constexpr (block > 1) transpose<block / 2>(square);
+  if constexpr (block > 1) swap_blocks_down_from<block / 2>(square);
+}
+
+/// Takes each row i of a square from get(i), and hands each column j to put(j, column).
+template <class Get, class Put>
+[[gnu::always_inline]] inline void transpose(const Get& get, const Put& put) {
+  Vec square[lanes];
+#pragma GCC unroll 16
+  for (int i = 0; i < lanes; ++i) square[i] = get(i);
+  swap_blocks_down_from<lanes / 2>(square);
+#pragma GCC unroll 16
+  for (int j = 0; j < lanes; ++j) put(j, square[j]);
 }
 
 }  // namespace rapt::cpu::RAPT_ISA
