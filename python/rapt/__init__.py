@@ -38,8 +38,8 @@ __all__ = [
     "use_backend",
 ]
 
-# These import PyTorch, so they wait until they are asked for.
-_LAZY_MODULES = ("transformers",)
+# These serve PyTorch programs, so they wait until they are asked for.
+_LAZY_MODULES = ("compat", "transformers")
 
 
 def __getattr__(name: str) -> ModuleType:

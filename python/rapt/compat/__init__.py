@@ -1,0 +1,17 @@
+"""Drop-in replacements for other attention libraries.
+
+`rapt.compat.flash_attn` stands in for the flash-attn package, and `rapt.compat.sdpa` for PyTorch's
+`scaled_dot_product_attention`. Importing this package imports no PyTorch.
+"""
+
+import importlib
+from types import ModuleType
+
+# These import PyTorch, so they wait until they are asked for.
+_LAZY_MODULES = ("flash_attn", "sdpa")
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in _LAZY_MODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
