@@ -31,7 +31,17 @@ rapt_configure(rapt_tests)
 target_include_directories(rapt_tests PRIVATE .)
 target_link_libraries(rapt_tests PRIVATE rapt::rapt GTest::gtest_main Threads::Threads)
 
-add_test(NAME rapt_tests COMMAND rapt_tests --gtest_shuffle --gtest_brief=1)
+set(flags --gtest_shuffle --gtest_brief=1)
+if(CMAKE_CROSSCOMPILING_EMULATOR)
+  # QEMU 7.2 itself aborts when the forked child of a threaded program starts a thread.
+  list(APPEND flags --gtest_filter=-*Forked*)
+endif()
+# In shards, so that CTest can run them side by side: under an emulator the suite takes minutes.
+foreach(shard RANGE 3)
+  add_test(NAME rapt_tests_${shard} COMMAND rapt_tests ${flags})
+  set_tests_properties(rapt_tests_${shard} PROPERTIES
+                       ENVIRONMENT "GTEST_TOTAL_SHARDS=4;GTEST_SHARD_INDEX=${shard}")
+endforeach()
 
 function(rapt_add_symbol_test name isa)
   list(TRANSFORM ARGN REPLACE ".+" "$<TARGET_OBJECTS:\\0>" OUTPUT_VARIABLE objects)

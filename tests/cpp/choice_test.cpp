@@ -5,6 +5,7 @@
 #include <map>
 #include <thread>
 
+#include "core/text.hpp"
 #include "dispatch/choose.hpp"
 #include "reference/reference.hpp"
 #include "support/call.hpp"
@@ -117,7 +118,7 @@ TEST_F(Choice, IsTheFastestThatFits) {
 
 TEST_F(Choice, ExplainsEveryOtherBackEnd) {
   Names reasons;
-  for (const auto& [name, why] : explained().passed_over) reasons.push_back(name + ": " + why);
+  for (const auto& [name, why] : explained().passed_over) reasons.push_back(text(name, ": ", why));
   EXPECT_EQ(reasons,
             (Names{"absent: this machine lacks it", "gpu: it is for another device",
                    "slow: fast is faster", "reference: it is never chosen automatically"}));

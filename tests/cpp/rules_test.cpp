@@ -196,7 +196,7 @@ TEST_P(LargeNumbers, LeaveNoResidueWhenTheMaximumIsSubtracted) {
 TEST_P(LargeNumbers, AsScoresPickOneValueExactly) {
   for (const double size : {1e3, 1e10, 3e38}) {
     for (const Index best : {0, 70, 129}) {
-      Call call = plain_call(make, {.keys = 130, .head = {1, 16}});
+      const Call call = plain_call(make, {.keys = 130, .head = {1, 16}});
       fill(call.q, size);
       fill(call.k, -1);
       set(call.k, {best, 0, 0}, 1);

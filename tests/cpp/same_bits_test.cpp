@@ -182,7 +182,7 @@ TEST(HostFloatMode, DoesNotRoundTheDefaultScale) {
 }
 
 TEST_P(SameBitsOn, SubnormalAndNanInputsInAnyHostMode) {
-  Call call = plain_call(make, {.queries = 3, .keys = 5});
+  const Call call = plain_call(make, {.queries = 3, .keys = 5});
   fill(call.v, 1e-40);
   set(call.q, {0, 0, 0}, infinity);
   expect_no_effect_of_mode(make, call, backend());

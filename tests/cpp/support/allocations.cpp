@@ -21,7 +21,10 @@ void* allocate(std::size_t bytes, std::align_val_t alignment) noexcept {
   return posix_memalign(&memory, boundary, std::max<std::size_t>(bytes, 1)) == 0 ? memory : nullptr;
 }
 
-void* or_throw(void* memory) { return memory != nullptr ? memory : throw std::bad_alloc(); }
+void* allocate_or_throw(std::size_t bytes, std::align_val_t alignment) {
+  if (void* memory = allocate(bytes, alignment)) return memory;
+  throw std::bad_alloc();
+}
 
 using Alignment = std::align_val_t;
 using Nothrow = const std::nothrow_t&;
@@ -29,10 +32,10 @@ using Nothrow = const std::nothrow_t&;
 }  // namespace
 
 // Every form is replaced, as a sanitizer's own would not pair with these.
-void* operator new(std::size_t n) { return or_throw(allocate(n, usual)); }
-void* operator new[](std::size_t n) { return or_throw(allocate(n, usual)); }
-void* operator new(std::size_t n, Alignment to) { return or_throw(allocate(n, to)); }
-void* operator new[](std::size_t n, Alignment to) { return or_throw(allocate(n, to)); }
+void* operator new(std::size_t n) { return allocate_or_throw(n, usual); }
+void* operator new[](std::size_t n) { return allocate_or_throw(n, usual); }
+void* operator new(std::size_t n, Alignment to) { return allocate_or_throw(n, to); }
+void* operator new[](std::size_t n, Alignment to) { return allocate_or_throw(n, to); }
 void* operator new(std::size_t n, Nothrow) noexcept { return allocate(n, usual); }
 void* operator new[](std::size_t n, Nothrow) noexcept { return allocate(n, usual); }
 void* operator new(std::size_t n, Alignment to, Nothrow) noexcept { return allocate(n, to); }

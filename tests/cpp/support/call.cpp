@@ -96,8 +96,11 @@ Result outputs_for(Factory& make, const Call& call, Strides strides) {
 
 void run_into(const Result& result, const Call& call, const std::string& backend) {
   const Arguments a(result, call, backend);
-  if (!call.offsets) return attention(a.q, a.k, a.v, a.out, a.options);
-  attention_packed(a.q, a.k, a.v, call.offsets->queries, call.offsets->keys, a.out, a.options);
+  if (call.offsets) {
+    attention_packed(a.q, a.k, a.v, call.offsets->queries, call.offsets->keys, a.out, a.options);
+  } else {
+    attention(a.q, a.k, a.v, a.out, a.options);
+  }
 }
 
 Result run(Factory& make, const Call& call, const std::string& backend) {

@@ -35,12 +35,17 @@ void transpose(double* square) {
   for (Index row = 0; row < lanes; ++row) scatter(rows[row], square + row * lanes);
 }
 
+/// The compiler sees this bound in the kernels, and without it warns of an overflow.
+int bounded(int count) { return isa::min(count, lanes); }
+
 void load(const Slice& row, int count, double* numbers) {
-  isa::with_access(row, [&](const auto access) { scatter(access.load(row.data, count), numbers); });
+  isa::with_access(
+      row, [&](const auto access) { scatter(access.load(row.data, bounded(count)), numbers); });
 }
 
 void store(const MutableSlice& row, int count, const double* numbers) {
-  isa::with_access(row, [&](const auto access) { access.store(row.data, gather(numbers), count); });
+  isa::with_access(
+      row, [&](const auto access) { access.store(row.data, gather(numbers), bounded(count)); });
 }
 
 std::uint64_t nonzero_bytes(const unsigned char* bytes) { return isa::nonzero_bytes(bytes); }

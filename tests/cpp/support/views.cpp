@@ -48,12 +48,15 @@ double get(const TensorView& array, const Dims& index) {
 
 void set(const MutableTensorView& array, const Dims& index, double value) {
   std::byte* to = static_cast<std::byte*>(array.data) + offset_of(array, index);
-  if (is_float(array.dtype)) return write_float(to, array.dtype, value);
+  if (is_float(array.dtype)) {
+    write_float(to, array.dtype, value);
+    return;
+  }
   switch (size_of(array.dtype)) {
-    case 1: return write_as<std::uint8_t>(to, value);
-    case 2: return write_as<std::uint16_t>(to, value);
-    case 4: return write_as<std::uint32_t>(to, value);
-    default: return write_as<std::uint64_t>(to, value);
+    case 1: write_as<std::uint8_t>(to, value); break;
+    case 2: write_as<std::uint16_t>(to, value); break;
+    case 4: write_as<std::uint32_t>(to, value); break;
+    default: write_as<std::uint64_t>(to, value); break;
   }
 }
 
