@@ -41,6 +41,7 @@ function(rapt_build_googletest)
   endif()
   set(INSTALL_GTEST OFF)
   set(CMAKE_POLICY_DEFAULT_CMP0077 NEW) # Lets the line above override GoogleTest's option().
+  set(CMAKE_POLICY_VERSION_MINIMUM 3.10) # CMake 4 objects to what old releases ask for.
   set(CMAKE_EXPORT_COMPILE_COMMANDS OFF)
   add_subdirectory(${source} ${PROJECT_BINARY_DIR}/googletest EXCLUDE_FROM_ALL)
   foreach(target gtest gtest_main gmock)
