@@ -1,0 +1,1 @@
+"""The utilities of flash-attn that Rapt provides."""

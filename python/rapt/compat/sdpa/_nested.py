@@ -1,0 +1,99 @@
+"""SDPA on nested tensors. A jagged one is already in Rapt's packed form."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from rapt._attention import attention, attention_packed
+from rapt._errors import ArgumentError, ArgumentTypeError
+from rapt.compat.sdpa._broadcast import attend, has_tokens_outside_heads
+
+
+class _Packed(NamedTuple):
+    values: Tensor
+    offsets: Tensor
+    # Where the tokens lie among the nested tensor's values, if there are gaps between sequences.
+    slots: Tensor | None
+
+
+def attend_nested(q: Any, k: Any, v: Any, enable_gqa: bool, options: dict[str, Any]) -> Tensor:
+    _check_alike("key", k, q)
+    _check_alike("value", v, q)
+    dense = functools.partial(attention, **options)
+    if q.layout != torch.jagged:
+        parts = zip(q.unbind(), k.unbind(), v.unbind(), strict=True)
+        outs = [attend(dense, a, b, c, None, enable_gqa, False) for a, b, c in parts]
+        return torch.nested.as_nested_tensor(outs)
+
+    queries, keys, values = _pack(q), _pack(k), _pack(v)
+    _check_same_lengths("value", values, "key", keys)
+    ragged = q._ragged_idx
+    if ragged == q.dim() - 2:
+        out = _attend_packed(queries, keys, values, enable_gqa, options)
+    elif ragged < q.dim() - 2:
+        # Only a batch axis is ragged, so the values are one dense batch.
+        _check_same_lengths("key", keys, "query", queries)
+        out = attend(dense, queries.values, keys.values, values.values, None, enable_gqa, False)
+    else:
+        raise ArgumentError(f"query has shape {tuple(q.shape)}; expected a fixed head size")
+
+    if queries.slots is not None:
+        shape = list(out.shape)
+        shape[ragged - 1] = q.values().shape[ragged - 1]
+        out = out.new_zeros(shape).index_copy(ragged - 1, queries.slots, out)
+    # With the query's own offsets, the result can be added to tensors of the query's structure.
+    return torch.nested.nested_tensor_from_jagged(
+        out, q.offsets(), q.lengths(), ragged, q._maybe_min_seqlen, q._maybe_max_seqlen
+    )
+
+
+def _check_alike(name: str, tensor: Any, q: Any) -> None:
+    if not (q.is_nested and tensor.is_nested) or tensor.layout != q.layout:
+        raise ArgumentTypeError(
+            f"{name} and query are of different layouts; expected both dense, or nested alike"
+        )
+    if tensor.size(0) != q.size(0):
+        raise ArgumentError(f"{name} has {tensor.size(0)} sequences; expected query's {q.size(0)}")
+    if q.layout == torch.jagged and (tensor.dim(), tensor._ragged_idx) != (q.dim(), q._ragged_idx):
+        raise ArgumentError(
+            f"{name} has shape {tuple(tensor.shape)}; expected the rank and the ragged axis of "
+            f"query, {tuple(q.shape)}"
+        )
+
+
+def _check_same_lengths(name: str, packed: _Packed, other_name: str, other: _Packed) -> None:
+    # Tensors that come from one source share their offsets, which a graph then need not read.
+    if packed.offsets is not other.offsets and not torch.equal(packed.offsets, other.offsets):
+        raise ArgumentError(
+            f"{name} has the offsets {packed.offsets.tolist()}; "
+            f"expected those of {other_name}, {other.offsets.tolist()}"
+        )
+
+
+def _pack(tensor: Any) -> _Packed:
+    values, offsets, lengths = tensor.values(), tensor.offsets(), tensor.lengths()
+    if lengths is None:
+        return _Packed(values, offsets, None)
+    closed_up = functional.pad(lengths.cumsum(0), (1, 0))
+    gaps = (offsets - closed_up)[:-1].repeat_interleave(lengths)
+    slots = gaps + torch.arange(gaps.shape[0], device=gaps.device)
+    return _Packed(values.index_select(tensor._ragged_idx - 1, slots), closed_up, slots)
+
+
+def _attend_packed(
+    q: _Packed, k: _Packed, v: _Packed, enable_gqa: bool, options: dict[str, Any]
+) -> Tensor:
+    def kernel(*qkv: Tensor, layout: str) -> Tensor:
+        if qkv[0].dim() > 3:
+            # Packed calls have no batch axes of their own, so each entry gets a call.
+            entries = zip(*(tensor.unbind() for tensor in qkv), strict=True)
+            return torch.stack([kernel(*entry, layout=layout) for entry in entries])
+        keywords = {**options, "layout": layout}
+        out: Tensor = attention_packed(qkv[0], qkv[1], qkv[2], q.offsets, k.offsets, **keywords)
+        return out
+
+    tokens_first = q.values.dim() == 3 and has_tokens_outside_heads(q.values)
+    return attend(kernel, q.values, k.values, v.values, None, enable_gqa, tokens_first)
