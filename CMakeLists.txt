@@ -4,7 +4,7 @@ file(STRINGS include/rapt/version.hpp rapt_version REGEX " version = ")
 string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" rapt_version "${rapt_version}")
 project(rapt VERSION ${rapt_version} LANGUAGES CXX)
 
-option(RAPT_PYTHON "Build the Python module" ${SKBUILD})
+option(RAPT_PYTHON "Build the Python module" OFF)
 option(RAPT_TESTS "Build the C++ tests" OFF)
 option(RAPT_WERROR "Treat warnings as errors" OFF)
 set(RAPT_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
@@ -38,16 +38,20 @@ find_package(Threads REQUIRED)
 
 add_library(rapt STATIC
   src/core/argument.cpp
+  src/core/backward.cpp
   src/core/element.cpp
   src/core/float_mode.cpp
   src/core/memory.cpp
   src/core/problem.cpp
+  src/core/rebind.cpp
   src/core/tensor.cpp
   src/core/text.cpp
   src/core/validate.cpp
   src/core/validate_options.cpp
   src/core/validate_outputs.cpp
   src/cpu/backends.cpp
+  src/cpu/backward_job.cpp
+  src/cpu/backward_schedule.cpp
   src/cpu/features.cpp
   src/cpu/forward_job.cpp
   src/cpu/limits.cpp
@@ -56,6 +60,7 @@ add_library(rapt STATIC
   src/cpu/threads/openmp.cpp
   src/cpu/threads/pool.cpp
   src/dispatch/backends.cpp
+  src/dispatch/backward.cpp
   src/dispatch/choose.cpp
   src/dispatch/plan.cpp
   src/dispatch/registry.cpp

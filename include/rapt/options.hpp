@@ -51,9 +51,17 @@ struct Options {
   /// (H): one more logit for each head, which counts in the softmax's denominator alone.
   std::optional<TensorView> sinks{};
 
+  /// The chance of dropping each probability. The survivors are scaled by 1 / (1 - dropout).
+  double dropout = 0;
+  /// Dropout needs one. With it, (b, h, p, j) alone decide what is dropped, on every back end.
+  std::optional<std::uint64_t> seed{};
+
   /// Receives each row's natural log-sum-exp: (B, H, Lq), or (H, tokens) for packed sequences.
   /// It is float32, or float64 for float64 inputs.
   std::optional<MutableTensorView> lse{};
+  /// Receives what the backward pass needs: each row's highest score, and its sum of
+  /// e^(score - highest). It is as `lse`, with a last axis of 2.
+  std::optional<MutableTensorView> statistics{};
 
   /// The name of the back end to run on. It outranks UseBackend and RAPT_BACKEND.
   std::optional<std::string> backend{};

@@ -26,11 +26,13 @@ struct Arrays {
   std::optional<TensorView> alibi{};
   std::optional<TensorView> sinks{};
   std::optional<MutableTensorView> lse{};
+  std::optional<MutableTensorView> statistics{};
 };
 
 /// A call that has been checked and scheduled once, to be run many times with no allocation.
 ///
-/// Offsets and q_start are copied when the plan is made. Every other array is read when it runs.
+/// Offsets, q_start and the seed are copied when the plan is made. Every other array is read when
+/// it runs.
 class Plan {
  public:
   class Impl;

@@ -3,6 +3,7 @@
 
 #include "rapt/attention.hpp"
 #include "rapt/backends.hpp"
+#include "rapt/backward.hpp"
 #include "rapt/dtype.hpp"
 #include "rapt/error.hpp"
 #include "rapt/options.hpp"

@@ -80,7 +80,7 @@ struct BasicTensorView {
   /// What may be written may also be read.
   template <class Other>
     requires(std::is_const_v<Void> && !std::is_const_v<Other>)
-  BasicTensorView(const BasicTensorView<Other>& other)
+  BasicTensorView(const BasicTensorView<Other>& other)  // NOLINT(misc-explicit-constructor)
       : BasicTensorView(other.data, other.dtype, other.shape, other.strides, other.device) {}
 
   int rank() const noexcept { return shape.size(); }

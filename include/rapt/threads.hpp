@@ -16,8 +16,8 @@ class FunctionRef<void(Args...)> {
   template <class F>
     requires(!std::same_as<F, FunctionRef> && !std::is_function_v<F> &&
              std::invocable<const F&, Args...>)
-  FunctionRef(const F& callable) noexcept
-      : callable_(&callable),
+  FunctionRef(const F& callable) noexcept  // NOLINT(misc-explicit-constructor)
+      : callable_(static_cast<const void*>(&callable)),
         call_([](const void* f, Args... args) { (*static_cast<const F*>(f))(args...); }) {}
 
   void operator()(Args... args) const { call_(callable_, args...); }

@@ -2,11 +2,11 @@
 #pragma once
 
 #include <string_view>
-#include <vector>
 
 #include "core/element.hpp"
 #include "core/sequence.hpp"
 #include "core/text.hpp"
+#include "core/walk.hpp"
 #include "rapt/tensor.hpp"
 
 namespace rapt {
@@ -22,17 +22,9 @@ Dims joined(Dims dims, const Dims& more);
 
 /// Calls `visit` with each element of an integer array, in row-major order.
 template <class Visit>
-void for_each_integer(const TensorView& tensor, const Visit& visit, int axis = 0,
-                      Index offset = 0) {
-  if (axis == 0 && tensor.empty()) return;
-  if (axis == tensor.rank()) {
-    const auto* first = static_cast<const std::byte*>(tensor.data);
-    visit(read_integer(first + offset * size_of(tensor.dtype), tensor.dtype));
-    return;
-  }
-  for (Index i = 0; i < tensor.shape[axis]; ++i) {
-    for_each_integer(tensor, visit, axis + 1, offset + i * tensor.strides[axis]);
-  }
+void for_each_integer(const TensorView& tensor, const Visit& visit) {
+  for_each_address(tensor, tensor.rank(),
+                   [&](const std::byte* element) { visit(read_integer(element, tensor.dtype)); });
 }
 
 }  // namespace rapt

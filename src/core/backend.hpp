@@ -7,6 +7,7 @@
 #include <string>
 #include <string_view>
 
+#include "core/backward.hpp"
 #include "core/problem.hpp"
 
 namespace rapt {
@@ -57,6 +58,10 @@ class Backend {
   /// A pure function of its arguments. `threads` changes the schedule, but no bit of the result.
   virtual std::unique_ptr<Job> plan_forward(const Problem& problem, const Outputs& outputs,
                                             int threads) const = 0;
+
+  /// Likewise, but `threads` may change the order in which a bias's gradient is summed.
+  virtual std::unique_ptr<Job> plan_backward(const Problem& problem, const BackwardArrays& arrays,
+                                             int threads) const = 0;
 };
 
 }  // namespace rapt

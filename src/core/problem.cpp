@@ -49,6 +49,12 @@ Dims Problem::lse_shape() const {
   return shape;
 }
 
+Dims Problem::statistics_shape() const {
+  Dims shape = lse_shape();
+  shape.push_back(2);
+  return shape;
+}
+
 Sequence Problem::sequence(const Placement& placement) const {
   const Index b = placement.entry;
   Sequence s{};
@@ -65,6 +71,7 @@ Sequence Problem::sequence(const Placement& placement) const {
   }
 
   s.number = b;
+  s.dropout = dropout;
   s.first_position = masking.starts.empty() ? masking.common_start.value_or(s.keys - s.queries)
                                             : masking.starts[b];
   s.band = masking.band;
@@ -79,8 +86,10 @@ Sequence Problem::sequence(const Placement& placement) const {
 }
 
 SequenceOutputs Outputs::sequence(const Batch& batch, const Placement& placement) const {
-  return {.out = out.slice(batch.shape, placement.entry, placement.queries.begin),
-          .lse = lse.slice(batch.shape, placement.entry, placement.queries.begin)};
+  const auto rows = [&](const MutableOperand& operand) {
+    return operand.slice(batch.shape, placement.entry, placement.queries.begin);
+  };
+  return {.out = rows(out), .lse = rows(lse), .statistics = rows(statistics)};
 }
 
 }  // namespace rapt

@@ -63,6 +63,7 @@ struct Problem {
   Operand v;
   Masking masking;
   Scoring scoring;
+  Dropout dropout{.seed = 0, .threshold = 0, .scale = 1};
 
   Device device() const { return q.tensor.device; }
 
@@ -71,6 +72,7 @@ struct Problem {
 
   Dims out_shape() const;
   Dims lse_shape() const;
+  Dims statistics_shape() const;
 
   Sequence sequence(const Placement& placement) const;
 
@@ -89,6 +91,7 @@ struct Problem {
 struct Outputs {
   MutableOperand out;
   MutableOperand lse;
+  MutableOperand statistics;
 
   SequenceOutputs sequence(const Batch& batch, const Placement& placement) const;
 };

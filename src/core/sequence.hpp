@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/dropout.hpp"
 #include "rapt/dtype.hpp"
 
 namespace rapt {
@@ -39,8 +40,8 @@ struct Heads {
   Index query;
   Index kv;
 
-  /// How many query heads share one KV head.
-  [[gnu::always_inline]] Index group() const { return kv == 0 ? 0 : query / kv; }
+  /// How many query heads share one KV head. It is never 0, so it is safe to divide by.
+  [[gnu::always_inline]] Index group() const { return kv < 1 || query <= kv ? 1 : query / kv; }
 };
 
 /// Channels in a query or key, and in a value or output.
@@ -102,11 +103,16 @@ struct Sequence {
   Slice biases[max_biases];
   int bias_count;
   Slice sinks;
+  Dropout dropout;
 
   /// The key that is level with query `i`, so that p - j is diagonal(i) - key. It need not exist.
   [[gnu::always_inline]] Index diagonal(Index i) const { return first_position - first_key + i; }
 
   /// The rows of a KV head are numbered token · group + (the query head's place in its group).
+  [[gnu::always_inline]] Index rows() const {
+    return heads.query == 0 ? 0 : queries * heads.group();
+  }
+
   [[gnu::always_inline]] Range tokens_of(Range rows) const {
     return {rows.begin / heads.group(), (rows.end + heads.group() - 1) / heads.group()};
   }
@@ -122,6 +128,21 @@ struct Sequence {
 struct SequenceOutputs {
   MutableSlice out;
   MutableSlice lse;
+  MutableSlice statistics;  ///< Two columns: the maximum and the sum.
+};
+
+/// What one sequence's backward pass reads and writes. Gradients that nobody wants are absent.
+struct SequenceGradients {
+  Slice out;
+  Slice statistics;
+  Slice grad_out;
+  Slice grad_lse;
+
+  MutableSlice grad_q;
+  MutableSlice grad_k;
+  MutableSlice grad_v;
+  MutableSlice grad_biases[max_biases];  ///< Added to, as other sequences may share them.
+  MutableSlice sink_terms;               ///< Each row's share of its sink's gradient.
 };
 
 }  // namespace rapt

@@ -1,6 +1,7 @@
 #include "core/validate.hpp"
 
 #include "core/argument.hpp"
+#include "core/float_mode.hpp"
 #include "core/memory.hpp"
 #include "core/validate_options.hpp"
 
@@ -76,7 +77,7 @@ void check_shapes(const Operand& q, const Operand& k, const Operand& v, const Re
   expect_equal(k, v, axes.head, "heads");
 
   const Heads heads{q.size(axes.head), k.size(axes.head)};
-  if (heads.group() * heads.kv != heads.query) {
+  if (heads.query != 0 && (heads.kv == 0 || heads.query % heads.kv != 0)) {
     fail("q has ", heads.query, " heads, which is not a multiple of the ", heads.kv, " heads of k",
          reading.of(q, k), "\n  If heads and tokens lie the other way round, set layout.");
   }
@@ -131,6 +132,7 @@ Problem describe(const Inputs& inputs, const Options& options) {
   if (device.kind != DeviceKind::cpu) {
     fail<UnsupportedError>("q is on ", device, "; expected cpu, as Rapt has no GPU back end");
   }
+  const FloatMode mode(Subnormals::keep);  // The default scale and dropout's are computed here.
   const Reading reading{options.layout, inputs.offsets.has_value()};
   Problem problem;
   const Operand& q = problem.q = describe_tokens("q", inputs.q, device, reading);
@@ -145,6 +147,7 @@ Problem describe(const Inputs& inputs, const Options& options) {
                    .value = static_cast<int>(v.size(v.axes.column))};
   problem.masking = describe_masking(problem, options);
   problem.scoring = describe_scoring(problem, options);
+  if (options.dropout != 0) problem.dropout = describe_dropout(options.dropout, options.seed);
   return problem;
 }
 

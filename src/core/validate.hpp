@@ -3,9 +3,10 @@
 
 #include <optional>
 
+#include "core/backward.hpp"
 #include "core/problem.hpp"
+#include "rapt/backward.hpp"
 #include "rapt/options.hpp"
-#include "rapt/plan.hpp"
 
 namespace rapt {
 
@@ -26,9 +27,13 @@ struct Inputs {
 Problem describe(const Inputs& inputs, const Options& options);
 
 Outputs describe_outputs(const Problem& problem, const MutableTensorView& out,
-                         const std::optional<MutableTensorView>& lse);
+                         const std::optional<MutableTensorView>& lse,
+                         const std::optional<MutableTensorView>& statistics = {});
 
-/// Moves a problem and its outputs to other arrays. On an error neither changes.
-void rebind(Problem& problem, Outputs& outputs, const Arrays& arrays);
+BackwardArrays describe_backward(const Problem& problem, const Saved& saved,
+                                 const Gradients& gradients);
+
+/// Throws if an output shares memory with an input or with another output.
+void check_apart(const Problem& problem, const Outputs& outputs);
 
 }  // namespace rapt

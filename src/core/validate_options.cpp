@@ -182,4 +182,16 @@ Scoring describe_scoring(const Problem& problem, const Options& options) {
   return scoring;
 }
 
+Dropout describe_dropout(double chance, std::optional<std::uint64_t> seed) {
+  if (std::isnan(chance) || chance < 0 || chance > 1) {
+    fail("dropout is ", chance, "; expected a probability from 0 to 1");
+  }
+  if (!seed) fail("dropout is ", chance, ", but seed is absent; expected a seed to draw from");
+  // At a chance of 1, the one draw in 2^32 that reaches the threshold is scaled to nothing.
+  return {
+      .seed = *seed,
+      .threshold = static_cast<std::uint32_t>(std::min(std::round(chance * 0x1p32), 0x1p32 - 1)),
+      .scale = chance == 1 ? 0 : 1 / (1 - chance)};
+}
+
 }  // namespace rapt

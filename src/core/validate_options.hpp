@@ -9,4 +9,6 @@ namespace rapt {
 Masking describe_masking(const Problem& problem, const Options& options);
 Scoring describe_scoring(const Problem& problem, const Options& options);
 
+Dropout describe_dropout(double chance, std::optional<std::uint64_t> seed);
+
 }  // namespace rapt

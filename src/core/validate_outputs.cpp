@@ -9,27 +9,67 @@
 namespace rapt {
 namespace {
 
-MutableOperand describe_output(std::string_view name, const MutableTensorView& tensor,
-                               const Dims& shape, const Axes& axes, Device device) {
+/// A float array of a known shape, to be read or written as its view allows.
+template <class Void>
+BasicOperand<Void> describe_result(std::string_view name, const BasicTensorView<Void>& tensor,
+                                   const Dims& shape, const Axes& axes, Device device) {
   check_memory(name, tensor, device);
   check_float(name, tensor);
   if (tensor.shape != shape) fail(name, " has shape ", tensor.shape, "; expected ", shape);
-  if (may_overlap_itself(tensor)) {
+  if (!std::is_const_v<Void> && may_overlap_itself(tensor)) {
     fail(name, " has shape ", tensor.shape, " and strides ", tensor.strides,
          ", so its elements may overlap; expected memory of its own for each");
   }
   return {name, tensor, axes};
 }
 
-/// One number for each query row and head, in the type of sums.
-MutableOperand describe_row_output(std::string_view name, const MutableTensorView& tensor,
-                                   const Problem& problem) {
-  if (tensor.dtype != problem.sum_type()) {
-    fail<ArgumentTypeError>(name, " is ", tensor.dtype, "; expected ", problem.sum_type());
-  }
+template <class Void>
+BasicOperand<Void> describe_like_out(std::string_view name, const BasicTensorView<Void>& tensor,
+                                     const Problem& problem) {
+  return describe_result(name, tensor, problem.out_shape(), problem.q.axes, problem.device());
+}
+
+template <class Void>
+BasicOperand<Void> describe_like_lse(std::string_view name, const BasicTensorView<Void>& tensor,
+                                     const Problem& problem) {
   const int rank = problem.q.axes.batch_rank;
-  return describe_output(name, tensor, problem.lse_shape(),
+  return describe_result(name, tensor, problem.lse_shape(),
                          {.batch_rank = rank, .head = rank, .row = rank + 1}, problem.device());
+}
+
+void check_sum_type(std::string_view name, DType dtype, const Problem& problem) {
+  if (dtype != problem.sum_type()) {
+    fail<ArgumentTypeError>(name, " is ", dtype, "; expected ", problem.sum_type());
+  }
+}
+
+template <class Void>
+BasicOperand<Void> describe_statistics(const BasicTensorView<Void>& tensor,
+                                       const Problem& problem) {
+  check_sum_type("statistics", tensor.dtype, problem);
+  const int rank = problem.q.axes.batch_rank;
+  return describe_result("statistics", tensor, problem.statistics_shape(),
+                         {.batch_rank = rank, .head = rank, .row = rank + 1, .column = rank + 2},
+                         problem.device());
+}
+
+MutableOperand describe_gradient(std::string_view name,
+                                 const std::optional<MutableTensorView>& tensor,
+                                 const Operand& input) {
+  if (!tensor) return {};
+  if (!input) fail(name, " is asked for, but the call has no such input");
+  return describe_result(name, *tensor, input.tensor.shape, input.axes, input.tensor.device);
+}
+
+MutableOperand describe_bias_gradient(const std::optional<MutableTensorView>& tensor,
+                                      const Operand& bias, const Problem& problem) {
+  MutableOperand gradient = describe_gradient("the gradient of bias", tensor, bias);
+  if (tensor && size_of(tensor->dtype) < size_of(problem.sum_type()) &&
+      sharing_of(problem, bias).any()) {
+    fail<ArgumentTypeError>("the gradient of ", bias.name, " is ", tensor->dtype, "; expected ",
+                            problem.sum_type(), ", as it is summed over the axes that broadcast");
+  }
+  return gradient;
 }
 
 template <class Void>
@@ -39,92 +79,66 @@ void check_apart(const MutableOperand& output, const BasicOperand<Void>& other) 
   }
 }
 
-void check_apart(const Problem& problem, const Outputs& outputs) {
-  check_apart(outputs.lse, outputs.out);
-  problem.for_each_input([&](const Operand& input) {
-    check_apart(outputs.out, input);
-    check_apart(outputs.lse, input);
-  });
+/// No array that is written may share memory with another, or with an input.
+void check_apart(const Problem& problem, std::span<const MutableOperand* const> written) {
+  for (; !written.empty(); written = written.subspan(1)) {
+    for (const MutableOperand* other : written.subspan(1)) check_apart(*other, *written.front());
+    problem.for_each_input([&](const Operand& input) { check_apart(*written.front(), input); });
+  }
 }
-
-/// Moves operands to other addresses, and back again unless told to keep them.
-class Rebinding {
- public:
-  Rebinding() = default;
-  Rebinding(const Rebinding&) = delete;
-  Rebinding& operator=(const Rebinding&) = delete;
-
-  ~Rebinding() {
-    for (const Move& move : std::span(moves_.data(), count_)) *move.address = move.before;
-  }
-
-  template <class Void>
-  void move(std::string_view name, BasicOperand<Void>& operand, const BasicTensorView<Void>* to) {
-    if (to == nullptr) return;
-    if (!operand) fail(name, " cannot be bound, as the plan was made without it");
-    BasicTensorView<Void>& planned = operand.tensor;
-    check_memory(name, *to, planned.device);
-    if (to->dtype != planned.dtype) {
-      fail<ArgumentTypeError>(name, " is ", to->dtype, "; expected ", planned.dtype, " as planned");
-    }
-    if (to->shape != planned.shape || to->strides != planned.strides) {
-      fail(name, " has shape ", to->shape, " and strides ", to->strides, "; expected ",
-           planned.shape, " and ", planned.strides, " as planned");
-    }
-    moves_[count_++] = {const_cast<const void**>(&planned.data), planned.data};
-    planned.data = to->data;
-  }
-
-  template <class Void>
-  void move(std::string_view name, BasicOperand<Void>& operand,
-            const std::optional<BasicTensorView<Void>>& to) {
-    move(name, operand, to ? &*to : nullptr);
-  }
-
-  void keep() { count_ = 0; }
-
- private:
-  struct Move {
-    const void** address;
-    const void* before;
-  };
-
-  /// Room for every member of Arrays.
-  std::array<Move, 9 + max_biases> moves_{};
-  std::size_t count_ = 0;
-};
 
 }  // namespace
 
+void check_apart(const Problem& problem, const Outputs& outputs) {
+  check_apart(problem, std::array{&outputs.out, &outputs.lse, &outputs.statistics});
+}
+
 Outputs describe_outputs(const Problem& problem, const MutableTensorView& out,
-                         const std::optional<MutableTensorView>& lse) {
+                         const std::optional<MutableTensorView>& lse,
+                         const std::optional<MutableTensorView>& statistics) {
   Outputs outputs;
-  outputs.out = describe_output("out", out, problem.out_shape(), problem.q.axes, problem.device());
-  if (lse) outputs.lse = describe_row_output("lse", *lse, problem);
+  outputs.out = describe_like_out("out", out, problem);
+  if (lse) {
+    check_sum_type("lse", lse->dtype, problem);
+    outputs.lse = describe_like_lse("lse", *lse, problem);
+  }
+  if (statistics) outputs.statistics = describe_statistics(*statistics, problem);
   check_apart(problem, outputs);
   return outputs;
 }
 
-void rebind(Problem& problem, Outputs& outputs, const Arrays& arrays) {
-  std::vector<Operand>& biases = problem.scoring.biases;
-  if (!arrays.bias.empty() && arrays.bias.size() != biases.size()) {
-    fail("bias has ", arrays.bias.size(), " arrays; expected ", biases.size(), " as planned");
+BackwardArrays describe_backward(const Problem& problem, const Saved& saved,
+                                 const Gradients& gradients) {
+  BackwardArrays arrays;
+  arrays.out = describe_like_out("out", saved.out, problem);
+  arrays.statistics = describe_statistics(saved.statistics, problem);
+  arrays.grad_out = describe_like_out("the gradient of out", gradients.out, problem);
+  if (gradients.lse)
+    arrays.grad_lse = describe_like_lse("the gradient of lse", *gradients.lse, problem);
+
+  arrays.grad_q = describe_gradient("the gradient of q", gradients.q, problem.q);
+  arrays.grad_k = describe_gradient("the gradient of k", gradients.k, problem.k);
+  arrays.grad_v = describe_gradient("the gradient of v", gradients.v, problem.v);
+  arrays.grad_sinks =
+      describe_gradient("the gradient of sinks", gradients.sinks, problem.scoring.sinks);
+  const std::vector<Operand>& biases = problem.scoring.biases;
+  if (!gradients.bias.empty() && gradients.bias.size() != biases.size()) {
+    fail("the gradient of bias has ", gradients.bias.size(),
+         " entries; expected none, or one for each of the ", biases.size(), " biases");
   }
-  Rebinding rebinding;
-  rebinding.move("q", problem.q, arrays.q);
-  rebinding.move("k", problem.k, arrays.k);
-  rebinding.move("v", problem.v, arrays.v);
-  rebinding.move("out", outputs.out, arrays.out);
-  rebinding.move("key_mask", problem.masking.key_mask, arrays.key_mask);
-  rebinding.move("mask", problem.masking.mask, arrays.mask);
-  for (std::size_t i = 0; i < arrays.bias.size(); ++i) {
-    rebinding.move(biases[i].name, biases[i], &arrays.bias[i]);
+  for (std::size_t n = 0; n < gradients.bias.size(); ++n) {
+    arrays.grad_biases.push_back(describe_bias_gradient(gradients.bias[n], biases[n], problem));
   }
-  rebinding.move("alibi", problem.scoring.alibi, arrays.alibi);
-  rebinding.move("sinks", problem.scoring.sinks, arrays.sinks);
-  rebinding.move("lse", outputs.lse, arrays.lse);
-  check_apart(problem, outputs);
-  rebinding.keep();
+
+  const std::vector<const MutableOperand*> written = arrays.wanted();
+  check_apart(problem, written);
+  for (const MutableOperand* gradient : written) {
+    for (const Operand* read :
+         {&arrays.out, &arrays.statistics, &arrays.grad_out, &arrays.grad_lse}) {
+      check_apart(*gradient, *read);
+    }
+  }
+  return arrays;
 }
 
 }  // namespace rapt

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "core/text.hpp"
+#include "cpu/backward_job.hpp"
 #include "cpu/features.hpp"
 #include "cpu/forward_job.hpp"
 
@@ -42,6 +43,11 @@ class InstructionSet final : public Backend {
   std::unique_ptr<Job> plan_forward(const Problem& problem, const Outputs& outputs,
                                     int threads) const override {
     return std::make_unique<ForwardJob>(kernels(problem.sum_type()), problem, outputs, threads);
+  }
+
+  std::unique_ptr<Job> plan_backward(const Problem& problem, const BackwardArrays& arrays,
+                                     int threads) const override {
+    return std::make_unique<BackwardJob>(kernels(problem.sum_type()), problem, arrays, threads);
   }
 
   const Kernels& kernels(DType sum_type) const {

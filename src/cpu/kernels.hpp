@@ -19,6 +19,17 @@ struct KernelShape {
   int real_bytes;
 };
 
+/// Some rows of a KV head against some of its keys, cut at strips and tiles. A row meets its cells
+/// from the first key to the last, and a key from the last row to the first. The cells at those
+/// ends clear and store the sums.
+struct Cell {
+  Index kv_head;
+  Range rows;
+  Range keys;
+  std::byte* query_sums;  ///< dQ of these rows.
+  std::byte* key_sums;    ///< dK and dV of all the head's keys.
+};
+
 /// Rows are those of a KV head: see Sequence::tokens_of.
 struct Kernels {
   KernelShape shape;
@@ -27,6 +38,12 @@ struct Kernels {
   /// Attends the same rows of each of `kv_heads`. They begin at a multiple of strip_rows.
   void (*forward)(const Sequence& sequence, Range kv_heads, Range rows,
                   const SequenceOutputs& outputs, std::byte* scratch);
+
+  std::size_t (*query_sum_bytes)(HeadSizes sizes, Index rows);
+  std::size_t (*key_sum_bytes)(HeadSizes sizes, Index keys);
+  std::size_t (*backward_scratch_bytes)(HeadSizes sizes, Index most_rows);
+  void (*backward)(const Sequence& sequence, const SequenceGradients& gradients, const Cell& cell,
+                   std::byte* scratch);
 
   double (*burn_flops)(Index steps);
   bool (*read_memory)(const std::byte* memory, std::size_t bytes);

@@ -1,6 +1,7 @@
 // The public entry points of the forward pass. The one-line calls are a plan that runs once.
 #include "rapt/plan.hpp"
 
+#include "core/rebind.hpp"
 #include "core/text.hpp"
 #include "core/validate.hpp"
 #include "cpu/threads/count.hpp"
@@ -15,7 +16,7 @@ class Plan::Impl {
  public:
   Impl(const Inputs& inputs, const MutableTensorView& out, const Options& options, int threads)
       : problem(describe(inputs, options)),
-        outputs(describe_outputs(problem, out, options.lse)),
+        outputs(describe_outputs(problem, out, options.lse, options.statistics)),
         backend(choose(registry(), problem, forward_family(problem), overrides_for(options))),
         job(backend.plan_forward(problem, outputs, threads)) {}
 

@@ -9,8 +9,11 @@
 namespace rapt {
 namespace {
 
-constinit std::atomic<Candidate::Warn> warning_handler =
-    +[](const std::string& message) { std::fprintf(stderr, "rapt: %s\n", message.c_str()); };
+void print_warning(const std::string& message) {
+  std::fprintf(stderr, "rapt: %s\n", message.c_str());
+}
+
+constinit std::atomic<Candidate::Warn> warning_handler = print_warning;
 
 std::string failure_words(Family family, const std::string& failure) {
   return text("its ", name_of(family), " kernels failed their self-check: ", failure);

@@ -39,72 +39,125 @@ class Sample {
   std::uint32_t state_ = 1;
 };
 
-std::optional<std::string> difference(std::string_view name, const TensorView& got,
-                                      const TensorView& wanted, double tolerance) {
+using Results = std::vector<MutableOperand>;
+
+/// The first element that is further from the reference's than `tolerance` of 1 or of its own size.
+std::optional<std::string> difference(const Results& got, const Results& wanted, double tolerance) {
   const auto element = [](const TensorView& array, Index i) {
     return read_float(static_cast<const std::byte*>(array.data) + i * size_of(array.dtype),
                       array.dtype);
   };
-  for (Index i = 0; i < got.shape[0] * got.strides[0]; ++i) {
-    if (std::abs(element(got, i) - element(wanted, i)) <= tolerance) continue;
-    return text(got.dtype, " ", name, "[", i, "] is ", element(got, i),
-                ", where the reference has ", element(wanted, i));
+  for (std::size_t n = 0; n < got.size(); ++n) {
+    const TensorView ours = got[n].tensor;
+    for (Index i = 0; i < ours.shape[0] * ours.strides[0]; ++i) {
+      const double right = element(wanted[n].tensor, i);
+      if (std::abs(element(ours, i) - right) <= tolerance * std::max(std::abs(right), 1.0))
+        continue;
+      return text("element ", i, " of ", got[n].name, " in ", ours.dtype, " is ", element(ours, i),
+                  ", where the reference has ", right);
+    }
   }
   return {};
 }
 
 /// Two tiles, a full strip and a ragged one, a ragged head size, and every option.
-CheckResult check_forward(const Backend& backend, DType dtype, double tolerance) {
+Problem small_problem(Sample& sample, DType dtype) {
   constexpr Index queries = 26;
   constexpr Index keys = 70;
   constexpr Index heads = 2;
   constexpr Index channels = 19;
-  Sample sample;
   const Inputs inputs{sample.array(dtype, {queries, heads, channels}),
                       sample.array(dtype, {keys, 1, channels}),
                       sample.array(dtype, {keys, 1, channels})};
-  const Problem problem = describe(inputs, {.causal = true,
-                                            .window = {.left = 20},
-                                            .key_mask = sample.array(DType::boolean, {keys}),
-                                            .mask = sample.array(DType::boolean, {queries, keys}),
-                                            .bias = {sample.array(dtype, {queries, keys})},
-                                            .scale = 1.0,
-                                            .softcap = 5.0,
-                                            .alibi = sample.array(dtype, {heads}),
-                                            .sinks = sample.array(dtype, {heads})});
-  if (backend.refusal(problem)) return {.applies = false};
+  return describe(inputs, {.causal = true,
+                           .window = {.left = 20},
+                           .key_mask = sample.array(DType::boolean, {keys}),
+                           .mask = sample.array(DType::boolean, {queries, keys}),
+                           .bias = {sample.array(dtype, {queries, keys})},
+                           .scale = 1.0,
+                           .softcap = 5.0,
+                           .alibi = sample.array(dtype, {heads}),
+                           .sinks = sample.array(dtype, {heads}),
+                           .dropout = 0.125,
+                           .seed = 1});
+}
 
-  const auto run_on = [&](const Backend& which) {
-    Outputs outputs = describe_outputs(problem, sample.array(dtype, problem.out_shape()),
-                                       sample.array(problem.sum_type(), problem.lse_shape()));
-    run_alone(*which.plan_forward(problem, outputs, 1));
-    return outputs;
+Outputs run_forward(const Backend& backend, const Problem& problem, Sample& sample,
+                    DType out_type) {
+  Outputs outputs = describe_outputs(problem, sample.array(out_type, problem.out_shape()),
+                                     sample.array(problem.sum_type(), problem.lse_shape()),
+                                     sample.array(problem.sum_type(), problem.statistics_shape()));
+  run_alone(*backend.plan_forward(problem, outputs, 1));
+  return outputs;
+}
+
+std::optional<std::string> check_forward(const Backend& backend, const Problem& problem,
+                                         Sample& sample, double tolerance) {
+  const auto results_of = [&](const Backend& which) {
+    const Outputs outputs = run_forward(which, problem, sample, problem.q.tensor.dtype);
+    return Results{outputs.out, outputs.lse, outputs.statistics};
   };
-  const Outputs got = run_on(backend);
-  const Outputs wanted = run_on(reference::backend());
-  auto failure = difference("out", got.out.tensor, wanted.out.tensor, tolerance);
-  if (!failure) failure = difference("lse", got.lse.tensor, wanted.lse.tensor, tolerance);
-  return {.failure = failure};
+  const Results got = results_of(backend);
+  return difference(got, results_of(reference::backend()), tolerance);
+}
+
+std::optional<std::string> check_backward(const Backend& backend, const Problem& problem,
+                                          Sample& sample, double tolerance) {
+  const Outputs saved = run_forward(reference::backend(), problem, sample, problem.sum_type());
+  const DType dtype = problem.q.tensor.dtype;
+  Gradients gradients{.out = sample.array(dtype, problem.out_shape()),
+                      .lse = sample.array(problem.sum_type(), problem.lse_shape())};
+  const auto results_of = [&](const Backend& which) {
+    gradients.q = sample.array(dtype, problem.q.tensor.shape);
+    gradients.k = sample.array(dtype, problem.k.tensor.shape);
+    gradients.v = sample.array(dtype, problem.v.tensor.shape);
+    gradients.bias = {sample.array(problem.sum_type(), problem.scoring.biases[0].tensor.shape)};
+    gradients.sinks = sample.array(dtype, problem.scoring.sinks.tensor.shape);
+    const BackwardArrays arrays =
+        describe_backward(problem, {saved.out.tensor, saved.statistics.tensor}, gradients);
+    run_alone(*which.plan_backward(problem, arrays, 1));
+    return Results{arrays.grad_q, arrays.grad_k, arrays.grad_v, arrays.grad_biases[0],
+                   arrays.grad_sinks};
+  };
+  const Results got = results_of(backend);
+  return difference(got, results_of(reference::backend()), tolerance);
+}
+
+bool is_float64(Family family) {
+  return family == Family::forward_float64 || family == Family::backward_float64;
 }
 
 }  // namespace
 
 std::string_view name_of(Family family) {
-  return family == Family::forward ? "forward" : "forward float64";
+  constexpr std::array<std::string_view, families.size()> names = {"forward", "forward float64",
+                                                                   "backward", "backward float64"};
+  return names[static_cast<std::size_t>(family)];
 }
 
 Family forward_family(const Problem& problem) {
   return problem.sum_type() == DType::f64 ? Family::forward_float64 : Family::forward;
 }
 
+Family backward_family(const Problem& problem) {
+  return problem.sum_type() == DType::f64 ? Family::backward_float64 : Family::backward;
+}
+
 CheckResult self_check(const Backend& backend, Family family) {
+  // A 16-bit result may differ by a single step of its type.
+  constexpr std::array<std::pair<DType, double>, 4> tolerances = {
+      {{DType::f32, 1e-4}, {DType::f16, 0x1p-10}, {DType::bf16, 0x1p-7}, {DType::f64, 1e-12}}};
   const FloatMode mode(Subnormals::keep);
-  if (family == Family::forward_float64) return check_forward(backend, DType::f64, 1e-12);
-  // Outputs are under 1, so a 16-bit one may differ by a single step of its type at 1.
-  CheckResult result = check_forward(backend, DType::f32, 1e-4);
-  if (!result.failure) result = check_forward(backend, DType::f16, 0x1p-10);
-  if (!result.failure) result = check_forward(backend, DType::bf16, 0x1p-7);
-  return result;
+  for (const auto& [dtype, tolerance] : tolerances) {
+    if ((dtype == DType::f64) != is_float64(family)) continue;
+    Sample sample;
+    const Problem problem = small_problem(sample, dtype);
+    if (backend.refusal(problem)) return {.applies = false};
+    const auto check = family == forward_family(problem) ? check_forward : check_backward;
+    if (auto failure = check(backend, problem, sample, tolerance))
+      return {.failure = std::move(failure)};
+  }
+  return {};
 }
 
 }  // namespace rapt

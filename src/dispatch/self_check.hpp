@@ -11,12 +11,14 @@
 namespace rapt {
 
 /// Kernels that stand or fall together.
-enum class Family : std::uint8_t { forward, forward_float64 };
+enum class Family : std::uint8_t { forward, forward_float64, backward, backward_float64 };
 
-inline constexpr std::array families = {Family::forward, Family::forward_float64};
+inline constexpr std::array families = {Family::forward, Family::forward_float64, Family::backward,
+                                        Family::backward_float64};
 
 std::string_view name_of(Family family);
 Family forward_family(const Problem& problem);
+Family backward_family(const Problem& problem);
 
 struct CheckResult {
   bool applies = true;  ///< False if the back end has no such kernels.

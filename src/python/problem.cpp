@@ -36,7 +36,7 @@ void set_value(HeldOptions& self, Value value) {
   self.options.*option = value;
 }
 
-void bind_options(nb::module_& module) {
+void bind_options(const nb::module_& module) {
   using Side = std::optional<Index>;
   nb::class_<HeldOptions>(module, "Options")
       .def("__init__",
@@ -59,6 +59,11 @@ void bind_options(nb::module_& module) {
       .def("set_mask", set_array<&Options::mask>)
       .def("add_bias", [](HeldOptions& self,
                           const Array& bias) { self.options.bias.push_back(self.hold(bias)); })
+      .def("set_dropout",
+           [](HeldOptions& self, double chance, std::int64_t seed) {
+             self.options.dropout = chance;
+             self.options.seed = static_cast<std::uint64_t>(seed);
+           })
       .def("set_scale", set_value<&Options::scale, double>)
       .def("set_softcap", set_value<&Options::softcap, double>)
       .def("set_alibi", set_array<&Options::alibi>)
@@ -69,6 +74,10 @@ nb::tuple to_tuple(const Dims& dims) {
   nb::list sizes;
   for (const Index size : dims) sizes.append(size);
   return nb::tuple(sizes);
+}
+
+std::optional<MutableTensorView> writable(const Array* array) {
+  return array == nullptr ? std::nullopt : std::optional(array->writable());
 }
 
 class HeldProblem {
@@ -88,15 +97,43 @@ class HeldProblem {
     return nb::make_tuple(why.backend, why.reason, passed_over);
   }
 
-  std::string_view forward(const Array& out, const Array* lse, Name argument, Name scoped,
-                           const Threads& threads) const {
-    const Outputs outputs = describe_outputs(
-        problem_, out.writable(), lse != nullptr ? std::optional(lse->writable()) : std::nullopt);
+  std::vector<std::string_view> bias_gradient_types() const {
+    std::vector<std::string_view> types;
+    types.reserve(problem_.scoring.biases.size());
+    for (const Operand& bias : problem_.scoring.biases) {
+      types.push_back(name_of(gradient_type_of(problem_, bias)));
+    }
+    return types;
+  }
+
+  std::string_view forward(const Array& out, const Array* lse, const Array* statistics,
+                           Name argument, Name scoped, const Threads& threads) const {
+    const Outputs outputs =
+        describe_outputs(problem_, out.writable(), writable(lse), writable(statistics));
     const Backend& backend = choose(registry(), problem_, forward_family(problem_),
                                     {argument, scoped, backend_from_environment()});
     const nb::gil_scoped_release unlocked;
     run(*backend.plan_forward(problem_, outputs, threads.count()), threads);
     return backend.name();
+  }
+
+  void backward(const Array& out, const Array& statistics, const Array& grad_out,
+                const Array* grad_lse, const Array* grad_q, const Array* grad_k,
+                const Array* grad_v, const std::vector<std::optional<Array>>& grad_biases,
+                const Array* grad_sinks, std::string_view name, const Threads& threads) const {
+    Gradients gradients{.out = grad_out.view,
+                        .q = writable(grad_q),
+                        .k = writable(grad_k),
+                        .v = writable(grad_v),
+                        .sinks = writable(grad_sinks)};
+    if (grad_lse != nullptr) gradients.lse = grad_lse->view;
+    for (const auto& bias : grad_biases)
+      gradients.bias.push_back(writable(bias ? &*bias : nullptr));
+    const BackwardArrays arrays =
+        describe_backward(problem_, {out.view, statistics.view}, gradients);
+    const Backend& backend = choose(registry(), problem_, backward_family(problem_), {name});
+    const nb::gil_scoped_release unlocked;
+    run(*backend.plan_backward(problem_, arrays, threads.count()), threads);
   }
 
  private:
@@ -120,8 +157,14 @@ void bind_problem(nb::module_& module) {
                    [](const HeldProblem& self) { return name_of(self.problem().q.tensor.dtype); })
       .def_prop_ro("sum_type",
                    [](const HeldProblem& self) { return name_of(self.problem().sum_type()); })
+      .def_prop_ro(
+          "statistics_shape",
+          [](const HeldProblem& self) { return to_tuple(self.problem().statistics_shape()); })
+      .def_prop_ro("bias_gradient_types", &HeldProblem::bias_gradient_types)
       .def("explain", &HeldProblem::explain, maybe, maybe)
-      .def("forward", &HeldProblem::forward, nb::arg(), maybe, maybe, maybe, nb::arg());
+      .def("forward", &HeldProblem::forward, nb::arg(), maybe, maybe, maybe, maybe, nb::arg())
+      .def("backward", &HeldProblem::backward, nb::arg(), nb::arg(), nb::arg(), maybe, maybe, maybe,
+           maybe, nb::arg(), maybe, nb::arg(), nb::arg());
 }
 
 }  // namespace rapt::python

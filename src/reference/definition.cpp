@@ -11,7 +11,8 @@ namespace {
 
 constexpr double hidden = -std::numeric_limits<double>::infinity();
 
-double read(const Slice& slice, Index head, Index row = 0, Index column = 0) {
+template <class Byte>
+double read(const BasicSlice<Byte>& slice, Index head, Index row = 0, Index column = 0) {
   return read_float(slice.at(head, row, column), slice.dtype);
 }
 
@@ -19,51 +20,114 @@ void write(const MutableSlice& slice, Index head, Index row, Index column, doubl
   if (slice) write_float(slice.at(head, row, column), slice.dtype, value);
 }
 
+void add(const MutableSlice& slice, Index head, Index row, Index column, double value) {
+  if (slice) write(slice, head, row, column, read(slice, head, row, column) + value);
+}
+
 bool allows(const Slice& mask, Index h, Index i, Index j) {
   return !mask || read_integer(mask.at(h, i, j), mask.dtype) != 0;
 }
 
-double score(const Sequence& s, Index h, Index i, Index j) {
+struct Score {
+  double logit = hidden;
+  double slope = 0;  ///< The derivative of the logit by q·k.
+};
+
+Score score(const Sequence& s, Index h, Index i, Index j) {
   const Index ahead = j - s.diagonal(i);
-  if (ahead < -s.band.left || ahead > s.band.right) return hidden;
-  if (!allows(s.key_mask, h, i, j) || !allows(s.mask, h, i, j)) return hidden;
+  if (ahead < -s.band.left || ahead > s.band.right) return {};
+  if (!allows(s.key_mask, h, i, j) || !allows(s.mask, h, i, j)) return {};
 
   const Index kv_head = h / s.heads.group();
   double x = 0;
   for (int c = 0; c < s.sizes.key; ++c) x += read(s.q, h, i, c) * read(s.k, kv_head, j, c);
   x *= s.scale;
-  if (s.softcap != 0) x = s.softcap * std::tanh(x / s.softcap);
+  double slope = s.scale;
+  if (s.softcap != 0) {
+    const double squashed = std::tanh(x / s.softcap);
+    x = s.softcap * squashed;
+    slope *= 1 - squashed * squashed;
+  }
   if (s.alibi) x -= read(s.alibi, h) * std::abs(static_cast<double>(ahead));
   for (int n = 0; n < s.bias_count; ++n) {
     const double bias = read(s.biases[n], h, i, j);
-    if (bias == hidden) return hidden;
+    if (bias == hidden) return {};
     x += bias;
   }
-  return x;
+  return {x, slope};
 }
 
-/// e^(logit - max), where what is hidden weighs nothing even if everything is.
-double weight(double logit, double max) { return logit == hidden ? 0 : std::exp(logit - max); }
+/// What dropout multiplies a probability by.
+double survival(const Sequence& s, Index h, Index i, Index j) {
+  const std::uint64_t row = row_hash(s.dropout.seed, s.number, h, s.first_position + i);
+  const std::uint32_t chance =
+      draw(static_cast<std::uint32_t>(row), static_cast<std::uint32_t>(row >> 32),
+           key_hash(s.dropout.seed, s.first_key + j));
+  return chance < s.dropout.threshold ? 0 : s.dropout.scale;
+}
+
+/// The forward pass of one row.
+struct Row {
+  double sink = hidden;
+  double max = hidden;
+  double sum = 0;
+  std::array<double, max_head_size> out{};
+
+  /// What is hidden weighs nothing, even if everything is.
+  double weight(double logit) const { return logit == hidden ? 0 : std::exp(logit - max); }
+
+  Row(const Sequence& s, Index h, Index i) {
+    if (s.sinks) max = sink = read(s.sinks, h);
+    for (Index j = 0; j < s.keys; ++j) max = std::fmax(max, score(s, h, i, j).logit);
+
+    sum = weight(sink);
+    for (Index j = 0; j < s.keys; ++j) {
+      const double logit = score(s, h, i, j).logit;
+      if (logit == hidden) continue;
+      sum += weight(logit);
+      const double w = weight(logit) * survival(s, h, i, j);
+      for (int c = 0; c < s.sizes.value; ++c) out[c] += w * read(s.v, h / s.heads.group(), j, c);
+    }
+    for (int c = 0; c < s.sizes.value && sum != 0; ++c) out[c] /= sum;
+  }
+};
 
 }  // namespace
 
 void attend_row(const Sequence& s, Index h, Index i, const SequenceOutputs& outputs) {
-  const double sink = s.sinks ? read(s.sinks, h) : hidden;
-  double max = sink;
-  for (Index j = 0; j < s.keys; ++j) max = std::fmax(max, score(s, h, i, j));
+  const Row row(s, h, i);
+  for (int c = 0; c < s.sizes.value; ++c) write(outputs.out, h, i, c, row.out[c]);
+  write(outputs.lse, h, i, 0, row.max + std::log(row.sum));
+  write(outputs.statistics, h, i, 0, row.max);
+  write(outputs.statistics, h, i, 1, row.sum);
+}
 
-  double sum = weight(sink, max);
-  std::array<double, max_head_size> out{};
+double differentiate_row(const Sequence& s, Index h, Index i, const SequenceGradients& g) {
+  const Row row(s, h, i);
+  if (row.sum == 0) return 0;
+  const Index kv_head = h / s.heads.group();
+
+  double delta = g.grad_lse ? -read(g.grad_lse, h, i) : 0;
+  for (int c = 0; c < s.sizes.value; ++c) delta += read(g.grad_out, h, i, c) * row.out[c];
+
   for (Index j = 0; j < s.keys; ++j) {
-    const double logit = score(s, h, i, j);
+    const auto [logit, slope] = score(s, h, i, j);
     if (logit == hidden) continue;
-    const double w = weight(logit, max);
-    sum += w;
-    for (int c = 0; c < s.sizes.value; ++c) out[c] += w * read(s.v, h / s.heads.group(), j, c);
+    const double p = row.weight(logit) / row.sum;
+    const double kept = survival(s, h, i, j);
+    double dp = 0;
+    for (int c = 0; c < s.sizes.value; ++c) {
+      dp += kept * read(g.grad_out, h, i, c) * read(s.v, kv_head, j, c);
+      add(g.grad_v, kv_head, j, c, p * kept * read(g.grad_out, h, i, c));
+    }
+    const double ds = p * (dp - delta);
+    for (int n = 0; n < s.bias_count; ++n) add(g.grad_biases[n], h, i, j, ds);
+    for (int c = 0; c < s.sizes.key; ++c) {
+      add(g.grad_q, h, i, c, ds * slope * read(s.k, kv_head, j, c));
+      add(g.grad_k, kv_head, j, c, ds * slope * read(s.q, h, i, c));
+    }
   }
-
-  for (int c = 0; c < s.sizes.value; ++c) write(outputs.out, h, i, c, sum == 0 ? 0 : out[c] / sum);
-  write(outputs.lse, h, i, 0, max + std::log(sum));
+  return -row.weight(row.sink) / row.sum * delta;
 }
 
 }  // namespace rapt::reference

@@ -4,7 +4,11 @@
 
 namespace rapt::reference {
 
-/// Computes the output and the lse of query `i` of head `h`.
+/// Computes the output, the lse and the statistics of query `i` of head `h`.
 void attend_row(const Sequence& s, Index h, Index i, const SequenceOutputs& outputs);
+
+/// Adds that row's share to each gradient, and returns its share of its sink's. It recomputes the
+/// forward pass, so that no rounding of a saved result reaches it.
+double differentiate_row(const Sequence& s, Index h, Index i, const SequenceGradients& g);
 
 }  // namespace rapt::reference

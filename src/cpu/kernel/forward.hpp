@@ -1,6 +1,7 @@
 // The forward pass over one block of query rows.
 #pragma once
 
+#include "cpu/kernel/dropout.hpp"
 #include "cpu/kernel/products.hpp"
 #include "cpu/kernel/softmax.hpp"
 #include "cpu/kernel/tile_operand.hpp"
@@ -11,6 +12,7 @@ namespace rapt::cpu::RAPT_ISA {
 struct ForwardStrip {
   Strip rows;
   RowTerms terms;
+  Survivors survivors;
   OnlineSoftmax softmax;
   PerRow* queries;  ///< Already scaled.
   PerRow* output;   ///< Not yet divided by the softmax's sum.
@@ -55,6 +57,7 @@ class ForwardBlock {
     finish_scores(scores, s_, strip.rows, strip.terms, tile, visible);
     const Panels& values = v_.seen_by(scores);
     const PerRow shrink = strip.softmax.weigh(scores);
+    strip.survivors.drop(scores, s_, tile);
     add_weighted_keys(values, scores, shrink, strip.output, ahead_);
   }
 
@@ -63,6 +66,7 @@ class ForwardBlock {
       ForwardStrip& strip = strips_[n];
       strip.rows.place(s_, kv_head, {rows_.begin + n * strip_rows, rows_.end});
       strip.terms.prepare(s_, strip.rows);
+      strip.survivors.prepare(s_, strip.rows);
       strip.softmax.start(s_, strip.rows);
       strip.queries = queries_[n];
       strip.output = outputs_so_far_.cleared(n);
@@ -72,9 +76,10 @@ class ForwardBlock {
 
   void store(const ForwardStrip& strip) const {
     const Strip& rows = strip.rows;
-    rows.write_columns(outputs_.out, s_.sizes.value, strip.softmax.normaliser(rows.vectors),
-                       strip.output);
+    rows.write_columns(outputs_.out, s_.sizes.value,
+                       strip.softmax.normaliser(rows.vectors, s_.dropout.scale), strip.output);
     if (outputs_.lse) rows.write(outputs_.lse, strip.softmax.log_sum_exp(rows.rows));
+    if (outputs_.statistics) strip.softmax.store(rows, outputs_.statistics);
   }
 
   /// Queues the memory that is needed after `tile`: the next one, or else this head's output and

@@ -1,25 +1,45 @@
 // The one translation unit of an instruction set: the table through which its kernels are reached.
 #include "cpu/kernels.hpp"
 
+#include "cpu/kernel/backward.hpp"
 #include "cpu/kernel/forward.hpp"
 #include "cpu/kernel/probes.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
 namespace {
 
-/// A sequence that is good only for sizing scratch memory.
-Sequence of_sizes(HeadSizes sizes) {
+/// A sequence that is good only for sizing memory.
+Sequence of_sizes(HeadSizes sizes, Index keys = 0) {
   Sequence s{};
   s.sizes = sizes;
+  s.keys = keys;
   return s;
 }
 
-std::size_t forward_scratch_bytes(HeadSizes sizes, Index most_rows) {
-  const Sequence s = of_sizes(sizes);
-  const SequenceOutputs outputs{};
+/// What a `Layout` takes from its arena.
+template <class Layout, class... Args>
+std::size_t bytes_of(const Args&... args) {
   Arena arena(nullptr);
-  const ForwardBlock block(arena, s, {0, most_rows}, outputs);
+  const Layout layout(arena, args...);
   return arena.used();
+}
+
+std::size_t forward_scratch_bytes(HeadSizes sizes, Index most_rows) {
+  return bytes_of<ForwardBlock>(of_sizes(sizes), Range{0, most_rows}, SequenceOutputs{});
+}
+
+std::size_t query_sum_bytes(HeadSizes sizes, Index rows) {
+  return bytes_of<QuerySums>(sizes, rows);
+}
+
+std::size_t key_sum_bytes(HeadSizes sizes, Index keys) {
+  return bytes_of<KeySums>(of_sizes(sizes, keys), SequenceGradients{});
+}
+
+std::size_t backward_scratch_bytes(HeadSizes sizes, Index most_rows) {
+  Cell cell{};
+  cell.rows.end = most_rows;
+  return bytes_of<BackwardCell>(of_sizes(sizes), SequenceGradients{}, cell);
 }
 
 void forward(const Sequence& s, Range kv_heads, Range rows, const SequenceOutputs& outputs,
@@ -28,12 +48,25 @@ void forward(const Sequence& s, Range kv_heads, Range rows, const SequenceOutput
   ForwardBlock(arena, s, rows, outputs).attend(kv_heads);
 }
 
+void backward(const Sequence& s, const SequenceGradients& gradients, const Cell& cell,
+              std::byte* scratch) {
+  Arena arena(scratch);
+  Arena of_rows(cell.query_sums);
+  Arena of_keys(cell.key_sums);
+  BackwardCell(arena, s, gradients, cell)
+      .run(QuerySums(of_rows, s.sizes, cell.rows.size()), KeySums(of_keys, s, gradients));
+}
+
 }  // namespace
 
 constinit const Kernels kernels{
     .shape = {.lanes = lanes, .strip_rows = strip_rows, .real_bytes = sizeof(Real)},
     .forward_scratch_bytes = forward_scratch_bytes,
     .forward = forward,
+    .query_sum_bytes = query_sum_bytes,
+    .key_sum_bytes = key_sum_bytes,
+    .backward_scratch_bytes = backward_scratch_bytes,
+    .backward = backward,
     .burn_flops = burn_flops,
     .read_memory = read_memory,
 };

@@ -43,10 +43,12 @@ class Prefetcher {
   [[gnu::always_inline]] void step(Index work) {
     for (credit_ += work; credit_ > 0 && next_ != count_; credit_ -= work_per_row_) {
       Rows& rows = queue_[next_];
-      const auto end = reinterpret_cast<std::uintptr_t>(rows.first + rows.bytes);
-      auto line = reinterpret_cast<std::uintptr_t>(rows.first) & -cache_line_bytes;
-      for (; line < end; line += cache_line_bytes) {
-        __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
+      // One byte of each line: the row's first, and then the first of each line that begins in it.
+      const auto into_line =
+          static_cast<Index>(reinterpret_cast<std::uintptr_t>(rows.first) % cache_line_bytes);
+      __builtin_prefetch(rows.first, 0, 2);
+      for (Index at = cache_line_bytes - into_line; at < rows.bytes; at += cache_line_bytes) {
+        __builtin_prefetch(rows.first + at, 0, 2);
       }
       if (--rows.count == 0) {
         ++next_;

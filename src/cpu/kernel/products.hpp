@@ -26,7 +26,7 @@ struct RegisterTile {
   }
 
   /// Adds a[row · row_step] · b to each row.
-  template <int row_step>
+  template <Index row_step>
   [[gnu::always_inline]] void add_product(const Real* a, const PerRow& b) {
     for_each(
         [&](int row, int v, Vec& sum) { sum = multiply_add(splat(a[row * row_step]), b[v], sum); });
@@ -34,7 +34,7 @@ struct RegisterTile {
 
   /// The same for each of `depth` consecutive b, in order, with `a` moving on by depth_step. The
   /// loop is unrolled by hand, so that the compiler adds no set-up of its own to short runs.
-  template <int row_step, int depth_step>
+  template <Index row_step, Index depth_step>
   [[gnu::always_inline]] void add_products(const Real* a, const PerRow* b, int depth) {
     constexpr int unrolled = 4;
 #pragma GCC unroll 1
@@ -58,7 +58,7 @@ inline Index steps_for(Index rows, int keys, int channels) {
   with_width(dots.vectors, [=, &ahead]<int width>() {
     for (int key = dots.keys.begin - dots.keys.begin % register_rows; key < dots.keys.end;
          key += register_rows) {
-      ahead.step(width * tile.channels());
+      ahead.step(Index{width} * tile.channels());
       RegisterTile<width> sums;
       const Panel* panel = tile.begin();
       const PerRow* column = columns;
@@ -82,7 +82,7 @@ inline Index steps_for(Index rows, int keys, int channels) {
     const int first = weights.keys.begin;
     const int depth = weights.keys.end - first;
     for (int c = 0; c < tile.channels(); c += register_rows) {
-      ahead.step(width * depth);
+      ahead.step(Index{width} * depth);
       RegisterTile<width> sums;
       sums.template add_products<1, panel_channels>(tile.at(first, c), weights.of_key + first,
                                                     depth);

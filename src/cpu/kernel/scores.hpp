@@ -15,12 +15,15 @@ struct Scores {
   /// Replaces each vector of scores with change(key, v, scores).
   template <class Change>
   [[gnu::always_inline]] void update(const Change& change) const {
-    const Scores self = *this;
-    for (int v = 0; v < self.vectors; ++v) {
-      for (int key = self.keys.begin; key < self.keys.end; ++key) {
-        self.of_key[key][v] = change(key, v, self.of_key[key][v]);
+    with_width(vectors, [change, scores = of_key, run = keys]<int width>() {
+      // A copy in registers, as the compiler must assume that a store of a Vec changes any other.
+      const Change local = change;
+      PerRow* const first = scores;
+      for (int key = run.begin, end = run.end; key < end; ++key) {
+#pragma GCC unroll 16
+        for (int v = 0; v < width; ++v) first[key][v] = local(key, v, first[key][v]);
       }
-    }
+    });
   }
 
   /// The keys that have a score other than -inf, whatever gave the others that one.
@@ -47,15 +50,20 @@ struct RowTerms {
   }
 };
 
-inline void cap(const Scores& scores, double softcap) {
+/// `slopes`, if given, receives the derivative.
+inline void cap(const Scores& scores, double softcap, PerRow* slopes) {
   const auto limit = static_cast<Real>(softcap);
   const auto inverse = static_cast<Real>(1 / softcap);
-  scores.update([=](int /*key*/, int /*v*/, Vec x) { return limit * tanh(x * inverse); });
+  scores.update([=](int key, int v, Vec x) {
+    const Vec squashed = tanh(x * inverse);
+    if (slopes != nullptr) slopes[key][v] = multiply_add(-squashed, squashed, splat(1));
+    return limit * squashed;
+  });
 }
 
 /// `lead` is p - j for the strip's first row and the tile's first key.
 inline void add_alibi(const Scores& scores, const RowTerms& terms, Index lead) {
-  scores.update([&terms, lead](int key, int v, Vec x) {
+  scores.update([terms, lead](int key, int v, Vec x) {
     return multiply_add(-terms.slopes[v], abs(terms.tokens[v] + static_cast<Real>(lead - key)), x);
   });
 }
@@ -78,11 +86,39 @@ inline void add_biases(const Scores& scores, const Sequence& s, const Strip& str
 /// Applies each option in its own pass over scores that are still in the L1 cache, so that the
 /// multiplies are built once and not for every combination.
 inline void finish_scores(const Scores& scores, const Sequence& s, const Strip& strip,
-                          const RowTerms& terms, const KeyTile& tile, const Visibility& visible) {
-  if (s.softcap != 0) cap(scores, s.softcap);
+                          const RowTerms& terms, const KeyTile& tile, const Visibility& visible,
+                          PerRow* cap_slopes = nullptr) {
+  if (s.softcap != 0) cap(scores, s.softcap, cap_slopes);
   if (s.alibi) add_alibi(scores, terms, s.diagonal(strip.token[0]) - tile.first);
   if (s.bias_count > 0) add_biases(scores, s, strip, tile);
   visible.hide(scores.of_key, scores.vectors);
+}
+
+inline void add_bias_gradient(const Scores& grads, const MutableSlice& to, const Strip& strip,
+                              const KeyTile& tile) {
+  const KeyRun run = grads.keys;
+  if (to.column_stride != 0) {
+    strip.add_columns(to, tile.first + run.begin, run.end - run.begin, grads.of_key + run.begin);
+    return;
+  }
+  PerRow over_keys[lanes] = {};
+  for (int key = run.begin; key < run.end; ++key) {
+    for (int v = 0; v < grads.vectors; ++v) over_keys[0][v] += grads.of_key[key][v];
+  }
+  strip.add_columns(to, 0, 1, over_keys);
+}
+
+/// The score stage backwards: hands the logits' gradients to the biases, and turns them into those
+/// of scale · q·k.
+inline void differentiate_scores(const Scores& grads, const Sequence& s, const SequenceGradients& g,
+                                 const Strip& strip, const KeyTile& tile,
+                                 const PerRow* cap_slopes) {
+  for (int n = 0; n < s.bias_count; ++n) {
+    if (g.grad_biases[n]) add_bias_gradient(grads, g.grad_biases[n], strip, tile);
+  }
+  if (s.softcap == 0) return;
+  // A hidden key's slope may be NaN.
+  grads.update([=](int key, int v, Vec x) { return x == 0 ? x : x * cap_slopes[key][v]; });
 }
 
 }  // namespace rapt::cpu::RAPT_ISA

@@ -54,11 +54,24 @@ struct OnlineSoftmax {
     return shrink;
   }
 
-  /// 1 / sum, and 0 for a row that saw nothing.
-  PerRow normaliser(int vectors) const {
+  /// scale / sum, and 0 for a row that saw nothing.
+  PerRow normaliser(int vectors, double scale) const {
     PerRow factor{};
-    for (int v = 0; v < vectors; ++v) factor[v] = sum[v] == 0 ? Vec{} : 1 / sum[v];
+    for (int v = 0; v < vectors; ++v)
+      factor[v] = sum[v] == 0 ? Vec{} : static_cast<Real>(scale) / sum[v];
     return factor;
+  }
+
+  /// The two are saved apart, since their rounded total, the lse, loses the sum at large scores.
+  void store(const Strip& strip, const MutableSlice& statistics) const {
+    const PerRow columns[lanes] = {max, sum};
+    strip.write_columns(statistics, 2, splat_rows(1), columns);
+  }
+
+  static OnlineSoftmax load(const Strip& strip, const Slice& statistics) {
+    PerRow columns[lanes];
+    strip.read_columns(statistics, 0, 2, splat_rows(1), columns);
+    return {columns[0], columns[1]};
   }
 
   PerRow log_sum_exp(int rows) const {

@@ -20,6 +20,7 @@ struct PerRow {
   Vec& operator[](int v) { return vectors[v]; }
   const Vec& operator[](int v) const { return vectors[v]; }
 
+  const Real* numbers() const { return reinterpret_cast<const Real*>(vectors); }
   Real of_row(int row) const { return vectors[row / lanes][row % lanes]; }
   void set_row(int row, Real x) { vectors[row / lanes][row % lanes] = x; }
 };
@@ -101,8 +102,20 @@ struct Strip {
 
   /// Writes the first `count` columns, each row times its factor. A factor of 0 writes zeros,
   /// whatever `from` holds. `from` has room for whole squares.
-  [[gnu::noinline]] void write_columns(const MutableSlice& to, int count, const PerRow& factor,
-                                       const PerRow* from) const {
+  void write_columns(const MutableSlice& to, int count, const PerRow& factor,
+                     const PerRow* from) const {
+    put_columns<false>(to, 0, count, factor, from);
+  }
+
+  /// Adds to `count` columns, from `first` on. Rows may be one row of the array; columns may not.
+  void add_columns(const MutableSlice& to, Index first, int count, const PerRow* from) const {
+    put_columns<true>(to, first, count, splat_rows(1), from);
+  }
+
+ private:
+  template <bool adds>
+  [[gnu::noinline]] void put_columns(const MutableSlice& to, Index first, int count,
+                                     const PerRow& factor, const PerRow* from) const {
     for (int v = 0; v < vectors; ++v) {
       std::byte* row[lanes];
       find_rows(to, v, row);
@@ -113,14 +126,15 @@ struct Strip {
         transpose([&](int i) { return by == 0 ? Vec{} : from[c + i][v] * by; },
                   [&](int r, Vec values) { ready[r] = values; });
         with_access(to, [&, width = min(lanes, count - c)](const auto access) {
-          const Index offset = c * access.column_stride;
-          for (int r = 0; r < real_rows; ++r) access.store(row[r] + offset, ready[r], width);
+          for (int r = 0; r < real_rows; ++r) {
+            std::byte* const at = row[r] + (first + c) * access.column_stride;
+            access.store(at, adds ? access.load(at, width) + ready[r] : ready[r], width);
+          }
         });
       }
     }
   }
 
- private:
   template <class Byte>
   void find_rows(BasicSlice<Byte> slice, int v, Byte* (&row)[lanes]) const {
     for (int r = 0; r < lanes; ++r) row[r] = slice.at(head[v * lanes + r], token[v * lanes + r]);

@@ -17,7 +17,7 @@
 namespace rapt::cpu::RAPT_ISA {
 
 inline constexpr bool is_single = std::is_same_v<Real, float>;
-inline constexpr Real infinity = __builtin_huge_val();
+inline constexpr Real infinity = __builtin_huge_valf();
 
 using Vec = Vector<Real, lanes>;
 using Floats = Vector<float, lanes>;

@@ -15,7 +15,7 @@ namespace {
 
 /// Whether Linux marks this process as forked and not replaced by exec. A fork handler alone would
 /// miss a child that loads Rapt only after the fork.
-bool was_forked() {
+bool was_forked() noexcept {
   constexpr unsigned long forked_without_exec = 0x40;
   // The flags are the ninth field. The second is a name in brackets, which may hold spaces.
   const std::string status = contents_of("/proc/self/stat");

@@ -1,0 +1,84 @@
+#include "core/rebind.hpp"
+
+#include <array>
+
+#include "core/memory.hpp"
+#include "core/text.hpp"
+#include "core/validate.hpp"
+
+namespace rapt {
+namespace {
+
+/// Moves operands to other addresses, and back again unless told to keep them.
+class Rebinding {
+ public:
+  Rebinding() = default;
+  Rebinding(const Rebinding&) = delete;
+  Rebinding& operator=(const Rebinding&) = delete;
+
+  ~Rebinding() {
+    for (const Move& move : std::span(moves_.data(), count_)) *move.address = move.before;
+  }
+
+  template <class Void>
+  void move(std::string_view name, BasicOperand<Void>& operand, const BasicTensorView<Void>* to) {
+    if (to == nullptr) return;
+    if (!operand) fail(name, " cannot be bound, as the plan was made without it");
+    BasicTensorView<Void>& planned = operand.tensor;
+    check_memory(name, *to, planned.device);
+    if (to->dtype != planned.dtype) {
+      fail<ArgumentTypeError>(name, " is ", to->dtype, "; expected ", planned.dtype, " as planned");
+    }
+    if (to->shape != planned.shape || to->strides != planned.strides) {
+      fail(name, " has shape ", to->shape, " and strides ", to->strides, "; expected ",
+           planned.shape, " and ", planned.strides, " as planned");
+    }
+    moves_[count_++] = {const_cast<const void**>(&planned.data), planned.data};
+    planned.data = to->data;
+  }
+
+  template <class Void>
+  void move(std::string_view name, BasicOperand<Void>& operand,
+            const std::optional<BasicTensorView<Void>>& to) {
+    move(name, operand, to ? &*to : nullptr);
+  }
+
+  void keep() { count_ = 0; }
+
+ private:
+  struct Move {
+    const void** address;
+    const void* before;
+  };
+
+  /// Room for every member of Arrays.
+  std::array<Move, 10 + max_biases> moves_{};
+  std::size_t count_ = 0;
+};
+
+}  // namespace
+
+void rebind(Problem& problem, Outputs& outputs, const Arrays& arrays) {
+  std::vector<Operand>& biases = problem.scoring.biases;
+  if (!arrays.bias.empty() && arrays.bias.size() != biases.size()) {
+    fail("bias has ", arrays.bias.size(), " arrays; expected ", biases.size(), " as planned");
+  }
+  Rebinding rebinding;
+  rebinding.move("q", problem.q, arrays.q);
+  rebinding.move("k", problem.k, arrays.k);
+  rebinding.move("v", problem.v, arrays.v);
+  rebinding.move("out", outputs.out, arrays.out);
+  rebinding.move("key_mask", problem.masking.key_mask, arrays.key_mask);
+  rebinding.move("mask", problem.masking.mask, arrays.mask);
+  for (std::size_t i = 0; i < arrays.bias.size(); ++i) {
+    rebinding.move(biases[i].name, biases[i], &arrays.bias[i]);
+  }
+  rebinding.move("alibi", problem.scoring.alibi, arrays.alibi);
+  rebinding.move("sinks", problem.scoring.sinks, arrays.sinks);
+  rebinding.move("lse", outputs.lse, arrays.lse);
+  rebinding.move("statistics", outputs.statistics, arrays.statistics);
+  check_apart(problem, outputs);
+  rebinding.keep();
+}
+
+}  // namespace rapt

@@ -1,0 +1,53 @@
+// What both passes' schedules know about work and memory.
+#pragma once
+
+#include <algorithm>
+
+#include "core/sequence.hpp"
+#include "cpu/kernels.hpp"
+
+namespace rapt::cpu {
+
+/// A block's own matrices are read once for each tile, so they must stay in the L2 cache beside it.
+/// The smallest L2 in common use has 512 KiB.
+inline constexpr Index block_bytes = Index{320} * 1024;
+
+inline Index ceil_div(Index n, Index step) { return (n + step - 1) / step; }
+
+/// How many strips make a block, if each row brings this many numbers.
+inline Index strips_per_block(Index numbers, KernelShape shape) {
+  return std::max<Index>(block_bytes / (numbers * shape.real_bytes * shape.strip_rows), 2);
+}
+
+/// Part `n` of `parts` of the numbers below `total`, cut at multiples of `step` as evenly as can
+/// be.
+inline Range part_of(Index total, Index step, Index parts, Index n) {
+  const Index steps = ceil_div(total, step);
+  const auto edge = [&](Index part) {
+    return std::min((part * (steps / parts) + std::min(part, steps % parts)) * step, total);
+  };
+  return {edge(n), edge(n + 1)};
+}
+
+/// The forward cost of some rows and keys of one KV head, in multiply-adds of whole vectors.
+/// Copying a key costs about as much as a vector of rows does, and moving a row in and out about as
+/// much as 16 keys.
+inline double cost_of(const Sequence& s, Range rows, Range keys, KernelShape shape) {
+  const Index middle = (rows.begin + rows.end) / 2 / s.heads.group();
+  const auto seen = static_cast<double>(s.keys_in_band({middle, middle + 1}).within(keys).size());
+  const auto vectors = static_cast<double>(ceil_div(rows.size(), shape.lanes));
+  return (vectors + 1) * (seen + 16) * (s.sizes.key + s.sizes.value);
+}
+
+/// Less than about 10 µs of work does not repay waking a thread.
+inline int workers_for(double cost, int threads) {
+  return static_cast<int>(std::clamp<double>(cost / 40e3, 1, threads));
+}
+
+/// Heads are joined until a piece has this much work: about 1 ms, since within a piece each head's
+/// memory is fetched while the one before is computed, but never so much as to spoil the balance.
+inline double joined_cost(double total, int workers) {
+  return workers == 1 ? total : std::min(4e6, total / (16 * workers));
+}
+
+}  // namespace rapt::cpu

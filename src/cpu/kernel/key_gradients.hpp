@@ -1,0 +1,110 @@
+// dK and dV. They sum over rows, so here the channels lie across the lanes.
+#pragma once
+
+#include "cpu/kernel/products.hpp"
+
+namespace rapt::cpu::RAPT_ISA {
+
+/// Cuts a row's vectors into chunks that fit a register tile. They are as even as can be, since a
+/// tile one vector wide loads more than it multiplies.
+struct Chunks {
+  int vectors;
+  int count;
+
+  explicit Chunks(int channels)
+      : vectors(ceil_div(channels, lanes)), count(ceil_div(vectors, register_vectors)) {}
+
+  int first(int chunk) const { return chunk * vectors / count; }
+  int width(int chunk) const { return first(chunk + 1) - first(chunk); }
+};
+
+/// A strip's rows of Q or dO. Each chunk of each row fills the front of one PerRow.
+struct RowChunks {
+  PerRow rows[strip_rows];
+};
+
+/// Fills `to` with change(row, channels) of the strip's rows of an array.
+template <class Change>
+void read_rows(const Strip& strip, const Slice& from, int channels, const Change& change,
+               RowChunks* to) {
+  with_access(from, [&, chunks = Chunks(channels)](const auto access) {
+    for (int chunk = 0; chunk < chunks.count; ++chunk) {
+      const int first = chunks.first(chunk) * lanes;
+      const int count = min(chunks.width(chunk) * lanes, channels - first);
+      for (int r = 0; r < strip.rows; ++r) {
+        const std::byte* row = from.at(strip.head[r], strip.token[r], first);
+        for (int c = 0; c < count; c += lanes) {
+          const Vec x = access.load(row + c * access.column_stride, min(lanes, count - c));
+          to[chunk].rows[r][c / lanes] = change(r, x);
+        }
+      }
+    }
+  });
+}
+
+/// The running sums of dK or dV for all the keys of one KV head. They outlive a cell.
+class KeyGradients {
+ public:
+  KeyGradients(Arena& arena, const MutableSlice& target, Index keys, int channels)
+      : target_(target),
+        channels_(channels),
+        chunks_(channels),
+        sums_(arena, keys, chunks_.vectors) {}
+
+  bool wanted() const { return static_cast<bool>(target_); }
+
+  void clear(Range keys) const {
+    if (wanted()) sums_.cleared(keys.begin, keys.size());
+  }
+
+  /// sums[key] += Σ_row weights[key][row] · rows[row], as in Pᵀ dO and dSᵀ Q.
+  [[gnu::noinline]] void add(const KeyTile& tile, Scores weights, const RowChunks* rows, int depth,
+                             Prefetcher& ahead) const {
+    const KeyRun run = weights.keys;
+    for (int chunk = 0; chunk < chunks_.count; ++chunk) {
+      Vec* const first = sums_[tile.first] + chunks_.first(chunk);
+      with_width(chunks_.width(chunk), [=, &ahead, stride = Index{sums_.length()}]<int width>() {
+        for (int key = run.begin - run.begin % register_rows; key < run.end; key += register_rows) {
+          ahead.step(Index{width} * depth);
+          RegisterTile<width> sums;
+          sums.template add_products<strip_rows, 1>(weights.of_key[key].numbers(), rows[chunk].rows,
+                                                    depth);
+          sums.for_each([=](int row, int v, Vec sum) {
+            if (key + row >= run.begin && key + row < run.end)
+              first[(key + row) * stride + v] += sum;
+          });
+        }
+      });
+    }
+  }
+
+  void expect_sums(Prefetcher& ahead, Range keys) const {
+    const Index row_bytes = sums_.length() * Index{sizeof(Vec)};
+    const Slice sums{reinterpret_cast<const std::byte*>(sums_[0]), {}, 0, row_bytes, sizeof(Real)};
+    if (wanted()) ahead.add(sums, 0, keys, channels_);
+  }
+
+  void expect_store(Prefetcher& ahead, Index kv_head, Range keys) const {
+    if (wanted()) ahead.add(target_, kv_head, keys, channels_);
+  }
+
+  [[gnu::noinline]] void store(Index kv_head, Range keys) const {
+    if (!wanted()) return;
+    with_access(target_, [=, *this](const auto access) {
+      for (Index key = keys.begin; key < keys.end; ++key) {
+        for (int c = 0; c < channels_; c += lanes) {
+          access.store(target_.at(kv_head, key, c), sums_[key][c / lanes],
+                       min(lanes, channels_ - c));
+        }
+      }
+    });
+  }
+
+ private:
+  MutableSlice target_;
+  int channels_;
+  Chunks chunks_;
+  Table<Vec> sums_;
+};
+
+}  // namespace rapt::cpu::RAPT_ISA
