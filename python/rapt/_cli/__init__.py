@@ -5,10 +5,10 @@ import sys
 from collections.abc import Sequence
 
 import rapt
-from rapt._cli import bench, doctor
+from rapt._cli import bench, doctor, run
 from rapt._cli.arguments import Parser, UsageError
 
-_SUBCOMMANDS = (doctor, bench)
+_SUBCOMMANDS = (doctor, bench, run)
 
 _EXIT_FAILURE = 1
 _EXIT_USAGE = 2

@@ -1,0 +1,1 @@
+"""Makes unmodified programs call the drop-ins. Importing it imports no PyTorch."""

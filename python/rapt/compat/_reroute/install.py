@@ -1,0 +1,123 @@
+"""`install`, and the record of which reroutings are wanted."""
+
+import re
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
+
+from rapt._errors import ArgumentError, ArgumentTypeError
+from rapt.compat._reroute import flash_attn, sdpa, transformers
+
+# The drop-in's own version, which cannot be read from it without importing PyTorch.
+DEFAULT_VERSION = "2.8.4"
+_VERSION_PATTERN = re.compile(r"[0-9]+(\.[0-9]+)+[a-z0-9.+]*")
+
+
+def install(
+    flash_attn: bool = True, sdpa: bool = True, *, flash_attn_version: str | None = None
+) -> AbstractContextManager[None]:
+    """Reroute this process's attention calls to Rapt, at once and for every thread.
+
+    Nothing is imported: a library that is not loaded yet is rerouted when it is.
+
+    Args:
+        flash_attn: Make `import flash_attn` give `rapt.compat.flash_attn`, and let Transformers
+            use it for `attn_implementation="flash_attention_2"`.
+        sdpa: Serve PyTorch's `scaled_dot_product_attention` on the devices that Rapt supports.
+        flash_attn_version: The flash-attn version to present, such as "2.6.3". By default, the
+            one that an earlier call in force named, or else the drop-in's own.
+
+    Returns:
+        A context manager whose exit withdraws this call's request. A rerouting lasts while any
+        call wants it, so False never ends one. Without `with`, it lasts as long as the process.
+    """
+    request = Request(flash_attn, sdpa, flash_attn_version)
+    with _lock:
+        _requests.append(request)
+        try:
+            _reconcile()
+        except BaseException:
+            _withdraw(request)
+            raise
+    return _Installation(request)
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """The checked arguments of one call of `install`."""
+
+    flash_attn: bool
+    sdpa: bool
+    flash_attn_version: str | None
+
+    def __post_init__(self) -> None:
+        _check_type("flash_attn", self.flash_attn, bool, "True or False")
+        _check_type("sdpa", self.sdpa, bool, "True or False")
+        if (version := self.flash_attn_version) is None:
+            return
+        _check_type("flash_attn_version", version, str, f"a string such as {DEFAULT_VERSION!r}")
+        if not _VERSION_PATTERN.fullmatch(version):
+            raise ArgumentError(
+                f"flash_attn_version is {version!r}; expected a version such as {DEFAULT_VERSION!r}"
+            )
+        if not self.flash_attn:
+            raise ArgumentError("flash_attn_version is given, but flash_attn is not to be rerouted")
+
+
+def _check_type(name: str, value: object, kind: type, expected: str) -> None:
+    if not isinstance(value, kind):
+        raise ArgumentTypeError(f"{name} is of type {type(value).__name__}; expected {expected}")
+
+
+class _Installation(AbstractContextManager[None]):
+    def __init__(self, request: Request) -> None:
+        self._request = request
+
+    def __enter__(self) -> None:
+        if self._request not in _requests:
+            raise ArgumentError("this rerouting has ended; call rapt.compat.install() again")
+
+    def __exit__(self, *exception: object) -> None:
+        _withdraw(self._request)
+
+
+class _Switch:
+    """One rerouting: off, or on with the arguments that it was last given."""
+
+    def __init__(self, reroute: Callable[..., None]) -> None:
+        self._reroute = reroute
+        self._arguments: tuple[object, ...] | None = None
+        self._undo = ExitStack()
+
+    def set(self, on: bool, *arguments: object) -> None:
+        if self._arguments == (arguments if on else None):
+            return
+        self._arguments = None
+        self._undo.close()
+        if on:
+            self._arguments = arguments  # First, so that a failure midway is undone too.
+            self._reroute(self._undo, *arguments)
+
+
+_lock = threading.RLock()
+_requests: list[Request] = []
+_flash_attn = _Switch(flash_attn.reroute)
+_transformers = _Switch(lambda undo, _version: transformers.reroute(undo))  # It caches the version.
+_sdpa = _Switch(sdpa.reroute)
+
+
+def _withdraw(request: Request) -> None:
+    with _lock:
+        if request in _requests:
+            _requests.remove(request)
+            _reconcile()
+
+
+def _reconcile() -> None:
+    """Derive the state from the requests in force, so that they may end in any order."""
+    named = (request.flash_attn_version for request in reversed(_requests))
+    version = next(filter(None, named), DEFAULT_VERSION)
+    for switch in (_flash_attn, _transformers):
+        switch.set(any(request.flash_attn for request in _requests), version)
+    _sdpa.set(any(request.sdpa for request in _requests))

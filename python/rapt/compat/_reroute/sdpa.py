@@ -1,0 +1,118 @@
+"""Reroutes PyTorch's `scaled_dot_product_attention`, once the program has imported PyTorch.
+
+Rapt registers a kernel for the operator instead of replacing the Python function. So it is reached
+through every name that the function has been given, and tensor subclasses that recognise the
+function still do.
+"""
+
+import sys
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import wraps
+from types import ModuleType
+from typing import Any
+
+import rapt
+from rapt.compat._reroute.patching import replace, when_imported
+
+# The devices that Rapt has back ends for.
+_DEVICES = ("cpu",)
+# `inference_mode` skips the autograd keys, and `vmap` decomposes the operator before it gets there.
+# An autograd key must be registered before its back end's key and removed after it, or the
+# dispatcher is left with a stale entry.
+_KEYS = (
+    "AutogradCPU",
+    "CPU",
+    "AutogradNestedTensor",
+    "NestedTensorCPU",
+    "FuncTorchBatched",
+    "FuncTorchVmapMode",
+)
+
+
+def reroute(undo: ExitStack) -> None:
+    when_imported(undo, "torch", _register_kernels)
+    when_imported(undo, "torch", _close_the_fast_path)
+    when_imported(undo, "torch.nn.attention.bias", _serve_causal_biases)
+    when_imported(undo, "torch.nested._internal.ops", _serve_jagged_tensors)
+    when_imported(undo, "torch._inductor.codecache", _separate_cache_entries)
+
+
+def _register_kernels(undo: ExitStack, torch: ModuleType) -> None:
+    operator = torch.ops.aten.scaled_dot_product_attention.default
+    undo.callback(_forget_traces, operator)
+    for key in _KEYS:
+        library = torch.library.Library("aten", "IMPL")
+        undo.callback(library._destroy)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            library.impl(operator, _rapt_or_else(operator.decompose), key)
+    _forget_traces(operator)
+
+
+def _rapt_or_else(pytorchs: Callable[..., object]) -> Callable[..., object]:
+    def attend(*args: Any, **kwargs: Any) -> object:
+        if not all(_is_servable(argument) for argument in (*args, *kwargs.values())):
+            return pytorchs(*args, **kwargs)
+        # Not imported sooner: the rerouting may begin in the midst of this very import.
+        from rapt.compat import sdpa
+
+        return sdpa.scaled_dot_product_attention(*args, **kwargs)
+
+    return attend
+
+
+def _is_servable(argument: object) -> bool:
+    import torch
+
+    if not isinstance(argument, torch.Tensor):
+        return True
+    if argument.device.type not in _DEVICES:
+        return False
+    fake, functional = torch._subclasses.fake_tensor, torch._subclasses.functional_tensor
+    if argument.is_nested:
+        return not fake.is_fake(argument)  # The compiler cannot trace the making of the result.
+    # A subclass that takes over dispatch, such as DTensor, knows only PyTorch's own operators.
+    is_plain = type(argument).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    return is_plain or isinstance(argument, (fake.FakeTensor, functional.FunctionalTensor))
+
+
+def _forget_traces(operator: Any) -> None:
+    """Drop what `torch.compile` has learnt about the operator, as it now means something else."""
+    operator._dispatch_cache.clear()
+    if (dynamo := sys.modules.get("torch._dynamo")) is not None:
+        dynamo.reset_code_caches()
+
+
+def _close_the_fast_path(undo: ExitStack, torch: ModuleType) -> None:
+    """In eval mode PyTorch's attention layers would run one fused operator, with no SDPA in it."""
+    replace(undo, torch.backends.mha, "_is_fastpath_enabled", False)
+
+
+def _serve_causal_biases(undo: ExitStack, bias: ModuleType) -> None:
+    """A `CausalBias` never reaches the operator: PyTorch would first spell it out as a mask."""
+    dispatch = _rapt_or_else(bias.CausalBias._dispatch)
+    replace(undo, bias.CausalBias, "_dispatch", staticmethod(dispatch))
+
+
+def _serve_jagged_tensors(undo: ExitStack, operators: ModuleType) -> None:
+    """Nor does a jagged tensor, for which PyTorch has a function of its own."""
+    name = "jagged_scaled_dot_product_attention"
+    replace(undo, operators, name, _rapt_or_else(getattr(operators, name)))
+
+
+def _separate_cache_entries(undo: ExitStack, codecache: ModuleType) -> None:
+    """Keep rerouted programs apart from plain ones in the compiler's disk cache.
+
+    Both have the same graph when the key is made, so each would load the other's code. The public
+    `cache_key_tag` will not do: it holds for one thread, and belongs to the program.
+    """
+    original = codecache.FxGraphHashDetails.__init__
+
+    @wraps(original)
+    def describe(details: Any, *args: Any, **kwargs: Any) -> None:
+        original(details, *args, **kwargs)
+        details.sdpa_rerouted_to = f"rapt {rapt.__version__}"
+
+    replace(undo, codecache.FxGraphHashDetails, "__init__", describe)

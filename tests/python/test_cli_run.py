@@ -1,0 +1,180 @@
+"""`rapt run`: the program runs as it would have, with its attention served and counted."""
+
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from rapt._cli import main
+from support.processes import DEADLINE_SECONDS
+
+NONE_SERVED = "rapt: served 0 attention calls"
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def rapt_run(capfd):
+    def run(*arguments):
+        status = main(["run", *arguments])
+        out, err = capfd.readouterr()
+        return status, out.strip(), err.strip().splitlines()
+
+    return run
+
+
+def write(name, source):
+    os.makedirs(os.path.dirname(name) or ".", exist_ok=True)
+    with open(name, "w") as file:
+        file.write(textwrap.dedent(source))
+    return name
+
+
+@pytest.mark.parametrize(
+    "program",
+    [["show.py"], ["--", "show.py"], ["-m", "show"], [sys.executable, "show.py"]],
+    ids=["script", "dashes", "module", "command"],
+)
+def test_the_program_gets_its_arguments_and_gives_its_status(rapt_run, program):
+    write("show.py", "import sys; print(__name__, sys.argv[1:]); sys.exit(7)")
+    words = ["--only", "x", "--", "-m", "--help", "a b"]
+    assert rapt_run(*program, *words) == (7, f"__main__ {words}", [NONE_SERVED])
+
+
+def test_a_program_without_pytorch_sees_no_difference(rapt_run):
+    script = write("show.py", "import sys; print(sys.path, {'rapt', 'numpy'} & set(sys.modules))")
+    plain = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True)
+    assert rapt_run(script) == (0, plain.stdout.strip(), [NONE_SERVED])
+
+
+def test_the_users_sitecustomize_runs_and_is_rerouted(rapt_run, monkeypatch):
+    source = "from importlib.metadata import version; seen = version('flash_attn')"
+    write("site/sitecustomize.py", source)
+    monkeypatch.setenv("PYTHONPATH", "site", prepend=os.pathsep)
+    script = write("show.py", "import sys; print(sys.modules['sitecustomize'].seen)")
+    assert rapt_run("--flash-attn-version", "2.6.3", script) == (0, "2.6.3", [NONE_SERVED])
+
+
+@pytest.mark.parametrize(
+    "probe",
+    [
+        "util.find_spec('flash_attn') is not None",
+        "metadata.packages_distributions().get('flash_attn') == ['flash-attn']",
+    ],
+    ids=["spec", "metadata"],
+)
+@pytest.mark.parametrize(("only", "found"), [("flash-attn", True), ("sdpa", False)])
+def test_the_first_probe_is_answered_without_pytorch(rapt_run, probe, only, found):
+    source = (
+        f"import sys; from importlib import metadata, util; print({probe}, 'torch' in sys.modules)"
+    )
+    assert rapt_run("--only", only, write("show.py", source))[:2] == (0, f"{found} False")
+
+
+def test_calls_are_counted_in_every_process(rapt_run):
+    script = """
+        import multiprocessing, os, signal
+        from flash_attn import flash_attn_func
+        import torch
+        from torch.nn.functional import scaled_dot_product_attention as sdpa
+
+        def attend():
+            q = torch.ones(1, 2, 2, 4)
+            flash_attn_func(q, q, q), sdpa(q, q, q), sdpa(q, q, q)
+
+        def attend_and_die():
+            attend()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        if __name__ == "__main__":
+            attend()
+            for method, work in ("spawn", attend), ("fork", attend_and_die):
+                child = multiprocessing.get_context(method).Process(target=work)
+                child.start()
+                child.join()
+            attend()
+    """
+    status, _, err = rapt_run(write("train.py", script))
+    assert (status, err[-1]) == (0, "rapt: served 12 attention calls (flash_attn: 4, sdpa: 8)")
+
+
+def test_torchruns_worker_is_served(rapt_run, monkeypatch, tmp_path):
+    script = """
+        import torch
+        from flash_attn import flash_attn_func
+        q = torch.ones(1, 2, 2, 4)
+        flash_attn_func(q, q, q), torch.nn.functional.scaled_dot_product_attention(q, q, q)
+    """
+    # Meeting through a file, torchrun needs no server.
+    monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
+    torchrun = [
+        *("-m", "torch.distributed.run", "--nproc-per-node=1", "--local-addr=127.0.0.1"),
+        *("--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={tmp_path}/meet"),
+    ]
+    status, _, err = rapt_run("--only", "flash-attn", *torchrun, write("train.py", script))
+    assert (status, err[-1]) == (0, "rapt: served 1 attention call (flash_attn: 1)")
+
+
+def test_a_python_without_rapt_still_runs(rapt_run):
+    script = """
+        import importlib.util, sys
+        sys.modules["rapt"] = None  # As if it were not installed.
+        print(importlib.util.find_spec("flash_attn"))
+    """
+    warning = f"rapt: {sys.executable} lacks Rapt, so it is not rerouted"
+    assert rapt_run(write("show.py", script)) == (0, "None", [warning, NONE_SERVED])
+
+
+def test_death_by_a_signal_is_reported_as_a_shell_would(rapt_run):
+    script = write("die.py", "import os, signal; os.kill(os.getpid(), signal.SIGKILL)")
+    assert rapt_run(script) == (128 + signal.SIGKILL, "", [NONE_SERVED])
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=["TERM", "INT"])
+def test_a_signal_reaches_the_program(number, tmp_path):
+    script = f"""
+        import signal, sys, time
+        signal.signal({number:d}, lambda *_: sys.exit(5))
+        print("ready", flush=True)
+        time.sleep({DEADLINE_SECONDS})
+    """
+    (scratch := tmp_path / "scratch").mkdir()
+    with subprocess.Popen(
+        [sys.executable, "-m", "rapt", "run", write("wait.py", script)],
+        env=os.environ | {"TMPDIR": str(scratch)},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(
+            number, signal.SIG_DFL
+        ),  # A background job ignores SIGINT.
+    ) as process:
+        assert process.stdout.readline() == "ready\n"
+        process.send_signal(number)
+        _, err = process.communicate(timeout=DEADLINE_SECONDS)
+    assert (process.returncode, err.strip()) == (5, NONE_SERVED)
+    assert list(scratch.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "expected a script"),
+        (["-m"], "expected a script"),
+        (["absent.py"], "'absent.py' is neither a file nor a command"),
+        (["--only", "flex", "a.py"], "invalid choice: 'flex'"),
+        (["--flash-attn-version", "new", "a.py"], "expected a version"),
+        (["--only", "sdpa", "--flash-attn-version", "2.6", "a.py"], "not to be rerouted"),
+    ],
+)
+def test_a_mistake_gets_one_line(rapt_run, arguments, message):
+    status, out, (line,) = rapt_run(*arguments)
+    assert (status, out) == (2, "")
+    assert message in line
