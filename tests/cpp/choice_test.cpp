@@ -19,12 +19,19 @@ using Names = std::vector<std::string>;
 /// Changes a problem, to play a kernel that was built wrongly.
 using Fault = void (*)(Problem&);
 
+Problem spoilt(Problem problem, Fault fault) {
+  if (fault != nullptr) fault(problem);
+  return problem;
+}
+
 class FaultyJob final : public Job {
  public:
-  FaultyJob(Problem problem, const Outputs& outputs, Fault fault) : problem_(std::move(problem)) {
-    if (fault != nullptr) fault(problem_);
-    job_ = reference::backend().plan_forward(problem_, outputs, 1);
-  }
+  FaultyJob(Problem problem, const Outputs& outputs, Fault fault)
+      : problem_(spoilt(std::move(problem), fault)),
+        job_(reference::backend().plan_forward(problem_, outputs, 1)) {}
+  FaultyJob(Problem problem, const BackwardArrays& arrays, Fault fault)
+      : problem_(spoilt(std::move(problem), fault)),
+        job_(reference::backend().plan_backward(problem_, arrays, 1)) {}
 
   int workers() const override { return job_->workers(); }
   std::size_t workspace_bytes() const override { return job_->workspace_bytes(); }
@@ -45,6 +52,7 @@ struct Traits {
   std::optional<std::string> obstacle{};
   bool takes_float64 = true;
   Fault fault = nullptr;
+  Fault backward_fault = nullptr;
 };
 
 class MadeUp final : public Backend {
@@ -65,6 +73,11 @@ class MadeUp final : public Backend {
                                     int /*threads*/) const override {
     ++plans_;
     return std::make_unique<FaultyJob>(problem, outputs, traits_.fault);
+  }
+
+  std::unique_ptr<Job> plan_backward(const Problem& problem, const BackwardArrays& arrays,
+                                     int /*threads*/) const override {
+    return std::make_unique<FaultyJob>(problem, arrays, traits_.backward_fault);
   }
 
   int plans() const { return plans_; }
@@ -93,11 +106,12 @@ class Choice : public testing::Test {
     candidates.emplace_back(reference::backend(), warn);
   }
 
-  Explanation explained(const Overrides& overrides = {}, DType dtype = DType::f32) const {
+  Explanation explained(const Overrides& overrides = {}, DType dtype = DType::f32,
+                        Family (*family_of)(const Problem&) = forward_family) const {
     Factory make;
     const Call call = plain_call(make, {}, dtype);
     const Problem problem = describe({call.q, call.k, call.v}, {});
-    return explain_choice(candidates, problem, forward_family(problem), overrides);
+    return explain_choice(candidates, problem, family_of(problem), overrides);
   }
 
   std::string chosen(const Overrides& overrides = {}, DType dtype = DType::f32) const {
@@ -167,8 +181,8 @@ TEST_F(Choice, ChecksABackEndOnceAndOnlyIfItIsNeeded) {
   EXPECT_EQ(made_up[0].plans(), 0);
 }
 
-TEST_F(Choice, DropsABrokenBackEndWithOneWarning) {
-  const std::map<std::string, Fault> faults = {
+std::map<std::string, Fault> faults() {
+  return {
       {"scale", [](Problem& p) { p.scoring.scale *= 1.01; }},
       {"NaN", [](Problem& p) { p.scoring.scale = std::numeric_limits<double>::quiet_NaN(); }},
       {"causal", [](Problem& p) { ++p.masking.band.right; }},
@@ -179,15 +193,33 @@ TEST_F(Choice, DropsABrokenBackEndWithOneWarning) {
       {"softcap", [](Problem& p) { p.scoring.softcap = 0; }},
       {"alibi", [](Problem& p) { p.scoring.alibi = {}; }},
       {"sinks", [](Problem& p) { p.scoring.sinks = {}; }},
+      {"dropout", [](Problem& p) { ++p.dropout.seed; }},
+      {"survivors", [](Problem& p) { p.dropout.scale = 1; }},
       {"last channel", [](Problem& p) { --p.sizes.value; }},
       {"bfloat16", [](Problem& p) { p.scoring.scale *= p.k.tensor.dtype == DType::bf16 ? 2 : 1; }},
   };
-  for (const auto& [name, fault] : faults) {
+}
+
+TEST_F(Choice, DropsABrokenBackEndWithOneWarning) {
+  for (const auto& [name, fault] : faults()) {
     SCOPED_TRACE(name);
     install({{.name = "broken", .fault = fault}, {.name = "sound"}});
     EXPECT_EQ(chosen(), "sound");
     EXPECT_EQ(runnable(candidates), (Names{"sound", "reference"}));
     EXPECT_TRUE(throws<BackendError>("self-check", [&] { chosen({.argument = "broken"}); }));
+    ASSERT_EQ(warnings.size(), 1U);
+    EXPECT_TRUE(warnings[0].starts_with("broken is dropped")) << warnings[0];
+  }
+}
+
+TEST_F(Choice, DropsABrokenBackwardPassAndKeepsItsForwardPass) {
+  for (const auto& [name, fault] : faults()) {
+    SCOPED_TRACE(name);
+    install({{.name = "broken", .backward_fault = fault}, {.name = "sound"}});
+    EXPECT_EQ(explained({}, DType::f32, backward_family).backend, "sound");
+    EXPECT_TRUE(throws<BackendError>(
+        "self-check", [&] { explained({.argument = "broken"}, DType::f32, backward_family); }));
+    EXPECT_EQ(chosen(), "broken");
     ASSERT_EQ(warnings.size(), 1U);
     EXPECT_TRUE(warnings[0].starts_with("broken is dropped")) << warnings[0];
   }

@@ -29,10 +29,8 @@ void exp(double* numbers) { scatter(isa::exp(gather(numbers)), numbers); }
 void tanh(double* numbers) { scatter(isa::tanh(gather(numbers)), numbers); }
 
 void transpose(double* square) {
-  Vec rows[lanes];
-  for (Index row = 0; row < lanes; ++row) rows[row] = gather(square + row * lanes);
-  isa::transpose(rows);
-  for (Index row = 0; row < lanes; ++row) scatter(rows[row], square + row * lanes);
+  isa::transpose([=](Index row) { return gather(square + row * lanes); },
+                 [=](Index row, Vec column) { scatter(column, square + row * lanes); });
 }
 
 /// The compiler sees this bound in the kernels, and without it warns of an overflow.
