@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import importlib
+import os
+import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from rapt import _scalars
-from rapt._arrays import kind_of
+from rapt._arrays import is_tensor, kind_of
 from rapt._backends import Explanation, scoped_backend
 from rapt._call import Call
 from rapt._forward import describe, forward
@@ -14,6 +17,23 @@ from rapt._typing import AnyArray, ArrayT, Layout, Offsets, Options, Window
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+# torch.export.load needs the operators, and may come before any call.
+if hasattr(sys.modules.get("torch"), "library"):
+    importlib.import_module("rapt._torch.operators")
+
+
+def _attend(call: Call, return_lse: object, out: AnyArray | None) -> Any:
+    call.normalise()
+    wants_lse = _scalars.flag("return_lse", return_lse)
+    if is_tensor(call.q):
+        # torch.compile carries out an import as it traces, so even the first call may be compiled.
+        import rapt._torch.route as route
+
+        return route.attend(call, wants_lse, out)
+    if call.needs_seed():
+        call.seed = int.from_bytes(os.urandom(8), "little", signed=True)
+    return forward(call, wants_lse, out)
 
 
 @overload
@@ -65,6 +85,10 @@ def attention(
     and the biases, and then hidden or not. Every option combines with every other. A row that
     sees no key gives zeros.
 
+    Under PyTorch, q, k, v, the biases and the sinks get gradients, from the result and from the
+    lse. The call follows autocast, and works under torch.compile, torch.export and torch.func.
+    There are no second or forward-mode derivatives.
+
     Args:
         q: (B, Lq, H, D), in float32, bfloat16, float16 or float64. D is 1 to 1,024.
         k: (B, Lk, Hk, D), where Hk divides H. It has q's type, or 16 bits under a float32 q.
@@ -83,11 +107,15 @@ def attention(
         alibi: Slopes, (H,) or (B, H): add -slope * |p - j|.
         sinks: (H,): one more logit for each head, which counts in the denominator alone.
         score_mod: Must be None.
-        dropout: Must be 0.
-        seed: The seed of dropout.
+        dropout: The probability, from 0 to 1, of zeroing each weight after the softmax. The rest
+            are scaled by 1 / (1 - dropout). It applies whenever it is not 0, training or not.
+        seed: Up to 64 bits that fix which weights are dropped, on every back end. By default one
+            is drawn from PyTorch's generator or, if q is not a tensor, from the operating system.
         return_lse: Also return each row's natural log-sum-exp, (B, H, Lq), in float32 (float64
-            for float64 inputs). It is -inf, or the sink, for a row that sees no key.
-        out: Where to write the result, in any float type. It must not overlap an input.
+            for float64 inputs). It is -inf, or the sink, for a row that sees no key. Dropout
+            does not change it.
+        out: Where to write the result, in any float type. It must not overlap an input, and
+            cannot be given when a gradient is needed.
         backend: One of `rapt.backends()`. By default, the fastest that fits.
 
     Returns:
@@ -102,7 +130,7 @@ def attention(
         key_mask=key_mask, mask=mask, bias=bias, scale=scale, softcap=softcap, alibi=alibi,
         sinks=sinks, score_mod=score_mod, dropout=dropout, seed=seed, backend=backend,
     )  # fmt: skip
-    return forward(call, _scalars.flag("return_lse", return_lse), out)
+    return _attend(call, return_lse, out)
 
 
 @overload
@@ -186,7 +214,7 @@ def attention_packed(
         key_mask=key_mask, mask=mask, bias=bias, scale=scale, softcap=softcap, alibi=alibi,
         sinks=sinks, score_mod=score_mod, dropout=dropout, seed=seed, backend=backend,
     )  # fmt: skip
-    return forward(call, _scalars.flag("return_lse", return_lse), out)
+    return _attend(call, return_lse, out)
 
 
 def explain(
@@ -222,5 +250,6 @@ def explain(
         key_mask=key_mask, mask=mask, bias=bias, scale=scale, softcap=softcap, alibi=alibi,
         sinks=sinks, score_mod=score_mod, dropout=dropout, seed=seed, backend=backend,
     )  # fmt: skip
+    call.normalise()
     problem = describe(call, kind_of("q", q))
     return Explanation(*problem.explain(call.backend, scoped_backend.get()))

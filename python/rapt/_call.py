@@ -1,13 +1,34 @@
 """One call's arguments, in the form that every route to C++ shares."""
 
-from dataclasses import dataclass
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
 
 from rapt import _native, _scalars
-from rapt._arrays import view
+from rapt._arrays import is_tensor
 from rapt._errors import ArgumentError, UnsupportedError
+
+_ARRAYS = ("q", "k", "v")
+_OPTIONAL_ARRAYS = ("q_start", "key_mask", "mask", "alibi", "sinks", "seed")
+_ARRAY_LISTS = ("offsets", "bias", "tables")
+
+
+def _is_array(value: object) -> bool:
+    """The types come first, since torch.compile cannot always ask for an attribute."""
+    if isinstance(value, int):
+        return False
+    return isinstance(value, np.ndarray) or is_tensor(value) or hasattr(value, "__dlpack__")
+
+
+def _is_integral(value: Any) -> bool:
+    """Asks the items, since torch.compile cannot ask a NumPy array for its type."""
+    if isinstance(value, (list, tuple, range)):
+        return all(_is_integral(item) for item in value)
+    return isinstance(value, (int, np.integer)) and not isinstance(value, bool)
 
 
 def _array(name: str, value: Any, empty_type: type) -> Any:
@@ -20,18 +41,21 @@ def _array(name: str, value: Any, empty_type: type) -> Any:
         array = np.asarray(value)
     except (OverflowError, TypeError, ValueError) as error:
         raise ArgumentError(f"{name} is not a regular list of numbers: {error}") from None
-    is_widened = array.size == 0 or (empty_type is float and array.dtype.kind in "iu")
+    is_widened = array.size == 0 or (empty_type is float and _is_integral(value))
     return array.astype(empty_type) if is_widened else array
 
 
 @dataclass(slots=True, kw_only=True)
 class Call:
-    """Made from what the caller passed. From then on scalars are plain, and lists are arrays."""
+    """Made from what the caller passed, and then normalised.
+
+    torch.compile traces all of this but `native_options`, so it keeps to plain Python.
+    """
 
     q: Any
     k: Any
     v: Any
-    offsets: tuple[Any, Any] | None = None
+    offsets: Sequence[Any] = ()  # Of the queries and of the keys, if they are packed.
     layout: str
     causal: bool
     window: Any
@@ -43,24 +67,25 @@ class Call:
     softcap: float | None
     alibi: Any
     sinks: Any
-    score_mod: Any
+    score_mod: Any = None
+    expression: str | None = None  # Mask and score functions, serialised.
+    tables: Sequence[Any] = ()  # The arrays that the expression reads.
     dropout: float
-    seed: int | None
+    seed: Any
     backend: str | None
 
-    def __post_init__(self) -> None:
+    def normalise(self) -> None:
+        """From here on scalars are plain, lists of numbers are arrays, and bias is a sequence."""
         if not isinstance(self.layout, str) or self.layout not in ("bshd", "bhsd"):
             raise ArgumentError(f"layout is {self.layout!r}; expected 'bshd' or 'bhsd'")
         self.causal = _scalars.flag("causal", self.causal)
-        if self.offsets is not None:
-            queries, keys = self.offsets
-            self.offsets = _array("cu_seqlens_q", queries, int), _array("cu_seqlens_k", keys, int)
+        if self.offsets:
+            self.offsets = [_array(name, value, int) for name, value in self.named("offsets")]
         if self.window is not None:
             self.window = _scalars.sides("window", self.window)
         if self.q_start is not None:
             start = _array("q_start", self.q_start, int)
-            is_array = hasattr(start, "__dlpack__")
-            self.q_start = start if is_array else _scalars.integer("q_start", start)
+            self.q_start = start if _is_array(start) else _scalars.integer("q_start", start)
         if self.bias is None:
             self.bias = ()
         else:
@@ -76,25 +101,59 @@ class Call:
         if self.backend is not None:
             self.backend = _scalars.backend_name("backend", self.backend)
         self.dropout = _scalars.real("dropout", self.dropout)
-        if self.seed is not None:
-            self.seed = _scalars.integer("seed", self.seed)
-        self._refuse_unsupported()
-
-    def _refuse_unsupported(self) -> None:
         if not 0 <= self.dropout <= 1:
             raise ArgumentError(f"dropout is {self.dropout}; expected a probability from 0 to 1")
-        if self.dropout > 0:
-            raise UnsupportedError(f"dropout is {self.dropout}; Rapt supports only 0")
+        if self.seed is not None:
+            self.seed = _scalars.seed("seed", self.seed)
         if self.score_mod is not None:
             raise UnsupportedError("score_mod is not supported; use softcap, alibi or bias")
-        if callable(self.mask):
+        if self.mask is not None and callable(self.mask):
             raise UnsupportedError("mask is a function, which is not supported; pass a bool array")
 
-    def native_options(self) -> _native.Options:
+    def needs_seed(self) -> bool:
+        return self.dropout > 0 and self.seed is None
+
+    def needs_gradient(self) -> bool:
+        # A loop, since a generator would add a twentieth to the time of a small call.
+        for array in (self.q, self.k, self.v, self.alibi, self.sinks, *self.bias, *self.tables):
+            if getattr(array, "requires_grad", False):
+                return True
+        return False
+
+    def named(self, field: str) -> list[tuple[str, Any]]:
+        """The arrays of a field that holds several, under the names that errors give them."""
+        arrays = getattr(self, field)
+        if len(arrays) == 1:
+            return [(field, arrays[0])]
+        if field == "offsets" and arrays:
+            return [("cu_seqlens_q", arrays[0]), ("cu_seqlens_k", arrays[1])]
+        return [(f"{field}[{index}]", array) for index, array in enumerate(arrays)]
+
+    def arrays(self) -> dict[str, Any]:
+        """Every array by name. q_start and seed are among them, even as integers."""
+        arrays = {name: getattr(self, name) for name in _ARRAYS}
+        for name in _OPTIONAL_ARRAYS:
+            if getattr(self, name) is not None:
+                arrays[name] = getattr(self, name)
+        for field in _ARRAY_LISTS:
+            if getattr(self, field):
+                arrays.update(self.named(field))
+        return arrays
+
+    def with_arrays(self, arrays: dict[str, Any]) -> Call:
+        """A copy that holds other values for all that `arrays()` names."""
+        values = {name: arrays.get(name, getattr(self, name)) for name in _FIELDS}
+        for field in _ARRAY_LISTS:
+            if getattr(self, field):
+                values[field] = [arrays[name] for name, _ in self.named(field)]
+        return Call(**values)
+
+    def native_options(self, view: Callable[[str, Any], _native.Array]) -> _native.Options:
+        if self.expression is not None or self.tables:
+            raise UnsupportedError("mask and score functions are not supported")
         options = _native.Options(self.layout == "bhsd", self.causal)
-        if self.offsets is not None:
-            queries, keys = self.offsets
-            options.set_offsets(view("cu_seqlens_q", queries), view("cu_seqlens_k", keys))
+        if self.offsets:
+            options.set_offsets(*(view(name, array) for name, array in self.named("offsets")))
         if self.window is not None:
             options.set_window(self.window)
         if isinstance(self.q_start, int):
@@ -105,8 +164,9 @@ class Call:
             options.set_key_mask(view("key_mask", self.key_mask))
         if self.mask is not None:
             options.set_mask(view("mask", self.mask))
-        for index, bias in enumerate(self.bias):
-            options.add_bias(view("bias" if len(self.bias) == 1 else f"bias[{index}]", bias))
+        if self.bias:
+            for name, bias in self.named("bias"):
+                options.add_bias(view(name, bias))
         if self.scale is not None:
             options.set_scale(self.scale)
         if self.softcap is not None:
@@ -115,4 +175,10 @@ class Call:
             options.set_alibi(view("alibi", self.alibi))
         if self.sinks is not None:
             options.set_sinks(view("sinks", self.sinks))
+        if self.dropout > 0:
+            # A call that is only explained or checked draws no seed.
+            options.set_dropout(self.dropout, 0 if self.seed is None else int(self.seed))
         return options
+
+
+_FIELDS = tuple(field.name for field in fields(Call))

@@ -3,41 +3,36 @@
 from typing import Any
 
 from rapt import _native, _threads
-from rapt._arrays import Kind, kind_of
+from rapt._arrays import Kind, check_kind, constant_view, kind_of, view
 from rapt._backends import scoped_backend
 from rapt._call import Call
-from rapt._errors import ArgumentTypeError
-
-
-def _check_kind(name: str, array: object, kind: Kind) -> None:
-    other = kind_of(name, array)
-    if other is not kind:
-        raise ArgumentTypeError(
-            f"{name} is {other.description}; expected {kind.description}, as q is"
-        )
 
 
 def describe(call: Call, kind: Kind) -> _native.Problem:
     """Check the call. `kind` is that of its q."""
-    _check_kind("k", call.k, kind)
-    _check_kind("v", call.v, kind)
+    check_kind("k", call.k, kind)
+    check_kind("v", call.v, kind)
     q, k, v = kind.view("q", call.q), kind.view("k", call.k), kind.view("v", call.v)
-    return _native.Problem(q, k, v, call.native_options())
+    options = call.native_options(view if kind.is_differentiable else constant_view)
+    return _native.Problem(q, k, v, options)
 
 
 def forward(call: Call, return_lse: bool, out: Any) -> Any:
+    """The pass that keeps nothing for a backward one."""
     kind = kind_of("q", call.q)
     problem = describe(call, kind)
     if out is None:
         result, out_view = kind.allocate(call.q, problem.out_shape, problem.query_type)
     else:
-        _check_kind("out", out, kind)
+        check_kind("out", out, kind)
         result, out_view = out, kind.writable_view("out", out)
     lse = lse_view = None
     if return_lse:
         lse, lse_view = kind.allocate(call.q, problem.lse_shape, problem.sum_type)
 
-    problem.forward(out_view, lse_view, call.backend, scoped_backend.get(), _threads.current())
+    problem.forward(
+        out_view, lse_view, None, call.backend, scoped_backend.get(), _threads.current()
+    )
 
     if out is None:
         result = kind.adopt(call.q, result, out_view)

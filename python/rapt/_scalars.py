@@ -1,7 +1,8 @@
 """Turns scalar arguments into plain Python values. Their ranges are checked in C++."""
 
 import operator
-from typing import Any
+import sys
+from typing import Any, cast
 
 import numpy as np
 
@@ -22,14 +23,30 @@ def flag(name: str, value: object) -> bool:
     raise wrong_type(name, value, "True or False")
 
 
-def integer(name: str, value: Any) -> int:
-    """An int, saturated to 64 bits: a window that wide is open, and anything else is refused."""
+def _index(name: str, value: Any) -> int:
+    # While PyTorch traces, a length is a symbol, which operator.index would pin to its value.
+    if type(value) is int or type(value) is getattr(sys.modules.get("torch"), "SymInt", None):
+        return cast(int, value)
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise wrong_type(name, value, "an integer")
     try:
-        return max(-_INT64_MAX, min(operator.index(value), _INT64_MAX))
+        return operator.index(value)
     except TypeError:
         raise wrong_type(name, value, "an integer") from None
+
+
+def integer(name: str, value: Any) -> int:
+    """An int, saturated to 64 bits: a window that wide is open, and anything else is refused."""
+    value = _index(name, value)
+    return max(-_INT64_MAX, min(value, _INT64_MAX)) if type(value) is int else value
+
+
+def seed(name: str, value: Any) -> int:
+    """The signed integer with the same 64 bits. Saturating would give many seeds one mask."""
+    bits = _index(name, value)
+    if not -_INT64_MAX - 1 <= bits < 2**64:
+        raise ArgumentError(f"{name} is {bits}; expected an integer of at most 64 bits")
+    return bits - 2**64 if bits > _INT64_MAX else bits
 
 
 def real(name: str, value: Any) -> float:
@@ -46,15 +63,16 @@ def real(name: str, value: Any) -> float:
         raise ArgumentError(f"{name} is not a usable real number: {error}") from None
 
 
-def sides(name: str, value: object) -> tuple[int | None, int | None]:
+def sides(name: str, value: object) -> tuple[int, int]:
+    """An open side becomes the widest one."""
     if not isinstance(value, (tuple, list)):
         raise wrong_type(name, value, "(left, right), each an integer or None")
     if len(value) != 2:
         raise ArgumentError(f"{name} is {value!r}; expected two sides, (left, right)")
     left, right = value
     return (
-        None if left is None else integer(f"{name}[0]", left),
-        None if right is None else integer(f"{name}[1]", right),
+        _INT64_MAX if left is None else integer(f"{name}[0]", left),
+        _INT64_MAX if right is None else integer(f"{name}[1]", right),
     )
 
 

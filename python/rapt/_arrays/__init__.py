@@ -8,13 +8,19 @@ from rapt import _native
 from rapt._arrays.dlpack import DLPackKind
 from rapt._arrays.kind import Kind
 from rapt._arrays.numpy import NumPyKind
+from rapt._errors import ArgumentTypeError
 from rapt._scalars import wrong_type
 
-__all__ = ["Kind", "kind_of", "view"]
+__all__ = ["Kind", "check_kind", "constant_view", "is_tensor", "kind_of", "view"]
 
 _NUMPY = NumPyKind()
 _DLPACK = DLPackKind()
 _kinds: dict[type, Kind] = {np.ndarray: _NUMPY}
+
+
+def is_tensor(array: object) -> bool:
+    # Whoever holds a tensor has imported PyTorch already.
+    return isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def kind_of(name: str, array: object) -> Kind:
@@ -23,16 +29,29 @@ def kind_of(name: str, array: object) -> Kind:
         return kind
     if isinstance(array, np.ndarray):
         return _NUMPY
-    # Whoever holds a tensor has imported PyTorch already.
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(array, torch.Tensor):
+    if is_tensor(array):
         from rapt._arrays.torch import TORCH
 
-        return _kinds.setdefault(torch.Tensor, TORCH)
+        return _kinds.setdefault(sys.modules["torch"].Tensor, TORCH)
     if hasattr(array, "__dlpack__"):
         return _DLPACK
     raise wrong_type(name, array, "a NumPy array, a PyTorch tensor or another DLPack array")
 
 
+def check_kind(name: str, array: object, kind: Kind) -> None:
+    """`kind` is that of the call's q."""
+    other = kind_of(name, array)
+    if other is not kind:
+        raise ArgumentTypeError(
+            f"{name} is {other.description}; expected {kind.description}, as q is"
+        )
+
+
 def view(name: str, array: object) -> _native.Array:
     return kind_of(name, array).view(name, array)
+
+
+def constant_view(name: str, array: object) -> _native.Array:
+    kind = kind_of(name, array)
+    kind.check_constant(name, array)
+    return kind.view(name, array)

@@ -9,6 +9,7 @@ from rapt._errors import OutOfMemoryError, UnsupportedError
 
 class Kind(ABC):
     description: str
+    is_differentiable = False
 
     @abstractmethod
     def view(self, name: str, array: Any) -> _native.Array:
@@ -25,6 +26,9 @@ class Kind(ABC):
     def adopt(self, like: Any, array: Any, view: _native.Array) -> Any:
         """What the caller gets for an array from `allocate`, once it has been written."""
         return array
+
+    def check_constant(self, name: str, array: Any) -> None:  # noqa: B027 (most arrays are)
+        """Refuse an array that needs a derivative, in a call whose result can carry none."""
 
     def mark_written(self, array: Any) -> None:  # noqa: B027 (most libraries keep no such record)
         """Tell the library that a caller's array has changed."""

@@ -7,8 +7,9 @@ from rapt import _native
 from rapt._arrays.kind import Kind, no_memory, wrong_device
 from rapt._errors import ArgumentError, ArgumentTypeError, Error, UnsupportedError
 
+_TO_CAPSULE = torch.to_dlpack  # type: ignore[attr-defined]
 _EXCHANGE_API = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
-_EXPORTER = _EXCHANGE_API if _native.is_exchange_api(_EXCHANGE_API) else torch.to_dlpack
+_EXPORTER = _EXCHANGE_API if _native.is_exchange_api(_EXCHANGE_API) else _TO_CAPSULE
 
 
 def _check_plain(name: str, tensor: torch.Tensor) -> None:
@@ -30,27 +31,18 @@ def _check_plain(name: str, tensor: torch.Tensor) -> None:
         )
 
 
-def _check_untracked(name: str, tensor: torch.Tensor) -> None:
-    is_dual = forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
-    if is_dual or (tensor.requires_grad and torch.is_grad_enabled()):
-        raise UnsupportedError(
-            f"{name} requires a gradient, but Rapt has no backward pass; "
-            "expected a detached tensor, or a call under torch.no_grad()"
-        )
-    if torch._C._is_tracing():
-        raise UnsupportedError(f"{name} is being traced by torch.jit, which cannot record Rapt")
-
-
 class TorchKind(Kind):
+    """Views lie outside autograd: `rapt._torch` records the calls that need it."""
+
     description = "a PyTorch tensor"
+    is_differentiable = True
 
     def view(self, name: str, array: torch.Tensor) -> _native.Array:
         _check_plain(name, array)
-        _check_untracked(name, array)
         try:
             storage_bytes = array.untyped_storage().nbytes()
             return _native.from_tensor(
-                name, array, _EXPORTER, storage_bytes, array.storage_offset()
+                name, array, _EXPORTER, storage_bytes, int(array.storage_offset())
             )
         except Error:
             raise
@@ -72,6 +64,14 @@ class TorchKind(Kind):
             raise no_memory(shape, dtype) from error
         # A dispatch mode may have answered with a tensor that has no memory.
         return tensor, self.view("out", tensor)
+
+    def check_constant(self, name: str, array: torch.Tensor) -> None:
+        _, tangent = forward_ad.unpack_dual(array)  # type: ignore[no-untyped-call]
+        if tangent is not None or (array.requires_grad and torch.is_grad_enabled()):
+            raise UnsupportedError(
+                f"{name} requires a gradient, but the result cannot carry one; "
+                "expected a detached tensor, or PyTorch tensors for q, k and v"
+            )
 
     def mark_written(self, array: torch.Tensor) -> None:
         # Autograd then notices if a backward pass needs the values that were there.

@@ -1,0 +1,149 @@
+"""How attention is differentiated, in eager mode and inside the operators."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from rapt._call import Call
+from rapt._errors import UnsupportedError
+from rapt._torch import internals, passes, schema
+
+# How many arguments a function of the forward pass takes before its tensors.
+_LEADING = 2
+
+
+def _record(ctx: Any, call: Call, out: torch.Tensor, statistics: torch.Tensor) -> None:
+    """Leaves every tensor with autograd, which may drop and recompute it, and sees it change."""
+    arrays = call.arrays()
+    ctx.save_for_backward(out, statistics, *arrays.values())
+    ctx.names = list(arrays)
+    ctx.call = call.with_arrays(dict.fromkeys(arrays))
+    ctx.set_materialize_grads(False)
+
+
+def _check_differentiable(call: Call) -> None:
+    if call.alibi is not None and call.alibi.requires_grad and torch.is_grad_enabled():
+        raise UnsupportedError(
+            "alibi requires a gradient, which Rapt does not give its slopes; "
+            "expected a detached tensor. A bias can be learned."
+        )
+
+
+def _plain(gradient: torch.Tensor | None) -> torch.Tensor | None:
+    """Autograd passes on gradients whose memory does not hold their values. None is zero."""
+    if gradient is None or internals.is_efficient_zero(gradient):
+        return None
+    return gradient.resolve_neg() if gradient.layout is torch.strided else gradient.to_dense()
+
+
+def _backward(ctx: Any, grad_out: Any, grad_lse: Any, *_: Any) -> tuple[Any, ...]:
+    grad_out, grad_lse = _plain(grad_out), _plain(grad_lse)
+    # Under a checkpoint, the saved tensors may be read only once.
+    out, statistics, *tensors = ctx.saved_tensors
+    call = ctx.call.with_arrays(dict(zip(ctx.names, tensors, strict=True)))
+    if grad_out is None:
+        grad_out = out.new_zeros(()).expand_as(out)
+    flags = list(ctx.needs_input_grad[_LEADING:])
+
+    is_eager = isinstance(ctx.backend, str)
+    # Grad mode is on if a graph of this pass is wanted, and the operator's refuses to be used.
+    if is_eager and not torch.is_grad_enabled() and not internals.is_intercepted():
+        wanted = [name for name, flag in zip(ctx.names, flags, strict=True) if flag]
+        saved = passes.Saved(out, statistics, ctx.backend)
+        gradients = passes.backward(call, saved, grad_out, grad_lse, wanted)
+    else:
+        ran_on = schema.encode_backend(ctx.backend) if is_eager else ctx.backend
+        arguments = schema.to_arguments(call)
+        gradients = schema.BACKWARD(out, statistics, ran_on, grad_out, grad_lse, flags, *arguments)
+
+    remaining = iter(gradients)
+    return (*[None] * _LEADING, *[next(remaining) if flag else None for flag in flags])
+
+
+def _refuse_tangent(name: str) -> NoReturn:
+    raise UnsupportedError(
+        f"{name} has a forward-mode tangent, but Rapt has no JVP; "
+        "expected reverse mode, such as backward(), torch.func.vjp or torch.func.jacrev"
+    )
+
+
+class Attention(torch.autograd.Function):
+    """A separate setup_context, which torch.func would need, triples the cost of a call."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, return_lse: bool, *_: torch.Tensor) -> Any:
+        saved, lse = passes.forward(call, return_lse)
+        _record(ctx, call, saved.out, saved.statistics)
+        ctx.backend = saved.backend
+        return saved.out, lse
+
+    backward = staticmethod(_backward)
+
+
+class AttentionOperator(internals.KernelFunction):  # type: ignore[misc]
+    """It saves the tensors that `Attention` does, so a checkpoint may replay one as the other."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, proceed: Callable[[], Any], *_: torch.Tensor) -> Any:
+        out, lse, statistics, ran_on = proceed()
+        _record(ctx, call, out, statistics)
+        ctx.backend = ran_on
+        ctx.mark_non_differentiable(statistics, ran_on)
+        return out, lse, statistics, ran_on
+
+    backward = staticmethod(_backward)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: torch.Tensor | None) -> NoReturn:
+        pairs = zip(ctx.names, tangents[_LEADING:], strict=True)
+        _refuse_tangent(next(name for name, tangent in pairs if tangent is not None))
+
+
+class AttentionGradients(internals.KernelFunction):  # type: ignore[misc]
+    """Without this node in the graph, a second derivative would silently be zero."""
+
+    @staticmethod
+    def forward(ctx: Any, proceed: Callable[[], Any], *_: torch.Tensor | None) -> Any:
+        return tuple(proceed())
+
+    @staticmethod
+    def backward(ctx: Any, *_: torch.Tensor) -> NoReturn:
+        raise UnsupportedError(
+            "Rapt has no second derivative: the gradients of attention cannot be differentiated"
+        )
+
+    @staticmethod
+    def jvp(ctx: Any, *_: torch.Tensor | None) -> NoReturn:
+        _refuse_tangent("the gradient of attention's result")
+
+
+def record_eager(call: Call, return_lse: bool) -> Any:
+    """The result, and the lse or None. The call holds no array but tensors."""
+    _check_differentiable(call)
+    return Attention.apply(call, return_lse, *call.arrays().values())
+
+
+def _is_recording() -> bool:
+    return torch.is_grad_enabled() or internals.in_forward_mode()
+
+
+def record_forward(*arguments: Any) -> Any:
+    """The autograd kernel of the forward operator."""
+    proceed = internals.below_autograd(schema.FORWARD, arguments)
+    if not _is_recording():
+        return proceed()
+    call = schema.to_call(arguments)
+    _check_differentiable(call)
+    with internals.allow_kernel_functions():
+        return AttentionOperator.apply(call, proceed, *call.arrays().values())
+
+
+def record_backward(*arguments: Any) -> Any:
+    """The autograd kernel of the backward operator."""
+    proceed = internals.below_autograd(schema.BACKWARD, arguments)
+    if not _is_recording():
+        return proceed()
+    tensors = [leaf for leaf in internals.tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
+    with internals.allow_kernel_functions():
+        return list(AttentionGradients.apply(proceed, *tensors))

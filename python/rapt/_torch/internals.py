@@ -1,0 +1,68 @@
+"""What Rapt needs from PyTorch that has no public name."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
+from torch.utils import _pytree
+
+# An autograd function for use inside an operator. There torch.func has already picked out one level
+# of differentiation, as it does for a built-in operator, and an ordinary function would be refused.
+KernelFunction: Any = _SingleLevelFunction
+allow_kernel_functions: Callable[[], Any] = enable_single_level_autograd_function
+
+tree_leaves = _pytree.tree_leaves
+is_jit_tracing = torch._C._is_tracing
+
+
+def is_intercepted() -> bool:
+    """Whether PyTorch must see each operation: it is compiling, transforming or watching them."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or in_forward_mode()
+    )
+
+
+def may_be_partitioned() -> bool:
+    """Whether torch.compile is tracing code that it will split into forward and backward graphs."""
+    return (
+        torch.compiler.is_dynamo_compiling()
+        and not torch._C._are_functorch_transforms_active()
+        and not (hasattr(torch.compiler, "is_exporting") and torch.compiler.is_exporting())
+    )
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_fake(tensor: object) -> bool:
+    return isinstance(tensor, FakeTensor)
+
+
+def is_efficient_zero(tensor: torch.Tensor) -> bool:
+    return tensor._is_zerotensor()
+
+
+def below_autograd(operator: Callable[..., Any], arguments: tuple[Any, ...]) -> Callable[[], Any]:
+    """The rest of an operator's dispatch, to be run in the present gradient modes.
+
+    An autograd function switches those off, which would hide the operator from outer transforms.
+    """
+    backward_mode, forward_mode = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+
+    def proceed() -> Any:
+        with (
+            torch.set_grad_enabled(backward_mode),
+            forward_ad._set_fwd_grad_enabled(forward_mode),
+            torch._C._AutoDispatchBelowAutograd(),
+        ):
+            return operator(*arguments)
+
+    return proceed

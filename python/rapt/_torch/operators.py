@@ -1,0 +1,58 @@
+"""Gives the private operators their kernels."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from rapt._call import Call
+from rapt._torch import autograd, inputs, passes, schema, shapes, vmap
+
+
+def _wanted(call: Call, flags: Sequence[bool]) -> list[str]:
+    return list(itertools.compress(call.arrays(), flags))
+
+
+def _forward(out_type: torch.dtype, *arguments: Any) -> Any:
+    saved, lse = passes.forward(schema.to_call(arguments), True, passes.type_name(out_type))
+    return saved.out, lse, saved.statistics, schema.encode_backend(saved.backend)
+
+
+def _forward_shapes(out_type: torch.dtype, *arguments: Any) -> Any:
+    return shapes.forward(schema.to_call(arguments), out_type)
+
+
+def _backward(*arguments: Any) -> list[torch.Tensor]:
+    out, statistics, ran_on, grad_out, grad_lse, flags, *_ = arguments
+    call = schema.to_call(arguments)
+    saved = passes.Saved(out, statistics, schema.decode_backend(ran_on))
+    return passes.backward(call, saved, grad_out, grad_lse, _wanted(call, flags))
+
+
+def _backward_shapes(*arguments: Any) -> list[torch.Tensor]:
+    _out, _statistics, _ran_on, _grad_out, _grad_lse, flags, *_ = arguments
+    call = schema.to_call(arguments)
+    return shapes.backward(call, _wanted(call, flags))
+
+
+def _register(name: str, run: Any, fake: Any, record: Any, batched: Any) -> None:
+    library = schema.LIBRARY
+    # One kernel for every device, so that a tensor on the wrong one gets Rapt's own error.
+    library.impl(name, run, "CompositeExplicitAutograd")
+    # torch.library.register_autograd would drop forward-mode tangents, and fail in torch.func.grad.
+    library.impl(name, record, "Autograd")
+    torch.library.register_fake(f"rapt::{name}", fake, lib=library)
+    torch.library.register_vmap(f"rapt::{name}", batched, lib=library)
+
+
+_register("forward", _forward, _forward_shapes, autograd.record_forward, vmap.forward)
+_register("backward", _backward, _backward_shapes, autograd.record_backward, vmap.backward)
+schema.LIBRARY.impl("snapshot", inputs.snapshot, "CompositeExplicitAutograd")
+torch.library.register_fake("rapt::snapshot", inputs.snapshot, lib=schema.LIBRARY)
+
+
+def attend(call: Call, out_type: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    """The result and the lse. The call holds no array but tensors."""
+    out, lse, _, _ = schema.FORWARD(out_type, *schema.to_arguments(call))
+    return out, lse

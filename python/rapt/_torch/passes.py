@@ -1,0 +1,81 @@
+"""The two passes of training, on tensors that hold their data."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+import torch
+
+from rapt import _native, _threads
+from rapt._arrays.kind import no_memory
+from rapt._arrays.torch import TORCH
+from rapt._backends import scoped_backend
+from rapt._call import Call
+from rapt._forward import describe
+
+
+class Saved(NamedTuple):
+    """What the backward pass needs of the forward one, beside the call."""
+
+    out: torch.Tensor
+    statistics: torch.Tensor
+    backend: str
+
+
+def type_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def forward(
+    call: Call, return_lse: bool, out_type: str | None = None
+) -> tuple[Saved, torch.Tensor | None]:
+    problem = describe(call, TORCH)
+    q, sum_type = call.q, problem.sum_type
+    out, out_view = TORCH.allocate(q, problem.out_shape, out_type or problem.query_type)
+    statistics, statistics_view = TORCH.allocate(q, problem.statistics_shape, sum_type)
+    lse, lse_view = TORCH.allocate(q, problem.lse_shape, sum_type) if return_lse else (None, None)
+    backend = problem.forward(
+        out_view, lse_view, statistics_view, call.backend, scoped_backend.get(), _threads.current()
+    )
+    return Saved(out, statistics, backend), lse
+
+
+def _gradient_for(tensor: torch.Tensor, dtype: str | None) -> torch.Tensor:
+    """Laid out as its tensor is, so that autograd need not copy it."""
+    dtype = dtype or type_name(tensor.dtype)
+    try:
+        return torch.empty_like(tensor, dtype=getattr(torch, dtype))
+    except (MemoryError, RuntimeError) as error:
+        raise no_memory(tuple(tensor.shape), dtype) from error
+
+
+def backward(
+    call: Call,
+    saved: Saved,
+    grad_out: torch.Tensor,
+    grad_lse: torch.Tensor | None,
+    wanted: Collection[str],
+) -> list[torch.Tensor]:
+    """The gradients of the arrays that `wanted` names, in that order."""
+    problem = describe(call, TORCH)
+    inputs = call.arrays()
+    biases = [name for name, _ in call.named("bias")]
+    types = dict(zip(biases, problem.bias_gradient_types, strict=True))
+    gradients = {name: _gradient_for(inputs[name], types.get(name)) for name in wanted}
+
+    def lend(name: str) -> _native.Array | None:
+        return TORCH.view(name, gradients[name]) if name in gradients else None
+
+    problem.backward(
+        TORCH.view("out", saved.out),
+        TORCH.view("statistics", saved.statistics),
+        TORCH.view("the gradient of out", grad_out),
+        None if grad_lse is None else TORCH.view("the gradient of lse", grad_lse),
+        lend("q"),
+        lend("k"),
+        lend("v"),
+        [lend(name) for name in biases],
+        lend("sinks"),
+        saved.backend,
+        _threads.current(),
+    )
+    return [gradient.to(inputs[name].dtype) for name, gradient in gradients.items()]

@@ -1,0 +1,61 @@
+"""Chooses how a call on tensors reaches C++."""
+
+from typing import Any
+
+import torch
+
+from rapt._arrays import check_kind
+from rapt._arrays.torch import TORCH
+from rapt._call import Call
+from rapt._errors import ArgumentError, UnsupportedError
+from rapt._forward import forward
+from rapt._torch import autograd, inputs, internals, operators
+
+
+def _check_untracked(out: Any, call: Call) -> None:
+    if torch.is_grad_enabled() and (call.needs_gradient() or getattr(out, "requires_grad", False)):
+        arrays = {**call.arrays(), "out": out}
+        name = next(name for name in arrays if getattr(arrays[name], "requires_grad", False))
+        raise UnsupportedError(
+            f"{name} requires a gradient, which a result written to out cannot carry; "
+            "expected no out, or a call under torch.no_grad()"
+        )
+
+
+def _through_operator(call: Call, out: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    if out is None:
+        return operators.attend(inputs.as_tensors(call), call.q.dtype)
+    if not isinstance(out, torch.Tensor):
+        check_kind("out", out, TORCH)
+    result, lse = operators.attend(inputs.as_tensors(call), out.dtype)
+    if out.shape != result.shape or out.device != result.device:
+        raise ArgumentError(
+            f"out has shape {tuple(out.shape)} on {out.device}; "
+            f"expected {tuple(result.shape)} on {result.device}"
+        )
+    return out.copy_(result), lse
+
+
+def attend(call: Call, return_lse: bool, out: Any) -> Any:
+    is_intercepted = internals.is_intercepted()
+    if not is_intercepted and internals.is_fake(call.q) and internals.is_fake(call.k):
+        # The tensors made below, such as the seed, must be fake too.
+        with call.q.fake_mode:
+            return attend(call, return_lse, out)
+
+    if torch.is_autocast_enabled("cpu"):
+        inputs.apply_autocast(call)
+    if out is not None:
+        _check_untracked(out, call)
+    if call.needs_seed():
+        call.seed = inputs.draw_seed(call)
+
+    if is_intercepted or (call.q.is_meta and getattr(call.k, "is_meta", False)):
+        result, lse = _through_operator(call, out)
+    elif internals.is_jit_tracing():
+        raise UnsupportedError("q is being traced by torch.jit, which cannot record Rapt")
+    elif torch.is_grad_enabled() and call.needs_gradient():
+        result, lse = autograd.record_eager(inputs.as_tensors(call), return_lse)
+    else:
+        return forward(call, return_lse, out)
+    return (result, lse) if return_lse else result

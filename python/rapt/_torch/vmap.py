@@ -1,0 +1,48 @@
+"""The operators under vmap.
+
+Entries run one after another, each on every thread. One more batch axis would not do: it would
+renumber the sequences that dropout hashes, and cannot hold mapped offsets, sinks or seeds.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from rapt._torch import schema
+
+
+def _entry(argument: Any, axis: Any, index: int) -> Any:
+    if isinstance(argument, list) and axis is not None:
+        return [_entry(*pair, index) for pair in zip(argument, axis, strict=True)]
+    if axis is None:
+        return argument
+    if argument.shape[axis] == 0:
+        return argument.sum(axis, dtype=argument.dtype)
+    return argument.select(axis, index)
+
+
+def _map(
+    operator: Callable[..., Any], size: int, axes: Sequence[Any], arguments: Sequence[Any]
+) -> list[Sequence[torch.Tensor]]:
+    """The entries of each result. With no entry, one of zeros still has to give the shapes."""
+    results = [
+        operator(*_entry(list(arguments), axes, index)) for index in range(max(int(size), 1))
+    ]
+    return list(zip(*results, strict=True))
+
+
+def _stack(entries: Sequence[torch.Tensor], size: int) -> torch.Tensor:
+    stacked = torch.stack(list(entries))
+    return stacked if size > 0 else stacked[:0]
+
+
+def forward(info: Any, axes: Sequence[Any], *arguments: Any) -> Any:
+    *results, ran_on = _map(schema.FORWARD, info.batch_size, axes, arguments)
+    # The entries have the same shapes and types, and so the same back end.
+    return (*[_stack(entries, info.batch_size) for entries in results], ran_on[0]), (0, 0, 0, None)
+
+
+def backward(info: Any, axes: Sequence[Any], *arguments: Any) -> Any:
+    gradients = _map(schema.BACKWARD, info.batch_size, axes, arguments)
+    return [_stack(entries, info.batch_size) for entries in gradients], [0] * len(gradients)
