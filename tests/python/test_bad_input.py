@@ -293,8 +293,6 @@ def test_a_failed_allocation_is_an_error(convert):
     {
         "score_mod": ({"score_mod": lambda score, b, h, p, j: score}, "score_mod"),
         "mask function": ({"mask": lambda b, h, p, j: j <= p}, "mask"),
-        "dropout": ({"dropout": 0.1, "seed": 1}, "dropout"),
-        "dropout of 1": ({"dropout": 1.0}, "dropout"),
     }
 )
 def test_an_unsupported_option_is_refused_and_not_ignored(dense, packed, changes, words):

@@ -9,6 +9,7 @@ import torch
 import rapt
 from support.arrays import map_arrays, to_numpy
 from support.calls import dense_call, entry_point, packed_call
+from support.gradients import differentiable_inputs, normal_upstream, run_backward
 from support.processes import needs_procfs, peak_growth_megabytes
 
 pytestmark = needs_procfs
@@ -19,6 +20,17 @@ ALLOWED_MEGABYTES = 16
 def assert_needs_little_memory(call, backend=None):
     rapt.set_num_threads(2)  # Each thread has some scratch memory of its own.
     growth = peak_growth_megabytes(lambda: entry_point(call)(**call, backend=backend))
+    assert growth < ALLOWED_MEGABYTES
+
+
+def assert_training_needs_little_memory(call, backend=None):
+    """The output and the gradients count too, so the call keeps them small."""
+    rapt.set_num_threads(2)
+    upstream = normal_upstream(call, lse=True)
+    tiny = dense_call((1, 1, 2, 4))
+    run_backward(tiny, normal_upstream(tiny), backend)  # Autograd loads code at its first use.
+    assert sum(x.nbytes for x in differentiable_inputs(call).values()) < 2**23
+    growth = peak_growth_megabytes(lambda: run_backward(call, upstream, backend))
     assert growth < ALLOWED_MEGABYTES
 
 
@@ -78,3 +90,30 @@ def test_triangle_attention_needs_no_cubic_memory():
     n = 256
     biases = [torch.randn(1, n, 1, 1, n), torch.randn(1, 1, 2, n, n)]
     assert_needs_little_memory(dense_call((1, n, 2, n, 4), bias=biases))
+
+
+def test_no_back_end_stores_the_scores_or_the_dropout_mask_for_its_backward_pass(backend):
+    # The mask alone would be 64 MB, at a byte a pair. The window keeps the reference quick.
+    call = dense_call((1, 1, 2**13, 4), window=(256, 0), dropout=0.1, seed=1)
+    assert_training_needs_little_memory(call, backend)
+
+
+@pytest.mark.parametrize("storage", ["dense", "packed"])
+def test_the_gradient_of_a_broadcast_bias_needs_no_quadratic_memory(storage):
+    length = 2**13
+    options = {
+        "bias": [torch.randn(1, 1, 1, length), torch.randn(length, 1).half()],
+        "softcap": 30.0,
+        "sinks": torch.zeros(1),
+    }
+    if storage == "dense":
+        call = dense_call((1, 1, length, 4), **options)
+    else:
+        call = packed_call([length], [length], heads=(1, 1), dim=4, **options)
+    assert_training_needs_little_memory(call)
+
+
+def test_training_triangle_attention_needs_no_cubic_memory():
+    n = 256
+    biases = [torch.randn(1, n, 1, 1, n), torch.randn(1, 1, 2, n, n)]
+    assert_training_needs_little_memory(dense_call((1, n, 2, n, 2), bias=biases))

@@ -7,8 +7,15 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from support import oracle
-from support.accuracy import Expectation, check_tightly
+from support.accuracy import (
+    Expectation,
+    GradientExpectation,
+    check_gradients_tightly,
+    check_tightly,
+)
 from support.calls import Result, dense_call, packed_call
+from support.gradients import differentiate, normal_upstream
+from support.magnitudes import gradient_magnitudes
 
 
 def plain_result(call):
@@ -17,6 +24,10 @@ def plain_result(call):
 
 def fused_output(call):
     return scaled_dot_product_attention(call["q"], call["k"], call["v"], scale=call.get("scale"))
+
+
+def plain_gradients(call, upstream):
+    return differentiate(plain_result, call, upstream)
 
 
 def test_the_oracle_agrees_with_pytorch():
@@ -118,3 +129,68 @@ def test_an_empty_row_must_be_exactly_zero(value):
 def test_a_bound_that_would_accept_anything_is_refused():
     with pytest.raises(ValueError, match="too large"):
         Expectation(dense_call((1, 1, 4, 8), scale=1e6))
+
+
+def test_the_oracle_drops_after_the_softmax_and_scales_the_survivors():
+    call = dense_call((1, 1, 4), (1, 4, 4), scale=0.0) | {"v": torch.eye(4)[None]}
+    result = oracle.evaluate(call | {"dropout": 0.75, "kept": torch.tensor([[1, 0, 0, 1]]).bool()})
+    assert result.out.flatten().tolist() == [1, 0, 0, 1]
+    assert result.lse.item() == pytest.approx(math.log(4), rel=1e-14)
+
+
+def test_the_magnitudes_are_the_gradients_on_absolute_values():
+    call = dense_call((1, 5, 4), (1, 7, 4), dtype=torch.float64, bias=torch.randn(1, 7).double())
+    upstream = normal_upstream(call)
+    weights = (call["q"] @ call["k"].mT / 2 + call["bias"]).softmax(-1)
+    terms = weights * (upstream.out.abs() @ call["v"].abs().mT)
+    expected = {
+        "q": terms @ call["k"].abs() / 2,
+        "k": terms.mT @ call["q"].abs() / 2,
+        "v": weights.mT @ upstream.out.abs(),
+        "bias0": terms.sum(1),
+    }
+    torch.testing.assert_close(gradient_magnitudes(call, upstream, torch.float32), expected)
+
+
+def test_a_correct_fused_backward_pass_passes_both_checks():
+    def fused_gradients(call, upstream):
+        return differentiate(lambda call: (fused_output(call), None), call, upstream)
+
+    check_gradients_tightly(lambda: dense_call((1, 2, 100, 64)), fused_gradients)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [{"scale": 0.25 * (1 + 1e-2)}, {"window": (41, 0)}, {"softcap": 5.5}, {"dropout": 0.11}],
+    ids=lambda fault: next(iter(fault)),
+)
+def test_the_stable_bound_catches_a_planted_fault_in_every_gradient(fault, monkeypatch):
+    monkeypatch.setattr("support.accuracy.for_oracle", lambda call: call)
+    learned = {"bias": [torch.randn(100, 100), torch.randn(1, 100)], "sinks": torch.randn(2)}
+    call = dense_call((1, 2, 100, 16), window=(40, 0), softcap=5.0, **learned)
+    call |= {"dropout": 0.1, "kept": torch.rand(1, 2, 100, 100) < 0.9}
+    upstream = normal_upstream(call, lse=True)
+    expectation = GradientExpectation(call, upstream)
+    expectation.check(plain_gradients(call, upstream))
+    for name, wrong in plain_gradients(call | fault, upstream).items():
+        with pytest.raises(AssertionError, match=f"d{name} is off"):
+            expectation.check({name: wrong})
+
+
+def test_the_tight_check_catches_a_gradient_that_the_stable_bound_lets_through():
+    def slightly_wrong(call, upstream):
+        return differentiate(plain_result, call | {"scale": (1 + 8e-6) / 8}, upstream, "q")
+
+    with pytest.raises(AssertionError, match="median error"):
+        check_gradients_tightly(lambda: dense_call((1, 1, 64, 64), (1, 1, 500, 64)), slightly_wrong)
+
+
+@pytest.mark.parametrize("value", [math.nan, 1e-30])
+@pytest.mark.parametrize("name", "qkv")
+def test_the_gradient_of_an_empty_row_or_an_unseen_key_must_be_exactly_zero(name, value):
+    call = dense_call((1, 1, 4, 8), causal=True, key_mask=torch.tensor([[0, 1, 1, 1]]))
+    upstream = normal_upstream(call)
+    gradients = plain_gradients(call, upstream)
+    gradients[name][0, 0, 0, 0] = value
+    with pytest.raises(AssertionError, match=f"d{name}"):
+        GradientExpectation(call, upstream).check(gradients)

@@ -12,10 +12,20 @@ import numpy as np
 import pytest
 import torch
 
-from support.accuracy import Expectation, check, check_tightly
+from support.accuracy import Expectation, GradientExpectation, check, check_tightly
 from support.arrays import scatter, to_torch
 from support.calls import Result, backends_for, dense_call, entry_point, is_packed, run
-from support.random_calls import FLOAT_TYPES, describe, draw_call, store_at_random, with_garbage
+from support.gradients import run_backward
+from support.random_calls import (
+    FLOAT_TYPES,
+    describe,
+    draw_call,
+    draw_dropout,
+    draw_upstream,
+    draw_wanted,
+    store_at_random,
+    with_garbage,
+)
 
 OPTIONS = (
     "causal",
@@ -32,8 +42,12 @@ OPTIONS = (
 
 
 def pytest_generate_tests(metafunc):
+    calls = metafunc.config.getoption("--random-calls")
     if "seed" in metafunc.fixturenames:
-        metafunc.parametrize("seed", range(metafunc.config.getoption("--random-calls")))
+        metafunc.parametrize("seed", range(calls))
+    if "training_seed" in metafunc.fixturenames:
+        # Gradients take about four times as long to check.
+        metafunc.parametrize("training_seed", range(calls // 4))
 
 
 def run_into_new_array(call, backend):
@@ -67,6 +81,24 @@ def test_a_random_call_agrees_with_the_definition(seed):
         else:
             result = run_into_new_array(stored, backend)
         expectation.check(result)
+
+
+def test_the_gradients_of_a_random_call_agree_with_the_definition(training_seed):
+    call, rng = draw_call(training_seed), random.Random(f"training {training_seed}")
+    if rng.random() < 0.4:
+        call |= draw_dropout(rng)
+    upstream, wanted = draw_upstream(call, rng), draw_wanted(call, rng)
+    print(describe(call), describe(upstream._asdict()), wanted)
+    expectation = GradientExpectation(call, upstream)
+    dropped = Expectation(call) if "dropout" in call else None
+    dirty = with_garbage(call, rng.choice([math.nan, math.inf])) if rng.random() < 0.4 else call
+    stored = store_at_random(dirty, rng, as_numpy=False, numpy_options=0)
+
+    for backend in backends_for(call["q"].dtype):
+        print("on", backend)
+        expectation.check(run_backward(stored, upstream, backend, wanted))
+        if dropped:
+            dropped.check(run(stored, backend))
 
 
 def test_random_calls_pair_every_two_options_in_both_storages():

@@ -305,6 +305,44 @@ def test_half_precision(dtype, autocast):
     assert_equals_eager(model, run, {"atol": 8 * torch.finfo(dtype).eps, "rtol": 0})
 
 
+@pytest.mark.parametrize("checkpointing", [False, True], ids=["plain", "checkpointed"])
+@pytest.mark.parametrize("model_type", ["gpt2", "gemma2", "gpt_oss", "t5"])
+def test_training_gives_every_parameter_the_gradient_of_eager(model_type, checkpointing):
+    if model_type == "t5":
+        sizes = {"num_decoder_layers": LAYERS, "d_ff": 48, "decoder_start_token_id": 0}
+        model = small_model(AutoModelForSeq2SeqLM, model_type, dropout_rate=0.0, **sizes)
+    else:
+        no_dropout = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0)
+        model = small_model(AutoModelForCausalLM, model_type, **no_dropout)
+    model.train()
+    if checkpointing:
+        model.gradient_checkpointing_enable()
+    inputs, real = padded_batch([3, 70, 41], "right")
+    labels = inputs["input_ids"].masked_fill(~real, -100)
+
+    @torch.enable_grad()
+    def gradients():
+        model.zero_grad()
+        model(**inputs, labels=labels, use_cache=False).loss.backward()
+        return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+    assert_equals_eager(model, gradients)
+
+
+def test_attention_dropout_acts_in_training_and_follows_the_seed():
+    model = small_model(AutoModel, "llama", attention_dropout=0.5)
+    model.set_attn_implementation("rapt")
+    tokens = torch.randint(1, VOCABULARY, (2, 9))
+
+    def states(seed, training):
+        torch.manual_seed(seed)
+        return model.train(training)(tokens).last_hidden_state
+
+    assert torch.equal(states(1, True), states(1, True))
+    assert not torch.equal(states(1, True), states(2, True))
+    assert torch.equal(states(1, False), states(2, False))
+
+
 SENTENCES = [
     "Attention weighs every earlier word before it chooses the next one, however long the text is.",
     "The capital of France is",

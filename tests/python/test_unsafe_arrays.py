@@ -96,18 +96,6 @@ def test_a_nested_tensor_is_refused(call, layout):
     assert_refused(call | {"q": nested}, rapt.Error, "q")
 
 
-def test_a_tensor_inside_vmap_is_refused(call):
-    with pytest.raises(rapt.Error) as raised:
-        torch.vmap(lambda q: rapt.attention(**call | {"q": q}))(call["q"][None])
-    assert_names(raised.value, "q")
-
-
-def test_a_tensor_inside_func_grad_is_refused(call):
-    with pytest.raises(rapt.Error) as raised:
-        torch.func.grad(lambda q: rapt.attention(**call | {"q": q}).sum())(call["q"])
-    assert_names(raised.value, "q")
-
-
 @pytest.mark.parametrize("name", [*FLOAT_INPUTS, "q_start", "out"])
 def test_misaligned_data_is_refused(call, name):
     call = map_arrays(to_numpy, call)

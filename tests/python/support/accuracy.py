@@ -19,16 +19,44 @@ a mean under the weights. A bias of finfo.min on a key that it silences thus loo
 lse moves by the weighted mean of d, and holds the logarithm of a sum of up to Lk + 1 terms. It
 obeys the same bound with M = 1 + log(Lk + 1), and with the plain formula run in the type of the
 sums.
+
+With dropout, W takes the place of P in M: the surviving weights, times 1 / (1 - dropout).
+
+For a gradient, the plain bound has three times the plain formula's error, and the stable bound is
+
+    plain bound + 4 * eps * (1 + N) * M.
+
+M is the largest entry of the gradient computed on absolute values; `support.magnitudes` derives it
+for each input. The rest follows from how the backward pass rounds:
+
+- It takes each row's delta = dO . out from the stored output. A 16-bit output thus adds a quarter
+  of its own eps times M: 2^-9 * M for bf16, and 2^-12 * M for fp16.
+- The gradient of a sink is proportional to the sink's weight, however small that is. So there the
+  sink's size enters N in full, and not as a mean.
+- The slope of softcap is at most 1, so it only shrinks M. A score off by d moves that slope by less
+  than d / softcap, which the factor of 4 covers for the caps of 1/2 and more that the tests use.
+
+Where M is zero, as in empty rows and unseen keys, a result must be exactly zero.
 """
 
 import math
 import statistics
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from support import oracle
 from support.calls import run, token_axis
+from support.dropout import for_oracle
+from support.gradients import (
+    differentiable_inputs,
+    differentiate,
+    normal_upstream,
+    run_backward,
+    with_inputs,
+)
+from support.magnitudes import gradient_magnitudes
 
 TIGHT_SEEDS = 9
 TIGHT_LIMIT = 2
@@ -41,7 +69,7 @@ class Tolerance(NamedTuple):
 
     exact: torch.Tensor
     precision: torch.dtype
-    plain_error: float
+    plain_term: float
     stable_term: float
 
     def error(self, actual):
@@ -50,7 +78,10 @@ class Tolerance(NamedTuple):
     def plain_bound(self, stored_as):
         types = [torch.finfo(self.precision), torch.finfo(stored_as)]
         rounding = max(t.eps / 2 * max(_largest(self.exact), t.tiny) for t in types)
-        return 2 * self.plain_error + rounding
+        return self.plain_term + rounding
+
+    def share_of_plain_bound(self, actual):
+        return self.error(actual) / self.plain_bound(actual.dtype)
 
     def check(self, name, actual):
         assert actual.shape == self.exact.shape, f"{name} has the wrong shape"
@@ -65,15 +96,14 @@ class Expectation:
     """The oracle's answer to a call, worked out once to judge any number of results."""
 
     def __init__(self, call):
+        call = for_oracle(call)
         precision = call["q"].dtype
         self.sum_type = torch.promote_types(precision, torch.float32)
         exact = oracle.evaluate(call)
         magnitude = oracle.evaluate(call | {"v": call["v"].abs()}).out
         self.zeros = magnitude == 0
 
-        weight_error = torch.finfo(self.sum_type).eps * (1 + _score_size(call, exact))
-        if weight_error > LOOSEST_WEIGHT_ERROR:
-            raise ValueError("these scores are too large for the bound: assert exact values")
+        weight_error = _weight_error(call, exact, self.sum_type)
         plain = {
             t: oracle.evaluate(call, _measurable(t))
             for t in dict.fromkeys([precision, self.sum_type])
@@ -98,6 +128,38 @@ class Expectation:
         self.lse.check("lse", result.lse)
 
 
+class GradientExpectation:
+    """The oracle's gradients of a call, worked out once to judge any number of results."""
+
+    def __init__(self, call, upstream):
+        inputs = differentiable_inputs(call)
+        self.types = {name: array.dtype for name, array in inputs.items()}
+        precision = call["q"].dtype
+        sum_type = torch.promote_types(precision, torch.float32)
+        # Wide inputs keep autograd from rounding the oracle's gradients to the inputs' types.
+        call = with_inputs(for_oracle(call), {name: x.double() for name, x in inputs.items()})
+        exact, plain = (
+            differentiate(partial(oracle.evaluate, precision=t), call, upstream)
+            for t in (torch.float64, _measurable(precision))
+        )
+        magnitudes = gradient_magnitudes(call, upstream, sum_type)
+        self.zeros = {name: magnitude == 0 for name, magnitude in magnitudes.items()}
+
+        weight_error = _weight_error(call, oracle.evaluate(call), sum_type)
+        delta_error = torch.finfo(precision).eps / 4 if precision != sum_type else 0
+        self.tolerances = {}
+        for name in inputs:
+            own_error = torch.finfo(sum_type).eps * _largest(call[name]) if name == "sinks" else 0
+            term = (4 * (weight_error + own_error) + delta_error) * _largest(magnitudes[name])
+            self.tolerances[name] = _tolerance(exact[name], plain[name], precision, term, times=3)
+
+    def check(self, gradients):
+        for name, gradient in gradients.items():
+            assert gradient.dtype == self.types[name]
+            self.tolerances[name].check(f"d{name}", gradient)
+            assert not gradient[self.zeros[name]].any(), f"d{name} is not exactly 0 where unused"
+
+
 def check(call, backend=None):
     """Runs `call`, holds its result to the stable bound, and returns it."""
     result = run(call, backend)
@@ -105,21 +167,48 @@ def check(call, backend=None):
     return result
 
 
+def check_gradients(call, backend=None, upstream=None):
+    """Holds the gradients of every input of `call` to the stable bound, and returns them."""
+    upstream = upstream or normal_upstream(call)
+    gradients = run_backward(call, upstream, backend)
+    GradientExpectation(call, upstream).check(gradients)
+    return gradients
+
+
 def check_tightly(make_call, compute):
     """The tight check of `compute(call)`, an output, on the calls that `make_call()` draws."""
-    ratios = []
-    for seed in range(TIGHT_SEEDS):
-        torch.default_generator.manual_seed(seed)
-        call = make_call()
+
+    def shares(call):
         expectation, out = Expectation(call), compute(call)
         expectation.check_output(out)
-        ratios.append(expectation.out.error(out) / expectation.out.plain_bound(out.dtype))
-    median = statistics.median(ratios)
-    assert median < TIGHT_LIMIT, f"the median error is {median:.3g} times the plain bound"
+        return {"out": expectation.out.share_of_plain_bound(out)}
+
+    _check_medians(make_call, shares)
+
+
+def check_gradients_tightly(make_call, compute, *, through_lse=False):
+    """The tight check of each gradient that `compute(call, upstream)` gives."""
+
+    def shares(call):
+        upstream = normal_upstream(call, lse=through_lse)
+        expectation, gradients = GradientExpectation(call, upstream), compute(call, upstream)
+        expectation.check(gradients)
+        return {
+            f"d{name}": expectation.tolerances[name].share_of_plain_bound(gradient)
+            for name, gradient in gradients.items()
+        }
+
+    _check_medians(make_call, shares)
 
 
 def assert_same_bits(actual, expected):
-    """Compares two tensors, or two results, bit for bit."""
+    """Compares two tensors, two results or two sets of gradients, bit for bit."""
+    if isinstance(actual, dict):
+        assert actual.keys() == expected.keys()
+        for name in actual:
+            print(f"comparing d{name}")
+            assert_same_bits(actual[name], expected[name])
+        return
     if isinstance(actual, tuple):
         for pair in zip(actual, expected, strict=True):
             assert_same_bits(*pair)
@@ -136,10 +225,20 @@ def assert_empty_rows(out, lse):
     assert (lse == -math.inf).all()
 
 
-def _tolerance(exact, plain, precision, stable_term):
+def _check_medians(make_call, shares):
+    draws = []
+    for seed in range(TIGHT_SEEDS):
+        torch.default_generator.manual_seed(seed)
+        draws.append(shares(make_call()))
+    for name in draws[0]:
+        median = statistics.median(draw[name] for draw in draws)
+        assert median < TIGHT_LIMIT, f"{name}'s median error is {median:.3g} times the plain bound"
+
+
+def _tolerance(exact, plain, precision, stable_term, times=2):
     if (plain.isfinite() != exact.isfinite()).any():
         raise ValueError("the plain formula overflows on this call: assert exact values")
-    error = _largest(plain.double() - exact)
+    error = times * _largest(plain.double() - exact)
     if precision != torch.float64:
         return Tolerance(exact, precision, error, stable_term)
     # Nothing is wider than float64, so the plain error is that of float32, scaled down. The oracle
@@ -150,6 +249,13 @@ def _tolerance(exact, plain, precision, stable_term):
 
 def _measurable(precision):
     return torch.float32 if precision == torch.float64 else precision
+
+
+def _weight_error(call, exact, sum_type):
+    error = torch.finfo(sum_type).eps * (1 + _score_size(call, exact))
+    if error > LOOSEST_WEIGHT_ERROR:
+        raise ValueError("these scores are too large for the bound: assert exact values")
+    return error
 
 
 def _score_size(call, exact):

@@ -2,7 +2,7 @@
 
 In float64 it is the truth that results are measured against. In a narrower type it is the "plain
 formula", whose error sets the tolerance. It is differentiable, with finite gradients in empty rows
-and hidden keys.
+and hidden keys. It has no generator: beside `dropout` it takes `kept`, the pairs that survive.
 """
 
 import itertools
@@ -22,12 +22,29 @@ class Evaluation(NamedTuple):
     added: torch.Tensor
 
 
+class Weighing(NamedTuple):
+    """One dense call up to its last product. The weights have one more column, for the sink."""
+
+    k: torch.Tensor  # Repeated for each query head, and zero where unseen. So is v.
+    v: torch.Tensor
+    sink: torch.Tensor
+    weights: torch.Tensor
+    factors: torch.Tensor  # What dropout multiplies each weight by; 0 for the sink.
+    lse: torch.Tensor
+    added: torch.Tensor
+
+
 def evaluate(call, precision=torch.float64):
     """What `call` means, with every operation rounded to `precision`."""
+    return for_each_sequence(_attend, call, precision)
+
+
+def for_each_sequence(attend, call, precision):
+    """Applies `attend`, which takes dense arrays of (..., H, L, D), to a call in any storage."""
     axis = token_axis(call)
     arguments = call | {name: call[name].to(precision).transpose(axis, -2) for name in "qkv"}
     arguments.pop("layout", None)
-    result = (_attend_packed if is_packed(call) else _attend)(**arguments)
+    result = _attend_packed(attend, **arguments) if is_packed(call) else attend(**arguments)
     return result._replace(out=result.out.transpose(axis, -2))
 
 
@@ -47,7 +64,8 @@ def unseen_keys(call):
     v = torch.ones(*call["v"].shape[:-1], 1, dtype=torch.float64, requires_grad=True)
     biases = [torch.where(b == -math.inf, b, 0) for b in biases_of(call.get("bias"))]
     level = {"v": v, "scale": 0.0, "bias": biases, "alibi": None, "sinks": None}
-    total = evaluate(call | level).out.sum() + 0 * v.sum()
+    undropped = {name: call[name] for name in call.keys() - {"dropout", "seed", "kept"}}
+    total = evaluate(undropped | level).out.sum() + 0 * v.sum()
     return torch.autograd.grad(total, v)[0] == 0
 
 
@@ -69,6 +87,7 @@ def sequence_options(options, b, q_length, k_length):
         "q_start": lambda start: int(own(torch.as_tensor(start), 0)),
         "key_mask": lambda key_mask: own(key_mask, 1)[:k_length],
         "mask": grid,
+        "kept": grid,
         "bias": lambda bias: [grid(array) for array in biases_of(bias)],
         "alibi": lambda slopes: own(torch.as_tensor(slopes, dtype=torch.float64), 1),
     }
@@ -78,19 +97,25 @@ def sequence_options(options, b, q_length, k_length):
     }
 
 
-def _attend_packed(q, k, v, cu_seqlens_q, cu_seqlens_k, **options):
+def _attend_packed(attend, q, k, v, cu_seqlens_q, cu_seqlens_k, **options):
     """Attention over arrays of (H, tokens, D)."""
     out = q.new_zeros(*q.shape[:-1], v.shape[-1])
     lse = q.new_full(q.shape[:-1], -math.inf)
     added = q.new_zeros(q.shape[:-1])
     for b, (rows, keys) in enumerate(zip(spans(cu_seqlens_q), spans(cu_seqlens_k), strict=True)):
         own = sequence_options(options, b, rows.stop - rows.start, keys.stop - keys.start)
-        sequence = _attend(q[:, rows], k[:, keys], v[:, keys], **own)
+        sequence = attend(q[:, rows], k[:, keys], v[:, keys], **own)
         out[:, rows], lse[:, rows], added[:, rows] = sequence
     return Evaluation(out, lse, added)
 
 
-def _attend(
+def _attend(q, k, v, **options):
+    weighing = weigh(q, k, v, **options)
+    survivors = (weighing.weights * weighing.factors)[..., :-1]
+    return Evaluation(survivors @ weighing.v, weighing.lse, weighing.added)
+
+
+def weigh(
     q,
     k,
     v,
@@ -105,8 +130,10 @@ def _attend(
     softcap=None,
     alibi=None,
     sinks=None,
+    dropout=0.0,
+    kept=None,
 ):
-    """Attention over arrays of (..., H, L, D)."""
+    """The weights of attention over arrays of (..., H, L, D)."""
     *batch, heads, q_length, _ = q.shape
     kv_heads, k_length = k.shape[-3:-1]
     grid = (*batch, heads, q_length, k_length)
@@ -138,7 +165,12 @@ def _attend(
     sink = sink.to(q.dtype)[:, None, None].expand(*grid[:-1], 1)
     weights, lse = _softmax(torch.cat([scores, sink], -1))
     sizes = torch.where(weights > 0, torch.cat([sizes, sink.abs()], -1), 0)
-    return Evaluation(weights[..., :-1] @ v, lse, (weights * sizes).sum(-1).detach())
+
+    factors = q.new_ones(grid)
+    if dropout:
+        factors = factors * kept * (1 / (1 - dropout) if dropout < 1 else 0)
+    factors = torch.cat([factors, q.new_zeros(sink.shape)], -1)
+    return Weighing(k, v, sink, weights, factors, lse, (weights * sizes).sum(-1).detach())
 
 
 def _visible(distance, causal, window, key_mask, mask, bias):

@@ -7,7 +7,8 @@ import torch
 
 from support import oracle
 from support.arrays import map_arrays, scatter, to_numpy
-from support.calls import offsets_of
+from support.calls import Result, offsets_of
+from support.gradients import differentiable_inputs, normal_upstream
 
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INTEGER_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -32,14 +33,42 @@ def draw_call(seed, packed=None):
     return _Draw(random.Random(seed), packed).call()
 
 
+def draw_dropout(rng):
+    """The options of a call with dropout."""
+    seed = rng.choice([0, rng.randrange(100), rng.randrange(-(2**63) + 1, 2**63)])
+    return {"dropout": rng.choice([0.1, 0.1, 0.5, 0.9, rng.random()]), "seed": seed}
+
+
+def draw_upstream(call, rng):
+    """Gradients of out, of lse or of both; scattered in memory, or broadcast as a sum's are."""
+
+    def store(gradient):
+        if rng.random() < 0.15 and gradient.numel() > 0:
+            gradient = gradient.narrow(rng.randrange(gradient.ndim), 0, 1).expand_as(gradient)
+        return scatter(gradient, rng, as_numpy=False).array if rng.random() < 0.6 else gradient
+
+    out, lse = rng.choices([(True, False), (True, True), (False, True)], weights=[5, 4, 1])[0]
+    upstream = normal_upstream(call, out=out, lse=lse)
+    return Result(*(None if gradient is None else store(gradient) for gradient in upstream))
+
+
+def draw_wanted(call, rng):
+    """The names of the inputs that require a gradient: all of them, or any few."""
+    names = list(differentiable_inputs(call))
+    return names if rng.random() < 0.5 else rng.sample(names, rng.randint(1, len(names) - 1))
+
+
 def with_garbage(call, value):
     """`call` with `value` in every key and value that no query can see."""
     unseen = oracle.unseen_keys(call)
     return call | {name: call[name].masked_fill(unseen, value) for name in "kv"}
 
 
-def store_at_random(call, rng, as_numpy):
-    """`call` with each array scattered in memory or left as it is; options are of either kind."""
+def store_at_random(call, rng, as_numpy, numpy_options=0.5):
+    """`call` with each array scattered in memory or left as it is.
+
+    `as_numpy` sets the kind of q, k and v; `numpy_options` is the share of NumPy among the rest.
+    """
 
     def store(tensor, as_numpy):
         if rng.random() < 0.6:
@@ -48,7 +77,7 @@ def store_at_random(call, rng, as_numpy):
 
     inputs = {name: store(call[name], as_numpy) for name in "qkv"}
     options = {name: value for name, value in call.items() if name not in inputs}
-    return inputs | map_arrays(lambda tensor: store(tensor, rng.random() < 0.5), options)
+    return inputs | map_arrays(lambda tensor: store(tensor, rng.random() < numpy_options), options)
 
 
 def describe(call):

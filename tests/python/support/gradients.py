@@ -1,0 +1,55 @@
+"""Taking the gradients of a call, from Rapt or from the oracle.
+
+Gradients come in a dict, by the names "q", "k", "v", "bias0", "bias1", ... and "sinks". What flows
+into the backward pass is the *upstream*: a `Result` of the gradients of out and lse, either of
+which may be None.
+"""
+
+import torch
+
+from support import oracle
+from support.calls import Result, run, token_axis
+
+
+def differentiable_inputs(call):
+    biases = {f"bias{n}": bias for n, bias in enumerate(oracle.biases_of(call.get("bias")))}
+    sinks = {"sinks": call["sinks"]} if isinstance(call.get("sinks"), torch.Tensor) else {}
+    return {name: call[name] for name in "qkv"} | biases | sinks
+
+
+def with_inputs(call, inputs):
+    """`call` with some of its differentiable inputs replaced."""
+    changed = call | {name: x for name, x in inputs.items() if not name.startswith("bias")}
+    bias = call.get("bias")
+    if isinstance(bias, list | tuple):
+        changed["bias"] = type(bias)(inputs.get(f"bias{n}", x) for n, x in enumerate(bias))
+    elif "bias0" in inputs:
+        changed["bias"] = inputs["bias0"]
+    return changed
+
+
+def normal_upstream(call, *, out=True, lse=False):
+    """Unit-normal gradients for the results that are named."""
+    q = call["q"]
+    lse_shape = q.transpose(token_axis(call), -2).shape[:-1]
+    sum_type = torch.promote_types(q.dtype, torch.float32)
+    return Result(
+        torch.randn(*q.shape[:-1], call["v"].shape[-1]).to(q.dtype) if out else None,
+        torch.randn(lse_shape, dtype=sum_type) if lse else None,
+    )
+
+
+def differentiate(attend, call, upstream, names=None):
+    """The gradients of `attend(call)`, with only the named inputs (default: all) requiring one."""
+    inputs = differentiable_inputs(call)
+    leaves = {name: inputs[name].detach().requires_grad_() for name in names or inputs}
+    results = attend(with_inputs(call, leaves))[:2]
+    flows = [(x, g.to(x.dtype)) for x, g in zip(results, upstream, strict=True) if g is not None]
+    outputs, flowing = zip(*flows, strict=True)
+    gradients = torch.autograd.grad(outputs, list(leaves.values()), flowing, materialize_grads=True)
+    return dict(zip(leaves, gradients, strict=True))
+
+
+def run_backward(call, upstream, backend=None, names=None):
+    """Rapt's gradients."""
+    return differentiate(lambda call: run(call, backend), call, upstream, names)
