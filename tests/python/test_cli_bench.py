@@ -2,16 +2,21 @@
 
 import argparse
 import json
+import os
 import subprocess
 import sys
+import textwrap
 
 import pytest
+import torch
 
 import rapt
 from rapt import _machine
 from rapt._cli import main, system
-from rapt._cli.bench import measure, options, timing
+from rapt._cli.bench import measure, memory, options, timing
+from rapt._cli.bench.dtypes import FP32
 from rapt._cli.bench.shapes import NAMED_SHAPES, Shape
+from support.processes import needs_procfs
 
 TINY = "--q-len 9 --heads 4 --kv-heads 2 --head-size 16 --causal --seconds 0"
 TINY_FP32 = f"{TINY} --no-peers --dtype fp32"
@@ -116,7 +121,101 @@ def test_a_wrong_output_from_rapt_is_not_timed_and_fails_the_run(bench, monkeypa
     monkeypatch.setattr(rapt, "attention", lambda *qkv, **rest: attention(*qkv, scale=1.0, **rest))
     output = bench(TINY_FP32, status=1).out
     assert "no correct spelling" in output
-    assert "custom, fp32: rapt (bshd) is out: its output is off by up to" in output
+    assert "custom, forward, fp32: rapt (bshd) is out: its output is off by up to" in output
+
+
+def test_the_backward_pass_is_timed_beside_sdpa_in_fp32_and_against_fp32_in_16_bits(bench):
+    report = json.loads(bench(f"{TINY} --work forward --work backward --peer sdpa --json").out)
+    forward, backward = (result["rows"] for result in report["results"])
+    assert [list(row["contenders"]) for row in backward] == [["rapt", "sdpa"], ["rapt"], ["rapt"]]
+    assert backward[0]["flops"] == 2.5 * forward[0]["flops"]
+    fp32, bf16, fp16 = (each for each in report["summary"] if each["work"] == "backward")
+    assert min(fp32["speedup"], bf16["time_over_fp32"], fp16["time_over_fp32"]) > 0
+    assert report["notes"][0].startswith("sdpa's 16-bit backward pass is left out")
+
+
+def test_sdpa_runs_its_16_bit_backward_pass_when_both_are_named(bench):
+    report = json.loads(bench(f"{TINY} --work backward --peer sdpa --dtype bf16 --json").out)
+    assert (report["summary"][0]["speedup"] > 0, report["notes"]) == (True, [])
+
+
+def test_dropout_is_timed_against_rapt_without_it(bench):
+    rows = rows_of(bench(f"{TINY} --work dropout --json").out)
+    assert len(rows) == 3
+    for row in rows:
+        dropping, plain = (entry["seconds"]["median"] for entry in row["contenders"].values())
+        assert list(row["contenders"]) == ["rapt", "rapt-plain"]
+        assert (row["time_over_plain"], row["speedup"]) == (dropping / plain, None)
+
+
+@pytest.mark.parametrize("work", ["backward", "dropout"])
+def test_wrong_gradients_from_rapt_are_not_timed_and_fail_the_run(bench, monkeypatch, work):
+    attention = rapt.attention
+
+    def with_wrong_dk(q, k, v, **options):
+        if isinstance(k, torch.Tensor):
+            k = k + (k - k.detach()) / 100
+        return attention(q, k, v, **options)
+
+    monkeypatch.setattr(rapt, "attention", with_wrong_dk)
+    output = bench(f"{TINY_FP32} --work {work}", status=1).out
+    assert f"head size 16, causal; {work}" in output
+    assert f"custom, {work}, fp32: rapt (bshd) is out: its dk is off by up to" in output
+
+
+def test_dropout_that_drops_nothing_fails_the_run(bench, monkeypatch):
+    attention = rapt.attention
+
+    def keeping_all(*qkv, dropout=0.0, seed=None, **options):
+        return attention(*qkv, **options) / (1 - dropout)
+
+    monkeypatch.setattr(rapt, "attention", keeping_all)
+    output = bench("--q-len 32 --dtype fp32 --seconds 0 --work dropout", status=1).out
+    assert "is out: it drops 0.0% of the pairs" in output
+
+
+@pytest.mark.parametrize("work", ["backward", "dropout"])
+def test_gradients_need_pytorch(bench, monkeypatch, work):
+    uninstall(monkeypatch, "torch")
+    assert "torch is not installed" in bench(f"{TINY} --work {work}", status=2).err
+
+
+@needs_procfs
+def test_memory_leaves_out_the_inputs_the_output_and_the_gradients(bench):
+    # Each of those is 8 MiB.
+    sizes = "--batch 256 --heads 1 --q-len 128 --dtype fp32 --threads 2"
+    lines = bench(f"{sizes} --work memory --backend cpu-generic").out.splitlines()
+    assert lines[-4].endswith("128 x 128, head size 64; memory")
+    dtype, forward, backward, backend = lines[-1].split()
+    assert (dtype, backend) == ("fp32", "cpu-generic")
+    assert max(float(forward), float(backward)) < 8
+
+
+@needs_procfs
+def test_memory_sees_what_each_pass_allocates_and_checks_the_gradients(tmp_path, monkeypatch):
+    wasteful = """
+        import torch, rapt
+        attention = rapt.attention
+        def wasteful(*arrays, **options):
+            torch.ones(10_000_000)
+            output = attention(*arrays, **options)
+            output.register_hook(lambda gradient: gradient * 2 * torch.ones(20_000_000)[0])
+            return output
+        rapt.attention = wasteful
+    """
+    (tmp_path / "sitecustomize.py").write_text(textwrap.dedent(wasteful))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    result = memory.measure_memory(Shape("tiny", 1, 1, 1, 9, 9, 16, causal=True), FP32, None)
+    assert result.forward_bytes == pytest.approx(40e6, rel=0.1)
+    assert result.backward_bytes == pytest.approx(80e6, rel=0.1)
+    assert result.fault.startswith("its dq is off")
+
+
+@needs_procfs
+def test_memory_is_measured_on_one_long_head_by_default(monkeypatch):
+    monkeypatch.setattr(system, "memory_bytes", lambda: 2**40)
+    (shape,) = shapes_for("--work memory")
+    assert shape.q_shape == shape.kv_shape == (1, 1, 65536, 64)
 
 
 def test_a_peer_that_could_exhaust_the_memory_is_out_with_a_note(bench, monkeypatch):
@@ -152,10 +251,13 @@ def test_a_bad_override_ends_in_one_line(bench, monkeypatch):
     [
         ("enormous", "got 'enormous'"),
         ("--dtype fp8", "--dtype"),
+        ("--work sideways", "--work"),
+        ("--work backward --peer onnxruntime", "it takes part only in --work forward"),
+        ("--work dropout --peer sdpa", "it takes part only in --work forward and backward"),
         ("--peer flash", "--peer"),
         ("--peer sdpa --no-peers", "not allowed with"),
         ("--threads 0", "--threads: expected a whole number of at least 1, got '0'"),
-        ("--threads 1000000", "--threads: n is 1000000; expected"),
+        ("--threads 1000000", "--threads: the thread count n is 1000000; expected"),
         ("--q-len 1.5", "--q-len: expected a whole number"),
         ("--seconds nan", "--seconds: expected a number of seconds"),
         ("--seconds soon", "--seconds: expected a number of seconds"),
@@ -177,7 +279,9 @@ def test_a_bad_argument_gets_one_line(bench, arguments, words):
 def shapes_for(arguments):
     parser = argparse.ArgumentParser()
     options.add_options(parser)
-    return options.requested_shapes(parser.parse_args(arguments.split()))
+    parsed = parser.parse_args(arguments.split())
+    (work,) = options.requested_works(parsed)
+    return options.requested_shapes(parsed, work)
 
 
 @pytest.mark.parametrize(
@@ -185,6 +289,7 @@ def shapes_for(arguments):
     [
         ("", "encoder small-decoder grouped long short"),
         ("decode", "decode-long decode-batch decode-plain"),
+        ("--work backward", "encoder small-decoder grouped long short"),
         ("long decode-plain long", "long decode-plain"),
     ],
 )

@@ -7,15 +7,19 @@ import numpy as np
 import pytest
 
 import rapt
-from rapt._cli.bench import lineup, timing
+from rapt._cli.bench import dropout, lineup, timing
 from rapt._cli.bench.check import Expected
+from rapt._cli.bench.check_gradients import ExpectedGradients
 from rapt._cli.bench.contender import Call, RefusedError, Spelling
+from rapt._cli.bench.contests import contests_of
 from rapt._cli.bench.dtypes import DTYPES, FP16, FP32
 from rapt._cli.bench.inputs import Form, make_inputs, visible_keys
 from rapt._cli.bench.results import Entry, Limit, Row, ShapeResult, summarise
 from rapt._cli.bench.selection import Selection, select
 from rapt._cli.bench.shapes import Shape
 from rapt._cli.bench.timing import Samples, Stopwatch, interleave
+from rapt._cli.bench.training import Training
+from rapt._cli.bench.work import BACKWARD, DROPOUT, FORWARD
 
 SHAPES = [
     Shape("plain", 2, 3, 3, 21, 21, 16, causal=False),
@@ -85,7 +89,7 @@ def test_the_check_finds_a_nan_in_any_row():
 @pytest.mark.parametrize("shape", SHAPES[:-1], ids=lambda shape: shape.name)
 @pytest.mark.parametrize("peer", lineup.PEERS)
 def test_every_spelling_states_the_same_problem(shape, peer):
-    pytest.importorskip(lineup.PEERS[peer][0])
+    pytest.importorskip(lineup.PEERS[peer].package)
     entrants = lineup.assemble([peer], None, rapt.get_num_threads(), None)
     for contender, dtype in itertools.product(entrants.contenders, entrants.dtypes):
         if contender.takes(dtype):
@@ -97,6 +101,46 @@ def test_every_spelling_states_the_same_problem(shape, peer):
             }
             assert len(faults) >= 2
             assert faults == dict.fromkeys(faults)
+
+
+@each_shape
+@pytest.mark.parametrize("work", [BACKWARD, DROPOUT], ids=lambda work: work.name)
+def test_every_spelling_gives_the_same_gradients(shape, work):
+    peers = ["sdpa"] if work is BACKWARD and shape.name != "empty-rows" else []
+    entrants = lineup.assemble(peers, list(DTYPES), rapt.get_num_threads(), None, [work])
+    for contest, dtype in itertools.product(contests_of(work, entrants), entrants.dtypes):
+        inputs = make_inputs(shape, dtype)
+        judge = contest.make_judge(inputs)
+        for contender in contest.contenders:
+            for spelling in contender.spellings(inputs):
+                fault = judge.fault_in(spelling.prepare().output())
+                assert fault is None, f"{contender.name}, {spelling.name}, {dtype.name}"
+
+
+def gradients_of(inputs, **options):
+    entrants = lineup.assemble([], None, rapt.get_num_threads(), None, [BACKWARD])
+    contender = Training(entrants.rapt.variant(**options), entrants.dtypes, with_forward=True)
+    return next(contender.spellings(inputs)).prepare().output()
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    "mistake", [{"causal": False}, {"scale": 0.2}, {"dropout": 0.1, "seed": 1}], ids=str
+)
+def test_the_check_refuses_each_gradient_of_another_problem(dtype, mistake):
+    inputs = make_inputs(Shape("long", 1, 2, 1, 256, 4096, 16, causal=True), dtype)
+    judge, right = ExpectedGradients(inputs), gradients_of(inputs)
+    assert judge.fault_in(right) is None
+    for name, wrong in gradients_of(inputs, **mistake)._asdict().items():
+        assert f"its {name} is off by" in judge.fault_in(right._replace(**{name: wrong}))
+
+
+def test_the_check_reads_the_dropout_mask_of_a_long_sequence():
+    inputs = make_inputs(Shape("long", 2, 2, 1, 5, 2500, 16, causal=True), FP32)
+    judge = dropout.ExpectedWithDropout(inputs)
+    options = {"dropout": dropout.PROBABILITY, "seed": dropout.SEED}
+    assert judge.fault_in(gradients_of(inputs, **options)) is None
+    assert "off by" in judge.fault_in(gradients_of(inputs, **options | {"seed": 1}))
 
 
 def test_onnx_runtime_refusing_a_spelling_is_not_an_error():
@@ -203,8 +247,8 @@ def test_an_outlier_moves_neither_the_median_nor_the_spread():
 
 def test_the_limit_is_the_slower_of_computing_and_reading():
     shape = SHAPES[0]
-    assert Limit.of(shape, FP32, shape.flops / 3, shape.elements) == Limit(4, "bandwidth")
-    assert Limit.of(shape, FP16, shape.flops / 3, shape.elements) == Limit(3, "peak")
+    assert Limit.of(shape, FORWARD, FP32, shape.flops / 3, shape.elements) == Limit(4, "bandwidth")
+    assert Limit.of(shape, FORWARD, FP16, shape.flops / 3, shape.elements) == Limit(3, "peak")
 
 
 def result_of(shape, seconds):
@@ -216,8 +260,10 @@ def result_of(shape, seconds):
         }
         for dtype, times in seconds.items()
     }
-    rows = [Row.of(shape, dtype, "cpu-generic", Limit(1, "peak"), entries) for dtype in entries]
-    return ShapeResult(shape, shape.work, None, None, rows)
+    rows = [
+        Row.of(shape, FORWARD, dtype, "cpu-generic", Limit(1, "peak"), entries) for dtype in entries
+    ]
+    return ShapeResult(shape, FORWARD.kind(shape), None, None, rows)
 
 
 def test_a_row_compares_rapt_with_its_fastest_peer_and_its_own_fp32_time():

@@ -11,12 +11,14 @@ import rapt
 from rapt._cli import system
 from rapt._cli.arguments import Subparsers, UsageError
 from rapt._cli.bench import options, table
-from rapt._cli.bench.contender import RAPT
+from rapt._cli.bench.contender import OWN
 from rapt._cli.bench.lineup import Lineup, assemble
 from rapt._cli.bench.measure import measure_shape
+from rapt._cli.bench.memory import MemoryResult, measure_memory
 from rapt._cli.bench.results import Report, ShapeResult, summarise
 from rapt._cli.bench.shapes import Shape
 from rapt._cli.bench.timing import Stopwatch
+from rapt._cli.bench.work import FORWARD, MEMORY, Work
 
 
 def add_parser(subparsers: Subparsers) -> None:
@@ -24,24 +26,33 @@ def add_parser(subparsers: Subparsers) -> None:
         "bench",
         help="time Rapt beside its installed peers",
         description="Time attention in Rapt and in each installed peer, and compare it with the "
-        "machine's measured limits. The exit status is 1 if Rapt gives a wrong output.",
+        "machine's measured limits. The exit status is 1 if Rapt gives a wrong result.",
     )
     options.add_options(parser)
     parser.set_defaults(run=_run)
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    shapes = options.requested_shapes(arguments)
+    works = options.requested_works(arguments)
+    jobs = [(work, shape) for work in works for shape in options.requested_shapes(arguments, work)]
     if arguments.backend is not None:
         _require_backend(arguments.backend)
     if arguments.threads is not None:
         _set_threads(arguments.threads)
-    lineup = assemble(arguments.peer, arguments.dtype, rapt.get_num_threads(), arguments.backend)
+    threads = rapt.get_num_threads()
+    lineup = assemble(arguments.peer, arguments.dtype, threads, arguments.backend, works)
 
-    report = _measure(shapes, lineup, arguments.seconds)
+    report = _measure(jobs, lineup, arguments.seconds)
     print(json.dumps(asdict(report), indent=2) if arguments.json else table.render(report))
+    return 1 if _has_wrong_result(report) else 0
+
+
+def _has_wrong_result(report: Report) -> bool:
     rows = (row for result in report.results for row in result.rows)
-    return 1 if any(row.contenders[RAPT].spellings.rejected for row in rows) else 0
+    entries = (entry for row in rows for name, entry in row.contenders.items() if name in OWN)
+    return any(entry.spellings.rejected for entry in entries) or any(
+        result.fault for result in report.memory
+    )
 
 
 def _require_backend(name: str) -> None:
@@ -59,14 +70,26 @@ def _set_threads(count: int) -> None:
         raise UsageError(f"--threads: {error}") from error
 
 
-def _measure(shapes: list[Shape], lineup: Lineup, seconds: float) -> Report:
+def _measure(jobs: list[tuple[Work, Shape]], lineup: Lineup, seconds: float) -> Report:
     stopwatch = Stopwatch()
     results = []
-    for number, shape in enumerate(shapes, 1):
-        progress = partial(print, f"[{number}/{len(shapes)}] {shape.name}:", file=sys.stderr)
-        results.append(measure_shape(shape, lineup, stopwatch, seconds, progress))
+    memory: list[MemoryResult] = []
+    for number, (work, shape) in enumerate(jobs, 1):
+        label = shape.name if work is FORWARD else f"{shape.name}, {work.name}"
+        progress = partial(print, f"[{number}/{len(jobs)}] {label}:", file=sys.stderr)
+        if work is MEMORY:
+            for dtype in lineup.dtypes:
+                progress(f"measuring {dtype.name} in a new process")
+                memory.append(measure_memory(shape, dtype, lineup.rapt.backend))
+        else:
+            results.append(measure_shape(shape, work, lineup, stopwatch, seconds, progress))
 
     notes = [*lineup.notes, *(note for result in results for note in _rejections(result))]
+    notes += [
+        f"{result.shape.name}, memory, {result.dtype}: rapt is wrong: {result.fault}"
+        for result in memory
+        if result.fault
+    ]
     if stopwatch.met_endless_spinning:
         notes.append(
             "Some threads never went idle, and may have slowed the other contenders down. "
@@ -79,14 +102,16 @@ def _measure(shapes: list[Shape], lineup: Lineup, seconds: float) -> Report:
         versions={contender.name: contender.version for contender in lineup.contenders},
         results=results,
         summary=summarise(results),
+        memory=memory,
         notes=notes,
     )
 
 
 def _rejections(result: ShapeResult) -> Iterator[str]:
-    """Each wrong output of Rapt's, and the reasons of a peer that is left with no spelling."""
+    """Each wrong result of Rapt's, and the reasons of a peer that is left with no spelling."""
     for row in result.rows:
         for name, entry in row.contenders.items():
-            if name == RAPT or entry.spellings.winner is None:
+            if name in OWN or entry.spellings.winner is None:
                 for spelling, reason in entry.spellings.rejected.items():
-                    yield f"{result.shape.name}, {row.dtype}: {name} ({spelling}) is out: {reason}"
+                    case = f"{result.shape.name}, {result.work}, {row.dtype}"
+                    yield f"{case}: {name} ({spelling}) is out: {reason}"

@@ -1,13 +1,17 @@
 """What the benchmark asks of a library that it times."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from rapt._cli.bench.dtypes import Array, DType
-from rapt._cli.bench.inputs import Inputs
+from rapt._cli.bench.inputs import Form, Inputs
+from rapt._cli.bench.shapes import Shape
 
 RAPT = "rapt"  # The contender that the others are peers of.
+PLAIN = "rapt-plain"  # Rapt without the dropout whose cost is measured.
+OWN = (RAPT, PLAIN)
 
 
 class RefusedError(Exception):
@@ -19,7 +23,7 @@ class Call:
     """One attention call with everything prepared."""
 
     run: Callable[[], object]  # Exactly what is timed.
-    output: Callable[[], Array]  # Runs too, and answers as `Inputs.restore` does.
+    output: Callable[[], object]  # Runs too, and gives the answer that a `check.Judge` takes.
 
 
 @dataclass(frozen=True)
@@ -41,3 +45,27 @@ class Contender(Protocol):
     def takes(self, dtype: DType) -> bool: ...
 
     def spellings(self, inputs: Inputs) -> Iterator[Spelling]: ...
+
+
+@dataclass(frozen=True)
+class Binding:
+    """q, k and v in a library's own arrays, and its call on them."""
+
+    arrays: tuple[Any, Any, Any]
+    attend: Callable[[], Any]
+    orient: Callable[[Array], Array]  # From the form's axes to those of these arrays, or back.
+
+
+@runtime_checkable
+class Differentiable(Protocol):
+    """A library whose call PyTorch can record."""
+
+    name: str
+    version: str
+
+    def forms(self, shape: Shape) -> list[Form]: ...
+
+    def bind(self, inputs: Inputs, form: Form) -> Binding: ...
+
+    def refusals(self) -> AbstractContextManager[None]:
+        """Turns the errors by which the library declines a problem into `RefusedError`."""

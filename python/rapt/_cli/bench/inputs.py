@@ -58,17 +58,28 @@ class Inputs:
 
     def arrange(self, form: Form) -> tuple[Array, Array, Array]:
         """Contiguous copies of q, k and v in the given form."""
-        shape, q, k, v = self.shape, self.q, self.k, self.v
+        k, v = self.k, self.v
         if form.heads is Heads.EXPANDED:
-            k, v = (np.repeat(array, shape.group, axis=1) for array in (k, v))
-        elif form.heads is Heads.FOLDED:
-            q = q.reshape(shape.batch, shape.kv_heads, -1, shape.head_size)
-        q, k, v = (aligned_copy(form.transpose(array)) for array in (q, k, v))
-        return q, k, v
+            k, v = (np.repeat(array, self.shape.group, axis=1) for array in (k, v))
+        k, v = (aligned_copy(form.transpose(array)) for array in (k, v))
+        return self.arrange_queries(form, self.q), k, v
+
+    def arrange_queries(self, form: Form, array: Array) -> Array:
+        """A contiguous copy, in the given form, of an array in the shape of `q`."""
+        if form.heads is Heads.FOLDED:
+            array = array.reshape(self.shape.batch, self.shape.kv_heads, -1, self.shape.head_size)
+        return aligned_copy(form.transpose(array))
 
     def restore(self, form: Form, output: Array) -> Array:
         """The output for inputs in the given form, as float32 in the shape of `q`."""
         return self.dtype.widen(form.transpose(output).reshape(self.shape.q_shape))
+
+    def restore_keys(self, form: Form, gradient: Array) -> Array:
+        """The gradient of k or v in the given form, as float32 in the shape of `k`."""
+        batch, kv_heads, *sizes = self.shape.kv_shape
+        copies = self.dtype.widen(form.transpose(gradient)).reshape(batch, kv_heads, -1, *sizes)
+        total: Array = copies.sum(axis=2)
+        return total
 
 
 def make_inputs(shape: Shape, dtype: DType) -> Inputs:
@@ -79,6 +90,12 @@ def make_inputs(shape: Shape, dtype: DType) -> Inputs:
         for sizes in (shape.q_shape, shape.kv_shape, shape.kv_shape)
     )
     return Inputs(shape, dtype, q, k, v)
+
+
+def output_gradient(inputs: Inputs) -> Array:
+    """A unit-normal gradient for the output, stored like `q` and the same on every run."""
+    values = np.random.default_rng(1).standard_normal(inputs.shape.q_shape, np.float32)
+    return inputs.dtype.narrow(values)
 
 
 def visible_keys(shape: Shape, queries: Array) -> Array:

@@ -1,13 +1,15 @@
 """Who takes part, in which types: what was asked for, set against what is installed."""
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from rapt._cli.arguments import UsageError
-from rapt._cli.bench.contender import Contender
-from rapt._cli.bench.dtypes import BF16, DTYPES, DType
+from rapt._cli.bench.contender import Contender, Differentiable
+from rapt._cli.bench.dtypes import BF16, DTYPES, FP32, DType
 from rapt._cli.bench.native import Arrays, NumPyArrays, Rapt
+from rapt._cli.bench.work import BACKWARD, FORWARD, Work
 from rapt._cli.text import one_line
 
 
@@ -29,8 +31,16 @@ def _load_tensors(threads: int) -> Arrays:
     return Tensors(threads)
 
 
-# Each peer with the package that it needs.
-PEERS = {"sdpa": ("torch", _load_sdpa), "onnxruntime": ("onnxruntime", _load_onnxruntime)}
+class Peer(NamedTuple):
+    package: str
+    load: Callable[[int], Contender]
+    works: tuple[Work, ...]
+
+
+PEERS = {
+    "sdpa": Peer("torch", _load_sdpa, (FORWARD, BACKWARD)),
+    "onnxruntime": Peer("onnxruntime", _load_onnxruntime, (FORWARD,)),
+}
 
 
 @dataclass(frozen=True)
@@ -38,6 +48,7 @@ class Lineup:
     rapt: Rapt
     peers: list[Contender]
     dtypes: list[DType]
+    backward_peers: Sequence[tuple[Differentiable, list[DType]]]  # Each with the types it runs.
     notes: list[str]
 
     @property
@@ -50,6 +61,7 @@ def assemble(
     dtype_names: Sequence[str] | None,
     threads: int,
     backend: str | None,
+    works: Sequence[Work] = (FORWARD,),
 ) -> Lineup:
     """None asks for all that can run. What is asked for by name runs, or is an error."""
     notes = []
@@ -59,16 +71,24 @@ def assemble(
             raise UsageError(f"cannot time {name}: {reason}")
         notes.append(f"{name} is left out: {reason}")
 
+    training = [work for work in works if work is not FORWARD]
+    if training and (obstacle := _import_obstacle("torch")):
+        raise UsageError(f"--work {training[0].name} takes gradients through PyTorch: {obstacle}")
+
     peers = {}
     for name in dict.fromkeys(PEERS if peer_names is None else peer_names):
-        package, load = PEERS[name]
-        if obstacle := _import_obstacle(package):
+        package, load, own_works = PEERS[name]
+        if set(works).isdisjoint(own_works):
+            if peer_names is not None:
+                listed = " and ".join(work.name for work in own_works)
+                raise UsageError(f"cannot time {name}: it takes part only in --work {listed}")
+        elif obstacle := _import_obstacle(package):
             leave_out(name, obstacle, asked_for=peer_names is not None)
         else:
             peers[name] = load(threads)
 
     # Beside SDPA, Rapt takes tensors as SDPA does, and so runs on the same thread pool.
-    use_tensors = "sdpa" in peers
+    use_tensors = "sdpa" in peers or bool(training)
     dtypes = [DTYPES[name] for name in dict.fromkeys(dtype_names or DTYPES)]
     if BF16 in dtypes and not use_tensors and _import_obstacle("ml_dtypes"):
         use_tensors = _import_obstacle("torch") is None
@@ -77,8 +97,19 @@ def assemble(
             leave_out(BF16.name, reason, asked_for=dtype_names is not None)
             dtypes.remove(BF16)
 
+    differentiable = [peer for peer in peers.values() if isinstance(peer, Differentiable)]
+    backward_dtypes = dtypes
+    if BACKWARD in works and differentiable and not (peer_names and dtype_names):
+        backward_dtypes = [dtype for dtype in dtypes if dtype is FP32]
+        if backward_dtypes != dtypes:
+            notes.append(
+                "sdpa's 16-bit backward pass is left out, as it can take minutes; "
+                "name both --peer and --dtype to time it"
+            )
+    backward_peers = [(peer, backward_dtypes) for peer in differentiable]
+
     arrays = _load_tensors(threads) if use_tensors else NumPyArrays()
-    return Lineup(Rapt(arrays, backend), list(peers.values()), dtypes, notes)
+    return Lineup(Rapt(arrays, backend), list(peers.values()), dtypes, backward_peers, notes)
 
 
 def _import_obstacle(package: str) -> str | None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from rapt import _machine
-from rapt._cli.bench.check import Expected
+from rapt._cli.bench.contests import contests_of
 from rapt._cli.bench.dtypes import DType
 from rapt._cli.bench.inputs import make_inputs
 from rapt._cli.bench.lineup import Lineup
@@ -12,6 +12,7 @@ from rapt._cli.bench.results import Entry, Limit, Row, ShapeResult
 from rapt._cli.bench.selection import Selection, select
 from rapt._cli.bench.shapes import Shape
 from rapt._cli.bench.timing import Samples, Stopwatch, interleave
+from rapt._cli.bench.work import Work
 
 MIN_ROUNDS = 5
 # Of a shape's time, how much more each contender and type gets to race its spellings.
@@ -20,6 +21,7 @@ _SELECTION_SHARE = 0.1
 
 def measure_shape(
     shape: Shape,
+    work: Work,
     lineup: Lineup,
     stopwatch: Stopwatch,
     seconds: float,
@@ -31,17 +33,16 @@ def measure_shape(
     for dtype in lineup.dtypes:
         inputs = make_inputs(shape, dtype)
         backends[dtype] = lineup.rapt.backend_for(inputs)
-        expected = Expected(inputs)
-        for contender in lineup.contenders:
-            if not contender.takes(dtype):
-                continue
-            progress(f"checking the spellings of {contender.name} in {dtype.name}")
-            key = dtype, contender.name
-            selections[key], call = select(
-                contender.spellings(inputs), expected, stopwatch, seconds * _SELECTION_SHARE
-            )
-            if call is not None:
-                turns[key] = partial(stopwatch.turn, call.run)
+        for contest in contests_of(work, lineup):
+            judge = contest.make_judge(inputs)
+            for contender in (each for each in contest.contenders if each.takes(dtype)):
+                progress(f"checking the spellings of {contender.name} in {dtype.name}")
+                key = dtype, contender.name
+                selections[key], call = select(
+                    contender.spellings(inputs), judge, stopwatch, seconds * _SELECTION_SHARE
+                )
+                if call is not None:
+                    turns[key] = partial(stopwatch.turn, call.run)
 
     progress("timing")
     # The peak follows the clock, so it is taken in every round. The bandwidth is steadier, and
@@ -56,10 +57,8 @@ def measure_shape(
     for (dtype, name), selection in selections.items():
         times = values.get((dtype, name))
         entries[dtype][name] = Entry(selection, Samples.of(times) if times else None)
-    rows = [
-        Row.of(
-            shape, dtype, backend, Limit.of(shape, dtype, peak.median, bandwidth.median), entries
-        )
-        for dtype, backend in backends.items()
-    ]
-    return ShapeResult(shape, shape.work, peak, bandwidth, rows)
+    rows = []
+    for dtype, backend in backends.items():
+        limit = Limit.of(shape, work, dtype, peak.median, bandwidth.median)
+        rows.append(Row.of(shape, work, dtype, backend, limit, entries))
+    return ShapeResult(shape, work.kind(shape), peak, bandwidth, rows)

@@ -1,15 +1,17 @@
 """Rapt as a contender."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
 
 import rapt
-from rapt._cli.bench.contender import RAPT, Call, Spelling
+from rapt._cli.bench.contender import RAPT, Binding, Call, Spelling
 from rapt._cli.bench.dtypes import BF16, Array, DType
 from rapt._cli.bench.inputs import LAYOUTS, Form, Inputs
+from rapt._cli.bench.shapes import Shape
 
 
 class Arrays(Protocol):
@@ -38,30 +40,45 @@ class NumPyArrays:
 
 
 class Rapt:
-    name = RAPT
     version = rapt.__version__
 
-    def __init__(self, arrays: Arrays, backend: str | None) -> None:
+    def __init__(
+        self, arrays: Arrays, backend: str | None, name: str = RAPT, **options: Any
+    ) -> None:
+        self.name = name
         self.arrays = arrays
-        self._backend = backend
+        self.backend = backend
+        self._options = options
+
+    def variant(self, name: str = RAPT, **options: Any) -> "Rapt":
+        """The same contender, with further options for `rapt.attention`."""
+        return Rapt(self.arrays, self.backend, name, **options)
 
     def takes(self, dtype: DType) -> bool:
         return True
 
     def spellings(self, inputs: Inputs) -> Iterator[Spelling]:
-        for form in map(Form, LAYOUTS):
+        for form in self.forms(inputs.shape):
             yield Spelling(str(form), partial(self._prepare, inputs, form))
+
+    def forms(self, shape: Shape) -> list[Form]:
+        return [Form(layout) for layout in LAYOUTS]
+
+    def bind(self, inputs: Inputs, form: Form) -> Binding:
+        q, k, v = (self.arrays.wrap(array, inputs.dtype) for array in inputs.arrange(form))
+        options = {"causal": inputs.shape.causal, "backend": self.backend, **self._options}
+        attend = partial(rapt.attention, q, k, v, layout=form.layout, **options)
+        return Binding((q, k, v), attend, orient=lambda array: array)
+
+    def refusals(self) -> AbstractContextManager[None]:
+        return nullcontext()  # An error of Rapt's ends the run.
 
     def backend_for(self, inputs: Inputs) -> str:
         """The back end that serves these inputs. Raises `rapt.Error` if none does."""
         q, k, v = (self.arrays.wrap(x, inputs.dtype) for x in (inputs.q, inputs.k, inputs.v))
         causal = inputs.shape.causal
-        return rapt.explain(q, k, v, layout="bhsd", causal=causal, backend=self._backend).backend
+        return rapt.explain(q, k, v, layout="bhsd", causal=causal, backend=self.backend).backend
 
     def _prepare(self, inputs: Inputs, form: Form) -> Call:
-        q, k, v = (self.arrays.wrap(array, inputs.dtype) for array in inputs.arrange(form))
-        causal = inputs.shape.causal
-        run = partial(
-            rapt.attention, q, k, v, layout=form.layout, causal=causal, backend=self._backend
-        )
+        run = self.bind(inputs, form).attend
         return Call(run, lambda: inputs.restore(form, self.arrays.unwrap(run(), inputs.dtype)))

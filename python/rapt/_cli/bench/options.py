@@ -1,13 +1,15 @@
-"""The options of `rapt bench`, and the shapes that they ask for."""
+"""The options of `rapt bench`, and the work and shapes that they ask for."""
 
 import argparse
+import sys
 
 from rapt._cli import system
 from rapt._cli.arguments import UsageError, duration, positive_int
 from rapt._cli.bench.dtypes import DTYPES, FP32
 from rapt._cli.bench.lineup import PEERS
 from rapt._cli.bench.measure import MIN_ROUNDS
-from rapt._cli.bench.shapes import NAMED_SHAPES, SHAPE_SETS, Shape
+from rapt._cli.bench.shapes import NAMED_SHAPES, ONE_HEAD, SHAPE_SETS, Shape
+from rapt._cli.bench.work import FORWARD, MEMORY, WORKS, Work
 
 _SHAPES_BY_NAME = SHAPE_SETS | {name: [shape] for name, shape in NAMED_SHAPES.items()}
 
@@ -31,7 +33,14 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         type=_named_shapes,
         metavar="SHAPE",
         help=f"any of {', '.join(NAMED_SHAPES)}; or the sets {' and '.join(SHAPE_SETS)} "
-        "(default: forward)",
+        f"(default: forward; for memory, {ONE_HEAD.name})",
+    )
+    parser.add_argument(
+        "--work",
+        action="append",
+        choices=WORKS,
+        help="what to measure: the forward pass, the backward pass, both with dropout, or the "
+        "memory of both; may be repeated (default: forward)",
     )
     parser.add_argument(
         "--dtype",
@@ -72,13 +81,21 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     own.add_argument("--causal", action="store_true", help="a causal mask, aligned bottom-right")
 
 
-def requested_shapes(arguments: argparse.Namespace) -> list[Shape]:
+def requested_works(arguments: argparse.Namespace) -> list[Work]:
+    works = [WORKS[name] for name in dict.fromkeys(arguments.work or [FORWARD.name])]
+    if MEMORY in works and sys.platform != "linux":
+        raise UsageError("--work memory reads the peak from /proc, and so needs Linux")
+    return works
+
+
+def requested_shapes(arguments: argparse.Namespace, work: Work) -> list[Shape]:
     shapes = [shape for named in arguments.shapes for shape in named]
     if own := _own_shape(arguments):
         shapes.append(own)
-    shapes = list(dict.fromkeys(shapes)) or SHAPE_SETS["forward"]
+    default = [ONE_HEAD] if work is MEMORY else SHAPE_SETS["forward"]
+    shapes = list(dict.fromkeys(shapes)) or default
     for shape in shapes:
-        _require_room(shape)
+        _require_room(shape, work)
     return shapes
 
 
@@ -112,9 +129,9 @@ def _own_shape(arguments: argparse.Namespace) -> Shape | None:
     )
 
 
-def _require_room(shape: Shape) -> None:
+def _require_room(shape: Shape, work: Work) -> None:
     """Refuse in words what the system would otherwise end with a kill."""
-    needed, present = shape.elements * FP32.size_bytes * _COPIES_OF_INPUTS, system.memory_bytes()
+    needed, present = work.traffic_bytes(shape, FP32) * _COPIES_OF_INPUTS, system.memory_bytes()
     if needed > present:
         raise UsageError(
             f"the shape '{shape.name}' needs about {needed // 2**20:,} MiB of memory, "

@@ -1,6 +1,7 @@
 """PyTorch's `scaled_dot_product_attention` as a peer. Importing this module imports PyTorch."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -8,25 +9,29 @@ import numpy as np
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from rapt._cli.bench.contender import Call, RefusedError, Spelling
+from rapt._cli.bench.contender import Binding, Call, RefusedError, Spelling
 from rapt._cli.bench.dtypes import BF16, Array, DType
 from rapt._cli.bench.inputs import Form, Inputs, plausible_forms, visible_keys
 from rapt._cli.bench.shapes import Shape
 from rapt._cli.text import one_line
 
 
+def wrap(stored: Array, dtype: DType) -> torch.Tensor:
+    tensor = torch.from_numpy(stored)
+    return tensor.view(torch.bfloat16) if dtype is BF16 else tensor
+
+
+def unwrap(array: torch.Tensor, dtype: DType) -> Array:
+    return (array.view(torch.uint16) if dtype is BF16 else array).numpy()
+
+
 class Tensors:
     name = "PyTorch"
+    wrap = staticmethod(wrap)
+    unwrap = staticmethod(unwrap)
 
     def __init__(self, threads: int) -> None:
         torch.set_num_threads(threads)
-
-    def wrap(self, stored: Array, dtype: DType) -> torch.Tensor:
-        tensor = torch.from_numpy(stored)
-        return tensor.view(torch.bfloat16) if dtype is BF16 else tensor
-
-    def unwrap(self, array: torch.Tensor, dtype: DType) -> Array:
-        return (array.view(torch.uint16) if dtype is BF16 else array).numpy()
 
 
 class Sdpa:
@@ -34,34 +39,43 @@ class Sdpa:
     version = str(torch.__version__)
 
     def __init__(self, threads: int) -> None:
-        self._tensors = Tensors(threads)
+        torch.set_num_threads(threads)
 
     def takes(self, dtype: DType) -> bool:
         return True
 
     def spellings(self, inputs: Inputs) -> Iterator[Spelling]:
-        for form in plausible_forms(inputs.shape):
+        for form in self.forms(inputs.shape):
             yield Spelling(str(form), partial(self._prepare, inputs, form))
 
-    def _prepare(self, inputs: Inputs, form: Form) -> Call:
+    def forms(self, shape: Shape) -> list[Form]:
+        return plausible_forms(shape)
+
+    def bind(self, inputs: Inputs, form: Form) -> Binding:
         # SDPA always takes "bhsd" axes; the layout decides only their order in memory.
-        q, k, v = (
-            self._tensors.wrap(form.transpose(array), inputs.dtype)
-            for array in inputs.arrange(form)
-        )
+        q, k, v = (wrap(form.transpose(array), inputs.dtype) for array in inputs.arrange(form))
         options = _mask_options(inputs.shape, q.dtype)
         if q.shape[1] != k.shape[1]:
             options["enable_gqa"] = True
-        run = partial(scaled_dot_product_attention, q, k, v, **options)
+        attend = partial(scaled_dot_product_attention, q, k, v, **options)
+        return Binding((q, k, v), attend, form.transpose)
+
+    @contextmanager
+    def refusals(self) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, TypeError) as error:
+            raise RefusedError(one_line(error)) from error
+
+    def _prepare(self, inputs: Inputs, form: Form) -> Call:
+        binding = self.bind(inputs, form)
 
         def output() -> Array:
-            try:
-                result = self._tensors.unwrap(run(), inputs.dtype)
-            except (RuntimeError, TypeError) as error:
-                raise RefusedError(one_line(error)) from error
-            return inputs.restore(form, form.transpose(result))
+            with self.refusals():
+                result = unwrap(binding.attend(), inputs.dtype)
+            return inputs.restore(form, binding.orient(result))
 
-        return Call(run, output)
+        return Call(binding.attend, output)
 
 
 def _mask_options(shape: Shape, dtype: torch.dtype) -> dict[str, Any]:

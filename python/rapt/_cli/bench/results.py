@@ -4,11 +4,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import geometric_mean
 
-from rapt._cli.bench.contender import RAPT
+from rapt._cli.bench.contender import PLAIN, RAPT
 from rapt._cli.bench.dtypes import FP32, DType
+from rapt._cli.bench.memory import MemoryResult
 from rapt._cli.bench.selection import Selection
 from rapt._cli.bench.shapes import Shape
 from rapt._cli.bench.timing import Samples
+from rapt._cli.bench.work import Work
 
 
 @dataclass(frozen=True)
@@ -27,9 +29,9 @@ class Limit:
     set_by: str
 
     @classmethod
-    def of(cls, shape: Shape, dtype: DType, peak: float, bandwidth: float) -> "Limit":
-        computing = shape.flops / peak
-        reading = shape.elements * dtype.size_bytes / bandwidth
+    def of(cls, shape: Shape, work: Work, dtype: DType, peak: float, bandwidth: float) -> "Limit":
+        computing = work.flops(shape) / peak
+        reading = work.traffic_bytes(shape, dtype) / bandwidth
         return cls(computing, "peak") if computing >= reading else cls(reading, "bandwidth")
 
 
@@ -47,30 +49,33 @@ class Row:
     fastest_peer: str | None
     speedup: float | None  # The fastest peer's time over Rapt's.
     time_over_fp32: float | None  # Rapt's time over its own in fp32.
+    time_over_plain: float | None  # Rapt's time with dropout over its own without.
 
     @classmethod
     def of(
         cls,
         shape: Shape,
+        work: Work,
         dtype: DType,
         backend: str,
         limit: Limit,
         entries: dict[DType, dict[str, Entry]],
     ) -> "Row":
         peers = _median_seconds(entries[dtype])
-        own = peers.pop(RAPT, None)
+        own, plain = peers.pop(RAPT, None), peers.pop(PLAIN, None)
         own_fp32 = None if dtype is FP32 else _median_seconds(entries.get(FP32, {})).get(RAPT)
         return cls(
             dtype=dtype.name,
             backend=backend,
-            flops=shape.flops,
-            bytes=shape.elements * dtype.size_bytes,
+            flops=work.flops(shape),
+            bytes=work.traffic_bytes(shape, dtype),
             limit=limit,
             contenders=entries[dtype],
             share_of_limit=_ratio(limit.seconds, own),
             fastest_peer=min(peers, key=peers.__getitem__, default=None),
             speedup=_ratio(min(peers.values(), default=None), own),
             time_over_fp32=_ratio(own, own_fp32),
+            time_over_plain=_ratio(own, plain),
         )
 
 
@@ -94,6 +99,7 @@ class Summary:
     speedup: float | None
     lowest_speedup: float | None
     time_over_fp32: float | None
+    time_over_plain: float | None
 
 
 @dataclass(frozen=True)
@@ -104,6 +110,7 @@ class Report:
     versions: dict[str, str]
     results: list[ShapeResult]
     summary: list[Summary]
+    memory: list[MemoryResult]
     notes: list[str]
 
 
@@ -121,6 +128,7 @@ def summarise(results: Sequence[ShapeResult]) -> list[Summary]:
             speedup=_mean(row.speedup for row in rows),
             lowest_speedup=min((row.speedup for row in rows if row.speedup), default=None),
             time_over_fp32=_mean(row.time_over_fp32 for row in rows),
+            time_over_plain=_mean(row.time_over_plain for row in rows),
         )
         for (work, dtype), rows in groups.items()
     ]

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 
-from rapt._cli.bench.check import Expected
+from rapt._cli.bench.check import Judge
 from rapt._cli.bench.contender import Call, RefusedError, Spelling
 from rapt._cli.bench.timing import Stopwatch, interleave
 
@@ -21,7 +21,7 @@ class Selection:
 
 
 def select(
-    spellings: Iterable[Spelling], expected: Expected, stopwatch: Stopwatch, seconds: float
+    spellings: Iterable[Spelling], judge: Judge, stopwatch: Stopwatch, seconds: float
 ) -> tuple[Selection, Call | None]:
     """Check and time each spelling once, then race the close ones for at least `seconds`."""
     best: dict[str, float] = {}
@@ -29,7 +29,7 @@ def select(
     finalists: dict[str, Call] = {}
     for spelling in spellings:
         try:
-            finalists[spelling.name] = _prepare_and_check(spelling, expected)
+            finalists[spelling.name] = _prepare_and_check(spelling, judge)
         except RefusedError as error:
             rejected[spelling.name] = str(error)
             continue
@@ -49,9 +49,9 @@ def select(
     return Selection(winner, best, rejected), None if winner is None else finalists[winner]
 
 
-def _prepare_and_check(spelling: Spelling, expected: Expected) -> Call:
+def _prepare_and_check(spelling: Spelling, judge: Judge) -> Call:
     call = spelling.prepare()
-    if fault := expected.fault_in(call.output()):
+    if fault := judge.fault_in(call.output()):
         raise RefusedError(fault)
     return call
 

@@ -1,6 +1,7 @@
 """The sizes of the problems that are timed, and the work that they hold."""
 
 from dataclasses import dataclass
+from itertools import chain
 
 
 @dataclass(frozen=True)
@@ -13,11 +14,6 @@ class Shape:
     kv_len: int
     head_size: int
     causal: bool
-
-    @property
-    def work(self) -> str:
-        """The kind of work. Results are averaged only within one kind."""
-        return "decode" if self.q_len == 1 else "forward"
 
     @property
     def group(self) -> int:
@@ -60,22 +56,20 @@ class Shape:
         )
 
 
-NAMED_SHAPES = {
-    shape.name: shape
-    for shape in (
+SHAPE_SETS = {
+    "forward": [
         Shape("encoder", 8, 12, 12, 512, 512, 64, causal=False),
         Shape("small-decoder", 1, 12, 12, 1024, 1024, 64, causal=True),
         Shape("grouped", 1, 32, 8, 2048, 2048, 128, causal=True),
         Shape("long", 1, 4, 4, 8192, 8192, 64, causal=True),
         Shape("short", 64, 12, 12, 64, 64, 32, causal=False),
+    ],
+    "decode": [
         Shape("decode-long", 1, 32, 8, 1, 32768, 128, causal=False),
         Shape("decode-batch", 8, 32, 8, 1, 4096, 128, causal=False),
         Shape("decode-plain", 4, 32, 32, 1, 2048, 128, causal=False),
-    )
+    ],
 }
+ONE_HEAD = Shape("one-head", 1, 1, 1, 65536, 65536, 64, causal=True)
 
-# A kind of work names all of its shapes.
-SHAPE_SETS = {
-    work: [shape for shape in NAMED_SHAPES.values() if shape.work == work]
-    for work in ("forward", "decode")
-}
+NAMED_SHAPES = {shape.name: shape for shape in chain(*SHAPE_SETS.values(), [ONE_HEAD])}

@@ -1,11 +1,27 @@
 """A report as text."""
 
-from rapt._cli.bench.contender import RAPT
+from collections.abc import Iterable
+from itertools import groupby
+
+from rapt._cli.bench.contender import OWN, RAPT
+from rapt._cli.bench.memory import MemoryResult
 from rapt._cli.bench.results import Report, Row, ShapeResult, Summary
+from rapt._cli.bench.shapes import Shape
+from rapt._cli.bench.work import FORWARD
 from rapt._cli.text import columns, section
 
 _ROW_HEADINGS = ("type", "library", "ms", "spread", "GFLOP/s", "GB/s", "of limit", "speed-up", "as")
-_SUMMARY_HEADINGS = ("work", "type", "shapes", "of limit", "speed-up", "lowest", "time / fp32")
+_SUMMARY_HEADINGS = (
+    "work",
+    "type",
+    "shapes",
+    "of limit",
+    "speed-up",
+    "lowest",
+    "time / fp32",
+    "time / plain",
+)
+_MEMORY_HEADINGS = ("type", "forward MB", "backward MB", "on")
 
 
 def render(report: Report) -> str:
@@ -14,7 +30,12 @@ def render(report: Report) -> str:
     sections = [
         f"{report.processor}, {threads}\n{versions}; Rapt is given {report.arrays} arrays",
         *map(_shape_section, report.results),
-        _summary_section(report.summary),
+    ]
+    if report.summary:
+        sections.append(_summary_section(report.summary))
+    sections += [
+        _memory_section(shape, results)
+        for shape, results in groupby(report.memory, key=lambda result: result.shape)
     ]
     if report.notes:
         sections.append(section("Notes", report.notes))
@@ -28,7 +49,10 @@ def _shape_section(result: ShapeResult) -> str:
         f"bandwidth {bandwidth.median / 1e9:.1f} GB/s, {len(peak.values)} rounds"
     )
     cells = [line for row in result.rows for line in _row_cells(row)]
-    return section(str(result.shape), [rates, *columns([_ROW_HEADINGS, *cells], right=range(2, 8))])
+    work = "" if result.work == FORWARD.kind(result.shape) else f"; {result.work}"
+    return section(
+        f"{result.shape}{work}", [rates, *columns([_ROW_HEADINGS, *cells], right=range(2, 8))]
+    )
 
 
 def _row_cells(row: Row) -> list[tuple[str, ...]]:
@@ -50,7 +74,7 @@ def _row_cells(row: Row) -> list[tuple[str, ...]]:
                 *figures(seconds, f"{entry.seconds.spread:.0%}"),
                 _percent(limit.seconds / seconds),
                 _times(row.speedup) if name == RAPT else "",
-                f"{row.backend}, {spelling}" if name == RAPT else spelling,
+                f"{row.backend}, {spelling}" if name in OWN else spelling,
             )
         )
     return lines
@@ -66,11 +90,27 @@ def _summary_section(summaries: list[Summary]) -> str:
             _times(summary.speedup),
             _times(summary.lowest_speedup),
             _times(summary.time_over_fp32),
+            _times(summary.time_over_plain),
         )
         for summary in summaries
     ]
     title = "Rapt's geometric means (the speed-up is over each shape's fastest peer)"
-    return section(title, columns([_SUMMARY_HEADINGS, *cells], right=range(2, 7)))
+    return section(title, columns([_SUMMARY_HEADINGS, *cells], right=range(2, 8)))
+
+
+def _memory_section(shape: Shape, results: Iterable[MemoryResult]) -> str:
+    cells = [
+        (
+            result.dtype,
+            f"{result.forward_bytes / 1e6:.1f}",
+            f"{result.backward_bytes / 1e6:.1f}",
+            result.backend,
+        )
+        for result in results
+    ]
+    meaning = "peak resident memory beyond the inputs, the output and the gradients"
+    lines = columns([_MEMORY_HEADINGS, *cells], right=(1, 2))
+    return section(f"{shape}; memory", [meaning, *lines])
 
 
 def _milliseconds(seconds: float) -> str:
