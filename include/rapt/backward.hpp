@@ -8,7 +8,8 @@
 
 namespace rapt {
 
-/// What the forward pass wrote. It has one form on every back end.
+/// What the forward pass wrote. It has one form on every back end, but run both passes on the same
+/// one: the scores are recomputed, and large ones must round as they did for the saved maximum.
 struct Saved {
   TensorView out;
   TensorView statistics;  ///< See Options::statistics.

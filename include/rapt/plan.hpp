@@ -27,6 +27,8 @@ struct Arrays {
   std::optional<TensorView> sinks{};
   std::optional<MutableTensorView> lse{};
   std::optional<MutableTensorView> statistics{};
+  /// Without a new one, each run drops the same pairs.
+  std::optional<std::uint64_t> seed{};
 };
 
 /// A call that has been checked and scheduled once, to be run many times with no allocation.

@@ -29,15 +29,19 @@ def backends() -> list[str]:
 
 
 @contextlib.contextmanager
-def use_backend(name: str) -> Iterator[None]:
-    """Run the calls in a `with` block on one back end.
-
-    It holds for this thread or asyncio task alone. It outranks RAPT_BACKEND, and yields to a
-    call's own `backend`. A back end that this machine cannot run raises BackendError on entry.
-    """
-    _native.check_scoped_backend(_scalars.backend_name("use_backend's name", name))
+def _scope(name: str) -> Iterator[None]:
     token = scoped_backend.set(name)
     try:
         yield
     finally:
         scoped_backend.reset(token)
+
+
+def use_backend(name: str) -> contextlib.AbstractContextManager[None]:
+    """Run the calls in a `with` block on one back end.
+
+    It holds for this thread or asyncio task alone. It outranks RAPT_BACKEND, and yields to a
+    call's own `backend`. A back end that this machine cannot run raises BackendError at once.
+    """
+    _native.check_scoped_backend(_scalars.backend_name("use_backend's name", name))
+    return _scope(name)

@@ -30,7 +30,7 @@ def cpu_features() -> list[str]:
 
 
 def usable_cpus() -> int:
-    return _native.usable_cpus()
+    return _threads.current().usable_cpus
 
 
 def thread_report() -> ThreadReport:

@@ -59,7 +59,7 @@ class Backend {
   virtual std::unique_ptr<Job> plan_forward(const Problem& problem, const Outputs& outputs,
                                             int threads) const = 0;
 
-  /// Likewise, but `threads` may change the order in which a bias's gradient is summed.
+  /// Likewise.
   virtual std::unique_ptr<Job> plan_backward(const Problem& problem, const BackwardArrays& arrays,
                                              int threads) const = 0;
 };

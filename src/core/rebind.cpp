@@ -79,6 +79,7 @@ void rebind(Problem& problem, Outputs& outputs, const Arrays& arrays) {
   rebinding.move("statistics", outputs.statistics, arrays.statistics);
   check_apart(problem, outputs);
   rebinding.keep();
+  if (arrays.seed) problem.dropout.seed = *arrays.seed;
 }
 
 }  // namespace rapt

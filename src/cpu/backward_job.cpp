@@ -1,11 +1,9 @@
 #include "cpu/backward_job.hpp"
 
 #include <algorithm>
-#include <cstring>
 
 #include "core/element.hpp"
 #include "core/float_mode.hpp"
-#include "core/walk.hpp"
 #include "cpu/cost.hpp"
 
 namespace rapt::cpu {
@@ -36,20 +34,18 @@ BackwardJob::BackwardJob(const Kernels& kernels, const Problem& problem,
       problem_(problem),
       arrays_(arrays),
       schedule_(schedule_backward(problem, arrays, kernels, threads)),
+      biases_(problem, arrays, schedule_.replicas),
       block_rows_(block_rows_for(problem, kernels.shape)),
-      scratch_offset_(schedule_.shared_bytes + sink_term_bytes(problem, arrays)),
+      sinks_offset_(schedule_.shared_bytes + biases_.workspace_bytes()),
+      scratch_offset_(sinks_offset_ + sink_term_bytes(problem, arrays)),
       own_key_bytes_(aligned(kernels.key_sum_bytes(problem.sizes, schedule_.most_keys))),
       own_row_bytes_(aligned(kernels.query_sum_bytes(problem.sizes, block_rows_))),
       worker_bytes_(own_key_bytes_ + own_row_bytes_ +
                     aligned(kernels.backward_scratch_bytes(problem.sizes, block_rows_))) {}
 
 Index BackwardJob::pieces(int phase) const {
-  if (phase == 0) {
-    const auto wanted = [](const MutableOperand& gradient) { return static_cast<bool>(gradient); };
-    const auto& biases = arrays_.grad_biases;
-    return std::any_of(biases.begin(), biases.end(), wanted) ? workers() : 0;
-  }
-  if (phase == phases() - 1) return arrays_.grad_sinks ? problem_.heads.query : 0;
+  if (phase == 0) return biases_.wanted() ? workers() : 0;
+  if (phase == phases() - 1) return sinks() + (biases_.replicated() ? workers() : 0);
   return std::ssize(schedule_.phases[phase - 1]);
 }
 
@@ -57,9 +53,11 @@ void BackwardJob::run_piece(int phase, Index piece, int worker,
                             std::byte* workspace) const noexcept {
   const FloatMode mode(Subnormals::flush);
   if (phase == 0) {
-    clear_biases(piece);
-  } else if (phase == phases() - 1) {
+    biases_.clear(piece, workers(), workspace + schedule_.shared_bytes);
+  } else if (phase == phases() - 1 && piece < sinks()) {
     sum_sink(piece, workspace);
+  } else if (phase == phases() - 1) {
+    biases_.gather(piece - sinks(), workers(), workspace + schedule_.shared_bytes);
   } else {
     const BackwardPiece& work = schedule_.phases[phase - 1][piece];
     std::byte* own = workspace + scratch_offset_ + worker * worker_bytes_;
@@ -69,30 +67,12 @@ void BackwardJob::run_piece(int phase, Index piece, int worker,
   }
 }
 
-void BackwardJob::clear_biases(Index part) const {
-  for (const MutableOperand& gradient : arrays_.grad_biases) {
-    if (!gradient) continue;
-    const MutableTensorView& tensor = gradient.tensor;
-    const int last = tensor.rank() - 1;
-    const bool by_rows = tensor.strides[last] == 1;
-    const int axes = by_rows ? last : last + 1;
-    Index count = 1;
-    for (int axis = 0; axis < axes; ++axis) count *= tensor.shape[axis];
-    const Range own = part_of(count, 1, workers(), part);
-    const std::size_t bytes = (by_rows ? tensor.shape[last] : 1) * size_of(tensor.dtype);
-    Index n = 0;
-    for_each_address(tensor, axes, [&](std::byte* first) {
-      if (n >= own.begin && n < own.end) std::memset(first, 0, bytes);
-      ++n;
-    });
-  }
-}
-
 void BackwardJob::run_unit(const BackwardPiece& piece, const Unit& unit, std::byte* workspace,
                            std::byte* own) const {
   const Placement placement = problem_.batch.placement(unit.placement);
   const Sequence s = problem_.sequence(placement);
   SequenceGradients gradients = arrays_.sequence(problem_.batch, placement);
+  biases_.redirect(gradients, placement, unit.replica, workspace + schedule_.shared_bytes);
   if (arrays_.grad_sinks && !placement.padding)
     gradients.sink_terms = sink_terms(placement, workspace);
 
@@ -120,7 +100,7 @@ MutableSlice BackwardJob::sink_terms(const Placement& placement, std::byte* work
   const Index bytes = size_of(problem_.sum_type());
   const Index first =
       batch.packed() ? placement.queries.begin : placement.entry * batch.query_tokens;
-  return {.data = workspace + schedule_.shared_bytes + first * bytes,
+  return {.data = workspace + sinks_offset_ + first * bytes,
           .dtype = problem_.sum_type(),
           .head_stride = all_queries(batch) * bytes,
           .row_stride = bytes,

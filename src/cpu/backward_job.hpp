@@ -2,12 +2,13 @@
 
 #include "core/backend.hpp"
 #include "cpu/backward_schedule.hpp"
+#include "cpu/bias_gradients.hpp"
 #include "cpu/kernels.hpp"
 
 namespace rapt::cpu {
 
-/// The backward pass. The first phase clears the biases' gradients, and the last sums the sinks'.
-/// Those between are the schedule's.
+/// The backward pass. The first phase clears the biases' gradients, and the last finishes those and
+/// the sinks'. Those between are the schedule's.
 class BackwardJob final : public Job {
  public:
   BackwardJob(const Kernels& kernels, const Problem& problem, const BackwardArrays& arrays,
@@ -22,9 +23,9 @@ class BackwardJob final : public Job {
   void run_piece(int phase, Index piece, int worker, std::byte* workspace) const noexcept override;
 
  private:
-  void clear_biases(Index part) const;
   void run_unit(const BackwardPiece& piece, const Unit& unit, std::byte* workspace,
                 std::byte* own) const;
+  Index sinks() const { return arrays_.grad_sinks ? problem_.heads.query : 0; }
   void sum_sink(Index head, std::byte* workspace) const;
 
   /// Where a sequence's rows leave their shares of the sinks' gradient.
@@ -34,10 +35,13 @@ class BackwardJob final : public Job {
   const Problem& problem_;
   const BackwardArrays& arrays_;
   BackwardSchedule schedule_;
+  BiasGradients biases_;
   Index block_rows_;
 
-  // The workspace holds the wavefronts' sums, the sinks' terms, and then each worker's own memory:
-  // the sums of a whole unit's keys, those of a block's rows, and the kernel's scratch.
+  // The workspace holds the wavefronts' sums, the biases' replicas, the sinks' terms, and then each
+  // worker's own memory: the sums of a whole unit's keys, those of a block's rows, and the kernel's
+  // scratch.
+  std::size_t sinks_offset_;
   std::size_t scratch_offset_;
   std::size_t own_key_bytes_;
   std::size_t own_row_bytes_;

@@ -4,8 +4,10 @@
 #include <functional>
 #include <queue>
 #include <span>
+#include <utility>
 
 #include "core/backend.hpp"
+#include "cpu/bias_gradients.hpp"
 #include "cpu/cost.hpp"
 
 namespace rapt::cpu {
@@ -58,7 +60,10 @@ double makespan(std::span<const Chain> chains, double small_change, int workers)
 class Planner {
  public:
   Planner(const Problem& problem, const BackwardArrays& arrays, const Kernels& kernels)
-      : problem_(problem), kernels_(kernels), sharing_(sharing_of_gradients(problem, arrays)) {}
+      : problem_(problem),
+        kernels_(kernels),
+        sharing_(sharing_of_gradients(problem, arrays)),
+        may_replicate_(BiasGradients::are_small(problem, arrays)) {}
 
   BackwardSchedule plan(int threads) && {
     std::vector<Chain> chains = form_chains(threads);
@@ -120,19 +125,42 @@ class Planner {
     };
     if (sharing_.batch_axes != 0) std::stable_sort(units.begin(), units.end(), before);
 
-    std::vector<Chain> chains;
-    Chain one{};
+    std::vector<Range> runs;
     for (Index n = 0; n < std::ssize(units); ++n) {
-      if (n == 0 || before(units[n - 1], units[n])) chains.push_back({.units = {n, n}});
-      if (n == 0 || units[n - 1].placement != units[n].placement) {
-        const Sequence s = sequence_of(units[n]);
-        one.cost = cost(s, {0, s.rows()}, {0, s.keys});
-        one.side = side_of(s, threads);
+      if (n == 0 || before(units[n - 1], units[n])) runs.push_back({n, n});
+      ++runs.back().end;
+    }
+    if (may_replicate_ && !runs.empty()) schedule_.replicas = replicas_for(runs);
+
+    std::vector<Chain> chains;
+    Index measured = -1;
+    Chain one{};
+    for (const Range& run : runs) {
+      for (Index replica = 0; replica < schedule_.replicas; ++replica) {
+        const Range part = part_of(run.size(), 1, schedule_.replicas, replica);
+        Chain& chain = chains.emplace_back(Chain{{run.begin + part.begin, run.begin + part.end}});
+        for (Unit& unit : std::span(units).subspan(chain.units.begin, part.size())) {
+          unit.replica = replica;
+          if (std::exchange(measured, unit.placement) != unit.placement)
+            one = measure(unit, threads);
+          chain.cost += one.cost;
+          chain.side = std::max(chain.side, one.side);
+        }
       }
-      Chain& chain = chains.back();
-      chain = {{chain.units.begin, n + 1}, chain.cost + one.cost, std::max(chain.side, one.side)};
     }
     return chains;
+  }
+
+  Chain measure(const Unit& unit, int threads) const {
+    const Sequence s = sequence_of(unit);
+    return {.units = {}, .cost = cost(s, {0, s.rows()}, {0, s.keys}), .side = side_of(s, threads)};
+  }
+
+  /// Enough for 32 chains, if each replica still has four units to repay its clearing and summing.
+  /// The thread count has no say, so it changes no bit.
+  Index replicas_for(const std::vector<Range>& runs) const {
+    const Index units_per_run = std::ssize(schedule_.units) / std::ssize(runs);
+    return std::max<Index>(std::min(ceil_div(32, std::ssize(runs)), units_per_run / 4), 1);
   }
 
   /// How many of the costliest chains to run as wavefronts, for the earliest finish.
@@ -220,6 +248,7 @@ class Planner {
   const Problem& problem_;
   const Kernels& kernels_;
   Sharing sharing_;
+  bool may_replicate_;
   BackwardSchedule schedule_;
 };
 

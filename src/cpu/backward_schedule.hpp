@@ -17,6 +17,7 @@ namespace rapt::cpu {
 struct Unit {
   Index placement;
   Index kv_head;
+  Index replica = 0;  ///< Which copy of the shared gradients it adds to: see BiasGradients.
 };
 
 struct BackwardPiece {
@@ -35,6 +36,7 @@ struct BackwardSchedule {
   std::vector<Unit> units;
   std::vector<std::vector<BackwardPiece>> phases;
   int workers = 1;
+  Index replicas = 1;
   Index most_keys = 0;  ///< Among the units that run whole.
   std::size_t shared_bytes = 0;
 };

@@ -9,7 +9,7 @@ namespace nb = nanobind;
 
 void bind_array(nb::module_& module);
 void bind_machine(nb::module_& module);
-void bind_problem(nb::module_& module);
+void bind_problem(const nb::module_& module);
 void bind_threads(nb::module_& module);
 
 }  // namespace rapt::python

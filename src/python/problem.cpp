@@ -144,7 +144,7 @@ class HeldProblem {
 
 }  // namespace
 
-void bind_problem(nb::module_& module) {
+void bind_problem(const nb::module_& module) {
   bind_options(module);
   const auto maybe = nb::arg().none();
   nb::class_<HeldProblem>(module, "Problem")

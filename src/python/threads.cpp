@@ -16,9 +16,10 @@ std::optional<cpu::BorrowedOpenMp> torch_openmp;
 
 Threads::Threads(int torch_threads)
     : torch_threads_(torch_threads),
-      count_(torch_threads > 0 ? cpu::thread_count({{torch_threads, "torch.get_num_threads()"}})
-                               : cpu::thread_count()),
-      openmp_(torch_threads > 0 && cpu::BorrowedOpenMp::is_safe() ? torch_openmp : std::nullopt) {}
+      openmp_(torch_threads > 0 && cpu::BorrowedOpenMp::is_safe() ? torch_openmp : std::nullopt),
+      count_(torch_threads > 0
+                 ? cpu::thread_count({{torch_threads, "torch.get_num_threads()"}}, pool_cpus())
+                 : cpu::thread_count()) {}
 
 void Threads::operator()(int count, Task task) const {
   if (openmp_) {
@@ -32,6 +33,7 @@ void bind_threads(nb::module_& module) {
   nb::class_<Threads>(module, "Threads")
       .def(nb::init<int>())
       .def_prop_ro("count", &Threads::count)
+      .def_prop_ro("usable_cpus", &Threads::usable_cpus)
       .def_prop_ro("source", &Threads::source)
       .def_prop_ro("borrowed", &Threads::borrowed);
   module.def("borrow_threads", [](const nb::bytes& library) {
@@ -44,7 +46,6 @@ void bind_threads(nb::module_& module) {
         set_num_threads(count);
       },
       nb::arg().none());
-  module.def("usable_cpus", cpu::usable_cpus);
 }
 
 }  // namespace rapt::python

@@ -16,14 +16,19 @@ class Threads {
 
   int count() const { return count_.count; }
   std::string_view source() const { return count_.source; }
+  int usable_cpus() const { return cpu::usable_cpus(pool_cpus()); }
   bool borrowed() const { return openmp_.has_value(); }
 
   void operator()(int count, Task task) const;
 
  private:
+  std::optional<int> pool_cpus() const {
+    return openmp_ ? std::optional(openmp_->cpus()) : std::nullopt;
+  }
+
   int torch_threads_;
-  cpu::ThreadCount count_;
   std::optional<cpu::BorrowedOpenMp> openmp_;
+  cpu::ThreadCount count_;
 };
 
 }  // namespace rapt::python

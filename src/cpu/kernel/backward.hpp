@@ -51,8 +51,6 @@ class BackwardCell {
     const Range keys = tiles_around(visible_keys());
     for (Index first = keys.begin; first < keys.end; first += tile_keys) {
       const KeyTile tile(s_, cell_.kv_head, first);
-      k_.move_to(tile);
-      v_.move_to(tile);
       look_ahead(tile, keys, key_sums);
       for (Index n = strips_.size - 1; n >= 0; --n) differentiate(strips_[n], tile, key_sums);
     }
@@ -77,10 +75,10 @@ class BackwardCell {
     const Scores p{weights_, visible.keys(), strip.rows.vectors};
     const Scores ds{grad_scores_, p.keys, p.vectors};
 
-    dot_with_keys(k_.whole(), strip.queries, p, ahead_);
+    dot_with_keys(k_.whole(tile), strip.queries, p, ahead_);
     finish_scores(p, s_, strip.rows, strip.terms, tile, visible, cap_slopes_);
-    const Panels& keys = k_.seen_by(p);
-    if (needs_grad_scores_) dot_with_keys(v_.seen_by(p), strip.upstream, ds, ahead_);
+    const Panels& keys = k_.seen_by(tile, p);
+    if (needs_grad_scores_) dot_with_keys(v_.whole(tile), strip.upstream, ds, ahead_);
     through_softmax(strip, tile, p, ds);
     if (sums.v.wanted()) sums.v.add(tile, p, strip.upstream_rows, strip.rows.rows, ahead_);
     if (!needs_grad_scores_) return;
@@ -90,20 +88,26 @@ class BackwardCell {
     if (g_.grad_q) add_weighted_keys(keys, ds, splat_rows(1), strip.grad_queries, ahead_);
   }
 
-  /// Turns scores into the weights that dropout left, and dP into dS.
+  /// Turns scores into the weights that dropout left, and dP into dS. A hidden pair gets zeros
+  /// by selection, since its dP may be anything.
   [[gnu::noinline]] void through_softmax(const BackwardStrip& strip, const KeyTile& tile,
                                          const Scores& p, const Scores& ds) const {
     const auto with = [&](const auto kept) {
       p.update([kept, of_key = ds.of_key, offset = strip.offset, delta = strip.delta](
                    int key, int v, Vec score) {
         const auto is_kept = kept(key, v);
-        const Vec weight = exp(score - offset[v]);
-        of_key[key][v] = weight * ((is_kept ? of_key[key][v] : Vec{}) - delta[v]);
+        const auto is_hidden = score == -infinity;
+        const Vec weight = is_hidden ? Vec{} : exp(score - offset[v]);
+        const Vec dp = is_kept ? of_key[key][v] : Vec{};
+        of_key[key][v] = is_hidden ? Vec{} : weight * (dp - delta[v]);
         return is_kept ? weight : Vec{};
       });
     };
-    if (s_.dropout.threshold == 0) return with([](int /*key*/, int /*v*/) { return true; });
-    with(strip.survivors.of(s_, tile));
+    if (s_.dropout.threshold == 0) {
+      with([](int /*key*/, int /*v*/) { return true; });
+    } else {
+      with(strip.survivors.of(s_, tile));
+    }
   }
 
   Range visible_keys() const {

@@ -47,7 +47,13 @@ struct BackwardStrip {
 
  private:
   void load_upstream(const Sequence& s, const SequenceGradients& g, PerRow* out) {
-    const OnlineSoftmax softmax = OnlineSoftmax::load(rows, g.statistics);
+    OnlineSoftmax softmax = OnlineSoftmax::load(rows, g.statistics);
+    // A NaN sum moves into the offset, from where it reaches only the pairs that are visible.
+    for (int v = 0; v < rows.vectors; ++v) {
+      const auto is_number = softmax.sum[v] >= 0;
+      offset[v] = is_number ? offset_for(softmax.max[v]) : softmax.sum[v];
+      softmax.sum[v] = is_number ? softmax.sum[v] : Vec{};
+    }
     const PerRow normaliser = softmax.normaliser(rows.vectors, 1);
     const PerRow factor = softmax.normaliser(rows.vectors, s.dropout.scale);
     const PerRow grad_lse = g.grad_lse ? rows.read(g.grad_lse) : PerRow{};
@@ -65,7 +71,6 @@ struct BackwardStrip {
         dot = multiply_add(out[c][v], upstream[c][v], dot);
       }
       delta[v] = is_empty ? Vec{} : dot * unscale - grad_lse[v] * normaliser[v];
-      offset[v] = offset_for(softmax.max[v]);
     }
     if (g.grad_v) {
       const auto scaled = [by = factor.numbers()](int r, Vec x) {

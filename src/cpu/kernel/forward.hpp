@@ -38,8 +38,6 @@ class ForwardBlock {
       load_queries(head);
       for (Index first = keys.begin; first < keys.end; first += tile_keys) {
         const KeyTile tile(s_, head, first);
-        k_.move_to(tile);
-        v_.move_to(tile);
         look_ahead(tile, keys, head + 1 < kv_heads.end);
         for (ForwardStrip& strip : strips_) attend(strip, tile);
       }
@@ -53,9 +51,9 @@ class ForwardBlock {
     const Visibility visible(s_, strip.rows, tile);
     if (visible.none()) return;
     const Scores scores{scores_, visible.keys(), strip.rows.vectors};
-    dot_with_keys(k_.whole(), strip.queries, scores, ahead_);
+    dot_with_keys(k_.whole(tile), strip.queries, scores, ahead_);
     finish_scores(scores, s_, strip.rows, strip.terms, tile, visible);
-    const Panels& values = v_.seen_by(scores);
+    const Panels& values = v_.seen_by(tile, scores);
     const PerRow shrink = strip.softmax.weigh(scores);
     strip.survivors.drop(scores, s_, tile);
     add_weighted_keys(values, scores, shrink, strip.output, ahead_);

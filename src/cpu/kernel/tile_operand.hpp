@@ -6,30 +6,26 @@
 
 namespace rapt::cpu::RAPT_ISA {
 
-/// The K or the V of the current tile. It is copied when first asked for, so a tile that no strip
+/// K or V, a tile at a time. A tile is copied when first asked for, so one that no strip
 /// sees is never read.
 class TileOperand {
  public:
   TileOperand(Arena& arena, const Slice& source, int channels)
       : source_(source), panels_(arena, channels) {}
 
-  void move_to(const KeyTile& tile) {
-    tile_ = &tile;
-    loaded_ = false;
-  }
-
-  const Panels& whole() {
-    if (!loaded_) panels_.load(source_, *tile_);
-    loaded_ = true;
+  const Panels& whole(const KeyTile& tile) {
+    if (tile.kv_head != loaded_head_ || tile.first != loaded_first_) panels_.load(source_, tile);
+    loaded_head_ = tile.kv_head;
+    loaded_first_ = tile.first;
     return panels_;
   }
 
   /// The same, safe to weigh: a weight of zero does not stop a NaN, so if the tile holds one, the
   /// keys that `scores` hide from the whole strip are zeroed.
-  const Panels& seen_by(const Scores& scores) {
-    if (!whole().finite()) {
+  const Panels& seen_by(const KeyTile& tile, const Scores& scores) {
+    if (!whole(tile).finite()) {
       panels_.keep_only(scores.seen());
-      loaded_ = false;
+      loaded_first_ = nothing;
     }
     return panels_;
   }
@@ -39,10 +35,12 @@ class TileOperand {
   }
 
  private:
+  static constexpr Index nothing = -1;
+
   const Slice& source_;
   Panels panels_;
-  const KeyTile* tile_ = nullptr;
-  bool loaded_ = false;
+  Index loaded_head_ = nothing;
+  Index loaded_first_ = nothing;
 };
 
 }  // namespace rapt::cpu::RAPT_ISA

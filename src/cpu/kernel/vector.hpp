@@ -17,7 +17,7 @@
 namespace rapt::cpu::RAPT_ISA {
 
 inline constexpr bool is_single = std::is_same_v<Real, float>;
-inline constexpr Real infinity = __builtin_huge_valf();
+inline constexpr Real infinity = static_cast<Real>(__builtin_huge_val());
 
 using Vec = Vector<Real, lanes>;
 using Floats = Vector<float, lanes>;

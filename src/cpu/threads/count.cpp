@@ -73,15 +73,15 @@ std::optional<int> cgroup_cpus(const std::string& membership, const std::string&
   return tightest;
 }
 
-int usable_cpus() {
+int usable_cpus(std::optional<int> pool_cpus) {
   static const std::optional<int> quota = cgroup_cpus("/proc/self/cgroup", "/sys/fs/cgroup");
-  return std::min(affinity_cpus(), quota.value_or(max_threads));
+  return std::min(pool_cpus ? *pool_cpus : affinity_cpus(), quota.value_or(max_threads));
 }
 
-ThreadCount thread_count(std::optional<ThreadCount> host) {
+ThreadCount thread_count(std::optional<ThreadCount> host, std::optional<int> pool_cpus) {
   if (const int chosen = chosen_count; chosen > 0) return {chosen, "set_num_threads"};
   const std::optional<ThreadCount> wanted = host ? host : from_environment();
-  const int cpus = usable_cpus();
+  const int cpus = usable_cpus(pool_cpus);
   if (wanted && wanted->count <= cpus) return *wanted;
   return {cpus, "the CPUs that this process may use"};
 }

@@ -16,13 +16,14 @@ struct ThreadCount {
 
 /// The count given to set_num_threads. Otherwise that of the host framework or, if there is none,
 /// OMP_NUM_THREADS; either is capped by the usable CPUs.
-ThreadCount thread_count(std::optional<ThreadCount> host = {});
+ThreadCount thread_count(std::optional<ThreadCount> host = {}, std::optional<int> pool_cpus = {});
 
 /// Throws unless `count` is a possible number of threads.
 void check_thread_count(std::string_view name, long long count);
 
 /// The CPUs in this thread's affinity mask, or fewer if a container's quota pays for fewer.
-int usable_cpus();
+/// A borrowed pool knows its own CPUs, which then stand in for the mask.
+int usable_cpus(std::optional<int> pool_cpus = {});
 
 /// The tightest CPU quota, rounded up, on the control groups listed in the file `membership` and
 /// on their parents. `mount` is where the hierarchies are. Both versions are understood.

@@ -34,10 +34,13 @@ const int fork_handler = pthread_atfork(nullptr, nullptr, [] { forked = true; })
 std::optional<BorrowedOpenMp> BorrowedOpenMp::of_library(const char* path) {
   // The handle is kept for good, so that the runtime cannot be unloaded under us.
   void* library = dlopen(path, RTLD_LAZY | RTLD_NOLOAD);
-  // The runtimes of GCC, LLVM and Intel all have this entry point.
-  void* parallel = library == nullptr ? nullptr : dlsym(library, "GOMP_parallel");
-  if (parallel == nullptr) return {};
-  return BorrowedOpenMp(reinterpret_cast<Parallel>(parallel));
+  if (library == nullptr) return {};
+  // The runtimes of GCC, LLVM and Intel all have these entry points.
+  void* parallel = dlsym(library, "GOMP_parallel");
+  void* count_cpus = dlsym(library, "omp_get_num_procs");
+  if (parallel == nullptr || count_cpus == nullptr) return {};
+  return BorrowedOpenMp(reinterpret_cast<Parallel>(parallel),
+                        reinterpret_cast<CountCpus>(count_cpus));
 }
 
 bool BorrowedOpenMp::is_safe() { return !forked; }
