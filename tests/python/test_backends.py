@@ -210,3 +210,8 @@ def test_a_scope_belongs_to_its_task(automatic):
         return await asyncio.gather(*scoped, choose_after_the_others_have_run())
 
     assert asyncio.run(main()) == ["reference", "cpu-generic", automatic]
+
+
+def test_use_backend_checks_its_name_before_any_block_is_entered():
+    with pytest.raises(rapt.BackendError, match="nonsense"):
+        rapt.use_backend("nonsense")

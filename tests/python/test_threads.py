@@ -69,6 +69,14 @@ def test_the_count_follows_pytorch_up_to_the_usable_cpus(monkeypatch, usable_cpu
         assert rapt.get_num_threads() == min(count, usable_cpus)
 
 
+def test_binding_openmp_threads_to_cpus_does_not_lower_the_count(usable_cpus):
+    counts = run_python(
+        "import torch; print(torch.get_num_threads())", PRINT_COUNT, OMP_PROC_BIND="true"
+    )
+    of_pytorch, of_rapt = map(int, counts.split())
+    assert of_rapt == min(of_pytorch, usable_cpus)
+
+
 def test_a_new_thread_follows_pytorch_too():
     torch.set_num_threads(1)
     with ThreadPoolExecutor(1) as pool:
