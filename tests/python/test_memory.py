@@ -113,7 +113,11 @@ def test_the_gradient_of_a_broadcast_bias_needs_no_quadratic_memory(storage):
     assert_training_needs_little_memory(call)
 
 
+def test_the_gradient_of_a_small_shared_bias_is_not_kept_for_each_sequence():
+    assert_training_needs_little_memory(dense_call((4096, 1, 64, 1), bias=torch.randn(64, 64)))
+
+
 def test_training_triangle_attention_needs_no_cubic_memory():
-    n = 256
+    n = 384  # Too large for the shared gradient to get the fixed number of copies of a small one.
     biases = [torch.randn(1, n, 1, 1, n), torch.randn(1, 1, 2, n, n)]
-    assert_training_needs_little_memory(dense_call((1, n, 2, n, 2), bias=biases))
+    assert_training_needs_little_memory(dense_call((1, n, 2, n, 1), bias=biases))
