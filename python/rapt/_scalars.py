@@ -35,10 +35,16 @@ def _index(name: str, value: Any) -> int:
         raise wrong_type(name, value, "an integer") from None
 
 
+def _may_be_symbol(value: int) -> bool:
+    """Comparing one would bound the lengths that a graph serves. Under Dynamo its type is int."""
+    compiler = getattr(sys.modules.get("torch"), "compiler", None)
+    return type(value) is not int or (compiler is not None and compiler.is_dynamo_compiling())
+
+
 def integer(name: str, value: Any) -> int:
     """An int, saturated to 64 bits: a window that wide is open, and anything else is refused."""
     value = _index(name, value)
-    return max(-_INT64_MAX, min(value, _INT64_MAX)) if type(value) is int else value
+    return value if _may_be_symbol(value) else max(-_INT64_MAX, min(value, _INT64_MAX))
 
 
 def seed(name: str, value: Any) -> int:

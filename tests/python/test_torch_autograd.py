@@ -208,6 +208,15 @@ def test_a_checkpoint_may_recompute_after_its_back_end_scope_has_ended(backend, 
     torch.testing.assert_close(train(attend, inputs), expected)
 
 
+def test_the_backward_pass_follows_a_recomputation_to_its_back_end(backend):
+    # Scores this large differ between back ends by enough to ruin each other's saved maxima.
+    *inputs, incoming = leaves(1e3 * torch.randn(4, 1, 16, 2, 8))
+    with rapt.use_backend(backend):
+        out = checkpoint(rapt.attention, *inputs, use_reentrant=False)
+    expected = torch.autograd.grad(rapt.attention(*inputs), inputs, incoming)
+    assert_identical(torch.autograd.grad(out, inputs, incoming), expected)
+
+
 def test_a_checkpoint_may_recompute_after_a_dispatch_mode_has_ended():
     attend, inputs = as_function(full_call("dense", q_start=1))
 

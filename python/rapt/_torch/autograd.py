@@ -13,10 +13,10 @@ from rapt._torch import internals, passes, schema
 _LEADING = 2
 
 
-def _record(ctx: Any, call: Call, out: torch.Tensor, statistics: torch.Tensor) -> None:
+def _record(ctx: Any, call: Call, saved: passes.Saved) -> None:
     """Leaves every tensor with autograd, which may drop and recompute it, and sees it change."""
     arrays = call.arrays()
-    ctx.save_for_backward(out, statistics, *arrays.values())
+    ctx.save_for_backward(*saved, *arrays.values())
     ctx.names = list(arrays)
     ctx.call = call.with_arrays(dict.fromkeys(arrays))
     ctx.set_materialize_grads(False)
@@ -40,22 +40,19 @@ def _plain(gradient: torch.Tensor | None) -> torch.Tensor | None:
 def _backward(ctx: Any, grad_out: Any, grad_lse: Any, *_: Any) -> tuple[Any, ...]:
     grad_out, grad_lse = _plain(grad_out), _plain(grad_lse)
     # Under a checkpoint, the saved tensors may be read only once.
-    out, statistics, *tensors = ctx.saved_tensors
+    out, statistics, ran_on, *tensors = ctx.saved_tensors
+    saved = passes.Saved(out, statistics, ran_on)
     call = ctx.call.with_arrays(dict(zip(ctx.names, tensors, strict=True)))
     if grad_out is None:
         grad_out = out.new_zeros(()).expand_as(out)
     flags = list(ctx.needs_input_grad[_LEADING:])
 
-    is_eager = isinstance(ctx.backend, str)
     # Grad mode is on if a graph of this pass is wanted, and the operator's refuses to be used.
-    if is_eager and not torch.is_grad_enabled() and not internals.is_intercepted():
+    if ctx.is_eager and not torch.is_grad_enabled() and not internals.is_intercepted():
         wanted = [name for name, flag in zip(ctx.names, flags, strict=True) if flag]
-        saved = passes.Saved(out, statistics, ctx.backend)
         gradients = passes.backward(call, saved, grad_out, grad_lse, wanted)
     else:
-        ran_on = schema.encode_backend(ctx.backend) if is_eager else ctx.backend
-        arguments = schema.to_arguments(call)
-        gradients = schema.BACKWARD(out, statistics, ran_on, grad_out, grad_lse, flags, *arguments)
+        gradients = schema.BACKWARD(*saved, grad_out, grad_lse, flags, *schema.to_arguments(call))
 
     remaining = iter(gradients)
     return (*[None] * _LEADING, *[next(remaining) if flag else None for flag in flags])
@@ -74,8 +71,8 @@ class Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, return_lse: bool, *_: torch.Tensor) -> Any:
         saved, lse = passes.forward(call, return_lse)
-        _record(ctx, call, saved.out, saved.statistics)
-        ctx.backend = saved.backend
+        _record(ctx, call, saved)
+        ctx.is_eager = True
         return saved.out, lse
 
     backward = staticmethod(_backward)
@@ -87,8 +84,8 @@ class AttentionOperator(internals.KernelFunction):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, call: Call, proceed: Callable[[], Any], *_: torch.Tensor) -> Any:
         out, lse, statistics, ran_on = proceed()
-        _record(ctx, call, out, statistics)
-        ctx.backend = ran_on
+        _record(ctx, call, passes.Saved(out, statistics, ran_on))
+        ctx.is_eager = False
         ctx.mark_non_differentiable(statistics, ran_on)
         return out, lse, statistics, ran_on
 

@@ -16,7 +16,7 @@ def _wanted(call: Call, flags: Sequence[bool]) -> list[str]:
 
 def _forward(out_type: torch.dtype, *arguments: Any) -> Any:
     saved, lse = passes.forward(schema.to_call(arguments), True, passes.type_name(out_type))
-    return saved.out, lse, saved.statistics, schema.encode_backend(saved.backend)
+    return saved.out, lse, saved.statistics, saved.ran_on
 
 
 def _forward_shapes(out_type: torch.dtype, *arguments: Any) -> Any:
@@ -26,7 +26,7 @@ def _forward_shapes(out_type: torch.dtype, *arguments: Any) -> Any:
 def _backward(*arguments: Any) -> list[torch.Tensor]:
     out, statistics, ran_on, grad_out, grad_lse, flags, *_ = arguments
     call = schema.to_call(arguments)
-    saved = passes.Saved(out, statistics, schema.decode_backend(ran_on))
+    saved = passes.Saved(out, statistics, ran_on)
     return passes.backward(call, saved, grad_out, grad_lse, _wanted(call, flags))
 
 

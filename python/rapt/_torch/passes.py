@@ -12,13 +12,26 @@ from rapt._backends import scoped_backend
 from rapt._call import Call
 from rapt._forward import describe
 
+BACKEND_BYTES = 32
+
 
 class Saved(NamedTuple):
     """What the backward pass needs of the forward one, beside the call."""
 
     out: torch.Tensor
     statistics: torch.Tensor
-    backend: str
+    # The back end's name, as bytes. The statistics are exact only for the scores of the back end
+    # that made them, so this must go wherever they go: through a graph, and into a recomputation.
+    ran_on: torch.Tensor
+
+
+def _encode(backend: str) -> torch.Tensor:
+    padded = backend.ljust(BACKEND_BYTES).encode()
+    return torch.tensor(list(padded), dtype=torch.uint8, device="cpu")
+
+
+def _decode(ran_on: torch.Tensor) -> str:
+    return bytes(ran_on.tolist()).decode().rstrip()
 
 
 def type_name(dtype: torch.dtype) -> str:
@@ -36,7 +49,7 @@ def forward(
     backend = problem.forward(
         out_view, lse_view, statistics_view, call.backend, scoped_backend.get(), _threads.current()
     )
-    return Saved(out, statistics, backend), lse
+    return Saved(out, statistics, _encode(backend)), lse
 
 
 def _gradient_for(tensor: torch.Tensor, dtype: str | None) -> torch.Tensor:
@@ -75,7 +88,7 @@ def backward(
         lend("v"),
         [lend(name) for name in biases],
         lend("sinks"),
-        saved.backend,
+        _decode(saved.ran_on),
         _threads.current(),
     )
     return [gradient.to(inputs[name].dtype) for name, gradient in gradients.items()]

@@ -49,8 +49,6 @@ FORWARD = torch.ops.rapt.forward.default
 BACKWARD = torch.ops.rapt.backward.default
 SNAPSHOT = torch.ops.rapt.snapshot.default
 
-BACKEND_BYTES = 32
-
 
 def to_arguments(call: Call) -> list[Any]:
     return [getattr(call, name) for name in _CALL]
@@ -59,12 +57,3 @@ def to_arguments(call: Call) -> list[Any]:
 def to_call(arguments: Sequence[Any]) -> Call:
     """The call with which an operator's arguments end."""
     return Call(**dict(zip(_CALL, arguments[-len(_CALL) :], strict=True)))
-
-
-def encode_backend(name: str) -> torch.Tensor:
-    """The back end is chosen as a graph runs, and only a tensor can reach its backward graph."""
-    return torch.tensor(list(name.ljust(BACKEND_BYTES).encode()), dtype=torch.uint8, device="cpu")
-
-
-def decode_backend(ran_on: torch.Tensor) -> str:
-    return bytes(ran_on.tolist()).decode().rstrip()

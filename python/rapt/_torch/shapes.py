@@ -10,8 +10,7 @@ from rapt._arrays.kind import wrong_device
 from rapt._call import Call
 from rapt._errors import ArgumentError, ArgumentTypeError
 from rapt._torch import internals
-from rapt._torch.passes import type_name
-from rapt._torch.schema import BACKEND_BYTES
+from rapt._torch.passes import BACKEND_BYTES, type_name
 
 
 def _zeros_like(name: str, tensor: torch.Tensor) -> _native.Array:
