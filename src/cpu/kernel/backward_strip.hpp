@@ -32,7 +32,10 @@ struct BackwardStrip {
     if (g.grad_k) {
       // A NaN query reaches the keys that it sees through dS, and must reach no others.
       const auto scale = static_cast<Real>(s.scale);
-      const auto finite = [scale](int /*row*/, Vec q) { return q * 0 == 0 ? q * scale : Vec{}; };
+      const auto finite = [scale](int /*row*/, Vec q) {
+        const Vec scaled = q * scale;
+        return scaled * 0 == 0 ? scaled : Vec{};
+      };
       read_rows(rows, s.q, s.sizes.key, finite, query_rows);
     }
     load_upstream(s, g, spare);
