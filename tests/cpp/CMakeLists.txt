@@ -2,7 +2,12 @@ include(${PROJECT_SOURCE_DIR}/cmake/GoogleTest.cmake)
 
 set(tests
   accuracy_test.cpp
+  backward_schedule_test.cpp
+  backward_validation_test.cpp
   choice_test.cpp
+  dropout_test.cpp
+  gradients_same_bits_test.cpp
+  gradients_test.cpp
   hidden_work_test.cpp
   memory_test.cpp
   micro_kernel_test.cpp
@@ -24,8 +29,10 @@ add_executable(rapt_tests
   support/factory.cpp
   support/formats.cpp
   support/formula.cpp
+  support/gradients.cpp
   support/pages.cpp
   support/random_call.cpp
+  support/schedules.cpp
   support/views.cpp)
 rapt_configure(rapt_tests)
 target_include_directories(rapt_tests PRIVATE .)

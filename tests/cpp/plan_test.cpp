@@ -4,9 +4,11 @@
 #include <atomic>
 #include <thread>
 
+#include "core/argument.hpp"
 #include "support/accuracy.hpp"
 #include "support/allocations.hpp"
 #include "support/fixtures.hpp"
+#include "support/gradients.hpp"
 #include "support/views.hpp"
 
 namespace rapt::test {
@@ -141,6 +143,18 @@ TEST_P(Plans, BindEveryArray) {
   plan.run(workspace);
   EXPECT_TRUE(same_bits(next_result, run(make, next, backend())));
   EXPECT_TRUE(is_untouched(result.out) && is_untouched(result.lse));
+}
+
+TEST_P(Plans, BindTheirStatistics) {
+  const MutableTensorView first = make.poisoned(DType::f32, joined(call.lse_shape(), {2}));
+  const MutableTensorView next = make.poisoned(DType::f32, first.shape);
+  Call saving = call;
+  saving.options.statistics = first;
+  Plan bound = plan_into(result, saving, backend(), threads);
+  bound.bind({.statistics = next});
+  bound.run(workspace);
+  EXPECT_TRUE(same_bits(next, save(make, call, backend()).statistics));
+  EXPECT_TRUE(is_untouched(first));
 }
 
 TEST_P(Plans, KeepTheArraysThatABindLeavesOut) {

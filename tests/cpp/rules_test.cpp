@@ -8,6 +8,7 @@
 #include "support/accuracy.hpp"
 #include "support/fixtures.hpp"
 #include "support/formula.hpp"
+#include "support/gradients.hpp"
 #include "support/random_call.hpp"
 #include "support/views.hpp"
 
@@ -85,6 +86,33 @@ TEST_P(EmptyRows, FillThePackedTokensThatNoSequenceOwns) {
   EXPECT_TRUE(is_empty(rows(result, {10, 12})));
 }
 
+TEST_P(EmptyRows, GiveNoGradientWhateverTheyHoldOrAreGiven) {
+  // The first 5 queries see nothing.
+  Call call = plain_call(make, {.queries = 35, .keys = 30, .heads = {2, 1}});
+  Gradients asked = all_gradients(make, call);
+  const MutableTensorView grad_out = make.normal(DType::f32, call.out_shape());
+  const MutableTensorView grad_lse = make.normal(DType::f32, call.lse_shape());
+  asked.out = grad_out;
+  asked.lse = grad_lse;
+  const auto with_junk = [&](double junk) {
+    fill(narrow(call.q, 0, {0, 5}), junk);
+    fill(narrow(grad_out, 0, {0, 5}), junk);
+    fill(narrow(grad_lse, 1, {0, 5}), junk);
+    return differentiate(make, call, asked, backend());
+  };
+  for (const Options& options :
+       {Options{.causal = true}, Options{.causal = true, .scale = 2},
+        Options{.causal = true, .softcap = 5, .dropout = 0.5, .seed = 1}}) {
+    call.options = options;
+    const Gradients clean = with_junk(0);
+    EXPECT_TRUE(is_all(narrow(present(clean.q), 0, {0, 5}), 0));
+    for (const double junk : {not_a_number, -infinity, 3e38}) {
+      EXPECT_TRUE(same_bits(call, with_junk(junk), clean))
+          << " with " << junk << ": " << summary_of(call);
+    }
+  }
+}
+
 bool is_seen(const Call& call, const Member& member, Index kv_head, Index j) {
   const Index group = call.heads() / call.kv_heads();
   for (Index h = kv_head * group; h < (kv_head + 1) * group; ++h) {
@@ -120,6 +148,21 @@ TEST(UnseenKeys, ChangeNoBitWhateverTheyHold) {
     dirty.v = with_unseen_junk(make, clean, clean.v);
     for (const std::string& backend : backends_for(clean)) {
       EXPECT_TRUE(same_bits(run(make, dirty, backend), run(make, clean, backend))) << backend;
+    }
+  });
+}
+
+TEST(UnseenKeys, ChangeNoGradientWhateverTheyHold) {
+  for_random_calls({25'000, 25'030}, [](Factory& make, Call clean) {
+    add_random_dropout(make, clean, 0.3);
+    Call dirty = clean;
+    dirty.k = with_unseen_junk(make, clean, clean.k);
+    dirty.v = with_unseen_junk(make, clean, clean.v);
+    const Gradients asked = random_gradients(make, clean);
+    for (const std::string& backend : backends_for(clean)) {
+      EXPECT_TRUE(same_bits(clean, differentiate(make, dirty, asked, backend),
+                            differentiate(make, clean, asked, backend)))
+          << " on " << backend;
     }
   });
 }

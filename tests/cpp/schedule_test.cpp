@@ -9,6 +9,7 @@
 
 #include "core/argument.hpp"
 #include "support/random_call.hpp"
+#include "support/schedules.hpp"
 
 namespace rapt::test {
 namespace {
@@ -16,25 +17,6 @@ namespace {
 using cpu::KernelShape;
 using cpu::Piece;
 using cpu::Schedule;
-
-constexpr std::array shapes = {KernelShape{.lanes = 2, .strip_rows = 4, .real_bytes = 8},
-                               KernelShape{.lanes = 4, .strip_rows = 16, .real_bytes = 4},
-                               KernelShape{.lanes = 8, .strip_rows = 24, .real_bytes = 4},
-                               KernelShape{.lanes = 16, .strip_rows = 48, .real_bytes = 4}};
-
-/// No array is read, so one float stands behind them all.
-Problem problem_of(const Sizes& sizes, const Options& options = {},
-                   const std::optional<Offsets>& offsets = {}) {
-  static constexpr float any = 0;
-  const auto tokens = [&](Index count, Index heads, Index channels) {
-    const Dims shape = joined(sizes.batch, {count, heads, channels});
-    return TensorView(&any, shape, leading({0, 0, 0, 0}, shape.size()));
-  };
-  return describe({tokens(sizes.queries, sizes.heads.query, sizes.head.key),
-                   tokens(sizes.keys, sizes.heads.kv, sizes.head.key),
-                   tokens(sizes.keys, sizes.heads.kv, sizes.head.value), offsets},
-                  options);
-}
 
 /// How many pieces hold each row: by batch entry, token, KV head and place in its group.
 std::vector<int> visits_of(const Problem& problem, const Schedule& schedule) {
@@ -70,16 +52,14 @@ void expect_sound(const Problem& problem, KernelShape shape, int threads) {
 }
 
 void expect_sound(const Problem& problem) {
-  for (const KernelShape shape : shapes) {
+  for (const KernelShape shape : kernel_shapes) {
     for (const int threads : {1, 2, 7, 64}) expect_sound(problem, shape, threads);
   }
 }
 
 TEST(Schedule, HoldsEveryRowOfARandomCallOnce) {
-  for_random_calls({60'000, 60'150}, [](Factory&, Call call) {
-    call.options.layout = Layout::bshd;
-    expect_sound(describe({call.q, call.k, call.v, call.offsets}, call.options));
-  });
+  for_random_calls({60'000, 60'150},
+                   [](Factory&, const Call& call) { expect_sound(problem_of(call)); });
 }
 
 TEST(Schedule, HoldsEveryRowOfALargeCallOnce) {
@@ -88,31 +68,21 @@ TEST(Schedule, HoldsEveryRowOfALargeCallOnce) {
   expect_sound(problem_of({.batch = {5}, .keys = 300, .heads = {101, 101}, .head = {64, 64}}));
 }
 
-/// The pairs that a kernel computes: for each strip, every key that any of its rows sees.
-double work_of(const Problem& problem, const Piece& piece, KernelShape shape) {
-  const Sequence s = problem.sequence(problem.batch.placement(piece.placement));
-  const Index group = s.heads.group();
-  Index pairs = 0;
-  for (Index row = piece.rows.begin; row < piece.rows.end; row += shape.strip_rows) {
-    const Index end = std::min(row + shape.strip_rows, piece.rows.end);
-    pairs += (end - row) * s.keys_in_band({row / group, (end - 1) / group + 1}).size();
-  }
-  return static_cast<double>(pairs * piece.kv_heads.size());
-}
-
 /// The share of the threads' time that is spent working, if each claims the next piece when free.
 double efficiency(const Problem& problem, KernelShape shape, int threads) {
   const Schedule schedule = cpu::schedule_forward(problem, shape, threads);
-  std::vector<double> busy(schedule.workers);
+  std::vector<double> work;
   for (const Piece& piece : schedule.pieces) {
-    *std::min_element(busy.begin(), busy.end()) += work_of(problem, piece, shape);
+    const Sequence s = problem.sequence(problem.batch.placement(piece.placement));
+    work.push_back(pairs_in(s, piece.rows, {0, s.keys}, shape) *
+                   static_cast<double>(piece.kv_heads.size()));
   }
-  return std::accumulate(busy.begin(), busy.end(), 0.0) /
-         (threads * *std::max_element(busy.begin(), busy.end()));
+  return std::accumulate(work.begin(), work.end(), 0.0) /
+         (threads * time_for(work, schedule.workers));
 }
 
 void expect_balanced(const Problem& problem) {
-  for (const KernelShape shape : shapes) {
+  for (const KernelShape shape : kernel_shapes) {
     EXPECT_GE(efficiency(problem, shape, 2), 0.95) << shape.lanes << " lanes";
     EXPECT_GE(efficiency(problem, shape, 64), 0.85) << shape.lanes << " lanes";
   }
@@ -154,7 +124,7 @@ TEST(Balance, OfADecodingBatch) {
 
 TEST(Schedule, WakesNoThreadForATinyCall) {
   const Problem problem = problem_of({.keys = 16, .heads = {2, 2}, .head = usual});
-  for (const KernelShape shape : shapes) {
+  for (const KernelShape shape : kernel_shapes) {
     EXPECT_EQ(cpu::schedule_forward(problem, shape, 64).workers, 1);
   }
 }

@@ -150,6 +150,21 @@ TEST_F(Validation, RefusesNumbersOutOfRange) {
   }
 }
 
+TEST_F(Validation, RefusesBadDropout) {
+  for (const double chance : {not_a_number, -0.1, 1.5}) {
+    EXPECT_TRUE(refuses({.dropout = chance, .seed = 1}, "expected a probability from 0 to 1"));
+  }
+  EXPECT_TRUE(refuses({.dropout = 0.5}, "dropout is 0.5, but seed is absent"));
+}
+
+TEST_F(Validation, RefusesBadStatistics) {
+  EXPECT_TRUE(refuses({.statistics = floats({3, 4, 5})}, "expected (3, 4, 5, 2)"));
+  EXPECT_TRUE(refuses<ArgumentTypeError>({.statistics = make.poisoned(DType::f64, {3, 4, 5, 2})},
+                                         "statistics is float64; expected float32"));
+  const MutableTensorView over_out(result.out.data, DType::f32, {3, 4, 5, 2}, {40, 10, 2, 1});
+  EXPECT_TRUE(refuses({.statistics = over_out}, "statistics overlaps out"));
+}
+
 TEST_F(Validation, RefusesBadOffsets) {
   const TensorView good = offsets({0, 2, 5});
   pack(offsets({0, 4, 2}), good);

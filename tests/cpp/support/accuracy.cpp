@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <map>
 #include <stdexcept>
 
 #include "support/formula.hpp"
+#include "support/gradients.hpp"
 #include "support/views.hpp"
 
 namespace rapt::test {
@@ -53,17 +55,42 @@ double largest_distance(const std::vector<double>& a, const std::vector<double>&
   return largest;
 }
 
-/// `plain_error` was measured in `precision`, or in float32 if that is float64.
-Tolerance tolerance(std::string name, const TensorView& exact, DType precision, double plain_error,
-                    double stable_term) {
-  if (std::isinf(plain_error)) throw std::domain_error("the plain formula overflows on this call");
+/// `plain_term` was measured in `precision`, or in float32 if that is float64.
+Tolerance tolerance(std::string name, const TensorView& exact, DType precision, double plain_term,
+                    double stable_term, const std::vector<double>& magnitudes = {}) {
+  if (std::isinf(plain_term)) throw std::domain_error("the plain formula overflows on this call");
   if (precision == DType::f64) {
     // Nothing is wider, so the plain error is that of float32, scaled down. The reference then errs
     // as much as the result that it judges, which doubles the distance between them.
-    plain_error *= 2 * epsilon_of(DType::f64) / epsilon_of(DType::f32);
+    plain_term *= 2 * epsilon_of(DType::f64) / epsilon_of(DType::f32);
     stable_term *= 2;
   }
-  return {std::move(name), values_of(exact), precision, plain_error, stable_term};
+  Tolerance result{std::move(name), values_of(exact), precision, plain_term, stable_term};
+  for (const double magnitude : magnitudes) result.is_zero.push_back(magnitude == 0);
+  return result;
+}
+
+/// What the rounding of the saved out adds to a gradient's error, as a share of its magnitude.
+double saved_error_of(const Call& call) {
+  const DType saved = call.out_type.value_or(call.q.dtype);
+  return size_of(saved) < size_of(call.sum_type()) ? epsilon_of(saved) / 4 : 0;
+}
+
+AssertionResult is_accurate_backward(Factory& make, const Call& call, const Gradients& asked,
+                                     const Expectation& expected, const std::string& backend) {
+  const Gradients gradients = differentiate(make, call, asked, backend);
+  for (const Wanted& wanted : wanted_of(call, gradients)) {
+    if (!wanted.gradient || make.gaps_are_untouched(*wanted.gradient)) continue;
+    return AssertionFailure() << "the gaps of " << wanted.name << " were written";
+  }
+  return expected.admits_gradients(gradients);
+}
+
+AssertionResult has_small_median(std::array<double, tight_seeds> ratios) {
+  std::sort(ratios.begin(), ratios.end());
+  const double median = ratios[tight_seeds / 2];
+  return AssertionResult(median < tight_limit)
+         << "the median error is " << median << " times the plain bound";
 }
 
 }  // namespace
@@ -76,7 +103,7 @@ double Tolerance::plain_bound(DType stored_as) const {
   const auto rounding = [largest = largest_finite(exact)](DType dtype) {
     return epsilon_of(dtype) / 2 * std::max(largest, least_normal_of(dtype));
   };
-  return 2 * plain_error + std::max(rounding(precision), rounding(stored_as));
+  return plain_term + std::max(rounding(precision), rounding(stored_as));
 }
 
 AssertionResult Tolerance::admits(const TensorView& actual) const {
@@ -92,23 +119,50 @@ AssertionResult Tolerance::admits(const TensorView& actual) const {
   return AssertionSuccess();
 }
 
-Expectation::Expectation(const Call& call) {
+Expectation::Expectation(const Call& call, const std::optional<Gradients>& asked) : call_(call) {
   Factory make;
-  const Result exact = run(make, widened(make, call), "reference");
+  const Call wide_call = widened(make, call);
+  const Result exact = run(make, wide_call, "reference");
   // The plain formula is measured against itself, so a fault in it or the reference widens nothing.
-  const Evaluation wide = evaluate(call, DType::f64);
-  const Evaluation single = evaluate(call, DType::f32);
-  const Evaluation plain = size_of(call.q.dtype) == 2 ? evaluate(call, call.q.dtype) : single;
+  const Evaluation wide = evaluate(call, DType::f64, asked);
+  const Evaluation single = evaluate(call, DType::f32, asked);
+  const Evaluation plain =
+      size_of(call.q.dtype) == 2 ? evaluate(call, call.q.dtype, asked) : single;
 
   const double weight_error =
       epsilon_of(call.sum_type()) * (1 + wide.product_size + wide.added_size);
   if (weight_error > loosest_weight_error) throw std::domain_error("these scores are too large");
 
-  out_ = tolerance("out", exact.out, call.q.dtype, largest_distance(plain.out, wide.out),
-                   weight_error * largest_finite(wide.out_magnitude));
-  for (const double magnitude : wide.out_magnitude) out_.is_zero.push_back(magnitude == 0);
-  lse_ = tolerance("lse", exact.lse, call.sum_type(), largest_distance(single.lse, wide.lse),
+  out_ = tolerance("out", exact.out, call.q.dtype, 2 * largest_distance(plain.out, wide.out),
+                   weight_error * largest_finite(wide.out_magnitude), wide.out_magnitude);
+  lse_ = tolerance("lse", exact.lse, call.sum_type(), 2 * largest_distance(single.lse, wide.lse),
                    weight_error * (1 + std::log1p(call.key_tokens())));
+  if (!asked) return;
+
+  const std::vector<Wanted> all = wanted_of(
+      call, differentiate(make, wide_call, renewed(make, *asked, DType::f64), "reference"));
+  gradients_.resize(all.size());
+  for (std::size_t n = 0; n < all.size(); ++n) {
+    const auto& [name, input, gradient] = all[n];
+    if (!gradient) continue;
+    const auto& [values, magnitude] = wide.derivatives[n];
+    const double own_size = name == "dsinks" ? largest_finite(values_of(input)) : 0;
+    const double share =
+        4 * (weight_error + epsilon_of(call.sum_type()) * own_size) + saved_error_of(call);
+    gradients_[n] = tolerance(name, *gradient, call.q.dtype,
+                              3 * largest_distance(plain.derivatives[n].values, values),
+                              share * largest_finite(magnitude), magnitude);
+  }
+}
+
+AssertionResult Expectation::admits_gradients(const Gradients& gradients) const {
+  std::size_t n = 0;
+  for (const Wanted& wanted : wanted_of(call_, gradients)) {
+    const Tolerance& bound = gradient(n++);
+    if (!wanted.gradient) continue;
+    if (AssertionResult verdict = bound.admits(*wanted.gradient); !verdict) return verdict;
+  }
+  return AssertionSuccess();
 }
 
 AssertionResult Expectation::admits(const Result& result) const {
@@ -116,9 +170,12 @@ AssertionResult Expectation::admits(const Result& result) const {
   return of_out ? lse_.admits(result.lse) : of_out;
 }
 
-AssertionResult is_accurate_everywhere(Factory& make, const Call& call) {
-  const Expectation expected(call);
+AssertionResult is_accurate_everywhere(Factory& make, const Call& call,
+                                       const std::optional<Gradients>& asked) {
+  const Expectation expected(call, asked);
   for (const std::string& backend : backends_for(call)) {
+    // The expectation has just run the reference's slow backward pass, with any strides.
+    if (asked && backend == "reference") continue;
     const Result result = outputs_for(make, call, Strides::tangled);
     run_into(result, call, backend);
     if (AssertionResult verdict = expected.admits(result); !verdict) {
@@ -127,6 +184,9 @@ AssertionResult is_accurate_everywhere(Factory& make, const Call& call) {
     if (!make.gaps_are_untouched(result.out) || !make.gaps_are_untouched(result.lse)) {
       return AssertionFailure() << backend << " wrote between the elements of an output";
     }
+    if (!asked) continue;
+    AssertionResult verdict = is_accurate_backward(make, call, *asked, expected, backend);
+    if (!verdict) return verdict << " on " << backend;
   }
   return AssertionSuccess();
 }
@@ -141,10 +201,30 @@ AssertionResult is_tight(const std::function<Call(Factory&)>& draw,
     const TensorView out = compute(make, call).out;
     ratios.at(seed) = expected.out().error_of(out) / expected.out().plain_bound(out.dtype);
   }
-  std::sort(ratios.begin(), ratios.end());
-  const double median = ratios[tight_seeds / 2];
-  return AssertionResult(median < tight_limit)
-         << "the median error is " << median << " times the plain bound";
+  return has_small_median(ratios);
+}
+
+AssertionResult has_tight_gradients(
+    const std::function<Call(Factory&)>& draw,
+    const std::function<Gradients(Factory&, const Call&, const Gradients&)>& compute) {
+  std::map<std::string, std::array<double, tight_seeds>> ratios;
+  for (int seed = 0; seed < tight_seeds; ++seed) {
+    Factory make(seed);
+    const Call call = draw(make);
+    const Gradients asked = all_gradients(make, call);
+    const Expectation expected(call, asked);
+    std::size_t n = 0;
+    for (const Wanted& wanted : wanted_of(call, compute(make, call, asked))) {
+      const Tolerance& bound = expected.gradient(n++);
+      const TensorView got = present(wanted.gradient);
+      ratios[wanted.name].at(seed) = bound.error_of(got) / bound.plain_bound(got.dtype);
+    }
+  }
+  for (const auto& [name, of_one] : ratios) {
+    if (AssertionResult verdict = has_small_median(of_one); !verdict)
+      return verdict << " in " << name;
+  }
+  return AssertionSuccess();
 }
 
 AssertionResult same_bits(const TensorView& actual, const TensorView& expected) {
@@ -163,6 +243,18 @@ AssertionResult same_bits(const TensorView& actual, const TensorView& expected) 
 AssertionResult same_bits(const Result& actual, const Result& expected) {
   AssertionResult of_out = same_bits(actual.out, expected.out);
   return of_out ? same_bits(actual.lse, expected.lse) << " in lse" : of_out << " in out";
+}
+
+AssertionResult same_bits(const Call& call, const Gradients& actual, const Gradients& expected) {
+  const std::vector<Wanted> others = wanted_of(call, expected);
+  std::size_t n = 0;
+  for (const Wanted& wanted : wanted_of(call, actual)) {
+    const Wanted& other = others[n++];
+    if (!wanted.gradient) continue;
+    AssertionResult verdict = same_bits(*wanted.gradient, present(other.gradient));
+    if (!verdict) return verdict << " in " << wanted.name;
+  }
+  return AssertionSuccess();
 }
 
 AssertionResult is_all(const TensorView& actual, double value) {

@@ -12,11 +12,17 @@
 // eps is that of the type of sums. N is the size of a score, whose rounding moves its weight. M is
 // the largest entry of the result computed on absolute values: P|V| for out, and 1 + log(Lk + 1)
 // for lse.
+//
+// A gradient's plain bound has three times the plain formula's error, and its stable term is
+// 4 · eps · (1 + N) · M. The backward pass reads the stored out, so if that has fewer bits than the
+// sums, a quarter of its eps times M is added. A sink's gradient is proportional to its weight,
+// however small, so there the sink's size enters N in full.
 #pragma once
 
 #include <gtest/gtest.h>
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -29,7 +35,7 @@ struct Tolerance {
   std::string name;
   std::vector<double> exact;
   DType precision = DType::f32;
-  double plain_error = 0;
+  double plain_term = 0;
   double stable_term = 0;
   std::vector<bool> is_zero{};  ///< The entries to which nothing is added, and which are exact.
 
@@ -42,27 +48,40 @@ struct Tolerance {
 class Expectation {
  public:
   /// Throws if the scores are so large that the bound would admit almost anything.
-  explicit Expectation(const Call& call);
+  explicit Expectation(const Call& call, const std::optional<Gradients>& asked = {});
 
   const Tolerance& out() const { return out_; }
+  /// In the order of wanted_of.
+  const Tolerance& gradient(std::size_t n) const { return gradients_.at(n); }
 
   /// The stable bound.
   testing::AssertionResult admits(const Result& result) const;
+  testing::AssertionResult admits_gradients(const Gradients& gradients) const;
 
  private:
+  Call call_;
   Tolerance out_;
   Tolerance lse_;
+  std::vector<Tolerance> gradients_;
 };
 
-/// The stable bound, on every back end that takes the call.
-testing::AssertionResult is_accurate_everywhere(Factory& make, const Call& call);
+/// The stable bound, on every back end that takes the call, of its results and of any gradients.
+testing::AssertionResult is_accurate_everywhere(Factory& make, const Call& call,
+                                                const std::optional<Gradients>& asked = {});
 
 /// The tight check of `compute`, on the calls that `draw` makes.
 testing::AssertionResult is_tight(const std::function<Call(Factory&)>& draw,
                                   const std::function<Result(Factory&, const Call&)>& compute);
 
+/// The same for the gradients of q, k and v.
+testing::AssertionResult has_tight_gradients(
+    const std::function<Call(Factory&)>& draw,
+    const std::function<Gradients(Factory&, const Call&, const Gradients& asked)>& compute);
+
 testing::AssertionResult same_bits(const TensorView& actual, const TensorView& expected);
 testing::AssertionResult same_bits(const Result& actual, const Result& expected);
+testing::AssertionResult same_bits(const Call& call, const Gradients& actual,
+                                   const Gradients& expected);
 
 /// Whether every element is exactly `value`. Any NaN equals any other.
 testing::AssertionResult is_all(const TensorView& actual, double value);

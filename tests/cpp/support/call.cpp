@@ -1,7 +1,5 @@
 #include "support/call.hpp"
 
-#include <utility>
-
 #include "core/argument.hpp"
 #include "core/text.hpp"
 #include "support/views.hpp"
@@ -9,26 +7,13 @@
 namespace rapt::test {
 namespace {
 
-MutableTensorView in_layout(MutableTensorView array, Layout layout) {
-  if (layout == Layout::bshd) return array;
-  const int tokens = array.rank() - 3;
-  std::swap(array.shape[tokens], array.shape[tokens + 1]);
-  std::swap(array.strides[tokens], array.strides[tokens + 1]);
-  return array;
-}
-
 /// A call as the API takes it.
-struct Arguments {
-  MutableTensorView q;
-  MutableTensorView k;
-  MutableTensorView v;
+struct Arguments : Inputs {
   MutableTensorView out;
   Options options;
 
   Arguments(const Result& result, const Call& call, const std::string& backend)
-      : q(in_layout(call.q, call.options.layout)),
-        k(in_layout(call.k, call.options.layout)),
-        v(in_layout(call.v, call.options.layout)),
+      : Inputs(inputs_of(call)),
         out(in_layout(result.out, call.options.layout)),
         options(call.options) {
     options.lse = result.lse;
@@ -45,6 +30,20 @@ Range range_in(const TensorView& offsets, Index b) {
 Dims Call::batch() const {
   return offsets ? Dims{offsets->queries.shape[0] - 1} : leading(q.shape, q.rank() - 3);
 }
+
+Dims Call::out_shape() const { return joined(leading(q.shape, q.rank() - 1), {value_size()}); }
+
+Dims Call::lse_shape() const {
+  return joined(leading(q.shape, q.rank() - 3), {heads(), query_tokens()});
+}
+
+Inputs inputs_of(const Call& call) {
+  const Layout layout = call.options.layout;
+  return {in_layout(call.q, layout), in_layout(call.k, layout), in_layout(call.v, layout),
+          call.offsets};
+}
+
+Problem problem_of(const Call& call) { return describe(inputs_of(call), call.options); }
 
 Call plain_call(Factory& make, const Sizes& sizes, DType dtype) {
   const auto tokens = [&](Index count, Index heads, Index channels) {
@@ -87,11 +86,8 @@ std::vector<std::string> backends_for(const Call& call) {
 }
 
 Result outputs_for(Factory& make, const Call& call, Strides strides) {
-  const Dims batch = leading(call.q.shape, call.q.rank() - 3);
-  const Dims out = joined(batch, {call.query_tokens(), call.heads(), call.value_size()});
-  const Dims lse = joined(batch, {call.heads(), call.query_tokens()});
-  return {make.poisoned(call.out_type.value_or(call.q.dtype), out, strides),
-          make.poisoned(call.sum_type(), lse, strides)};
+  return {make.poisoned(call.out_type.value_or(call.q.dtype), call.out_shape(), strides),
+          make.poisoned(call.sum_type(), call.lse_shape(), strides)};
 }
 
 void run_into(const Result& result, const Call& call, const std::string& backend) {
@@ -144,6 +140,7 @@ std::string summary_of(const Call& call) {
   if (options.q_start.index() != 0) words += ", q_start";
   if (options.scale) words += text(", scale ", *options.scale);
   if (options.softcap) words += text(", softcap ", *options.softcap);
+  if (options.dropout != 0) words += text(", dropout ", options.dropout);
   return words;
 }
 

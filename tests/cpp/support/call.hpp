@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "core/validate.hpp"
@@ -31,7 +32,22 @@ struct Call {
 
   /// The batch axes; for packed sequences, their number.
   Dims batch() const;
+  Dims out_shape() const;
+  Dims lse_shape() const;
 };
+
+/// An array with the axes of a call's q, as the API takes it.
+template <class Void>
+BasicTensorView<Void> in_layout(BasicTensorView<Void> array, Layout layout) {
+  if (layout == Layout::bshd) return array;
+  const int tokens = array.rank() - 3;
+  std::swap(array.shape[tokens], array.shape[tokens + 1]);
+  std::swap(array.strides[tokens], array.strides[tokens + 1]);
+  return array;
+}
+
+Inputs inputs_of(const Call& call);
+Problem problem_of(const Call& call);
 
 struct Result {
   MutableTensorView out;

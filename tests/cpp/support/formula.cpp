@@ -2,8 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
+#include <span>
 
 #include "core/argument.hpp"
+#include "core/dropout.hpp"
+#include "support/gradients.hpp"
 #include "support/views.hpp"
 
 namespace rapt::test {
@@ -26,17 +29,33 @@ double largest_norm(const std::vector<Real>& values, Index channels) {
   return std::sqrt(largest);
 }
 
+/// A smaller weight may be flushed to zero. Counted as this much, its loss is one rounding.
+constexpr double least_weight = 0x1p-103;
+
+/// The row-major number of an element of an array that broadcasts.
+Index number_in(const TensorView& array, const Dims& index) {
+  return offset_of({nullptr, DType::u8, array.shape, contiguous_strides(array.shape)}, index);
+}
+
 /// Sums are in Real, and each step's result is rounded to `precision`.
 template <class Real>
 class Formula {
  public:
-  Formula(const Call& call, DType precision)
+  Formula(const Call& call, DType precision, const std::optional<Gradients>& given)
       : call_(call),
         precision_(precision),
         scale_(call.options.scale.value_or(1 / std::sqrt(call.key_size()))),
         q_(values_as<Real>(call.q)),
         k_(values_as<Real>(call.k)),
-        v_(values_as<Real>(call.v)) {}
+        v_(values_as<Real>(call.v)) {
+    if (!given) return;
+    grad_out_ = values_as<Real>(given->out);
+    if (given->lse) grad_lse_ = values_as<Real>(*given->lse);
+    for (const Wanted& wanted : wanted_of(call, *given)) {
+      const std::vector<double> zeros(values_of(wanted.input).size());
+      result_.derivatives.push_back({zeros, zeros});
+    }
+  }
 
   Evaluation evaluate() && {
     const Index rows = std::ssize(q_) / call_.key_size();
@@ -46,11 +65,16 @@ class Formula {
     result_.product_size =
         std::abs(scale_) * largest_norm(q_, call_.key_size()) * largest_norm(k_, call_.key_size());
     Index entry = 0;
+    Index b = 0;
     for (const Member& member : members_of(call_)) {
       for (Index h = 0; h < call_.heads(); ++h) {
-        for (Index i = 0; i < member.queries.size(); ++i) attend({member, entry, h, i});
+        for (Index i = 0; i < member.queries.size(); ++i) attend({member, b, entry, h, i});
       }
       if (!call_.offsets) ++entry;
+      ++b;
+    }
+    for (Derivative& derivative : result_.derivatives) {
+      for (double& sum : derivative.values) sum = round(static_cast<Real>(sum));
     }
     return std::move(result_);
   }
@@ -58,6 +82,7 @@ class Formula {
  private:
   struct Row {
     const Member& member;
+    Index b;
     Index entry;  ///< The batch entry's number; 0 for packed sequences.
     Index h;
     Index i;
@@ -68,6 +93,11 @@ class Formula {
     const Real* value;  ///< Null for the sink.
     Real logit;
     double added_size;
+    Index j = 0;
+    Index key = 0;   ///< The row of K and V.
+    Real slope = 1;  ///< Of the softcap.
+    Real kept = 0;   ///< What dropout multiplies the weight by.
+    Real weight = 0;
   };
 
   Real round(Real x) const {
@@ -81,6 +111,21 @@ class Formula {
     return token * call_.heads() + row.h;
   }
 
+  Index lse_number(const Row& row) const {
+    const Index token = row.member.queries.begin + row.i;
+    return (row.entry * call_.heads() + row.h) * call_.query_tokens() + token;
+  }
+
+  Real survival(const Row& row, Index j) const {
+    const double chance = call_.options.dropout;
+    if (chance == 0 || chance == 1) return static_cast<Real>(1 - chance);
+    const std::uint64_t seed = call_.options.seed.value_or(0);
+    const std::uint64_t hash = row_hash(seed, row.b, row.h, row.member.start + row.i);
+    const std::uint32_t drawn = draw(static_cast<std::uint32_t>(hash),
+                                     static_cast<std::uint32_t>(hash >> 32), key_hash(seed, j));
+    return drawn < std::round(chance * 0x1p32) ? 0 : static_cast<Real>(1 / (1 - chance));
+  }
+
   Term term(const Row& row, Index j) const {
     const Options& options = call_.options;
     const Index token = row.entry * call_.key_tokens() + row.member.keys.begin + j;
@@ -90,10 +135,14 @@ class Formula {
     Real product = 0;
     for (Index c = 0; c < channels; ++c) product += q[c] * k_[key * channels + c];
 
-    Term term{&v_[key * call_.value_size()], round(round(product) * static_cast<Real>(scale_)), 0};
+    Term term{&v_[key * call_.value_size()], round(round(product) * static_cast<Real>(scale_)), 0,
+              j, key};
+    term.kept = survival(row, j);
     if (options.softcap) {
       const auto cap = static_cast<Real>(*options.softcap);
-      term.logit = round(cap * round(std::tanh(round(term.logit / cap))));
+      const Real squashed = round(std::tanh(round(term.logit / cap)));
+      term.logit = round(cap * squashed);
+      term.slope = round(1 - squashed * squashed);
     }
     const auto add = [&](double x) {
       term.logit = round(term.logit + round(static_cast<Real>(x)));
@@ -124,18 +173,17 @@ class Formula {
     for (const Term& term : terms) max = std::max(max, term.logit);
     Real sum = 0;
     for (const Term& term : terms) sum += std::exp(term.logit - max);
-    const Index token = row.member.queries.begin + row.i;
-    result_.lse[(row.entry * call_.heads() + row.h) * call_.query_tokens() + token] =
-        max + std::log(sum);
+    result_.lse[lse_number(row)] = max + std::log(sum);
 
     const Index channels = call_.value_size();
     const Index first = query_number(row) * channels;
     std::vector<Real> out(channels);
     double added_size = 0;
-    for (const Term& term : terms) {
-      const Real weight = round(std::exp(term.logit - max) / sum);
-      added_size += weight * term.added_size;
+    for (Term& term : terms) {
+      term.weight = round(std::exp(term.logit - max) / sum);
+      added_size += term.weight * term.added_size;
       if (term.value == nullptr) continue;
+      const Real weight = round(term.weight * term.kept);
       for (Index c = 0; c < channels; ++c) {
         out[c] += weight * term.value[c];
         result_.out_magnitude[first + c] += weight * std::abs(term.value[c]);
@@ -143,6 +191,72 @@ class Formula {
     }
     for (Index c = 0; c < channels; ++c) result_.out[first + c] = round(out[c]);
     result_.added_size = std::max(result_.added_size, added_size);
+    if (!result_.derivatives.empty()) differentiate(row, terms);
+  }
+
+  /// A number, and its like on absolute values.
+  struct Share {
+    Real value = 0;
+    double size = 0;
+  };
+
+  void differentiate(const Row& row, const std::vector<Term>& terms) {
+    const Index channels = call_.value_size();
+    const Real* upstream = &grad_out_[query_number(row) * channels];
+    std::vector<Share> grad_weights;
+    Share delta;
+    for (const Term& term : terms) {
+      Share dot;
+      for (Index c = 0; c < channels && term.value != nullptr; ++c) {
+        dot.value += upstream[c] * term.value[c];
+        dot.size += std::abs(upstream[c] * term.value[c]);
+      }
+      grad_weights.push_back({round(round(dot.value) * term.kept), dot.size * term.kept});
+      delta.value += term.weight * grad_weights.back().value;
+      delta.size += term.weight * grad_weights.back().size;
+    }
+
+    const Real grad_lse = grad_lse_.empty() ? 0 : grad_lse_[lse_number(row)];
+    for (std::size_t n = 0; n < terms.size(); ++n) {
+      const Term& term = terms[n];
+      const double weight = std::max<double>(term.weight, least_weight);
+      const Share grad_logit{
+          round(term.weight * (grad_weights[n].value - delta.value + grad_lse)),
+          weight * ((term.kept == 0 ? delta.size : grad_weights[n].size) + std::abs(grad_lse))};
+      if (term.value == nullptr) {
+        add(result_.derivatives.back(), row.h, grad_logit);
+        continue;
+      }
+      add_row(result_.derivatives[2], term.key * channels,
+              {round(term.weight * term.kept), weight * term.kept},
+              {upstream, upstream + channels});
+      through_logit(row, term, grad_logit);
+    }
+  }
+
+  void through_logit(const Row& row, const Term& term, Share grad_logit) {
+    const std::vector<TensorView>& biases = call_.options.bias;
+    for (std::size_t n = 0; n < biases.size(); ++n) {
+      const Dims pair = joined(row.member.entry, {row.h, row.i, term.j});
+      add(result_.derivatives[3 + n], number_in(biases[n], pair), grad_logit);
+    }
+    const Share grad_product{
+        round(round(grad_logit.value * term.slope) * static_cast<Real>(scale_)),
+        grad_logit.size * std::abs(scale_)};
+    const Index channels = call_.key_size();
+    const Index query = query_number(row) * channels;
+    const Index key = term.key * channels;
+    add_row(result_.derivatives[0], query, grad_product, std::span(k_).subspan(key, channels));
+    add_row(result_.derivatives[1], key, grad_product, std::span(q_).subspan(query, channels));
+  }
+
+  static void add(Derivative& to, Index number, Share share) {
+    to.values[number] = static_cast<Real>(to.values[number]) + share.value;
+    to.magnitude[number] += share.size;
+  }
+
+  static void add_row(Derivative& to, Index first, Share factor, std::span<const Real> row) {
+    for (const Real x : row) add(to, first++, {factor.value * x, factor.size * std::abs(x)});
   }
 
   const Call& call_;
@@ -151,14 +265,16 @@ class Formula {
   std::vector<Real> q_;
   std::vector<Real> k_;
   std::vector<Real> v_;
+  std::vector<Real> grad_out_;
+  std::vector<Real> grad_lse_;
   Evaluation result_;
 };
 
 }  // namespace
 
-Evaluation evaluate(const Call& call, DType precision) {
-  return precision == DType::f64 ? Formula<double>(call, precision).evaluate()
-                                 : Formula<float>(call, precision).evaluate();
+Evaluation evaluate(const Call& call, DType precision, const std::optional<Gradients>& given) {
+  return precision == DType::f64 ? Formula<double>(call, precision, given).evaluate()
+                                 : Formula<float>(call, precision, given).evaluate();
 }
 
 bool sees(const Call& call, const Member& member, Index h, Index i, Index j) {

@@ -3,24 +3,34 @@
 // also checks the reference.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "support/call.hpp"
 
 namespace rapt::test {
 
+struct Derivative {
+  std::vector<double> values;
+  /// The same sums on absolute values. In place of dS they have A = P (F |dO||V|ᵀ + |dlse|), where
+  /// F is what dropout multiplies by. Where F is 0, the row's mean of the first term stands in.
+  std::vector<double> magnitude;
+};
+
 /// Arrays are in row-major order.
 struct Evaluation {
   std::vector<double> out;
   std::vector<double> lse;
-  std::vector<double> out_magnitude;  ///< P|V|.
+  std::vector<double> out_magnitude;    ///< P|V|.
+  std::vector<Derivative> derivatives;  ///< Of q, k, v, each bias, and any sinks.
   /// The largest mean, under a row's weights, of the sizes of its ALiBi, bias and sink terms.
   double added_size = 0;
   /// scale · largest ‖q‖ · largest ‖k‖.
   double product_size = 0;
 };
 
-Evaluation evaluate(const Call& call, DType precision);
+/// There are derivatives if `given` has the gradient of out.
+Evaluation evaluate(const Call& call, DType precision, const std::optional<Gradients>& given = {});
 
 /// Whether query `i` of head `h` sees key `j`.
 bool sees(const Call& call, const Member& member, Index h, Index i, Index j);

@@ -16,10 +16,6 @@ namespace {
 constexpr Index most_work = 1'500'000;
 constexpr Index most_elements = 60'000;
 
-DType float_type(Random& random) {
-  return random.pick({DType::f32, DType::f32, DType::bf16, DType::f16, DType::f64});
-}
-
 DType signed_type(Random& random) { return random.pick({DType::i16, DType::i32, DType::i64}); }
 
 Index length(Random& random) {
@@ -194,11 +190,22 @@ constexpr std::array every_option = {
 
 }  // namespace
 
+DType float_type(Random& random) {
+  return random.pick({DType::f32, DType::f32, DType::bf16, DType::f16, DType::f64});
+}
+
 void add_random_options(Factory& make, Call& call, double chance) {
   OptionDraws draws(make, call);
   for (const auto draw : every_option) {
     if (make.random().chance(chance)) (draws.*draw)();
   }
+}
+
+void add_random_dropout(Factory& make, Call& call, double chance) {
+  Random& random = make.random();
+  if (!random.chance(chance)) return;
+  call.options.dropout = random.pick({0.01, 0.1, 0.1, 0.5, 0.5, 0.9, 1.0});
+  call.options.seed = static_cast<std::uint64_t>(random.fraction() * 0x1p64);
 }
 
 Call random_call(Factory& make) {

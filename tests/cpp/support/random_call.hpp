@@ -8,10 +8,15 @@
 
 namespace rapt::test {
 
+DType float_type(Random& random);
+
 Call random_call(Factory& make);
 
 /// Adds each option by chance. With a chance of 1, the call gets them all.
 void add_random_options(Factory& make, Call& call, double chance);
+
+/// Dropout is apart from the other options, as it ties a sequence to its place in the batch.
+void add_random_dropout(Factory& make, Call& call, double chance);
 
 /// Calls `test` with the call of each seed in `seeds`. It names the seed in any failure, and stops
 /// after the first that fails.

@@ -64,6 +64,13 @@ void fill(const MutableTensorView& array, double value) {
   for_each_index(array.shape, [&](const Dims& index) { set(array, index, value); });
 }
 
+Dims broadcast_along(Dims shape, const Dims& shares) {
+  for (int axis = 0; axis < shape.size(); ++axis) {
+    if (shares[axis] != 0) shape[axis] = 1;
+  }
+  return shape;
+}
+
 std::vector<double> values_of(const TensorView& array) {
   std::vector<double> values;
   for_each_index(array.shape, [&](const Dims& index) { values.push_back(get(array, index)); });

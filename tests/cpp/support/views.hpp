@@ -29,6 +29,9 @@ void fill(const MutableTensorView& array, double value);
 std::vector<double> values_of(const TensorView& array);
 std::vector<std::byte> bytes_of(const TensorView& array);
 
+/// `shape`, with 1 along each axis for which `shares` is not 0.
+Dims broadcast_along(Dims shape, const Dims& shares);
+
 /// The part of an array that `range` selects along one axis. A negative axis counts from the end.
 template <class Void>
 BasicTensorView<Void> narrow(BasicTensorView<Void> array, int axis, Range range) {
