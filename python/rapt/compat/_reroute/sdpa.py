@@ -66,7 +66,10 @@ def _rapt_or_else(pytorchs: Callable[..., object]) -> Callable[..., object]:
 def _is_servable(argument: object) -> bool:
     import torch
 
-    if not isinstance(argument, torch.Tensor):
+    from rapt.compat.sdpa._masks import is_causal_bias
+
+    # A CausalBias has no data, and in PyTorch 2.6 cannot even be asked for its device.
+    if not isinstance(argument, torch.Tensor) or is_causal_bias(argument):
         return True
     if argument.device.type not in _DEVICES:
         return False
