@@ -49,5 +49,5 @@ def dtype(request):
 
 @pytest.fixture(params=[1, 70], ids=["decode", "prefill"])
 def queries(request):
-    """A query count for each of the two loops: the one for few rows and the one for many."""
+    """One query, as in generation, and enough to fill more than one strip."""
     return request.param
