@@ -1,6 +1,7 @@
 """The SDPA drop-in against PyTorch's math kernel in float64."""
 
 import inspect
+import itertools
 import math
 
 import pytest
@@ -348,3 +349,13 @@ def test_bad_input_is_refused(change, error_type, words):
         sdpa(**{"query": torch.zeros(2, 4, 5, 8), **valid, **change})
     assert isinstance(raised.value, rapt.Error)
     assert_names(raised.value, *words)
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
+def test_the_result_lies_in_the_order_of_a_four_axis_query(order):
+    shape = (2, 3, 5)
+    stored = torch.randn(*(shape[axis] for axis in order), 8)
+    x = stored.permute(*(order.index(axis) for axis in range(3)), 3)
+    out = sdpa(x, x, x)
+    assert out.stride() == x.stride()
+    assert_close(out, functional.scaled_dot_product_attention(x, x, x))

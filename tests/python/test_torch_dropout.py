@@ -99,6 +99,35 @@ def test_compiled_code_draws_afresh_and_replays(inputs, compiler, budget, is_che
     assert not torch.equal(*masks)
 
 
+def under_no_memory_budget(function, inputs):
+    torch.compiler.reset()
+    compiled = torch.compile(function, backend="aot_eager_decomp_partition", fullgraph=True)
+    with torch._functorch.config.patch(activation_memory_budget=0.0):
+        assert_gradients_follow_the_mask(compiled, inputs)
+
+
+def test_a_rerouted_call_replays_its_mask_under_a_memory_budget(inputs):
+    def sdpa(q, k, v):
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, dropout_p=0.5)
+
+    with rapt.compat.install():
+        under_no_memory_budget(sdpa, inputs)
+
+
+def test_an_exported_call_replays_its_mask_under_a_memory_budget(inputs):
+    class Attend(torch.nn.Module):
+        def forward(self, q, k, v):
+            return attend(q, k, v)
+
+    under_no_memory_budget(torch.export.export(Attend(), tuple(inputs)).module(), inputs)
+
+
+def test_a_mapped_call_is_refused_under_a_memory_budget(inputs):
+    mapped = torch.vmap(attend, randomness="different")
+    with pytest.raises(Exception, match="activation_memory_budget below 1"):
+        under_no_memory_budget(lambda *qkv: mapped(*qkv), inputs)
+
+
 def test_two_calls_in_one_graph_draw_two_masks(inputs):
     torch.compiler.reset()
     twice = torch.compile(lambda *qkv: (attend(*qkv), attend(*qkv)), backend="aot_eager")

@@ -7,7 +7,7 @@ import torch
 
 from rapt._call import Call
 from rapt._errors import UnsupportedError
-from rapt._torch import internals, passes, schema
+from rapt._torch import internals, passes, schema, seeds
 
 # How many arguments a function of the forward pass takes before its tensors.
 _LEADING = 2
@@ -132,6 +132,8 @@ def record_forward(*arguments: Any) -> Any:
         return proceed()
     call = schema.to_call(arguments)
     _check_differentiable(call)
+    if call.dropout > 0 and call.needs_gradient():
+        seeds.keep_replayable()
     with internals.allow_kernel_functions():
         return AttentionOperator.apply(call, proceed, *call.arrays().values())
 

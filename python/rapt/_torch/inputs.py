@@ -5,29 +5,11 @@ from typing import Any, cast
 import numpy as np
 import torch
 from torch.utils import dlpack
-from torch.utils.checkpoint import checkpoint
 
 from rapt._arrays import check_kind, view
 from rapt._arrays.torch import TORCH
 from rapt._call import Call
-from rapt._torch import internals, schema
-
-_SEEDS = 2**63 - 1
-
-
-def _draw_replayably(_: torch.Tensor) -> Any:
-    # randint's number, by an operator that Inductor keeps. In PyTorch 2.6 the one that it puts in
-    # randint's place is not replayed.
-    return torch.ops.aten.random.to(torch.empty((), dtype=torch.int64, device="cpu"), _SEEDS)
-
-
-def draw_seed(call: Call) -> Any:
-    """A tensor from PyTorch's generator, which a graph draws afresh and a checkpoint replays."""
-    if torch.is_grad_enabled() and internals.may_be_partitioned() and call.needs_gradient():
-        # Short of memory, the compiler recomputes whatever it likes for the backward pass, but it
-        # restores the generator only for what a checkpoint covers.
-        return checkpoint(_draw_replayably, call.q, use_reentrant=False)
-    return torch.randint(_SEEDS, (), dtype=torch.int64, device="cpu")
+from rapt._torch import schema
 
 
 def _distinct(strides: tuple[int, ...]) -> tuple[slice, ...]:

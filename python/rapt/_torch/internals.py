@@ -4,10 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._functorch import config as functorch_config
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils import _pytree
 
 # An autograd function for use inside an operator. There torch.func has already picked out one level
@@ -23,19 +25,22 @@ def is_intercepted() -> bool:
     """Whether PyTorch must see each operation: it is compiling, transforming or watching them."""
     return (
         torch.compiler.is_compiling()
-        or torch._C._are_functorch_transforms_active()
+        or is_transforming()
         or torch._C._len_torch_dispatch_stack() > 0
         or in_forward_mode()
     )
 
 
-def may_be_partitioned() -> bool:
-    """Whether torch.compile is tracing code that it will split into forward and backward graphs."""
-    return (
-        torch.compiler.is_dynamo_compiling()
-        and not torch._C._are_functorch_transforms_active()
-        and not (hasattr(torch.compiler, "is_exporting") and torch.compiler.is_exporting())
-    )
+def is_transforming() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def nodes_under_memory_budget() -> list[Any]:
+    """The graph traced so far, if the compiler may recompute any part of it to save memory."""
+    mode = get_proxy_mode()
+    if mode is None or functorch_config.activation_memory_budget >= 1:
+        return []
+    return list(mode.tracer.graph.nodes)
 
 
 def in_forward_mode() -> bool:

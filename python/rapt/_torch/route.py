@@ -9,7 +9,7 @@ from rapt._arrays.torch import TORCH
 from rapt._call import Call
 from rapt._errors import ArgumentError, UnsupportedError
 from rapt._forward import forward
-from rapt._torch import autograd, inputs, internals, operators
+from rapt._torch import autograd, inputs, internals, operators, seeds
 
 
 def _check_untracked(out: Any, call: Call) -> None:
@@ -48,7 +48,7 @@ def attend(call: Call, return_lse: bool, out: Any) -> Any:
     if out is not None:
         _check_untracked(out, call)
     if call.needs_seed():
-        call.seed = inputs.draw_seed(call)
+        call.seed = seeds.draw()
 
     if is_intercepted or (call.q.is_meta and getattr(call.k, "is_meta", False)):
         result, lse = _through_operator(call, out)

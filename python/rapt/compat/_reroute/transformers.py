@@ -36,6 +36,10 @@ def _report_available(undo: ExitStack, checks: ModuleType) -> None:
             return True
         return bool(original(*args, **kwargs))
 
+    # Releases up to 5.17, at least, list the installed distributions once, as they are imported.
+    if (owners := getattr(checks, "PACKAGE_DISTRIBUTION_MAPPING", None)) is not None:
+        undo.callback(owners.update, flash_attn=owners.get("flash_attn", []))
+        owners["flash_attn"] = ["flash-attn"]
     _forget_answers(checks)
     undo.callback(_forget_answers, checks)
     _rebind(original, available)

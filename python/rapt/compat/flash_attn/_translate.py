@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rapt import _scalars
 from rapt._attention import attention, attention_packed
+from rapt._torch import seeds
 from rapt.compat import _count
 from rapt.compat._tensors import check_axes, is_autocast
 from rapt.compat.flash_attn._signed_weights import signed_weights
@@ -97,7 +98,7 @@ def _run(
     else:
         # Reading the dropout pattern takes further calls, which must share this one's seed.
         # It is drawn as Rapt draws it, so that asking for the pattern does not change it.
-        kernel = functools.partial(kernel, seed=int(torch.randint(2**63 - 1, (), device="cpu")))
+        kernel = functools.partial(kernel, seed=int(seeds.draw()))
         out, lse = kernel(v, return_lse=True)
         weights = signed_weights(kernel, q, k, offsets)
     # flash-attn marks a row that sees no key with +inf.

@@ -10,7 +10,7 @@ from rapt._attention import attention
 from rapt._errors import ArgumentError
 from rapt.compat import _count
 from rapt.compat._tensors import check_tensor, is_autocast
-from rapt.compat.sdpa._broadcast import attend, has_tokens_outside_heads
+from rapt.compat.sdpa._broadcast import attend, has_tokens_outside_heads, in_order_of
 from rapt.compat.sdpa._masks import causal_bias_start, is_causal_bias
 from rapt.compat.sdpa._nested import attend_nested
 
@@ -71,6 +71,8 @@ def scaled_dot_product_attention(
         tokens_first = query.dim() == 4 and has_tokens_outside_heads(query)
         kernel = functools.partial(attention, **options)
         out = attend(kernel, query, key, value, attn_mask, enable_gqa, tokens_first)
+        if query.dim() == 4:
+            out = in_order_of(query, out)
     _count.served("sdpa")
     return out
 

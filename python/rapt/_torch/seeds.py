@@ -1,0 +1,41 @@
+"""Dropout's seed: a tensor from PyTorch's generator, which a graph draws afresh at each run."""
+
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import CheckpointPolicy
+
+from rapt._errors import UnsupportedError
+from rapt._torch import internals
+
+# The bound of the draw, by which it is also told from a graph's other random numbers.
+_SEEDS = 2**63 - 1
+# Stands for the checkpoint that the draws pretend to be in. Real ones are numbered from 0.
+_CHECKPOINT = 2**31
+
+
+def draw() -> Any:
+    if internals.is_intercepted() and not internals.is_transforming():
+        # randint's number, by an operator that Inductor keeps. In PyTorch 2.6 the one that it puts
+        # in randint's place is not replayed. But only randint follows vmap's randomness flag.
+        return torch.ops.aten.random.to(torch.empty((), dtype=torch.int64, device="cpu"), _SEEDS)
+    return torch.randint(_SEEDS, (), dtype=torch.int64, device="cpu")
+
+
+def keep_replayable() -> None:
+    """Marks the draws of the graph that is being traced as checkpointed, if that is needed.
+
+    Short of memory, the compiler recomputes whatever it likes for the backward pass, but restores
+    the generator only for what a checkpoint covers. A new seed there would give wrong gradients.
+    """
+    for node in internals.nodes_under_memory_budget():
+        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        if not is_random or _SEEDS not in node.args:
+            continue
+        if node.target.overloadpacket is torch.ops.aten.randint:
+            raise UnsupportedError(
+                "dropout inside a torch.func transform cannot be replayed under an "
+                "activation_memory_budget below 1; expected a seed, or a budget of 1"
+            )
+        node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
+        node.meta.setdefault("ac_graph_id", _CHECKPOINT)
