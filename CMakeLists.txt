@@ -37,15 +37,15 @@ include(cmake/Kernels.cmake)
 find_package(Threads REQUIRED)
 
 add_library(rapt STATIC
+  src/base/element.cpp
+  src/base/memory.cpp
+  src/base/tensor.cpp
+  src/base/text.cpp
   src/core/argument.cpp
   src/core/backward.cpp
-  src/core/element.cpp
   src/core/float_mode.cpp
-  src/core/memory.cpp
   src/core/problem.cpp
   src/core/rebind.cpp
-  src/core/tensor.cpp
-  src/core/text.cpp
   src/core/validate.cpp
   src/core/validate_options.cpp
   src/core/validate_outputs.cpp

@@ -22,6 +22,13 @@ class ArgumentTypeError : public Error {
   using Error::Error;
 };
 
+/// A mask or score function read a table out of range, and the answer needed that value. For a
+/// score function only the kernel can tell, so the outputs are then unspecified.
+class IndexError : public Error {
+ public:
+  using Error::Error;
+};
+
 /// The back end that was asked for is unknown, or cannot run this problem on this machine.
 class BackendError : public Error {
  public:

@@ -3,10 +3,10 @@
 
 #include <string_view>
 
-#include "core/element.hpp"
+#include "base/element.hpp"
+#include "base/text.hpp"
+#include "base/walk.hpp"
 #include "core/sequence.hpp"
-#include "core/text.hpp"
-#include "core/walk.hpp"
 #include "rapt/tensor.hpp"
 
 namespace rapt {

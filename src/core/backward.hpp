@@ -17,6 +17,7 @@ struct BackwardArrays {
   MutableOperand grad_k;
   MutableOperand grad_v;
   std::vector<MutableOperand> grad_biases;  ///< One for each bias, absent if not wanted.
+  std::vector<MutableOperand> grad_tables;  ///< Likewise for the score function's tables.
   MutableOperand grad_sinks;
 
   SequenceGradients sequence(const Batch& batch, const Placement& placement) const;

@@ -77,10 +77,12 @@ Sequence Problem::sequence(const Placement& placement) const {
   s.band = masking.band;
   s.key_mask = masking.key_mask.slice(batch.shape, b);
   s.mask = masking.mask.slice(batch.shape, b);
+  s.blocks = masking.blocks.get();
   s.scale = scoring.scale;
   s.softcap = scoring.softcap;
   s.alibi = scoring.alibi.slice(batch.shape, b);
   for (const Operand& bias : scoring.biases) s.biases[s.bias_count++] = bias.slice(batch.shape, b);
+  s.score_mod = scoring.score_mod.get();
   s.sinks = scoring.sinks.slice(batch.shape, b);
   return s;
 }

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <vector>
 
 #include "core/operand.hpp"
+#include "core/score_mod.hpp"
 #include "core/sequence.hpp"
 #include "rapt/options.hpp"
 
@@ -42,6 +44,7 @@ struct Masking {
   std::vector<Index> starts;          ///< q_start, if each sequence has its own.
   Operand key_mask;
   Operand mask;
+  std::shared_ptr<const mask::Grid> blocks;  ///< It covers every sequence, head and position.
 };
 
 /// What makes a logit of q·k.
@@ -50,6 +53,7 @@ struct Scoring {
   double softcap = 0;
   Operand alibi;
   std::vector<Operand> biases;
+  std::shared_ptr<ScoreMod> score_mod;
   Operand sinks;
 };
 

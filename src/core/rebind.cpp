@@ -2,8 +2,8 @@
 
 #include <array>
 
-#include "core/memory.hpp"
-#include "core/text.hpp"
+#include "base/memory.hpp"
+#include "base/text.hpp"
 #include "core/validate.hpp"
 
 namespace rapt {

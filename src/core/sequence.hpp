@@ -7,34 +7,19 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "base/index.hpp"
 #include "core/dropout.hpp"
 #include "rapt/dtype.hpp"
 
 namespace rapt {
 
-using Index = std::int64_t;
+namespace mask {
+class Grid;
+}
+struct ScoreMod;
 
 inline constexpr int max_head_size = 1024;
 inline constexpr int max_biases = 8;
-
-/// No length or position is larger, so sums of a few of them cannot overflow.
-inline constexpr Index max_position = Index{1} << 56;
-
-/// The numbers from `begin` up to, but not including, `end`.
-struct Range {
-  Index begin;
-  Index end;
-
-  [[gnu::always_inline]] Index size() const { return end - begin; }
-  [[gnu::always_inline]] bool empty() const { return end <= begin; }
-
-  /// The part of this range that lies in `bounds`. Its size is never negative.
-  [[gnu::always_inline]] Range within(Range bounds) const {
-    const Index first = begin > bounds.begin ? begin : bounds.begin;
-    const Index last = end < bounds.end ? end : bounds.end;
-    return first < last ? Range{first, last} : Range{bounds.begin, bounds.begin};
-  }
-};
 
 struct Heads {
   Index query;
@@ -96,12 +81,14 @@ struct Sequence {
   Band band;
   Slice key_mask;
   Slice mask;
+  const mask::Grid* blocks;  ///< A block mask, or the one built from a mask function, or null.
 
   double scale;
   double softcap;  ///< 0 for none.
   Slice alibi;
   Slice biases[max_biases];
   int bias_count;
+  const ScoreMod* score_mod;  ///< Null for none.
   Slice sinks;
   Dropout dropout;
 

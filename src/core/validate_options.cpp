@@ -4,8 +4,8 @@
 #include <cmath>
 #include <limits>
 
+#include "base/memory.hpp"
 #include "core/argument.hpp"
-#include "core/memory.hpp"
 
 namespace rapt {
 namespace {

@@ -2,8 +2,8 @@
 #include <array>
 #include <initializer_list>
 
+#include "base/memory.hpp"
 #include "core/argument.hpp"
-#include "core/memory.hpp"
 #include "core/validate.hpp"
 
 namespace rapt {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "core/text.hpp"
+#include "base/text.hpp"
 #include "cpu/backward_job.hpp"
 #include "cpu/features.hpp"
 #include "cpu/forward_job.hpp"

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/element.hpp"
+#include "base/element.hpp"
 #include "core/float_mode.hpp"
 #include "cpu/cost.hpp"
 

@@ -2,9 +2,9 @@
 
 #include <cstring>
 
+#include "base/element.hpp"
+#include "base/walk.hpp"
 #include "core/backend.hpp"
-#include "core/element.hpp"
-#include "core/walk.hpp"
 #include "cpu/cost.hpp"
 
 namespace rapt::cpu {

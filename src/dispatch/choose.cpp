@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "core/text.hpp"
+#include "base/text.hpp"
 #include "reference/reference.hpp"
 
 namespace rapt {

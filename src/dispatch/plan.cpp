@@ -1,8 +1,8 @@
 // The public entry points of the forward pass. The one-line calls are a plan that runs once.
 #include "rapt/plan.hpp"
 
+#include "base/text.hpp"
 #include "core/rebind.hpp"
-#include "core/text.hpp"
 #include "core/validate.hpp"
 #include "cpu/threads/count.hpp"
 #include "cpu/threads/pool.hpp"

@@ -3,7 +3,7 @@
 #include <atomic>
 #include <memory>
 
-#include "core/text.hpp"
+#include "base/text.hpp"
 
 namespace rapt {
 

@@ -4,9 +4,9 @@
 #include <deque>
 #include <vector>
 
-#include "core/element.hpp"
+#include "base/element.hpp"
+#include "base/text.hpp"
 #include "core/float_mode.hpp"
-#include "core/text.hpp"
 #include "core/validate.hpp"
 #include "dispatch/run.hpp"
 #include "reference/reference.hpp"

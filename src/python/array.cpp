@@ -7,8 +7,8 @@
 #include <array>
 #include <vector>
 
-#include "core/memory.hpp"
-#include "core/text.hpp"
+#include "base/memory.hpp"
+#include "base/text.hpp"
 
 namespace rapt::python {
 namespace {

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <limits>
 
-#include "core/element.hpp"
+#include "base/element.hpp"
 
 namespace rapt::reference {
 namespace {

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <vector>
 
-#include "core/element.hpp"
+#include "base/element.hpp"
+#include "base/walk.hpp"
 #include "core/float_mode.hpp"
-#include "core/walk.hpp"
 #include "reference/definition.hpp"
 
 namespace rapt::reference {

@@ -9,7 +9,7 @@
 #include <tuple>
 #include <utility>
 
-#include "core/text.hpp"
+#include "base/text.hpp"
 #include "cpu/backward_job.hpp"
 #include "cpu/cost.hpp"
 #include "support/random_call.hpp"

@@ -5,7 +5,7 @@
 #include <map>
 #include <thread>
 
-#include "core/text.hpp"
+#include "base/text.hpp"
 #include "dispatch/choose.hpp"
 #include "reference/reference.hpp"
 #include "support/call.hpp"

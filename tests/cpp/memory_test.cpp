@@ -1,12 +1,12 @@
 // Single elements, and the tests for overlap.
-#include "core/memory.hpp"
+#include "base/memory.hpp"
 
 #include <gtest/gtest.h>
 
 #include <array>
 #include <bitset>
 
-#include "core/text.hpp"
+#include "base/text.hpp"
 #include "support/formats.hpp"
 #include "support/random.hpp"
 #include "support/views.hpp"

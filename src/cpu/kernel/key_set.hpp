@@ -1,7 +1,7 @@
 // Tiles of keys, and sets of the keys in one tile.
 #pragma once
 
-#include "core/element.hpp"
+#include "base/element.hpp"
 #include "core/sequence.hpp"
 #include "cpu/kernel/vector.hpp"
 #include "cpu/kernels.hpp"

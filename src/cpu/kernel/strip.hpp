@@ -4,7 +4,7 @@
 // token by token through the heads of its group, so those heads share each tile of K and V.
 #pragma once
 
-#include "core/element.hpp"
+#include "base/element.hpp"
 #include "core/sequence.hpp"
 #include "cpu/kernel/convert.hpp"
 #include "cpu/kernel/transpose.hpp"

@@ -10,7 +10,7 @@
 #include <cstdlib>
 #include <thread>
 
-#include "core/text.hpp"
+#include "base/text.hpp"
 #include "cpu/threads/small_file.hpp"
 #include "rapt/threads.hpp"
 

@@ -1,7 +1,7 @@
 #include "support/call.hpp"
 
+#include "base/text.hpp"
 #include "core/argument.hpp"
-#include "core/text.hpp"
 #include "support/views.hpp"
 
 namespace rapt::test {

@@ -2,8 +2,8 @@
 
 #include <functional>
 
+#include "base/text.hpp"
 #include "core/argument.hpp"
-#include "core/text.hpp"
 #include "dispatch/choose.hpp"
 #include "support/random_call.hpp"
 

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <array>
 
+#include "base/text.hpp"
 #include "core/argument.hpp"
-#include "core/text.hpp"
 #include "support/views.hpp"
 
 namespace rapt::test {

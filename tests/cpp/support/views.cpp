@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "core/element.hpp"
+#include "base/element.hpp"
 
 namespace rapt::test {
 namespace {

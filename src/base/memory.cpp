@@ -1,12 +1,12 @@
-#include "core/memory.hpp"
+#include "base/memory.hpp"
 
 #include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <span>
 
-#include "core/sequence.hpp"
-#include "core/text.hpp"
+#include "base/index.hpp"
+#include "base/text.hpp"
 
 namespace rapt {
 namespace {

@@ -1,6 +1,6 @@
 #include "rapt/tensor.hpp"
 
-#include "core/text.hpp"
+#include "base/text.hpp"
 
 namespace rapt {
 

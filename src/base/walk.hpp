@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/sequence.hpp"
+#include "base/index.hpp"
 #include "rapt/tensor.hpp"
 
 namespace rapt {

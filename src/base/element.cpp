@@ -1,4 +1,4 @@
-#include "core/element.hpp"
+#include "base/element.hpp"
 
 #include <algorithm>
 #include <bit>

@@ -1,0 +1,29 @@
+// Kernels of every instruction set include this header, so its functions are always inlined.
+#pragma once
+
+#include <cstdint>
+
+namespace rapt {
+
+using Index = std::int64_t;
+
+/// No length or position is larger, so sums of a few of them cannot overflow.
+inline constexpr Index max_position = Index{1} << 56;
+
+/// The numbers from `begin` up to, but not including, `end`.
+struct Range {
+  Index begin;
+  Index end;
+
+  [[gnu::always_inline]] Index size() const { return end - begin; }
+  [[gnu::always_inline]] bool empty() const { return end <= begin; }
+
+  /// The part of this range that lies in `bounds`. Its size is never negative.
+  [[gnu::always_inline]] Range within(Range bounds) const {
+    const Index first = begin > bounds.begin ? begin : bounds.begin;
+    const Index last = end < bounds.end ? end : bounds.end;
+    return first < last ? Range{first, last} : Range{bounds.begin, bounds.begin};
+  }
+};
+
+}  // namespace rapt

@@ -1,0 +1,40 @@
+// Range analysis: what each node may be, anywhere in a region.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "expr/graph.hpp"
+
+namespace rapt::expr {
+
+/// None of the ranges is empty. The score may be anything.
+struct Region {
+  Range batches;
+  Range heads;
+  Range queries;
+  Range keys;
+};
+
+/// Every sound value of a node lies from `low` to `high`, both included, or is NaN.
+struct Bounds {
+  Value low{};
+  Value high{};
+  bool may_be_nan = false;
+  bool may_fault = false;
+};
+
+/// The least and greatest entries in parts of a graph's tables. The tables must not change while
+/// it is in use.
+class TableExtremes;
+
+/// Fills in every node's bounds, and returns the last. Without `extremes`, no table is read, and
+/// its entries may be anything that their type holds.
+Bounds find_bounds(const Graph& graph, const Region& region, TableExtremes* extremes,
+                   std::span<Bounds> bounds);
+
+/// The same for one node, given the bounds of those before it.
+Bounds bounds_of(const Graph& graph, Id id, const Region& region, TableExtremes* extremes,
+                 std::span<const Bounds> earlier);
+
+}  // namespace rapt::expr

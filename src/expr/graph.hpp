@@ -1,0 +1,94 @@
+// A mask or score function as data: a list of typed operations, each on earlier ones.
+//
+// Operations mean what they do in PyTorch on a CPU. Operands have one type, so promotion has
+// already happened, by `convert`. Integers have 64 bits and wrap. A float32 operation rounds its
+// exact result once. Any operation on a faulty value is faulty, unless its comment says otherwise.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "base/index.hpp"
+#include "expr/op.hpp"
+#include "rapt/tensor.hpp"
+
+namespace rapt::expr {
+
+/// A node's place in its graph.
+using Id = std::int32_t;
+
+inline constexpr Id max_nodes = 1 << 16;
+inline constexpr int max_tables = 1 << 10;
+
+/// The member in use follows from a Type. A bool is 0 or 1, and a float32 is exact as a double.
+struct Value {
+  std::int64_t integer = 0;
+  double real = 0;
+};
+
+/// The arguments that a node depends on, a bit for each.
+using Uses = std::uint8_t;
+inline constexpr Uses uses_batch = 1;
+inline constexpr Uses uses_head = 2;
+inline constexpr Uses uses_query = 4;
+inline constexpr Uses uses_key = 8;
+inline constexpr Uses uses_score = 16;
+
+struct Node {
+  Op op;
+  Type type;
+  Uses uses = 0;
+  DType dtype = DType::boolean;  ///< For `convert`: the type whose values the result is held to.
+  int table = 0;                 ///< For `read`.
+  Value value{};                 ///< For `constant`.
+  std::vector<Id> operands{};
+};
+
+/// The type in which an array's elements are computed. uint64 has none, and throws.
+Type type_of(DType dtype);
+
+/// The widest DType of a type.
+DType dtype_of(Type type) noexcept;
+
+/// Always well typed: each function that adds a node checks it, and throws ArgumentTypeError or,
+/// past the limits, ArgumentError. It merges and folds nothing.
+class Graph {
+ public:
+  /// The table's memory is checked, but stays the caller's. Returns its number.
+  int add_table(const TensorView& table);
+
+  /// One of batch, head, query and key.
+  Id argument(Op op);
+  Id score(Type type = Type::f32);
+  Id constant(Type type, Value value);
+  Id integer(std::int64_t value) { return constant(Type::integer, {.integer = value}); }
+  Id convert(Id x, DType dtype);
+  Id read(int table, std::span<const Id> indices);
+  /// Any other operation.
+  Id apply(Op op, std::initializer_list<Id> operands);
+  /// A node like `node`, perhaps from another graph with the same tables, on other operands.
+  Id copy(const Node& node, std::span<const Id> operands);
+
+  Id size() const noexcept { return static_cast<Id>(nodes_.size()); }
+  const Node& operator[](Id id) const noexcept { return nodes_[id]; }
+  std::span<const Node> nodes() const noexcept { return nodes_; }
+
+  /// A function's answer is its last node.
+  const Node& result() const noexcept { return nodes_.back(); }
+
+  std::span<const TensorView> tables() const noexcept { return tables_; }
+  /// For pointing a table at other memory. Its type and shape must stay.
+  std::span<TensorView> tables() noexcept { return tables_; }
+
+ private:
+  std::vector<Node> nodes_;
+  std::vector<TensorView> tables_;
+};
+
+/// A score function, for scores of type `type`, with an answer of that type. Functions are written
+/// for float32 scores; for float64, the float32 nodes that depend on the score are widened, and
+/// the constants that they use keep all their digits.
+Graph for_scores_of(Type type, const Graph& function);
+
+}  // namespace rapt::expr

@@ -1,0 +1,28 @@
+// Builds the block mask that one call needs from a mask function.
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "expr/graph.hpp"
+
+namespace rapt::mask {
+
+class Grid;
+
+/// The pairs of one sequence: its queries' positions, which may be negative, and keys from 0.
+struct Extent {
+  Range positions;
+  Index keys;
+};
+
+/// Covers `batch` sequences, with one extent for all or one each, and `heads` heads. It copies the
+/// tables, and throws for a fault that reaches the answer inside an extent, and for no other.
+std::shared_ptr<const Grid> build(const expr::Graph& function, Index batch, Index heads,
+                                  std::span<const Extent> extents);
+
+/// Throws ArgumentError, giving both sets of sizes, unless the grid covers as much. It covers any
+/// batch if its function does not use b, and any heads if it does not use h.
+void check_covers(const Grid& grid, Index batch, Index heads, std::span<const Extent> extents);
+
+}  // namespace rapt::mask
