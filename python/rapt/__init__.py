@@ -15,6 +15,7 @@ from rapt._errors import (
     BackendError,
     Error,
     OutOfMemoryError,
+    TableIndexError,
     UnsupportedError,
 )
 from rapt._threads import get_num_threads, set_num_threads
@@ -28,6 +29,7 @@ __all__ = [
     "Error",
     "Explanation",
     "OutOfMemoryError",
+    "TableIndexError",
     "UnsupportedError",
     "attention",
     "attention_packed",

@@ -19,6 +19,15 @@ class ArgumentTypeError(Error, TypeError):
     __module__ = "rapt"
 
 
+class TableIndexError(Error, IndexError):
+    """A mask or score function read a table out of range, and the answer needed that value.
+
+    For a score function only the kernel can tell, so `out` may have been written.
+    """
+
+    __module__ = "rapt"
+
+
 class BackendError(Error, RuntimeError):
     """The back end that was asked for is unknown, or cannot run this call on this machine."""
 

@@ -20,6 +20,8 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
     set_error("ArgumentError", error.what());
   } catch (const ArgumentTypeError& error) {
     set_error("ArgumentTypeError", error.what());
+  } catch (const IndexError& error) {
+    set_error("TableIndexError", error.what());
   } catch (const BackendError& error) {
     set_error("BackendError", error.what());
   } catch (const UnsupportedError& error) {
