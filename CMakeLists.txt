@@ -38,12 +38,12 @@ find_package(Threads REQUIRED)
 
 add_library(rapt STATIC
   src/base/element.cpp
+  src/base/float_mode.cpp
   src/base/memory.cpp
   src/base/tensor.cpp
   src/base/text.cpp
   src/core/argument.cpp
   src/core/backward.cpp
-  src/core/float_mode.cpp
   src/core/problem.cpp
   src/core/rebind.cpp
   src/core/validate.cpp

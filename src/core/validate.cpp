@@ -1,8 +1,8 @@
 #include "core/validate.hpp"
 
+#include "base/float_mode.hpp"
 #include "base/memory.hpp"
 #include "core/argument.hpp"
-#include "core/float_mode.hpp"
 #include "core/validate_options.hpp"
 
 namespace rapt {

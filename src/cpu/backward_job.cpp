@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/element.hpp"
-#include "core/float_mode.hpp"
+#include "base/float_mode.hpp"
 #include "cpu/cost.hpp"
 
 namespace rapt::cpu {

@@ -1,6 +1,6 @@
 #include "cpu/forward_job.hpp"
 
-#include "core/float_mode.hpp"
+#include "base/float_mode.hpp"
 
 namespace rapt::cpu {
 

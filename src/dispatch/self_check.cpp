@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "base/element.hpp"
+#include "base/float_mode.hpp"
 #include "base/text.hpp"
-#include "core/float_mode.hpp"
 #include "core/validate.hpp"
 #include "dispatch/run.hpp"
 #include "reference/reference.hpp"

@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "base/element.hpp"
+#include "base/float_mode.hpp"
 #include "base/walk.hpp"
-#include "core/float_mode.hpp"
 #include "reference/definition.hpp"
 
 namespace rapt::reference {

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "core/float_mode.hpp"
+#include "base/float_mode.hpp"
 #include "rapt/backends.hpp"
 #include "support/accuracy.hpp"
 #include "support/factory.hpp"
