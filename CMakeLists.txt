@@ -67,6 +67,14 @@ add_library(rapt STATIC
   src/dispatch/registry.cpp
   src/dispatch/run.cpp
   src/dispatch/self_check.cpp
+  src/expr/evaluate.cpp
+  src/expr/expr.cpp
+  src/expr/function.cpp
+  src/expr/graph.cpp
+  src/expr/rewrite.cpp
+  src/expr/signature.cpp
+  src/expr/term.cpp
+  src/expr/text_form.cpp
   src/reference/definition.cpp
   src/reference/reference.cpp)
 add_library(rapt::rapt ALIAS rapt)

@@ -24,9 +24,12 @@ class Function {
  public:
   /// Calls `body` once, on expressions that stand for the arguments.
   template <std::invocable<Expr, Expr, Expr, Expr> Body>
-  Function(const Body& body);  // NOLINT(misc-explicit-constructor)
+  Function(const Body& body)  // NOLINT(misc-explicit-constructor)
+      : graph_(graph_of(body(Expr::batch(), Expr::head(), Expr::query(), Expr::key()))) {}
   template <std::invocable<Expr, Expr, Expr, Expr, Expr> Body>
-  Function(const Body& body);  // NOLINT(misc-explicit-constructor)
+  Function(const Body& body)  // NOLINT(misc-explicit-constructor)
+      : graph_(graph_of(
+            body(Expr::score(), Expr::batch(), Expr::head(), Expr::query(), Expr::key()))) {}
 
   /// From what text() and tables() gave.
   Function(std::string_view text, std::span<const TensorView> tables);
@@ -40,6 +43,8 @@ class Function {
   const expr::Graph& graph() const noexcept { return *graph_; }
 
  private:
+  static std::shared_ptr<const expr::Graph> graph_of(const Expr& answer);
+
   std::shared_ptr<const expr::Graph> graph_;
 };
 

@@ -6,6 +6,8 @@
 #include "rapt/backward.hpp"
 #include "rapt/dtype.hpp"
 #include "rapt/error.hpp"
+#include "rapt/expr.hpp"
+#include "rapt/function.hpp"
 #include "rapt/options.hpp"
 #include "rapt/plan.hpp"
 #include "rapt/tensor.hpp"

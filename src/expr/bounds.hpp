@@ -5,6 +5,7 @@
 #include <span>
 
 #include "expr/graph.hpp"
+#include "expr/table_extremes.hpp"
 
 namespace rapt::expr {
 
@@ -16,17 +17,14 @@ struct Region {
   Range keys;
 };
 
-/// Every sound value of a node lies from `low` to `high`, both included, or is NaN.
+/// Every sound value of a node lies from `low` to `high`, both included, or is NaN. The bounds
+/// are never NaN, `low` is never above `high`, and a zero stands for both signs.
 struct Bounds {
   Value low{};
   Value high{};
   bool may_be_nan = false;
   bool may_fault = false;
 };
-
-/// The least and greatest entries in parts of a graph's tables. The tables must not change while
-/// it is in use.
-class TableExtremes;
 
 /// Fills in every node's bounds, and returns the last. Without `extremes`, no table is read, and
 /// its entries may be anything that their type holds.

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <span>
-#include <vector>
+#include <string_view>
 
 #include "expr/graph.hpp"
 
@@ -26,6 +26,9 @@ struct Outcome {
 /// A node that is neither an argument nor a read, on sound operands of type `operand_type`. An
 /// integer division by zero gives 0.
 Value apply(const Node& node, Type operand_type, std::span<const Value> operands) noexcept;
+
+/// The entry that lies `offset` elements from a table's first.
+Value entry_of(const TensorView& table, Index offset) noexcept;
 
 /// Fills in every node's outcome, and returns the last. It allocates nothing.
 Outcome evaluate(const Graph& graph, const Point& point, std::span<Outcome> outcomes) noexcept;

@@ -45,6 +45,11 @@ struct Node {
   std::vector<Id> operands{};
 };
 
+/// Whether a second operand of 0 is a fault.
+inline bool divides_integers(const Node& node) noexcept {
+  return node.type == Type::integer && (node.op == Op::floor_divide || node.op == Op::remainder);
+}
+
 /// The type in which an array's elements are computed. uint64 has none, and throws.
 Type type_of(DType dtype);
 
@@ -82,13 +87,20 @@ class Graph {
   std::span<TensorView> tables() noexcept { return tables_; }
 
  private:
+  Id add(Node node);
+  Type type_at(Id operand) const;
+  Id operation(Op op, std::span<const Id> operands);
+
   std::vector<Node> nodes_;
   std::vector<TensorView> tables_;
 };
 
+/// Only the nodes that `answer` needs, in their order, so that it is the last. Every table stays.
+Graph pruned(const Graph& graph, Id answer);
+
 /// A score function, for scores of type `type`, with an answer of that type. Functions are written
 /// for float32 scores; for float64, the float32 nodes that depend on the score are widened, and
-/// the constants that they use keep all their digits.
+/// what was converted to float32 for them, such as a constant, keeps all its digits.
 Graph for_scores_of(Type type, const Graph& function);
 
 }  // namespace rapt::expr
