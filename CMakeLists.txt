@@ -46,7 +46,9 @@ add_library(rapt STATIC
   src/core/backward.cpp
   src/core/problem.cpp
   src/core/rebind.cpp
+  src/core/score_mod.cpp
   src/core/validate.cpp
+  src/core/validate_functions.cpp
   src/core/validate_options.cpp
   src/core/validate_outputs.cpp
   src/cpu/backends.cpp
@@ -76,6 +78,8 @@ add_library(rapt STATIC
   src/expr/term.cpp
   src/expr/text_form.cpp
   src/reference/definition.cpp
+  src/reference/derivative.cpp
+  src/reference/functions.cpp
   src/reference/reference.cpp)
 add_library(rapt::rapt ALIAS rapt)
 rapt_configure(rapt)

@@ -29,6 +29,8 @@ struct Gradients {
   /// which needs float32, or float64 for float64 inputs.
   std::vector<std::optional<MutableTensorView>> bias{};
   std::optional<MutableTensorView> sinks{};
+  /// None, or one entry for each of the score function's tables(). Only float tables have one.
+  std::vector<std::optional<MutableTensorView>> tables{};
 };
 
 /// The backward pass of rapt::attention, given the same inputs and options. It recomputes the

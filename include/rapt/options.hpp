@@ -1,11 +1,14 @@
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 #include <optional>
 #include <string>
 #include <variant>
 #include <vector>
 
+#include "rapt/block_mask.hpp"
+#include "rapt/function.hpp"
 #include "rapt/tensor.hpp"
 
 namespace rapt {
@@ -22,11 +25,30 @@ struct Window {
   std::optional<std::int64_t> right{};
 };
 
+/// Which keys each query may see. It is nothing, or one of these:
+/// - A bool array, true where a key is visible: (Lq, Lk), or (B, H, Lq, Lk) with any axes of
+/// size 1.
+/// - A function (b, h, p, j) -> bool. Each call or plan builds a block mask of it, and so copies
+/// its
+///   tables.
+/// - A block mask, built beforehand, that covers the call's positions and keys.
+struct Mask : std::variant<std::monostate, TensorView, Function, BlockMask> {
+  using variant::variant;
+
+  Mask(std::nullopt_t /*none*/) {}  // NOLINT(misc-explicit-constructor)
+  template <std::convertible_to<variant> Kind>
+  Mask(const std::optional<Kind>& maybe)  // NOLINT(misc-explicit-constructor)
+      : variant(maybe ? variant(*maybe) : variant()) {}
+
+  explicit operator bool() const noexcept { return index() != 0; }
+};
+
 /// What a call may ask for beyond softmax(scale · QKᵀ) V. Every option combines with every other.
 ///
 /// Below, B stands for the batch axes (for packed sequences, their number), H for the query
 /// heads, and Lq and Lk for the lengths. Query i of a sequence has the position p = i + q_start.
-/// A score is scaled, capped, given ALiBi and the biases, and then hidden or not, in that order.
+/// A score is scaled, capped, given ALiBi and the biases, passed through `score_mod`, and then
+/// hidden or not, in that order. Functions see b as a sequence's row-major number in B.
 struct Options {
   Layout layout = Layout::bshd;
 
@@ -37,9 +59,9 @@ struct Options {
   std::variant<std::monostate, std::int64_t, TensorView> q_start{};
   /// (B, Lk), bool or 0/1: which keys exist. It moves no position.
   std::optional<TensorView> key_mask{};
-  /// Bool, true where a query may see a key: (Lq, Lk), or (B, H, Lq, Lk) with any axes of size 1.
-  std::optional<TensorView> mask{};
-  /// Up to eight float arrays to add, each shaped as `mask` may be. An entry of -inf hides.
+  Mask mask{};
+  /// Up to eight float arrays to add, each shaped as a mask's array may be. An entry of -inf makes
+  /// the score -inf, which hides.
   std::vector<TensorView> bias{};
 
   /// By default 1 / sqrt(channels of q).
@@ -50,6 +72,9 @@ struct Options {
   std::optional<TensorView> alibi{};
   /// (H): one more logit for each head, which counts in the softmax's denominator alone.
   std::optional<TensorView> sinks{};
+  /// A function (score, b, h, p, j) -> number, whose answer replaces the score. If it reads a table
+  /// out of range for a visible pair, the call throws IndexError once it has run.
+  std::optional<Function> score_mod{};
 
   /// The chance of dropping each probability. The survivors are scaled by 1 / (1 - dropout).
   double dropout = 0;

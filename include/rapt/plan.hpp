@@ -21,10 +21,12 @@ struct Arrays {
   std::optional<TensorView> v{};
   std::optional<MutableTensorView> out{};
   std::optional<TensorView> key_mask{};
-  std::optional<TensorView> mask{};
+  std::optional<TensorView> mask{};  ///< For a plan whose mask is an array.
   std::span<const TensorView> bias{};
   std::optional<TensorView> alibi{};
   std::optional<TensorView> sinks{};
+  /// None, or one for each of the score function's tables().
+  std::span<const TensorView> tables{};
   std::optional<MutableTensorView> lse{};
   std::optional<MutableTensorView> statistics{};
   /// Without a new one, each run drops the same pairs.
@@ -33,8 +35,8 @@ struct Arrays {
 
 /// A call that has been checked and scheduled once, to be run many times with no allocation.
 ///
-/// Offsets, q_start and the seed are copied when the plan is made. Every other array is read when
-/// it runs.
+/// Offsets, q_start, the seed and a mask function's tables are copied when the plan is made. Every
+/// other array is read when it runs. It has one set of outputs, so it serves one run at a time.
 class Plan {
  public:
   class Impl;
@@ -55,10 +57,10 @@ class Plan {
   /// Points the plan at other arrays, such as the next layer's. On an error nothing changes.
   void bind(const Arrays& arrays);
 
-  /// Runs on Rapt's threads, which are started when first needed.
+  /// Runs on Rapt's threads, which are started when first needed, and then does as check() does.
   void run(std::span<std::byte> workspace) const;
 
-  /// Runs on the host's threads.
+  /// The same on the host's threads.
   void run(std::span<std::byte> workspace, ParallelFor parallel_for) const;
 
   /// For a host with its own scheduler: finish the phases in order. The pieces of one phase are
@@ -67,6 +69,10 @@ class Plan {
   int phases() const noexcept;
   std::int64_t pieces(int phase) const;
   void run_piece(int phase, std::int64_t piece, int worker, std::span<std::byte> workspace) const;
+
+  /// Call it after the last piece. If the score function was at fault for a visible pair, it throws
+  /// for the first such pair in the order (b, h, p, j). Checking, binding and run() forget a fault.
+  void check() const;
 
  private:
   std::unique_ptr<Impl> impl_;

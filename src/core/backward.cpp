@@ -23,6 +23,7 @@ SequenceGradients BackwardArrays::sequence(const Batch& batch, const Placement& 
 std::vector<const MutableOperand*> BackwardArrays::wanted() const {
   std::vector<const MutableOperand*> all{&grad_q, &grad_k, &grad_v, &grad_sinks};
   for (const MutableOperand& bias : grad_biases) all.push_back(&bias);
+  for (const MutableOperand& table : grad_tables) all.push_back(&table);
   std::erase_if(all, [](const MutableOperand* gradient) { return !*gradient; });
   return all;
 }

@@ -36,6 +36,15 @@ Placement Batch::placement(Index index) const {
           false};
 }
 
+Index Masking::first_position(const Placement& placement) const {
+  if (!starts.empty()) return starts[placement.entry];
+  return common_start.value_or(placement.keys.size() - placement.queries.size());
+}
+
+std::span<const TensorView> Scoring::tables() const {
+  return score_mod ? score_mod->graph.tables() : std::span<const TensorView>();
+}
+
 Dims Problem::out_shape() const {
   Dims shape = q.tensor.shape;
   shape[q.axes.column] = sizes.value;
@@ -72,12 +81,11 @@ Sequence Problem::sequence(const Placement& placement) const {
 
   s.number = b;
   s.dropout = dropout;
-  s.first_position = masking.starts.empty() ? masking.common_start.value_or(s.keys - s.queries)
-                                            : masking.starts[b];
+  s.first_position = masking.first_position(placement);
   s.band = masking.band;
   s.key_mask = masking.key_mask.slice(batch.shape, b);
   s.mask = masking.mask.slice(batch.shape, b);
-  s.blocks = masking.blocks.get();
+  if (placement.has_pairs()) s.blocks = masking.blocks.get();
   s.scale = scoring.scale;
   s.softcap = scoring.softcap;
   s.alibi = scoring.alibi.slice(batch.shape, b);
@@ -85,6 +93,14 @@ Sequence Problem::sequence(const Placement& placement) const {
   s.score_mod = scoring.score_mod.get();
   s.sinks = scoring.sinks.slice(batch.shape, b);
   return s;
+}
+
+void Problem::raise_fault() const {
+  if (scoring.score_mod) scoring.score_mod->raise_fault();
+}
+
+void Problem::forget_fault() const noexcept {
+  if (scoring.score_mod) scoring.score_mod->take_fault();
 }
 
 SequenceOutputs Outputs::sequence(const Batch& batch, const Placement& placement) const {

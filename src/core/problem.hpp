@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "core/operand.hpp"
@@ -17,6 +18,8 @@ struct Placement {
   Range queries;
   Range keys;
   bool padding;  ///< Packed tokens that no sequence owns. They see nothing, and are not seen.
+
+  bool has_pairs() const { return !padding && !queries.empty() && !keys.empty(); }
 };
 
 /// How the tokens divide into sequences.
@@ -45,7 +48,13 @@ struct Masking {
   Operand key_mask;
   Operand mask;
   std::shared_ptr<const mask::Grid> blocks;  ///< It covers every sequence, head and position.
+  Operand saved_blocks;  ///< The bytes of a BlockMask, which may be the caller's.
+
+  /// The position of a sequence's first query.
+  Index first_position(const Placement& placement) const;
 };
+
+inline constexpr std::string_view table_name = "a table of score_mod";
 
 /// What makes a logit of q·k.
 struct Scoring {
@@ -55,6 +64,9 @@ struct Scoring {
   std::vector<Operand> biases;
   std::shared_ptr<ScoreMod> score_mod;
   Operand sinks;
+
+  /// The score function's, if there is one.
+  std::span<const TensorView> tables() const;
 };
 
 /// A valid attention problem: everything that decides the result, and nothing about how to get it.
@@ -80,14 +92,19 @@ struct Problem {
 
   Sequence sequence(const Placement& placement) const;
 
+  /// Throws if kernels have met a fault of the score function since it was last forgotten.
+  void raise_fault() const;
+  void forget_fault() const noexcept;
+
   /// Calls `visit` with each array that a kernel reads.
   template <class Visit>
   void for_each_input(const Visit& visit) const {
-    for (const Operand* input :
-         {&q, &k, &v, &masking.key_mask, &masking.mask, &scoring.alibi, &scoring.sinks}) {
+    for (const Operand* input : {&q, &k, &v, &masking.key_mask, &masking.mask,
+                                 &masking.saved_blocks, &scoring.alibi, &scoring.sinks}) {
       if (*input) visit(*input);
     }
     for (const Operand& bias : scoring.biases) visit(bias);
+    for (const TensorView& table : scoring.tables()) visit({table_name, table, {}});
   }
 };
 

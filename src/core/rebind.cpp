@@ -21,26 +21,26 @@ class Rebinding {
   }
 
   template <class Void>
-  void move(std::string_view name, BasicOperand<Void>& operand, const BasicTensorView<Void>* to) {
-    if (to == nullptr) return;
-    if (!operand) fail(name, " cannot be bound, as the plan was made without it");
-    BasicTensorView<Void>& planned = operand.tensor;
-    check_memory(name, *to, planned.device);
-    if (to->dtype != planned.dtype) {
-      fail<ArgumentTypeError>(name, " is ", to->dtype, "; expected ", planned.dtype, " as planned");
+  void move(std::string_view name, BasicTensorView<Void>& planned,
+            const BasicTensorView<Void>& to) {
+    check_memory(name, to, planned.device);
+    if (to.dtype != planned.dtype) {
+      fail<ArgumentTypeError>(name, " is ", to.dtype, "; expected ", planned.dtype, " as planned");
     }
-    if (to->shape != planned.shape || to->strides != planned.strides) {
-      fail(name, " has shape ", to->shape, " and strides ", to->strides, "; expected ",
-           planned.shape, " and ", planned.strides, " as planned");
+    if (to.shape != planned.shape || to.strides != planned.strides) {
+      fail(name, " has shape ", to.shape, " and strides ", to.strides, "; expected ", planned.shape,
+           " and ", planned.strides, " as planned");
     }
     moves_[count_++] = {const_cast<const void**>(&planned.data), planned.data};
-    planned.data = to->data;
+    planned.data = to.data;
   }
 
   template <class Void>
   void move(std::string_view name, BasicOperand<Void>& operand,
             const std::optional<BasicTensorView<Void>>& to) {
-    move(name, operand, to ? &*to : nullptr);
+    if (!to) return;
+    if (!operand) fail(name, " cannot be bound, as the plan was made without such an array");
+    move(name, operand.tensor, *to);
   }
 
   void keep() { count_ = 0; }
@@ -52,7 +52,7 @@ class Rebinding {
   };
 
   /// Room for every member of Arrays.
-  std::array<Move, 10 + max_biases> moves_{};
+  std::array<Move, 10 + max_biases + expr::max_tables> moves_{};
   std::size_t count_ = 0;
 };
 
@@ -63,6 +63,11 @@ void rebind(Problem& problem, Outputs& outputs, const Arrays& arrays) {
   if (!arrays.bias.empty() && arrays.bias.size() != biases.size()) {
     fail("bias has ", arrays.bias.size(), " arrays; expected ", biases.size(), " as planned");
   }
+  const std::size_t tables = problem.scoring.tables().size();
+  if (!arrays.tables.empty() && arrays.tables.size() != tables) {
+    fail("tables has ", arrays.tables.size(), " arrays; expected the ", tables,
+         " that score_mod reads. A mask function's tables were copied into the plan.");
+  }
   Rebinding rebinding;
   rebinding.move("q", problem.q, arrays.q);
   rebinding.move("k", problem.k, arrays.k);
@@ -71,14 +76,18 @@ void rebind(Problem& problem, Outputs& outputs, const Arrays& arrays) {
   rebinding.move("key_mask", problem.masking.key_mask, arrays.key_mask);
   rebinding.move("mask", problem.masking.mask, arrays.mask);
   for (std::size_t i = 0; i < arrays.bias.size(); ++i) {
-    rebinding.move(biases[i].name, biases[i], &arrays.bias[i]);
+    rebinding.move(biases[i].name, biases[i].tensor, arrays.bias[i]);
   }
   rebinding.move("alibi", problem.scoring.alibi, arrays.alibi);
   rebinding.move("sinks", problem.scoring.sinks, arrays.sinks);
+  for (std::size_t i = 0; i < arrays.tables.size(); ++i) {
+    rebinding.move(table_name, problem.scoring.score_mod->graph.tables()[i], arrays.tables[i]);
+  }
   rebinding.move("lse", outputs.lse, arrays.lse);
   rebinding.move("statistics", outputs.statistics, arrays.statistics);
   check_apart(problem, outputs);
   rebinding.keep();
+  problem.forget_fault();
   if (arrays.seed) problem.dropout.seed = *arrays.seed;
 }
 

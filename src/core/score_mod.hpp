@@ -1,6 +1,6 @@
 #pragma once
 
-#include <atomic>
+#include <mutex>
 #include <optional>
 
 #include "expr/evaluate.hpp"
@@ -18,11 +18,14 @@ struct ScoreMod {
   /// the first in the order (b, h, p, j) is kept.
   void report(const expr::Point& point) const noexcept;
 
-  /// Throws for the pair that was kept, if there is one, and forgets it.
+  /// Returns the pair that was kept, if there is one, and forgets it.
+  std::optional<expr::Point> take_fault() const noexcept;
+
+  /// The same, but throws for that pair.
   void raise_fault() const;
 
  private:
-  mutable std::atomic_flag busy_;
+  mutable std::mutex mutex_;
   mutable std::optional<expr::Point> fault_;
 };
 

@@ -3,6 +3,7 @@
 #include "base/float_mode.hpp"
 #include "base/memory.hpp"
 #include "core/argument.hpp"
+#include "core/validate_functions.hpp"
 #include "core/validate_options.hpp"
 
 namespace rapt {
@@ -127,7 +128,7 @@ Batch describe_batch(const Operand& q, const Operand& k, const std::optional<Off
 
 }  // namespace
 
-Problem describe(const Inputs& inputs, const Options& options) {
+Problem describe(const Inputs& inputs, const Options& options, Purpose purpose) {
   const Device device = inputs.q.device;
   if (device.kind != DeviceKind::cpu) {
     fail<UnsupportedError>("q is on ", device, "; expected cpu, as Rapt has no GPU back end");
@@ -148,6 +149,11 @@ Problem describe(const Inputs& inputs, const Options& options) {
   problem.masking = describe_masking(problem, options);
   problem.scoring = describe_scoring(problem, options);
   if (options.dropout != 0) problem.dropout = describe_dropout(options.dropout, options.seed);
+  if (const auto* blocks = std::get_if<BlockMask>(&options.mask)) {
+    problem.masking.blocks = describe_blocks(*blocks, problem);
+  } else if (const auto* function = std::get_if<Function>(&options.mask)) {
+    if (purpose == Purpose::run) problem.masking.blocks = build_blocks(*function, problem);
+  }
   return problem;
 }
 

@@ -1,6 +1,7 @@
 // The one place where arguments are checked. What leaves here is safe for any back end to run.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 
 #include "core/backward.hpp"
@@ -24,7 +25,10 @@ struct Inputs {
   std::optional<Offsets> offsets{};
 };
 
-Problem describe(const Inputs& inputs, const Options& options);
+/// A problem that is only to be explained must never run: its mask function is left unbuilt.
+enum class Purpose : std::uint8_t { run, explain };
+
+Problem describe(const Inputs& inputs, const Options& options, Purpose purpose = Purpose::run);
 
 Outputs describe_outputs(const Problem& problem, const MutableTensorView& out,
                          const std::optional<MutableTensorView>& lse,

@@ -6,6 +6,7 @@
 
 #include "base/memory.hpp"
 #include "core/argument.hpp"
+#include "core/validate_functions.hpp"
 
 namespace rapt {
 namespace {
@@ -157,7 +158,14 @@ Masking describe_masking(const Problem& problem, const Options& options) {
     describe_starts(*starts, problem, masking);
   }
   if (options.key_mask) masking.key_mask = describe_key_mask(*options.key_mask, problem);
-  if (options.mask) masking.mask = describe_mask(*options.mask, problem);
+  if (const auto* array = std::get_if<TensorView>(&options.mask)) {
+    masking.mask = describe_mask(*array, problem);
+  } else if (const auto* function = std::get_if<Function>(&options.mask)) {
+    check_mask_function(*function, problem);
+  } else if (const auto* blocks = std::get_if<BlockMask>(&options.mask)) {
+    const std::span<const std::byte> bytes = blocks->bytes();
+    masking.saved_blocks = {"mask", {bytes.data(), DType::u8, {std::ssize(bytes)}, {1}}, {}};
+  }
   return masking;
 }
 
@@ -179,6 +187,7 @@ Scoring describe_scoring(const Problem& problem, const Options& options) {
     scoring.biases.push_back(describe_pairs(name, bias, problem));
   }
   if (options.sinks) scoring.sinks = describe_sinks(*options.sinks, problem);
+  if (options.score_mod) scoring.score_mod = describe_score_mod(*options.score_mod, problem);
   return scoring;
 }
 

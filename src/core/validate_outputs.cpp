@@ -72,6 +72,19 @@ MutableOperand describe_bias_gradient(const std::optional<MutableTensorView>& te
   return gradient;
 }
 
+MutableOperand describe_table_gradient(const std::optional<MutableTensorView>& tensor,
+                                       std::size_t number, const TensorView& table) {
+  if (!tensor) return {};
+  const std::string name = text("the gradient of table ", number);
+  if (!is_float(table.dtype)) {
+    fail<ArgumentTypeError>(name, " is asked for, but that table is ", table.dtype,
+                            "; only float tables have gradients");
+  }
+  MutableOperand gradient = describe_result(name, *tensor, table.shape, {}, table.device);
+  gradient.name = "the gradient of a table";  // An operand does not own its name.
+  return gradient;
+}
+
 template <class Void>
 void check_apart(const MutableOperand& output, const BasicOperand<Void>& other) {
   if (output && other && may_overlap(output.tensor, other.tensor)) {
@@ -128,6 +141,14 @@ BackwardArrays describe_backward(const Problem& problem, const Saved& saved,
   }
   for (std::size_t n = 0; n < gradients.bias.size(); ++n) {
     arrays.grad_biases.push_back(describe_bias_gradient(gradients.bias[n], biases[n], problem));
+  }
+  const std::span<const TensorView> tables = problem.scoring.tables();
+  if (!gradients.tables.empty() && gradients.tables.size() != tables.size()) {
+    fail("the gradient of tables has ", gradients.tables.size(),
+         " entries; expected none, or one for each of the ", tables.size(), " tables of score_mod");
+  }
+  for (std::size_t n = 0; n < gradients.tables.size(); ++n) {
+    arrays.grad_tables.push_back(describe_table_gradient(gradients.tables[n], n, tables[n]));
   }
 
   const std::vector<const MutableOperand*> written = arrays.wanted();

@@ -24,7 +24,7 @@ std::vector<std::string> backends() {
 Explanation explain(const TensorView& q, const TensorView& k, const TensorView& v,
                     const Options& options) {
   return reporting_allocation([&] {
-    const Problem problem = describe({q, k, v}, options);
+    const Problem problem = describe({q, k, v}, options, Purpose::explain);
     return explain_choice(registry(), problem, forward_family(problem), overrides_for(options));
   });
 }

@@ -17,6 +17,7 @@ void run_backward(const Inputs& inputs, const Saved& saved, const Gradients& gra
     const Backend& backend =
         choose(registry(), problem, backward_family(problem), overrides_for(options));
     run(*backend.plan_backward(problem, arrays, get_num_threads()), &cpu::run_on_pool);
+    problem.raise_fault();
   });
 }
 

@@ -40,6 +40,7 @@ void run_once(const Inputs& inputs, const MutableTensorView& out, const Options&
   reporting_allocation([&] {
     const Plan::Impl call(inputs, out, options, get_num_threads());
     run(*call.job, &cpu::run_on_pool);
+    call.problem.raise_fault();
   });
 }
 
@@ -76,7 +77,13 @@ void Plan::run(std::span<std::byte> workspace) const {
 }
 
 void Plan::run(std::span<std::byte> workspace, ParallelFor parallel_for) const {
+  impl_->problem.forget_fault();
   rapt::run(*impl_->job, checked_workspace(*this, workspace), parallel_for);
+  check();
+}
+
+void Plan::check() const {
+  reporting_allocation([&] { impl_->problem.raise_fault(); });
 }
 
 std::int64_t Plan::pieces(int phase) const {

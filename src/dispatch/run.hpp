@@ -1,4 +1,4 @@
-// Runs a planned job.
+// Runs a planned job. The caller then raises its problem's fault, if there is one.
 #pragma once
 
 #include <new>

@@ -30,13 +30,13 @@ bool allows(const Slice& mask, Index h, Index i, Index j) {
 
 struct Score {
   double logit = hidden;
-  double slope = 0;  ///< The derivative of the logit by q·k.
+  double slope = 0;  ///< The derivative by q·k of what the score function is given.
 };
 
-Score score(const Sequence& s, Index h, Index i, Index j) {
+Score score(const Sequence& s, Functions& functions, Index h, Index i, Index j) {
   const Index ahead = j - s.diagonal(i);
   if (ahead < -s.band.left || ahead > s.band.right) return {};
-  if (!allows(s.key_mask, h, i, j) || !allows(s.mask, h, i, j)) return {};
+  if (!allows(s.key_mask, h, i, j) || !allows(s.mask, h, i, j) || !functions.sees(j)) return {};
 
   const Index kv_head = h / s.heads.group();
   double x = 0;
@@ -51,10 +51,10 @@ Score score(const Sequence& s, Index h, Index i, Index j) {
   if (s.alibi) x -= read(s.alibi, h) * std::abs(static_cast<double>(ahead));
   for (int n = 0; n < s.bias_count; ++n) {
     const double bias = read(s.biases[n], h, i, j);
-    if (bias == hidden) return {};
+    if (bias == hidden) return {functions.modify(j, hidden), 0};
     x += bias;
   }
-  return {x, slope};
+  return {functions.modify(j, x), slope};
 }
 
 /// What dropout multiplies a probability by.
@@ -76,13 +76,14 @@ struct Row {
   /// What is hidden weighs nothing, even if everything is.
   double weight(double logit) const { return logit == hidden ? 0 : std::exp(logit - max); }
 
-  Row(const Sequence& s, Index h, Index i) {
+  Row(const Sequence& s, Functions& functions, Index h, Index i) {
+    functions.start_row(s, h, i);
     if (s.sinks) max = sink = read(s.sinks, h);
-    for (Index j = 0; j < s.keys; ++j) max = std::fmax(max, score(s, h, i, j).logit);
+    for (Index j = 0; j < s.keys; ++j) max = std::fmax(max, score(s, functions, h, i, j).logit);
 
     sum = weight(sink);
     for (Index j = 0; j < s.keys; ++j) {
-      const double logit = score(s, h, i, j).logit;
+      const double logit = score(s, functions, h, i, j).logit;
       if (logit == hidden) continue;
       sum += weight(logit);
       const double w = weight(logit) * survival(s, h, i, j);
@@ -94,16 +95,18 @@ struct Row {
 
 }  // namespace
 
-void attend_row(const Sequence& s, Index h, Index i, const SequenceOutputs& outputs) {
-  const Row row(s, h, i);
+void attend_row(const Sequence& s, Functions& functions, Index h, Index i,
+                const SequenceOutputs& outputs) {
+  const Row row(s, functions, h, i);
   for (int c = 0; c < s.sizes.value; ++c) write(outputs.out, h, i, c, row.out[c]);
   write(outputs.lse, h, i, 0, row.max + std::log(row.sum));
   write(outputs.statistics, h, i, 0, row.max);
   write(outputs.statistics, h, i, 1, row.sum);
 }
 
-double differentiate_row(const Sequence& s, Index h, Index i, const SequenceGradients& g) {
-  const Row row(s, h, i);
+double differentiate_row(const Sequence& s, Functions& functions, Index h, Index i,
+                         const SequenceGradients& g) {
+  const Row row(s, functions, h, i);
   if (row.sum == 0) return 0;
   const Index kv_head = h / s.heads.group();
 
@@ -111,7 +114,7 @@ double differentiate_row(const Sequence& s, Index h, Index i, const SequenceGrad
   for (int c = 0; c < s.sizes.value; ++c) delta += read(g.grad_out, h, i, c) * row.out[c];
 
   for (Index j = 0; j < s.keys; ++j) {
-    const auto [logit, slope] = score(s, h, i, j);
+    const auto [logit, slope] = score(s, functions, h, i, j);
     if (logit == hidden) continue;
     const double p = row.weight(logit) / row.sum;
     const double kept = survival(s, h, i, j);
@@ -120,7 +123,7 @@ double differentiate_row(const Sequence& s, Index h, Index i, const SequenceGrad
       dp += kept * read(g.grad_out, h, i, c) * read(s.v, kv_head, j, c);
       add(g.grad_v, kv_head, j, c, p * kept * read(g.grad_out, h, i, c));
     }
-    const double ds = p * (dp - delta);
+    const double ds = functions.backpropagate(p * (dp - delta));
     for (int n = 0; n < s.bias_count; ++n) add(g.grad_biases[n], h, i, j, ds);
     for (int c = 0; c < s.sizes.key; ++c) {
       add(g.grad_q, h, i, c, ds * slope * read(s.k, kv_head, j, c));

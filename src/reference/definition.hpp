@@ -1,14 +1,17 @@
 #pragma once
 
 #include "core/sequence.hpp"
+#include "reference/functions.hpp"
 
 namespace rapt::reference {
 
 /// Computes the output, the lse and the statistics of query `i` of head `h`.
-void attend_row(const Sequence& s, Index h, Index i, const SequenceOutputs& outputs);
+void attend_row(const Sequence& s, Functions& functions, Index h, Index i,
+                const SequenceOutputs& outputs);
 
 /// Adds that row's share to each gradient, and returns its share of its sink's. It recomputes the
 /// forward pass, so that no rounding of a saved result reaches it.
-double differentiate_row(const Sequence& s, Index h, Index i, const SequenceGradients& g);
+double differentiate_row(const Sequence& s, Functions& functions, Index h, Index i,
+                         const SequenceGradients& g);
 
 }  // namespace rapt::reference

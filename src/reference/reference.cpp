@@ -18,21 +18,23 @@ class ForwardJob final : public Job {
       : problem_(problem),
         outputs_(outputs),
         pieces_(problem.q.tensor.empty() ? 0 : problem.batch.placements() * problem.heads.query),
-        workers_(static_cast<int>(std::clamp<Index>(pieces_, 1, threads))) {}
+        workers_(static_cast<int>(std::clamp<Index>(pieces_, 1, threads))),
+        scratch_bytes_(Functions::scratch_bytes(problem)) {}
 
   int workers() const override { return workers_; }
-  std::size_t workspace_bytes() const override { return 0; }
+  std::size_t workspace_bytes() const override { return workers_ * scratch_bytes_; }
   int phases() const override { return 1; }
   Index pieces(int /*phase*/) const override { return pieces_; }
 
-  void run_piece(int /*phase*/, Index piece, int /*worker*/,
-                 std::byte* /*workspace*/) const noexcept override {
+  void run_piece(int /*phase*/, Index piece, int worker,
+                 std::byte* workspace) const noexcept override {
     const FloatMode mode(Subnormals::keep);
     const Placement placement = problem_.batch.placement(piece / problem_.heads.query);
     const Sequence sequence = problem_.sequence(placement);
     const SequenceOutputs outputs = outputs_.sequence(problem_.batch, placement);
+    Functions functions(problem_, workspace + worker * scratch_bytes_);
     for (Index i = 0; i < sequence.queries; ++i) {
-      attend_row(sequence, piece % problem_.heads.query, i, outputs);
+      attend_row(sequence, functions, piece % problem_.heads.query, i, outputs);
     }
   }
 
@@ -41,6 +43,7 @@ class ForwardJob final : public Job {
   const Outputs& outputs_;
   Index pieces_;
   int workers_;
+  std::size_t scratch_bytes_;
 };
 
 /// One piece, which sums every gradient in float64 and rounds it once.
@@ -51,22 +54,23 @@ class BackwardJob final : public Job {
     for (const MutableOperand* gradient : sums_.wanted()) {
       MutableTensorView& tensor = const_cast<MutableOperand*>(gradient)->tensor;
       const Dims strides = contiguous_strides(tensor.shape);
-      std::vector<double>& memory = memory_.emplace_back(tensor.shape[0] * strides[0]);
-      tensor = {memory.data(), tensor.shape, strides};
+      const Index elements = tensor.rank() == 0 ? 1 : tensor.shape[0] * strides[0];
+      tensor = {memory_.emplace_back(elements).data(), tensor.shape, strides};
     }
   }
 
   int workers() const override { return 1; }
-  std::size_t workspace_bytes() const override { return 0; }
+  std::size_t workspace_bytes() const override { return Functions::scratch_bytes(problem_); }
   int phases() const override { return 1; }
   Index pieces(int /*phase*/) const override { return 1; }
 
   void run_piece(int /*phase*/, Index /*piece*/, int /*worker*/,
-                 std::byte* /*workspace*/) const noexcept override {
+                 std::byte* workspace) const noexcept override {
     const FloatMode mode(Subnormals::keep);
     for (std::vector<double>& sums : memory_) std::fill(sums.begin(), sums.end(), 0);
+    Functions functions(problem_, workspace, sums_.grad_tables);
     for (Index n = 0; n < problem_.batch.placements() && !problem_.q.tensor.empty(); ++n) {
-      add_sequence(problem_.batch.placement(n));
+      add_sequence(problem_.batch.placement(n), functions);
     }
     for (std::size_t n = 0; n < targets_.size(); ++n) {
       const MutableTensorView& target = targets_[n]->tensor;
@@ -77,13 +81,13 @@ class BackwardJob final : public Job {
   }
 
  private:
-  void add_sequence(const Placement& placement) const {
+  void add_sequence(const Placement& placement, Functions& functions) const {
     const Sequence sequence = problem_.sequence(placement);
     const SequenceGradients gradients = sums_.sequence(problem_.batch, placement);
     auto* const sinks = static_cast<double*>(sums_.grad_sinks.tensor.data);
     for (Index h = 0; h < problem_.heads.query; ++h) {
       for (Index i = 0; i < sequence.queries; ++i) {
-        const double share = differentiate_row(sequence, h, i, gradients);
+        const double share = differentiate_row(sequence, functions, h, i, gradients);
         if (sinks != nullptr) sinks[h] += share;
       }
     }
