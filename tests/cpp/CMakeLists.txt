@@ -33,6 +33,7 @@ add_executable(rapt_tests
   support/pages.cpp
   support/random_call.cpp
   support/schedules.cpp
+  support/twins.cpp
   support/views.cpp)
 rapt_configure(rapt_tests)
 target_include_directories(rapt_tests PRIVATE .)

@@ -28,6 +28,7 @@ void expect_finite_differences(Factory& make, const Call& call) {
   const Gradients gradients = differentiate(make, call, all_gradients(make, call), "reference");
   const Result result = outputs_for(make, call);
   for (const Wanted& wanted : wanted_of(call, gradients)) {
+    if (!wanted.gradient) continue;
     const MutableTensorView input(const_cast<void*>(wanted.input.data), DType::f64,
                                   wanted.input.shape, wanted.input.strides);
     for_each_index(input.shape, [&](const Dims& at) {
@@ -57,6 +58,14 @@ TEST(ReferenceGradients, AreTheFiniteDifferencesOfItsForwardPass) {
     }
     add_random_options(make, call, 0.5);
     add_random_dropout(make, call, 0.5);
+    add_random_functions(make, call, 0.6);
+    if (auto& function = call.options.score_mod) {
+      std::vector<TensorView> tables;
+      for (const TensorView& table : function->tables()) {
+        tables.emplace_back(is_float(table.dtype) ? make.copy(table, DType::f64) : table);
+      }
+      function = Function(function->text(), tables);
+    }
     for (TensorView& bias : call.options.bias) bias = make.copy(bias, DType::f64);
     if (auto& sinks = call.options.sinks) sinks = make.copy(*sinks, DType::f64);
     SCOPED_TRACE(summary_of(call));

@@ -38,7 +38,7 @@ Arrays arrays_of(const Call& call, const Result& result) {
           .v = call.v,
           .out = result.out,
           .key_mask = options.key_mask,
-          .mask = options.mask,
+          .mask = call.mask_array(),
           .bias = options.bias,
           .alibi = options.alibi,
           .sinks = options.sinks,
@@ -192,7 +192,7 @@ TEST_P(Plans, AreUnchangedByABindThatFails) {
 TEST_P(Plans, RefuseToBindAnArrayThatTheyWereMadeWithout) {
   Plan plain = plan_into(result, {call.q, call.k, call.v}, backend(), 1);
   EXPECT_TRUE(throws<ArgumentError>("mask cannot be bound",
-                                    [&] { plain.bind({.mask = call.options.mask}); }));
+                                    [&] { plain.bind({.mask = call.mask_array()}); }));
 }
 
 TEST_P(Plans, RefuseBadNumbersAndShortWorkspaces) {

@@ -145,6 +145,7 @@ TEST_F(Reference, AgreesWithThePlainFormulasGradientsOnRandomCalls) {
     const Evaluation plain = evaluate(call, DType::f64, asked);
     const Expectation expected(call, asked);
     for (std::size_t n = 0; n < plain.derivatives.size(); ++n) {
+      if (!wanted_of(call, asked)[n].gradient) continue;
       const Numbers& values = plain.derivatives[n].values;
       EXPECT_TRUE(expected.gradient(n).admits(arrays.of(DType::f64, {std::ssize(values)}, values)));
     }

@@ -303,7 +303,7 @@ TEST_P(LargeNumbers, AsOffsetsDoNotWrap) {
       return far;
     };
     const Call call{spread(near.q), spread(near.k), spread(near.v),
-                    Options{.mask = spread(*near.options.mask)}};
+                    Options{.mask = spread(present(near.mask_array()))}};
     const Result poisoned = outputs_for(make, near);
     const Result result{spread(poisoned.out), spread(poisoned.lse)};
     run_into(result, call, backend());

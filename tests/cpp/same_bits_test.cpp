@@ -55,10 +55,26 @@ Call alone(const Call& call, const Member& member) {
     options.key_mask = entry_of(*options.key_mask, member.entry);
     cut(*options.key_mask, -1, member.keys);
   }
-  if (options.mask) cut_pairs(*options.mask);
+  if (auto* mask = std::get_if<TensorView>(&options.mask)) cut_pairs(*mask);
   for (TensorView& bias : options.bias) cut_pairs(bias);
   if (options.alibi && options.alibi->rank() > 1) {
     options.alibi = entry_of(*options.alibi, member.entry);
+  }
+
+  const auto renumbered = [b = member.number](const TracedPair& at) {
+    return TracedPair{at.b + b, at.h, at.p, at.j};
+  };
+  if (call.has_mask_function()) {
+    single.set_mask(
+        {.name = call.mask_twin.name,
+         .traced = [=](const auto& at) { return call.mask_twin.traced(renumbered(at)); },
+         .plain = {}});
+  }
+  if (options.score_mod) {
+    const auto traced = [=](const Expr& score, const auto& at) {
+      return call.score_twin.traced(score, renumbered(at));
+    };
+    single.set_score_mod({.name = call.score_twin.name, .traced = traced, .plain = {}});
   }
   return single;
 }

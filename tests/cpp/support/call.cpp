@@ -1,5 +1,7 @@
 #include "support/call.hpp"
 
+#include <algorithm>
+
 #include "base/text.hpp"
 #include "core/argument.hpp"
 #include "support/views.hpp"
@@ -26,6 +28,28 @@ Range range_in(const TensorView& offsets, Index b) {
 }
 
 }  // namespace
+
+void Call::set_mask(MaskTwin twin) {
+  mask_twin = std::move(twin);
+  options.mask = [&](const Expr& b, const Expr& h, const Expr& p, const Expr& j) {
+    return mask_twin.traced({b, h, p, j});
+  };
+}
+
+void Call::set_score_mod(ScoreTwin twin) {
+  score_twin = std::move(twin);
+  options.score_mod = [&](const Expr& s, const Expr& b, const Expr& h, const Expr& p,
+                          const Expr& j) { return score_twin.traced(s, {b, h, p, j}); };
+}
+
+std::optional<TensorView> Call::mask_array() const {
+  const auto* array = std::get_if<TensorView>(&options.mask);
+  return array == nullptr ? std::nullopt : std::optional(*array);
+}
+
+std::span<const TensorView> Call::tables() const {
+  return options.score_mod ? options.score_mod->tables() : std::span<const TensorView>();
+}
 
 Dims Call::batch() const {
   return offsets ? Dims{offsets->queries.shape[0] - 1} : leading(q.shape, q.rank() - 3);
@@ -65,7 +89,7 @@ Call widened(Factory& make, Call call) {
 std::vector<Member> members_of(const Call& call) {
   std::vector<Member> members;
   for_each_index(call.batch(), [&](const Dims& entry) {
-    Member member{entry, {0, call.query_tokens()}, {0, call.key_tokens()}, 0};
+    Member member{entry, {0, call.query_tokens()}, {0, call.key_tokens()}, 0, std::ssize(members)};
     if (call.offsets) {
       member.queries = range_in(call.offsets->queries, entry[0]);
       member.keys = range_in(call.offsets->keys, entry[0]);
@@ -78,6 +102,28 @@ std::vector<Member> members_of(const Call& call) {
     members.push_back(member);
   });
   return members;
+}
+
+Reach reach_of(const Call& call) {
+  Reach reach{.batch = 0, .heads = call.heads(), .tokens = 1};
+  for (const Member& member : members_of(call)) {
+    ++reach.batch;
+    reach.tokens = std::max(
+        {reach.tokens, -member.start, member.start + member.queries.size(), member.keys.size()});
+  }
+  return reach;
+}
+
+void build_block_mask(Call& call, Index spare) {
+  Index positions = 0;
+  Index keys = 0;
+  const std::vector<Member> members = members_of(call);
+  for (const Member& member : members) {
+    positions = std::max(positions, member.start + member.queries.size());
+    keys = std::max(keys, member.keys.size());
+  }
+  call.options.mask = BlockMask(std::get<Function>(call.options.mask), positions + spare,
+                                keys + spare, {std::ssize(members) + spare, call.heads() + spare});
 }
 
 std::vector<std::string> backends_for(const Call& call) {
@@ -129,7 +175,11 @@ std::string summary_of(const Call& call) {
   add("k", call.k);
   add("v", call.v);
   add("key_mask", options.key_mask);
-  add("mask", options.mask);
+  add("mask", call.mask_array());
+  if (call.has_mask_function()) words += text(", mask ", call.mask_twin.name);
+  if (std::holds_alternative<BlockMask>(options.mask)) words += " in blocks";
+  if (options.score_mod) words += text(", score_mod ", call.score_twin.name);
+  for (const TensorView& table : call.tables()) add("table", table);
   for (const TensorView& bias : options.bias) add("bias", bias);
   add("alibi", options.alibi);
   add("sinks", options.sinks);

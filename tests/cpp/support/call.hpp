@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -9,6 +10,7 @@
 #include "core/validate.hpp"
 #include "rapt/rapt.hpp"
 #include "support/factory.hpp"
+#include "support/twins.hpp"
 
 namespace rapt::test {
 
@@ -21,6 +23,16 @@ struct Call {
   Options options{};
   std::optional<Offsets> offsets{};
   std::optional<DType> out_type{};  ///< By default q's.
+  /// The formula reads these in place of the options' functions.
+  MaskTwin mask_twin{};
+  ScoreTwin score_twin{};
+
+  void set_mask(MaskTwin twin);
+  void set_score_mod(ScoreTwin twin);
+  /// The mask, unless it is a function or a block mask.
+  std::optional<TensorView> mask_array() const;
+  bool has_mask_function() const { return options.mask && !mask_array(); }
+  std::span<const TensorView> tables() const;
 
   Index heads() const { return q.shape[q.rank() - 2]; }
   Index kv_heads() const { return k.shape[k.rank() - 2]; }
@@ -74,9 +86,17 @@ struct Member {
   Range queries;
   Range keys;
   Index start;  ///< The position of the first query.
+  Index number;
 };
 
 std::vector<Member> members_of(const Call& call);
+
+/// Enough for every pair of the call.
+Reach reach_of(const Call& call);
+
+/// Replaces the call's mask function with a block mask that has `spare` more of everything than
+/// the call needs. The call's positions must not be negative.
+void build_block_mask(Call& call, Index spare = 0);
 
 /// The back ends that run on this machine and take this call.
 std::vector<std::string> backends_for(const Call& call);

@@ -37,6 +37,10 @@ Index number_in(const TensorView& array, const Dims& index) {
   return offset_of({nullptr, DType::u8, array.shape, contiguous_strides(array.shape)}, index);
 }
 
+Pair pair_of(const Member& member, Index h, Index i, Index j) {
+  return {member.number, h, member.start + i, j};
+}
+
 /// Sums are in Real, and each step's result is rounded to `precision`.
 template <class Real>
 class Formula {
@@ -65,13 +69,11 @@ class Formula {
     result_.product_size =
         std::abs(scale_) * largest_norm(q_, call_.key_size()) * largest_norm(k_, call_.key_size());
     Index entry = 0;
-    Index b = 0;
     for (const Member& member : members_of(call_)) {
       for (Index h = 0; h < call_.heads(); ++h) {
-        for (Index i = 0; i < member.queries.size(); ++i) attend({member, b, entry, h, i});
+        for (Index i = 0; i < member.queries.size(); ++i) attend({member, entry, h, i});
       }
       if (!call_.offsets) ++entry;
-      ++b;
     }
     for (Derivative& derivative : result_.derivatives) {
       for (double& sum : derivative.values) sum = round(static_cast<Real>(sum));
@@ -82,7 +84,6 @@ class Formula {
  private:
   struct Row {
     const Member& member;
-    Index b;
     Index entry;  ///< The batch entry's number; 0 for packed sequences.
     Index h;
     Index i;
@@ -98,6 +99,7 @@ class Formula {
     Real slope = 1;  ///< Of the softcap.
     Real kept = 0;   ///< What dropout multiplies the weight by.
     Real weight = 0;
+    Modified modified{};
   };
 
   Real round(Real x) const {
@@ -120,7 +122,7 @@ class Formula {
     const double chance = call_.options.dropout;
     if (chance == 0 || chance == 1) return static_cast<Real>(1 - chance);
     const std::uint64_t seed = call_.options.seed.value_or(0);
-    const std::uint64_t hash = row_hash(seed, row.b, row.h, row.member.start + row.i);
+    const std::uint64_t hash = row_hash(seed, row.member.number, row.h, row.member.start + row.i);
     const std::uint32_t drawn = draw(static_cast<std::uint32_t>(hash),
                                      static_cast<std::uint32_t>(hash >> 32), key_hash(seed, j));
     return drawn < std::round(chance * 0x1p32) ? 0 : static_cast<Real>(1 / (1 - chance));
@@ -146,7 +148,7 @@ class Formula {
     }
     const auto add = [&](double x) {
       term.logit = round(term.logit + round(static_cast<Real>(x)));
-      term.added_size += std::abs(x);
+      term.added_size += x == -infinity ? 0 : std::abs(x);
     };
     if (options.alibi) {
       const auto distance = static_cast<double>(std::abs(row.member.start + row.i - j));
@@ -154,6 +156,11 @@ class Formula {
     }
     for (const TensorView& bias : options.bias) {
       add(get(bias, joined(row.member.entry, {row.h, row.i, j})));
+    }
+    if (options.score_mod) {
+      term.modified = call_.score_twin.plain(term.logit, pair_of(row.member, row.h, row.i, j));
+      if (term.logit != -infinity) term.added_size += std::abs(term.modified.value - term.logit);
+      term.logit = round(static_cast<Real>(term.modified.value));
     }
     return term;
   }
@@ -230,8 +237,23 @@ class Formula {
       add_row(result_.derivatives[2], term.key * channels,
               {round(term.weight * term.kept), weight * term.kept},
               {upstream, upstream + channels});
-      through_logit(row, term, grad_logit);
+      through_logit(row, term, through_score_mod(term.modified, grad_logit));
     }
+  }
+
+  /// A slope that follows from the score shares its error, however small the slope is.
+  Share through_score_mod(const Modified& modified, Share gradient) {
+    const auto times = [&](double slope) {
+      return Share{round(gradient.value * static_cast<Real>(slope)),
+                   gradient.size * std::max(std::abs(slope), 1.0)};
+    };
+    const std::span<const TensorView> tables = call_.tables();
+    for (const Modified::Read& read : modified.reads) {
+      const auto table = std::ranges::find(tables, read.table, &TensorView::data);
+      add(result_.derivatives[3 + call_.options.bias.size() + (table - tables.begin())],
+          number_in(*table, read.index), times(read.slope));
+    }
+    return times(modified.slope);
   }
 
   void through_logit(const Row& row, const Term& term, Share grad_logit) {
@@ -284,11 +306,18 @@ bool sees(const Call& call, const Member& member, Index h, Index i, Index j) {
   if (options.window.left && j < p - *options.window.left) return false;
   if (options.window.right && j > p + *options.window.right) return false;
   if (options.key_mask && get(*options.key_mask, joined(member.entry, {j})) == 0) return false;
-  if (!options.mask && options.bias.empty()) return true;
-  const Dims pair = joined(member.entry, {h, i, j});
-  if (options.mask && get(*options.mask, pair) == 0) return false;
-  return std::none_of(options.bias.begin(), options.bias.end(),
-                      [&](const TensorView& bias) { return get(bias, pair) == -infinity; });
+  const auto entry_of = [&](const TensorView& array) {
+    return get(array, joined(member.entry, {h, i, j}));
+  };
+  if (const auto* array = std::get_if<TensorView>(&options.mask)) {
+    if (entry_of(*array) == 0) return false;
+  } else if (options.mask && !call.mask_twin.plain(pair_of(member, h, i, j))) {
+    return false;
+  }
+  double score = 0;
+  for (const TensorView& bias : options.bias) score += entry_of(bias);
+  if (options.score_mod) score = call.score_twin.plain(score, pair_of(member, h, i, j)).value;
+  return score != -infinity;
 }
 
 }  // namespace rapt::test

@@ -22,8 +22,9 @@ struct Evaluation {
   std::vector<double> out;
   std::vector<double> lse;
   std::vector<double> out_magnitude;    ///< P|V|.
-  std::vector<Derivative> derivatives;  ///< Of q, k, v, each bias, and any sinks.
-  /// The largest mean, under a row's weights, of the sizes of its ALiBi, bias and sink terms.
+  std::vector<Derivative> derivatives;  ///< Of q, k, v, each bias, each table, and any sinks.
+  /// The largest mean, under a row's weights, of the sizes of its ALiBi, bias and sink terms, and
+  /// of what a score function changes.
   double added_size = 0;
   /// scale · largest ‖q‖ · largest ‖k‖.
   double product_size = 0;

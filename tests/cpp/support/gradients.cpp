@@ -16,8 +16,10 @@ void for_each_wanted(Gradients& gradients,
   for (auto* each : {&gradients.q, &gradients.k, &gradients.v, &gradients.sinks}) {
     if (*each) visit(*each);
   }
-  for (auto& each : gradients.bias) {
-    if (each) visit(each);
+  for (auto* list : {&gradients.bias, &gradients.tables}) {
+    for (auto& each : *list) {
+      if (each) visit(each);
+    }
   }
 }
 
@@ -38,6 +40,10 @@ std::vector<Wanted> wanted_of(const Call& call, const Gradients& gradients) {
     all.push_back({text("dbias", n), call.options.bias[n],
                    gradients.bias.empty() ? std::nullopt : gradients.bias[n]});
   }
+  for (std::size_t n = 0; n < call.tables().size(); ++n) {
+    all.push_back({text("dtable", n), call.tables()[n],
+                   gradients.tables.empty() ? std::nullopt : gradients.tables[n]});
+  }
   if (call.options.sinks) all.push_back({"dsinks", *call.options.sinks, gradients.sinks});
   return all;
 }
@@ -51,6 +57,10 @@ Gradients all_gradients(Factory& make, const Call& call) {
                       .v = make.poisoned(dtype, call.v.shape)};
   for (const TensorView& bias : call.options.bias) {
     gradients.bias.emplace_back(make.poisoned(dtype, bias.shape));
+  }
+  for (const TensorView& table : call.tables()) {
+    gradients.tables.emplace_back();
+    if (is_float(table.dtype)) gradients.tables.back() = make.poisoned(dtype, table.shape);
   }
   if (call.options.sinks) gradients.sinks = make.poisoned(dtype, call.options.sinks->shape);
   return gradients;
@@ -82,6 +92,10 @@ Gradients random_gradients(Factory& make, const Call& call) {
   }
   if (random.chance(0.1)) gradients.bias.clear();
   if (const auto& sinks = call.options.sinks) gradients.sinks = maybe(sinks->shape, sinks->dtype);
+  for (const TensorView& table : call.tables()) {
+    gradients.tables.push_back(is_float(table.dtype) ? maybe(table.shape, type_like(table.dtype))
+                                                     : std::nullopt);
+  }
   return gradients;
 }
 

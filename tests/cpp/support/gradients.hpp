@@ -26,11 +26,12 @@ View present(const std::optional<View>& gradient) {
   return *gradient;
 }
 
-/// One entry each for q, k, v, the call's biases and its sinks, in that order.
+/// One entry each for q, k, v, the call's biases, its score function's tables and its sinks, in
+/// that order.
 std::vector<Wanted> wanted_of(const Call& call, const Gradients& gradients);
 
-/// Unit-normal gradients of out and lse, and a poisoned array for each input's. All have the type
-/// of sums.
+/// Unit-normal gradients of out and lse, and a poisoned array for each float input's. All have the
+/// type of sums.
 Gradients all_gradients(Factory& make, const Call& call);
 
 /// Any of them, in any types and with any strides.

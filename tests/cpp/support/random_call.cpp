@@ -201,6 +201,21 @@ void add_random_options(Factory& make, Call& call, double chance) {
   }
 }
 
+void add_random_functions(Factory& make, Call& call, double chance) {
+  Random& random = make.random();
+  const auto kind = [&](int kinds) { return static_cast<int>(random.between(0, kinds - 1)); };
+  const auto spare = random.pick<Index>({0, 0, 2});
+  Reach reach = reach_of(call);
+  reach = {reach.batch + spare, reach.heads + spare, reach.tokens + spare};
+  if (random.chance(chance)) call.set_score_mod(score_twin(make, kind(score_kinds), reach));
+  if (!random.chance(chance)) return;
+  call.set_mask(mask_twin(make, kind(mask_kinds), reach));
+  const bool may_build =
+      reach.batch > 0 && reach.heads > 0 &&
+      std::ranges::all_of(members_of(call), [](const Member& member) { return member.start >= 0; });
+  if (may_build && random.chance(0.6)) build_block_mask(call, spare);
+}
+
 void add_random_dropout(Factory& make, Call& call, double chance) {
   Random& random = make.random();
   if (!random.chance(chance)) return;
@@ -230,6 +245,7 @@ Call random_call(Factory& make) {
     call.offsets = {queries, shared ? queries : draw_offsets(make, sequences, sizes.keys)};
   }
   add_random_options(make, call, random.pick({0.1, 0.3, 0.3, 0.7}));
+  add_random_functions(make, call, 0.25);
   return call;
 }
 

@@ -15,6 +15,9 @@ Call random_call(Factory& make);
 /// Adds each option by chance. With a chance of 1, the call gets them all.
 void add_random_options(Factory& make, Call& call, double chance);
 
+/// Adds by chance a score function, and a mask function or a block mask in place of any other mask.
+void add_random_functions(Factory& make, Call& call, double chance);
+
 /// Dropout is apart from the other options, as it ties a sequence to its place in the batch.
 void add_random_dropout(Factory& make, Call& call, double chance);
 
