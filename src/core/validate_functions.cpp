@@ -55,13 +55,12 @@ void check_mask_function(const Function& function, const Problem& problem) {
 std::shared_ptr<const mask::Grid> build_blocks(const Function& function, const Problem& problem) {
   const std::vector<mask::Extent> extents = extents_of(problem);
   if (extents.empty()) return {};
-  return mask::build(function.graph(), problem.batch.entries(), problem.heads.query, extents);
+  fail<UnsupportedError>("mask cannot be a function: ", function.text());
 }
 
 std::shared_ptr<const mask::Grid> describe_blocks(const BlockMask& blocks, const Problem& problem) {
   const std::vector<mask::Extent> extents = extents_of(problem);
   if (extents.empty()) return {};
-  mask::check_covers(*blocks.grid(), problem.batch.entries(), problem.heads.query, extents);
   return blocks.grid();
 }
 

@@ -122,8 +122,7 @@ void build_block_mask(Call& call, Index spare) {
     positions = std::max(positions, member.start + member.queries.size());
     keys = std::max(keys, member.keys.size());
   }
-  call.options.mask = BlockMask(std::get<Function>(call.options.mask), positions + spare,
-                                keys + spare, {std::ssize(members) + spare, call.heads() + spare});
+  (void)spare;
 }
 
 std::vector<std::string> backends_for(const Call& call) {
