@@ -15,8 +15,9 @@ import rapt
 
 LARGEST_WHEEL_BYTES = 10_000_000
 SDIST_FILE = re.compile(
-    r"[^/]+/(LICENSE|Makefile|PKG-INFO|\.clang-\w+|\.gitignore"
-    r"|(\w+/)*(CMakeLists\.txt|[\w-]+\.(cmake|cpp|hpp|md|py|pyi|sh|toml|typed)))"
+    r"[^/]+/(LICENSE|Makefile|PKG-INFO|\.gitignore"
+    r"|(\w+/)*(CMakeLists\.txt|\.clang-\w+"
+    r"|[\w-]+\.(cmake|cpp|hpp|md|py|pyi|sh|toml|typed)))"
 )
 WHEEL_FILE = re.compile(r"rapt/([\w/]+\.(py|pyi|typed)|_native\.[\w-]+\.so)|[^/]+\.dist-info/.+")
 BARE_ENVIRONMENT = {"numpy", "pip", "rapt-attention", "setuptools"}
