@@ -5,6 +5,7 @@
 
 #include <cmath>
 
+#include "base/element.hpp"
 #include "support/accuracy.hpp"
 #include "support/fixtures.hpp"
 #include "support/random_call.hpp"
