@@ -69,12 +69,16 @@ add_library(rapt STATIC
   src/dispatch/registry.cpp
   src/dispatch/run.cpp
   src/dispatch/self_check.cpp
+  src/expr/bounds.cpp
   src/expr/evaluate.cpp
   src/expr/expr.cpp
   src/expr/function.cpp
   src/expr/graph.cpp
+  src/expr/integer_interval.cpp
+  src/expr/real_interval.cpp
   src/expr/rewrite.cpp
   src/expr/signature.cpp
+  src/expr/table_extremes.cpp
   src/expr/term.cpp
   src/expr/text_form.cpp
   src/reference/definition.cpp

@@ -32,6 +32,7 @@ add_executable(rapt_tests
   support/gradients.cpp
   support/pages.cpp
   support/random_call.cpp
+  support/random_function.cpp
   support/schedules.cpp
   support/twins.cpp
   support/views.cpp)
