@@ -1,0 +1,155 @@
+"""Traces a user's own autograd functions and operators.
+
+An autograd function would simply run its forward on the stand-ins, and its backward would be lost.
+Inside a torch.func transform it is dispatched like an operator instead, so tracing takes place
+inside one, as it does in PyTorch's own flex_attention.
+"""
+
+import traceback
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+
+from rapt._errors import Error, UnsupportedError
+from rapt._torch import internals
+from rapt._trace import gradients
+from rapt._trace.tape import Tape
+from rapt._trace.value import Value, lift, tape_of, unknown
+
+# Whether a custom backward gives the gradient of what is being traced.
+_is_gradient_given: ContextVar[bool] = ContextVar("is_gradient_given", default=False)
+
+
+def _explain(error: RuntimeError) -> Error | None:
+    """The transform refuses two things, in words that would not tell a user why."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    if frame.f_code.co_name == "apply" and "setup_context" in str(error):
+        return UnsupportedError(
+            "it calls an autograd.Function whose forward takes ctx; expected one with a separate "
+            "setup_context, as torch.func and PyTorch's flex_attention do"
+        )
+    if "vmap" in str(error) and "random" in str(error):
+        return UnsupportedError("it draws random numbers; expected them in a tensor made beforehand")
+    return None
+
+
+def call_watched(function: Callable[..., Any], arguments: Sequence[Value]) -> Any:
+    tape = arguments[0].tape
+    if not tape.is_mask and torch.is_grad_enabled():
+        tape.is_recording = torch.is_grad_enabled
+    internals.enter_transform()
+    try:
+        return function(*arguments)
+    except RuntimeError as error:
+        explained = _explain(error)
+        if explained is None:
+            raise
+        raise explained.with_traceback(error.__traceback__) from None
+    finally:
+        internals.leave_transform()
+
+
+class _Context:
+    """What an autograd function's setup_context and backward take as ctx."""
+
+    def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
+        self.needs_input_grad = needs_input_grad
+        self.saved_tensors: tuple[Any, ...] = ()
+
+    def save_for_backward(self, *tensors: Any) -> None:
+        self.saved_tensors = tensors
+
+    def save_for_forward(self, *tensors: Any) -> None:
+        """There is no forward-mode differentiation."""
+
+    def set_materialize_grads(self, value: bool) -> None:
+        """The one output always has a gradient."""
+
+    def mark_non_differentiable(self, *tensors: Any) -> None:
+        self.is_constant = True
+
+    def mark_dirty(self, *tensors: Any) -> None:
+        raise UnsupportedError("an autograd.Function changes its input; expected a new value")
+
+
+def apply_with_backward(
+    name: str,
+    inputs: Sequence[Any],
+    forward: Callable[[], Any],
+    backward: Callable[[Value], Sequence[Any]],
+) -> Any:
+    """The value of `forward`, with the gradients for `inputs` that `backward` gives."""
+    token = _is_gradient_given.set(True)
+    try:
+        return gradients.with_backward(name, inputs, forward(), backward)
+    finally:
+        _is_gradient_given.reset(token)
+
+
+def _apply_function(tape: Tape, function: Any, *given: Any) -> Any:
+    inputs = [lift(tape, x) if isinstance(x, torch.Tensor) else x for x in given]
+    context = _Context(tuple(gradients.is_differentiable(x) for x in inputs))
+
+    def forward() -> Any:
+        output = function.forward(*inputs)
+        function.setup_context(context, tuple(inputs), output)
+        return output
+
+    def backward(gradient: Value) -> Sequence[Any]:
+        if hasattr(context, "is_constant"):
+            return [None] * len(inputs)
+        found = function.backward(context, gradient)
+        return found if isinstance(found, tuple) else (found,)
+
+    return apply_with_backward(function.__name__, inputs, forward, backward)
+
+
+class _Carrier(torch.Tensor):
+    """Takes a stand-in through PyTorch's dispatcher, which passes nothing but tensors."""
+
+    carried: Value
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        args, kwargs = internals.tree_map(_unload, (args, kwargs or {}))
+        if function.__name__ == "__get__":
+            result = getattr(args[0], function.__self__.__name__)
+        else:
+            result = Value.__torch_function__(function, types, args, kwargs)
+        return internals.tree_map(_load, result)
+
+
+def _load(value: Any) -> Any:
+    if not isinstance(value, Value):
+        return value
+    carrier = internals.plain_zeros(_Carrier, value.shape, value.dtype)
+    carrier.carried = value
+    return carrier
+
+
+def _unload(tensor: Any) -> Any:
+    return tensor.carried if isinstance(tensor, _Carrier) else tensor
+
+
+def _open_operator(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Value:
+    """Traces the operator's CPU kernel, which must be Python that calls PyTorch."""
+    result = internals.run_cpu_kernel(operator, *internals.tree_map(_load, (args, kwargs)))
+    if not isinstance(result, _Carrier):
+        raise unknown(str(operator))
+    return result.carried
+
+
+def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Something that is no part of PyTorch has been called on a stand-in."""
+    tape = tape_of(args, kwargs)
+    if function is internals.apply_autograd_function:
+        return _apply_function(tape, *args)
+    is_operator = hasattr(getattr(function, "default", function), "redispatch")
+    # An operator may have a gradient of its own, which its kernel does not show.
+    if is_operator and (tape.is_mask or _is_gradient_given.get()):
+        return _open_operator(function, args, kwargs)
+    raise unknown(str(function) if is_operator else function.__name__)

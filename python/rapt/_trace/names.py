@@ -1,0 +1,93 @@
+"""The many spellings of an operation in PyTorch and NumPy, brought to the one that has a rule."""
+
+from collections.abc import Iterator
+from typing import Any
+
+
+def _spellings(**groups: str) -> dict[str, str]:
+    return {other: name for name, others in groups.items() for other in others.split()}
+
+
+_SHARED = _spellings(
+    abs="absolute fabs",
+    acos="arccos",
+    acosh="arccosh",
+    asin="arcsin",
+    asinh="arcsinh",
+    atan="arctan",
+    atan2="arctan2",
+    atanh="arctanh",
+    bitwise_and="and",
+    bitwise_left_shift="lshift left_shift",
+    bitwise_not="invert",
+    bitwise_or="or",
+    bitwise_right_shift="rshift right_shift",
+    bitwise_xor="xor",
+    cat="concat concatenate",
+    clamp="clip",
+    div="divide true_divide truediv",
+    floor_divide="floordiv",
+    ge="greater_equal",
+    gt="greater",
+    le="less_equal",
+    logsigmoid="log_sigmoid",
+    lt="less",
+    mul="multiply",
+    ne="not_equal",
+    neg="negative",
+    pow="power",
+    remainder="mod",
+    round="around rint",
+    sigmoid="expit",
+    sign="sgn",
+    sub="subtract",
+    to="astype type type_as",
+    trunc="fix",
+    unsqueeze="expand_dims",
+)
+# Here the two libraries use one name for different things.
+_NUMPY = _SHARED | _spellings(amax="max", amin="min", eq="equal", permute="transpose")
+_METHODS = _SHARED | {"where": "keep_where"}
+_KEYWORDS = _spellings(dim="axis", keepdim="keepdims", max="a_max", min="a_min")
+
+PROPERTIES = {"T": "permute", "data": "detach", "real": "clone"}
+
+
+def of_method(name: str) -> str:
+    return _METHODS.get(name, name)
+
+
+def of_numpy(function: Any) -> str:
+    name: str = function.__name__
+    return _NUMPY.get(name, name)
+
+
+_torch_names: dict[Any, str | None] = {}
+
+
+def _of_torch(function: Any) -> str | None:
+    name: str = function.__name__
+    # An operator's module is torch._ops.<namespace>.
+    home = getattr(function, "__module__", None) or "torch"
+    if not home.startswith("torch") or "functorch" in home or ("ops." in home and not home.endswith(".aten")):
+        return None
+    name = name.partition(".")[0].removeprefix("special_").removeprefix("linalg_")
+    if name.startswith("__"):
+        name = name.strip("_")
+    is_method = getattr(function, "__qualname__", "").startswith(("Tensor", "_Tensor"))
+    return (_METHODS if is_method else _SHARED).get(name, name)
+
+
+def of_torch(function: Any) -> str | None:
+    """None for what a user has defined, whose name says nothing about what it does."""
+    if function not in _torch_names:
+        _torch_names[function] = _of_torch(function)
+    return _torch_names[function]
+
+
+def keywords(given: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Leaves out those that say where a result is stored, which a traced value never is."""
+    for name, value in given.items():
+        is_placement = name in ("device", "memory_format", "non_blocking", "copy", "pin_memory")
+        if not is_placement and not (name in ("out", "inplace") and (value is None or value is False)):
+            yield _KEYWORDS.get(name, name), value

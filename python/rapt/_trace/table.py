@@ -1,0 +1,63 @@
+"""Lets a traced value index an array whose own indexing cannot be intercepted."""
+
+import sys
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rapt._arrays import is_tensor, kind_of
+
+
+def is_dynamo_tracing() -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_dynamo_compiling()
+
+
+class Table:
+    """An array that mask and score functions can index. Any other index goes to the array."""
+
+    def __init__(self, array: NDArray[Any]) -> None:
+        self.array = array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.array.shape)
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def __repr__(self) -> str:
+        return f"rapt.table({self.array!r})"
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.array(self.array, dtype) if copy else np.asarray(self.array, dtype)
+
+    def __getitem__(self, index: Any) -> Any:
+        if is_dynamo_tracing():
+            return sys.modules["torch"].as_tensor(self.array)[index]
+        items = index if isinstance(index, tuple) else (index,)
+        for item in items:
+            if hasattr(item, "read_from"):
+                return item.read_from(self.array, index)
+        if any(is_tensor(item) for item in items):
+            return sys.modules["torch"].tensor(self.array)[index]
+        part = self.array[index]
+        is_row = part.ndim > 0 and not any(isinstance(item, np.ndarray) for item in items)
+        return Table(part) if is_row else part
+
+
+def table(array: Any) -> Any:
+    """Makes an array readable by a mask or score function: `rapt.table(documents)[q_idx]`.
+
+    NumPy cannot be indexed by a traced value, and nor can a list. The array is not copied.
+    A PyTorch tensor needs no help, and is returned as it is.
+    """
+    if isinstance(array, Table) or is_tensor(array):
+        return array
+    if isinstance(array, np.ndarray):
+        return Table(array)
+    if isinstance(array, (list, tuple, range, np.generic)):
+        return Table(np.asarray(array))
+    lent = kind_of("array", array).view("array", array)
+    return Table(np.asarray(array) if lent.dtype == "bfloat16" else np.from_dlpack(array))

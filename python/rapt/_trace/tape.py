@@ -1,0 +1,93 @@
+"""The operations of one function, in the text form that C++ reads."""
+
+import struct
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from rapt._errors import ArgumentError
+
+# These are the limits of rapt::Function.
+MAX_NODES = 1 << 16
+MAX_TABLES = 1 << 10
+
+# The words of a node, then its operands. For "read", the first operand is a table's number.
+Node = tuple[str, tuple[int, ...]]
+
+
+def too_large() -> ArgumentError:
+    return ArgumentError(
+        f"the function has more than {MAX_NODES} operations; expected fewer. Loops and reductions "
+        "are unrolled, so compute long ones beforehand and read the result from a table"
+    )
+
+
+def _identity(array: Any) -> Hashable:
+    """Views of the same NumPy memory are one table. Tensors may differ in their gradients."""
+    if isinstance(array, np.ndarray) and array.base is not None:
+        return (array.ctypes.data, array.shape, array.strides, array.dtype, type(array))
+    return id(array)
+
+
+class Tape:
+    """A node is written once, however often it is asked for. Nothing is shared between tapes."""
+
+    __slots__ = ("_numbers", "_table_numbers", "is_mask", "is_recording", "nodes", "tables")
+
+    def __init__(self, is_mask: bool) -> None:
+        self.is_mask = is_mask
+        # If set, it tells whether gradients flow through what is being computed now.
+        self.is_recording: Callable[[], bool] | None = None
+        self.nodes: list[Node] = []
+        self.tables: list[Any] = []
+        self._numbers: dict[Node, int] = {}
+        self._table_numbers: dict[Hashable, int] = {}
+
+    def add(self, words: str, operands: tuple[int, ...] = ()) -> int:
+        node = (words, operands)
+        count = len(self.nodes)
+        number = self._numbers.setdefault(node, count)
+        if number == count:
+            if count >= MAX_NODES:
+                raise too_large()
+            self.nodes.append(node)
+        return number
+
+    def real(self, number: float) -> int:
+        return self.add(f"real {struct.pack('>d', number).hex()}")
+
+    def read(self, table: int, indices: list[int]) -> int:
+        return self.add("read", (table, *indices))
+
+    def table(self, array: Any, identity: Hashable = None) -> int:
+        count = len(self.tables)
+        number = self._table_numbers.setdefault(identity or _identity(array), count)
+        if number == count:
+            if count >= MAX_TABLES:
+                raise ArgumentError(
+                    f"the function uses more than {MAX_TABLES} arrays; expected fewer. "
+                    "Stack them, and index the stack"
+                )
+            self.tables.append(array)
+        return number
+
+    def finish(self, answer: int) -> tuple[str, tuple[Any, ...]]:
+        """The text and the tables of what `answer` depends on."""
+        needed = {answer}
+        for number in range(answer, 0, -1):
+            if number in needed:
+                words, operands = self.nodes[number]
+                needed.update(operands[1:] if words == "read" else operands)
+        places: dict[int, str] = {}
+        tables: dict[int, int] = {}
+        lines = []
+        for number in sorted(needed):
+            words, operands = self.nodes[number]
+            if words == "read":
+                words, operands = f"read {tables.setdefault(operands[0], len(tables))}", operands[1:]
+            for operand in operands:
+                words += places[operand]
+            places[number] = f" {len(lines)}"
+            lines.append(words)
+        return ";".join(lines), tuple([self.tables[number] for number in tables])

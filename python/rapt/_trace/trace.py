@@ -1,0 +1,130 @@
+"""Calls a function on stand-ins for its arguments."""
+
+import inspect
+import linecache
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from rapt._errors import ArgumentError, ArgumentTypeError, Error, UnsupportedError
+from rapt._scalars import wrong_type
+from rapt._trace.dtypes import CATEGORY, FLOAT
+from rapt._trace.nodes import as_value, result_type
+from rapt._trace.table import is_dynamo_tracing
+from rapt._trace.tape import Tape
+from rapt._trace.traced import ARGUMENTS, Traced
+from rapt._trace.value import Value, count_of, lift
+
+_LIBRARIES = ("rapt", "torch", "numpy")
+
+
+def trace_mask(function: Any, name: str = "mask") -> Traced:
+    """`function(b, h, q_idx, kv_idx)` as data. Errors call it `name`."""
+    return _trace(function, name, True)
+
+
+def trace_score(function: Any, name: str = "score_mod") -> Traced:
+    """`function(score, b, h, q_idx, kv_idx)` as data. Errors call it `name`."""
+    return _trace(function, name, False)
+
+
+def _trace(function: Any, name: str, is_mask: bool) -> Traced:
+    if isinstance(function, Traced):
+        return function
+    if not callable(function):
+        raise wrong_type(name, function, _expected(is_mask))
+    if is_dynamo_tracing():
+        from rapt._torch import capture
+
+        return capture.trace(function, name, is_mask)
+    return trace_eagerly(function, name, is_mask)
+
+
+def _expected(is_mask: bool) -> str:
+    return f"a function of ({'' if is_mask else 'score, '}b, h, q_idx, kv_idx)"
+
+
+def stand_ins(tape: Tape) -> list[Value]:
+    return [
+        Value(tape, "float32" if name == "score" else "int64", tape.add(name))
+        for name in ARGUMENTS[tape.is_mask :]
+    ]
+
+
+def finish(tape: Tape, returned: Any) -> Traced:
+    answer = lift(tape, returned)
+    expected = "a bool" if tape.is_mask else "a number"
+    if not isinstance(answer, (Value, bool, int, float)):
+        raise ArgumentTypeError(f"it returns {type(returned).__name__}; expected {expected}")
+    if isinstance(answer, Value) and answer.shape:
+        if count_of(answer.shape) != 1:
+            raise ArgumentError(
+                f"it returns a value of shape {answer.shape}; expected {expected}. "
+                "Index it fully, or reduce it with any, all or sum"
+            )
+        answer = answer.element((0,) * answer.ndim)
+    type_name = "float64" if isinstance(answer, float) else result_type(answer)
+    if tape.is_mask and type_name != "bool":
+        raise ArgumentTypeError(
+            f"it returns {type_name}; expected a bool, True where a key is visible. "
+            "Compare the result, as in x != 0"
+        )
+    if not tape.is_mask and CATEGORY[type_name] != FLOAT:
+        type_name = "float64"
+    return Traced(*tape.finish(as_value(tape, answer, type_name).node))
+
+
+def place(file: str, line: int | None) -> str:
+    source = linecache.getline(file, line or 0).strip()
+    return f'\n  File "{file}", line {line}' + (f"\n    {source}" if source else "")
+
+
+def _users_line(error: Exception, function: Any) -> str:
+    """The innermost line outside the libraries, or else the function's first."""
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
+            return place(frame.f_code.co_filename, line)
+    code = getattr(function, "__code__", None)
+    return "" if code is None else place(code.co_filename, code.co_firstlineno)
+
+
+def _call(function: Callable[..., Any], tape: Tape) -> Any:
+    arguments = stand_ins(tape)
+    if "torch" not in sys.modules:
+        return function(*arguments)
+    from rapt._torch.custom import call_watched
+
+    return call_watched(function, arguments)
+
+
+def _takes_other_arguments(function: Any, is_mask: bool) -> bool:
+    try:
+        signature = inspect.signature(getattr(function, "forward", function))
+    except (TypeError, ValueError):
+        return False
+    try:
+        signature.bind(*ARGUMENTS[is_mask:])
+    except TypeError:
+        return True
+    return False
+
+
+def trace_eagerly(function: Callable[..., Any], name: str, is_mask: bool) -> Traced:
+    tape = Tape(is_mask)
+    try:
+        return finish(tape, _call(function, tape))
+    except Error as error:
+        error.args = (f"{name} cannot be traced: {error}{_users_line(error, function)}",)
+        raise
+    except RecursionError as error:
+        raise UnsupportedError(
+            f"{name} cannot be traced: it nests calls, or operations on vectors, too deeply; "
+            f"expected a few hundred at most{_users_line(error, function)}"
+        ) from None
+    except TypeError as error:
+        if _takes_other_arguments(function, is_mask):
+            raise ArgumentTypeError(
+                f"{name} takes other arguments ({error}); expected {_expected(is_mask)}"
+            ) from None
+        raise
