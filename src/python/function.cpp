@@ -48,7 +48,8 @@ void evaluate(const HeldFunction& held, const Array* scores, const std::array<Ar
       is_mask ? held.function.graph()
               : expr::for_scores_of(expr::type_of(out.view.dtype), held.function.graph());
   if (is_mask && graph.result().type != expr::Type::boolean) {
-    fail<ArgumentTypeError>(name, " gives ", expr::dtype_of(graph.result().type), "; expected bool");
+    fail<ArgumentTypeError>(name, " gives ", expr::dtype_of(graph.result().type),
+                            "; expected bool");
   }
 
   const nb::gil_scoped_release unlocked;
@@ -82,7 +83,8 @@ HeldFunction::HeldFunction(std::string_view text, std::vector<Array> arrays)
     : tables(std::move(arrays)), function(text, views_of(tables)) {}
 
 void bind_function(nb::module_& module) {
-  nb::class_<HeldFunction>(module, "Function").def(nb::init<std::string_view, std::vector<Array>>());
+  nb::class_<HeldFunction>(module, "Function")
+      .def(nb::init<std::string_view, std::vector<Array>>());
   module.def("evaluate", evaluate, nb::arg(), nb::arg().none(), nb::arg(), nb::arg());
 }
 

@@ -31,7 +31,9 @@ def _explain(error: RuntimeError) -> Error | None:
             "setup_context, as torch.func and PyTorch's flex_attention do"
         )
     if "vmap" in str(error) and "random" in str(error):
-        return UnsupportedError("it draws random numbers; expected them in a tensor made beforehand")
+        return UnsupportedError(
+            "it draws random numbers; expected them in a tensor made beforehand"
+        )
     return None
 
 

@@ -91,7 +91,9 @@ def run_cpu_kernel(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
     """Calls what is registered for an operator, and none of the layers above it."""
     overload = getattr(operator, "default", operator)
     with temporarily_clear_interpreter_stack(), _disable_current_modes():
-        return overload.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
+        return overload.redispatch(
+            torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs
+        )
 
 
 def plain_zeros(kind: type[torch.Tensor], shape: tuple[int, ...], dtype: torch.dtype) -> Any:

@@ -123,9 +123,13 @@ _on_floats("erfc")(lambda input: _in_double(input, lambda x: 1 - erf(x)))
 _on_floats("deg2rad")(lambda input: input * (math.pi / 180))
 _on_floats("rad2deg")(lambda input: input * (180 / math.pi))
 _on_floats("sinc")(lambda input: where(input == 0, 1.0, sin(math.pi * input) / (math.pi * input)))
-_on_floats("hypot", 2)(lambda input, other: _in_double(input, lambda x: sqrt(x * x + other.double() ** 2)))
+_on_floats("hypot", 2)(
+    lambda input, other: _in_double(input, lambda x: sqrt(x * x + other.double() ** 2))
+)
 _on_floats("copysign", 2)(lambda input, other: where(signbit(other), -abs(input), abs(input)))
-_on_floats("xlogy", 2)(lambda input, other: where((input == 0) & (other == other), 0.0, input * log(other)))
+_on_floats("xlogy", 2)(
+    lambda input, other: where((input == 0) & (other == other), 0.0, input * log(other))
+)
 
 
 def _in_double(x: Value, formula: Callable[[Value], Value]) -> Value:

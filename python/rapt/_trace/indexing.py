@@ -62,7 +62,9 @@ def _spelled_out(items: list[Any], shape: Shape) -> list[Any]:
 
 def _place_of_vectors(items: list[Any]) -> int:
     """Axes that come from indices take their place if they are adjacent, and else go first."""
-    kept = [item for item in items if not isinstance(item, (int, Value)) or getattr(item, "shape", ())]
+    kept = [
+        item for item in items if not isinstance(item, (int, Value)) or getattr(item, "shape", ())
+    ]
     places = [place for place, item in enumerate(kept) if isinstance(item, Value)]
     return places[0] if places and places[-1] - places[0] + 1 == len(places) else 0
 

@@ -69,7 +69,11 @@ def _of_torch(function: Any) -> str | None:
     name: str = function.__name__
     # An operator's module is torch._ops.<namespace>.
     home = getattr(function, "__module__", None) or "torch"
-    if not home.startswith("torch") or "functorch" in home or ("ops." in home and not home.endswith(".aten")):
+    if (
+        not home.startswith("torch")
+        or "functorch" in home
+        or ("ops." in home and not home.endswith(".aten"))
+    ):
         return None
     name = name.partition(".")[0].removeprefix("special_").removeprefix("linalg_")
     if name.startswith("__"):
@@ -89,5 +93,7 @@ def keywords(given: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     """Leaves out those that say where a result is stored, which a traced value never is."""
     for name, value in given.items():
         is_placement = name in ("device", "memory_format", "non_blocking", "copy", "pin_memory")
-        if not is_placement and not (name in ("out", "inplace") and (value is None or value is False)):
+        if not is_placement and not (
+            name in ("out", "inplace") and (value is None or value is False)
+        ):
             yield _KEYWORDS.get(name, name), value

@@ -39,7 +39,9 @@ def _reduce(x: Value, dim: Dim, keepdim: bool, type_name: str, fold: Fold) -> Va
     return functools.reduce(unsqueeze, axes, result) if keepdim else result
 
 
-def _accumulation(name: str, combine: Callable[[Any, Any], Any], empty: int) -> Callable[..., Value]:
+def _accumulation(
+    name: str, combine: Callable[[Any, Any], Any], empty: int
+) -> Callable[..., Value]:
     @rule(name)
     def function(input: Value, dim: Dim = None, keepdim: bool = False, dtype: Any = None) -> Value:
         if name in ("any", "all"):
@@ -92,7 +94,9 @@ def _extreme(name: str, choose: Callable[[Operand, Operand], Value], beats: Any)
             return best
         # Equal elements share the gradient equally. The share's value is 0.
         ties = [term == best for term in terms]
-        steps = [where(tie, term - detach(term), 0.0) for tie, term in zip(ties, terms, strict=True)]
+        steps = [
+            where(tie, term - detach(term), 0.0) for tie, term in zip(ties, terms, strict=True)
+        ]
         share = total(stack(steps)) / total(stack(ties))
         return where(abs(best) < math.inf, detach(best) + share, best)
 
@@ -152,7 +156,9 @@ def _vector_norm(input: Value, ord: float = 2, dim: Dim = None, keepdim: bool = 
 
 
 @rule("norm")
-def _norm(input: Value, p: Any = None, dim: Dim = None, keepdim: bool = False, **more: Any) -> Value:
+def _norm(
+    input: Value, p: Any = None, dim: Dim = None, keepdim: bool = False, **more: Any
+) -> Value:
     order = more.pop("ord", p)
     if any(value is not None for value in more.values()):
         raise UnsupportedError(f"norm is given {', '.join(more)}; expected p, dim and keepdim")

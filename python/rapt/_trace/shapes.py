@@ -26,7 +26,8 @@ def expand(input: Value, *size: Any) -> Value:
     sizes = _sizes(size)
     added = len(sizes) - input.ndim
     shape = tuple(
-        input.shape[axis - added] if n == -1 and axis >= added else n for axis, n in enumerate(sizes)
+        input.shape[axis - added] if n == -1 and axis >= added else n
+        for axis, n in enumerate(sizes)
     )
     if broadcast([shape, input.shape]) != shape:
         raise ArgumentError(f"a value of shape {input.shape} cannot be expanded to {sizes}")
@@ -82,13 +83,17 @@ def unsqueeze(input: Value, dim: int) -> Value:
 def axes_of(dim: int | Shape | None, rank: int) -> list[int]:
     if dim is None or dim == ():
         return list(range(rank))
-    return sorted({axis_of(each, rank) for each in (dim if isinstance(dim, tuple) else (dim,))})[:rank]
+    return sorted({axis_of(each, rank) for each in (dim if isinstance(dim, tuple) else (dim,))})[
+        :rank
+    ]
 
 
 @rule("squeeze")
 def _squeeze(input: Value, dim: int | Shape | None = None) -> Value:
     axes = axes_of(dim, input.ndim)
-    return input[tuple(0 if a in axes and n == 1 else slice(None) for a, n in enumerate(input.shape))]
+    return input[
+        tuple(0 if a in axes and n == 1 else slice(None) for a, n in enumerate(input.shape))
+    ]
 
 
 @rule("permute")

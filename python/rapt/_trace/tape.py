@@ -85,7 +85,10 @@ class Tape:
         for number in sorted(needed):
             words, operands = self.nodes[number]
             if words == "read":
-                words, operands = f"read {tables.setdefault(operands[0], len(tables))}", operands[1:]
+                words, operands = (
+                    f"read {tables.setdefault(operands[0], len(tables))}",
+                    operands[1:],
+                )
             for operand in operands:
                 words += places[operand]
             places[number] = f" {len(lines)}"

@@ -37,7 +37,9 @@ class Traced:
         return "traced"
 
     def __repr__(self) -> str:
-        return f"<traced function: {self.text.count(';') + 1} operations, {len(self.tables)} tables>"
+        return (
+            f"<traced function: {self.text.count(';') + 1} operations, {len(self.tables)} tables>"
+        )
 
     def __call__(self, b: Any, h: Any, q_idx: Any, kv_idx: Any, last: Any = None) -> Any:
         # Those names let PyTorch, which counts the parameters without defaults, see a mask.
