@@ -8,6 +8,7 @@
 #include <memory>
 #include <span>
 #include <type_traits>
+#include <utility>
 
 #include "rapt/tensor.hpp"
 
@@ -21,7 +22,8 @@ namespace expr {
 struct Term;
 
 /// A value that depends on a function's arguments. It is cheap to copy, and an Expr that is used
-/// twice is computed once.
+/// twice is computed once. It has no one value for `if`, `?:` or std::min, which do not compile:
+/// use where() and minimum().
 ///
 /// Operations mean what they do in PyTorch: `/` gives a float, `%` has the divisor's sign, integers
 /// wrap, and mixed types are promoted. A plain number adapts to the other operand, so an integer
@@ -40,9 +42,6 @@ class Expr {
       term_ = constant(static_cast<double>(number));
     }
   }
-
-  /// An expression has no one value for `if`, `?:` or std::min. Use where(), minimum() and so on.
-  explicit operator bool() const = delete;
 
   /// The arguments b, h, p and j are int64. The score counts as float32, and whatever follows from
   /// it is widened when the scores are float64.

@@ -4,8 +4,10 @@ set(tests
   accuracy_test.cpp
   backward_schedule_test.cpp
   backward_validation_test.cpp
+  bounds_test.cpp
   choice_test.cpp
   dropout_test.cpp
+  expr_test.cpp
   gradients_same_bits_test.cpp
   gradients_test.cpp
   hidden_work_test.cpp
