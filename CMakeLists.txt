@@ -81,6 +81,20 @@ add_library(rapt STATIC
   src/expr/table_extremes.cpp
   src/expr/term.cpp
   src/expr/text_form.cpp
+  src/mask/block_mask.cpp
+  src/mask/build.cpp
+  src/mask/evaluator.cpp
+  src/mask/kinds.cpp
+  src/mask/layout.cpp
+  src/mask/line_writer.cpp
+  src/mask/lookup.cpp
+  src/mask/pass.cpp
+  src/mask/pattern_cache.cpp
+  src/mask/saved_form.cpp
+  src/mask/snapshot.cpp
+  src/mask/survey.cpp
+  src/mask/table_read.cpp
+  src/mask/variation.cpp
   src/reference/definition.cpp
   src/reference/derivative.cpp
   src/reference/functions.cpp

@@ -14,7 +14,8 @@ namespace rapt {
 
 namespace mask {
 class Grid;
-}
+class SavedForm;
+}  // namespace mask
 
 struct BlockMaskOptions {
   /// How many sequences and query heads to cover. A function that does not use b, or h, serves any
@@ -65,12 +66,15 @@ class BlockMask {
   /// full, "░░" for partial and "· " for hidden. Queries run down, and keys across.
   std::string picture(std::int64_t sequence = 0, std::int64_t head = 0, int cells = 16) const;
 
-  /// Not part of the public interface.
+  /// Not part of the public interface. A mask made from a grid alone only carries it into another
+  /// call, and has no other member that may be used.
+  explicit BlockMask(std::shared_ptr<const mask::Grid> grid) noexcept : grid_(std::move(grid)) {}
   const std::shared_ptr<const mask::Grid>& grid() const noexcept { return grid_; }
 
  private:
-  explicit BlockMask(std::shared_ptr<const mask::Grid> grid) noexcept;
+  explicit BlockMask(std::shared_ptr<const mask::SavedForm> form) noexcept;
 
+  std::shared_ptr<const mask::SavedForm> form_;
   std::shared_ptr<const mask::Grid> grid_;
 };
 

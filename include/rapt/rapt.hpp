@@ -4,6 +4,7 @@
 #include "rapt/attention.hpp"
 #include "rapt/backends.hpp"
 #include "rapt/backward.hpp"
+#include "rapt/block_mask.hpp"
 #include "rapt/dtype.hpp"
 #include "rapt/error.hpp"
 #include "rapt/expr.hpp"

@@ -16,10 +16,18 @@ struct Extent {
   Index keys;
 };
 
-/// Covers `batch` sequences, with one extent for all or one each, and `heads` heads. It copies the
-/// tables, and throws for a fault that reaches the answer inside an extent, and for no other.
+/// The bound on the patterns of one mask's partial blocks.
+inline constexpr std::size_t default_cache_bytes = std::size_t{32} << 20;
+
+/// Covers `batch` sequences, with one extent for all or one each, and `heads` heads. The grid does
+/// not refer to the function or its tables. It throws for a fault that reaches the answer inside an
+/// extent, and for no other.
 std::shared_ptr<const Grid> build(const expr::Graph& function, Index batch, Index heads,
-                                  std::span<const Extent> extents);
+                                  std::span<const Extent> extents,
+                                  std::size_t cache_bytes = default_cache_bytes);
+
+/// Throws ArgumentTypeError unless the function gives a bool, and uses no score.
+void check_is_mask(const expr::Graph& function);
 
 /// Throws ArgumentError, giving both sets of sizes, unless the grid covers as much. It covers any
 /// batch if its function does not use b, and any heads if it does not use h.

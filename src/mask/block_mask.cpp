@@ -1,0 +1,117 @@
+#include "rapt/block_mask.hpp"
+
+#include <new>
+
+#include "base/text.hpp"
+#include "mask/kinds.hpp"
+#include "mask/saved_form.hpp"
+#include "mask/survey.hpp"
+
+namespace rapt {
+namespace {
+
+constexpr Index max_kinds = Index{1} << 33;
+constexpr int max_cells = 1024;
+
+template <class Make>
+auto with_memory_for(std::string_view what, const Make& make) try {
+  return make();
+} catch (const std::bad_alloc&) {
+  fail<OutOfMemoryError>("there is not enough memory for ", what, ".");
+}
+
+void check_at_least(std::string_view name, Index value, Index least) {
+  if (value < least) fail(name, " is ", value, ", but must be at least ", least, ".");
+}
+
+std::shared_ptr<const mask::SavedForm> build(const Function& function, Index q_len, Index kv_len,
+                                             const BlockMaskOptions& options) {
+  check_at_least("q_len", q_len, 0);
+  check_at_least("kv_len", kv_len, 0);
+  check_at_least("batch", options.batch, 0);
+  check_at_least("heads", options.heads, 0);
+  const expr::Graph& graph = function.graph();
+  mask::check_is_mask(graph);
+  const mask::Extent extent{{0, q_len}, kv_len};
+  const mask::Layout layout(graph.result().uses, options.batch, options.heads, {&extent, 1});
+  return with_memory_for("the block mask", [&] {
+    const mask::OwnedLines lines = mask::survey(graph, layout, mask::default_cache_bytes);
+    return std::make_shared<const mask::SavedForm>(mask::save(function, layout, lines.view()));
+  });
+}
+
+}  // namespace
+
+BlockMask::BlockMask(std::shared_ptr<const mask::SavedForm> form) noexcept
+    : form_(std::move(form)), grid_(form_, &form_->grid()) {}
+
+BlockMask::BlockMask(const Function& function, Index q_len, Index kv_len,
+                     const BlockMaskOptions& options)
+    : BlockMask(build(function, q_len, kv_len, options)) {}
+
+BlockMask BlockMask::load(std::span<const std::byte> bytes) {
+  return with_memory_for("a copy of the block mask", [&] {
+    std::vector<std::byte> copy(bytes.begin(), bytes.end());
+    mask::check_intact(copy);
+    return BlockMask(std::make_shared<const mask::SavedForm>(std::move(copy)));
+  });
+}
+
+BlockMask BlockMask::view(std::span<const std::byte> bytes) {
+  return BlockMask(std::make_shared<const mask::SavedForm>(bytes));
+}
+
+std::span<const std::byte> BlockMask::bytes() const noexcept { return form_->bytes(); }
+const Function& BlockMask::function() const noexcept { return form_->function(); }
+
+Index BlockMask::q_len() const noexcept { return grid_->layout().plane(0, 0).extent.positions.end; }
+Index BlockMask::kv_len() const noexcept { return grid_->layout().plane(0, 0).extent.keys; }
+Index BlockMask::batch() const noexcept { return grid_->layout().batch(); }
+Index BlockMask::heads() const noexcept { return grid_->layout().heads(); }
+
+std::vector<BlockKind> BlockMask::blocks(Index queries, Index keys) const {
+  check_at_least("a block's number of queries", queries, 1);
+  check_at_least("a block's number of keys", keys, 1);
+  const Dims shape{batch(), heads(), mask::blocks_in(q_len(), queries),
+                   mask::blocks_in(kv_len(), keys)};
+  if (std::find(shape.begin(), shape.end(), 0) != shape.end()) return {};
+  Index count = 1;
+  for (const Index size : shape) {
+    if (size > max_kinds / count) {
+      fail("blocks of ", queries, " x ", keys, " would make an array of shape ", shape,
+           ", which has more than ", max_kinds, " elements. Ask for larger blocks.");
+    }
+    count *= size;
+  }
+  return with_memory_for("the array of blocks", [&] {
+    std::vector<BlockKind> kinds(count);
+    const auto plane = [&](Index b, Index h) {
+      return std::span(kinds).subspan((b * heads() + h) * shape[2] * shape[3], shape[2] * shape[3]);
+    };
+    for (Index b = 0; b < batch(); ++b) {
+      for (Index h = 0; h < heads(); ++h) {
+        const std::span<BlockKind> first_alike = plane(grid_->layout().varies_with_batch() ? b : 0,
+                                                       grid_->layout().varies_with_head() ? h : 0);
+        if (first_alike.data() == plane(b, h).data()) {
+          mask::find_kinds(*grid_, b, h, queries, keys, first_alike);
+        } else {
+          std::copy(first_alike.begin(), first_alike.end(), plane(b, h).begin());
+        }
+      }
+    }
+    return kinds;
+  });
+}
+
+std::string BlockMask::picture(Index sequence, Index head, int cells) const {
+  if (sequence < 0 || sequence >= batch() || head < 0 || head >= heads()) {
+    fail("there is no sequence ", sequence, " and head ", head, " in a mask of ", batch(),
+         " sequences and ", heads(), " heads.");
+  }
+  if (cells < 1 || cells > max_cells) {
+    fail("cells is ", cells, ", but must be from 1 to ", max_cells, ".");
+  }
+  return mask::draw(*grid_, sequence, head, cells);
+}
+
+}  // namespace rapt

@@ -1,0 +1,59 @@
+// Evaluates a mask function over a whole block, 64 pairs at a time.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "expr/bounds.hpp"
+#include "mask/block.hpp"
+#include "mask/variation.hpp"
+
+namespace rapt::mask {
+
+struct NodeValues;
+
+/// It never changes, so threads may share it, each with scratch memory of its own.
+class Evaluator {
+ public:
+  /// A word for each position, in the scratch memory.
+  struct Answer {
+    const Word* seen;
+    const Word* faults;  ///< Null if the bounds rule them out, or there are no bounds.
+  };
+
+  /// For the pairs of `hull`. The function must outlive it; `extremes`, which may be null, need
+  /// not.
+  Evaluator(const expr::Graph& function, const expr::Region& hull, expr::TableExtremes* extremes);
+
+  std::size_t scratch_bytes() const noexcept { return scratch_bytes_; }
+
+  /// Whether the answer for (p, j) is always the one for (p - 1, j - 1).
+  bool slides() const noexcept { return steps_.back().variation == Variation::by_diagonal; }
+
+  /// `bounds` is empty, or has each node's over the pairs that matter, and then the nodes that they
+  /// settle cost nothing. The bits of other pairs, of those outside the hull, and of faulty ones
+  /// mean nothing. `scratch` is aligned to 8 bytes.
+  Answer evaluate(const Block& block, std::span<const expr::Bounds> bounds,
+                  std::byte* scratch) const noexcept;
+
+ private:
+  /// What it does for one node.
+  struct Step {
+    Variation variation;
+    bool is_read_by_row =
+        false;              ///< Whether it is the answer, or feeds a node that varies by pair.
+    std::size_t lanes = 0;  ///< Where a number's values lie in the scratch memory.
+  };
+
+  /// Lays out the nodes' values, and marks those that the answer needs.
+  NodeValues* specialise(std::span<const expr::Bounds> bounds, std::byte* scratch) const noexcept;
+
+  const expr::Graph* function_;
+  std::vector<Step> steps_;
+  bool is_narrow_ = true;    ///< Whether 32 bits hold every integer.
+  Index band_ = block_size;  ///< How many rows are held at once of the numbers that vary by pair.
+  std::size_t scratch_bytes_ = 0;
+};
+
+}  // namespace rapt::mask

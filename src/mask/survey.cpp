@@ -1,0 +1,201 @@
+// Range analysis judges ever smaller regions, and only single blocks that it cannot decide are
+// evaluated. The rows are halved, and each half inherits what is known of the columns, so regions
+// stay about square while the rows come out in order.
+#include "mask/survey.hpp"
+
+#include <bit>
+#include <limits>
+#include <memory>
+
+#include "base/float_mode.hpp"
+#include "expr/evaluate.hpp"
+#include "mask/evaluator.hpp"
+#include "mask/pattern_cache.hpp"
+
+namespace rapt::mask {
+namespace {
+
+constexpr Content undecided = std::numeric_limits<Content>::max();
+
+/// At a power of two, where the edges of real masks tend to lie.
+std::array<Range, 2> halves(Range range) {
+  const auto half = std::bit_floor(static_cast<std::uint64_t>(range.size() - 1));
+  const Index middle = range.begin + static_cast<Index>(half);
+  return {Range{range.begin, middle}, Range{middle, range.end}};
+}
+
+class Survey {
+ public:
+  Survey(const expr::Graph& function, const expr::Region& hull, std::size_t cache_bytes)
+      : function_(function),
+        extremes_(function),
+        bounds_(function.size()),
+        evaluator_(function, hull, &extremes_),
+        scratch_(new std::byte[evaluator_.scratch_bytes()]),
+        cache_(cache_bytes),
+        cache_bytes_(cache_bytes) {}
+
+  Index lines() const { return writer_.lines(); }
+
+  void add_plane(Index batch, Index head, const Plane& plane) {
+    batch_ = batch;
+    head_ = head;
+    plane_ = plane;
+    writer_.begin_plane(plane);
+    const Index whole_rows = plane.extent.positions.size() / block_size;
+    if (plane.columns() == 0) {
+      for (Index row = 0; row < plane.rows(); ++row) writer_.add_row({});
+    } else if (evaluator_.slides() && whole_rows > 1 && plane.extent.keys >= block_size) {
+      add_rows({0, 1});
+      for (Index row = 1; row < whole_rows; ++row) add_shifted_row(row);
+      add_rows({whole_rows, plane.rows()});
+    } else {
+      add_rows({0, plane.rows()});
+    }
+    writer_.end_plane();
+  }
+
+  OwnedLines take() && {
+    OwnedLines lines = std::move(writer_).take();
+    lines.patterns = std::move(cache_).take();
+    return lines;
+  }
+
+ private:
+  void add_rows(Range rows) {
+    if (rows.empty()) return;
+    known_[0].clear();
+    judge(rows, {0, plane_.columns()}, known_[0]);
+    descend(rows, 0);
+  }
+
+  /// `known_[depth]` is what has been found of these rows as a whole.
+  void descend(Range rows, std::size_t depth) {
+    if (rows.size() == 1) return writer_.add_row(known_[depth]);
+    for (const Range half : halves(rows)) {
+      std::vector<Run>& line = known_[depth + 1];
+      line.clear();
+      Index begin = 0;
+      for (const Run& run : known_[depth]) {
+        if (run.content == undecided) {
+          divide(half, {begin, run.end}, line);
+        } else {
+          extend(line, run.end, run.content);
+        }
+        begin = run.end;
+      }
+      descend(half, depth + 1);
+    }
+  }
+
+  void divide(Range rows, Range columns, std::vector<Run>& line) {
+    if (columns.size() <= rows.size()) return judge(rows, columns, line);
+    for (const Range half : halves(columns)) judge(rows, half, line);
+  }
+
+  /// Leaves nothing undecided that is wider than it is high, or that is a single block.
+  void judge(Range rows, Range columns, std::vector<Run>& line) {
+    const auto& [positions, keys] = plane_.extent;
+    const expr::Region region{
+        {batch_, batch_ + 1},
+        {head_, head_ + 1},
+        {positions.begin + rows.begin * block_size,
+         std::min(positions.begin + rows.end * block_size, positions.end)},
+        {columns.begin * block_size, std::min(columns.end * block_size, keys)}};
+    const expr::Bounds answer = expr::find_bounds(function_, region, &extremes_, bounds_);
+    if (is_settled(expr::Type::boolean, answer)) {
+      extend(line, columns.end, answer.low.integer != 0 ? full_block : hidden_block);
+    } else if (columns.size() > rows.size()) {
+      divide(rows, columns, line);
+    } else if (rows.size() > 1) {
+      line.push_back({static_cast<std::uint32_t>(columns.end), undecided});
+    } else {
+      extend(line, columns.end, evaluate(region));
+    }
+  }
+
+  /// One block, for which `bounds_` has just been found.
+  Content evaluate(const expr::Region& region) {
+    const Block block{batch_, head_, region.queries, region.keys.begin};
+    const auto [seen, faults] = evaluator_.evaluate(block, bounds_, scratch_.get());
+    const Index rows = region.queries.size();
+    const Word covered = first_bits(region.keys.size());
+    for (Index row = 0; faults != nullptr && row < rows; ++row) {
+      if ((faults[row] & covered) == 0) continue;
+      const Index key = block.first_key + std::countr_zero(faults[row]);
+      expr::raise_fault("mask", function_, {batch_, head_, block.positions.begin + row, key});
+    }
+    Pattern pattern{};
+    Word some = 0;
+    Word all = covered;
+    for (Index row = 0; row < rows; ++row) {
+      pattern[row] = seen[row] & covered;
+      some |= pattern[row];
+      all &= pattern[row];
+    }
+    if (some == 0) return hidden_block;
+    if (all == covered) return full_block;
+    return names_patterns() ? cache_.add(pattern) : unstored_block;
+  }
+
+  /// Where the answer depends on p - j alone, a whole block is the one above and to the left.
+  void add_shifted_row(Index row) {
+    const Index whole_columns = plane_.extent.keys / block_size;
+    std::vector<Run>& line = known_[0];
+    line.clear();
+    judge({row, row + 1}, {0, 1}, line);
+    for (const Run& run : writer_.last_row()) {
+      if (line.back().end == whole_columns) break;
+      extend(line, std::min<Index>(run.end + 1, whole_columns),
+             names_patterns() ? run.content : std::min(run.content, unstored_block));
+    }
+    if (whole_columns < plane_.columns()) {
+      judge({row, row + 1}, {whole_columns, plane_.columns()}, line);
+    }
+    writer_.add_row(line);
+  }
+
+  /// A few patterns that alternate take a run for every block, whereas unstored blocks join up.
+  bool names_patterns() const { return writer_.run_bytes() < cache_bytes_; }
+
+  const expr::Graph& function_;
+  expr::TableExtremes extremes_;
+  std::vector<expr::Bounds> bounds_;
+  Evaluator evaluator_;
+  std::unique_ptr<std::byte[]> scratch_;
+  PatternCache cache_;
+  std::size_t cache_bytes_;
+  LineWriter writer_;
+  /// A line for each time that a 32-bit number of rows can be halved.
+  std::array<std::vector<Run>, 33> known_;
+
+  Index batch_ = 0;
+  Index head_ = 0;
+  Plane plane_{};
+};
+
+}  // namespace
+
+OwnedLines survey(const expr::Graph& function, const Layout& layout, std::size_t cache_bytes) {
+  const expr::Region hull = layout.hull();
+  if (hull.queries.empty() || layout.lines() == 0) {
+    OwnedLines nothing;
+    nothing.starts.resize(layout.lines() + 1);
+    return nothing;
+  }
+  const FloatMode mode(Subnormals::keep);
+  Survey survey(function, hull, cache_bytes);
+  const Index sequences = layout.tells_sequences_apart() ? layout.batch() : 1;
+  const Index heads = layout.varies_with_head() ? layout.heads() : 1;
+  for (Index batch = 0; batch < sequences; ++batch) {
+    for (Index head = 0; head < heads; ++head) {
+      const Plane plane = layout.plane(batch, head);
+      const bool is_shared = plane.first_line < survey.lines();
+      if (is_shared || plane.lines() == 0) break;
+      survey.add_plane(batch, head, plane);
+    }
+  }
+  return std::move(survey).take();
+}
+
+}  // namespace rapt::mask
