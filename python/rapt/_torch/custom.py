@@ -6,7 +6,7 @@ inside one, as it does in PyTorch's own flex_attention.
 """
 
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -16,7 +16,7 @@ from rapt._errors import Error, UnsupportedError
 from rapt._torch import internals
 from rapt._trace import gradients
 from rapt._trace.tape import Tape
-from rapt._trace.value import Value, lift, tape_of, unknown
+from rapt._trace.value import Value, lift, read_of, tape_of, unknown
 
 # Whether a custom backward gives the gradient of what is being traced.
 _is_gradient_given: ContextVar[bool] = ContextVar("is_gradient_given", default=False)
@@ -51,6 +51,19 @@ def call_watched(function: Callable[..., Any], arguments: Sequence[Value]) -> An
         raise explained.with_traceback(error.__traceback__) from None
     finally:
         internals.leave_transform()
+
+
+def run_time_number(tape: Tape, number: Any, identity: Hashable = None) -> Value:
+    """A number that is symbolic to the compiler, as a table that promotes like a number."""
+    if isinstance(number, (float, torch.SymFloat)):
+        # A product is one of the few uses for which the compiler does not pin a float's value.
+        tensor = torch.ones((), dtype=torch.float64, device="cpu") * number
+    else:
+        dtype = torch.bool if isinstance(number, (bool, torch.SymBool)) else torch.int64
+        tensor = torch.full((), number, dtype=dtype, device="cpu")
+    value = read_of(tape, tensor, identity)
+    value.is_weak = True
+    return value
 
 
 class _Context:
@@ -152,6 +165,6 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return _apply_function(tape, *args)
     is_operator = hasattr(getattr(function, "default", function), "redispatch")
     # An operator may have a gradient of its own, which its kernel does not show.
-    if is_operator and (tape.is_mask or _is_gradient_given.get()):
+    if is_operator and (tape.is_recording is None or _is_gradient_given.get()):
         return _open_operator(function, args, kwargs)
     raise unknown(str(function) if is_operator else function.__name__)

@@ -1,11 +1,14 @@
 """What Rapt needs from PyTorch that has no public name."""
 
+import functools
+import importlib.util
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch._functorch import config as functorch_config
-from torch._functorch.autograd_function import custom_function_call
+from torch._functorch.autograd_function import autograd_function_apply, custom_function_call
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._subclasses.fake_tensor import FakeTensor
@@ -23,7 +26,17 @@ allow_kernel_functions: Callable[[], Any] = enable_single_level_autograd_functio
 tree_leaves = _pytree.tree_leaves
 tree_map = _pytree.tree_map
 apply_autograd_function = custom_function_call
+apply_traced_autograd_function = autograd_function_apply
 is_jit_tracing = torch._C._is_tracing
+
+# PyTorch 2.6 has another name for this class, and gives it the operands in one tuple.
+_HAS_BASE_HOP = importlib.util.find_spec("torch._higher_order_ops.base_hop") is not None
+_BaseOperator: Any = (
+    importlib.import_module("torch._higher_order_ops.base_hop").BaseHOP
+    if _HAS_BASE_HOP
+    else importlib.import_module("torch._higher_order_ops.prim_hop_base").PrimHOPBase
+)
+NO_OPERANDS: tuple[Any, ...] = () if _HAS_BASE_HOP else ((),)
 
 
 def is_intercepted() -> bool:
@@ -100,3 +113,54 @@ def plain_zeros(kind: type[torch.Tensor], shape: tuple[int, ...], dtype: torch.d
     """A real tensor of a subclass, whatever mode is active."""
     with _disable_current_modes():
         return torch.zeros(shape, dtype=dtype, device="cpu").as_subclass(kind)
+
+
+class SubgraphOperator(_BaseOperator):  # type: ignore[misc]
+    """Dynamo turns `operator(body, *NO_OPERANDS)` into `run(graph of body, what it captures)`."""
+
+    def __init__(self, name: str, run: Callable[[Any, Sequence[Any]], Any]) -> None:
+        super().__init__(name)
+        self._run = run
+
+    def __call__(self, body: Any, *operands: Any) -> Any:
+        return self._run(body, operands[0] if NO_OPERANDS else operands)
+
+
+def node_being_traced() -> Any:
+    """The node whose function Dynamo is now calling, to learn the shapes of its result."""
+    from torch._dynamo.utils import get_current_node
+
+    return get_current_node()
+
+
+def example_of(node: Any) -> Any:
+    return node.meta.get("example_value")
+
+
+def attribute_of(node: Any) -> Any:
+    """What a get_attr node names. A graph that Dynamo is still building has no module yet."""
+    module = node.graph.owning_module
+    if module is not None:
+        return functools.reduce(getattr, node.target.split("."), module)
+    return _graph_being_traced().nn_modules[node.target]
+
+
+def _graph_being_traced() -> Any:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx().output
+
+
+def after_compiling(clean_up: Callable[[], None]) -> None:
+    """Has Dynamo call it on finishing the present frame, or on giving that up."""
+    _graph_being_traced().add_cleanup_hook(clean_up)
+
+
+def without_numpy_wrapper(target: Any) -> Any:
+    """NumPy's function, operator or method, for what Dynamo records in its place."""
+    kind = type(target).__name__
+    if kind == "numpy_to_tensor_wrapper":
+        return getattr(np, target.f.__name__)
+    if kind == "numpy_method_wrapper":
+        return lambda array, *args, **kwargs: getattr(array, target.method)(*args, **kwargs)
+    return target.op if kind == "numpy_operator_wrapper" else target

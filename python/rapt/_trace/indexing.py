@@ -60,6 +60,12 @@ def _spelled_out(items: list[Any], shape: Shape) -> list[Any]:
     return [*items[:gap], *[slice(None)] * spare, *items[gap + 1 :]]
 
 
+def _places(part: slice, size: int) -> range:
+    """Under torch.compile a size may be symbolic, and is left so where the slice ends before it."""
+    is_inside = part.stop is not None and (part.start or 0) >= 0 and 0 <= part.stop <= size
+    return range(part.stop if is_inside and (part.step or 1) > 0 else size)[part]
+
+
 def _place_of_vectors(items: list[Any]) -> int:
     """Axes that come from indices take their place if they are adjacent, and else go first."""
     kept = [
@@ -83,7 +89,7 @@ def getitem(input: Value, index: Any) -> Value:
     for place, item in enumerate(items):
         size = 1 if item is None else next(axes)
         if isinstance(item, slice) and item != slice(None):
-            items[place] = range(size)[item]
+            items[place] = _places(item, size)
             sizes.append(len(items[place]))
         elif item is None or isinstance(item, slice):
             sizes.append(size)

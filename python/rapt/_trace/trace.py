@@ -34,7 +34,7 @@ def _trace(function: Any, name: str, is_mask: bool) -> Traced:
         return function
     if not callable(function):
         raise wrong_type(name, function, _expected(is_mask))
-    if is_dynamo_tracing():
+    if is_dynamo_tracing() or "torch._dynamo" in sys.modules:
         from rapt._torch import capture
 
         return capture.trace(function, name, is_mask)

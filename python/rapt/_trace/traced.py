@@ -72,7 +72,8 @@ def _answer_type(function: Traced) -> str:
     return _CONSTANT_TYPES.get(name, "bool")
 
 
-def splice(function: Traced, arguments: Sequence[Any]) -> Value:
+def splice(function: Traced, arguments: Sequence[Any], identities: Sequence[Any] = ()) -> Value:
+    """`identities`, if given, tell the tape which of the tables are the same."""
     check_count(function, arguments)
     tape = tape_of(arguments)
     names = ARGUMENTS[-len(arguments) :]
@@ -91,7 +92,8 @@ def splice(function: Traced, arguments: Sequence[Any]) -> Value:
             elif name in _CONSTANT_TYPES:
                 node = tape.add(line)
             elif name == "read":
-                table = tape.table(function.tables[int(words[0])])
+                number = int(words[0])
+                table = tape.table(function.tables[number], identities and identities[number])
                 node = tape.read(table, [nodes[int(word)] for word in words[1:]])
             elif name == "convert":
                 node = tape.add(f"convert {words[0]}", (nodes[int(words[1])],))

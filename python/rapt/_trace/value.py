@@ -294,9 +294,9 @@ def lift(tape: Tape, given: Any) -> Any:
     if isinstance(given, (int, float)):
         return int(given) if isinstance(given, int) else float(given)
     if kind.__name__ in ("SymInt", "SymFloat", "SymBool"):
-        from rapt._torch import capture
+        from rapt._torch import custom
 
-        return capture.run_time_number(tape, given)
+        return custom.run_time_number(tape, given)
     return given
 
 

@@ -1,0 +1,126 @@
+"""Traces a function under torch.compile, where it may be a closure that exists only in Dynamo.
+
+Dynamo itself runs the function on placeholder tensors, as the body of a higher-order operator. That
+gives a small graph whose inputs are all that the function captures. Replaying the graph on
+stand-ins gives the expression, which is a constant of the compiled code. The operator's result is
+the tables, and it leaves nothing of the body in the graph that is finally compiled.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from rapt._errors import Error
+from rapt._torch import internals, replay
+from rapt._trace import trace as eager
+from rapt._trace.tape import Tape
+from rapt._trace.traced import Traced
+
+trace_eagerly = torch.compiler.disable(eager.trace_eagerly)
+
+
+class _ScalarIndices(TorchFunctionMode):
+    """PyTorch asks a 0-d index for its value. A placeholder has none, and only shapes matter."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if function is torch.Tensor.__getitem__ and replay.has_scalar_tensor(args[1]):
+            index = args[1] if isinstance(args[1], tuple) else (args[1],)
+            return args[0][tuple(0 if replay.has_scalar_tensor(at) else at for at in index)].clone()
+        return function(*args, **(kwargs or {}))
+
+
+class _Compiling(threading.local):
+    """What passes between the functions below, which Dynamo calls while it compiles a body."""
+
+    def __init__(self) -> None:
+        self.modes: list[ExitStack] = []
+        self.text = ""
+
+
+_compiling = _Compiling()
+
+
+@torch.compiler.allow_in_graph
+def _open(is_mask: bool) -> tuple[torch.Tensor, ...]:
+    """The placeholders. Their mode is entered here, since a body may not enter one itself."""
+    mode = ExitStack()
+    mode.enter_context(_ScalarIndices())
+    _compiling.modes.append(mode)
+    internals.after_compiling(_close_modes)
+    indices = tuple(torch.zeros((), dtype=torch.int64, device="cpu") for _ in range(4))
+    # Dynamo keeps an autograd function's backward only if an input needs it.
+    score = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)
+    return indices if is_mask else (score, *indices)
+
+
+def _close_modes() -> None:
+    while _compiling.modes:
+        _compiling.modes.pop().close()
+
+
+def _as_tensor(table: Any) -> torch.Tensor:
+    """Dynamo has turned the user's arrays into tensors. These are the tracer's own ranges."""
+    return torch.tensor(table.tolist(), device="cpu") if isinstance(table, np.ndarray) else table
+
+
+def _replay(seal: torch.fx.Node, inputs: Sequence[Any] | None) -> Traced:
+    _, name, is_mask = seal.args
+    tape = Tape(bool(is_mask))
+    tape.is_recording = torch.is_grad_enabled if torch.is_grad_enabled() and not is_mask else None
+    try:
+        returned = replay.Replay(tape, _open, eager.stand_ins(tape)).answer(seal, inputs)
+        traced = eager.finish(tape, returned)
+    except Error as error:
+        error.args = (f"{name} cannot be traced: {error}",)
+        raise
+    return Traced(traced.text, tuple(_as_tensor(table) for table in traced.tables))
+
+
+@torch.compiler.allow_in_graph
+def _seal(answer: Any, name: str, is_mask: bool) -> tuple[torch.Tensor, ...]:
+    """Runs only while Dynamo works out its result's shapes. That is never empty."""
+    _compiling.modes.pop().close()
+    traced = _replay(internals.node_being_traced(), None)
+    _compiling.text = traced.text
+    return torch.empty(0), *(
+        x.new_empty_strided(x.shape, x.stride(), requires_grad=x.requires_grad)
+        for x in traced.tables
+    )
+
+
+@torch.compiler.assume_constant_result
+def _sealed_text() -> str:
+    text, _compiling.text = _compiling.text, ""
+    return text
+
+
+def _tables_of(body: Any, inputs: Sequence[Any]) -> tuple[torch.Tensor, ...]:
+    if not isinstance(body, torch.fx.GraphModule):
+        _compiling.text = ""
+        return ()
+    seal = next(node for node in body.graph.nodes if node.target is _seal)
+    return torch.empty(0), *_replay(seal, inputs).tables
+
+
+_TABLES_OF = internals.SubgraphOperator("rapt_tables_of", torch.compiler.disable(_tables_of))
+
+
+def trace(function: Callable[..., Any], name: str, is_mask: bool) -> Traced:
+    def body() -> Any:
+        return _seal(function(*_open(is_mask)), name, is_mask)
+
+    if torch.compiler.is_dynamo_compiling():
+        tables = _TABLES_OF(body, *internals.NO_OPERANDS)
+        # After a graph break in the body there is no text, and the function is traced eagerly.
+        text = _sealed_text()
+        if text:
+            return Traced(text, tuple(tables[1:]))
+    traced: Traced = trace_eagerly(function, name, is_mask)
+    return traced
