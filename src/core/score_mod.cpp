@@ -2,10 +2,8 @@
 
 #include <tuple>
 #include <utility>
-#include <vector>
 
 #include "base/float_mode.hpp"
-#include "base/text.hpp"
 
 namespace rapt {
 namespace {
@@ -30,15 +28,7 @@ void ScoreMod::raise_fault() const {
   const std::optional<expr::Point> point = take_fault();
   if (!point) return;
   const FloatMode mode(Subnormals::keep);
-  std::vector<expr::Outcome> outcomes(graph.size());
-  if (expr::evaluate(graph, *point, outcomes).fault != expr::Outcome::sound) {
-    expr::raise_fault("score_mod", graph, *point);
-  }
-  fail<IndexError>(
-      "score_mod read a table out of range, or divided an integer by zero, at (batch, head, query, "
-      "key) = ",
-      Dims{point->batch, point->head, point->query, point->key},
-      ". A table has changed since, or an index depends on the last bit of a float.");
+  expr::raise_fault("score_mod", graph, *point);
 }
 
 }  // namespace rapt

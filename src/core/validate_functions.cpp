@@ -39,28 +39,20 @@ std::vector<mask::Extent> extents_of(const Problem& problem) {
 }  // namespace
 
 void check_mask_function(const Function& function, const Problem& problem) {
-  const expr::Node& answer = function.graph().result();
-  if ((answer.uses & expr::uses_score) != 0) {
-    fail<ArgumentTypeError>(
-        "mask uses the score; expected a function of (b, h, p, j). To hide a key by its score, "
-        "return -inf from score_mod.");
-  }
-  if (answer.type != expr::Type::boolean) {
-    fail<ArgumentTypeError>("mask returns ", expr::dtype_of(answer.type),
-                            "; expected bool, true where a key is visible");
-  }
+  mask::check_is_mask(function.graph());
   check_tables("mask", function, problem.device());
 }
 
 std::shared_ptr<const mask::Grid> build_blocks(const Function& function, const Problem& problem) {
   const std::vector<mask::Extent> extents = extents_of(problem);
   if (extents.empty()) return {};
-  fail<UnsupportedError>("mask cannot be a function: ", function.text());
+  return mask::build(function.graph(), problem.batch.entries(), problem.heads.query, extents);
 }
 
 std::shared_ptr<const mask::Grid> describe_blocks(const BlockMask& blocks, const Problem& problem) {
   const std::vector<mask::Extent> extents = extents_of(problem);
   if (extents.empty()) return {};
+  mask::check_covers(*blocks.grid(), problem.batch.entries(), problem.heads.query, extents);
   return blocks.grid();
 }
 

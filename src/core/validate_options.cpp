@@ -163,8 +163,7 @@ Masking describe_masking(const Problem& problem, const Options& options) {
   } else if (const auto* function = std::get_if<Function>(&options.mask)) {
     check_mask_function(*function, problem);
   } else if (const auto* blocks = std::get_if<BlockMask>(&options.mask)) {
-    const std::span<const std::byte> bytes = {};
-    if (blocks->grid()) fail<UnsupportedError>("mask cannot be a block mask");
+    const std::span<const std::byte> bytes = blocks->bytes();
     masking.saved_blocks = {"mask", {bytes.data(), DType::u8, {std::ssize(bytes)}, {1}}, {}};
   }
   return masking;

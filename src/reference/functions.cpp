@@ -19,6 +19,7 @@ struct Sizes {
 
   explicit Sizes(const Problem& problem) {
     if (problem.masking.blocks) {
+      mask_bytes = aligned(mask::scratch_bytes(*problem.masking.blocks));
       words = (problem.batch.key_tokens + word_bits - 1) / word_bits;
     }
     if (problem.scoring.score_mod) nodes = problem.scoring.score_mod->graph.size();
@@ -59,6 +60,8 @@ void Functions::start_row(const Sequence& s, Index h, Index i) {
   row_ = {.batch = s.number, .head = h, .query = p};
   first_key_ = s.first_key;
   for (Index j = 0; s.blocks != nullptr && j < s.keys; j += word_bits) {
+    mask::read_rows(*s.blocks, s.number, h, {p, p + 1}, first_key_ + j, &seen_[j / word_bits],
+                    mask_scratch_);
   }
 }
 
