@@ -57,8 +57,14 @@ add_library(rapt STATIC
   src/cpu/bias_gradients.cpp
   src/cpu/features.cpp
   src/cpu/forward_job.cpp
+  src/cpu/function/assembler.cpp
+  src/cpu/function/lower.cpp
+  src/cpu/function/program.cpp
+  src/cpu/function/programs.cpp
+  src/cpu/function/tables.cpp
   src/cpu/limits.cpp
   src/cpu/schedule.cpp
+  src/cpu/table_gradients.cpp
   src/cpu/threads/count.cpp
   src/cpu/threads/openmp.cpp
   src/cpu/threads/pool.cpp
@@ -70,6 +76,7 @@ add_library(rapt STATIC
   src/dispatch/run.cpp
   src/dispatch/self_check.cpp
   src/expr/bounds.cpp
+  src/expr/derivative.cpp
   src/expr/evaluate.cpp
   src/expr/expr.cpp
   src/expr/function.cpp

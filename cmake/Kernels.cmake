@@ -22,8 +22,8 @@ function(rapt_add_isa_objects target isa)
   # No contraction, so that the source alone decides which operations are fused. No exceptions,
   # whose support code would be shared between instruction sets. Vectors wider than the baseline's
   # never cross the object's boundary, so GCC's note on their ABI does not apply. Link-time
-  # optimisation could move instructions across that boundary.
+  # optimisation could move instructions across that boundary. Without errno, square roots are vectors.
   target_compile_options(${target} PRIVATE ${RAPT_FLAGS_${isa}} -ffp-contract=off -fno-exceptions
-                                           -Wno-psabi)
+                                           -fno-math-errno -Wno-psabi)
   set_target_properties(${target} PROPERTIES INTERPROCEDURAL_OPTIMIZATION OFF)
 endfunction()

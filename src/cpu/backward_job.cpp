@@ -35,17 +35,22 @@ BackwardJob::BackwardJob(const Kernels& kernels, const Problem& problem,
       arrays_(arrays),
       schedule_(schedule_backward(problem, arrays, kernels, threads)),
       biases_(problem, arrays, schedule_.replicas),
+      tables_(arrays, schedule_.replicas),
+      programs_(problem, kernels.shape, tables_.parts()),
       block_rows_(block_rows_for(problem, kernels.shape)),
-      sinks_offset_(schedule_.shared_bytes + biases_.workspace_bytes()),
+      tables_offset_(schedule_.shared_bytes + biases_.workspace_bytes()),
+      sinks_offset_(tables_offset_ + tables_.workspace_bytes()),
       scratch_offset_(sinks_offset_ + sink_term_bytes(problem, arrays)),
       own_key_bytes_(aligned(kernels.key_sum_bytes(problem.sizes, schedule_.most_keys))),
       own_row_bytes_(aligned(kernels.query_sum_bytes(problem.sizes, block_rows_))),
       worker_bytes_(own_key_bytes_ + own_row_bytes_ +
-                    aligned(kernels.backward_scratch_bytes(problem.sizes, block_rows_))) {}
+                    aligned(kernels.backward_scratch_bytes(problem.sizes, programs_.functions(),
+                                                           block_rows_))) {}
 
 Index BackwardJob::pieces(int phase) const {
-  if (phase == 0) return biases_.wanted() ? workers() : 0;
-  if (phase == phases() - 1) return sinks() + (biases_.replicated() ? workers() : 0);
+  if (phase == 0) return biases_.wanted() || tables_.wanted() ? workers() : 0;
+  if (phase == phases() - 1)
+    return sinks() + (biases_.replicated() || tables_.wanted() ? workers() : 0);
   return std::ssize(schedule_.phases[phase - 1]);
 }
 
@@ -54,10 +59,12 @@ void BackwardJob::run_piece(int phase, Index piece, int worker,
   const FloatMode mode(Subnormals::flush);
   if (phase == 0) {
     biases_.clear(piece, workers(), workspace + schedule_.shared_bytes);
+    tables_.clear(piece, workers(), workspace + tables_offset_);
   } else if (phase == phases() - 1 && piece < sinks()) {
     sum_sink(piece, workspace);
   } else if (phase == phases() - 1) {
     biases_.gather(piece - sinks(), workers(), workspace + schedule_.shared_bytes);
+    tables_.gather(piece - sinks(), workers(), workspace + tables_offset_);
   } else {
     const BackwardPiece& work = schedule_.phases[phase - 1][piece];
     std::byte* own = workspace + scratch_offset_ + worker * worker_bytes_;
@@ -84,14 +91,16 @@ void BackwardJob::run_unit(const BackwardPiece& piece, const Unit& unit, std::by
               .rows = {rows.begin + part.begin, rows.begin + part.end},
               .keys = {0, s.keys},
               .query_sums = own + own_key_bytes_,
-              .key_sums = own};
+              .key_sums = own,
+              .table_sums = tables_.sums(unit.replica, workspace + tables_offset_)};
     if (piece.is_cell) {
       cell.keys = piece.keys;
       cell.key_sums = workspace + piece.sums_offset;
       cell.query_sums = cell.key_sums + wavefront_sum_bytes(kernels_, s.sizes, 0, s.keys) +
                         kernels_.query_sum_bytes(s.sizes, cell.rows.begin);
     }
-    kernels_.backward(s, gradients, cell, own + own_key_bytes_ + own_row_bytes_);
+    kernels_.backward(s, programs_.functions(), gradients, cell,
+                      own + own_key_bytes_ + own_row_bytes_);
   }
 }
 

@@ -3,12 +3,14 @@
 #include "core/backend.hpp"
 #include "cpu/backward_schedule.hpp"
 #include "cpu/bias_gradients.hpp"
+#include "cpu/function/programs.hpp"
 #include "cpu/kernels.hpp"
+#include "cpu/table_gradients.hpp"
 
 namespace rapt::cpu {
 
-/// The backward pass. The first phase clears the biases' gradients, and the last finishes those and
-/// the sinks'. Those between are the schedule's.
+/// The backward pass. The first phase clears the biases' and tables' gradients, and the last
+/// finishes those and the sinks'. Those between are the schedule's.
 class BackwardJob final : public Job {
  public:
   BackwardJob(const Kernels& kernels, const Problem& problem, const BackwardArrays& arrays,
@@ -36,11 +38,14 @@ class BackwardJob final : public Job {
   const BackwardArrays& arrays_;
   BackwardSchedule schedule_;
   BiasGradients biases_;
+  TableGradients tables_;
+  Programs programs_;
   Index block_rows_;
 
-  // The workspace holds the wavefronts' sums, the biases' replicas, the sinks' terms, and then each
-  // worker's own memory: the sums of a whole unit's keys, those of a block's rows, and the kernel's
-  // scratch.
+  // The workspace holds the wavefronts' sums, the biases' replicas, the tables' sums, the sinks'
+  // terms, and then each worker's own memory: the sums of a whole unit's keys, those of a block's
+  // rows, and the kernel's scratch.
+  std::size_t tables_offset_;
   std::size_t sinks_offset_;
   std::size_t scratch_offset_;
   std::size_t own_key_bytes_;

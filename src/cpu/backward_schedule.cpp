@@ -9,6 +9,7 @@
 #include "core/backend.hpp"
 #include "cpu/bias_gradients.hpp"
 #include "cpu/cost.hpp"
+#include "cpu/table_gradients.hpp"
 
 namespace rapt::cpu {
 namespace {
@@ -19,7 +20,10 @@ constexpr double backward_cost = 2.5;
 /// A wavefront loses about this much to reloading rows and to its short diagonals.
 constexpr double wavefront_efficiency = 0.8;
 
-/// Units that add to the same elements of a bias's gradient, and so must run one after another.
+/// Past 512 × 512, a gradient has heads or a wavefront enough to share out without replicas.
+constexpr Index most_replicated_elements = Index{1} << 18;
+
+/// Units that add to the same elements of a gradient, and so must run one after another.
 /// Without such a gradient, each unit is a chain of its own.
 struct Chain {
   Range units;
@@ -30,7 +34,7 @@ struct Chain {
 constexpr auto costlier = [](const auto& a, const auto& b) { return a.cost > b.cost; };
 
 Sharing sharing_of_gradients(const Problem& problem, const BackwardArrays& arrays) {
-  Sharing all;
+  Sharing all = TableGradients::sharing(problem, arrays);
   for (std::size_t n = 0; n < arrays.grad_biases.size(); ++n) {
     if (!arrays.grad_biases[n]) continue;
     const Sharing one = sharing_of(problem, problem.scoring.biases[n]);
@@ -63,7 +67,8 @@ class Planner {
       : problem_(problem),
         kernels_(kernels),
         sharing_(sharing_of_gradients(problem, arrays)),
-        may_replicate_(BiasGradients::are_small(problem, arrays)) {}
+        shared_elements_(BiasGradients::shared_elements(problem, arrays) +
+                         TableGradients::elements(arrays)) {}
 
   BackwardSchedule plan(int threads) && {
     std::vector<Chain> chains = form_chains(threads);
@@ -130,7 +135,8 @@ class Planner {
       if (n == 0 || before(units[n - 1], units[n])) runs.push_back({n, n});
       ++runs.back().end;
     }
-    if (may_replicate_ && !runs.empty()) schedule_.replicas = replicas_for(runs);
+    if (shared_elements_ <= most_replicated_elements && !runs.empty())
+      schedule_.replicas = replicas_for(runs);
 
     std::vector<Chain> chains;
     Index measured = -1;
@@ -156,11 +162,13 @@ class Planner {
     return {.units = {}, .cost = cost(s, {0, s.rows()}, {0, s.keys}), .side = side_of(s, threads)};
   }
 
-  /// Enough for 32 chains, if each replica still has four units to repay its clearing and summing.
-  /// The thread count has no say, so it changes no bit.
+  /// Enough for 32 chains, if each replica still has four units to repay its clearing and summing,
+  /// or one where there is no wavefront to fall back on. The thread count has no say, so it changes
+  /// no bit.
   Index replicas_for(const std::vector<Range>& runs) const {
     const Index units_per_run = std::ssize(schedule_.units) / std::ssize(runs);
-    return std::max<Index>(std::min(ceil_div(32, std::ssize(runs)), units_per_run / 4), 1);
+    return std::max<Index>(
+        std::min(ceil_div(32, std::ssize(runs)), units_per_run / (sharing_.keys ? 1 : 4)), 1);
   }
 
   /// How many of the costliest chains to run as wavefronts, for the earliest finish.
@@ -232,7 +240,7 @@ class Planner {
         const Range keys = part_of(s.keys, tile_keys, side, c);
         // A cell on an edge clears or stores sums, even if it is hidden.
         const bool on_edge = std::min(a, c) == 0 || std::max(a, c) == side - 1;
-        if (!on_edge && s.keys_in_band(s.tokens_of(rows)).within(keys).empty()) continue;
+        if (!on_edge && keys_in_sight(s, s.tokens_of(rows), keys) == 0) continue;
         schedule_.phases[phase + c + (side - 1 - a)].push_back(
             {.units = {unit, unit + 1},
              .is_cell = true,
@@ -248,7 +256,7 @@ class Planner {
   const Problem& problem_;
   const Kernels& kernels_;
   Sharing sharing_;
-  bool may_replicate_;
+  Index shared_elements_;
   BackwardSchedule schedule_;
 };
 

@@ -3,37 +3,15 @@
 #include <cstring>
 
 #include "base/element.hpp"
-#include "base/walk.hpp"
 #include "core/backend.hpp"
-#include "cpu/cost.hpp"
+#include "cpu/parts.hpp"
 
 namespace rapt::cpu {
 namespace {
 
-/// Past 512 × 512, a gradient has heads or a wavefront enough to share out without replicas.
-constexpr Index most_replicated_elements = Index{1} << 18;
-
 bool is_shared(const Problem& problem, const BackwardArrays& arrays, std::size_t bias) {
   const Sharing sharing = sharing_of(problem, problem.scoring.biases[bias]);
   return arrays.grad_biases[bias] && (sharing.batch_axes != 0 || sharing.heads);
-}
-
-Index elements_of(const MutableTensorView& tensor, int axes) {
-  Index count = 1;
-  for (int axis = 0; axis < axes; ++axis) count *= tensor.shape[axis];
-  return count;
-}
-
-/// Calls visit(n, address) for one part of the addresses of an array's first `axes` axes.
-template <class Visit>
-void for_each_in_part(const MutableTensorView& tensor, int axes, Index part, Index parts,
-                      const Visit& visit) {
-  const Range own = part_of(elements_of(tensor, axes), 1, parts, part);
-  Index n = 0;
-  for_each_address(tensor, axes, [&](std::byte* address) {
-    if (n >= own.begin && n < own.end) visit(n, address);
-    ++n;
-  });
 }
 
 template <class Real>
@@ -45,13 +23,13 @@ double sum_of(const std::byte* first, std::size_t stride, Index count) {
 
 }  // namespace
 
-bool BiasGradients::are_small(const Problem& problem, const BackwardArrays& arrays) {
+Index BiasGradients::shared_elements(const Problem& problem, const BackwardArrays& arrays) {
   Index elements = 0;
   for (std::size_t n = 0; n < arrays.grad_biases.size(); ++n) {
     const MutableTensorView& tensor = arrays.grad_biases[n].tensor;
     if (is_shared(problem, arrays, n)) elements += elements_of(tensor, tensor.rank());
   }
-  return elements <= most_replicated_elements;
+  return elements;
 }
 
 BiasGradients::BiasGradients(const Problem& problem, const BackwardArrays& arrays, Index replicas)

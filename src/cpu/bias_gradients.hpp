@@ -13,8 +13,8 @@ namespace rapt::cpu {
 /// workspace. Each replica serves a fixed part of the heads, and they are added up in order.
 class BiasGradients {
  public:
-  /// Whether the gradients that heads or sequences share are cheap to replicate.
-  static bool are_small(const Problem& problem, const BackwardArrays& arrays);
+  /// The size of the gradients that heads or sequences share.
+  static Index shared_elements(const Problem& problem, const BackwardArrays& arrays);
 
   BiasGradients(const Problem& problem, const BackwardArrays& arrays, Index replicas);
 

@@ -29,12 +29,28 @@ inline Range part_of(Index total, Index step, Index parts, Index n) {
   return {edge(n), edge(n + 1)};
 }
 
+/// How many of `keys` the band and the block mask may show to these tokens, in any head.
+inline Index keys_in_sight(const Sequence& s, Range tokens, Range keys) {
+  const Range band = s.keys_in_band(tokens).within(keys);
+  tokens = tokens.within({0, s.queries});
+  if (s.blocks == nullptr || band.empty() || tokens.empty() || s.heads.query == 0) {
+    return band.size();
+  }
+  return mask::count_keys(*s.blocks, mask_rows(s, {0, s.heads.kv}, tokens),
+                          {s.first_key + band.begin, s.first_key + band.end});
+}
+
 /// The forward cost of some rows and keys of one KV head, in multiply-adds of whole vectors.
 /// Copying a key costs about as much as a vector of rows does, and moving a row in and out about as
 /// much as 16 keys.
 inline double cost_of(const Sequence& s, Range rows, Range keys, KernelShape shape) {
-  const Index middle = (rows.begin + rows.end) / 2 / s.heads.group();
-  const auto seen = static_cast<double>(s.keys_in_band({middle, middle + 1}).within(keys).size());
+  // The middle row speaks for a band. A block mask may be anything, so it is sampled.
+  const Index samples = s.blocks == nullptr ? 1 : 4;
+  double seen = 0;
+  for (Index n = 0; n < samples; ++n) {
+    const Index i = (rows.begin + rows.size() * (2 * n + 1) / (2 * samples)) / s.heads.group();
+    seen += static_cast<double>(keys_in_sight(s, {i, i + 1}, keys)) / static_cast<double>(samples);
+  }
   const auto vectors = static_cast<double>(ceil_div(rows.size(), shape.lanes));
   return (vectors + 1) * (seen + 16) * (s.sizes.key + s.sizes.value);
 }

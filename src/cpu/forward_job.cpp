@@ -9,8 +9,10 @@ ForwardJob::ForwardJob(const Kernels& kernels, const Problem& problem, const Out
     : kernels_(kernels),
       problem_(problem),
       outputs_(outputs),
+      programs_(problem, kernels.shape),
       schedule_(schedule_forward(problem, kernels.shape, threads)),
-      scratch_bytes_(aligned(kernels.forward_scratch_bytes(problem.sizes, schedule_.most_rows))) {}
+      scratch_bytes_(aligned(kernels.forward_scratch_bytes(problem.sizes, programs_.functions(),
+                                                           schedule_.most_rows))) {}
 
 void ForwardJob::run_piece(int /*phase*/, Index piece, int worker,
                            std::byte* workspace) const noexcept {
@@ -18,7 +20,7 @@ void ForwardJob::run_piece(int /*phase*/, Index piece, int worker,
   const FloatMode mode(Subnormals::flush);
   const Piece& work = schedule_.pieces[piece];
   const Placement placement = problem_.batch.placement(work.placement);
-  kernels_.forward(problem_.sequence(placement), work.kv_heads, work.rows,
+  kernels_.forward(problem_.sequence(placement), programs_.functions(), work.kv_heads, work.rows,
                    outputs_.sequence(problem_.batch, placement),
                    workspace + worker * scratch_bytes_);
 }

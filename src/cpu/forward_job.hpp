@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/backend.hpp"
+#include "cpu/function/programs.hpp"
 #include "cpu/kernels.hpp"
 #include "cpu/schedule.hpp"
 
@@ -21,6 +22,7 @@ class ForwardJob final : public Job {
   const Kernels& kernels_;
   const Problem& problem_;
   const Outputs& outputs_;
+  Programs programs_;
   Schedule schedule_;
   std::size_t scratch_bytes_;
 };

@@ -5,6 +5,8 @@
 #include <cstddef>
 
 #include "core/sequence.hpp"
+#include "cpu/function/program.hpp"
+#include "mask/lookup.hpp"
 
 namespace rapt::cpu {
 
@@ -28,22 +30,33 @@ struct Cell {
   Range keys;
   std::byte* query_sums;  ///< dQ of these rows.
   std::byte* key_sums;    ///< dK and dV of all the head's keys.
+  double* table_sums;     ///< The gradients of the score function's tables, or null.
 };
+
+/// Some tokens of some KV heads, as a block mask knows them.
+[[gnu::always_inline]] inline mask::Rows mask_rows(const Sequence& s, Range kv_heads,
+                                                   Range tokens) {
+  return {.batch = s.number,
+          .heads = {kv_heads.begin * s.heads.group(), kv_heads.end * s.heads.group()},
+          .positions = {s.first_position + tokens.begin, s.first_position + tokens.end}};
+}
 
 /// Rows are those of a KV head: see Sequence::tokens_of.
 struct Kernels {
   KernelShape shape;
 
-  std::size_t (*forward_scratch_bytes)(HeadSizes sizes, Index most_rows);
+  std::size_t (*forward_scratch_bytes)(HeadSizes sizes, const Functions& functions,
+                                       Index most_rows);
   /// Attends the same rows of each of `kv_heads`. They begin at a multiple of strip_rows.
-  void (*forward)(const Sequence& sequence, Range kv_heads, Range rows,
+  void (*forward)(const Sequence& sequence, const Functions& functions, Range kv_heads, Range rows,
                   const SequenceOutputs& outputs, std::byte* scratch);
 
   std::size_t (*query_sum_bytes)(HeadSizes sizes, Index rows);
   std::size_t (*key_sum_bytes)(HeadSizes sizes, Index keys);
-  std::size_t (*backward_scratch_bytes)(HeadSizes sizes, Index most_rows);
-  void (*backward)(const Sequence& sequence, const SequenceGradients& gradients, const Cell& cell,
-                   std::byte* scratch);
+  std::size_t (*backward_scratch_bytes)(HeadSizes sizes, const Functions& functions,
+                                        Index most_rows);
+  void (*backward)(const Sequence& sequence, const Functions& functions,
+                   const SequenceGradients& gradients, const Cell& cell, std::byte* scratch);
 
   double (*burn_flops)(Index steps);
   bool (*read_memory)(const std::byte* memory, std::size_t bytes);

@@ -5,6 +5,7 @@
 #include <array>
 #include <cmath>
 #include <numeric>
+#include <tuple>
 
 #include "base/float_mode.hpp"
 #include "rapt/backends.hpp"
@@ -37,13 +38,27 @@ class MicroKernel : public testing::TestWithParam<const MicroKernels*> {
   double rounded(double x) const { return isa.is_single ? static_cast<float>(x) : x; }
 
   /// Each call uses the next lane, in the mode that kernels run in.
-  double apply(void (*function)(double*), double x) {
+  template <class Function>
+  double apply(const Function& function, double x) {
     const FloatMode mode(Subnormals::flush);
     Lanes numbers{};
     lane_ = (lane_ + 1) % isa.lanes;
     numbers.at(lane_) = x;
     function(numbers.data());
     return numbers.at(lane_);
+  }
+
+  double estimate(expr::Op op, double x, double exponent = 0) {
+    Lanes exponents{};
+    exponents.fill(exponent);
+    return apply([&](double* numbers) { isa.estimate(op, numbers, exponents.data()); }, x);
+  }
+
+  /// Whether `got` is within `units` of `exact`, or else is what float32 makes of it.
+  bool is_near(double got, double exact, double units, double slack = 0) const {
+    if (std::isnan(exact)) return std::isnan(got);
+    return got == rounded(exact) || std::abs(got - exact) <= slack + 0x1p-125 ||
+           relative_error(got, exact) <= units;
   }
 
   /// In units of the type's epsilon.
@@ -97,6 +112,55 @@ TEST_P(MicroKernel, TanhIsExactAtItsEnds) {
   for (const double x : {30.0, 1e3, 1e10, 3e38, infinity}) {
     EXPECT_EQ(apply(isa.tanh, x), 1) << x;
     EXPECT_EQ(apply(isa.tanh, -x), -1) << x;
+  }
+}
+
+const std::vector<double> corners = {0,    -0.0,  1,     -1,   0.5,      -2,        3,
+                                     88.5, 127.9, -1e30, 3e38, infinity, -infinity, not_a_number};
+
+TEST_P(MicroKernel, ElementaryFunctionsAreWithinFourUnitsEverywhere) {
+  using expr::Op;
+  if (!isa.is_single) return;  // Float64 kernels call the standard library.
+  const std::tuple<Op, double (*)(double), double> functions[] = {
+      {Op::exp, std::exp, 0},
+      {Op::exp2, std::exp2, 0},
+      {Op::expm1, std::expm1, 0},
+      {Op::log, std::log, 0},
+      {Op::log2, std::log2, 0},
+      {Op::log1p, std::log1p, 0},
+      {Op::erf, std::erf, 0},
+      {Op::atan, std::atan, 0},
+      {Op::sin, std::sin, 1e-10},
+      {Op::cos, std::cos, 1e-10},
+      {Op::sigmoid, [](double x) { return 1 / (1 + std::exp(-x)); }, 0}};
+  std::vector<double> points = corners;
+  for (int i = 0; i < samples / 10; ++i) {
+    const double size = make.random().pick({1e20, 1e4, 60.0, 5.0, 1.0, 1.0, 1e-3, 1e-20});
+    points.push_back(make.random().pick({0.0, 0.0, 1.0}) + size * make.random().normal());
+  }
+  for (const auto& [op, exact, slack] : functions) {
+    for (const double point : points) {
+      const double x = rounded(point);
+      ASSERT_TRUE(is_near(estimate(op, x), exact(x), 4, slack))
+          << "operation " << static_cast<int>(op) << " gives " << estimate(op, x) << " at " << x;
+    }
+  }
+}
+
+TEST_P(MicroKernel, PowerLosesAUnitForEachOctaveOfItsResult) {
+  if (!isa.is_single) return;
+  const auto check = [&](double x, double y) {
+    const double exact = std::pow(x, y);
+    const double octaves = std::min(std::abs(std::log2(std::abs(exact))), 32.0);
+    const double got = estimate(expr::Op::power, x, y);
+    EXPECT_TRUE(is_near(got, exact, 4 + 1.5 * octaves)) << x << " ^ " << y << " gives " << got;
+  };
+  for (const double x : corners) {
+    for (const double y : corners) check(rounded(x), rounded(y));
+  }
+  for (int i = 0; i < samples / 10; ++i) {
+    const double y = 4 * make.random().normal();
+    check(rounded(3 * make.random().normal()), i % 2 == 0 ? std::round(y) : rounded(y));
   }
 }
 

@@ -22,7 +22,8 @@ struct KeySums {
 
 class BackwardCell {
  public:
-  BackwardCell(Arena& arena, const Sequence& s, const SequenceGradients& g, const Cell& cell)
+  BackwardCell(Arena& arena, const Sequence& s, const Functions& functions,
+               const SequenceGradients& g, const Cell& cell)
       : s_(s),
         g_(g),
         cell_(cell),
@@ -30,13 +31,14 @@ class BackwardCell {
         v_(arena, s.v, s.sizes.value),
         weights_(arena.take<PerRow>(tile_keys)),
         grad_scores_(arena.take<PerRow>(tile_keys + lanes)),
-        cap_slopes_(arena.take<PerRow>(tile_keys)),
         spare_(arena.take<PerRow>(padded(s.sizes.value))),
         strips_(arena.take_span<BackwardStrip>(ceil_div(cell.rows.size(), strip_rows))),
         queries_(arena, strips_.size, padded(s.sizes.key)),
         upstream_(arena, strips_.size, padded(s.sizes.value)),
         query_rows_(arena, strips_.size, Chunks(s.sizes.key).count),
-        upstream_rows_(arena, strips_.size, Chunks(s.sizes.value).count) {
+        upstream_rows_(arena, strips_.size, Chunks(s.sizes.value).count),
+        stage_(arena, s, functions, strips_.size, g),
+        mask_scratch_(arena.take<std::byte>(functions.mask_scratch_bytes)) {
     for (int n = 0; n < s.bias_count; ++n)
       needs_grad_scores_ |= static_cast<bool>(g.grad_biases[n]);
   }
@@ -48,11 +50,10 @@ class BackwardCell {
       key_sums.v.clear(cell_.keys);
     }
 
-    const Range keys = tiles_around(visible_keys());
-    for (Index first = keys.begin; first < keys.end; first += tile_keys) {
-      const KeyTile tile(s_, cell_.kv_head, first);
-      look_ahead(tile, keys, key_sums);
-      for (Index n = strips_.size - 1; n >= 0; --n) differentiate(strips_[n], tile, key_sums);
+    for (TileWalk walk(s_, cell_.kv_head, cell_.rows, visible_keys()); walk.more();) {
+      const KeyTile tile = walk.take();
+      look_ahead(tile, walk, key_sums);
+      for (Index n = strips_.size - 1; n >= 0; --n) differentiate(n, tile, key_sums);
     }
 
     if (cell_.keys.end == s_.keys && g_.grad_q) {
@@ -69,21 +70,22 @@ class BackwardCell {
  private:
   /// The five products: S = Q Kᵀ, dP = dO Vᵀ, and then, with dS = P (dP - delta),
   /// dV += Pᵀ dO, dK += dSᵀ Q and dQ += dS K.
-  void differentiate(const BackwardStrip& strip, const KeyTile& tile, const KeySums& sums) {
-    const Visibility visible(s_, strip.rows, tile);
+  void differentiate(Index n, const KeyTile& tile, const KeySums& sums) {
+    BackwardStrip& strip = strips_[n];
+    const Visibility visible(s_, strip.rows, strip.blocks, tile);
     if (visible.none()) return;
     const Scores p{weights_, visible.keys(), strip.rows.vectors};
     const Scores ds{grad_scores_, p.keys, p.vectors};
 
     dot_with_keys(k_.whole(tile), strip.queries, p, ahead_);
-    finish_scores(p, s_, strip.rows, strip.terms, tile, visible, cap_slopes_);
+    stage_.finish(p, n, strip.rows, tile, visible);
     const Panels& keys = k_.seen_by(tile, p);
     if (needs_grad_scores_) dot_with_keys(v_.whole(tile), strip.upstream, ds, ahead_);
     through_softmax(strip, tile, p, ds);
     if (sums.v.wanted()) sums.v.add(tile, p, strip.upstream_rows, strip.rows.rows, ahead_);
     if (!needs_grad_scores_) return;
 
-    differentiate_scores(ds, s_, g_, strip.rows, tile, cap_slopes_);
+    stage_.differentiate(ds, n, strip.rows, tile, visible, cell_.table_sums);
     if (sums.k.wanted()) sums.k.add(tile, ds, strip.query_rows, strip.rows.rows, ahead_);
     if (g_.grad_q) add_weighted_keys(keys, ds, splat_rows(1), strip.grad_queries, ahead_);
   }
@@ -121,6 +123,8 @@ class BackwardCell {
     for (Index n = 0; n < strips_.size; ++n) {
       BackwardStrip& strip = strips_[n];
       strip.rows.place(s_, cell_.kv_head, {cell_.rows.begin + n * strip_rows, cell_.rows.end});
+      strip.blocks.prepare(s_, cell_.kv_head, strip.rows.tokens(), mask_scratch_);
+      stage_.prepare(n, strip.rows);
       strip.queries = queries_[n];
       strip.upstream = upstream_[n];
       strip.query_rows = query_rows_[n];
@@ -133,9 +137,9 @@ class BackwardCell {
 
   /// Queues the memory that is needed after `tile`: the next one, or else the gradients and, for a
   /// head that fits one cell, the start of the next head.
-  void look_ahead(const KeyTile& tile, Range keys, const KeySums& sums) {
+  void look_ahead(const KeyTile& tile, const TileWalk& walk, const KeySums& sums) {
     const Index head = cell_.kv_head;
-    const Range next = Range{tile.first + tile_keys, tile.first + 2 * tile_keys}.within(keys);
+    const Range next = walk.next();
     ahead_.clear();
     k_.expect(ahead_, head, next);
     v_.expect(ahead_, head, next);
@@ -150,8 +154,8 @@ class BackwardCell {
       ahead_.add_group(s_.q, s_, head + 1, cell_.rows, s_.sizes.key);
       ahead_.add_group(g_.grad_out, s_, head + 1, cell_.rows, s_.sizes.value);
       ahead_.add_group(g_.out, s_, head + 1, cell_.rows, s_.sizes.value);
-      k_.expect(ahead_, head + 1, Range{keys.begin, keys.begin + tile_keys}.within(keys));
-      v_.expect(ahead_, head + 1, Range{keys.begin, keys.begin + tile_keys}.within(keys));
+      k_.expect(ahead_, head + 1, walk.first());
+      v_.expect(ahead_, head + 1, walk.first());
     }
     ahead_.spread_over(
         steps_for(cell_.rows.size(), tile.count, 3 * s_.sizes.key + 2 * s_.sizes.value));
@@ -160,18 +164,19 @@ class BackwardCell {
   const Sequence& s_;
   const SequenceGradients& g_;
   const Cell& cell_;
-  bool needs_grad_scores_ = g_.grad_q || g_.grad_k;
+  bool needs_grad_scores_ = g_.grad_q || g_.grad_k || cell_.table_sums != nullptr;
   TileOperand k_;
   TileOperand v_;
   PerRow* weights_;
   PerRow* grad_scores_;  ///< With room for a whole square from any key on.
-  PerRow* cap_slopes_;
   PerRow* spare_;
   Span<BackwardStrip> strips_;
   Table<PerRow> queries_;
   Table<PerRow> upstream_;
   Table<RowChunks> query_rows_;
   Table<RowChunks> upstream_rows_;
+  ScoreStage stage_;
+  std::byte* mask_scratch_;
   Prefetcher ahead_;
 };
 

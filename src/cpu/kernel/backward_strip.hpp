@@ -12,7 +12,7 @@ namespace rapt::cpu::RAPT_ISA {
 /// folded into dO and delta, once for each row in place of once for each pair.
 struct BackwardStrip {
   Strip rows;
-  RowTerms terms;
+  BlockSight blocks;
   Survivors survivors;
   PerRow offset;  ///< What the forward pass subtracted from the scores.
   PerRow delta;   ///< dO·O - dlse, which softmax subtracts from each dP.
@@ -26,7 +26,6 @@ struct BackwardStrip {
 
   /// `rows` has been placed. `spare` has room for the columns of O.
   void load(const Sequence& s, const SequenceGradients& g, PerRow* spare) {
-    terms.prepare(s, rows);
     survivors.prepare(s, rows);
     rows.read_columns(s.q, 0, s.sizes.key, splat_rows(s.scale), queries);
     if (g.grad_k) {

@@ -11,7 +11,7 @@ namespace rapt::cpu::RAPT_ISA {
 /// A strip, with what it carries from tile to tile. Both matrices are stored column by column.
 struct ForwardStrip {
   Strip rows;
-  RowTerms terms;
+  BlockSight blocks;
   Survivors survivors;
   OnlineSoftmax softmax;
   PerRow* queries;  ///< Already scaled.
@@ -21,7 +21,8 @@ struct ForwardStrip {
 /// The same block of rows in each of some KV heads, one head after another.
 class ForwardBlock {
  public:
-  ForwardBlock(Arena& arena, const Sequence& s, Range rows, const SequenceOutputs& outputs)
+  ForwardBlock(Arena& arena, const Sequence& s, const Functions& functions, Range rows,
+               const SequenceOutputs& outputs)
       : s_(s),
         rows_(rows),
         outputs_(outputs),
@@ -30,16 +31,18 @@ class ForwardBlock {
         scores_(arena.take<PerRow>(tile_keys)),
         strips_(arena.take_span<ForwardStrip>(ceil_div(rows.size(), strip_rows))),
         queries_(arena, strips_.size, padded(s.sizes.key)),
-        outputs_so_far_(arena, strips_.size, padded(s.sizes.value)) {}
+        outputs_so_far_(arena, strips_.size, padded(s.sizes.value)),
+        stage_(arena, s, functions, strips_.size),
+        mask_scratch_(arena.take<std::byte>(functions.mask_scratch_bytes)) {}
 
   void attend(Range kv_heads) {
-    const Range keys = tiles_around(s_.keys_in_band(s_.tokens_of(rows_)));
+    const Range keys = s_.keys_in_band(s_.tokens_of(rows_));
     for (Index head = kv_heads.begin; head < kv_heads.end; ++head) {
       load_queries(head);
-      for (Index first = keys.begin; first < keys.end; first += tile_keys) {
-        const KeyTile tile(s_, head, first);
-        look_ahead(tile, keys, head + 1 < kv_heads.end);
-        for (ForwardStrip& strip : strips_) attend(strip, tile);
+      for (TileWalk walk(s_, head, rows_, keys); walk.more();) {
+        const KeyTile tile = walk.take();
+        look_ahead(tile, walk, head + 1 < kv_heads.end);
+        for (Index n = 0; n < strips_.size; ++n) attend(n, tile);
       }
       for (const ForwardStrip& strip : strips_) store(strip);
     }
@@ -47,12 +50,13 @@ class ForwardBlock {
 
  private:
   /// One step of online softmax: S = Q Kᵀ, P = e^(S - max), O = shrink · O + P V.
-  void attend(ForwardStrip& strip, const KeyTile& tile) {
-    const Visibility visible(s_, strip.rows, tile);
+  void attend(Index n, const KeyTile& tile) {
+    ForwardStrip& strip = strips_[n];
+    const Visibility visible(s_, strip.rows, strip.blocks, tile);
     if (visible.none()) return;
     const Scores scores{scores_, visible.keys(), strip.rows.vectors};
     dot_with_keys(k_.whole(tile), strip.queries, scores, ahead_);
-    finish_scores(scores, s_, strip.rows, strip.terms, tile, visible);
+    stage_.finish(scores, n, strip.rows, tile, visible);
     const Panels& values = v_.seen_by(tile, scores);
     const PerRow shrink = strip.softmax.weigh(scores);
     strip.survivors.drop(scores, s_, tile);
@@ -63,7 +67,8 @@ class ForwardBlock {
     for (Index n = 0; n < strips_.size; ++n) {
       ForwardStrip& strip = strips_[n];
       strip.rows.place(s_, kv_head, {rows_.begin + n * strip_rows, rows_.end});
-      strip.terms.prepare(s_, strip.rows);
+      strip.blocks.prepare(s_, kv_head, strip.rows.tokens(), mask_scratch_);
+      stage_.prepare(n, strip.rows);
       strip.survivors.prepare(s_, strip.rows);
       strip.softmax.start(s_, strip.rows);
       strip.queries = queries_[n];
@@ -82,16 +87,16 @@ class ForwardBlock {
 
   /// Queues the memory that is needed after `tile`: the next one, or else this head's output and
   /// the start of the next head.
-  void look_ahead(const KeyTile& tile, Range keys, bool more_heads) {
-    const bool is_last = tile.first + tile_keys >= keys.end;
+  void look_ahead(const KeyTile& tile, const TileWalk& walk, bool more_heads) {
+    const bool is_last = !walk.more();
     const Index head = tile.kv_head + (is_last ? 1 : 0);
-    const Index first = is_last ? keys.begin : tile.first + tile_keys;
+    const Range next = is_last ? walk.first() : walk.next();
     ahead_.clear();
     if (is_last) ahead_.add_group(outputs_.out, s_, tile.kv_head, rows_, s_.sizes.value);
     if (is_last && more_heads) ahead_.add_group(s_.q, s_, head, rows_, s_.sizes.key);
     if (!is_last || more_heads) {
-      k_.expect(ahead_, head, Range{first, first + tile_keys}.within(keys));
-      v_.expect(ahead_, head, Range{first, first + tile_keys}.within(keys));
+      k_.expect(ahead_, head, next);
+      v_.expect(ahead_, head, next);
     }
     ahead_.spread_over(steps_for(rows_.size(), tile.count, s_.sizes.key + s_.sizes.value));
   }
@@ -105,6 +110,8 @@ class ForwardBlock {
   Span<ForwardStrip> strips_;
   Table<PerRow> queries_;
   Table<PerRow> outputs_so_far_;
+  ScoreStage stage_;
+  std::byte* mask_scratch_;
   Prefetcher ahead_;
 };
 

@@ -24,8 +24,8 @@ std::size_t bytes_of(const Args&... args) {
   return arena.used();
 }
 
-std::size_t forward_scratch_bytes(HeadSizes sizes, Index most_rows) {
-  return bytes_of<ForwardBlock>(of_sizes(sizes), Range{0, most_rows}, SequenceOutputs{});
+std::size_t forward_scratch_bytes(HeadSizes sizes, const Functions& functions, Index most_rows) {
+  return bytes_of<ForwardBlock>(of_sizes(sizes), functions, Range{0, most_rows}, SequenceOutputs{});
 }
 
 std::size_t query_sum_bytes(HeadSizes sizes, Index rows) {
@@ -36,24 +36,24 @@ std::size_t key_sum_bytes(HeadSizes sizes, Index keys) {
   return bytes_of<KeySums>(of_sizes(sizes, keys), SequenceGradients{});
 }
 
-std::size_t backward_scratch_bytes(HeadSizes sizes, Index most_rows) {
+std::size_t backward_scratch_bytes(HeadSizes sizes, const Functions& functions, Index most_rows) {
   Cell cell{};
   cell.rows.end = most_rows;
-  return bytes_of<BackwardCell>(of_sizes(sizes), SequenceGradients{}, cell);
+  return bytes_of<BackwardCell>(of_sizes(sizes), functions, SequenceGradients{}, cell);
 }
 
-void forward(const Sequence& s, Range kv_heads, Range rows, const SequenceOutputs& outputs,
-             std::byte* scratch) {
+void forward(const Sequence& s, const Functions& functions, Range kv_heads, Range rows,
+             const SequenceOutputs& outputs, std::byte* scratch) {
   Arena arena(scratch);
-  ForwardBlock(arena, s, rows, outputs).attend(kv_heads);
+  ForwardBlock(arena, s, functions, rows, outputs).attend(kv_heads);
 }
 
-void backward(const Sequence& s, const SequenceGradients& gradients, const Cell& cell,
-              std::byte* scratch) {
+void backward(const Sequence& s, const Functions& functions, const SequenceGradients& gradients,
+              const Cell& cell, std::byte* scratch) {
   Arena arena(scratch);
   Arena of_rows(cell.query_sums);
   Arena of_keys(cell.key_sums);
-  BackwardCell(arena, s, gradients, cell)
+  BackwardCell(arena, s, functions, gradients, cell)
       .run(QuerySums(of_rows, s.sizes, cell.rows.size()), KeySums(of_keys, s, gradients));
 }
 

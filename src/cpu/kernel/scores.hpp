@@ -1,8 +1,8 @@
 // The score stage: from scale · q·k to the logit that softmax sees.
 #pragma once
 
+#include "cpu/kernel/interpreter.hpp"
 #include "cpu/kernel/math.hpp"
-#include "cpu/kernel/visibility.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
 
@@ -83,17 +83,6 @@ inline void add_biases(const Scores& scores, const Sequence& s, const Strip& str
   }
 }
 
-/// Applies each option in its own pass over scores that are still in the L1 cache, so that the
-/// multiplies are built once and not for every combination.
-inline void finish_scores(const Scores& scores, const Sequence& s, const Strip& strip,
-                          const RowTerms& terms, const KeyTile& tile, const Visibility& visible,
-                          PerRow* cap_slopes = nullptr) {
-  if (s.softcap != 0) cap(scores, s.softcap, cap_slopes);
-  if (s.alibi) add_alibi(scores, terms, s.diagonal(strip.token[0]) - tile.first);
-  if (s.bias_count > 0) add_biases(scores, s, strip, tile);
-  visible.hide(scores.of_key, scores.vectors);
-}
-
 inline void add_bias_gradient(const Scores& grads, const MutableSlice& to, const Strip& strip,
                               const KeyTile& tile) {
   const KeyRun run = grads.keys;
@@ -108,17 +97,82 @@ inline void add_bias_gradient(const Scores& grads, const MutableSlice& to, const
   strip.add_columns(to, 0, 1, over_keys);
 }
 
-/// The score stage backwards: hands the logits' gradients to the biases, and turns them into those
-/// of scale · q·k.
-inline void differentiate_scores(const Scores& grads, const Sequence& s, const SequenceGradients& g,
-                                 const Strip& strip, const KeyTile& tile,
-                                 const PerRow* cap_slopes) {
-  for (int n = 0; n < s.bias_count; ++n) {
-    if (g.grad_biases[n]) add_bias_gradient(grads, g.grad_biases[n], strip, tile);
+/// Applies each option in its own pass over scores that are still in the L1 cache, so that the
+/// multiplies are built once and not for every combination.
+class ScoreStage {
+ public:
+  /// For a forward pass.
+  ScoreStage(Arena& arena, const Sequence& s, const Functions& functions, Index strips)
+      : s_(s),
+        terms_(arena.take<RowTerms>(strips)),
+        function_(arena, s, functions.score, strips),
+        derivative_(arena, s, functions.derivative, strips) {}
+
+  /// For a backward pass: `finish` keeps what `differentiate` needs.
+  ScoreStage(Arena& arena, const Sequence& s, const Functions& functions, Index strips,
+             const SequenceGradients& g)
+      : ScoreStage(arena, s, functions, strips) {
+    g_ = &g;
+    cap_slopes_ = arena.take<PerRow>(tile_keys);
+    if (derivative_) inputs_ = arena.take<PerRow>(tile_keys);
   }
-  if (s.softcap == 0) return;
-  // A hidden key's slope may be NaN.
-  grads.update([=](int key, int v, Vec x) { return x == 0 ? x : x * cap_slopes[key][v]; });
-}
+
+  /// Called for each strip of a KV head's block, in order.
+  void prepare(Index n, const Strip& strip) {
+    terms_[n].prepare(s_, strip);
+    function_.prepare(n, strip);
+    derivative_.prepare(n, strip);
+  }
+
+  void finish(const Scores& scores, Index n, const Strip& strip, const KeyTile& tile,
+              const Visibility& visible) {
+    if (s_.softcap != 0) cap(scores, s_.softcap, cap_slopes_);
+    if (s_.alibi) add_alibi(scores, terms_[n], s_.diagonal(strip.token[0]) - tile.first);
+    if (s_.bias_count > 0) add_biases(scores, s_, strip, tile);
+    if (function_) {
+      if (derivative_ && derivative_.reads_score()) {
+        scores.update([inputs = inputs_](int key, int v, Vec x) { return inputs[key][v] = x; });
+      }
+      function_.run(n, {strip, tile, visible, scores.of_key, scores.of_key, nullptr});
+      hide_spare_lanes(scores, strip);
+    }
+    visible.hide(scores.of_key, scores.vectors);
+  }
+
+  /// The stage backwards: hands the logits' gradients to the tables and the biases, and turns them
+  /// into those of scale · q·k.
+  void differentiate(const Scores& grads, Index n, const Strip& strip, const KeyTile& tile,
+                     const Visibility& visible, double* table_sums) {
+    if (derivative_) derivative_.run(n, {strip, tile, visible, inputs_, grads.of_key, table_sums});
+    for (const MutableSlice& to : Span<const MutableSlice>{g_->grad_biases, s_.bias_count}) {
+      if (to) add_bias_gradient(grads, to, strip, tile);
+    }
+    if (s_.softcap == 0) return;
+    // A hidden key's slope may be NaN.
+    grads.update(
+        [slopes = cap_slopes_](int key, int v, Vec x) { return x == 0 ? x : x * slopes[key][v]; });
+  }
+
+ private:
+  /// A function of p - j does not repeat the last row in them, and they must add to no table.
+  static void hide_spare_lanes(const Scores& scores, const Strip& strip) {
+    const int last = strip.vectors - 1;
+    if (strip.rows == strip.vectors * lanes) return;
+    Bits is_spare{};
+    for (int lane = strip.rows - last * lanes; lane < lanes; ++lane) is_spare[lane] = 1;
+    for (int key = scores.keys.begin; key < scores.keys.end; ++key) {
+      Vec& x = scores.of_key[key][last];
+      x = is_spare != 0 ? splat(-infinity) : x;
+    }
+  }
+
+  const Sequence& s_;
+  const SequenceGradients* g_ = nullptr;
+  RowTerms* terms_;
+  Interpreter function_;
+  Interpreter derivative_;
+  PerRow* cap_slopes_ = nullptr;
+  PerRow* inputs_ = nullptr;  ///< The scores that the function was given.
+};
 
 }  // namespace rapt::cpu::RAPT_ISA

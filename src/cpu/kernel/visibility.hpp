@@ -1,7 +1,6 @@
 #pragma once
 
-#include "cpu/kernel/key_set.hpp"
-#include "cpu/kernel/strip.hpp"
+#include "cpu/kernel/block_sight.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
 
@@ -9,7 +8,10 @@ namespace rapt::cpu::RAPT_ISA {
 /// a pair, before any multiply is spent on the tile.
 class Visibility {
  public:
-  Visibility(const Sequence& s, const Strip& strip, const KeyTile& tile) {
+  Visibility(const Sequence& s, const Strip& strip, BlockSight& blocks, const KeyTile& tile) {
+    const mask::Sight sight = blocks.of(s, tile);
+    if (sight == mask::Sight::hidden) return;
+
     // The band moves one way with the token, so the first and last rows bound all the others.
     const auto from = [&](Index i) {
       return ~keys_before(s.diagonal(i) - s.band.left - tile.first);
@@ -20,13 +22,19 @@ class Visibility {
     const Range tokens = strip.tokens();
     by_any_ = tile.present & from(tokens.begin) & to(tokens.end - 1);
     by_all_ = tile.present & from(tokens.end - 1) & to(tokens.begin);
-    if (by_any_ == 0 || (by_any_ == by_all_ && !s.mask)) return;
+    if (by_any_ == 0 || (by_any_ == by_all_ && !s.mask && sight == mask::Sight::full)) return;
+
+    KeySet of_row[strip_rows];
+    for (int r = 0; r < strip.rows; ++r) {
+      const Index i = strip.token[r];
+      of_row[r] = by_any_ == by_all_ ? by_all_ : tile.present & from(i) & to(i);
+      if (s.mask) of_row[r] &= keys_allowed(s.mask, strip.head[r], i, tile.first, tile.count);
+    }
+    if (sight == mask::Sight::partial) blocks.narrow(s, strip, tile, of_row);
 
     by_any_ = 0;
     for (int r = 0; r < strip.vectors * lanes; ++r) {
-      const Index i = strip.token[r];
-      KeySet keys = tile.present & from(i) & to(i);
-      if (s.mask) keys &= keys_allowed(s.mask, strip.head[r], i, tile.first, tile.count);
+      const KeySet keys = of_row[min(r, strip.rows - 1)];
       by_any_ |= keys;
       by_all_ &= keys;
       by_row_[0][r / lanes][r % lanes] = static_cast<std::uint32_t>(keys);
@@ -38,6 +46,12 @@ class Visibility {
 
   /// The keys that are worth computing.
   KeyRun keys() const { return run_around(by_any_); }
+
+  KeySet seen_by(int row) const {
+    if (by_any_ == by_all_) return by_all_;
+    const auto half = [&](int n) -> KeySet { return by_row_[n][row / lanes][row % lanes]; };
+    return half(0) | half(1) << 32;
+  }
 
   /// Sets the scores of hidden pairs to -inf. It selects, since adding would keep a NaN.
   void hide(PerRow* scores, int vectors) const {
@@ -54,8 +68,8 @@ class Visibility {
   }
 
  private:
-  KeySet by_any_;
-  KeySet by_all_;
+  KeySet by_any_ = 0;
+  KeySet by_all_ = 0;
   Bits by_row_[2][register_vectors];  ///< Each row's set in halves; unset if the rows agree.
 };
 

@@ -1,8 +1,7 @@
 // Built once for each instruction set.
 #include "support/micro_kernels.hpp"
 
-#include "cpu/kernel/convert.hpp"
-#include "cpu/kernel/math.hpp"
+#include "cpu/kernel/arithmetic.hpp"
 #include "cpu/kernel/transpose.hpp"
 
 #define RAPT_QUOTE(word) #word
@@ -33,6 +32,14 @@ void transpose(double* square) {
                  [=](Index row, Vec column) { scatter(column, square + row * lanes); });
 }
 
+void estimate(expr::Op op, double* numbers, const double* b) {
+  Vec x = gather(numbers);
+  Vec y = gather(b);
+  const isa::Packs in_place{reinterpret_cast<std::byte*>(&x), 0};
+  isa::estimate(op, {in_place, in_place, {reinterpret_cast<std::byte*>(&y), 0}, {}, 1});
+  scatter(x, numbers);
+}
+
 /// The compiler sees this bound in the kernels, and without it warns of an overflow.
 int bounded(int count) { return isa::min(count, lanes); }
 
@@ -57,6 +64,7 @@ constinit const MicroKernels micro_kernels{
     .exp = exp,
     .tanh = tanh,
     .transpose = transpose,
+    .estimate = estimate,
     .load = load,
     .store = store,
     .nonzero_bytes = nonzero_bytes,

@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "core/sequence.hpp"
+#include "expr/op.hpp"
 
 namespace rapt::test {
 
@@ -19,6 +20,9 @@ struct MicroKernels {
   void (*exp)(double* numbers);
   void (*tanh)(double* numbers);
   void (*transpose)(double* square);
+
+  /// What a score function calls. Only float32 has it. `b` is an exponent.
+  void (*estimate)(expr::Op op, double* numbers, const double* b);
 
   /// These move the first `count` of `lanes` numbers from or to one row.
   void (*load)(const Slice& row, int count, double* numbers);

@@ -1,0 +1,24 @@
+// From an expression to steps.
+#pragma once
+
+#include "cpu/function/assembler.hpp"
+#include "cpu/kernels.hpp"
+#include "expr/bounds.hpp"
+#include "expr/derivative.hpp"
+
+namespace rapt::cpu {
+
+/// What a program may take for granted. None of it changes a bit of the result but `shape`.
+struct Setting {
+  expr::Region region;
+  Index group;
+  KernelShape shape;
+};
+
+/// A program that turns scores into answers, and reports faults.
+Listing lower(const expr::Graph& function, const Setting& setting);
+
+/// One that turns the answers' gradients into the scores', and adds to the tables'.
+Listing lower(const expr::Derivative& derivative, const Setting& setting);
+
+}  // namespace rapt::cpu

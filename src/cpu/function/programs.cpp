@@ -1,0 +1,68 @@
+#include "cpu/function/programs.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "cpu/function/lower.hpp"
+#include "cpu/function/tables.hpp"
+#include "mask/lookup.hpp"
+
+namespace rapt::cpu {
+namespace {
+
+Setting setting_of(const Problem& problem, KernelShape shape) {
+  const auto up_to = [](Index count) { return Range{0, std::max<Index>(count, 1)}; };
+  Range positions = up_to(1);
+  for (Index b = 0; b < problem.batch.entries() && !problem.q.tensor.empty(); ++b) {
+    const Sequence s = problem.sequence(problem.batch.placement(b));
+    positions = {std::min(positions.begin, s.first_position),
+                 std::max(positions.end, s.first_position + s.queries)};
+  }
+  return {.region = {.batches = up_to(problem.batch.entries()),
+                     .heads = up_to(problem.heads.query),
+                     .queries = positions,
+                     .keys = up_to(problem.batch.longest_key())},
+          .group = problem.heads.group(),
+          .shape = shape};
+}
+
+}  // namespace
+
+Programs::Programs(const Problem& problem, KernelShape shape) {
+  if (const auto& grid = problem.masking.blocks) {
+    functions_.mask_scratch_bytes = mask::scratch_bytes(*grid);
+  }
+  if (!problem.scoring.score_mod) return;
+  const expr::Graph& function = problem.scoring.score_mod->graph;
+  for (const TensorView& table : function.tables()) tables_.push_back(place_of(table, {}));
+  const Setting setting = setting_of(problem, shape);
+  functions_.score = keep(score_, lower(function, setting), setting.group);
+}
+
+Programs::Programs(const Problem& problem, KernelShape shape, std::span<const Range> sums)
+    : Programs(problem, shape) {
+  if (!problem.scoring.score_mod) return;
+  std::vector<bool> wanted(tables_.size());
+  for (std::size_t n = 0; n < sums.size(); ++n) {
+    tables_[n].sums = sums[n];
+    wanted[n] = !sums[n].empty();
+  }
+  const expr::Derivative derivative = differentiate(problem.scoring.score_mod->graph, wanted);
+  const Setting setting = setting_of(problem, shape);
+  functions_.derivative = keep(derivative_, lower(derivative, setting), setting.group);
+}
+
+const Program* Programs::keep(Owned& owned, Listing listing, Index group) const {
+  owned.listing = std::move(listing);
+  for (int level = 0; level < computed_levels; ++level) {
+    const std::vector<Step>& steps = owned.listing.steps[level];
+    owned.program.stages[level] = {steps.data(), static_cast<int>(steps.size()),
+                                   owned.listing.registers[level]};
+  }
+  owned.program.group = group;
+  owned.program.reads_score = owned.listing.reads_score;
+  owned.program.tables = tables_.data();
+  return &owned.program;
+}
+
+}  // namespace rapt::cpu

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "core/problem.hpp"
+#include "cpu/function/assembler.hpp"
+#include "cpu/kernels.hpp"
+
+namespace rapt::cpu {
+
+/// Owns what a job's `Functions` point to.
+class Programs {
+ public:
+  /// For a forward pass.
+  Programs(const Problem& problem, KernelShape shape);
+  /// For a backward pass. `sums` has each table's part of the gradients' sums, which is empty if
+  /// its gradient is not wanted.
+  Programs(const Problem& problem, KernelShape shape, std::span<const Range> sums);
+
+  Programs(const Programs&) = delete;
+  Programs& operator=(const Programs&) = delete;
+  ~Programs() = default;
+
+  const Functions& functions() const { return functions_; }
+
+ private:
+  struct Owned {
+    Listing listing;
+    Program program{};
+  };
+
+  const Program* keep(Owned& owned, Listing listing, Index group) const;
+
+  std::vector<TablePlace> tables_;
+  Owned score_;
+  Owned derivative_;
+  Functions functions_{};
+};
+
+}  // namespace rapt::cpu

@@ -1,0 +1,43 @@
+// The steps that find an entry of a table and read it.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "cpu/function/assembler.hpp"
+#include "expr/bounds.hpp"
+
+namespace rapt::cpu {
+
+/// `sums` is where its gradient is summed, if that is wanted.
+TablePlace place_of(const TensorView& table, Range sums);
+
+/// One entry for each pair. Indices are wrapped, and those out of range are replaced by 0.
+class Entry {
+ public:
+  Entry(Assembler& out, const TensorView& table, int number);
+
+  /// Called for each axis in turn. What `bounds` rule out is not tested for.
+  void add_index(Value index, const expr::Bounds& bounds);
+
+  /// True where an index is out of range. Absent if none can be.
+  std::optional<Value> fault() const { return fault_; }
+
+  Value read() const;
+  void add_to_gradient(Value term) const;
+
+ private:
+  Value offset(const Dims& strides, Index first, Index last) const;
+
+  Assembler& out_;
+  const TensorView& table_;
+  int number_;
+  std::vector<Value> indices_;
+  std::optional<Value> fault_;
+};
+
+/// `x`, an integer, with all but its lowest bits replaced as `dtype` has it.
+Value wrap_to(Assembler& out, Value x, DType dtype);
+
+}  // namespace rapt::cpu

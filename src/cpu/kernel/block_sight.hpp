@@ -1,0 +1,92 @@
+// What a block mask shows to some rows, tile after tile.
+#pragma once
+
+#include "cpu/kernel/key_set.hpp"
+#include "cpu/kernel/strip.hpp"
+#include "mask/lookup.hpp"
+
+namespace rapt::cpu::RAPT_ISA {
+
+/// Keys must be asked about in rising order. The mask is consulted once for each stretch of blocks
+/// that are alike.
+class BlockSight {
+ public:
+  void prepare(const Sequence& s, Index kv_head, Range tokens, std::byte* scratch) {
+    rows_ = mask_rows(s, {kv_head, kv_head + 1}, tokens);
+    scratch_ = scratch;
+    stretch_ = {mask::Sight::full, s.blocks == nullptr || tokens.empty() ? Band::open : 0};
+  }
+
+  mask::Sight of(const Sequence& s, const KeyTile& tile) {
+    advance_to(s, tile.first);
+    const bool is_alike = s.first_key + tile.first + tile.count <= stretch_.end;
+    return is_alike ? stretch_.sight : mask::Sight::partial;
+  }
+
+  /// The first tile from `first` on that is not known to be hidden, or one from `end` on.
+  Index skip_hidden(const Sequence& s, Index first, Index end) {
+    while (first < end) {
+      advance_to(s, first);
+      const Index next =
+          tiles_around({min(stretch_.end - s.first_key, end + tile_keys), end}).begin;
+      if (stretch_.sight != mask::Sight::hidden || next == first) break;
+      first = next;
+    }
+    return first;
+  }
+
+  /// Takes from each row's `keys` those that the mask hides.
+  void narrow(const Sequence& s, const Strip& strip, const KeyTile& tile, KeySet* keys) const {
+    const Index kinds = mask::varies_with_head(*s.blocks) ? s.heads.group() : 1;
+    const Range tokens = strip.tokens();
+    for (int kind = 0; kind < min<Index>(kinds, strip.rows); ++kind) {
+      KeySet seen[strip_rows];
+      mask::read_rows(*s.blocks, s.number, strip.head[kind], rows_.positions,
+                      s.first_key + tile.first, seen, scratch_);
+      for (Index r = kind; r < strip.rows; r += kinds)
+        keys[r] &= seen[strip.token[r] - tokens.begin];
+    }
+  }
+
+ private:
+  void advance_to(const Sequence& s, Index key) {
+    if (s.first_key + key < stretch_.end) return;
+    stretch_ = mask::stretch_from(*s.blocks, rows_, s.first_key + key);
+  }
+
+  mask::Rows rows_;
+  mask::Stretch stretch_;
+  std::byte* scratch_;
+};
+
+/// The tiles that a block of rows may see among some keys, from first to last.
+class TileWalk {
+ public:
+  TileWalk(const Sequence& s, Index kv_head, Range rows, Range keys)
+      : s_(s), kv_head_(kv_head), end_(keys.end) {
+    sight_.prepare(s, kv_head, s.tokens_of(rows), nullptr);
+    first_ = next_ = sight_.skip_hidden(s, tiles_around(keys).begin, end_);
+  }
+
+  bool more() const { return next_ < end_; }
+
+  KeyTile take() {
+    const KeyTile tile(s_, kv_head_, next_);
+    next_ = sight_.skip_hidden(s_, next_ + tile_keys, end_);
+    return tile;
+  }
+
+  /// The keys of the first tile, and of the one that `take` gives next, if there is one.
+  Range first() const { return Range{first_, first_ + tile_keys}.within({0, end_}); }
+  Range next() const { return Range{next_, next_ + tile_keys}.within({0, end_}); }
+
+ private:
+  const Sequence& s_;
+  Index kv_head_;
+  Index end_;
+  Index first_;
+  Index next_;
+  BlockSight sight_;
+};
+
+}  // namespace rapt::cpu::RAPT_ISA
