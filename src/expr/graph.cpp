@@ -156,7 +156,7 @@ Type Graph::type_at(Id operand) const {
 }
 
 Id Graph::add(Node node) {
-  if (size() == max_nodes) {
+  if (size() == most_nodes_) {
     fail("A mask or score function has more than ", max_nodes,
          " operations, which is the limit. Put what a long loop computes into a table.");
   }

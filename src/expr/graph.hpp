@@ -75,6 +75,9 @@ class Graph {
   /// A node like `node`, perhaps from another graph with the same tables, on other operands.
   Id copy(const Node& node, std::span<const Id> operands);
 
+  /// Raises the limit, for a graph that is derived from a function within it.
+  void allow_nodes(Id most) noexcept { most_nodes_ = most; }
+
   Id size() const noexcept { return static_cast<Id>(nodes_.size()); }
   const Node& operator[](Id id) const noexcept { return nodes_[id]; }
   std::span<const Node> nodes() const noexcept { return nodes_; }
@@ -91,6 +94,7 @@ class Graph {
   Type type_at(Id operand) const;
   Id operation(Op op, std::span<const Id> operands);
 
+  Id most_nodes_ = max_nodes;
   std::vector<Node> nodes_;
   std::vector<TensorView> tables_;
 };
