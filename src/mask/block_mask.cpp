@@ -33,8 +33,8 @@ std::shared_ptr<const mask::SavedForm> build(const Function& function, Index q_l
   const expr::Graph& graph = function.graph();
   mask::check_is_mask(graph);
   const mask::Extent extent{{0, q_len}, kv_len};
-  const mask::Layout layout(graph.result().uses, options.batch, options.heads, {&extent, 1});
   return with_memory_for("the block mask", [&] {
+    const mask::Layout layout(graph.result().uses, options.batch, options.heads, {&extent, 1});
     const mask::OwnedLines lines = mask::survey(graph, layout, mask::default_cache_bytes);
     return std::make_shared<const mask::SavedForm>(mask::save(function, layout, lines.view()));
   });

@@ -22,11 +22,12 @@ inline std::uint64_t hash(std::span<const std::byte> bytes) noexcept {
   // Four chains, so that the multiplications overlap.
   std::array<std::uint64_t, 4> chains{1, 2, 3, 4};
   const std::size_t words = bytes.size() / sizeof(std::uint64_t);
-  for (std::size_t first = 0; first < words; first += chains.size()) {
-    for (std::size_t n = 0; n < chains.size() && first + n < words; ++n) {
-      chains[n] = mix(chains[n], word(first + n));
-    }
-  }
+  const auto mix_in = [&](std::size_t first, std::size_t count) {
+    for (std::size_t n = 0; n < count; ++n) chains[n] = mix(chains[n], word(first + n));
+  };
+  const std::size_t whole = words - words % chains.size();
+  for (std::size_t first = 0; first < whole; first += chains.size()) mix_in(first, chains.size());
+  mix_in(whole, words % chains.size());
   std::uint64_t state = words;
   for (const std::uint64_t chain : chains) state = mix(state, chain);
   return state;

@@ -17,6 +17,7 @@
 namespace rapt::mask::lanes {
 
 inline constexpr int count = block_size;
+inline constexpr int half = count / 2;
 
 template <class T, class Make>
 [[gnu::always_inline]] inline void fill(T* __restrict out, const Make& make) {
@@ -25,22 +26,28 @@ template <class T, class Make>
 
 /// A table of single bits keeps shifts by the lane's number, which SSE2 lacks, out of the loops.
 inline constexpr auto single_bits = [] {
-  std::array<std::uint32_t, count / 2> bits{};
+  std::array<std::uint32_t, half> bits{};
   for (std::size_t n = 0; n < bits.size(); ++n) bits[n] = std::uint32_t{1} << n;
   return bits;
 }();
 
-template <class Test>
+/// `test` takes a lane's number, and looks at values of type T.
+template <class T, class Test>
 [[gnu::always_inline]] inline Word bits_where(const Test& test) {
   std::uint32_t low = 0;
   std::uint32_t high = 0;
-  // Unrolled first, the loop would not be vectorised.
+  // Were it unrolled whole, the loop would not be vectorised.
 #pragma GCC unroll 8
-  for (int lane = 0; lane < count / 2; ++lane) {
-    low |= single_bits[lane] & (0U - static_cast<std::uint32_t>(test(lane)));
-    high |= single_bits[lane] & (0U - static_cast<std::uint32_t>(test(lane + count / 2)));
+  for (int lane = 0; lane < half; ++lane) {
+    if constexpr (sizeof(T) == sizeof low) {
+      low |= single_bits[lane] & (0U - static_cast<std::uint32_t>(test(lane)));
+      high |= single_bits[lane] & (0U - static_cast<std::uint32_t>(test(half + lane)));
+    } else {  // These stay scalar with SSE2, where carrying each bit in is the shorter way.
+      low += low + static_cast<std::uint32_t>(test(half - 1 - lane));
+      high += high + static_cast<std::uint32_t>(test(count - 1 - lane));
+    }
   }
-  return Word{high} << (count / 2) | low;
+  return Word{high} << half | low;
 }
 
 /// Which of 64 bytes are not zero.
@@ -58,7 +65,7 @@ inline Word nonzero_bytes(const std::byte* bytes) {
 
 template <class T>
 Word zeros(const T* a) {
-  return bits_where([=](int lane) { return a[lane] == 0; });
+  return bits_where<T>([=](int lane) { return a[lane] == 0; });
 }
 
 /// Whether each lane is one more than the last.
@@ -74,20 +81,21 @@ bool are_consecutive(const Int* a) {
 
 template <class T>
 Word compare(expr::Op op, const T* a, const T* b) {
-  if (op == expr::Op::less) return bits_where([=](int lane) { return a[lane] < b[lane]; });
-  if (op == expr::Op::less_equal) return bits_where([=](int lane) { return a[lane] <= b[lane]; });
-  return bits_where([=](int lane) { return a[lane] == b[lane]; }) ^
+  if (op == expr::Op::less) return bits_where<T>([=](int lane) { return a[lane] < b[lane]; });
+  if (op == expr::Op::less_equal)
+    return bits_where<T>([=](int lane) { return a[lane] <= b[lane]; });
+  return bits_where<T>([=](int lane) { return a[lane] == b[lane]; }) ^
          all_bits_if(op == expr::Op::not_equal);
 }
 
 template <class T>
 void select(Word choice, const T* a, const T* b, T* __restrict out) {
-  for (int first = 0; first < count; first += count / 2) {
-    const auto half = static_cast<std::uint32_t>(choice >> first);
-    for (int lane = 0; lane < count / 2; ++lane) {
+  for (int first = 0; first < count; first += half) {
+    const auto bits = static_cast<std::uint32_t>(choice >> first);
+    for (int lane = 0; lane < half; ++lane) {
       const T if_true = a[first + lane];
       const T if_false = b[first + lane];
-      out[first + lane] = (half & single_bits[lane]) != 0 ? if_true : if_false;
+      out[first + lane] = (bits & single_bits[lane]) != 0 ? if_true : if_false;
     }
   }
 }
@@ -95,14 +103,16 @@ void select(Word choice, const T* a, const T* b, T* __restrict out) {
 /// A double's quotient of 32-bit integers is near enough to truncate, and it vectorises.
 inline void divide(expr::Op op, const std::int32_t* a, const std::int32_t* b,
                    std::int32_t* __restrict out) {
-  const bool wants_quotient = op == expr::Op::floor_divide;
+  const auto ones_if = [](bool condition) { return -static_cast<std::int32_t>(condition); };
+  const std::int32_t wants_quotient = ones_if(op == expr::Op::floor_divide);
   fill(out, [=](int lane) {
-    const std::int32_t x = std::max(a[lane], -std::numeric_limits<std::int32_t>::max());
-    const std::int32_t y = b[lane] + static_cast<std::int32_t>(b[lane] == 0);
+    // Neither the lowest number nor a divisor of 0 is in a lane that matters.
+    const std::int32_t x = a[lane] - ones_if(a[lane] == std::numeric_limits<std::int32_t>::min());
+    const std::int32_t y = b[lane] - ones_if(b[lane] == 0);
     const auto quotient = static_cast<std::int32_t>(static_cast<double>(x) / y);
     const std::int32_t rest = x - quotient * y;
-    const std::int32_t borrow = -static_cast<std::int32_t>((rest != 0) & ((rest ^ y) < 0));
-    return wants_quotient ? quotient + borrow : rest + (y & borrow);
+    const std::int32_t borrow = ones_if(rest != 0) & ones_if((rest ^ y) < 0);
+    return ((quotient + borrow) & wants_quotient) | ((rest + (y & borrow)) & ~wants_quotient);
   });
 }
 

@@ -1,8 +1,7 @@
 #include "mask/pass.hpp"
 
-#include <bit>
-
 #include "expr/evaluate.hpp"
+#include "expr/signature.hpp"
 #include "mask/lanes.hpp"
 
 namespace rapt::mask {
@@ -13,10 +12,6 @@ using expr::Node;
 using expr::Op;
 using expr::Type;
 using expr::Value;
-
-bool is_comparison(Op op) {
-  return op == Op::equal || op == Op::not_equal || op == Op::less || op == Op::less_equal;
-}
 
 /// A node at work, with integers of type Int.
 template <class Int>
@@ -47,8 +42,11 @@ class Work {
     if (pass_.with_faults) out_.faults.fill(lines, 0);
     if (is_logic()) {
       compute_logic(lines);
+    } else if (node_.op == Op::read) {
+      TableRead table(pass_.function.tables()[node_.table]);
+      compute_lines(lines, [&](Index line) { read(table, line); });
     } else {
-      compute_lines(lines);
+      compute_lines(lines, [&](Index line) { compute_line(line); });
     }
     if (pass_.with_faults) add_operands_faults(lines);
   }
@@ -144,7 +142,8 @@ class Work {
   }
 
   /// Rows often repeat, as in doc[p] == doc[j] or table[p // 16, j // 16], and are then copied.
-  void compute_lines(Range lines) {
+  template <class Compute>
+  void compute_lines(Range lines, const Compute& compute) {
     Word repeats = 0;
     if (out_.variation == Variation::by_pair) {
       repeats = ~first_bits(lines.begin + 1);
@@ -153,7 +152,7 @@ class Work {
     }
     for (Index line = lines.begin; line < lines.end; ++line) {
       if (line <= 0 || ((repeats >> line) & 1) == 0) {
-        compute_line(line);
+        compute(line);
         continue;
       }
       if (pass_.with_faults) out_.faults[line] = out_.faults[line - 1];
@@ -173,7 +172,6 @@ class Work {
   }
 
   void compute_line(Index line) {
-    if (node_.op == Op::read) return read(line);
     const Type type = type_of_operand(node_.op == Op::where ? 1 : 0);
     const bool done = type == Type::integer ? compute_from<Int>(line)
                                             : type != Type::boolean && compute_from<double>(line);
@@ -239,11 +237,10 @@ class Work {
     return true;
   }
 
-  void read(Index line) {
+  void read(TableRead& entries, Index line) {
     std::array<Operand<Int>, Dims::capacity> indices;
     for (int n = 0; n < operand_count(); ++n) indices[n] = operand(n).template operand<Int>(line);
-    const TableRead entries(pass_.function.tables()[node_.table],
-                            std::span<const Operand<Int>>(indices.data(), operand_count()));
+    entries.read(indices.data());
     out_.faults[line] = entries.faults();
     if (node_.type == Type::boolean) {
       out_.bits[line] = entries.bits();

@@ -1,5 +1,7 @@
 #include "mask/table_read.hpp"
 
+#include <utility>
+
 #include "base/element.hpp"
 #include "mask/lanes.hpp"
 
@@ -26,64 +28,74 @@ void widen(const std::byte* entries, T* out) {
 
 }  // namespace
 
+TableRead::TableRead(const TensorView& table) noexcept
+    : table_(table), entry_bytes_(size_of(table.dtype)), is_empty_(table.empty()) {}
+
 template <class Int>
-TableRead::TableRead(const TensorView& table, std::span<const Operand<Int>> indices) noexcept
-    : dtype_(table.dtype) {
-  entries_ = gathered_.data();
+void TableRead::read(const Operand<Int>* indices) noexcept {
   Index offset = 0;
-  int varying_axes = 0;
-  int varying = 0;
-  for (int axis = 0; axis < table.rank(); ++axis) {
-    if (table.shape[axis] > 0 && !indices[axis].is_single) {
-      ++varying_axes;
-      varying = axis;
-      continue;
-    }
-    const Index place = place_of(indices[axis].values[0], table.shape[axis]);
-    if (place < 0) {
-      faults_ = ~Word{0};
-      gathered_.fill({});
-      return;
-    }
-    offset += place * table.strides[axis];
+  bool is_stray = is_empty_;
+  for (int axis = 0; axis < table_.rank() && !is_stray; ++axis) {
+    const auto [index, is_single] = indices[axis];
+    const void* varying = is_single ? nullptr : index;
+    if (std::exchange(located_[axis], varying) != varying) has_located_ = false;
+    const Index place = is_single ? place_of(*index, table_.shape[axis]) : 0;
+    is_stray = place < 0;
+    offset += place * table_.strides[axis];
   }
-  const Index entry_bytes = size_of(dtype_);
-  const std::byte* first = static_cast<const std::byte*>(table.data) + offset * entry_bytes;
-
-  if (varying_axes == 1 && table.strides[varying] == 1) {
-    const Int* index = indices[varying].values;
-    if (index[0] >= 0 && index[0] <= table.shape[varying] - lanes::count &&
-        index[lanes::count - 1] > index[0] && lanes::are_consecutive(index)) {
-      entries_ = first + index[0] * entry_bytes;
-      // The next block along will want what follows, and 64 rows are too many streams to detect.
-      __builtin_prefetch(entries_ + lanes::count * entry_bytes);
-      return;
-    }
+  entries_ = gathered_.data();
+  if (is_stray) {
+    faults_ = ~Word{0};
+    gathered_.fill({});
+    return;
   }
+  if (!std::exchange(has_located_, true)) locate(indices);
+  faults_ = stray_lanes_;
+  const std::byte* first = static_cast<const std::byte*>(table_.data) + offset * entry_bytes_;
+  if (!are_adjacent_) return gather(first);
+  entries_ = first + offsets_[0] * entry_bytes_;
+  // The next block along will want what follows, and 64 rows are too many streams to detect.
+  __builtin_prefetch(entries_ + (2 * lanes::count - 1) * entry_bytes_);
+}
 
-  std::array<Index, lanes::count> offsets{};
-  for (int axis = 0; axis < table.rank(); ++axis) {
-    if (indices[axis].is_single) continue;
-    const Index size = table.shape[axis];
-    const Index stride = table.strides[axis];
+template <class Int>
+void TableRead::locate(const Operand<Int>* indices) noexcept {
+  const auto varies = [](const Operand<Int>& index) { return !index.is_single; };
+  const Operand<Int>* const end = indices + table_.rank();
+  stray_lanes_ = 0;
+  are_adjacent_ = false;
+  if (std::count_if(indices, end, varies) == 1) {
+    const auto axis = static_cast<int>(std::find_if(indices, end, varies) - indices);
+    const Int* index = indices[axis].values;
+    offsets_[0] = index[0];
+    are_adjacent_ = table_.strides[axis] == 1 && index[0] >= 0 &&
+                    index[0] <= table_.shape[axis] - lanes::count &&
+                    index[lanes::count - 1] > index[0] && lanes::are_consecutive(index);
+    if (are_adjacent_) return;
+  }
+  offsets_.fill(0);
+  for (int axis = 0; axis < table_.rank(); ++axis) {
+    if (!varies(indices[axis])) continue;
+    const Int* index = indices[axis].values;
+    const Index size = table_.shape[axis];
+    const Index stride = table_.strides[axis];
     for (int lane = 0; lane < lanes::count; ++lane) {
-      const Index place = place_of(indices[axis].values[lane], size);
+      const Index place = place_of(index[lane], size);
       if (place < 0) [[unlikely]] {
-        faults_ |= Word{1} << lane;
+        stray_lanes_ |= Word{1} << lane;
       } else {
-        offsets[lane] += place * stride;
+        offsets_[lane] += place * stride;
       }
     }
   }
-  gather(first, offsets.data());
 }
 
-void TableRead::gather(const std::byte* first, const Index* offsets) noexcept {
-  switch (size_of(dtype_)) {
-    case 1: return gather_entries<1>(first, offsets, gathered_.data());
-    case 2: return gather_entries<2>(first, offsets, gathered_.data());
-    case 4: return gather_entries<4>(first, offsets, gathered_.data());
-    default: return gather_entries<8>(first, offsets, gathered_.data());
+void TableRead::gather(const std::byte* first) noexcept {
+  switch (entry_bytes_) {
+    case 1: return gather_entries<1>(first, offsets_.data(), gathered_.data());
+    case 2: return gather_entries<2>(first, offsets_.data(), gathered_.data());
+    case 4: return gather_entries<4>(first, offsets_.data(), gathered_.data());
+    default: return gather_entries<8>(first, offsets_.data(), gathered_.data());
   }
 }
 
@@ -92,11 +104,11 @@ Word TableRead::bits() const noexcept { return lanes::nonzero_bytes(entries_); }
 template <class T>
 void TableRead::numbers(T* out) const noexcept {
   if constexpr (std::is_floating_point_v<T>) {
-    if (dtype_ == DType::f32) return widen<float>(entries_, out);
-    if (dtype_ == DType::f64) return widen<double>(entries_, out);
-    lanes::fill(out, [&](Index lane) { return read_float(entries_ + 2 * lane, dtype_); });
+    if (table_.dtype == DType::f32) return widen<float>(entries_, out);
+    if (table_.dtype == DType::f64) return widen<double>(entries_, out);
+    lanes::fill(out, [&](Index lane) { return read_float(entries_ + 2 * lane, table_.dtype); });
   } else {
-    switch (dtype_) {
+    switch (table_.dtype) {
       case DType::i8: return widen<std::int8_t>(entries_, out);
       case DType::i16: return widen<std::int16_t>(entries_, out);
       case DType::i32: return widen<std::int32_t>(entries_, out);
@@ -108,8 +120,8 @@ void TableRead::numbers(T* out) const noexcept {
   }
 }
 
-template TableRead::TableRead(const TensorView&, std::span<const Operand<std::int32_t>>) noexcept;
-template TableRead::TableRead(const TensorView&, std::span<const Operand<std::int64_t>>) noexcept;
+template void TableRead::read(const Operand<std::int32_t>*) noexcept;
+template void TableRead::read(const Operand<std::int64_t>*) noexcept;
 template void TableRead::numbers(std::int32_t*) const noexcept;
 template void TableRead::numbers(std::int64_t*) const noexcept;
 template void TableRead::numbers(double*) const noexcept;

@@ -1,7 +1,8 @@
 // Reads 64 entries of a table at a time.
 #pragma once
 
-#include <span>
+#include <array>
+#include <cstddef>
 
 #include "mask/block.hpp"
 #include "rapt/tensor.hpp"
@@ -15,14 +16,18 @@ struct Operand {
   bool is_single;
 };
 
+/// It remembers the indices that vary across the lanes by their address, since row after row of a
+/// block tends to have the same ones. So they must not change while it lives.
 class TableRead {
  public:
-  /// Takes an index, of int32 or int64, for each axis. Those out of range touch no other memory.
-  template <class Int>
-  TableRead(const TensorView& table, std::span<const Operand<Int>> indices) noexcept;
+  explicit TableRead(const TensorView& table) noexcept;
   TableRead(const TableRead&) = delete;
   TableRead& operator=(const TableRead&) = delete;
   ~TableRead() = default;
+
+  /// Takes an index, of int32 or int64, for each axis. Those out of range touch no other memory.
+  template <class Int>
+  void read(const Operand<Int>* indices) noexcept;
 
   /// The lanes whose indices are out of range. Their values mean nothing.
   Word faults() const noexcept { return faults_; }
@@ -34,11 +39,23 @@ class TableRead {
   void numbers(T* out) const noexcept;
 
  private:
-  void gather(const std::byte* first, const Index* offsets) noexcept;
+  /// Finds each lane's offset along the axes whose indices vary.
+  template <class Int>
+  void locate(const Operand<Int>* indices) noexcept;
+  void gather(const std::byte* first) noexcept;
 
-  DType dtype_;
+  const TensorView& table_;
+  Index entry_bytes_;
+  bool is_empty_;
+
+  bool has_located_ = false;
+  std::array<const void*, Dims::capacity> located_{};  ///< Null for a single index.
+  bool are_adjacent_ = false;                          ///< Then only the first offset is set.
+  Word stray_lanes_ = 0;
+  std::array<Index, block_size> offsets_;
+
   Word faults_ = 0;
-  const std::byte* entries_;  ///< In the table if they lie side by side there, or else `gathered_`.
+  const std::byte* entries_ = nullptr;  ///< In the table if they are adjacent, or else gathered.
   alignas(double) std::array<std::byte, block_size * sizeof(double)> gathered_;
 };
 

@@ -5,12 +5,14 @@ set(tests
   backward_schedule_test.cpp
   backward_validation_test.cpp
   bounds_test.cpp
+  block_mask_test.cpp
   choice_test.cpp
   dropout_test.cpp
   expr_test.cpp
   gradients_same_bits_test.cpp
   gradients_test.cpp
   hidden_work_test.cpp
+  mask_build_test.cpp
   memory_test.cpp
   micro_kernel_test.cpp
   plan_test.cpp
