@@ -67,7 +67,7 @@ class BlockMask {
   std::string picture(std::int64_t sequence = 0, std::int64_t head = 0, int cells = 16) const;
 
   /// Not part of the public interface. A mask made from a grid alone only carries it into another
-  /// call, and has no other member that may be used.
+  /// call. It has no bytes, and no function.
   explicit BlockMask(std::shared_ptr<const mask::Grid> grid) noexcept : grid_(std::move(grid)) {}
   const std::shared_ptr<const mask::Grid>& grid() const noexcept { return grid_; }
 

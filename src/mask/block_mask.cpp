@@ -61,7 +61,10 @@ BlockMask BlockMask::view(std::span<const std::byte> bytes) {
   return BlockMask(std::make_shared<const mask::SavedForm>(bytes));
 }
 
-std::span<const std::byte> BlockMask::bytes() const noexcept { return form_->bytes(); }
+std::span<const std::byte> BlockMask::bytes() const noexcept {
+  return form_ ? form_->bytes() : std::span<const std::byte>();
+}
+
 const Function& BlockMask::function() const noexcept { return form_->function(); }
 
 Index BlockMask::q_len() const noexcept { return grid_->layout().plane(0, 0).extent.positions.end; }
