@@ -6,9 +6,10 @@ Importing this package imports no PyTorch, starts no thread and touches no GPU.
 import importlib
 from types import ModuleType
 
-from rapt import _native
+from rapt import _native, masks
 from rapt._attention import attention, attention_packed, explain
 from rapt._backends import Explanation, backends, use_backend
+from rapt._block_mask import BlockMask, block_mask
 from rapt._errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -19,6 +20,7 @@ from rapt._errors import (
     UnsupportedError,
 )
 from rapt._threads import get_num_threads, set_num_threads
+from rapt._trace import table
 
 __version__: str = _native.version
 
@@ -26,6 +28,7 @@ __all__ = [
     "ArgumentError",
     "ArgumentTypeError",
     "BackendError",
+    "BlockMask",
     "Error",
     "Explanation",
     "OutOfMemoryError",
@@ -34,9 +37,12 @@ __all__ = [
     "attention",
     "attention_packed",
     "backends",
+    "block_mask",
     "explain",
     "get_num_threads",
+    "masks",
     "set_num_threads",
+    "table",
     "use_backend",
 ]
 

@@ -4,23 +4,32 @@ from __future__ import annotations
 
 import importlib
 import os
-import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from rapt import _scalars
-from rapt._arrays import is_tensor, kind_of
+from rapt._arrays import has_torch, is_tensor, kind_of
 from rapt._backends import Explanation, scoped_backend
 from rapt._call import Call
 from rapt._forward import describe, forward
-from rapt._typing import AnyArray, ArrayT, Layout, Offsets, Options, Window
+from rapt._typing import (
+    AnyArray,
+    ArrayT,
+    Layout,
+    MaskFunction,
+    Offsets,
+    Options,
+    ScoreFunction,
+    Window,
+)
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-# torch.export.load needs the operators, and may come before any call.
-if hasattr(sys.modules.get("torch"), "library"):
+# torch.export.load needs the operators, and torch.load BlockMask. Either may precede any call.
+if has_torch():
     importlib.import_module("rapt._torch.operators")
+    importlib.import_module("rapt._torch.block_masks")
 
 
 def _attend(call: Call, return_lse: object, out: AnyArray | None) -> Any:
@@ -63,13 +72,13 @@ def attention(
     window: Window | None = None,
     q_start: int | Sequence[int] | AnyArray | None = None,
     key_mask: AnyArray | None = None,
-    mask: AnyArray | None = None,
+    mask: AnyArray | MaskFunction | None = None,
     bias: AnyArray | Sequence[AnyArray] | None = None,
     scale: float | None = None,
     softcap: float | None = None,
     alibi: AnyArray | Sequence[float] | None = None,
     sinks: AnyArray | Sequence[float] | None = None,
-    score_mod: None = None,
+    score_mod: ScoreFunction | None = None,
     dropout: float = 0.0,
     seed: int | None = None,
     return_lse: bool = False,
@@ -82,12 +91,12 @@ def attention(
     copied, and the result is of q's kind. B stands for any number of batch axes.
 
     Query i has the position p = i + q_start. Its score for key j is scaled, capped, given ALiBi
-    and the biases, and then hidden or not. Every option combines with every other. A row that
-    sees no key gives zeros.
+    and the biases, passed through score_mod, and then hidden or not. Every option combines with
+    every other. A row that sees no key gives zeros.
 
-    Under PyTorch, q, k, v, the biases and the sinks get gradients, from the result and from the
-    lse. The call follows autocast, and works under torch.compile, torch.export and torch.func.
-    There are no second or forward-mode derivatives.
+    Under PyTorch, q, k, v, the biases, the sinks and the tensors that score_mod reads get
+    gradients, from the result and from the lse. The call follows autocast, and works under
+    torch.compile, torch.export and torch.func. There are no second or forward-mode derivatives.
 
     Args:
         q: (B, Lq, H, D), in float32, bfloat16, float16 or float64. D is 1 to 1,024.
@@ -99,14 +108,15 @@ def attention(
         q_start: An int, or one for each sequence. By default Lk - Lq, so that the last query
             meets the last key; 0 gives the alignment of PyTorch's SDPA.
         key_mask: (B, Lk), bool or 0/1: which keys exist. It moves no position.
-        mask: Bool, true where a query may see a key: (Lq, Lk), or (B, H, Lq, Lk) with any axes
-            of size 1.
-        bias: A float array to add, shaped as `mask` may be, or up to eight. -inf hides.
+        mask: True where a query may see a key. A bool array: (Lq, Lk), or (B, H, Lq, Lk) with any
+            axes of size 1. Or a function of (b, h, p, j), such as those of `rapt.masks`. Or a
+            `rapt.BlockMask`, which saves analysing the function at each call.
+        bias: A float array to add, shaped as a mask array, or up to eight. -inf hides.
         scale: By default 1 / sqrt(D).
         softcap: Replace the score s with softcap * tanh(s / softcap).
         alibi: Slopes, (H,) or (B, H): add -slope * |p - j|.
         sinks: (H,): one more logit for each head, which counts in the denominator alone.
-        score_mod: Must be None.
+        score_mod: A function of (score, b, h, p, j) that gives the new score. -inf hides.
         dropout: The probability, from 0 to 1, of zeroing each weight after the softmax. The rest
             are scaled by 1 / (1 - dropout). It applies whenever it is not 0, training or not.
         seed: Up to 64 bits that fix which weights are dropped, on every back end. By default one
@@ -123,7 +133,8 @@ def attention(
         pair of that and the lse.
 
     Raises:
-        rapt.Error: An argument is wrong. Nothing has been written.
+        rapt.Error: An argument is wrong. Nothing has been written, unless it is a
+            `rapt.TableIndexError` from score_mod.
     """
     call = Call(
         q=q, k=k, v=v, layout=layout, causal=causal, window=window, q_start=q_start,
@@ -178,13 +189,13 @@ def attention_packed(
     window: Window | None = None,
     q_start: int | Sequence[int] | AnyArray | None = None,
     key_mask: AnyArray | None = None,
-    mask: AnyArray | None = None,
+    mask: AnyArray | MaskFunction | None = None,
     bias: AnyArray | Sequence[AnyArray] | None = None,
     scale: float | None = None,
     softcap: float | None = None,
     alibi: AnyArray | Sequence[float] | None = None,
     sinks: AnyArray | Sequence[float] | None = None,
-    score_mod: None = None,
+    score_mod: ScoreFunction | None = None,
     dropout: float = 0.0,
     seed: int | None = None,
     return_lse: bool = False,
@@ -217,6 +228,15 @@ def attention_packed(
     return _attend(call, return_lse, out)
 
 
+def attention_with_maxima(q: Any, k: Any, v: Any, **options: Any) -> tuple[Any, Any, Any]:
+    """For tensors: the result, the lse, and each row's highest score, which has no gradient."""
+    import rapt._torch.route as route
+
+    call = Call(q=q, k=k, v=v, **options)
+    call.normalise()
+    return route.attend_with_maxima(call)
+
+
 def explain(
     q: ArrayT,
     k: ArrayT,
@@ -227,13 +247,13 @@ def explain(
     window: Window | None = None,
     q_start: int | Sequence[int] | AnyArray | None = None,
     key_mask: AnyArray | None = None,
-    mask: AnyArray | None = None,
+    mask: AnyArray | MaskFunction | None = None,
     bias: AnyArray | Sequence[AnyArray] | None = None,
     scale: float | None = None,
     softcap: float | None = None,
     alibi: AnyArray | Sequence[float] | None = None,
     sinks: AnyArray | Sequence[float] | None = None,
-    score_mod: None = None,
+    score_mod: ScoreFunction | None = None,
     dropout: float = 0.0,
     seed: int | None = None,
     return_lse: bool = False,
@@ -242,8 +262,8 @@ def explain(
 ) -> Explanation:
     """Say which back end `attention` would run these arguments on, without running it.
 
-    The inputs are checked as `attention` checks them. `return_lse` and `out` do not bear on the
-    choice.
+    The inputs are checked as `attention` checks them, but functions are only traced, so no table
+    is read. `return_lse` and `out` do not bear on the choice.
     """
     call = Call(
         q=q, k=k, v=v, layout=layout, causal=causal, window=window, q_start=q_start,
@@ -251,5 +271,5 @@ def explain(
         sinks=sinks, score_mod=score_mod, dropout=dropout, seed=seed, backend=backend,
     )  # fmt: skip
     call.normalise()
-    problem = describe(call, kind_of("q", q))
+    problem = describe(call, kind_of("q", q), will_run=False)
     return Explanation(*problem.explain(call.backend, scoped_backend.get()))

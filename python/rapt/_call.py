@@ -3,46 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
-import numpy as np
-
-from rapt import _native, _scalars
-from rapt._arrays import is_tensor
-from rapt._errors import ArgumentError, UnsupportedError
+from rapt import _functions, _native, _scalars
+from rapt._arrays import from_list, is_array
+from rapt._errors import ArgumentError
 
 _ARRAYS = ("q", "k", "v")
 _OPTIONAL_ARRAYS = ("q_start", "key_mask", "mask", "alibi", "sinks", "seed")
-_ARRAY_LISTS = ("offsets", "bias", "tables")
-
-
-def _is_array(value: object) -> bool:
-    """The types come first, since torch.compile cannot always ask for an attribute."""
-    if isinstance(value, int):
-        return False
-    return isinstance(value, np.ndarray) or is_tensor(value) or hasattr(value, "__dlpack__")
-
-
-def _is_integral(value: Any) -> bool:
-    """Asks the items, since torch.compile cannot ask a NumPy array for its type."""
-    if isinstance(value, (list, tuple, range)):
-        return all(_is_integral(item) for item in value)
-    return isinstance(value, (int, np.integer)) and not isinstance(value, bool)
-
-
-def _array(name: str, value: Any, empty_type: type) -> Any:
-    """Lets a short array be written as a list."""
-    if not isinstance(value, (list, tuple, range)):
-        return value
-    if any(getattr(item, "requires_grad", False) for item in value):
-        raise UnsupportedError(f"{name} is a list of tensors with gradients; expected one tensor")
-    try:
-        array = np.asarray(value)
-    except (OverflowError, TypeError, ValueError) as error:
-        raise ArgumentError(f"{name} is not a regular list of numbers: {error}") from None
-    is_widened = array.size == 0 or (empty_type is float and _is_integral(value))
-    return array.astype(empty_type) if is_widened else array
+_ARRAY_LISTS = ("offsets", "bias", "mask_tables", "score_tables")
+_READERS = {"mask_tables": "mask", "score_tables": "score_mod"}
 
 
 @dataclass(slots=True, kw_only=True)
@@ -56,23 +27,28 @@ class Call:
     k: Any
     v: Any
     offsets: Sequence[Any] = ()  # Of the queries and of the keys, if they are packed.
-    layout: str
-    causal: bool
-    window: Any
-    q_start: Any
-    key_mask: Any
-    mask: Any
-    bias: Any
-    scale: float | None
-    softcap: float | None
-    alibi: Any
-    sinks: Any
+    layout: str = "bshd"
+    causal: bool = False
+    window: Any = None
+    q_start: Any = None
+    key_mask: Any = None
+    mask: Any = None
+    bias: Any = None
+    scale: float | None = None
+    softcap: float | None = None
+    alibi: Any = None
+    sinks: Any = None
     score_mod: Any = None
-    expression: str | None = None  # Mask and score functions, serialised.
-    tables: Sequence[Any] = ()  # The arrays that the expression reads.
-    dropout: float
-    seed: Any
-    backend: str | None
+    dropout: float = 0.0
+    seed: Any = None
+    backend: str | None = None
+    # What a callable `mask` and `score_mod` become: see `_functions`.
+    mask_is_blocks: bool = False
+    mask_text: str | None = None
+    mask_sizes: Sequence[int] | None = None
+    mask_tables: Sequence[Any] = ()
+    score_text: str | None = None
+    score_tables: Sequence[Any] = ()
 
     def normalise(self) -> None:
         """From here on scalars are plain, lists of numbers are arrays, and bias is a sequence."""
@@ -80,12 +56,12 @@ class Call:
             raise ArgumentError(f"layout is {self.layout!r}; expected 'bshd' or 'bhsd'")
         self.causal = _scalars.flag("causal", self.causal)
         if self.offsets:
-            self.offsets = [_array(name, value, int) for name, value in self.named("offsets")]
+            self.offsets = [from_list(name, value, int) for name, value in self.named("offsets")]
         if self.window is not None:
             self.window = _scalars.sides("window", self.window)
         if self.q_start is not None:
-            start = _array("q_start", self.q_start, int)
-            self.q_start = start if _is_array(start) else _scalars.integer("q_start", start)
+            start = from_list("q_start", self.q_start, int)
+            self.q_start = start if is_array(start) else _scalars.integer("q_start", start)
         if self.bias is None:
             self.bias = ()
         else:
@@ -95,9 +71,9 @@ class Call:
         if self.softcap is not None:
             self.softcap = _scalars.real("softcap", self.softcap)
         if self.alibi is not None:
-            self.alibi = _array("alibi", self.alibi, float)
+            self.alibi = from_list("alibi", self.alibi, float)
         if self.sinks is not None:
-            self.sinks = _array("sinks", self.sinks, float)
+            self.sinks = from_list("sinks", self.sinks, float)
         if self.backend is not None:
             self.backend = _scalars.backend_name("backend", self.backend)
         self.dropout = _scalars.real("dropout", self.dropout)
@@ -106,16 +82,17 @@ class Call:
         if self.seed is not None:
             self.seed = _scalars.seed("seed", self.seed)
         if self.score_mod is not None:
-            raise UnsupportedError("score_mod is not supported; use softcap, alibi or bias")
-        if self.mask is not None and callable(self.mask):
-            raise UnsupportedError("mask is a function, which is not supported; pass a bool array")
+            _functions.normalise_score(self)
+        if self.mask is not None and (callable(self.mask) or not is_array(self.mask)):
+            _functions.normalise_mask(self)
 
     def needs_seed(self) -> bool:
         return self.dropout > 0 and self.seed is None
 
     def needs_gradient(self) -> bool:
         # A loop, since a generator would add a twentieth to the time of a small call.
-        for array in (self.q, self.k, self.v, self.alibi, self.sinks, *self.bias, *self.tables):
+        learned = (self.q, self.k, self.v, self.alibi, self.sinks, *self.bias, *self.score_tables)
+        for array in learned:  # noqa: SIM110
             if getattr(array, "requires_grad", False):
                 return True
         return False
@@ -123,6 +100,8 @@ class Call:
     def named(self, field: str) -> list[tuple[str, Any]]:
         """The arrays of a field that holds several, under the names that errors give them."""
         arrays = getattr(self, field)
+        if field in _READERS:
+            return [(f"table {n} of {_READERS[field]}", array) for n, array in enumerate(arrays)]
         if len(arrays) == 1:
             return [(field, arrays[0])]
         if field == "offsets" and arrays:
@@ -148,9 +127,10 @@ class Call:
                 values[field] = [arrays[name] for name, _ in self.named(field)]
         return Call(**values)
 
+    def without_mask(self) -> Call:
+        return replace(self, mask=None, mask_is_blocks=False, mask_text=None, mask_tables=())
+
     def native_options(self, view: Callable[[str, Any], _native.Array]) -> _native.Options:
-        if self.expression is not None or self.tables:
-            raise UnsupportedError("mask and score functions are not supported")
         options = _native.Options(self.layout == "bhsd", self.causal)
         if self.offsets:
             options.set_offsets(*(view(name, array) for name, array in self.named("offsets")))
@@ -162,7 +142,9 @@ class Call:
             options.set_q_starts(view("q_start", self.q_start))
         if self.key_mask is not None:
             options.set_key_mask(view("key_mask", self.key_mask))
-        if self.mask is not None:
+        if self.mask_is_blocks or self.mask_text is not None:
+            _functions.set_mask(options, self, view)
+        elif self.mask is not None:
             options.set_mask(view("mask", self.mask))
         if self.bias:
             for name, bias in self.named("bias"):
@@ -175,6 +157,9 @@ class Call:
             options.set_alibi(view("alibi", self.alibi))
         if self.sinks is not None:
             options.set_sinks(view("sinks", self.sinks))
+        if self.score_text is not None:
+            tables = [view(name, table) for name, table in self.named("score_tables")]
+            options.set_score_function(_native.Function(self.score_text, tables))
         if self.dropout > 0:
             # A call that is only explained or checked draws no seed.
             options.set_dropout(self.dropout, 0 if self.seed is None else int(self.seed))

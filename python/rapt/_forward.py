@@ -8,13 +8,20 @@ from rapt._backends import scoped_backend
 from rapt._call import Call
 
 
-def describe(call: Call, kind: Kind) -> _native.Problem:
-    """Check the call. `kind` is that of its q."""
+def describe(
+    call: Call, kind: Kind, will_run: bool = True, blocks: _native.BlockMask | None = None
+) -> _native.Problem:
+    """Check the call and, if it will run, build its mask function. `kind` is that of its q.
+
+    `blocks` is the mask of a call that has none of its own.
+    """
     check_kind("k", call.k, kind)
     check_kind("v", call.v, kind)
     q, k, v = kind.view("q", call.q), kind.view("k", call.k), kind.view("v", call.v)
     options = call.native_options(view if kind.is_differentiable else constant_view)
-    return _native.Problem(q, k, v, options)
+    if blocks is not None:
+        options.set_block_mask(blocks)
+    return _native.Problem(q, k, v, options, will_run)
 
 
 def forward(call: Call, return_lse: bool, out: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Turns scalar arguments into plain Python values. Their ranges are checked in C++."""
+"""Turns scalar arguments into plain Python values. C++ checks the ranges of its own options."""
 
 import operator
 import sys
@@ -35,16 +35,37 @@ def _index(name: str, value: Any) -> int:
         raise wrong_type(name, value, "an integer") from None
 
 
+def is_compiling() -> bool:
+    """Whether Dynamo is tracing this code, as opposed to Python running it."""
+    compiler = getattr(sys.modules.get("torch"), "compiler", None)
+    return compiler is not None and compiler.is_dynamo_compiling()
+
+
 def _may_be_symbol(value: int) -> bool:
     """Comparing one would bound the lengths that a graph serves. Under Dynamo its type is int."""
-    compiler = getattr(sys.modules.get("torch"), "compiler", None)
-    return type(value) is not int or (compiler is not None and compiler.is_dynamo_compiling())
+    return type(value) is not int or is_compiling()
 
 
 def integer(name: str, value: Any) -> int:
     """An int, saturated to 64 bits: a window that wide is open, and anything else is refused."""
     value = _index(name, value)
     return value if _may_be_symbol(value) else max(-_INT64_MAX, min(value, _INT64_MAX))
+
+
+def at_least(least: int, name: str, value: Any, otherwise: str = "") -> int:
+    number = integer(name, value)
+    if number < least:
+        raise ArgumentError(f"{name} is {value}; expected {least} or more{otherwise}")
+    return number
+
+
+def extents(name: str, value: Any, axes: int) -> tuple[int, ...]:
+    """A positive size for each axis, given as that or as one for all."""
+    if not isinstance(value, (tuple, list)):
+        return (at_least(1, name, value),) * axes
+    if len(value) != axes:
+        raise ArgumentError(f"{name} is {value!r}; expected {axes} numbers, one for each axis")
+    return tuple(at_least(1, f"{name}[{axis}]", value[axis]) for axis in range(axes))
 
 
 def seed(name: str, value: Any) -> int:

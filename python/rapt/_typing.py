@@ -1,7 +1,7 @@
 """The types of the native API's arguments."""
 
-from collections.abc import Sequence
-from typing import Literal, Protocol, TypedDict, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Protocol, TypedDict, TypeVar
 
 
 class AnyArray(Protocol):
@@ -12,6 +12,9 @@ class AnyArray(Protocol):
 
 ArrayT = TypeVar("ArrayT", bound=AnyArray)
 Layout = Literal["bshd", "bhsd"]
+# (b, h, p, j) -> bool, and (score, b, h, p, j) -> score. They are called on traced values.
+MaskFunction = Callable[[Any, Any, Any, Any], Any]
+ScoreFunction = Callable[[Any, Any, Any, Any, Any], Any]
 Offsets = AnyArray | Sequence[int]
 Window = tuple[int | None, int | None]
 
@@ -24,13 +27,13 @@ class Options(TypedDict, total=False):
     window: Window | None
     q_start: int | Sequence[int] | AnyArray | None
     key_mask: AnyArray | None
-    mask: AnyArray | None
+    mask: AnyArray | MaskFunction | None
     bias: AnyArray | Sequence[AnyArray] | None
     scale: float | None
     softcap: float | None
     alibi: AnyArray | Sequence[float] | None
     sinks: AnyArray | Sequence[float] | None
-    score_mod: None
+    score_mod: ScoreFunction | None
     dropout: float
     seed: int | None
     out: AnyArray | None

@@ -120,13 +120,24 @@ Array from_tensor(std::string_view name, nb::handle tensor, nb::handle exporter,
   return array;
 }
 
-nb::ndarray<nb::array_api> to_dlpack(const Array& array) {
+template <class Framework>
+nb::ndarray<Framework> export_as(DType dtype, const Array& array, nb::handle owner) {
   const TensorView& view = array.view;
   const std::vector<std::size_t> shape(view.shape.begin(), view.shape.end());
   const auto* encoding = std::find_if(encodings.begin(), encodings.end(),
-                                      [&](const Encoding& e) { return e.dtype == view.dtype; });
-  return {array.writable().data, shape.size(),       shape.data(),          array.source,
+                                      [&](const Encoding& e) { return e.dtype == dtype; });
+  return {array.writable().data, shape.size(),       shape.data(),          owner,
           view.strides.begin(),  encoding->dlpack(), nb::device::cpu::value};
+}
+
+nb::ndarray<nb::array_api> to_dlpack(const Array& array) {
+  return export_as<nb::array_api>(array.view.dtype, array, array.source);
+}
+
+/// NumPy alone has no bfloat16, so that comes as 16-bit integers.
+nb::ndarray<nb::numpy> to_numpy(nb::pointer_and_handle<Array> array) {
+  const DType dtype = array.p->view.dtype;
+  return export_as<nb::numpy>(dtype == DType::bf16 ? DType::u16 : dtype, *array.p, array.h);
 }
 
 }  // namespace
@@ -134,7 +145,8 @@ nb::ndarray<nb::array_api> to_dlpack(const Array& array) {
 void bind_array(nb::module_& module) {
   nb::class_<Array>(module, "Array")
       .def_prop_ro("dtype", [](const Array& array) { return name_of(array.view.dtype); })
-      .def("to_dlpack", to_dlpack);
+      .def("to_dlpack", to_dlpack)
+      .def("to_numpy", to_numpy);
   module.def("from_array",
              [](std::string_view name, nb::handle array) { return leased(name, array, array); });
   module.def("from_bfloat16_bits", [](std::string_view name, nb::handle bits) {

@@ -8,6 +8,7 @@ namespace rapt::python {
 namespace nb = nanobind;
 
 void bind_array(nb::module_& module);
+void bind_block_mask(const nb::module_& module);
 void bind_function(nb::module_& module);
 void bind_machine(nb::module_& module);
 void bind_problem(const nb::module_& module);

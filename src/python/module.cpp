@@ -49,6 +49,7 @@ NB_MODULE(_native, module) {
   rapt::set_warning_handler(warn);
   module.attr("version") = nb::str(rapt::version.data(), rapt::version.size());
   bind_array(module);
+  bind_block_mask(module);
   bind_function(module);
   bind_machine(module);
   bind_problem(module);

@@ -10,6 +10,8 @@
 #include "dispatch/choose.hpp"
 #include "dispatch/run.hpp"
 #include "python/array.hpp"
+#include "python/block_mask.hpp"
+#include "python/function.hpp"
 #include "python/threads.hpp"
 
 namespace rapt::python {
@@ -22,6 +24,7 @@ struct HeldOptions {
   Options options;
   std::optional<Offsets> offsets;
   std::vector<Array> held;
+  nb::object mask_lender;
 
   TensorView hold(const Array& array) { return held.emplace_back(array).view; }
 };
@@ -34,6 +37,12 @@ void set_array(HeldOptions& self, const Array& array) {
 template <auto option, class Value>
 void set_value(HeldOptions& self, Value value) {
   self.options.*option = value;
+}
+
+template <auto option>
+void set_function(HeldOptions& self, const HeldFunction& function) {
+  self.options.*option = function.function;
+  self.held.insert(self.held.end(), function.tables.begin(), function.tables.end());
 }
 
 void bind_options(const nb::module_& module) {
@@ -57,6 +66,13 @@ void bind_options(const nb::module_& module) {
       .def("set_q_starts", set_array<&Options::q_start>)
       .def("set_key_mask", set_array<&Options::key_mask>)
       .def("set_mask", set_array<&Options::mask>)
+      .def("set_mask_function", set_function<&Options::mask>)
+      .def("set_block_mask",
+           [](HeldOptions& self, const HeldBlockMask& blocks) {
+             self.options.mask = blocks.mask;
+             self.mask_lender = blocks.lender;
+           })
+      .def("set_score_function", set_function<&Options::score_mod>)
       .def("add_bias", [](HeldOptions& self,
                           const Array& bias) { self.options.bias.push_back(self.hold(bias)); })
       .def("set_dropout",
@@ -80,14 +96,38 @@ std::optional<MutableTensorView> writable(const Array* array) {
   return array == nullptr ? std::nullopt : std::optional(array->writable());
 }
 
+using MaybeArrays = std::vector<std::optional<Array>>;
+
+std::vector<std::optional<MutableTensorView>> writable(const MaybeArrays& arrays) {
+  std::vector<std::optional<MutableTensorView>> views;
+  views.reserve(arrays.size());
+  for (const auto& array : arrays) views.push_back(writable(array ? &*array : nullptr));
+  return views;
+}
+
+Problem describe_held(const Inputs& inputs, const Options& options, bool will_run) {
+  // Only building a mask takes long enough to be worth giving up the GIL.
+  std::optional<nb::gil_scoped_release> unlocked;
+  if (will_run && std::holds_alternative<Function>(options.mask)) unlocked.emplace();
+  return describe(inputs, options, will_run ? Purpose::run : Purpose::explain);
+}
+
 class HeldProblem {
  public:
-  HeldProblem(const Array& q, const Array& k, const Array& v, const HeldOptions& options)
-      : problem_(describe({q.view, k.view, v.view, options.offsets}, options.options)),
+  HeldProblem(const Array& q, const Array& k, const Array& v, const HeldOptions& options,
+              bool will_run)
+      : problem_(
+            describe_held({q.view, k.view, v.view, options.offsets}, options.options, will_run)),
         inputs_{q, k, v},
-        option_arrays_(options.held) {}
+        option_arrays_(options.held),
+        mask_lender_(options.mask_lender) {}
 
   const Problem& problem() const { return problem_; }
+
+  std::optional<HeldBlockMask> block_mask() const {
+    if (!problem_.masking.blocks) return std::nullopt;
+    return HeldBlockMask{BlockMask(problem_.masking.blocks), mask_lender_};
+  }
 
   nb::tuple explain(Name argument, Name scoped) const {
     const Explanation why = explain_choice(registry(), problem_, forward_family(problem_),
@@ -114,32 +154,36 @@ class HeldProblem {
                                     {argument, scoped, backend_from_environment()});
     const nb::gil_scoped_release unlocked;
     run(*backend.plan_forward(problem_, outputs, threads.count()), threads);
+    problem_.raise_fault();
     return backend.name();
   }
 
   void backward(const Array& out, const Array& statistics, const Array& grad_out,
                 const Array* grad_lse, const Array* grad_q, const Array* grad_k,
-                const Array* grad_v, const std::vector<std::optional<Array>>& grad_biases,
-                const Array* grad_sinks, std::string_view name, const Threads& threads) const {
+                const Array* grad_v, const MaybeArrays& grad_biases, const Array* grad_sinks,
+                const MaybeArrays& grad_tables, std::string_view name,
+                const Threads& threads) const {
     Gradients gradients{.out = grad_out.view,
                         .q = writable(grad_q),
                         .k = writable(grad_k),
                         .v = writable(grad_v),
-                        .sinks = writable(grad_sinks)};
+                        .bias = writable(grad_biases),
+                        .sinks = writable(grad_sinks),
+                        .tables = writable(grad_tables)};
     if (grad_lse != nullptr) gradients.lse = grad_lse->view;
-    for (const auto& bias : grad_biases)
-      gradients.bias.push_back(writable(bias ? &*bias : nullptr));
     const BackwardArrays arrays =
         describe_backward(problem_, {out.view, statistics.view}, gradients);
     const Backend& backend = choose(registry(), problem_, backward_family(problem_), {name});
     const nb::gil_scoped_release unlocked;
     run(*backend.plan_backward(problem_, arrays, threads.count()), threads);
+    problem_.raise_fault();
   }
 
  private:
   Problem problem_;
   std::array<Array, 3> inputs_;
   std::vector<Array> option_arrays_;
+  nb::object mask_lender_;
 };
 
 }  // namespace
@@ -148,7 +192,8 @@ void bind_problem(const nb::module_& module) {
   bind_options(module);
   const auto maybe = nb::arg().none();
   nb::class_<HeldProblem>(module, "Problem")
-      .def(nb::init<const Array&, const Array&, const Array&, const HeldOptions&>())
+      .def(nb::init<const Array&, const Array&, const Array&, const HeldOptions&, bool>())
+      .def_prop_ro("block_mask", &HeldProblem::block_mask)
       .def_prop_ro("out_shape",
                    [](const HeldProblem& self) { return to_tuple(self.problem().out_shape()); })
       .def_prop_ro("lse_shape",
@@ -164,7 +209,7 @@ void bind_problem(const nb::module_& module) {
       .def("explain", &HeldProblem::explain, maybe, maybe)
       .def("forward", &HeldProblem::forward, nb::arg(), maybe, maybe, maybe, maybe, nb::arg())
       .def("backward", &HeldProblem::backward, nb::arg(), nb::arg(), nb::arg(), maybe, maybe, maybe,
-           maybe, nb::arg(), maybe, nb::arg(), nb::arg());
+           maybe, nb::arg(), maybe, nb::arg(), nb::arg(), nb::arg());
 }
 
 }  // namespace rapt::python

@@ -7,11 +7,23 @@ import numpy as np
 from rapt import _native
 from rapt._arrays.dlpack import DLPackKind
 from rapt._arrays.kind import Kind
+from rapt._arrays.lists import from_list
 from rapt._arrays.numpy import NumPyKind
 from rapt._errors import ArgumentTypeError
 from rapt._scalars import wrong_type
 
-__all__ = ["Kind", "check_kind", "constant_view", "is_tensor", "kind_of", "view"]
+__all__ = [
+    "Kind",
+    "check_kind",
+    "constant_view",
+    "from_list",
+    "has_torch",
+    "is_array",
+    "is_intercepted",
+    "is_tensor",
+    "kind_of",
+    "view",
+]
 
 _NUMPY = NumPyKind()
 _DLPACK = DLPackKind()
@@ -21,6 +33,27 @@ _kinds: dict[type, Kind] = {np.ndarray: _NUMPY}
 def is_tensor(array: object) -> bool:
     # Whoever holds a tensor has imported PyTorch already.
     return isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def is_array(value: object) -> bool:
+    """The types come first, since torch.compile cannot always ask for an attribute."""
+    if isinstance(value, int):
+        return False
+    return isinstance(value, np.ndarray) or is_tensor(value) or hasattr(value, "__dlpack__")
+
+
+def has_torch() -> bool:
+    # PyTorch lacks the name while it is still being imported.
+    return hasattr(sys.modules.get("torch"), "library")
+
+
+def is_intercepted() -> bool:
+    """Whether PyTorch is tracing or transforming, so that tensors need not hold their values."""
+    if not has_torch():
+        return False
+    import rapt._torch.internals as internals
+
+    return internals.is_intercepted()
 
 
 def kind_of(name: str, array: object) -> Kind:

@@ -67,7 +67,7 @@ def _as_tensor(value: Any) -> torch.Tensor:
         return value
     if isinstance(value, (int, torch.SymInt)):
         return torch.full((), value, dtype=torch.int64)
-    return inputs._as_tensor("a table", np.asarray(value))
+    return inputs.as_tensor("a table", np.asarray(value))
 
 
 def evaluate(function: Traced, arguments: Sequence[Any]) -> torch.Tensor:

@@ -50,7 +50,7 @@ def _copy(name: str, array: Any) -> torch.Tensor:
     return torch.from_numpy(copy).expand(source.shape)
 
 
-def _as_tensor(name: str, value: Any) -> torch.Tensor:
+def as_tensor(name: str, value: Any) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
         return value
     if name in ("k", "v"):
@@ -62,9 +62,16 @@ def _as_tensor(name: str, value: Any) -> torch.Tensor:
     return _copy(name, value)
 
 
+def frozen(name: str, array: Any) -> torch.Tensor:
+    """A tensor of the values that `array` has now."""
+    if isinstance(array, torch.Tensor):
+        return snapshot(array.detach())
+    return as_tensor(name, array)
+
+
 def as_tensors(call: Call) -> Call:
     """The same call with a tensor for each of its arrays."""
     arrays = call.arrays()
     if all(isinstance(array, torch.Tensor) for array in arrays.values()):
         return call
-    return call.with_arrays({name: _as_tensor(name, array) for name, array in arrays.items()})
+    return call.with_arrays({name: as_tensor(name, array) for name, array in arrays.items()})

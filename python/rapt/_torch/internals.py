@@ -69,6 +69,11 @@ def is_fake(tensor: object) -> bool:
     return isinstance(tensor, FakeTensor)
 
 
+def mark_dynamic(tensor: torch.Tensor) -> None:
+    """torch._dynamo.maybe_mark_dynamic(tensor, 0), without the seconds that its import takes."""
+    tensor._dynamo_weak_dynamic_indices = {0}  # type: ignore[attr-defined]
+
+
 def is_efficient_zero(tensor: torch.Tensor) -> bool:
     return tensor._is_zerotensor()
 

@@ -52,7 +52,8 @@ schema.LIBRARY.impl("snapshot", inputs.snapshot, "CompositeExplicitAutograd")
 torch.library.register_fake("rapt::snapshot", inputs.snapshot, lib=schema.LIBRARY)
 
 
-def attend(call: Call, out_type: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
-    """The result and the lse. The call holds no array but tensors."""
-    out, lse, _, _ = schema.FORWARD(out_type, *schema.to_arguments(call))
-    return out, lse
+def attend(call: Call, out_type: torch.dtype) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The result, the lse and the statistics."""
+    arguments = schema.to_arguments(inputs.as_tensors(call))
+    out, lse, statistics, _ = schema.FORWARD(out_type, *arguments)
+    return out, lse, statistics

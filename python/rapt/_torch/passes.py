@@ -1,5 +1,6 @@
 """The two passes of training, on tensors that hold their data."""
 
+import weakref
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -13,6 +14,11 @@ from rapt._call import Call
 from rapt._forward import describe
 
 BACKEND_BYTES = 32
+
+# What each forward pass built of its mask function, for as long as the memory of its `ran_on`
+# lives. A graph cannot hold it, since its size depends on the data. A backward pass that is given
+# a copy of `ran_on` builds it again.
+_built: weakref.WeakKeyDictionary[object, _native.BlockMask] = weakref.WeakKeyDictionary()
 
 
 class Saved(NamedTuple):
@@ -38,6 +44,10 @@ def type_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def _may_build(call: Call) -> bool:
+    return call.mask_text is not None or len(call.mask_tables) > 0
+
+
 def forward(
     call: Call, return_lse: bool, out_type: str | None = None
 ) -> tuple[Saved, torch.Tensor | None]:
@@ -49,7 +59,10 @@ def forward(
     backend = problem.forward(
         out_view, lse_view, statistics_view, call.backend, scoped_backend.get(), _threads.current()
     )
-    return Saved(out, statistics, _encode(backend)), lse
+    ran_on = _encode(backend)
+    if _may_build(call) and (blocks := problem.block_mask) is not None:
+        _built[ran_on.untyped_storage()] = blocks
+    return Saved(out, statistics, ran_on), lse
 
 
 def _gradient_for(tensor: torch.Tensor, dtype: str | None) -> torch.Tensor:
@@ -69,7 +82,8 @@ def backward(
     wanted: Collection[str],
 ) -> list[torch.Tensor]:
     """The gradients of the arrays that `wanted` names, in that order."""
-    problem = describe(call, TORCH)
+    blocks = _built.get(saved.ran_on.untyped_storage()) if _may_build(call) else None
+    problem = describe(call if blocks is None else call.without_mask(), TORCH, blocks=blocks)
     inputs = call.arrays()
     biases = [name for name, _ in call.named("bias")]
     types = dict(zip(biases, problem.bias_gradient_types, strict=True))
@@ -88,6 +102,7 @@ def backward(
         lend("v"),
         [lend(name) for name in biases],
         lend("sinks"),
+        [lend(name) for name, _ in call.named("score_tables")],
         _decode(saved.ran_on),
         _threads.current(),
     )

@@ -24,10 +24,10 @@ def _check_untracked(out: Any, call: Call) -> None:
 
 def _through_operator(call: Call, out: Any) -> tuple[torch.Tensor, torch.Tensor]:
     if out is None:
-        return operators.attend(inputs.as_tensors(call), call.q.dtype)
+        return operators.attend(call, call.q.dtype)[:2]
     if not isinstance(out, torch.Tensor):
         check_kind("out", out, TORCH)
-    result, lse = operators.attend(inputs.as_tensors(call), out.dtype)
+    result, lse, _ = operators.attend(call, out.dtype)
     if out.shape != result.shape or out.device != result.device:
         raise ArgumentError(
             f"out has shape {tuple(out.shape)} on {out.device}; "
@@ -59,3 +59,13 @@ def attend(call: Call, return_lse: bool, out: Any) -> Any:
     else:
         return forward(call, return_lse, out)
     return (result, lse) if return_lse else result
+
+
+def attend_with_maxima(call: Call) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Only the operator returns the statistics, which begin with the maxima."""
+    if torch.is_autocast_enabled("cpu"):
+        inputs.apply_autocast(call)
+    if call.needs_seed():
+        call.seed = seeds.draw()
+    out, lse, statistics = operators.attend(call, call.q.dtype)
+    return out, lse, statistics[..., 0].masked_fill(statistics[..., 1] == 0, -torch.inf)

@@ -25,11 +25,15 @@ _CALL = {
     "softcap": "float?",
     "alibi": "Tensor?",
     "sinks": "Tensor?",
-    "expression": "str?",
-    "tables": "Tensor[]",
     "dropout": "float",
     "seed": "Tensor?",
     "backend": "str?",
+    "mask_is_blocks": "bool",
+    "mask_text": "str?",
+    "mask_sizes": "SymInt[]?",
+    "mask_tables": "Tensor[]",
+    "score_text": "str?",
+    "score_tables": "Tensor[]",
 }
 _PARAMETERS = ", ".join(f"{kind} {name}" for name, kind in _CALL.items())
 

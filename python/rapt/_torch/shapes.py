@@ -29,7 +29,10 @@ def _check_meta(call: Call) -> None:
     if not (call.q.is_meta and call.k.is_meta and call.v.is_meta):
         raise wrong_device(next(name for name, x in call.arrays().items() if x.is_meta), "meta")
     q, k, v = _zeros_like("q", call.q), _zeros_like("k", call.k), _zeros_like("v", call.v)
-    _native.Problem(q, k, v, dataclasses.replace(call, seed=None).native_options(_zeros_like))
+    # Zeros make no block mask, and would find faults in a function that its own tables do not.
+    call = call.without_mask() if call.mask_is_blocks else call
+    options = dataclasses.replace(call, seed=None, mask_sizes=None).native_options(_zeros_like)
+    _native.Problem(q, k, v, options, False)
 
 
 def _check_fake(call: Call) -> None:

@@ -39,8 +39,10 @@ def _stack(entries: Sequence[torch.Tensor], size: int) -> torch.Tensor:
 
 def forward(info: Any, axes: Sequence[Any], *arguments: Any) -> Any:
     *results, ran_on = _map(schema.FORWARD, info.batch_size, axes, arguments)
-    # The entries have the same shapes and types, and so the same back end.
-    return (*[_stack(entries, info.batch_size) for entries in results], ran_on[0]), (0, 0, 0, None)
+    # The entries have the same shapes and types, and so the same back end. They may differ in their
+    # masks, so this is a copy, which does not lead to the mask that the first one built.
+    shared = schema.SNAPSHOT(ran_on[0])
+    return (*[_stack(entries, info.batch_size) for entries in results], shared), (0, 0, 0, None)
 
 
 def backward(info: Any, axes: Sequence[Any], *arguments: Any) -> Any:

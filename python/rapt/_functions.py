@@ -1,0 +1,67 @@
+"""A call's mask and score functions, as the text and arrays that an operator can carry.
+
+A score function becomes `score_text` and `score_tables`. A callable mask becomes one of these:
+
+- a function: `mask_text` and `mask_tables`;
+- a block mask that is yet to be built: those, and `mask_sizes`;
+- a block mask: `mask_is_blocks`, with its bytes in `mask`. Any `mask_tables` then stand in for its
+  copies, if they differ from them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from rapt import _native, _scalars
+from rapt._arrays import is_tensor
+from rapt._block_mask import BlockMask, has_tables
+from rapt._trace import trace_mask, trace_score
+
+if TYPE_CHECKING:
+    from rapt._call import Call
+
+
+def normalise_score(call: Call) -> None:
+    function = trace_score(call.score_mod)
+    call.score_mod, call.score_text, call.score_tables = None, function.text, list(function.tables)
+
+
+def _detached(tables: Sequence[Any]) -> list[Any]:
+    """No gradient flows through a bool."""
+    return [table.detach() if is_tensor(table) else table for table in tables]
+
+
+def normalise_mask(call: Call) -> None:
+    mask = call.mask
+    if not callable(mask):
+        expected = "a bool array, a function of (b, h, p, j) or a BlockMask"
+        raise _scalars.wrong_type("mask", mask, expected)
+    if not isinstance(mask, BlockMask):
+        function = trace_mask(mask)
+        call.mask, call.mask_text = None, function.text
+        call.mask_tables = _detached(function.tables)
+    elif mask._is_pending():
+        call.mask, call.mask_text, call.mask_sizes = None, mask._function.text, list(mask._sizes)
+        call.mask_tables = _detached(mask._live_tables or mask._function.tables)
+    else:
+        call.mask, call.mask_is_blocks = mask._bytes, True
+        call.mask_tables = _detached(mask._live_tables)
+
+
+def set_mask(
+    options: _native.Options, call: Call, view: Callable[[str, Any], _native.Array]
+) -> None:
+    tables = [view(name, table) for name, table in call.named("mask_tables")]
+    text = call.mask_text
+    if text is None:
+        blocks = _native.BlockMask.view(view("mask", call.mask))
+        if not tables or has_tables(blocks, tables):
+            options.set_block_mask(blocks)
+            return
+        text = blocks.text
+    function = _native.Function(text, tables)
+    if call.mask_sizes is None:
+        options.set_mask_function(function)
+    else:
+        options.set_block_mask(_native.BlockMask.build(function, call.mask_sizes))

@@ -1,0 +1,131 @@
+"""Mask functions as values, and their combinations."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from rapt._errors import ArgumentTypeError
+from rapt._scalars import wrong_type
+from rapt._trace import trace_mask
+from rapt._typing import MaskFunction
+
+
+class Mask:
+    """A mask function, (b, h, p, j) -> bool, that pickles and combines with `&`, `|` and `~`.
+
+    The other side of `&` or `|` may be a plain function.
+    """
+
+    __module__ = "rapt.masks"
+    # Or NumPy would answer `array & mask` by combining the mask with each element.
+    __array_ufunc__ = None
+
+    def __call__(self, b: Any, h: Any, p: Any, j: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} must define __call__(self, b, h, p, j)")
+
+    def __and__(self, other: MaskFunction) -> Mask:
+        return _Joined(True, self, _operand("&", other))
+
+    def __rand__(self, other: MaskFunction) -> Mask:
+        return _Joined(True, _operand("&", other), self)
+
+    def __or__(self, other: MaskFunction) -> Mask:
+        return _Joined(False, self, _operand("|", other))
+
+    def __ror__(self, other: MaskFunction) -> Mask:
+        return _Joined(False, _operand("|", other), self)
+
+    def __invert__(self) -> Mask:
+        return _Inverted(self)
+
+    def __bool__(self) -> NoReturn:
+        raise ArgumentTypeError(
+            "a mask is neither true nor false; expected &, | or ~ in place of and, or and not"
+        )
+
+    def _label(self) -> str:
+        """How it reads as a part of a combination."""
+        return repr(self)
+
+
+class Rule(Mask):
+    """A function of `_rules`, with the arguments that it takes before the four indices."""
+
+    def __init__(self, rule: Callable[..., Any], *arguments: Any) -> None:
+        self._rule = rule
+        self._arguments = arguments
+
+    def __call__(self, b: Any, h: Any, p: Any, j: Any) -> Any:
+        return self._rule(*self._arguments, b, h, p, j)
+
+    def __repr__(self) -> str:
+        shown = [
+            f"<array {tuple(value.shape)}>" if hasattr(value, "shape") else repr(value)
+            for value in self._arguments
+        ]
+        return f"{self._rule.__name__}({', '.join(shown)})"
+
+
+class _Plain(Mask):
+    """A user's function. It may be a closure, so what is pickled is its expression."""
+
+    def __init__(self, function: MaskFunction) -> None:
+        self._function = function
+
+    def __call__(self, b: Any, h: Any, p: Any, j: Any) -> Any:
+        return self._function(b, h, p, j)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Plain, (trace_mask(self._function),)
+
+    def __repr__(self) -> str:
+        return f"<{getattr(self._function, '__name__', 'function')}>".replace(
+            "<<lambda>", "<lambda"
+        )
+
+
+class _Joined(Mask):
+    """Its parts are flat, so that a mask joined up in a loop does not nest past Python's stack."""
+
+    def __init__(self, needs_all: bool, first: Mask, second: Mask) -> None:
+        self._needs_all = needs_all
+        self._parts: tuple[Mask, ...] = (*self._parts_of(first), *self._parts_of(second))
+
+    def _parts_of(self, mask: Mask) -> tuple[Mask, ...]:
+        if isinstance(mask, _Joined) and mask._needs_all == self._needs_all:
+            return mask._parts
+        return (mask,)
+
+    def __call__(self, b: Any, h: Any, p: Any, j: Any) -> Any:
+        seen = self._parts[0](b, h, p, j)
+        for part in self._parts[1:]:
+            seen = seen & part(b, h, p, j) if self._needs_all else seen | part(b, h, p, j)
+        return seen
+
+    def __repr__(self) -> str:
+        return (" & " if self._needs_all else " | ").join(part._label() for part in self._parts)
+
+    def _label(self) -> str:
+        return f"({self!r})"
+
+
+class _Inverted(Mask):
+    def __init__(self, mask: Mask) -> None:
+        self._mask = mask
+
+    def __call__(self, b: Any, h: Any, p: Any, j: Any) -> Any:
+        # ~ would turn a Python bool into an integer.
+        return self._mask(b, h, p, j) ^ True
+
+    def __repr__(self) -> str:
+        return f"~{self._mask._label()}"
+
+
+def _operand(operator: str, other: MaskFunction) -> Mask:
+    if isinstance(other, Mask):
+        return other
+    if callable(other):
+        return _Plain(other)
+    expected = "a mask or a mask function. rapt.masks.from_dense makes one of an array"
+    raise wrong_type(f"the other side of {operator}", other, expected)

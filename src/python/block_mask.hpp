@@ -1,0 +1,13 @@
+#pragma once
+
+#include "python/bindings.hpp"
+#include "rapt/block_mask.hpp"
+
+namespace rapt::python {
+
+struct HeldBlockMask {
+  BlockMask mask;
+  nb::object lender{};  ///< What keeps the bytes alive, if the mask only views them.
+};
+
+}  // namespace rapt::python
