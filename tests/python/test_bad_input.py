@@ -291,10 +291,12 @@ def test_a_failed_allocation_is_an_error(convert):
 
 @cases(
     {
-        "score_mod": ({"score_mod": lambda score, b, h, p, j: score}, "score_mod"),
-        "mask function": ({"mask": lambda b, h, p, j: j <= p}, "mask"),
+        "score_mod of no function": ({"score_mod": 2.0}, "score_mod", "float"),
+        "mask of a name": ({"mask": "causal"}, "mask", "str", "BlockMask"),
+        "mask of numbers": ({"mask": lambda b, h, p, j: p - j}, "mask", "bool"),
+        "mask of a score function": ({"mask": lambda s, b, h, p, j: s}, "mask"),
     }
 )
-def test_an_unsupported_option_is_refused_and_not_ignored(dense, packed, changes, words):
-    assert_refused_in_both_kinds(dense | changes, rapt.UnsupportedError, *words)
-    assert_refused_in_both_kinds(packed | changes, rapt.UnsupportedError, *words)
+def test_a_function_of_the_wrong_kind_is_refused(dense, packed, changes, words):
+    assert_refused_in_both_kinds(dense | changes, rapt.ArgumentTypeError, *words)
+    assert_refused_in_both_kinds(packed | changes, rapt.ArgumentTypeError, *words)

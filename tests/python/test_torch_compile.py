@@ -7,12 +7,12 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import rapt
 from rapt._call import Call
 from rapt._torch import schema
+from support.graphs import Recorder, compiled
 from support.processes import run_python
 from support.training import as_function, assert_identical, full_call, leaves, loss_of, train
 
@@ -25,10 +25,6 @@ def _forget_graphs():
 @pytest.fixture(params=["dense", "packed"])
 def storage(request):
     return request.param
-
-
-def compiled(function, backend="aot_eager", **options):
-    return torch.compile(function, backend=backend, fullgraph=True, **options)
 
 
 def test_every_option_gives_eager_results_and_gradients(storage):
@@ -195,18 +191,6 @@ def test_meta_tensors_are_checked_as_real_ones_are():
         rapt.attention(q, k, k)
 
 
-class Recorder(TorchDispatchMode):
-    """Keeps the arguments with which Rapt's operators were called."""
-
-    def __init__(self):
-        super().__init__()
-        self.arguments = {}
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        self.arguments[operator] = args
-        return operator(*args, **kwargs or {})
-
-
 def recorded_arguments(storage):
     attend, inputs = as_function(full_call(storage))
     inputs[0] = inputs[0].mT.contiguous().mT
@@ -231,12 +215,5 @@ def test_the_operators_pass_gradcheck(storage):
 
 def test_the_operators_carry_every_field_of_a_call():
     carried = {argument.name for argument in schema.FORWARD._schema.arguments}
-    # A function reaches them as the expression and its tables.
+    # A function reaches them as its text and its tables.
     assert {field.name for field in dataclasses.fields(Call)} - carried == {"score_mod"}
-
-
-def test_an_expression_is_refused_and_not_ignored():
-    out_type, *arguments = recorded_arguments("dense")[schema.FORWARD]
-    call = dataclasses.replace(schema.to_call(arguments), expression="0")
-    with pytest.raises(rapt.UnsupportedError, match="functions are not supported"):
-        schema.FORWARD(out_type, *schema.to_arguments(call))

@@ -15,6 +15,7 @@ Rounding makes d about eps times the size of the score's terms. For the product 
 |scale| * max ‖q‖ * max ‖k‖, and softcap only shrinks it. ALiBi, each bias and the sink are rounded
 in the same way, so their sizes add to N; but as each acts through its own weight p, they enter as
 a mean under the weights. A bias of finfo.min on a key that it silences thus loosens nothing.
+What a score function changes counts as one more bias; those of the tests have slopes near 1.
 
 lse moves by the weighted mean of d, and holds the logarithm of a sum of up to Lk + 1 terms. It
 obeys the same bound with M = 1 + log(Lk + 1), and with the plain formula run in the type of the

@@ -1,8 +1,8 @@
 """Taking the gradients of a call, from Rapt or from the oracle.
 
-Gradients come in a dict, by the names "q", "k", "v", "bias0", "bias1", ... and "sinks". What flows
-into the backward pass is the *upstream*: a `Result` of the gradients of out and lse, either of
-which may be None.
+Gradients come in a dict, by the names "q", "k", "v", "bias0", "bias1", ..., "sinks", and "table0",
+... for the float tables of a `ScoreMod`. What flows into the backward pass is the *upstream*: a
+`Result` of the gradients of out and lse, either of which may be None.
 """
 
 import torch
@@ -14,12 +14,20 @@ from support.calls import Result, run, token_axis
 def differentiable_inputs(call):
     biases = {f"bias{n}": bias for n, bias in enumerate(oracle.biases_of(call.get("bias")))}
     sinks = {"sinks": call["sinks"]} if isinstance(call.get("sinks"), torch.Tensor) else {}
-    return {name: call[name] for name in "qkv"} | biases | sinks
+    tables = {name: x for name, x in _tables(call).items() if x.is_floating_point()}
+    return {name: call[name] for name in "qkv"} | biases | sinks | tables
+
+
+def _tables(call):
+    return {f"table{n}": x for n, x in enumerate(getattr(call.get("score_mod"), "tables", ()))}
 
 
 def with_inputs(call, inputs):
     """`call` with some of its differentiable inputs replaced."""
-    changed = call | {name: x for name, x in inputs.items() if not name.startswith("bias")}
+    changed = call | {name: x for name, x in inputs.items() if name in call}
+    if tables := _tables(call):
+        replaced = [inputs.get(name, table) for name, table in tables.items()]
+        changed["score_mod"] = call["score_mod"].with_tables(replaced)
     bias = call.get("bias")
     if isinstance(bias, list | tuple):
         changed["bias"] = type(bias)(inputs.get(f"bias{n}", x) for n, x in enumerate(bias))

@@ -11,6 +11,9 @@ whose F is 0, the mean stands in. Each gradient then sums A as it sums dS:
 
     dQ: |scale| A|K|      dK: |scale| A'|Q|      dV: (P * F)'|dO|
     a bias: A, summed over its broadcast axes    a sink: its column of A, summed over its head
+
+A score function multiplies A by the size of its slope: in the score for all but dV and the sink,
+and in what it reads for a table.
 """
 
 from functools import partial
@@ -18,6 +21,7 @@ from functools import partial
 import torch
 
 from support import oracle
+from support.functions import ScoreMod
 from support.gradients import differentiate
 
 
@@ -41,6 +45,8 @@ def _attend(least_weight, q, k, v, **options):
     weights = torch.where(weights > 0, weights.clamp(min=least_weight), 0)
     scores = abs(oracle.scale_of(q, options.get("scale"))) * (_size(q) @ _size(weighing.k).mT)
     scores = sum(oracle.biases_of(options.get("bias")), scores)
+    if options.get("score_mod") is not None:
+        scores = ScoreMod.of(options["score_mod"]).on_absolute_values(scores, *weighing.before_mod)
     scores = torch.cat([scores, weighing.sink], -1)
     survivors, lse = _AbsoluteSoftmax.apply(scores, weights, weighing.factors)
     return oracle.Evaluation(survivors[..., :-1] @ _size(weighing.v), lse, weighing.added)

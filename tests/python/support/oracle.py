@@ -3,6 +3,7 @@
 In float64 it is the truth that results are measured against. In a narrower type it is the "plain
 formula", whose error sets the tolerance. It is differentiable, with finite gradients in empty rows
 and hidden keys. It has no generator: beside `dropout` it takes `kept`, the pairs that survive.
+Mask and score functions are called once, on tensors of indices that broadcast to every pair.
 """
 
 import itertools
@@ -12,13 +13,14 @@ from typing import NamedTuple
 import torch
 
 from support.calls import is_packed, token_axis
+from support.functions import ScoreMod
 
 
 class Evaluation(NamedTuple):
     out: torch.Tensor
     lse: torch.Tensor
-    # For each row, the size of what ALiBi, biases and the sink add to its scores, averaged with
-    # the softmax weights. The error bound needs it.
+    # For each row, the size of what ALiBi, biases, score_mod and the sink add to its scores,
+    # averaged with the softmax weights. The error bound needs it.
     added: torch.Tensor
 
 
@@ -32,6 +34,7 @@ class Weighing(NamedTuple):
     factors: torch.Tensor  # What dropout multiplies each weight by; 0 for the sink.
     lse: torch.Tensor
     added: torch.Tensor
+    before_mod: tuple  # The scores that score_mod gets, and its indices.
 
 
 def evaluate(call, precision=torch.float64):
@@ -86,7 +89,8 @@ def sequence_options(options, b, q_length, k_length):
     narrowers = {
         "q_start": lambda start: int(own(torch.as_tensor(start), 0)),
         "key_mask": lambda key_mask: own(key_mask, 1)[:k_length],
-        "mask": grid,
+        "mask": lambda mask: (lambda n, *hpj: mask(n + b, *hpj)) if callable(mask) else grid(mask),
+        "score_mod": lambda score_mod: ScoreMod.of(score_mod).of_sequence(b),
         "kept": grid,
         "bias": lambda bias: [grid(array) for array in biases_of(bias)],
         "alibi": lambda slopes: own(torch.as_tensor(slopes, dtype=torch.float64), 1),
@@ -130,6 +134,7 @@ def weigh(
     softcap=None,
     alibi=None,
     sinks=None,
+    score_mod=None,
     dropout=0.0,
     kept=None,
 ):
@@ -141,7 +146,12 @@ def weigh(
     first = torch.as_tensor(k_length - q_length if q_start is None else q_start).long()
     position = first[..., None, None, None] + torch.arange(q_length)[:, None]
     distance = position - torch.arange(k_length)
-    visible = _visible(distance, causal, window, key_mask, mask, bias).expand(grid)
+    sequence = torch.arange(math.prod(batch)).view(*batch, 1, 1, 1)
+    indices = sequence, torch.arange(heads)[:, None, None], position, torch.arange(k_length)
+    mask = mask(*indices) if callable(mask) else mask
+    # score_mod may make a number of a bias's -inf.
+    hiding_bias = bias if score_mod is None else None
+    visible = _visible(distance, causal, window, key_mask, mask, hiding_bias).expand(grid)
 
     # Multiplying by a zero weight would not stop a NaN, so unseen keys are cleared first.
     seen = visible.any(-2).unflatten(-2, (kv_heads, heads // kv_heads)).any(-2)[..., None]
@@ -158,6 +168,10 @@ def weigh(
     for term in terms:
         scores = scores + term.to(q.dtype)
         sizes = sizes + term.to(q.dtype).abs()
+    before_mod = scores.detach(), *indices
+    if score_mod is not None:
+        scores = ScoreMod.of(score_mod).to(q.dtype)(scores, *indices).to(q.dtype)
+        sizes = sizes + (scores - before_mod[0]).abs()
     scores = torch.where(visible, scores, -math.inf)
 
     # The sink is one more column, with no value. Without sinks it is hidden.
@@ -170,7 +184,8 @@ def weigh(
     if dropout:
         factors = factors * kept * (1 / (1 - dropout) if dropout < 1 else 0)
     factors = torch.cat([factors, q.new_zeros(sink.shape)], -1)
-    return Weighing(k, v, sink, weights, factors, lse, (weights * sizes).sum(-1).detach())
+    added = (weights * sizes).sum(-1).detach()
+    return Weighing(k, v, sink, weights, factors, lse, added, before_mod)
 
 
 def _visible(distance, causal, window, key_mask, mask, bias):

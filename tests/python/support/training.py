@@ -2,7 +2,9 @@
 
 import torch
 
+import rapt
 from support.calls import dense_call, entry_point, packed_call
+from support.functions import ScoreMod
 
 
 def full_call(storage, dtype=torch.float32, **changes):
@@ -26,15 +28,35 @@ def full_call(storage, dtype=torch.float32, **changes):
     return packed_call([4, 2], [5, 3], heads=(2, 1), dim=3, dtype=dtype, **options)
 
 
-def as_function(call):
-    """A function from q, k, v, two biases and sinks to the output and lse; and those inputs."""
+def functions_for(form, dtype=torch.float32):
+    """Changes that give a full call a score function, and a "function" or a "block mask"."""
+    skipped = torch.tensor([[3, 0, 1, 2, 4], [1, 2, 0, 1, 3]])
 
-    def attend(q, k, v, first_bias, second_bias, sinks):
+    def mask(b, h, p, j):
+        return (j != skipped[b, p]) | (h > p)
+
+    def score_mod(score, b, h, p, j, relative, gain):
+        return score * (1 + gain * gain) + relative[h, p - j]
+
+    tables = torch.randn(2, 5, dtype=dtype), torch.tensor(0.5, dtype=dtype)
+    return {
+        "mask": mask if form == "function" else rapt.block_mask(mask, 5, 5, batch=2, heads=2),
+        "score_mod": ScoreMod(score_mod, *tables),
+    }
+
+
+def as_function(call):
+    """A function from q, k, v, two biases, sinks and any tables to out and lse; and its inputs."""
+
+    def attend(q, k, v, first_bias, second_bias, sinks, *tables):
         learned = {"q": q, "k": k, "v": v, "bias": [first_bias, second_bias], "sinks": sinks}
+        if tables:
+            learned["score_mod"] = call["score_mod"].with_tables(tables)
         return entry(**{**call, **learned}, return_lse=True)
 
     entry = entry_point(call)
-    return attend, [call["q"], call["k"], call["v"], *call["bias"], call["sinks"]]
+    tables = call["score_mod"].tables if "score_mod" in call else ()
+    return attend, [call["q"], call["k"], call["v"], *call["bias"], call["sinks"], *tables]
 
 
 def loss_of(results):

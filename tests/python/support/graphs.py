@@ -1,0 +1,20 @@
+"""Sending calls through the operators."""
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+def compiled(function, backend="aot_eager", **options):
+    return torch.compile(function, backend=backend, fullgraph=True, **options)
+
+
+class Recorder(TorchDispatchMode):
+    """Keeps the arguments with which Rapt's operators were called."""
+
+    def __init__(self):
+        super().__init__()
+        self.arguments = {}
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.arguments[operator] = args
+        return operator(*args, **kwargs or {})
