@@ -203,8 +203,9 @@ Bounds bounds_of(const Graph& graph, Id id, const Region& region, TableExtremes*
 
 Bounds find_bounds(const Graph& graph, const Region& region, TableExtremes* extremes,
                    std::span<Bounds> bounds) {
-  Bounds* next = bounds.data();
-  for (const Node& node : graph.nodes()) *next++ = of_node(graph, node, region, extremes, bounds);
+  std::size_t next = 0;
+  for (const Node& node : graph.nodes())
+    bounds[next++] = of_node(graph, node, region, extremes, bounds);
   return bounds[graph.size() - 1];
 }
 

@@ -10,6 +10,8 @@ constexpr Id none = -1;
 
 Graph with_tables_of(const Graph& graph) {
   Graph result;
+  // The limit is on what users write. Each of their nodes may gain a conversion.
+  result.allow_nodes(2 * graph.size() + max_nodes);
   for (const TensorView& table : graph.tables()) result.add_table(table);
   return result;
 }

@@ -312,7 +312,7 @@ TEST(Fault, CountsOnlyIfTheAnswerNeedsIt) {
                      {true || bad, 1},
                      {where(true, 4, bad), 4},
                      {where(false, bad, 4), 4}});
-    for (X x : {bad && true, false || bad, bad && bad, bad ^ bad, !bad, bad * 0, (bad + 0) & 0,
+    for (X x : {bad && true, false || bad, bad && !bad, bad ^ true, !bad, bad * 0, (bad + 0) & 0,
                 where(bad, 1, 1), where(true, bad, 0), Table(entries)[bad * 0]}) {
       EXPECT_TRUE(is_faulty(x)) << returning(x).text();
     }
@@ -356,7 +356,11 @@ TEST(Function, MayBeDeepUpToItsLimit) {
       return x;
     };
   };
-  EXPECT_EQ(outcome_of(chain(65536).graph(), {.query = 3}).value.integer, -3);
+  const Function longest = chain(65536);
+  EXPECT_EQ(outcome_of(longest.graph(), {.query = 3}).value.integer, -3);
+  for (const expr::Type type : {expr::Type::f32, expr::Type::f64}) {
+    EXPECT_EQ(expr::for_scores_of(type, longest.graph()).size(), 65537);
+  }
   EXPECT_TRUE(throws<ArgumentError>("more than 65536 operations", [&] { chain(65537); }));
 
   const std::vector<int> entries(1025);

@@ -17,7 +17,7 @@ using expr::Op;
 using expr::Type;
 
 Index extreme_integer(Random& random) {
-  const Index edge =
+  const auto edge =
       random.pick<Index>({INT64_MAX - 2, INT64_MIN + 2, Index{1} << 62, Index{1} << 32, INT32_MAX,
                           INT32_MIN, Index{1} << 24, 0x5555555555555555, 63});
   return edge + random.between(-2, 2);
@@ -27,6 +27,20 @@ double extreme_real(Random& random) {
   using Limits = std::numeric_limits<double>;
   return random.pick({1.0, -1.0}) * random.pick({0.0, Limits::infinity(), Limits::quiet_NaN(),
                                                  1e308, 3e38, 0x1p63, 65504.0, 1e-40, 1e-310});
+}
+
+/// Unless it is `extreme`, an integer entry is `usual`.
+std::array<std::byte, 8> random_entry(Random& random, DType dtype, Index usual, bool extreme) {
+  std::array<std::byte, 8> entry{};
+  if (is_float(dtype)) {
+    write_float(entry.data(), dtype, extreme ? extreme_real(random) : random.normal());
+  } else {
+    const Index value = dtype == DType::boolean ? usual & 1
+                        : extreme               ? extreme_integer(random)
+                                                : usual;
+    std::memcpy(entry.data(), &value, entry.size());  // The low bytes come first.
+  }
+  return entry;
 }
 
 class Generator {
@@ -260,15 +274,7 @@ TensorView random_table(Random& random, DType dtype, const Dims& shape, bool tam
   for (Index n = 0; n < count;) {
     const bool extreme = !tame && random.chance(0.05);
     integer = rises ? integer + 1 : random.between(-20, 100);
-    std::array<std::byte, 8> entry{};
-    if (is_float(dtype)) {
-      write_float(entry.data(), dtype, extreme ? extreme_real(random) : random.normal());
-    } else {
-      const Index value = dtype == DType::boolean ? integer & 1
-                          : extreme               ? extreme_integer(random)
-                                                  : integer;
-      std::memcpy(entry.data(), &value, entry.size());  // The low bytes come first.
-    }
+    const std::array<std::byte, 8> entry = random_entry(random, dtype, integer, extreme);
     for (const Index end = std::min(n + random.between(1, longest_run), count); n < end; ++n) {
       std::memcpy(entries + n * bytes, entry.data(), bytes);
     }
