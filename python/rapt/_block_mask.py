@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rapt import _native, _scalars
-from rapt._arrays import has_torch, is_intercepted, is_tensor, view
+from rapt._arrays import has_torch, has_values, is_intercepted, is_tensor, view
 from rapt._errors import ArgumentError
 from rapt._files import write_atomically
 from rapt._trace import Traced, trace_mask
@@ -114,7 +114,9 @@ class BlockMask(Mask):
         )
 
     def __str__(self) -> str:
-        return repr(self) if 0 in self._sizes else f"{self!r}\n{self.picture().rstrip()}"
+        if 0 in self._sizes or self._is_pending():
+            return repr(self)
+        return f"{self!r}\n{self.picture().rstrip()}"
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, BlockMask):
@@ -184,13 +186,15 @@ class BlockMask(Mask):
 
     def _built(self) -> _native.BlockMask:
         if self._host is None:
+            if not all(has_values(table) for table in self._function.tables):
+                raise ArgumentError(f"{self!r} has tables without values; expected real tensors")
             host = _build(self._function, self._sizes)
             self._bytes, self._host = _wrap(host)._bytes, host
         return self._host
 
     def _is_pending(self) -> bool:
-        """Whether it is still only a function. Outside a graph, asking builds it."""
-        if self._bytes is None and not is_intercepted():
+        """Whether it is still only a function. Asking builds it, if that can be done."""
+        if self._bytes is None and _can_build(self._function):
             self._built()
         return self._bytes is None
 
@@ -205,7 +209,7 @@ class BlockMask(Mask):
         """Whether building `traced` would give this mask."""
         if traced.text != self._function.text:
             return False
-        return has_tables(self._built(), lend_tables(traced))
+        return has_tables(self._built(), _lend_tables(traced))
 
     def _covers(self, batch: int, heads: int) -> bool:
         uses_b, uses_h = self._uses
@@ -240,17 +244,23 @@ def block_mask(
         _scalars.at_least(0, "heads", heads),
     )
     function = trace_mask(fn, "fn")
-    if is_intercepted():
-        import rapt._torch.inputs as inputs
+    if not _can_build(function):
+        import rapt._torch.operators as operators
 
-        copies = tuple(inputs.frozen("a table of fn", table) for table in function.tables)
+        copies = tuple(operators.frozen("a table of fn", table) for table in function.tables)
         function = Traced(function.text, copies)
         return BlockMask(_sizes=sizes, _function=function, _uses=_uses_of(function))
     return _wrap(_build(function, sizes))
 
 
-def lend_tables(function: Traced) -> list[_native.Array]:
-    return [view("a table of the mask function", table) for table in function.tables]
+def _can_build(function: Traced) -> bool:
+    return not is_intercepted() and all(has_values(table) for table in function.tables)
+
+
+def _lend_tables(function: Traced) -> list[_native.Array]:
+    """Masks are built on the host, wherever their tables lie."""
+    tables = [table.cpu() if is_tensor(table) else table for table in function.tables]
+    return [view(f"table {n} of fn", table) for n, table in enumerate(tables)]
 
 
 def has_tables(mask: _native.BlockMask, tables: Sequence[_native.Array]) -> bool:
@@ -268,7 +278,7 @@ def _uses_of(function: Traced) -> tuple[bool, bool]:
 
 
 def _build(function: Traced, sizes: Sizes) -> _native.BlockMask:
-    return _native.BlockMask.build(_native.Function(function.text, lend_tables(function)), sizes)
+    return _native.BlockMask.build(_native.Function(function.text, _lend_tables(function)), sizes)
 
 
 def _load(data: bytes) -> _native.BlockMask:

@@ -35,7 +35,9 @@ def _detached(tables: Sequence[Any]) -> list[Any]:
 def normalise_mask(call: Call) -> None:
     mask = call.mask
     if not callable(mask):
-        expected = "a bool array, a function of (b, h, p, j) or a BlockMask"
+        expected = "a bool array, a function of (b, h, p, j) or a rapt.BlockMask"
+        if hasattr(mask, "mask_mod"):
+            expected += ". A mask of FlexAttention goes to rapt.compat.flex.flex_attention"
         raise _scalars.wrong_type("mask", mask, expected)
     if not isinstance(mask, BlockMask):
         function = trace_mask(mask)

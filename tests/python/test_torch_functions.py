@@ -129,17 +129,19 @@ def test_a_mask_function_is_built_once_for_both_passes(monkeypatch, compiler):
     built, set_mask = [], _functions.set_mask
     monkeypatch.setattr(_functions, "set_mask", lambda *args: built.append(set_mask(*args)))
 
-    def attend(x):
-        return rapt.attention(x, x, x, mask=lambda b, h, p, j: j <= p)
+    def attend(q, k, v):
+        return rapt.attention(q, k, v, mask=lambda b, h, p, j: j <= p)
 
-    x = torch.randn(70, 2, 8)
+    inputs = torch.randn(3, 70, 2, 8)
     function = compiled(attend, compiler) if compiler else attend
     gc.collect()
     kept = len(passes._built)
-    actual = train(function, [x])
+    actual = train(function, inputs)
     assert len(built) == 1
     assert len(passes._built) == kept
-    torch.testing.assert_close(actual, train(lambda x: rapt.attention(x, x, x, causal=True), [x]))
+    torch.testing.assert_close(
+        actual, train(lambda *qkv: rapt.attention(*qkv, causal=True), inputs)
+    )
 
 
 def test_saved_tensors_that_were_copied_give_the_same_gradients(form):
@@ -149,10 +151,12 @@ def test_saved_tensors_that_were_copied_give_the_same_gradients(form):
     assert_identical(actual, train(attend, inputs))
 
 
-def test_vmap_over_tables_equals_a_loop_in_both_passes():
+def test_vmap_over_tables_equals_a_loop_in_both_passes(form):
     def loss(table, ids):
         score_mod = lambda s, b, h, p, j: s + table[p - j]  # noqa: E731
-        return loss_of(rapt.attention(x, x, x, mask=masks.documents(ids), score_mod=score_mod))
+        mask = masks.documents(ids)
+        mask = mask if form == "function" else rapt.block_mask(mask, 5, 5)
+        return loss_of(rapt.attention(x, x, x, mask=mask, score_mod=score_mod))
 
     x, tables = torch.randn(5, 2, 4), torch.randn(2, 9)
     ids = torch.tensor([[0, 0, 1, 1, 1], [0, 0, 0, 0, 1]])

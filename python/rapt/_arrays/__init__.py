@@ -1,6 +1,7 @@
 """Arrays of any library: telling their kind, and lending their memory to C++."""
 
 import sys
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +19,7 @@ __all__ = [
     "constant_view",
     "from_list",
     "has_torch",
+    "has_values",
     "is_array",
     "is_intercepted",
     "is_tensor",
@@ -54,6 +56,15 @@ def is_intercepted() -> bool:
     import rapt._torch.internals as internals
 
     return internals.is_intercepted()
+
+
+def has_values(array: Any) -> bool:
+    """Meta and fake tensors have only shapes."""
+    if not is_tensor(array):
+        return True
+    import rapt._torch.internals as internals
+
+    return not (array.is_meta or internals.is_fake(array))
 
 
 def kind_of(name: str, array: object) -> Kind:

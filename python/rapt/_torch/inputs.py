@@ -62,13 +62,6 @@ def as_tensor(name: str, value: Any) -> torch.Tensor:
     return _copy(name, value)
 
 
-def frozen(name: str, array: Any) -> torch.Tensor:
-    """A tensor of the values that `array` has now."""
-    if isinstance(array, torch.Tensor):
-        return snapshot(array.detach())
-    return as_tensor(name, array)
-
-
 def as_tensors(call: Call) -> Call:
     """The same call with a tensor for each of its arrays."""
     arrays = call.arrays()

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rapt import _scalars
-from rapt._arrays import from_list, is_array, is_intercepted, is_tensor, view
+from rapt._arrays import from_list, has_values, is_array, is_intercepted, is_tensor, view
 from rapt._errors import ArgumentError, ArgumentTypeError
 
 BOOL = ("bool",)
@@ -47,7 +47,7 @@ def is_number(value: object) -> bool:
 
 def check_counts(name: str, values: Any, most: int | None = None) -> None:
     """The values of a graph, or of another device, are not there to be checked."""
-    if is_tensor(values) and (is_intercepted() or not values.is_cpu):
+    if is_tensor(values) and (is_intercepted() or not values.is_cpu or not has_values(values)):
         return
     counts = view(name, values).to_numpy()
     wrong = counts[counts < 0 if most is None else (counts < 0) | (counts > most)]
