@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/float_mode.hpp"
 #include "cpu/function/lower.hpp"
 #include "cpu/function/tables.hpp"
 #include "mask/lookup.hpp"
@@ -33,6 +34,7 @@ Programs::Programs(const Problem& problem, KernelShape shape) {
     functions_.mask_scratch_bytes = mask::scratch_bytes(*grid);
   }
   if (!problem.scoring.score_mod) return;
+  const FloatMode mode(Subnormals::keep);  // Lowering computes bounds and constants.
   const expr::Graph& function = problem.scoring.score_mod->graph;
   for (const TensorView& table : function.tables()) tables_.push_back(place_of(table, {}));
   const Setting setting = setting_of(problem, shape);
@@ -42,6 +44,7 @@ Programs::Programs(const Problem& problem, KernelShape shape) {
 Programs::Programs(const Problem& problem, KernelShape shape, std::span<const Range> sums)
     : Programs(problem, shape) {
   if (!problem.scoring.score_mod) return;
+  const FloatMode mode(Subnormals::keep);
   std::vector<bool> wanted(tables_.size());
   for (std::size_t n = 0; n < sums.size(); ++n) {
     tables_[n].sums = sums[n];

@@ -163,9 +163,9 @@ Vec sine(Vec x) {
 /// The error grows with the result's exponent, by up to a unit and a half for each step of it.
 inline Vec power(Vec x, Vec y) {
   const Vec t = y * log2(abs(x));
-  const Vec half = y * 0.5F;
-  const auto is_odd = fraction_of(half) != 0;
-  const auto is_served = abs(t) < 32 && abs(y) < 0x1p20F && (x > 0 || fraction_of(y) == 0);
+  const Vec size = abs(y);  // fraction_of clamps large negative numbers.
+  const auto is_odd = fraction_of(size * 0.5F) != 0;
+  const auto is_served = abs(t) < 32 && size < 0x1p20F && (x > 0 || fraction_of(size) == 0);
   return mended(is_odd ? with_sign_of(x, exp2(t)) : exp2(t), !is_served,
                 [x, y](int lane) { return __builtin_pow(x[lane], y[lane]); });
 }
