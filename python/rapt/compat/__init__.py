@@ -1,7 +1,8 @@
 """Drop-in replacements for other attention libraries, and the means to reroute programs to them.
 
-`rapt.compat.flash_attn` stands in for the flash-attn package, and `rapt.compat.sdpa` for PyTorch's
-`scaled_dot_product_attention`. Importing this package imports no PyTorch and reroutes nothing.
+`rapt.compat.flash_attn` stands in for the flash-attn package, `rapt.compat.sdpa` for PyTorch's
+`scaled_dot_product_attention`, and `rapt.compat.flex` for its FlexAttention. Importing this package
+imports no PyTorch and reroutes nothing.
 """
 
 import importlib
@@ -12,7 +13,7 @@ from rapt.compat._reroute.install import install
 __all__ = ["install"]
 
 # These import PyTorch, so they wait until they are asked for.
-_LAZY_MODULES = ("flash_attn", "sdpa")
+_LAZY_MODULES = ("flash_attn", "flex", "sdpa")
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -4,7 +4,7 @@ import os
 import threading
 
 _lock = threading.Lock()
-_served = {"flash_attn": 0, "sdpa": 0}
+_served = {"flash_attn": 0, "flex": 0, "sdpa": 0}
 
 
 def served(drop_in: str) -> bool:

@@ -24,3 +24,25 @@ def check_axes(name: str, tensor: torch.Tensor, *axes: str | int) -> None:
 def is_autocast(tensor: torch.Tensor) -> bool:
     """Whether autocast is on for the tensor's device. It raises if asked about the meta device."""
     return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
+
+
+def autocast(tensor: torch.Tensor) -> torch.Tensor:
+    if not tensor.is_floating_point() or tensor.dtype == torch.float64:
+        return tensor
+    return tensor.to(torch.get_autocast_dtype(tensor.device.type))
+
+
+def has_tokens_outside_heads(tensor: torch.Tensor) -> bool:
+    """Whether (..., H, L, D) lies in memory as (..., L, H, D)."""
+    return tensor.stride(-3) < tensor.stride(-2)
+
+
+def in_order_of(query: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+    """Copies a 4-D result if the query's batch axis is not outermost, as in (L, B, H, D)."""
+    batch_stride = query.stride(0)
+    outer = [axis for axis in (1, 2) if query.shape[axis] > 1 and query.stride(axis) > batch_stride]
+    if not outer or query.shape[0] == 1 or batch_stride == 0:
+        return out
+    others = [2, 1] if has_tokens_outside_heads(query) else [1, 2]
+    order = [*(a for a in others if a in outer), 0, *(a for a in others if a not in outer), 3]
+    return out.permute(order).contiguous().permute([order.index(axis) for axis in range(4)])

@@ -3,14 +3,19 @@
 import functools
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from rapt._attention import attention
 from rapt._errors import ArgumentError
 from rapt.compat import _count
-from rapt.compat._tensors import check_tensor, is_autocast
-from rapt.compat.sdpa._broadcast import attend, has_tokens_outside_heads, in_order_of
+from rapt.compat._tensors import (
+    autocast,
+    check_tensor,
+    has_tokens_outside_heads,
+    in_order_of,
+    is_autocast,
+)
+from rapt.compat.sdpa._broadcast import attend
 from rapt.compat.sdpa._masks import causal_bias_start, is_causal_bias
 from rapt.compat.sdpa._nested import attend_nested
 
@@ -53,7 +58,7 @@ def scaled_dot_product_attention(
             )
     if is_autocast(query):
         # Done before broadcasting, since the cast of a broadcast view is a full copy.
-        query, key, value = _autocast(query), _autocast(key), _autocast(value)
+        query, key, value = autocast(query), autocast(key), autocast(value)
 
     options: dict[str, Any]
     options = {"causal": is_causal, "q_start": 0, "scale": scale, "dropout": dropout_p}
@@ -75,9 +80,3 @@ def scaled_dot_product_attention(
             out = in_order_of(query, out)
     _count.served("sdpa")
     return out
-
-
-def _autocast(tensor: Tensor) -> Tensor:
-    if not tensor.is_floating_point() or tensor.dtype == torch.float64:
-        return tensor
-    return tensor.to(torch.get_autocast_dtype(tensor.device.type))

@@ -16,22 +16,6 @@ Kernel = Callable[..., Tensor]
 _HEADS = -3
 
 
-def has_tokens_outside_heads(tensor: Tensor) -> bool:
-    """Whether (..., H, L, D) lies in memory as (..., L, H, D)."""
-    return tensor.stride(_HEADS) < tensor.stride(-2)
-
-
-def in_order_of(query: Tensor, out: Tensor) -> Tensor:
-    """Copies a 4-D result if the query's batch axis is not outermost, as in (L, B, H, D)."""
-    batch_stride = query.stride(0)
-    outer = [axis for axis in (1, 2) if query.shape[axis] > 1 and query.stride(axis) > batch_stride]
-    if not outer or query.shape[0] == 1 or batch_stride == 0:
-        return out
-    others = [2, 1] if has_tokens_outside_heads(query) else [1, 2]
-    order = [*(a for a in others if a in outer), 0, *(a for a in others if a not in outer), 3]
-    return out.permute(order).contiguous().permute([order.index(axis) for axis in range(4)])
-
-
 def attend(
     kernel: Kernel,
     q: Tensor,

@@ -9,7 +9,8 @@ from torch.nn import functional
 
 from rapt._attention import attention, attention_packed
 from rapt._errors import ArgumentError, ArgumentTypeError
-from rapt.compat.sdpa._broadcast import attend, has_tokens_outside_heads
+from rapt.compat._tensors import has_tokens_outside_heads
+from rapt.compat.sdpa._broadcast import attend
 
 
 class _Packed(NamedTuple):

@@ -1,0 +1,167 @@
+"""Grids of block classes: (B, H, rows, columns) of int8, and Flex's lists of the same."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import rapt
+from rapt._errors import ArgumentError
+from rapt._torch import internals
+from rapt._trace import Traced, trace_mask
+
+HIDDEN, PARTIAL, FULL = 0, 1, 2
+
+Shape = tuple[int, int, int, int]  # B, H, queries, keys.
+Pair = tuple[int, int]  # For queries and for keys.
+
+
+def counts(lengths: Pair, size: Pair) -> Pair:
+    """The rows and columns of blocks that cover these lengths."""
+    return (lengths[0] + size[0] - 1) // size[0], (lengths[1] + size[1] - 1) // size[1]
+
+
+def of_function(mask_mod: Callable[..., Any], shape: Shape, size: Pair) -> Tensor:
+    traced = trace_mask(mask_mod)
+    if not internals.is_intercepted():
+        return _of_function(traced.text, list(traced.tables), list(shape), list(size))
+    tables = [torch.as_tensor(table).detach() for table in traced.tables]
+    classes: Tensor = _OF_FUNCTION(traced.text, tables, list(shape), list(size))
+    return classes
+
+
+def of_built(built: rapt.BlockMask, shape: Shape, size: Pair) -> Tensor:
+    """The classes of the part of a mask that has this shape."""
+    batch, heads, q_len, kv_len = shape
+    rows, columns = counts((q_len, kv_len), size)
+    classes = torch.as_tensor(built.blocks(size), device="cpu")[:batch, :heads, :rows, :columns]
+    classes = classes.expand(batch, heads, rows, columns).contiguous()
+    # Flex's kernels need the function to hide what lies past the lengths.
+    if q_len % size[0]:
+        classes[:, :, -1].clamp_(max=PARTIAL)
+    if kv_len % size[1]:
+        classes[..., -1].clamp_(max=PARTIAL)
+    return classes
+
+
+def of_lists(mask: Any) -> Tensor:
+    """The classes that the lists of a mask, Rapt's or PyTorch's, hold at this moment."""
+    lists = mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
+    read = _OF_LISTS if internals.is_intercepted() else _of_lists
+    classes: Tensor = read(*lists, list(counts(mask.seq_lengths, mask.BLOCK_SIZE)))
+    return classes
+
+
+def to_list(is_listed: Tensor) -> tuple[Tensor, Tensor]:
+    """For each row, how many blocks are listed, and all its columns with those first."""
+    order = torch.argsort((~is_listed).to(torch.int8), dim=-1, stable=True)
+    return is_listed.sum(-1, dtype=torch.int32), order.to(torch.int32).contiguous()
+
+
+def check_list(prefix: str, numbers: object, indices: object) -> None:
+    names = f"{prefix}kv_num_blocks and {prefix}kv_indices"
+    if not isinstance(numbers, Tensor) or not isinstance(indices, Tensor):
+        raise rapt.ArgumentTypeError(
+            f"{names} are of types {type(numbers).__name__} and {type(indices).__name__}; "
+            "expected two tensors"
+        )
+    if numbers.dtype not in _INTEGERS or indices.dtype not in _INTEGERS:
+        raise rapt.ArgumentTypeError(
+            f"{names} are {numbers.dtype} and {indices.dtype}; expected integers"
+        )
+    if not 2 <= indices.dim() <= 4 or numbers.shape != indices.shape[:-1]:
+        raise ArgumentError(
+            f"{names} have shapes {tuple(numbers.shape)} and {tuple(indices.shape)}; "
+            "expected (B, H, rows) and (B, H, rows, entries)"
+        )
+
+
+_INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
+
+
+def _of_function(text: str, tables: list[Tensor], shape: list[int], size: list[int]) -> Tensor:
+    batch, heads, q_len, kv_len = shape
+    built = rapt.block_mask(Traced(text, tuple(tables)), q_len, kv_len, batch=batch, heads=heads)
+    return of_built(built, (batch, heads, q_len, kv_len), (size[0], size[1]))
+
+
+def _of_lists(
+    numbers: Tensor,
+    indices: Tensor,
+    full_numbers: Tensor | None,
+    full_indices: Tensor | None,
+    grid: list[int],
+) -> Tensor:
+    classes = _listed("", numbers, indices, *grid).to(torch.int8)
+    if full_numbers is not None and full_indices is not None:
+        is_full = _listed("full_", full_numbers, full_indices, *grid)
+        if is_full.shape != classes.shape:
+            raise ArgumentError(
+                f"full_kv_num_blocks has shape {tuple(full_numbers.shape)}; "
+                f"expected that of kv_num_blocks, {tuple(numbers.shape)}"
+            )
+        classes.masked_fill_(is_full, FULL)
+    return classes.contiguous()
+
+
+def _listed(prefix: str, numbers: Tensor, indices: Tensor, rows: int, columns: int) -> Tensor:
+    """Marks the blocks of one list. It may cover more than the grid, if the lengths were cut."""
+    check_list(prefix, numbers, indices)
+    *_, listed_rows, entries = indices.shape
+    if listed_rows < rows:
+        raise ArgumentError(
+            f"{prefix}kv_indices has {listed_rows} rows of blocks; "
+            f"expected the {rows} that seq_lengths and BLOCK_SIZE call for"
+        )
+    if (is_bad := (numbers < 0) | (numbers > entries)).any():
+        raise ArgumentError(
+            f"{prefix}kv_num_blocks holds {int(numbers[is_bad][0])}; "
+            f"expected 0 to {entries}, the entries in a row of {prefix}kv_indices"
+        )
+    limit = max(columns, entries)
+    indices = indices.long()
+    is_entry = torch.arange(entries, device=indices.device) < numbers[..., None]
+    if (is_bad := is_entry & ((indices < 0) | (indices >= limit))).any():
+        raise ArgumentError(
+            f"{prefix}kv_indices lists the block {int(indices[is_bad][0])}; "
+            f"expected 0 to {limit - 1}"
+        )
+    # What lies past a row's count means nothing, and goes to a spare column.
+    marks = is_entry.new_zeros((*numbers.shape, limit + 1))
+    marks.scatter_(-1, torch.where(is_entry, indices, limit), True)
+    return marks[(None,) * (4 - marks.dim())][:, :, :rows, :columns]
+
+
+def _shape_of_function(_text: str, _tables: object, shape: list[int], size: list[int]) -> Tensor:
+    grid = counts((shape[2], shape[3]), (size[0], size[1]))
+    return torch.empty((*shape[:2], *grid), dtype=torch.int8, device="cpu")
+
+
+def _shape_of_lists(numbers: Tensor, *arguments: Any) -> Tensor:
+    return numbers.new_empty((*(1, 1, *numbers.shape)[-3:-1], *arguments[-1]), dtype=torch.int8)
+
+
+# Both read their tensors' values, which a compiler can only leave to an operator.
+_LIBRARY: Any = torch.library.Library("rapt", "FRAGMENT")  # type: ignore[no-untyped-call]
+
+
+def _operator(name: str, parameters: str, run: Any, fake: Any) -> Any:
+    _LIBRARY.define(f"{name}({parameters}) -> Tensor")
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"rapt::{name}", fake, lib=_LIBRARY)
+    return getattr(torch.ops.rapt, name).default
+
+
+_OF_FUNCTION = _operator(
+    "blocks_of_function",
+    "str text, Tensor[] tables, SymInt[] shape, SymInt[] size",
+    _of_function,
+    _shape_of_function,
+)
+_OF_LISTS = _operator(
+    "blocks_of_lists",
+    "Tensor numbers, Tensor indices, Tensor? full_numbers, Tensor? full_indices, SymInt[] grid",
+    _of_lists,
+    _shape_of_lists,
+)

@@ -1,0 +1,118 @@
+"""Mask functions: combining them, holding them, and spelling them out."""
+
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rapt import _scalars
+from rapt._torch import internals
+from rapt._trace import Traced, trace_mask
+from rapt.compat.flex import _blocks
+
+Mod = Callable[..., Any]
+Device = torch.device | str | int
+
+
+def noop_mask(batch: Any, head: Any, token_q: Any, token_kv: Any) -> Any:
+    """The mask function that keeps every pair."""
+    return batch.new_ones((), dtype=torch.bool)
+
+
+def and_masks(*mask_mods: Mod) -> Mod:
+    """The mask function that keeps the pairs which all of these keep."""
+    _check_functions(mask_mods)
+
+    def and_mask(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+        kept = b.new_ones((), dtype=torch.bool)
+        for mask_mod in mask_mods:
+            kept = kept & mask_mod(b, h, q_idx, kv_idx)
+        return kept
+
+    return and_mask
+
+
+def or_masks(*mask_mods: Mod) -> Mod:
+    """The mask function that keeps the pairs which any of these keeps."""
+    _check_functions(mask_mods)
+
+    def or_mask(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+        kept = b.new_zeros((), dtype=torch.bool)
+        for mask_mod in mask_mods:
+            kept = kept | mask_mod(b, h, q_idx, kv_idx)
+        return kept
+
+    return or_mask
+
+
+def create_mask(
+    mod_fn: Mod,
+    B: int | None,
+    H: int | None,
+    Q_LEN: int,
+    KV_LEN: int,
+    device: Device | None = None,
+) -> Tensor:
+    """A function's mask as bools of (B, H, Q_LEN, KV_LEN), where None stands for 1.
+
+    A score function, known by its five required parameters, keeps the pairs for which it does not
+    turn a score of 0 into -inf. The device is by default the CPU.
+    """
+    check_function("mod_fn", mod_fn)
+
+    def keeps(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+        return mod_fn(b.new_zeros((), dtype=torch.float32), b, h, q_idx, kv_idx) != -math.inf
+
+    mask_mod = keeps if _required_parameters(mod_fn) == 5 else mod_fn
+    pairs = _blocks.of_function(mask_mod, checked_shape(B, H, Q_LEN, KV_LEN), (1, 1))
+    return (pairs == _blocks.FULL).to(device)
+
+
+def checked_shape(B: object, H: object, Q_LEN: object, KV_LEN: object) -> _blocks.Shape:
+    return (
+        1 if B is None else _scalars.at_least(0, "B", B),
+        1 if H is None else _scalars.at_least(0, "H", H),
+        _scalars.at_least(0, "Q_LEN", Q_LEN),
+        _scalars.at_least(0, "KV_LEN", KV_LEN),
+    )
+
+
+def check_function(name: str, function: object) -> None:
+    if not callable(function):
+        raise _scalars.wrong_type(name, function, "a function")
+
+
+def held(mask_mod: Mod) -> Mod:
+    """The form in which a mask keeps its function, so as to follow the tensors that it captures.
+
+    That is its trace, which refers to those tensors. But a trace would hold only today's value of
+    a tensor that the function works out from them, as in `kv_idx < length - 1`. Such a function is
+    known by its giving other tensors the second time, and is kept as it is.
+    """
+    check_function("mask_mod", mask_mod)
+    if internals.is_intercepted():
+        return mask_mod
+    traced = trace_mask(mask_mod)
+    if traced.tables and _addresses(traced) != _addresses(trace_mask(mask_mod)):
+        return mask_mod
+    return traced
+
+
+def _addresses(traced: Traced) -> list[int]:
+    return [
+        table.data_ptr() if isinstance(table, Tensor) else table.ctypes.data
+        for table in traced.tables
+    ]
+
+
+def _check_functions(mask_mods: tuple[Mod, ...]) -> None:
+    for index, mask_mod in enumerate(mask_mods):
+        check_function(f"mask_mods[{index}]", mask_mod)
+
+
+def _required_parameters(function: Mod) -> int:
+    parameters = inspect.signature(function).parameters.values()
+    return len([each for each in parameters if each.default is inspect.Parameter.empty])
