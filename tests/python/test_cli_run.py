@@ -104,6 +104,20 @@ def test_calls_are_counted_in_every_process(rapt_run):
     assert (status, err[-1]) == (0, "rapt: served 12 attention calls (flash_attn: 4, sdpa: 8)")
 
 
+def test_a_flex_program_trains_on_a_cpu(rapt_run):
+    script = """
+        import torch
+        from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+        q = torch.ones(1, 2, 9, 4, requires_grad=True)
+        mask = create_block_mask(lambda b, h, i, j: i >= j, None, None, 9, 9, "cpu")
+        attend = torch.compile(flex_attention, backend="eager", fullgraph=True)
+        attend(q, q, q, block_mask=mask).sum().backward()
+    """
+    status, _, err = rapt_run("--only", "flex", write("train.py", script))
+    assert (status, err[-1]) == (0, "rapt: served 1 attention call (flex: 1)")
+
+
 def test_torchruns_worker_is_served(rapt_run, monkeypatch, tmp_path):
     script = """
         import torch
@@ -169,7 +183,7 @@ def test_a_signal_reaches_the_program(number, tmp_path):
         ([], "expected a script"),
         (["-m"], "expected a script"),
         (["absent.py"], "'absent.py' is neither a file nor a command"),
-        (["--only", "flex", "a.py"], "invalid choice: 'flex'"),
+        (["--only", "flux", "a.py"], "invalid choice: 'flux'"),
         (["--flash-attn-version", "new", "a.py"], "expected a version"),
         (["--only", "sdpa", "--flash-attn-version", "2.6", "a.py"], "not to be rerouted"),
     ],

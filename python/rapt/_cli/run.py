@@ -17,7 +17,7 @@ from rapt._cli.arguments import Subparsers, UsageError
 from rapt.compat._reroute import launch, tally
 from rapt.compat._reroute.install import DEFAULT_VERSION, Request
 
-_REROUTINGS = ("flash-attn", "sdpa")
+_REROUTINGS = ("flash-attn", "sdpa", "flex")
 _KEYBOARD_SIGNALS = (signal.SIGINT, signal.SIGQUIT)
 _RELAYED_SIGNALS = (
     *_KEYBOARD_SIGNALS,
@@ -30,10 +30,10 @@ _EXIT_SIGNALLED = 128
 def add_parser(subparsers: Subparsers) -> None:
     parser = subparsers.add_parser(
         "run",
-        help="run a flash-attn or SDPA program on Rapt, unchanged",
+        help="run a flash-attn, SDPA or FlexAttention program on Rapt, unchanged",
         description="Run a Python program, and those that it starts, with flash-attn and PyTorch's "
-        "SDPA rerouted to Rapt; then say how many calls were served. The exit status is the "
-        "program's.",
+        "SDPA and FlexAttention rerouted to Rapt; then say how many calls were served. The exit "
+        "status is the program's.",
     )
     parser.usage = "%(prog)s [options] (SCRIPT | -m MODULE | COMMAND) [ARGUMENT ...]"
     parser.add_argument(
@@ -57,9 +57,9 @@ def add_parser(subparsers: Subparsers) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    chosen = arguments.only or _REROUTINGS
+    flash_attn, sdpa, flex = (name in (arguments.only or _REROUTINGS) for name in _REROUTINGS)
     try:
-        request = Request("flash-attn" in chosen, "sdpa" in chosen, arguments.flash_attn_version)
+        request = Request(flash_attn, sdpa, flex, arguments.flash_attn_version)
     except rapt.ArgumentError as error:
         raise UsageError(f"{error} (see 'rapt run --help')") from error
     command = _command(arguments.program, arguments.is_module)

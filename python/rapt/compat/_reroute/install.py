@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 
 from rapt._errors import ArgumentError, ArgumentTypeError
-from rapt.compat._reroute import flash_attn, sdpa, transformers
+from rapt.compat._reroute import flash_attn, flex, sdpa, transformers
 
 # The drop-in's own version, which cannot be read from it without importing PyTorch.
 DEFAULT_VERSION = "2.8.4"
@@ -15,7 +15,11 @@ _VERSION_PATTERN = re.compile(r"[0-9]+(\.[0-9]+)+[a-z0-9.+]*")
 
 
 def install(
-    flash_attn: bool = True, sdpa: bool = True, *, flash_attn_version: str | None = None
+    flash_attn: bool = True,
+    sdpa: bool = True,
+    flex: bool = True,
+    *,
+    flash_attn_version: str | None = None,
 ) -> AbstractContextManager[None]:
     """Reroute this process's attention calls to Rapt, at once and for every thread.
 
@@ -25,6 +29,7 @@ def install(
         flash_attn: Make `import flash_attn` give `rapt.compat.flash_attn`, and let Transformers
             use it for `attn_implementation="flash_attention_2"`.
         sdpa: Serve PyTorch's `scaled_dot_product_attention` on the devices that Rapt supports.
+        flex: Serve PyTorch's `flex_attention`, and build its masks, on those devices.
         flash_attn_version: The flash-attn version to present, such as "2.6.3". By default, the
             one that an earlier call in force named, or else the drop-in's own.
 
@@ -32,7 +37,7 @@ def install(
         A context manager whose exit withdraws this call's request. A rerouting lasts while any
         call wants it, so False never ends one. Without `with`, it lasts as long as the process.
     """
-    request = Request(flash_attn, sdpa, flash_attn_version)
+    request = Request(flash_attn, sdpa, flex, flash_attn_version)
     with _lock:
         _requests.append(request)
         try:
@@ -49,11 +54,12 @@ class Request:
 
     flash_attn: bool
     sdpa: bool
+    flex: bool
     flash_attn_version: str | None
 
     def __post_init__(self) -> None:
-        _check_type("flash_attn", self.flash_attn, bool, "True or False")
-        _check_type("sdpa", self.sdpa, bool, "True or False")
+        for name in ("flash_attn", "sdpa", "flex"):
+            _check_type(name, getattr(self, name), bool, "True or False")
         if (version := self.flash_attn_version) is None:
             return
         _check_type("flash_attn_version", version, str, f"a string such as {DEFAULT_VERSION!r}")
@@ -105,6 +111,7 @@ _requests: list[Request] = []
 _flash_attn = _Switch(flash_attn.reroute)
 _transformers = _Switch(lambda undo, _version: transformers.reroute(undo))  # It caches the version.
 _sdpa = _Switch(sdpa.reroute)
+_flex = _Switch(flex.reroute)
 
 
 def _withdraw(request: Request) -> None:
@@ -121,3 +128,4 @@ def _reconcile() -> None:
     for switch in (_flash_attn, _transformers):
         switch.set(any(request.flash_attn for request in _requests), version)
     _sdpa.set(any(request.sdpa for request in _requests))
+    _flex.set(any(request.flex for request in _requests))

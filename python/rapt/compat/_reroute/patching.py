@@ -21,6 +21,12 @@ def replace(undo: ExitStack, owner: object, name: str, value: object) -> None:
     setattr(owner, name, value)
 
 
+def forget_compiled_code() -> None:
+    """Make `torch.compile` trace afresh, since its guards do not see a rerouting start or end."""
+    if (dynamo := sys.modules.get("torch._dynamo")) is not None:
+        dynamo.reset_code_caches()
+
+
 def ask_first(undo: ExitStack, finder: MetaPathFinder) -> None:
     """Put a finder ahead of all others."""
 

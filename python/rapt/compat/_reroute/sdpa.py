@@ -5,7 +5,6 @@ through every name that the function has been given, and tensor subclasses that 
 function still do.
 """
 
-import sys
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -14,10 +13,9 @@ from types import ModuleType
 from typing import Any
 
 import rapt
-from rapt.compat._reroute.patching import replace, when_imported
+from rapt.compat._reroute import DEVICES
+from rapt.compat._reroute.patching import forget_compiled_code, replace, when_imported
 
-# The devices that Rapt has back ends for.
-_DEVICES = ("cpu",)
 # `inference_mode` skips the autograd keys, and `vmap` decomposes the operator before it gets there.
 # An autograd key must be registered before its back end's key and removed after it, or the
 # dispatcher is left with a stale entry.
@@ -71,7 +69,7 @@ def _is_servable(argument: object) -> bool:
     # A CausalBias has no data, and in PyTorch 2.6 cannot even be asked for its device.
     if not isinstance(argument, torch.Tensor) or is_causal_bias(argument):
         return True
-    if argument.device.type not in _DEVICES:
+    if argument.device.type not in DEVICES:
         return False
     fake, functional = torch._subclasses.fake_tensor, torch._subclasses.functional_tensor
     if argument.is_nested:
@@ -84,8 +82,7 @@ def _is_servable(argument: object) -> bool:
 def _forget_traces(operator: Any) -> None:
     """Drop what `torch.compile` has learnt about the operator, as it now means something else."""
     operator._dispatch_cache.clear()
-    if (dynamo := sys.modules.get("torch._dynamo")) is not None:
-        dynamo.reset_code_caches()
+    forget_compiled_code()
 
 
 def _close_the_fast_path(undo: ExitStack, torch: ModuleType) -> None:
