@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -13,9 +14,10 @@ import torch
 import rapt
 from rapt import _machine
 from rapt._cli import main, system
-from rapt._cli.bench import measure, memory, options, timing
+from rapt._cli.bench import flex, measure, memory, options, timing
 from rapt._cli.bench.dtypes import FP32
 from rapt._cli.bench.shapes import NAMED_SHAPES, Shape
+from rapt._cli.bench.variants import VARIANTS
 from support.processes import needs_procfs
 
 TINY = "--q-len 9 --heads 4 --kv-heads 2 --head-size 16 --causal --seconds 0"
@@ -218,6 +220,70 @@ def test_memory_is_measured_on_one_long_head_by_default(monkeypatch):
     assert shape.q_shape == shape.kv_shape == (1, 1, 65536, 64)
 
 
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_each_programmable_variant_passes_its_checks_in_both_passes(bench, variant):
+    sizes = f"--q-len 300 --heads 2 --head-size 8 --variant {variant} --dtype fp32 --seconds 0"
+    report = json.loads(bench(f"{sizes} --work forward --work backward --no-peers --json").out)
+    assert [each["work"] for each in report["summary"]] == ["programmable", "programmable backward"]
+    pairs = {"window": 300 * 301 // 2 - 43 * 44 // 2, "documents": 4 * (38 * 39 + 37 * 38) // 2}
+    assert report["results"][0]["rows"][0]["flops"] == 64 * pairs.get(variant, 300 * 301 // 2)
+
+
+@pytest.mark.parametrize(("variant", "option"), [("window", "mask"), ("softcap", "score_mod")])
+def test_a_function_that_is_ignored_fails_the_run(bench, monkeypatch, variant, option):
+    attention = rapt.attention
+    monkeypatch.setattr(
+        rapt, "attention", lambda *x, **rest: attention(*x, **rest | {option: None})
+    )
+    arguments = f"--q-len 40 --variant {variant} --no-peers --dtype fp32 --seconds 0"
+    assert "is out: its output is off" in bench(arguments, status=1).out
+
+
+@pytest.fixture
+def _uncompiled(monkeypatch):
+    """Compiling FlexAttention takes a quarter of a minute each time."""
+    monkeypatch.setattr(flex, "_compiled", lambda function: function)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.usefixtures("_uncompiled")
+def test_functions_are_timed_beside_flex_alone_with_the_first_call_apart(bench):
+    lines = bench("--q-len 40 --variant alibi --dtype fp32 --seconds 0").out.splitlines()
+    first = lines.index("custom: batch 1, heads 8/8, 40 x 40, head size 64, alibi as a function")
+    own, peer, end = lines[first + 4 : first + 7]
+    assert re.fullmatch(r" +rapt .*x +cpu.*; first call [\d.]+ s", own)
+    assert re.fullmatch(r" +flex .* compiled, blocks of \d+; first call [\d.]+ s", peer)
+    assert end == ""
+
+
+@needs_procfs
+@pytest.mark.usefixtures("_uncompiled")
+def test_building_a_mask_is_timed_beside_flex_and_its_memory_measured(bench):
+    report = json.loads(bench("--work mask --q-len 600 --variant window --seconds 0 --json").out)
+    (result,) = report["masks"]
+    own, peer = (result["contenders"][name]["seconds"]["median"] for name in ("rapt", "flex"))
+    assert result["speedup"] == peer / own
+    assert 0 <= result["peak_bytes"] < 8e6
+
+
+def test_a_wrong_mask_fails_the_run_and_flex_sits_out_a_long_one(bench, monkeypatch):
+    build = rapt.block_mask
+    monkeypatch.setattr(rapt, "block_mask", lambda _, *sizes: build(lambda *x: x[2] < 0, *sizes))
+    output = bench("--work mask --q-len 70000 --variant causal --seconds 0", status=1).out
+    assert "custom, mask: rapt (block_mask) is out: its blocks are wrong in row 0" in output
+    assert "flex (compiled) is out: it would evaluate all 4.9e+09 pairs" in output
+
+
+def test_the_masks_that_are_built_by_default_are_long():
+    lengths = [(shape.variant, shape.q_len) for shape in shapes_for("--work mask")]
+    assert lengths == [
+        ("window", 2**15),
+        ("causal", 2**20),
+        ("window", 2**20),
+        ("documents", 2**20),
+    ]
+
+
 def test_a_peer_that_could_exhaust_the_memory_is_out_with_a_note(bench, monkeypatch):
     pytest.importorskip("onnxruntime")
     monkeypatch.setattr(system, "memory_bytes", lambda: 2**20)
@@ -263,6 +329,12 @@ def test_a_bad_override_ends_in_one_line(bench, monkeypatch):
         ("--seconds soon", "--seconds: expected a number of seconds"),
         ("--backend cpu-warp", "cpu-generic"),
         ("encoder --causal", "--causal describes a shape of your own"),
+        ("--variant window", "--variant describes a shape of your own"),
+        ("--q-len 8 --kv-len 9 --variant window", "--variant needs a --kv-len equal"),
+        ("--q-len 8 --variant window --causal", "not allowed with"),
+        ("encoder --work mask", "has no mask function"),
+        ("encoder --peer flex", "it runs only shapes with functions"),
+        ("programmable --peer sdpa", "it runs only shapes without functions"),
         ("--batch 2", "--batch describes a shape of your own"),
         ("--q-len 8 --heads 6 --kv-heads 4", "--heads (6) must be a multiple of --kv-heads (4)"),
         ("--q-len 1000000000000", "MiB of memory"),
@@ -290,6 +362,7 @@ def shapes_for(arguments):
         ("", "encoder small-decoder grouped long short"),
         ("decode", "decode-long decode-batch decode-plain"),
         ("--work backward", "encoder small-decoder grouped long short"),
+        ("programmable", "causal window documents alibi softcap"),
         ("long decode-plain long", "long decode-plain"),
     ],
 )

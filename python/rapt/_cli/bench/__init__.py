@@ -13,12 +13,13 @@ from rapt._cli.arguments import Subparsers, UsageError
 from rapt._cli.bench import options, table
 from rapt._cli.bench.contender import OWN
 from rapt._cli.bench.lineup import Lineup, assemble
+from rapt._cli.bench.masks import measure_mask
 from rapt._cli.bench.measure import measure_shape
 from rapt._cli.bench.memory import MemoryResult, measure_memory
-from rapt._cli.bench.results import Report, ShapeResult, summarise
+from rapt._cli.bench.results import Entry, MaskResult, Report, ShapeResult, summarise
 from rapt._cli.bench.shapes import Shape
 from rapt._cli.bench.timing import Stopwatch
-from rapt._cli.bench.work import FORWARD, MEMORY, Work
+from rapt._cli.bench.work import FORWARD, MASK, MEMORY, Work
 
 
 def add_parser(subparsers: Subparsers) -> None:
@@ -40,7 +41,8 @@ def _run(arguments: argparse.Namespace) -> int:
     if arguments.threads is not None:
         _set_threads(arguments.threads)
     threads = rapt.get_num_threads()
-    lineup = assemble(arguments.peer, arguments.dtype, threads, arguments.backend, works)
+    shapes = [shape for _, shape in jobs]
+    lineup = assemble(arguments.peer, arguments.dtype, threads, arguments.backend, works, shapes)
 
     report = _measure(jobs, lineup, arguments.seconds)
     print(json.dumps(asdict(report), indent=2) if arguments.json else table.render(report))
@@ -48,8 +50,8 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 def _has_wrong_result(report: Report) -> bool:
-    rows = (row for result in report.results for row in result.rows)
-    entries = (entry for row in rows for name, entry in row.contenders.items() if name in OWN)
+    cases = _cases(report.results, report.masks)
+    entries = (entry for _, name, entry in cases if name in OWN)
     return any(entry.spellings.rejected for entry in entries) or any(
         result.fault for result in report.memory
     )
@@ -74,6 +76,7 @@ def _measure(jobs: list[tuple[Work, Shape]], lineup: Lineup, seconds: float) -> 
     stopwatch = Stopwatch()
     results = []
     memory: list[MemoryResult] = []
+    masks = []
     for number, (work, shape) in enumerate(jobs, 1):
         label = shape.name if work is FORWARD else f"{shape.name}, {work.name}"
         progress = partial(print, f"[{number}/{len(jobs)}] {label}:", file=sys.stderr)
@@ -81,10 +84,13 @@ def _measure(jobs: list[tuple[Work, Shape]], lineup: Lineup, seconds: float) -> 
             for dtype in lineup.dtypes:
                 progress(f"measuring {dtype.name} in a new process")
                 memory.append(measure_memory(shape, dtype, lineup.rapt.backend))
+        elif work is MASK:
+            masks.append(measure_mask(shape, lineup.on(shape), stopwatch, seconds, progress))
         else:
-            results.append(measure_shape(shape, work, lineup, stopwatch, seconds, progress))
+            entrants = lineup.on(shape)
+            results.append(measure_shape(shape, work, entrants, stopwatch, seconds, progress))
 
-    notes = [*lineup.notes, *(note for result in results for note in _rejections(result))]
+    notes = [*lineup.notes, *_rejections(results, masks)]
     notes += [
         f"{result.shape.name}, memory, {result.dtype}: rapt is wrong: {result.fault}"
         for result in memory
@@ -103,15 +109,25 @@ def _measure(jobs: list[tuple[Work, Shape]], lineup: Lineup, seconds: float) -> 
         results=results,
         summary=summarise(results),
         memory=memory,
+        masks=masks,
         notes=notes,
     )
 
 
-def _rejections(result: ShapeResult) -> Iterator[str]:
+def _cases(results: list[ShapeResult], masks: list[MaskResult]) -> Iterator[tuple[str, str, Entry]]:
+    """Every timed entry, after the words for its case and the name of its contender."""
+    for result in results:
+        for row in result.rows:
+            for name, entry in row.contenders.items():
+                yield f"{result.shape.name}, {result.work}, {row.dtype}", name, entry
+    for mask in masks:
+        for name, entry in mask.contenders.items():
+            yield f"{mask.shape.name}, {MASK.name}", name, entry
+
+
+def _rejections(results: list[ShapeResult], masks: list[MaskResult]) -> Iterator[str]:
     """Each wrong result of Rapt's, and the reasons of a peer that is left with no spelling."""
-    for row in result.rows:
-        for name, entry in row.contenders.items():
-            if name in OWN or entry.spellings.winner is None:
-                for spelling, reason in entry.spellings.rejected.items():
-                    case = f"{result.shape.name}, {result.work}, {row.dtype}"
-                    yield f"{case}: {name} ({spelling}) is out: {reason}"
+    for case, name, entry in _cases(results, masks):
+        if name in OWN or entry.spellings.winner is None:
+            for spelling, reason in entry.spellings.rejected.items():
+                yield f"{case}: {name} ({spelling}) is out: {reason}"

@@ -8,10 +8,13 @@ import numpy as np
 from rapt._cli.bench.dtypes import Array
 from rapt._cli.bench.inputs import Inputs, visible_keys
 from rapt._cli.bench.shapes import Shape
+from rapt._cli.bench.variants import PLAIN_NUMPY
 
 _SAMPLED_QUERIES = 16
 # fp16's smallest step, below which a result cannot be any closer.
 _LEAST_ERROR = 2.0**-24
+# Of the central difference that differentiates a score function, to about 1e-9.
+_STEP = 2.0**-12
 
 
 class Judge(Protocol):
@@ -29,6 +32,7 @@ class SampledHead(NamedTuple):
     k: Array
     v: Array
     weights: Array
+    slopes: Array | float  # The derivative of the score function at each score.
 
 
 class Expected:
@@ -62,11 +66,17 @@ def sampled_heads(inputs: Inputs) -> Iterator[SampledHead]:
     shape, widen = inputs.shape, inputs.dtype.widen
     queries = sampled_queries(shape)
     visible = visible_keys(shape, queries)
+    score_mod = None if shape.variant is None else shape.functions(PLAIN_NUMPY).score
     for b, kv_head in np.ndindex(shape.batch, shape.kv_heads):
         heads = slice(kv_head * shape.group, (kv_head + 1) * shape.group)
         q = widen(inputs.q[b, heads][:, queries]).astype(np.float64)
         k, v = (widen(array[b, kv_head]).astype(np.float64) for array in (inputs.k, inputs.v))
-        yield SampledHead(b, kv_head, heads, q, k, v, _weights(q, k, visible))
+        scores, slopes = q @ k.T / np.sqrt(shape.head_size), 1.0
+        if score_mod is not None:
+            pairs = b, *np.ix_(np.arange(shape.heads)[heads], queries, np.arange(shape.kv_len))
+            above, below = (score_mod(scores + step, *pairs) for step in (_STEP, -_STEP))
+            scores, slopes = score_mod(scores, *pairs), (above - below) / (2 * _STEP)
+        yield SampledHead(b, kv_head, heads, q, k, v, _weights(scores, visible), slopes)
 
 
 def compare(name: str, actual: Array, exact: Array, noise: Array, tolerance: float) -> str | None:
@@ -83,9 +93,9 @@ def compare(name: str, actual: Array, exact: Array, noise: Array, tolerance: flo
     return None
 
 
-def _weights(q: Array, k: Array, visible: Array) -> Array:
+def _weights(scores: Array, visible: Array) -> Array:
     # Scores of unit-normal inputs are far too small to overflow a float64 exponential.
-    weights = np.exp(q @ k.T / np.sqrt(q.shape[-1])) * visible
+    weights = np.exp(np.where(visible, scores, -np.inf))
     totals = weights.sum(axis=-1, keepdims=True)
     normalised: Array = weights / np.where(totals > 0, totals, 1)
     return normalised

@@ -49,7 +49,7 @@ class ExpectedGradients:
             d_out = upstream[rows]
             terms = survivors * (d_out @ head.v.T)
             d_scores = terms - head.weights * terms.sum(axis=-1, keepdims=True)
-            d_scores /= np.sqrt(shape.head_size)
+            d_scores *= head.slopes / np.sqrt(shape.head_size)
             # The squares of the same terms. A row's sum comes from the output, and has its size.
             output_squares = (survivors @ head.v) ** 2 + survivors**2 @ head.v**2
             sum_squares = (d_out**2 * output_squares).sum(axis=-1, keepdims=True)

@@ -13,6 +13,8 @@ RAPT = "rapt"  # The contender that the others are peers of.
 PLAIN = "rapt-plain"  # Rapt without the dropout whose cost is measured.
 OWN = (RAPT, PLAIN)
 
+MASK_BLOCK = 128  # The size of the blocks by which a built mask is checked.
+
 
 class RefusedError(Exception):
     """The library cannot take this problem in this spelling."""
@@ -45,6 +47,15 @@ class Contender(Protocol):
     def takes(self, dtype: DType) -> bool: ...
 
     def spellings(self, inputs: Inputs) -> Iterator[Spelling]: ...
+
+
+@runtime_checkable
+class MaskBuilder(Protocol):
+    """A library that builds block masks. Each output says which blocks hold a visible pair."""
+
+    name: str
+
+    def mask_spellings(self, shape: Shape) -> Iterator[Spelling]: ...
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import numpy as np
 
 from rapt._cli.bench.dtypes import Array, DType
 from rapt._cli.bench.shapes import Shape
+from rapt._cli.bench.variants import PLAIN_NUMPY
 
 Layout = Literal["bshd", "bhsd"]
 LAYOUTS: tuple[Layout, ...] = ("bshd", "bhsd")
@@ -100,6 +101,9 @@ def output_gradient(inputs: Inputs) -> Array:
 
 def visible_keys(shape: Shape, queries: Array) -> Array:
     """For each of these queries, which keys it sees. Causal masks align bottom-right."""
+    if shape.variant is not None:
+        is_visible = shape.functions(PLAIN_NUMPY).mask
+        return np.asarray(is_visible(0, 0, queries[:, None], np.arange(shape.kv_len)))
     last_key = queries + (shape.kv_len - shape.q_len if shape.causal else shape.kv_len)
     visible: Array = np.arange(shape.kv_len) <= last_key[:, None]
     return visible

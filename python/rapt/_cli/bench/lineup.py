@@ -2,14 +2,15 @@
 
 import importlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from rapt._cli.arguments import UsageError
 from rapt._cli.bench.contender import Contender, Differentiable
 from rapt._cli.bench.dtypes import BF16, DTYPES, FP32, DType
 from rapt._cli.bench.native import Arrays, NumPyArrays, Rapt
-from rapt._cli.bench.work import BACKWARD, FORWARD, Work
+from rapt._cli.bench.shapes import Shape
+from rapt._cli.bench.work import BACKWARD, FORWARD, MASK, Work
 from rapt._cli.text import one_line
 
 
@@ -25,6 +26,12 @@ def _load_onnxruntime(threads: int) -> Contender:
     return OnnxRuntime(threads)
 
 
+def _load_flex(threads: int) -> Contender:
+    from rapt._cli.bench.flex import Flex
+
+    return Flex(threads)
+
+
 def _load_tensors(threads: int) -> Arrays:
     from rapt._cli.bench.pytorch import Tensors
 
@@ -35,11 +42,16 @@ class Peer(NamedTuple):
     package: str
     load: Callable[[int], Contender]
     works: tuple[Work, ...]
+    is_programmable: bool = False  # It runs the shapes that have functions, and no others.
+
+    def takes(self, shape: Shape) -> bool:
+        return self.is_programmable == (shape.variant is not None)
 
 
 PEERS = {
     "sdpa": Peer("torch", _load_sdpa, (FORWARD, BACKWARD)),
     "onnxruntime": Peer("onnxruntime", _load_onnxruntime, (FORWARD,)),
+    "flex": Peer("torch", _load_flex, (FORWARD, MASK), is_programmable=True),
 }
 
 
@@ -55,6 +67,16 @@ class Lineup:
     def contenders(self) -> list[Contender]:
         return [self.rapt, *self.peers]
 
+    def on(self, shape: Shape) -> "Lineup":
+        """Without the peers that sit this shape out."""
+        return replace(
+            self,
+            peers=[peer for peer in self.peers if PEERS[peer.name].takes(shape)],
+            backward_peers=[
+                pair for pair in self.backward_peers if PEERS[pair[0].name].takes(shape)
+            ],
+        )
+
 
 def assemble(
     peer_names: Sequence[str] | None,
@@ -62,6 +84,7 @@ def assemble(
     threads: int,
     backend: str | None,
     works: Sequence[Work] = (FORWARD,),
+    shapes: Sequence[Shape] = (),
 ) -> Lineup:
     """None asks for all that can run. What is asked for by name runs, or is an error."""
     notes = []
@@ -71,24 +94,28 @@ def assemble(
             raise UsageError(f"cannot time {name}: {reason}")
         notes.append(f"{name} is left out: {reason}")
 
-    training = [work for work in works if work is not FORWARD]
+    training = [work for work in works if work not in (FORWARD, MASK)]
     if training and (obstacle := _import_obstacle("torch")):
         raise UsageError(f"--work {training[0].name} takes gradients through PyTorch: {obstacle}")
 
     peers = {}
     for name in dict.fromkeys(PEERS if peer_names is None else peer_names):
-        package, load, own_works = PEERS[name]
+        package, load, own_works, is_programmable = PEERS[name]
         if set(works).isdisjoint(own_works):
             if peer_names is not None:
                 listed = " and ".join(work.name for work in own_works)
                 raise UsageError(f"cannot time {name}: it takes part only in --work {listed}")
+        elif shapes and not any(map(PEERS[name].takes, shapes)):
+            if peer_names is not None:
+                which = "with" if is_programmable else "without"
+                raise UsageError(f"cannot time {name}: it runs only shapes {which} functions")
         elif obstacle := _import_obstacle(package):
             leave_out(name, obstacle, asked_for=peer_names is not None)
         else:
             peers[name] = load(threads)
 
-    # Beside SDPA, Rapt takes tensors as SDPA does, and so runs on the same thread pool.
-    use_tensors = "sdpa" in peers or bool(training)
+    # Beside PyTorch, Rapt takes tensors too, and so runs on the same thread pool.
+    use_tensors = any(PEERS[name].package == "torch" for name in peers) or bool(training)
     dtypes = [DTYPES[name] for name in dict.fromkeys(dtype_names or DTYPES)]
     if BF16 in dtypes and not use_tensors and _import_obstacle("ml_dtypes"):
         use_tensors = _import_obstacle("torch") is None

@@ -16,7 +16,7 @@ from rapt._cli.bench.work import Work
 
 MIN_ROUNDS = 5
 # Of a shape's time, how much more each contender and type gets to race its spellings.
-_SELECTION_SHARE = 0.1
+SELECTION_SHARE = 0.1
 
 
 def measure_shape(
@@ -39,7 +39,7 @@ def measure_shape(
                 progress(f"checking the spellings of {contender.name} in {dtype.name}")
                 key = dtype, contender.name
                 selections[key], call = select(
-                    contender.spellings(inputs), judge, stopwatch, seconds * _SELECTION_SHARE
+                    contender.spellings(inputs), judge, stopwatch, seconds * SELECTION_SHARE
                 )
                 if call is not None:
                     turns[key] = partial(stopwatch.turn, call.run)

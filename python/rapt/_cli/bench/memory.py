@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
 
 import rapt
 from rapt._cli.bench.dtypes import DType
@@ -28,14 +30,15 @@ class MemoryResult:
 
 
 def measure_memory(shape: Shape, dtype: DType, backend: str | None) -> MemoryResult:
-    request = {
-        "sizes": asdict(shape),
-        "dtype_name": dtype.name,
-        "backend": backend,
-        "threads": rapt.get_num_threads(),
-    }
+    request = {"sizes": asdict(shape), "dtype_name": dtype.name, "backend": backend}
+    return MemoryResult(shape, dtype.name, **run_child("memory_child", shape, request))
+
+
+def run_child(module: str, shape: Shape, request: dict[str, Any]) -> Any:
+    """What the `measure` of that module returns in a new process, given the thread count too."""
+    request = {**request, "threads": rapt.get_num_threads()}
     child = subprocess.run(
-        [sys.executable, "-m", f"{__package__}.memory_child", json.dumps(request)],
+        [sys.executable, "-m", f"{__package__}.{module}", json.dumps(request)],
         env=os.environ | _ALLOCATOR_SETTINGS,
         capture_output=True,
         text=True,
@@ -44,4 +47,15 @@ def measure_memory(shape: Shape, dtype: DType, backend: str | None) -> MemoryRes
     if child.returncode != 0:
         reason = child.stderr.strip().rpartition("\n")[2] or f"exit status {child.returncode}"
         raise rapt.Error(f"measuring the memory of '{shape.name}' failed: {reason}")
-    return MemoryResult(shape, dtype.name, **json.loads(child.stdout))
+    return json.loads(child.stdout)
+
+
+def restart_peak() -> int:
+    """Lower the recorded peak to the present size, and return that."""
+    Path("/proc/self/clear_refs").write_text("5")
+    return peak_bytes()
+
+
+def peak_bytes() -> int:
+    kibibytes = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
+    return int(kibibytes) * 1024

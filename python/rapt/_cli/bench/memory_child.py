@@ -2,13 +2,13 @@
 
 import json
 import sys
-from pathlib import Path
 from typing import Any
 
 import rapt
 from rapt._cli.bench.check_gradients import ExpectedGradients, probe_gradient
 from rapt._cli.bench.dtypes import DTYPES
 from rapt._cli.bench.inputs import Form, Inputs, make_inputs
+from rapt._cli.bench.memory import peak_bytes, restart_peak
 from rapt._cli.bench.native import Rapt
 from rapt._cli.bench.pytorch import Tensors
 from rapt._cli.bench.shapes import Shape
@@ -32,12 +32,12 @@ def _train(library: Rapt, inputs: Inputs) -> dict[str, Any]:
     graph = Graph(library.bind(inputs, form), inputs, form)
     upstream = graph.upstream(probe_gradient(inputs))
 
-    start = _restart_peak()
+    start = restart_peak()
     output = graph.forward()
-    forward_bytes = _peak_bytes() - start - output.nbytes
-    _restart_peak()
+    forward_bytes = peak_bytes() - start - output.nbytes
+    restart_peak()
     gradients = graph.backward(output, upstream)
-    backward_bytes = _peak_bytes() - start - sum(x.nbytes for x in (output, *gradients))
+    backward_bytes = peak_bytes() - start - sum(x.nbytes for x in (output, *gradients))
 
     return {
         "backend": library.backend_for(inputs),
@@ -46,17 +46,6 @@ def _train(library: Rapt, inputs: Inputs) -> dict[str, Any]:
         "backward_bytes": max(backward_bytes, 0),
         "fault": ExpectedGradients(inputs).fault_in(graph.restore(gradients)),
     }
-
-
-def _restart_peak() -> int:
-    """Lower the recorded peak to the present size, and return that."""
-    Path("/proc/self/clear_refs").write_text("5")
-    return _peak_bytes()
-
-
-def _peak_bytes() -> int:
-    kibibytes = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
-    return int(kibibytes) * 1024
 
 
 if __name__ == "__main__":

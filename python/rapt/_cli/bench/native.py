@@ -1,6 +1,6 @@
 """Rapt as a contender."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, Protocol
@@ -8,16 +8,18 @@ from typing import Any, Protocol
 import numpy as np
 
 import rapt
-from rapt._cli.bench.contender import RAPT, Binding, Call, Spelling
+from rapt._cli.bench.contender import MASK_BLOCK, RAPT, Binding, Call, Spelling
 from rapt._cli.bench.dtypes import BF16, Array, DType
 from rapt._cli.bench.inputs import LAYOUTS, Form, Inputs
 from rapt._cli.bench.shapes import Shape
+from rapt._cli.bench.variants import Dialect
 
 
 class Arrays(Protocol):
     """An array library: views of stored arrays in its own type, and back."""
 
     name: str
+    dialect: Dialect
 
     def wrap(self, stored: Array, dtype: DType) -> Any: ...
 
@@ -26,6 +28,7 @@ class Arrays(Protocol):
 
 class NumPyArrays:
     name = "NumPy"
+    dialect = Dialect(rapt.table, np)
 
     def wrap(self, stored: Array, dtype: DType) -> Array:
         if dtype is not BF16:
@@ -67,8 +70,20 @@ class Rapt:
     def bind(self, inputs: Inputs, form: Form) -> Binding:
         q, k, v = (self.arrays.wrap(array, inputs.dtype) for array in inputs.arrange(form))
         options = {"causal": inputs.shape.causal, "backend": self.backend, **self._options}
+        if inputs.shape.variant is not None:
+            options["mask"] = self.mask_builder(inputs.shape)()
+            options["score_mod"] = inputs.shape.functions(self.arrays.dialect).score
         attend = partial(rapt.attention, q, k, v, layout=form.layout, **options)
         return Binding((q, k, v), attend, orient=lambda array: array)
+
+    def mask_builder(self, shape: Shape) -> Callable[[], rapt.BlockMask]:
+        mask = shape.functions(self.arrays.dialect).mask
+        return partial(rapt.block_mask, mask, shape.q_len, shape.kv_len)
+
+    def mask_spellings(self, shape: Shape) -> Iterator[Spelling]:
+        build = self.mask_builder(shape)
+        call = Call(build, lambda: np.asarray(build().blocks((MASK_BLOCK, MASK_BLOCK)))[0, 0] != 0)
+        yield Spelling("block_mask", lambda: call)
 
     def refusals(self) -> AbstractContextManager[None]:
         return nullcontext()  # An error of Rapt's ends the run.

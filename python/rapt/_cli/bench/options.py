@@ -8,8 +8,9 @@ from rapt._cli.arguments import UsageError, duration, positive_int
 from rapt._cli.bench.dtypes import DTYPES, FP32
 from rapt._cli.bench.lineup import PEERS
 from rapt._cli.bench.measure import MIN_ROUNDS
-from rapt._cli.bench.shapes import NAMED_SHAPES, ONE_HEAD, SHAPE_SETS, Shape
-from rapt._cli.bench.work import FORWARD, MEMORY, WORKS, Work
+from rapt._cli.bench.shapes import LONG_MASKS, NAMED_SHAPES, ONE_HEAD, SHAPE_SETS, Shape
+from rapt._cli.bench.variants import VARIANTS
+from rapt._cli.bench.work import FORWARD, MASK, MEMORY, WORKS, Work
 
 _SHAPES_BY_NAME = SHAPE_SETS | {name: [shape] for name, shape in NAMED_SHAPES.items()}
 
@@ -32,15 +33,15 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         type=_named_shapes,
         metavar="SHAPE",
-        help=f"any of {', '.join(NAMED_SHAPES)}; or the sets {' and '.join(SHAPE_SETS)} "
-        f"(default: forward; for memory, {ONE_HEAD.name})",
+        help=f"any of {', '.join(NAMED_SHAPES)}; or the sets {', '.join(SHAPE_SETS)} "
+        f"(default: forward; for memory, {ONE_HEAD.name}; for mask, four long masks)",
     )
     parser.add_argument(
         "--work",
         action="append",
         choices=WORKS,
-        help="what to measure: the forward pass, the backward pass, both with dropout, or the "
-        "memory of both; may be repeated (default: forward)",
+        help="what to measure: the forward pass, the backward pass, both with dropout, the "
+        "memory of both, or the building of a block mask; may be repeated (default: forward)",
     )
     parser.add_argument(
         "--dtype",
@@ -78,7 +79,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     own = parser.add_argument_group("your own shape")
     for option, meaning in _SIZE_OPTIONS.items():
         own.add_argument(option, type=positive_int, metavar="N", help=meaning)
-    own.add_argument("--causal", action="store_true", help="a causal mask, aligned bottom-right")
+    masks = own.add_mutually_exclusive_group()
+    masks.add_argument("--causal", action="store_true", help="a causal mask, aligned bottom-right")
+    masks.add_argument(
+        "--variant", choices=VARIANTS, help="the functions of this programmable shape"
+    )
 
 
 def requested_works(arguments: argparse.Namespace) -> list[Work]:
@@ -92,9 +97,14 @@ def requested_shapes(arguments: argparse.Namespace, work: Work) -> list[Shape]:
     shapes = [shape for named in arguments.shapes for shape in named]
     if own := _own_shape(arguments):
         shapes.append(own)
-    default = [ONE_HEAD] if work is MEMORY else SHAPE_SETS["forward"]
+    default = {MEMORY: [ONE_HEAD], MASK: LONG_MASKS}.get(work, SHAPE_SETS["forward"])
     shapes = list(dict.fromkeys(shapes)) or default
     for shape in shapes:
+        if work is MASK and shape.variant is None:
+            raise UsageError(
+                f"--work mask: the shape '{shape.name}' has no mask function; "
+                "expected a programmable shape, or one of your own with --variant"
+            )
         _require_room(shape, work)
     return shapes
 
@@ -109,7 +119,7 @@ def _named_shapes(name: str) -> list[Shape]:
 
 def _own_shape(arguments: argparse.Namespace) -> Shape | None:
     if arguments.q_len is None:
-        for option in (*_SIZE_OPTIONS, "--causal"):
+        for option in (*_SIZE_OPTIONS, "--causal", "--variant"):
             if getattr(arguments, option.removeprefix("--").replace("-", "_")):
                 raise UsageError(f"{option} describes a shape of your own, which needs --q-len too")
         return None
@@ -117,6 +127,8 @@ def _own_shape(arguments: argparse.Namespace) -> Shape | None:
     kv_heads = arguments.kv_heads or heads
     if heads % kv_heads:
         raise UsageError(f"--heads ({heads}) must be a multiple of --kv-heads ({kv_heads})")
+    if arguments.variant and arguments.kv_len not in (None, arguments.q_len):
+        raise UsageError(f"--variant needs a --kv-len equal to --q-len ({arguments.q_len})")
     return Shape(
         name="custom",
         batch=arguments.batch or 1,
@@ -126,6 +138,7 @@ def _own_shape(arguments: argparse.Namespace) -> Shape | None:
         kv_len=arguments.kv_len or arguments.q_len,
         head_size=arguments.head_size or 64,
         causal=arguments.causal,
+        variant=arguments.variant,
     )
 
 

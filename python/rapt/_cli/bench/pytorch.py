@@ -1,7 +1,7 @@
 """PyTorch's `scaled_dot_product_attention` as a peer. Importing this module imports PyTorch."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from rapt._cli.bench.contender import Binding, Call, RefusedError, Spelling
 from rapt._cli.bench.dtypes import BF16, Array, DType
 from rapt._cli.bench.inputs import Form, Inputs, plausible_forms, visible_keys
 from rapt._cli.bench.shapes import Shape
+from rapt._cli.bench.variants import Dialect
 from rapt._cli.text import one_line
 
 
@@ -25,8 +26,17 @@ def unwrap(array: torch.Tensor, dtype: DType) -> Array:
     return (array.view(torch.uint16) if dtype is BF16 else array).numpy()
 
 
+@contextmanager
+def refusals() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, TypeError) as error:
+        raise RefusedError(one_line(error)) from error
+
+
 class Tensors:
     name = "PyTorch"
+    dialect = Dialect(torch.from_numpy, torch)
     wrap = staticmethod(wrap)
     unwrap = staticmethod(unwrap)
 
@@ -60,12 +70,8 @@ class Sdpa:
         attend = partial(scaled_dot_product_attention, q, k, v, **options)
         return Binding((q, k, v), attend, form.transpose)
 
-    @contextmanager
-    def refusals(self) -> Iterator[None]:
-        try:
-            yield
-        except (RuntimeError, TypeError) as error:
-            raise RefusedError(one_line(error)) from error
+    def refusals(self) -> AbstractContextManager[None]:
+        return refusals()
 
     def _prepare(self, inputs: Inputs, form: Form) -> Call:
         binding = self.bind(inputs, form)

@@ -89,6 +89,22 @@ class ShapeResult:
 
 
 @dataclass(frozen=True)
+class MaskResult:
+    """The building of one shape's block mask."""
+
+    shape: Shape
+    contenders: dict[str, Entry]
+    speedup: float | None  # The fastest peer's time over Rapt's.
+    peak_bytes: int | None  # Rapt's, the mask included. None where the system does not tell.
+
+    @classmethod
+    def of(cls, shape: Shape, entries: dict[str, Entry], peak_bytes: int | None) -> "MaskResult":
+        peers = _median_seconds(entries)
+        own = peers.pop(RAPT, None)
+        return cls(shape, entries, _ratio(min(peers.values(), default=None), own), peak_bytes)
+
+
+@dataclass(frozen=True)
 class Summary:
     """Geometric means over the shapes of one kind of work, in one type."""
 
@@ -111,6 +127,7 @@ class Report:
     results: list[ShapeResult]
     summary: list[Summary]
     memory: list[MemoryResult]
+    masks: list[MaskResult]
     notes: list[str]
 
 

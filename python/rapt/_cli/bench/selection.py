@@ -1,7 +1,8 @@
 """Finding a contender's quickest correct spelling."""
 
+import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from rapt._cli.bench.check import Judge
@@ -18,6 +19,8 @@ class Selection:
     winner: str | None  # None if every spelling was rejected.
     best_seconds: dict[str, float]  # Of each correct spelling.
     rejected: dict[str, str]  # Why each other one is out.
+    # Of each correct spelling's first call, which is where a library compiles.
+    first_seconds: dict[str, float] = field(default_factory=dict)
 
 
 def select(
@@ -25,11 +28,12 @@ def select(
 ) -> tuple[Selection, Call | None]:
     """Check and time each spelling once, then race the close ones for at least `seconds`."""
     best: dict[str, float] = {}
+    first: dict[str, float] = {}
     rejected: dict[str, str] = {}
     finalists: dict[str, Call] = {}
     for spelling in spellings:
         try:
-            finalists[spelling.name] = _prepare_and_check(spelling, judge)
+            finalists[spelling.name], first[spelling.name] = _prepare_and_check(spelling, judge)
         except RefusedError as error:
             rejected[spelling.name] = str(error)
             continue
@@ -46,14 +50,17 @@ def select(
             best[name] = min(best[name], *times)  # Of few timings, the least has the least noise.
 
     winner = min(finalists, key=best.__getitem__, default=None)
-    return Selection(winner, best, rejected), None if winner is None else finalists[winner]
+    return Selection(winner, best, rejected, first), None if winner is None else finalists[winner]
 
 
-def _prepare_and_check(spelling: Spelling, judge: Judge) -> Call:
+def _prepare_and_check(spelling: Spelling, judge: Judge) -> tuple[Call, float]:
     call = spelling.prepare()
-    if fault := judge.fault_in(call.output()):
+    start = time.perf_counter()
+    answer = call.output()
+    seconds = time.perf_counter() - start
+    if fault := judge.fault_in(answer):
         raise RefusedError(fault)
-    return call
+    return call, seconds
 
 
 def _within(margin: float, calls: dict[str, Call], best: dict[str, float]) -> dict[str, Call]:

@@ -1,7 +1,12 @@
 """The sizes of the problems that are timed, and the work that they hold."""
 
 from dataclasses import dataclass
+from functools import cache
 from itertools import chain
+
+import numpy as np
+
+from rapt._cli.bench.variants import PLAIN_NUMPY, VARIANTS, Dialect, Functions
 
 
 @dataclass(frozen=True)
@@ -14,6 +19,11 @@ class Shape:
     kv_len: int
     head_size: int
     causal: bool
+    variant: str | None = None  # The mask and score functions, if any. The lengths are then equal.
+
+    def functions(self, dialect: Dialect) -> Functions:
+        assert self.variant is not None
+        return VARIANTS[self.variant](dialect, self.heads, self.q_len)
 
     @property
     def group(self) -> int:
@@ -37,7 +47,9 @@ class Shape:
     def flops(self) -> int:
         """Two multiply-adds per channel for each visible (query, key) pair of each head."""
         pairs = self.q_len * self.kv_len
-        if self.causal:
+        if self.variant is not None:
+            pairs = _visible_pairs(self)
+        elif self.causal:
             rows = min(self.q_len, self.kv_len)  # Any earlier queries see nothing.
             pairs = rows * self.kv_len - rows * (rows - 1) // 2
         return 4 * self.head_size * pairs * self.heads * self.batch
@@ -53,7 +65,14 @@ class Shape:
             f"{self.name}: batch {self.batch}, heads {self.heads}/{self.kv_heads}, "
             f"{self.q_len} x {self.kv_len}, head size {self.head_size}"
             + (", causal" if self.causal else "")
+            + (f", {self.variant} as a function" if self.variant else "")
         )
+
+
+@cache
+def _visible_pairs(shape: Shape) -> int:
+    is_visible, keys = shape.functions(PLAIN_NUMPY).mask, np.arange(shape.kv_len)
+    return sum(int(is_visible(0, 0, query, keys).sum()) for query in range(shape.q_len))
 
 
 SHAPE_SETS = {
@@ -69,7 +88,20 @@ SHAPE_SETS = {
         Shape("decode-batch", 8, 32, 8, 1, 4096, 128, causal=False),
         Shape("decode-plain", 4, 32, 32, 1, 2048, 128, causal=False),
     ],
+    "programmable": [
+        Shape(name, 1, 8, 8, 4096, 4096, 64, causal=False, variant=name) for name in VARIANTS
+    ],
 }
 ONE_HEAD = Shape("one-head", 1, 1, 1, 65536, 65536, 64, causal=True)
+# Only their masks are built: attention over a million tokens would take hours.
+LONG_MASKS = [
+    Shape(f"{variant}-{suffix}", 1, 1, 1, length, length, 64, causal=False, variant=variant)
+    for variant, suffix, length in (
+        ("window", "32k", 2**15),
+        ("causal", "1m", 2**20),
+        ("window", "1m", 2**20),
+        ("documents", "1m", 2**20),
+    )
+]
 
 NAMED_SHAPES = {shape.name: shape for shape in chain(*SHAPE_SETS.values(), [ONE_HEAD])}

@@ -5,7 +5,7 @@ from itertools import groupby
 
 from rapt._cli.bench.contender import OWN, RAPT
 from rapt._cli.bench.memory import MemoryResult
-from rapt._cli.bench.results import Report, Row, ShapeResult, Summary
+from rapt._cli.bench.results import Entry, MaskResult, Report, Row, ShapeResult, Summary
 from rapt._cli.bench.shapes import Shape
 from rapt._cli.bench.work import FORWARD
 from rapt._cli.text import columns, section
@@ -22,6 +22,7 @@ _SUMMARY_HEADINGS = (
     "time / plain",
 )
 _MEMORY_HEADINGS = ("type", "forward MB", "backward MB", "on")
+_MASK_HEADINGS = ("mask", "tokens", "library", "ms", "spread", "speed-up", "peak MB", "as")
 
 
 def render(report: Report) -> str:
@@ -37,6 +38,8 @@ def render(report: Report) -> str:
         _memory_section(shape, results)
         for shape, results in groupby(report.memory, key=lambda result: result.shape)
     ]
+    if report.masks:
+        sections.append(_mask_section(report.masks))
     if report.notes:
         sections.append(section("Notes", report.notes))
     return "\n\n".join(sections)
@@ -48,14 +51,14 @@ def _shape_section(result: ShapeResult) -> str:
         f"peak {peak.median / 1e9:.0f} GFLOP/s (spread {peak.spread:.0%}), "
         f"bandwidth {bandwidth.median / 1e9:.1f} GB/s, {len(peak.values)} rounds"
     )
-    cells = [line for row in result.rows for line in _row_cells(row)]
+    cells = [line for row in result.rows for line in _row_cells(row, result.shape)]
     work = "" if result.work == FORWARD.kind(result.shape) else f"; {result.work}"
     return section(
         f"{result.shape}{work}", [rates, *columns([_ROW_HEADINGS, *cells], right=range(2, 8))]
     )
 
 
-def _row_cells(row: Row) -> list[tuple[str, ...]]:
+def _row_cells(row: Row, shape: Shape) -> list[tuple[str, ...]]:
     def figures(seconds: float, spread: str) -> tuple[str, ...]:
         rates = (f"{amount / seconds / 1e9:.1f}" for amount in (row.flops, row.bytes))
         return _milliseconds(seconds), spread, *rates
@@ -66,7 +69,7 @@ def _row_cells(row: Row) -> list[tuple[str, ...]]:
         if entry.seconds is None:
             lines.append(("", name, "-", "", "", "", "", "", "no correct spelling"))
             continue
-        seconds, spelling = entry.seconds.median, str(entry.spellings.winner)
+        seconds, spelling = entry.seconds.median, _spelling(entry, shape)
         lines.append(
             (
                 "",
@@ -111,6 +114,31 @@ def _memory_section(shape: Shape, results: Iterable[MemoryResult]) -> str:
     meaning = "peak resident memory beyond the inputs, the output and the gradients"
     lines = columns([_MEMORY_HEADINGS, *cells], right=(1, 2))
     return section(f"{shape}; memory", [meaning, *lines])
+
+
+def _mask_section(results: list[MaskResult]) -> str:
+    cells: list[tuple[str, ...]] = []
+    for result in results:
+        peak = "-" if result.peak_bytes is None else f"{result.peak_bytes / 1e6:.1f}"
+        for name, entry in result.contenders.items():
+            is_own = name == RAPT
+            mask = (str(result.shape.variant), str(result.shape.q_len)) if is_own else ("", "")
+            if entry.seconds is None:
+                cells.append((*mask, name, "-", "", "", "", "see the notes"))
+                continue
+            time = _milliseconds(entry.seconds.median), f"{entry.seconds.spread:.0%}"
+            own = (_times(result.speedup), peak) if is_own else ("", "")
+            cells.append((*mask, name, *time, *own, _spelling(entry, result.shape)))
+    lines = columns([_MASK_HEADINGS, *cells], right=(1, 3, 4, 5, 6))
+    return section("Building a block mask from its function", lines)
+
+
+def _spelling(entry: Entry, shape: Shape) -> str:
+    """Functions are what a library may compile, so with them the first call is shown too."""
+    winner = str(entry.spellings.winner)
+    if shape.variant is None:
+        return winner
+    return f"{winner}; first call {entry.spellings.first_seconds[winner]:.2f} s"
 
 
 def _milliseconds(seconds: float) -> str:

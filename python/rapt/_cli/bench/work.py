@@ -20,6 +20,8 @@ class Work:
 
     def kind(self, shape: Shape) -> str:
         """Results are averaged only within one kind."""
+        if shape.variant is not None:
+            return "programmable" if self is FORWARD else f"programmable {self.name}"
         return "decode" if self is FORWARD and shape.q_len == 1 else self.name
 
 
@@ -27,5 +29,6 @@ FORWARD = Work("forward", products=2, visits=1)
 BACKWARD = Work("backward", products=5, visits=2)
 DROPOUT = Work("dropout", products=7, visits=3)  # A forward and a backward pass.
 MEMORY = Work("memory", products=7, visits=3)  # Likewise, measured in bytes and not timed.
+MASK = Work("mask", products=0, visits=0)  # Building the block mask, with no attention.
 
-WORKS = {work.name: work for work in (FORWARD, BACKWARD, DROPOUT, MEMORY)}
+WORKS = {work.name: work for work in (FORWARD, BACKWARD, DROPOUT, MEMORY, MASK)}
