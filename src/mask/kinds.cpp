@@ -114,9 +114,11 @@ std::string draw(const Grid& grid, Index batch, Index head, int cells) {
   find_kinds(grid, batch, head, side, side, kinds);
 
   std::string picture;
-  for (std::size_t n = 0; n < kinds.size(); ++n) {
-    if (n > 0 && n % columns == 0) picture += '\n';
-    picture += kinds[n] == BlockKind::full ? "██" : kinds[n] == BlockKind::partial ? "░░" : "· ";
+  for (std::size_t first = 0; first < kinds.size(); first += columns) {
+    if (first > 0) picture += '\n';
+    for (const BlockKind kind : std::span(kinds).subspan(first, columns)) {
+      picture += kind == BlockKind::full ? "██" : kind == BlockKind::partial ? "░░" : "· ";
+    }
   }
   return picture;
 }

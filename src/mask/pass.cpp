@@ -91,10 +91,7 @@ class Work {
       case Op::less: return each([&](Index n) { return ~a[n] & b[n]; });
       case Op::less_equal: return each([&](Index n) { return ~a[n] | b[n]; });
       case Op::where: return each([&](Index n) { return (a[n] & b[n]) | (~a[n] & c[n]); });
-      case Op::convert:
-      case Op::detach: return each([&](Index n) { return a[n]; });
-      default:
-        for (Index line = lines.begin; line < lines.end; ++line) compute_by_definition(line);
+      default: return each([&](Index n) { return a[n]; });  // convert and detach
     }
   }
 
@@ -173,9 +170,17 @@ class Work {
 
   void compute_line(Index line) {
     const Type type = type_of_operand(node_.op == Op::where ? 1 : 0);
-    const bool done = type == Type::integer ? compute_from<Int>(line)
-                                            : type != Type::boolean && compute_from<double>(line);
+    if (type == Type::boolean) {
+      return node_.type == Type::integer ? convert_bits<Int>(line) : convert_bits<double>(line);
+    }
+    const bool done = type == Type::integer ? compute_from<Int>(line) : compute_from<double>(line);
     if (!done) compute_by_definition(line);
+  }
+
+  template <class T>
+  void convert_bits(Index line) {
+    const Word bits = operand(0).bits[line];
+    lanes::fill(out_.lanes_of<T>(line), [=](int lane) { return (bits >> lane & 1) != 0; });
   }
 
   template <class T>
@@ -204,8 +209,9 @@ class Work {
       lanes::select(operand(0).bits[line], a, b, out);
       return true;
     }
-    const bool is_square =
-        node_.op == Op::power && operand(1).variation == Variation::none && b[0] == 2;
+    // In float64, pow need not round as the product does.
+    const bool is_square = node_.op == Op::power && node_.type != Type::f64 &&
+                           operand(1).variation == Variation::none && b[0] == 2;
     if (!(is_square ? lanes::apply(Op::multiply, a, a, out) : lanes::apply(node_.op, a, b, out))) {
       return false;
     }
@@ -253,32 +259,26 @@ class Work {
 
   Value value_of_operand(int n, Index line, int lane) const {
     const auto at = [=](auto numbers) { return numbers.values[numbers.is_single ? 0 : lane]; };
-    switch (type_of_operand(n)) {
-      case Type::boolean:
-        return {.integer = static_cast<Index>((operand(n).bits[line] >> lane) & 1)};
-      case Type::integer: return {.integer = at(operand(n).template operand<Int>(line))};
-      default: return {.real = at(operand(n).template operand<double>(line))};
+    if (type_of_operand(n) == Type::integer) {
+      return {.integer = at(operand(n).template operand<Int>(line))};
     }
+    return {.real = at(operand(n).template operand<double>(line))};
   }
 
-  /// For the operations that masks rarely use.
+  /// For the operations on numbers that masks rarely use.
   void compute_by_definition(Index line) {
-    Word bits = 0;
     const int lanes_read = out_.variation == Variation::none ? 1 : lanes::count;
     for (int lane = 0; lane < lanes_read; ++lane) {
       std::array<Value, 2> operands{};
       for (int n = 0; n < operand_count(); ++n) operands[n] = value_of_operand(n, line, lane);
       const Value value =
           expr::apply(node_, type_of_operand(0), std::span(operands).first(operand_count()));
-      if (node_.type == Type::boolean) {
-        bits |= static_cast<Word>(value.integer) << lane;
-      } else if (node_.type == Type::integer) {
+      if (node_.type == Type::integer) {
         out_.lanes_of<Int>(line)[lane] = static_cast<Int>(value.integer);
       } else {
         out_.lanes_of<double>(line)[lane] = value.real;
       }
     }
-    out_.bits[line] = lanes_read == 1 ? all_bits_if(bits != 0) : bits;
   }
 
   const Pass& pass_;
@@ -289,13 +289,19 @@ class Work {
 }  // namespace
 
 void set_constant(const Pass& pass, Id id, Value value) noexcept {
-  if (pass.is_narrow) return Work<std::int32_t>(pass, id).set_constant(value);
-  Work<std::int64_t>(pass, id).set_constant(value);
+  if (pass.is_narrow) {
+    Work<std::int32_t>(pass, id).set_constant(value);
+  } else {
+    Work<std::int64_t>(pass, id).set_constant(value);
+  }
 }
 
 void compute(const Pass& pass, Id id, Range lines) noexcept {
-  if (pass.is_narrow) return Work<std::int32_t>(pass, id).compute(lines);
-  Work<std::int64_t>(pass, id).compute(lines);
+  if (pass.is_narrow) {
+    Work<std::int32_t>(pass, id).compute(lines);
+  } else {
+    Work<std::int64_t>(pass, id).compute(lines);
+  }
 }
 
 }  // namespace rapt::mask

@@ -71,7 +71,10 @@ class Survey {
 
   /// `known_[depth]` is what has been found of these rows as a whole.
   void descend(Range rows, std::size_t depth) {
-    if (rows.size() == 1) return writer_.add_row(known_[depth]);
+    if (rows.size() == 1) {
+      writer_.add_row(known_[depth]);
+      return;
+    }
     for (const Range half : halves(rows)) {
       std::vector<Run>& line = known_[depth + 1];
       line.clear();
@@ -89,8 +92,11 @@ class Survey {
   }
 
   void divide(Range rows, Range columns, std::vector<Run>& line) {
-    if (columns.size() <= rows.size()) return judge(rows, columns, line);
-    for (const Range half : halves(columns)) judge(rows, half, line);
+    if (columns.size() <= rows.size()) {
+      judge(rows, columns, line);
+    } else {
+      for (const Range half : halves(columns)) judge(rows, half, line);
+    }
   }
 
   /// Leaves nothing undecided that is wider than it is high, or that is a single block.

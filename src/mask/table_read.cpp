@@ -52,7 +52,10 @@ void TableRead::read(const Operand<Int>* indices) noexcept {
   if (!std::exchange(has_located_, true)) locate(indices);
   faults_ = stray_lanes_;
   const std::byte* first = static_cast<const std::byte*>(table_.data) + offset * entry_bytes_;
-  if (!are_adjacent_) return gather(first);
+  if (!are_adjacent_) {
+    gather(first);
+    return;
+  }
   entries_ = first + offsets_[0] * entry_bytes_;
   // The next block along will want what follows, and 64 rows are too many streams to detect.
   __builtin_prefetch(entries_ + (2 * lanes::count - 1) * entry_bytes_);
@@ -92,10 +95,10 @@ void TableRead::locate(const Operand<Int>* indices) noexcept {
 
 void TableRead::gather(const std::byte* first) noexcept {
   switch (entry_bytes_) {
-    case 1: return gather_entries<1>(first, offsets_.data(), gathered_.data());
-    case 2: return gather_entries<2>(first, offsets_.data(), gathered_.data());
-    case 4: return gather_entries<4>(first, offsets_.data(), gathered_.data());
-    default: return gather_entries<8>(first, offsets_.data(), gathered_.data());
+    case 1: gather_entries<1>(first, offsets_.data(), gathered_.data()); break;
+    case 2: gather_entries<2>(first, offsets_.data(), gathered_.data()); break;
+    case 4: gather_entries<4>(first, offsets_.data(), gathered_.data()); break;
+    default: gather_entries<8>(first, offsets_.data(), gathered_.data()); break;
   }
 }
 

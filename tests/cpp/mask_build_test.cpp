@@ -35,13 +35,13 @@ class Truth {
     std::vector<expr::Outcome> outcomes(function.graph().size());
     for (Index plane = 0; plane < batch() * heads && !faults_; ++plane) {
       const auto [positions, keys] = extents[plane / heads];
-      char* seen = seen_.emplace_back(positions.size() * keys).data();
+      std::vector<char>& seen = seen_.emplace_back();
       for (Index p = positions.begin; p < positions.end; ++p) {
         for (Index j = 0; j < keys; ++j) {
           const expr::Outcome outcome =
               expr::evaluate(function.graph(), {plane / heads, plane % heads, p, j}, outcomes);
           faults_ |= outcome.fault != expr::Outcome::sound;
-          *seen++ = static_cast<char>(outcome.value.integer);
+          seen.push_back(static_cast<char>(outcome.value.integer));
         }
       }
     }
@@ -106,7 +106,8 @@ void check_read_rows(const Grid& grid, const Truth& truth, Index b, Index h, Ran
   for (Index p = positions.begin; p < positions.end; ++p) {
     Word expected = 0;
     int bit = 0;
-    for (const char seen : truth.row(b, h, p, {key, key + 64})) expected |= Word(seen) << bit++;
+    for (const char seen : truth.row(b, h, p, {key, key + 64}))
+      expected |= static_cast<Word>(seen) << bit++;
     ASSERT_EQ(words[p - positions.begin], expected) << "position " << p << ", key " << key;
   }
 }
@@ -234,6 +235,24 @@ TEST(MaskBuild, WrappingIntegersDoNotSlide) {
   check_function([](E, E, E p, E j) { return p * (1 << 25) < j * (1 << 25) + p; }, {{0, 128}, 128});
 }
 
+TEST(MaskBuild, EveryKindOfOperationWorksPairByPair) {
+  using Body = Expr (*)(E, E);
+  for (const Body body : std::initializer_list<Body>{
+           [](E x, E y) { return (x < 3) < (y < 2) || (x > 0) <= (x > y); },
+           [](E x, E y) { return where(x == y, y > 1, detach(x > y) != (y < -2)); },
+           [](E x, E y) { return where(x > y, x * y, minimum(x, ~y)) > cast(x < y, DType::i32); },
+           [](E x, E y) { return ((x << y) ^ (x >> y)) % 3 == (floor_div(x, y | 1) & 1); },
+           [](E x, E y) { return -(x * 0.1 + y / 3) < cast(x != y, DType::f32) - 1; },
+           [](E x, E y) { return where(x < 0, sqrt(pow(x, 2) + pow(y, 2)), exp2(x - y)) < 5; },
+           [](E x, E y) { return cast(cast(x, DType::f64) / y, DType::u8) > pow(y, x % 3); }}) {
+    // The second has an integer that needs 64 bits.
+    for (const Index far : {Index{0}, Index{1} << 40}) {
+      check_function([=](E, E, E p, E j) { return body(floor_div(p, 2) % 11 - 5, j % 13 - 6); },
+                     {{far, far + 30}, 70});
+    }
+  }
+}
+
 TEST(MaskBuild, TablesAreReadInAnyLayoutAndType) {
   Random random(5);
   for (const DType dtype : {DType::boolean, DType::i8, DType::u16, DType::i32, DType::u32,
@@ -247,7 +266,6 @@ TEST(MaskBuild, TablesAreReadInAnyLayoutAndType) {
 
 TEST(MaskBuild, TallMasksAnswerByColumn) {
   const Function function = [](E, E h, E p, E j) { return (floor_div(p, 200) + h) % 7 == j / 64; };
-  Random random(3);
   const Truth truth(function, 2, {{{-7, 1500}, 66}});
   const auto grid = mask::build(function.graph(), 1, 2, {&truth.extent(0), 1});
   for (const Range heads : {Range{0, 1}, Range{1, 2}, Range{0, 2}}) {
