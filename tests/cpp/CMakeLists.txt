@@ -9,6 +9,8 @@ set(tests
   choice_test.cpp
   dropout_test.cpp
   expr_test.cpp
+  function_calls_test.cpp
+  function_errors_test.cpp
   gradients_same_bits_test.cpp
   gradients_test.cpp
   hidden_work_test.cpp
@@ -20,6 +22,7 @@ set(tests
   rules_test.cpp
   same_bits_test.cpp
   schedule_test.cpp
+  score_operations_test.cpp
   threads_test.cpp
   validation_test.cpp)
 # The time goes to the library and to support/, so optimising these would only slow the build.

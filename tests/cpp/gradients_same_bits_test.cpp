@@ -13,18 +13,11 @@ namespace {
 /// Without a wavefront a job has the schedule's one phase, and one on either side of it.
 constexpr int plain_phases = 3;
 
-/// The reference's backward pass has one schedule.
-std::vector<std::string> kernels_for(const Call& call) {
-  std::vector<std::string> names = backends_for(call);
-  std::erase(names, "reference");
-  return names;
-}
-
 /// Compares each count of threads with one thread, and returns the most phases of any plan.
 int expect_same_bits(Factory& make, const Call& call, const Gradients& asked,
                      std::initializer_list<int> thread_counts) {
   int most_phases = 0;
-  for (const std::string& backend : kernels_for(call)) {
+  for (const std::string& backend : kernels_for(call.q.dtype)) {
     const Saved saved = save(make, call, backend);
     const Gradients expected = renewed(make, asked);
     BackwardPlan(expected, saved, call, backend, 1).run_shuffled(make);
@@ -103,6 +96,33 @@ TEST(SameGradients, WhereEnoughSequencesShareABiasToHaveReplicas) {
   call.options = {.bias = {make.normal(DType::f32, {20, 70})},
                   .sinks = make.normal(DType::f32, {2})};
   expect_same_bits(make, call, all_gradients(make, call), {3, 64});
+}
+
+TEST(SameGradients, InAWavefrontUnderEachKindOfMask) {
+  Factory make;
+  Call call = plain_call(make, long_head);
+  call.options.q_start = Index{200};
+  const Gradients asked = all_gradients(make, call);
+  int most_phases = 0;
+  for (int kind = 0; kind < mask_kinds; ++kind) {
+    call.set_mask(mask_twin(make, kind, reach_of(call)));
+    SCOPED_TRACE(summary_of(call));
+    most_phases = std::max(most_phases, expect_same_bits(make, call, asked, {7}));
+  }
+  EXPECT_GT(most_phases, plain_phases);
+}
+
+TEST(SameGradients, WhereSequencesHeadsAndRowsShareATable) {
+  Factory make;
+  for (const Sizes& sizes : {long_head, Sizes{{13}, 10, 70, {4, 2}, {4, 4}}}) {
+    Call call = plain_call(make, sizes);
+    for (int kind = 0; kind < score_kinds; ++kind) {
+      call.set_score_mod(score_twin(make, kind, reach_of(call)));
+      if (call.tables().empty()) continue;
+      SCOPED_TRACE(summary_of(call));
+      expect_same_bits(make, call, all_gradients(make, call), {7});
+    }
+  }
 }
 
 TEST(SameGradients, OnRaptsOwnThreads) {

@@ -5,7 +5,6 @@
 
 #include <cmath>
 
-#include "base/element.hpp"
 #include "support/accuracy.hpp"
 #include "support/fixtures.hpp"
 #include "support/random_call.hpp"
@@ -59,14 +58,9 @@ TEST(ReferenceGradients, AreTheFiniteDifferencesOfItsForwardPass) {
     }
     add_random_options(make, call, 0.5);
     add_random_dropout(make, call, 0.5);
-    add_random_functions(make, call, 0.6);
-    if (auto& function = call.options.score_mod) {
-      std::vector<TensorView> tables;
-      for (const TensorView& table : function->tables()) {
-        tables.emplace_back(is_float(table.dtype) ? make.copy(table, DType::f64) : table);
-      }
-      function = Function(function->text(), tables);
-    }
+    Reach reach = reach_of(call);
+    reach.is_perturbed = true;
+    if (seed < 2 * score_kinds) call.set_score_mod(score_twin(make, seed / 2, reach));
     for (TensorView& bias : call.options.bias) bias = make.copy(bias, DType::f64);
     if (auto& sinks = call.options.sinks) sinks = make.copy(*sinks, DType::f64);
     SCOPED_TRACE(summary_of(call));

@@ -5,6 +5,7 @@
 #include "cpu/kernels.hpp"
 #include "support/accuracy.hpp"
 #include "support/fixtures.hpp"
+#include "support/gradients.hpp"
 #include "support/views.hpp"
 
 namespace rapt::test {
@@ -23,6 +24,8 @@ void expect_unread(const std::string& backend, const Options& options,
   Call call = plain_call(make, {.queries = 10, .keys = 5 * tile, .head = {channels, channels}});
   call.options = options;
   const Result expected = run(make, call, backend);
+  const Gradients asked = all_gradients(make, call);
+  const Gradients gradients = differentiate(make, call, asked, backend);
   for (const Index number : hidden) {
     for (const MutableTensorView& array : {call.k, call.v}) {
       const MutableTensorView keys = narrow(array, 0, {number * tile, (number + 1) * tile});
@@ -30,6 +33,7 @@ void expect_unread(const std::string& backend, const Options& options,
     }
   }
   EXPECT_TRUE(same_bits(run(make, call, backend), expected));
+  EXPECT_TRUE(same_bits(call, differentiate(make, call, asked, backend), gradients));
 }
 
 /// Parts of tiles 1 and 3.
@@ -65,6 +69,22 @@ TEST_P(HiddenTiles, AreNotReadWhenOnlyTwoMasksTogetherHideThem) {
                 {.key_mask = make.array(DType::boolean, {5 * tile}, even),
                  .mask = make.array(DType::boolean, {1, 5 * tile}, odd_or_last)},
                 {0, 1, 2, 3});
+}
+
+Expr sees_odd_tiles(const Expr& /*b*/, const Expr& /*h*/, const Expr& p, const Expr& j) {
+  return floor_div(j, tile) % 2 == 1 && (j + p) % 3 != 0;
+}
+
+TEST_P(HiddenTiles, AreNotReadUnderAMaskFunction) {
+  expect_unread(backend(), {.mask = &sees_odd_tiles}, {0, 2, 4});
+}
+
+TEST_P(HiddenTiles, AreNotReadUnderABlockMaskWhoseBlocksOtherQueriesSee) {
+  const auto mask = [](const Expr& b, const Expr& h, const Expr& p, const Expr& j) {
+    return p >= 10 || sees_odd_tiles(b, h, p, j);
+  };
+  expect_unread(backend(), {.q_start = Index{0}, .mask = BlockMask(mask, tile, 5 * tile)},
+                {0, 2, 4});
 }
 
 // When some rows see a tile its K and V are needed, but the other rows' biases are not: those are

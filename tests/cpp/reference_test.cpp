@@ -5,7 +5,6 @@
 #include <numbers>
 
 #include "support/accuracy.hpp"
-#include "support/formula.hpp"
 #include "support/gradients.hpp"
 #include "support/random_call.hpp"
 #include "support/views.hpp"
@@ -128,12 +127,8 @@ TEST_F(Reference, PackedSequencesCountFromTheirOwnFirstTokens) {
 }
 
 TEST_F(Reference, AgreesWithThePlainFormulaOnRandomCalls) {
-  for_random_calls({10'000, 10'200}, [](Factory& arrays, const Call& drawn) {
-    const Call call = widened(arrays, drawn);
-    const Evaluation plain = evaluate(call, DType::f64);
-    const Result shapes = outputs_for(arrays, call);
-    EXPECT_TRUE(Expectation(call).admits({arrays.of(DType::f64, shapes.out.shape, plain.out),
-                                          arrays.of(DType::f64, shapes.lse.shape, plain.lse)}));
+  for_random_calls({10'000, 10'200}, [](Factory& arrays, const Call& call) {
+    EXPECT_TRUE(reference_matches_formula(arrays, call));
   });
 }
 
@@ -141,14 +136,7 @@ TEST_F(Reference, AgreesWithThePlainFormulasGradientsOnRandomCalls) {
   for_random_calls({15'000, 15'020}, [](Factory& arrays, const Call& drawn) {
     Call call = widened(arrays, drawn);
     add_random_dropout(arrays, call, 0.5);
-    const Gradients asked = all_gradients(arrays, call);
-    const Evaluation plain = evaluate(call, DType::f64, asked);
-    const Expectation expected(call, asked);
-    for (std::size_t n = 0; n < plain.derivatives.size(); ++n) {
-      if (!wanted_of(call, asked)[n].gradient) continue;
-      const Numbers& values = plain.derivatives[n].values;
-      EXPECT_TRUE(expected.gradient(n).admits(arrays.of(DType::f64, {std::ssize(values)}, values)));
-    }
+    EXPECT_TRUE(reference_matches_formula(arrays, call, all_gradients(arrays, call)));
   });
 }
 

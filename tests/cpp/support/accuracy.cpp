@@ -21,15 +21,6 @@ constexpr int tight_seeds = 9;
 constexpr double tight_limit = 2;
 constexpr double loosest_weight_error = 1e-2;
 
-double epsilon_of(DType dtype) {
-  switch (dtype) {
-    case DType::bf16: return 0x1p-7;
-    case DType::f16: return 0x1p-10;
-    case DType::f32: return 0x1p-23;
-    default: return 0x1p-52;
-  }
-}
-
 double least_normal_of(DType dtype) {
   return dtype == DType::f16 ? 0x1p-14 : dtype == DType::f64 ? 0x1p-1022 : 0x1p-126;
 }
@@ -95,6 +86,15 @@ AssertionResult has_small_median(std::array<double, tight_seeds> ratios) {
 
 }  // namespace
 
+double epsilon_of(DType dtype) {
+  switch (dtype) {
+    case DType::bf16: return 0x1p-7;
+    case DType::f16: return 0x1p-10;
+    case DType::f32: return 0x1p-23;
+    default: return 0x1p-52;
+  }
+}
+
 double Tolerance::error_of(const TensorView& actual) const {
   return largest_distance(values_of(actual), exact);
 }
@@ -147,8 +147,11 @@ Expectation::Expectation(const Call& call, const std::optional<Gradients>& asked
     if (!gradient) continue;
     const auto& [values, magnitude] = wide.derivatives[n];
     const double own_size = name == "dsinks" ? largest_finite(values_of(input)) : 0;
-    const double share =
+    double share =
         4 * (weight_error + epsilon_of(call.sum_type()) * own_size) + saved_error_of(call);
+    if (name.starts_with("dtable") && call.sum_type() == DType::f64 && input.dtype != DType::f64) {
+      share += epsilon_of(DType::f32);
+    }
     gradients_[n] = tolerance(name, *gradient, call.q.dtype,
                               3 * largest_distance(plain.derivatives[n].values, values),
                               share * largest_finite(magnitude), magnitude);
@@ -189,6 +192,22 @@ AssertionResult is_accurate_everywhere(Factory& make, const Call& call,
     if (!verdict) return verdict << " on " << backend;
   }
   return AssertionSuccess();
+}
+
+AssertionResult reference_matches_formula(Factory& make, const Call& call,
+                                          const std::optional<Gradients>& asked) {
+  const Call wide = widened(make, call);
+  const Evaluation plain = evaluate(wide, DType::f64, asked);
+  const Expectation expected(wide, asked);
+  const auto array_of = [&](const std::vector<double>& values) {
+    return make.of(DType::f64, {std::ssize(values)}, values);
+  };
+  AssertionResult verdict = expected.admits({array_of(plain.out), array_of(plain.lse)});
+  for (std::size_t n = 0; verdict && asked && n < plain.derivatives.size(); ++n) {
+    if (!wanted_of(call, *asked)[n].gradient) continue;
+    verdict = expected.gradient(n).admits(array_of(plain.derivatives[n].values));
+  }
+  return verdict;
 }
 
 AssertionResult is_tight(const std::function<Call(Factory&)>& draw,

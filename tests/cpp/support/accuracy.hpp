@@ -16,7 +16,9 @@
 // A gradient's plain bound has three times the plain formula's error, and its stable term is
 // 4 · eps · (1 + N) · M. The backward pass reads the stored out, so if that has fewer bits than the
 // sums, a quarter of its eps times M is added. A sink's gradient is proportional to its weight,
-// however small, so there the sink's size enters N in full.
+// however small, so there the sink's size enters N in full. The terms of a table's gradient have
+// the type that its entries are computed in, as in PyTorch, so in a float64 call the gradient of a
+// narrower table has float32's eps times M added.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -29,6 +31,8 @@
 #include "support/call.hpp"
 
 namespace rapt::test {
+
+double epsilon_of(DType dtype);
 
 /// What one array should hold, and the terms of its bound.
 struct Tolerance {
@@ -68,6 +72,10 @@ class Expectation {
 /// The stable bound, on every back end that takes the call, of its results and of any gradients.
 testing::AssertionResult is_accurate_everywhere(Factory& make, const Call& call,
                                                 const std::optional<Gradients>& asked = {});
+
+/// The same bound between the reference and the plain formula, both in float64.
+testing::AssertionResult reference_matches_formula(Factory& make, const Call& call,
+                                                   const std::optional<Gradients>& asked = {});
 
 /// The tight check of `compute`, on the calls that `draw` makes.
 testing::AssertionResult is_tight(const std::function<Call(Factory&)>& draw,

@@ -122,12 +122,21 @@ void build_block_mask(Call& call, Index spare) {
     positions = std::max(positions, member.start + member.queries.size());
     keys = std::max(keys, member.keys.size());
   }
-  (void)spare;
+  call.options.mask = BlockMask(std::get<Function>(call.options.mask), positions + spare,
+                                keys + spare, {std::ssize(members) + spare, call.heads() + spare});
 }
 
 std::vector<std::string> backends_for(const Call& call) {
-  if (call.q.dtype == DType::f64) return {"cpu-generic", "reference"};
-  return backends();
+  std::vector<std::string> names = kernels_for(call.q.dtype);
+  names.emplace_back("reference");
+  return names;
+}
+
+std::vector<std::string> kernels_for(DType dtype) {
+  if (dtype == DType::f64) return {"cpu-generic"};
+  std::vector<std::string> names = backends();
+  std::erase(names, "reference");
+  return names;
 }
 
 Result outputs_for(Factory& make, const Call& call, Strides strides) {

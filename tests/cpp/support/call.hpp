@@ -101,6 +101,9 @@ void build_block_mask(Call& call, Index spare = 0);
 /// The back ends that run on this machine and take this call.
 std::vector<std::string> backends_for(const Call& call);
 
+/// The same for a type of q, without the reference.
+std::vector<std::string> kernels_for(DType dtype);
+
 /// Poisoned arrays for a call's results.
 Result outputs_for(Factory& make, const Call& call, Strides strides = Strides::contiguous);
 

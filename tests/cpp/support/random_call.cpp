@@ -208,7 +208,7 @@ void add_random_functions(Factory& make, Call& call, double chance) {
   Reach reach = reach_of(call);
   reach = {reach.batch + spare, reach.heads + spare, reach.tokens + spare};
   if (random.chance(chance)) call.set_score_mod(score_twin(make, kind(score_kinds), reach));
-  if (chance < 2) return;
+  if (!random.chance(chance)) return;
   call.set_mask(mask_twin(make, kind(mask_kinds), reach));
   const bool may_build =
       reach.batch > 0 && reach.heads > 0 &&
@@ -245,7 +245,7 @@ Call random_call(Factory& make) {
     call.offsets = {queries, shared ? queries : draw_offsets(make, sequences, sizes.keys)};
   }
   add_random_options(make, call, random.pick({0.1, 0.3, 0.3, 0.7}));
-  add_random_functions(make, call, 0);
+  add_random_functions(make, call, 0.25);
   return call;
 }
 

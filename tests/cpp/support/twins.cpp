@@ -19,8 +19,16 @@ TensorView integers(Factory& make, const Dims& shape, Index low, Index high) {
   return make.array(dtype, shape, draw, Strides::broadcast);
 }
 
-TensorView floats(Factory& make, const Dims& shape) {
+MutableTensorView floats(Factory& make, const Reach& reach, const Dims& shape) {
+  if (reach.is_perturbed) return make.normal(DType::f64, shape, Strides::tangled);
   return make.normal(float_type(make.random()), shape, Strides::broadcast);
+}
+
+TensorView gains(Factory& make, const Reach& reach, const Dims& shape) {
+  const MutableTensorView table = floats(make, reach, shape);
+  for_each_index(shape,
+                 [&](const Dims& at) { set(table, at, 0.5 + make.random().fraction() / 2); });
+  return table;
 }
 
 MaskTwin prefix(Factory& make, const Reach& reach) {
@@ -73,7 +81,7 @@ MaskTwin checkers(Factory& /*make*/, const Reach& /*reach*/) {
 
 ScoreTwin relative_bias(Factory& make, const Reach& reach) {
   const auto most = make.random().pick<Index>({3, 20, 100});
-  const TensorView bias = floats(make, {reach.heads, 2 * most + 1});
+  const TensorView bias = floats(make, reach, {reach.heads, 2 * most + 1});
   return {"a relative bias",
           [=](const Expr& s, const auto& at) {
             return s + Table(bias)(at.h, clamp(at.j - at.p, -most, most) + most);
@@ -92,9 +100,8 @@ ScoreTwin cap(Factory& /*make*/, const Reach& /*reach*/) {
 }
 
 ScoreTwin gain_and_key_bias(Factory& make, const Reach& reach) {
-  const auto draw = [&](const Dims&) { return 0.5 + make.random().fraction() / 2; };
-  const TensorView gain = make.array(float_type(make.random()), {reach.heads}, draw);
-  const TensorView bias = floats(make, {reach.batch, reach.tokens});
+  const TensorView gain = gains(make, reach, {reach.heads});
+  const TensorView bias = floats(make, reach, {reach.batch, reach.tokens});
   return {"a gain and a key's bias",
           [=](const Expr& s, const auto& at) {
             return s * Table(gain)[at.h] + Table(bias)(at.b, at.j);
@@ -119,9 +126,9 @@ ScoreTwin hiding(Factory& /*make*/, const Reach& /*reach*/) {
 
 /// A scalar, and a table that is read through another, whose entries may be negative.
 ScoreTwin kinds_of_key(Factory& make, const Reach& reach) {
-  const TensorView gain = make.filled(float_type(make.random()), {}, 0.75);
+  const TensorView gain = gains(make, reach, {});
   const TensorView kinds = integers(make, {reach.tokens}, -4, 3);
-  const TensorView bias = floats(make, {4, 4});
+  const TensorView bias = floats(make, reach, {4, 4});
   return {"kinds of key",
           [=, kind = Table(kinds)](const Expr& s, const auto& at) {
             return s * Table(gain)() + Table(bias)(kind[at.p], kind[at.j]);
@@ -130,15 +137,16 @@ ScoreTwin kinds_of_key(Factory& make, const Reach& reach) {
             const auto kind = [&](Index token) {
               return modulo(static_cast<Index>(get(kinds, {modulo(token, reach.tokens)})), 4);
             };
+            const double g = get(gain, {});
             const Dims index{kind(at.p), kind(at.j)};
             return Modified{
-                s * 0.75 + get(bias, index), 0.75, {{gain.data, {}, s}, {bias.data, index, 1}}};
+                s * g + get(bias, index), g, {{gain.data, {}, s}, {bias.data, index, 1}}};
           }};
 }
 
 /// One table read twice, once by the row alone, and not always needed.
-ScoreTwin gate(Factory& make, const Reach& /*reach*/) {
-  const TensorView gates = floats(make, {11});
+ScoreTwin gate(Factory& make, const Reach& reach) {
+  const TensorView gates = floats(make, reach, {11});
   return {"a gate",
           [table = Table(gates)](const Expr& s, const auto& at) {
             return s + sigmoid(s) * where(at.j < 11, table[at.j], table[at.p % 11]);

@@ -47,11 +47,13 @@ struct ScoreTwin {
   std::function<Modified(double score, const Pair&)> plain;
 };
 
-/// How much a function must be ready for: every position and key lies in [-tokens, tokens).
+/// What a function must be ready for: every position and key lies in [-tokens, tokens).
 struct Reach {
   Index batch;
   Index heads;
   Index tokens;
+  /// Whether float tables are float64, with an address for each entry, for finite differences.
+  bool is_perturbed = false;
 };
 
 /// Each of these has several kinds, whose tables it draws in any types and with any strides.
