@@ -21,6 +21,7 @@ enum class DType : std::uint8_t {
   bf16,
   f32,
   f64,
+  f8_e4m3,  ///< float8_e4m3fn, which has no infinity. Only a KV cache may hold it.
 };
 
 /// Bytes in one element.

@@ -46,6 +46,7 @@ Traits traits_of(DType dtype) {
     case DType::bf16: return {2, "bfloat16"};
     case DType::f32: return {4, "float32"};
     case DType::f64: return {8, "float64"};
+    case DType::f8_e4m3: return {1, "float8_e4m3fn"};
   }
   return {1, "of no known type"};
 }

@@ -72,8 +72,8 @@ Sequence Problem::sequence(const Placement& placement) const {
   s.queries = placement.queries.size();
   s.keys = placement.keys.size();
   s.q = q.slice(batch.shape, b, placement.queries.begin);
-  s.k = k.slice(batch.shape, b, placement.keys.begin);
-  s.v = v.slice(batch.shape, b, placement.keys.begin);
+  s.k = {k.slice(batch.shape, b, placement.keys.begin)};
+  s.v = {v.slice(batch.shape, b, placement.keys.begin)};
   if (placement.padding) {
     s.band = {.left = -Band::open, .right = -Band::open};
     return s;

@@ -63,6 +63,19 @@ struct BasicSlice {
 using Slice = BasicSlice<const std::byte>;
 using MutableSlice = BasicSlice<std::byte>;
 
+/// K or V. In a paged cache the slice's rows are the slots of page 0, so use `key` to find one.
+struct KeySlice : Slice {
+  const Index* pages = nullptr;  ///< The sequence's own, all in range. Null if keys lie in a row.
+  Index page_size = 0;
+  Index page_stride = 0;
+  Slice scale{};  ///< For each KV head, what the stored numbers are multiplied by. Absent for 1.
+
+  [[gnu::always_inline]] const std::byte* key(Index head, Index j, Index column = 0) const {
+    if (pages == nullptr) return at(head, j, column);
+    return at(head, j % page_size, column) + pages[j / page_size] * page_stride;
+  }
+};
+
 struct Sequence {
   Heads heads;
   HeadSizes sizes;
@@ -75,12 +88,13 @@ struct Sequence {
   Index first_key;
 
   Slice q;
-  Slice k;
-  Slice v;
+  KeySlice k;
+  KeySlice v;
 
   Band band;
   Slice key_mask;
   Slice mask;
+  Slice new_token_mask;      ///< Its columns are the last `queries` keys. It hides no earlier one.
   const mask::Grid* blocks;  ///< A block mask, or the one built from a mask function, or null.
 
   double scale;
@@ -116,6 +130,29 @@ struct SequenceOutputs {
   MutableSlice out;
   MutableSlice lse;
   MutableSlice statistics;  ///< Two columns: the maximum and the sum.
+};
+
+/// A result over some of the keys. Its rows weigh sum · e^max; without `sum`, `max` is their lse.
+struct State {
+  Slice out;
+  Slice max;
+  Slice sum;
+};
+
+/// States over disjoint keys: a list, or with a stride, one that recurs that many bytes apart.
+struct Parts {
+  const State* states;
+  Index count;
+  Index stride;
+
+  [[gnu::always_inline]] State operator[](Index n) const {
+    if (stride == 0) return states[n];
+    State state = *states;
+    state.out.data += n * stride;
+    state.max.data += n * stride;
+    state.sum.data += n * stride;
+    return state;
+  }
 };
 
 /// What one sequence's backward pass reads and writes. Gradients that nobody wants are absent.

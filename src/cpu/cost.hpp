@@ -40,10 +40,7 @@ inline Index keys_in_sight(const Sequence& s, Range tokens, Range keys) {
                           {s.first_key + band.begin, s.first_key + band.end});
 }
 
-/// The forward cost of some rows and keys of one KV head, in multiply-adds of whole vectors.
-/// Copying a key costs about as much as a vector of rows does, and moving a row in and out about as
-/// much as 16 keys.
-inline double cost_of(const Sequence& s, Range rows, Range keys, KernelShape shape) {
+inline double mean_keys_in_sight(const Sequence& s, Range rows, Range keys) {
   // The middle row speaks for a band. A block mask may be anything, so it is sampled.
   const Index samples = s.blocks == nullptr ? 1 : 4;
   double seen = 0;
@@ -51,6 +48,14 @@ inline double cost_of(const Sequence& s, Range rows, Range keys, KernelShape sha
     const Index i = (rows.begin + rows.size() * (2 * n + 1) / (2 * samples)) / s.heads.group();
     seen += static_cast<double>(keys_in_sight(s, {i, i + 1}, keys)) / static_cast<double>(samples);
   }
+  return seen;
+}
+
+/// The forward cost of some rows and keys of one KV head, in multiply-adds of whole vectors.
+/// Copying a key costs about as much as a vector of rows does, and moving a row in and out about as
+/// much as 16 keys.
+inline double cost_of(const Sequence& s, Range rows, Range keys, KernelShape shape) {
+  const double seen = mean_keys_in_sight(s, rows, keys);
   const auto vectors = static_cast<double>(ceil_div(rows.size(), shape.lanes));
   return (vectors + 1) * (seen + 16) * (s.sizes.key + s.sizes.value);
 }

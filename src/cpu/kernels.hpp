@@ -19,6 +19,14 @@ struct KernelShape {
   int lanes;
   int strip_rows;
   int real_bytes;
+  int few_rows = 4;  ///< A sequence with no more rows streams its keys.
+};
+
+/// The same rows of some KV heads, against some keys. Both begin at a whole strip or tile.
+struct Block {
+  Range kv_heads;
+  Range rows;
+  Range keys;
 };
 
 /// Some rows of a KV head against some of its keys, cut at strips and tiles. A row meets its cells
@@ -47,9 +55,11 @@ struct Kernels {
 
   std::size_t (*forward_scratch_bytes)(HeadSizes sizes, const Functions& functions,
                                        Index most_rows);
-  /// Attends the same rows of each of `kv_heads`. They begin at a multiple of strip_rows.
-  void (*forward)(const Sequence& sequence, const Functions& functions, Range kv_heads, Range rows,
+  void (*forward)(const Sequence& sequence, const Functions& functions, const Block& block,
                   const SequenceOutputs& outputs, std::byte* scratch);
+
+  void (*merge)(const Parts& parts, Range heads, Range tokens, int channels,
+                const SequenceOutputs& outputs);
 
   std::size_t (*query_sum_bytes)(HeadSizes sizes, Index rows);
   std::size_t (*key_sum_bytes)(HeadSizes sizes, Index keys);

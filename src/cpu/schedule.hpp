@@ -8,16 +8,36 @@
 
 namespace rapt::cpu {
 
+/// A sequence with too few rows to share out, whose keys are cut into splits. Each split leaves a
+/// state, and the states are merged in order.
+struct SplitSequence {
+  Index placement;
+  Index first_key;  ///< Splits start at multiples of their size, whatever the threads.
+  Index split_keys;
+  Index splits;
+  Index first_state;  ///< Counted in rows, over all such sequences.
+
+  Range keys_of(Index split) const {
+    return {first_key + split * split_keys, first_key + (split + 1) * split_keys};
+  }
+};
+
 /// The same block of rows in one or more KV heads of one sequence.
 struct Piece {
   Index placement;
   Range kv_heads;
   Range rows;
   double cost;  ///< An estimate, in multiply-adds of whole vectors.
+
+  /// If the sequence is split: its place in Schedule::split, and the splits of this piece.
+  Index split = -1;
+  Range splits{0, 1};
 };
 
 struct Schedule {
   std::vector<Piece> pieces;  ///< In the order in which workers should claim them.
+  std::vector<SplitSequence> split;
+  Index state_rows = 0;
   Index most_rows = 0;
   int workers = 1;
 };

@@ -28,6 +28,8 @@ std::vector<int> visits_of(const Problem& problem, const Schedule& schedule) {
     const Placement placement = batch.placement(piece.placement);
     const Index first =
         batch.packed() ? placement.queries.begin : placement.entry * batch.query_tokens;
+    // A split row is counted with its first split, and expect_sound counts the splits.
+    if (piece.splits.begin > 0) continue;
     for (Index head = piece.kv_heads.begin; head < piece.kv_heads.end; ++head) {
       for (Index row = piece.rows.begin; row < piece.rows.end; ++row) {
         ++visits.at((first + row / group) * problem.heads.query + head * group + row % group);
@@ -47,6 +49,11 @@ void expect_sound(const Problem& problem, KernelShape shape, int threads) {
     ASSERT_EQ(piece.rows.begin % shape.strip_rows, 0);
     ASSERT_LE(piece.rows.size(), schedule.most_rows);
   }
+  Index states = 0;
+  for (const Piece& piece : schedule.pieces) {
+    if (piece.split >= 0) states += piece.kv_heads.size() * piece.rows.size() * piece.splits.size();
+  }
+  EXPECT_EQ(states, schedule.state_rows);
   const std::vector<int> visits = visits_of(problem, schedule);
   EXPECT_EQ(std::count(visits.begin(), visits.end(), 1), std::ssize(visits));
 }
@@ -66,6 +73,7 @@ TEST(Schedule, HoldsEveryRowOfALargeCallOnce) {
   expect_sound(problem_of({.queries = 4099, .keys = 9000, .head = {1024, 1024}}, {.causal = true}));
   expect_sound(problem_of({.batch = {3}, .queries = 1001, .keys = 1001, .heads = {14, 2}}));
   expect_sound(problem_of({.batch = {5}, .keys = 300, .heads = {101, 101}, .head = {64, 64}}));
+  expect_sound(problem_of({.batch = {3}, .queries = 7, .keys = 9001, .heads = {36, 2}}));
 }
 
 /// The share of the threads' time that is spent working, if each claims the next piece when free.
@@ -74,7 +82,13 @@ double efficiency(const Problem& problem, KernelShape shape, int threads) {
   std::vector<double> work;
   for (const Piece& piece : schedule.pieces) {
     const Sequence s = problem.sequence(problem.batch.placement(piece.placement));
-    work.push_back(pairs_in(s, piece.rows, {0, s.keys}, shape) *
+    Range keys{0, s.keys};
+    if (piece.split >= 0) {
+      const cpu::SplitSequence& split = schedule.split[piece.split];
+      keys = keys.within(
+          {split.keys_of(piece.splits.begin).begin, split.keys_of(piece.splits.end).begin});
+    }
+    work.push_back(pairs_in(s, piece.rows, keys, shape) *
                    static_cast<double>(piece.kv_heads.size()));
   }
   return std::accumulate(work.begin(), work.end(), 0.0) /
@@ -120,6 +134,11 @@ TEST(Balance, OfOneLongPackedSequenceAmongShortOnes) {
 
 TEST(Balance, OfADecodingBatch) {
   expect_balanced(problem_of({.batch = {32}, .keys = 4096, .heads = {32, 8}, .head = usual}));
+}
+
+TEST(Balance, OfOneLongCache) {
+  expect_balanced(problem_of({.keys = 32768, .heads = {32, 8}, .head = usual}));
+  expect_balanced(problem_of({.keys = 131072, .heads = {8, 1}, .head = usual}));
 }
 
 TEST(Schedule, WakesNoThreadForATinyCall) {

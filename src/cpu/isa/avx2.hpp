@@ -18,6 +18,7 @@ inline constexpr int register_vectors = 3;
 
 using Vec = Vector<Real, lanes>;
 using Halves = Vector<std::uint16_t, lanes>;
+using Bytes = Vector<std::int8_t, lanes>;
 
 inline Vec multiply_add(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 inline Vec greater_of(Vec a, Vec b) { return _mm256_max_ps(a, b); }
@@ -25,8 +26,15 @@ inline Vec greater_of(Vec a, Vec b) { return _mm256_max_ps(a, b); }
 inline Vector<std::uint32_t, lanes> widen(Halves h) {
   return Vector<std::uint32_t, lanes>(_mm256_cvtepu16_epi32(__m128i(h)));
 }
+inline __m128i low_half(Bytes b) { return _mm_cvtsi64_si128(__builtin_bit_cast(std::int64_t, b)); }
+inline Halves extend_sign(Bytes b) { return Halves(_mm_cvtepi8_epi16(low_half(b))); }
+inline Vector<std::int32_t, lanes> widen_signed(Bytes b) {
+  return Vector<std::int32_t, lanes>(_mm256_cvtepi8_epi32(low_half(b)));
+}
 inline Vec from_float16(Halves h) { return _mm256_cvtph_ps(__m128i(h)); }
 inline Halves to_float16(Vec x) { return Halves(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+
+inline bool any(Vector<std::int32_t, lanes> mask) { return _mm256_movemask_ps(Vec(mask)) != 0; }
 
 inline std::uint64_t nonzero_bytes(const unsigned char* bytes) {
   const auto zeros = [](const unsigned char* from) -> std::uint64_t {

@@ -18,6 +18,7 @@ inline constexpr int register_vectors = 3;
 
 using Vec = Vector<Real, lanes>;
 using Halves = Vector<std::uint16_t, lanes>;
+using Bytes = Vector<std::int8_t, lanes>;
 
 // The unmasked intrinsics start from an undefined vector, which GCC 12 warns of as uninitialised.
 inline constexpr __mmask16 all_lanes = 0xffff;
@@ -34,6 +35,10 @@ inline Vec times_exp2_of_whole(Vec x, Vec t) {
 inline Vector<std::uint32_t, lanes> widen(Halves h) {
   return Vector<std::uint32_t, lanes>(_mm512_maskz_cvtepu16_epi32(all_lanes, __m256i(h)));
 }
+inline Halves extend_sign(Bytes b) { return Halves(_mm256_cvtepi8_epi16(__m128i(b))); }
+inline Vector<std::int32_t, lanes> widen_signed(Bytes b) {
+  return Vector<std::int32_t, lanes>(_mm512_maskz_cvtepi8_epi32(all_lanes, __m128i(b)));
+}
 inline Vec from_float16(Halves h) { return _mm512_maskz_cvtph_ps(all_lanes, __m256i(h)); }
 inline Halves to_float16(Vec x) {
   return Halves(_mm512_maskz_cvtps_ph(all_lanes, x, _MM_FROUND_TO_NEAREST_INT));
@@ -45,11 +50,18 @@ inline void load_first(Vec& to, const void* from, int count) {
 inline void load_first(Halves& to, const void* from, int count) {
   to = Halves(_mm256_maskz_loadu_epi16(all_lanes >> (lanes - count), from));
 }
+inline void load_first(Bytes& to, const void* from, int count) {
+  to = Bytes(_mm_maskz_loadu_epi8(all_lanes >> (lanes - count), from));
+}
 inline void store_first(void* to, Vec from, int count) {
   _mm512_mask_storeu_ps(to, all_lanes >> (lanes - count), from);
 }
 inline void store_first(void* to, Halves from, int count) {
   _mm256_mask_storeu_epi16(to, all_lanes >> (lanes - count), __m256i(from));
+}
+
+inline bool any(Vector<std::int32_t, lanes> mask) {
+  return _mm512_movepi32_mask(__m512i(mask)) != 0;
 }
 
 inline std::uint64_t nonzero_bytes(const unsigned char* bytes) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/kernel/backward_strip.hpp"
-#include "cpu/kernel/tile_operand.hpp"
+#include "cpu/kernel/streamed_products.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
 
@@ -29,6 +29,7 @@ class BackwardCell {
         cell_(cell),
         k_(arena, s.k, s.sizes.key),
         v_(arena, s.v, s.sizes.value),
+        streamed_(arena, s),
         weights_(arena.take<PerRow>(tile_keys)),
         grad_scores_(arena.take<PerRow>(tile_keys + lanes)),
         spare_(arena.take<PerRow>(padded(s.sizes.value))),
@@ -77,7 +78,11 @@ class BackwardCell {
     const Scores p{weights_, visible.keys(), strip.rows.vectors};
     const Scores ds{grad_scores_, p.keys, p.vectors};
 
-    dot_with_keys(k_.whole(tile), strip.queries, p, ahead_);
+    if (s_.rows() <= few_rows) {
+      streamed_.score(tile, p);
+    } else {
+      dot_with_keys(k_.whole(tile), strip.queries, p, ahead_);
+    }
     stage_.finish(p, n, strip.rows, tile, visible);
     const Panels& keys = k_.seen_by(tile, p);
     if (needs_grad_scores_) dot_with_keys(v_.whole(tile), strip.upstream, ds, ahead_);
@@ -131,6 +136,7 @@ class BackwardCell {
       strip.upstream_rows = upstream_rows_[n];
       strip.grad_queries = sums[n];
       strip.load(s_, g_, spare_);
+      if (s_.rows() <= few_rows) streamed_.load_queries(strip.rows, s_.scale);
       if (is_first && g_.sink_terms) strip.rows.write(g_.sink_terms, strip.sink_terms(s_));
     }
   }
@@ -167,6 +173,7 @@ class BackwardCell {
   bool needs_grad_scores_ = g_.grad_q || g_.grad_k || cell_.table_sums != nullptr;
   TileOperand k_;
   TileOperand v_;
+  StreamedScores streamed_;
   PerRow* weights_;
   PerRow* grad_scores_;  ///< With room for a whole square from any key on.
   PerRow* spare_;

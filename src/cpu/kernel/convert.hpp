@@ -49,6 +49,26 @@ struct Format<DType::bf16> {
   }
 };
 
+/// The 8-bit types are only ever read.
+template <>
+struct Format<DType::i8> {
+  using Stored = Bytes;
+
+  static Vec decode(const Bytes& x) { return __builtin_convertvector(widen_signed(x), Vec); }
+};
+
+template <>
+struct Format<DType::f8_e4m3> {
+  using Stored = Bytes;
+
+  /// Its bits are placed in a float16, whose exponent's bias is 8 more. Subnormals stay subnormal.
+  static Vec decode(const Bytes& x) {
+    const Halves bits = extend_sign(x) << 7 & 0xbfff;
+    // Adding 1 carries into the spare bit only from the one pattern that is NaN.
+    return Format<DType::f16>::decode(bits | ((bits + 0x80) & 0x4000)) * 256;
+  }
+};
+
 /// Reads and writes up to `lanes` columns of a row. The loops that use it are built once for each
 /// type, and apart for adjacent columns, so that they test neither.
 template <DType dtype, bool adjacent>

@@ -3,7 +3,9 @@
 
 #include "cpu/kernel/backward.hpp"
 #include "cpu/kernel/forward.hpp"
+#include "cpu/kernel/merge.hpp"
 #include "cpu/kernel/probes.hpp"
+#include "cpu/kernel/streamed_products.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
 namespace {
@@ -25,7 +27,12 @@ std::size_t bytes_of(const Args&... args) {
 }
 
 std::size_t forward_scratch_bytes(HeadSizes sizes, const Functions& functions, Index most_rows) {
-  return bytes_of<ForwardBlock>(of_sizes(sizes), functions, Range{0, most_rows}, SequenceOutputs{});
+  const Sequence s = of_sizes(sizes);
+  const SequenceOutputs none{};
+  const std::size_t streamed =
+      bytes_of<ForwardBlock<StreamedProducts>>(s, functions, Range{0, few_rows}, none);
+  return max(streamed,
+             bytes_of<ForwardBlock<TiledProducts>>(s, functions, Range{0, most_rows}, none));
 }
 
 std::size_t query_sum_bytes(HeadSizes sizes, Index rows) {
@@ -42,10 +49,22 @@ std::size_t backward_scratch_bytes(HeadSizes sizes, const Functions& functions, 
   return bytes_of<BackwardCell>(of_sizes(sizes), functions, SequenceGradients{}, cell);
 }
 
-void forward(const Sequence& s, const Functions& functions, Range kv_heads, Range rows,
+void forward(const Sequence& s, const Functions& functions, const Block& block,
              const SequenceOutputs& outputs, std::byte* scratch) {
   Arena arena(scratch);
-  ForwardBlock(arena, s, functions, rows, outputs).attend(kv_heads);
+  const auto attend_with = [&]<class Products>() {
+    ForwardBlock<Products>(arena, s, functions, block.rows, outputs)
+        .attend(block.kv_heads, block.keys);
+  };
+  s.rows() <= few_rows ? attend_with.operator()<StreamedProducts>()
+                       : attend_with.operator()<TiledProducts>();
+}
+
+void merge(const Parts& parts, Range heads, Range tokens, int channels,
+           const SequenceOutputs& outputs) {
+  for (Index head = heads.begin; head < heads.end; ++head) {
+    for (Index i = tokens.begin; i < tokens.end; ++i) merge_row(parts, head, i, channels, outputs);
+  }
 }
 
 void backward(const Sequence& s, const Functions& functions, const SequenceGradients& gradients,
@@ -60,9 +79,13 @@ void backward(const Sequence& s, const Functions& functions, const SequenceGradi
 }  // namespace
 
 constinit const Kernels kernels{
-    .shape = {.lanes = lanes, .strip_rows = strip_rows, .real_bytes = sizeof(Real)},
+    .shape = {.lanes = lanes,
+              .strip_rows = strip_rows,
+              .real_bytes = sizeof(Real),
+              .few_rows = few_rows},
     .forward_scratch_bytes = forward_scratch_bytes,
     .forward = forward,
+    .merge = merge,
     .query_sum_bytes = query_sum_bytes,
     .key_sum_bytes = key_sum_bytes,
     .backward_scratch_bytes = backward_scratch_bytes,

@@ -62,6 +62,8 @@ struct KeyTile {
         first(first_key),
         count(static_cast<int>(min<Index>(s.keys - first_key, tile_keys))),
         present(s.key_mask ? keys_allowed(s.key_mask, 0, 0, first, count) : keys_before(count)) {}
+
+  Range keys() const { return {first, first + count}; }
 };
 
 }  // namespace rapt::cpu::RAPT_ISA

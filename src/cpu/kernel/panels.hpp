@@ -1,8 +1,7 @@
 #pragma once
 
 #include "cpu/kernel/arena.hpp"
-#include "cpu/kernel/convert.hpp"
-#include "cpu/kernel/key_set.hpp"
+#include "cpu/kernel/key_rows.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
 
@@ -38,15 +37,17 @@ class Panels {
   /// Whether every number that was loaded last is finite.
   bool finite() const { return finite_; }
 
-  void load(const Slice& from, const KeyTile& tile) {
+  void load(const KeySlice& from, const KeyTile& tile) {
+    KeyRows rows;
+    rows.locate(from, tile.kv_head, tile.keys());
     // Copies, since the compiler must assume that a store through Vec& changes anything else.
-    with_access(from, [from, tile, this](const auto access) {
+    const auto copy_all = [&rows, tile, this](const auto access) {
       const int channels = channels_;
       const int whole = channels / lanes;
       Panel* const panels = panels_;
       Bits faults{};
       for (int key = 0; key < tile.count; ++key) {
-        const std::byte* row = from.at(tile.kv_head, tile.first + key);
+        const std::byte* row = rows.of_key[key];
         const auto copy = [&](int v, int width) {
           const Vec x = access.load(row + v * lanes * access.column_stride, width);
           faults |= Bits(x * 0);
@@ -56,7 +57,9 @@ class Panels {
         if (channels % lanes != 0) copy(whole, channels % lanes);
       }
       finite_ = !any(Vec(faults) != 0);
-    });
+    };
+    with_stored_type(from.dtype,
+                     [&]<DType dtype>() { with_access_as<dtype>(from.column_stride, copy_all); });
   }
 
   /// Zeroes the keys outside `kept`.

@@ -21,6 +21,7 @@ struct PerRow {
   const Vec& operator[](int v) const { return vectors[v]; }
 
   const Real* numbers() const { return reinterpret_cast<const Real*>(vectors); }
+  Real* numbers() { return reinterpret_cast<Real*>(vectors); }
   Real of_row(int row) const { return vectors[row / lanes][row % lanes]; }
   void set_row(int row, Real x) { vectors[row / lanes][row % lanes] = x; }
 };

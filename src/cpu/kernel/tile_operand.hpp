@@ -10,7 +10,7 @@ namespace rapt::cpu::RAPT_ISA {
 /// sees is never read.
 class TileOperand {
  public:
-  TileOperand(Arena& arena, const Slice& source, int channels)
+  TileOperand(Arena& arena, const KeySlice& source, int channels)
       : source_(source), panels_(arena, channels) {}
 
   const Panels& whole(const KeyTile& tile) {
@@ -31,13 +31,18 @@ class TileOperand {
   }
 
   void expect(Prefetcher& ahead, Index kv_head, Range keys) const {
-    ahead.add(source_, kv_head, keys, panels_.channels());
+    if (keys.empty()) return;
+    for_each_run(source_, kv_head, keys, [&](Range run, const std::byte* first) {
+      Slice page = source_;
+      page.data = first;
+      ahead.add(page, 0, {0, run.size()}, panels_.channels());
+    });
   }
 
  private:
   static constexpr Index nothing = -1;
 
-  const Slice& source_;
+  const KeySlice& source_;
   Panels panels_;
   Index loaded_head_ = nothing;
   Index loaded_first_ = nothing;

@@ -23,6 +23,7 @@ using Vec = Vector<Real, lanes>;
 using Floats = Vector<float, lanes>;
 using Words = Vector<std::uint32_t, lanes>;
 using Halves = Vector<std::uint16_t, lanes>;
+using Bytes = Vector<std::int8_t, lanes>;
 
 /// Unsigned integers as wide as Real, so that comparing them selects among Vecs.
 using Bit = std::conditional_t<is_single, std::uint32_t, std::uint64_t>;
@@ -53,14 +54,14 @@ inline Vec splat(Real x) { return x - Vec{}; }
 
 inline Vec abs(Vec x) { return Vec(Bits(x) & ~Bits(splat(-0.0))); }
 
+// Primitives
+
 /// Whether a comparison of vectors held in any lane.
 template <class Mask>
 bool any(Mask mask) {
   for (int lane = 1; lane < lanes; ++lane) mask[0] |= mask[lane];
   return mask[0] != 0;
 }
-
-// Primitives
 
 template <class V>
 V multiply_add(V a, V b, V c) {
@@ -98,6 +99,16 @@ V times_exp2_of_whole(V x, V t) {
 template <class H>
 Words widen(H halves) {
   return __builtin_convertvector(halves, Words);
+}
+
+template <class B>
+Halves extend_sign(B bytes) {
+  return __builtin_convertvector(bytes, Halves);
+}
+
+template <class B>
+Vector<std::int32_t, lanes> widen_signed(B bytes) {
+  return __builtin_convertvector(bytes, Vector<std::int32_t, lanes>);
 }
 
 // The two float16 conversions never form a subnormal float, as kernels flush those to zero.

@@ -22,13 +22,16 @@ class Visibility {
     const Range tokens = strip.tokens();
     by_any_ = tile.present & from(tokens.begin) & to(tokens.end - 1);
     by_all_ = tile.present & from(tokens.end - 1) & to(tokens.begin);
-    if (by_any_ == 0 || (by_any_ == by_all_ && !s.mask && sight == mask::Sight::full)) return;
+    const bool has_new_keys = s.new_token_mask && tile.first + tile.count > s.keys - s.queries;
+    const bool has_pattern = s.mask || has_new_keys || sight == mask::Sight::partial;
+    if (by_any_ == 0 || (by_any_ == by_all_ && !has_pattern)) return;
 
     KeySet of_row[strip_rows];
     for (int r = 0; r < strip.rows; ++r) {
       const Index i = strip.token[r];
       of_row[r] = by_any_ == by_all_ ? by_all_ : tile.present & from(i) & to(i);
       if (s.mask) of_row[r] &= keys_allowed(s.mask, strip.head[r], i, tile.first, tile.count);
+      if (has_new_keys) of_row[r] &= allowed_among_new(s, strip.head[r], i, tile);
     }
     if (sight == mask::Sight::partial) blocks.narrow(s, strip, tile, of_row);
 
@@ -46,6 +49,8 @@ class Visibility {
 
   /// The keys that are worth computing.
   KeyRun keys() const { return run_around(by_any_); }
+
+  KeySet seen_by_any() const { return by_any_; }
 
   KeySet seen_by(int row) const {
     if (by_any_ == by_all_) return by_all_;
@@ -68,6 +73,14 @@ class Visibility {
   }
 
  private:
+  static KeySet allowed_among_new(const Sequence& s, Index head, Index i, const KeyTile& tile) {
+    const Index first_new = s.keys - s.queries;
+    const auto old = static_cast<int>(max<Index>(first_new - tile.first, 0));
+    const Index column = tile.first + old - first_new;
+    return keys_before(old) | keys_allowed(s.new_token_mask, head, i, column, tile.count - old)
+                                  << old;
+  }
+
   KeySet by_any_ = 0;
   KeySet by_all_ = 0;
   Bits by_row_[2][register_vectors];  ///< Each row's set in halves; unset if the rows agree.

@@ -1,0 +1,152 @@
+// The two products for a few rows, as in decoding. Each number of K and V is used only a few times,
+// so it is widened in a register as it streams by, with the channels across the lanes.
+#pragma once
+
+#include "cpu/kernel/arena.hpp"
+#include "cpu/kernel/key_rows.hpp"
+#include "cpu/kernel/scores.hpp"
+
+namespace rapt::cpu::RAPT_ISA {
+
+/// Up to this many rows stream. More fill enough of the lanes to repay copying the tile.
+inline constexpr int few_rows = max(lanes / 2, 4);
+
+/// Enough to hide the latency of a multiply-add, with registers left for its operands.
+inline constexpr int sums_in_flight = 2 * register_rows;
+
+/// Rows that are needed later, to be fetched beside those in use.
+struct Lookahead {
+  const KeyRows* rows;
+  Index bytes;
+
+  [[gnu::always_inline]] void fetch(int key, Range part) const {
+    for (Index at = part.begin; at < part.end; at += cache_line_bytes) {
+      __builtin_prefetch(rows->of_key[key] + at, 0, 3);
+    }
+  }
+};
+
+template <int count>
+[[gnu::always_inline]] inline void unrolled(const auto& body) {
+#pragma GCC unroll 16
+  for (int n = 0; n < count; ++n) body(n);
+}
+
+/// Lane i of the result is the sum of the lanes of vectors[i], added in an order that is the same
+/// for every i.
+template <int block = lanes / 2>
+[[gnu::always_inline]] inline Vec sum_each(Vec (&vectors)[lanes]) {
+  unrolled<block>([&](int n) {
+    swap_blocks<block>(vectors[n], vectors[n + block], std::make_integer_sequence<int, lanes>{});
+    vectors[n] += vectors[n + block];
+  });
+  if constexpr (block > 1) return sum_each<block / 2>(vectors);
+  return vectors[0];
+}
+
+/// scores[key][first_row + r] = queries[r] · keys[key]. Later rows get junk.
+template <DType dtype, int rows>
+[[gnu::noinline]] void stream_dots(const KeyRows& keys, int channels, const Vec* queries,
+                                   const Scores scores, int first_row, const Lookahead ahead) {
+  constexpr RowAccess<dtype, true> access{RowAccess<dtype, true>::element_bytes};
+  constexpr int step = min(sums_in_flight / rows, most_keys_per_step);
+  const Index vectors = ceil_div(channels, lanes);
+  const int count = scores.keys.end - scores.keys.begin;
+
+  Vec products[(tile_keys + lanes) * rows];
+  for (int n = 0; n < count; n += step) {
+    const std::byte* const* const row = keys.of_key + scores.keys.begin + n;
+    unrolled<step>([&](int i) { ahead.fetch(scores.keys.begin + n + i, {0, ahead.bytes}); });
+    Vec sums[step * rows] = {};
+    const auto add = [&](Index v, int width) __attribute__((always_inline)) {
+      unrolled<step>([&](int i) __attribute__((always_inline)) {
+        const Vec k = access.load(row[i] + v * lanes * access.column_stride, width);
+        unrolled<rows>([&](int r) {
+          sums[i * rows + r] = multiply_add(k, queries[r * vectors + v], sums[i * rows + r]);
+        });
+      });
+    };
+    for (Index v = 0; v < channels / lanes; ++v) add(v, lanes);
+    if (channels % lanes != 0) add(channels / lanes, channels % lanes);
+    unrolled<step * rows>([&](int i) { products[n * rows + i] = sums[i]; });
+  }
+  for (int n = count * rows; n % lanes != 0; ++n) products[n] = Vec{};
+
+  Vec dots[ceil_div(tile_keys * rows, lanes) + 1];
+  const int groups = ceil_div(count * rows, lanes);
+  for (int n = 0; n < groups; ++n) {
+    Vec group[lanes];
+    unrolled<lanes>([&](int i) { group[i] = products[n * lanes + i]; });
+    dots[n] = sum_each(group);
+  }
+  dots[groups] = Vec{};
+  for (int n = 0; n < count; ++n) {
+    __builtin_memcpy(scores.of_key[scores.keys.begin + n].numbers() + first_row,
+                     reinterpret_cast<const Real*>(dots) + n * rows,
+                     max(rows, lanes) * sizeof(Real));
+  }
+}
+
+/// Some rows' weights, and the keys that they are to be applied to.
+struct Weighing {
+  const KeyRows& values;
+  KeySet keys;
+  const PerRow* weights;
+  const PerRow& shrink;
+  int first_row;
+};
+
+/// totals[r] = totals[r] · shrink[r] + Σ_key weights[key][r] · values[key], summed from zero.
+template <DType dtype, int rows>
+[[gnu::noinline]] void stream_sums(const Weighing by, int channels, Vec* totals,
+                                   const Lookahead ahead) {
+  constexpr RowAccess<dtype, true> access{RowAccess<dtype, true>::element_bytes};
+  constexpr Index vector_bytes = lanes * access.column_stride;
+  const Index vectors = ceil_div(channels, lanes);
+
+  const auto add = [&]<int wide>(Index first, int width) __attribute__((always_inline)) {
+    // Each pass fetches the lines that begin in its own channels, and the last one the rest.
+    const auto edge = [&](Index v) {
+      return v < vectors ? min(round_up(v * vector_bytes, cache_line_bytes), ahead.bytes)
+                         : ahead.bytes;
+    };
+    const Range part{edge(first), edge(first + wide)};
+    Vec sums[rows * wide] = {};
+    for (KeySet rest = by.keys; rest != 0; rest &= rest - 1) {
+      const int key = __builtin_ctzll(rest);
+      const Real* const weights = by.weights[key].numbers() + by.first_row;
+      ahead.fetch(key, part);
+      unrolled<wide>([&](int v) __attribute__((always_inline)) {
+        const Vec x = access.load(by.values.of_key[key] + (first + v) * vector_bytes, width);
+        unrolled<rows>([&](int r) {
+          sums[r * wide + v] = multiply_add(splat(weights[r]), x, sums[r * wide + v]);
+        });
+      });
+    }
+    unrolled<rows * wide>([&](int n) {
+      Vec& total = totals[n / wide * vectors + first + n % wide];
+      total = multiply_add(total, splat(by.shrink.of_row(by.first_row + n / wide)), sums[n]);
+    });
+  };
+
+  constexpr int wide = min(sums_in_flight / rows, 4);
+  Index v = 0;
+  for (; (v + wide) * lanes <= channels; v += wide) add.template operator()<wide>(v, lanes);
+  for (; v < vectors; ++v) {
+    add.template operator()<1>(v, min<int>(lanes, static_cast<int>(channels - v * lanes)));
+  }
+}
+
+/// Calls body<dtype, count>(first) for groups of rows that cover `rows`. The last may overhang.
+template <class Body>
+[[gnu::always_inline]] inline void for_each_row_group(DType stored, int rows, const Body& body) {
+  with_stored_type(stored, [&]<DType dtype>() {
+    for (int first = 0; first < rows; first += 4) {
+      if (rows - first == 1) return body.template operator()<dtype, 1>(first);
+      if (rows - first == 2) return body.template operator()<dtype, 2>(first);
+      body.template operator()<dtype, 4>(first);
+    }
+  });
+}
+
+}  // namespace rapt::cpu::RAPT_ISA

@@ -1,0 +1,71 @@
+// The forward pass's two products, for many rows: each tile is copied once and serves every strip.
+#pragma once
+
+#include "cpu/kernel/products.hpp"
+#include "cpu/kernel/tile_operand.hpp"
+
+namespace rapt::cpu::RAPT_ISA {
+
+/// What a forward pass reads and writes after the tile at hand.
+struct Upcoming {
+  Index kv_head;
+  Range keys;  ///< Empty if nothing follows.
+  bool ends_head;
+};
+
+/// Queries and outputs are stored column by column, with a strip's rows across the lanes.
+class TiledProducts {
+ public:
+  TiledProducts(Arena& arena, const Sequence& s, Range rows, const MutableSlice& out)
+      : s_(s),
+        rows_(rows),
+        out_(out),
+        k_(arena, s.k, s.sizes.key),
+        v_(arena, s.v, s.sizes.value),
+        queries_(arena, ceil_div(rows.size(), strip_rows), padded(s.sizes.key)),
+        outputs_(arena, ceil_div(rows.size(), strip_rows), padded(s.sizes.value)) {}
+
+  void load_queries(Index n, const Strip& strip, double scale) {
+    outputs_.cleared(n);
+    strip.read_columns(s_.q, 0, s_.sizes.key, splat_rows(scale), queries_[n]);
+  }
+
+  void begin_tile(const KeyTile& tile, const Upcoming& next) {
+    ahead_.clear();
+    if (next.ends_head) ahead_.add_group(out_, s_, tile.kv_head, rows_, s_.sizes.value);
+    if (next.kv_head != tile.kv_head && !next.keys.empty()) {
+      ahead_.add_group(s_.q, s_, next.kv_head, rows_, s_.sizes.key);
+    }
+    k_.expect(ahead_, next.kv_head, next.keys);
+    v_.expect(ahead_, next.kv_head, next.keys);
+    ahead_.spread_over(steps_for(rows_.size(), tile.count, s_.sizes.key + s_.sizes.value));
+  }
+
+  void score(Index n, const KeyTile& tile, const Scores& scores) {
+    dot_with_keys(k_.whole(tile), queries_[n], scores, ahead_);
+  }
+
+  const Panels& values_seen(const KeyTile& tile, const Scores& scores, const Visibility& /*by*/) {
+    return v_.seen_by(tile, scores);
+  }
+
+  void add_weighted(Index n, const Panels& values, const Scores& weights, const PerRow& shrink) {
+    add_weighted_keys(values, weights, shrink, outputs_[n], ahead_);
+  }
+
+  void store(Index n, const Strip& strip, const PerRow& factor) const {
+    strip.write_columns(out_, s_.sizes.value, factor, outputs_[n]);
+  }
+
+ private:
+  const Sequence& s_;
+  Range rows_;
+  const MutableSlice& out_;
+  TileOperand k_;
+  TileOperand v_;
+  Table<PerRow> queries_;
+  Table<PerRow> outputs_;
+  Prefetcher ahead_;
+};
+
+}  // namespace rapt::cpu::RAPT_ISA
