@@ -19,7 +19,7 @@ struct KernelShape {
   int lanes;
   int strip_rows;
   int real_bytes;
-  int few_rows = 4;  ///< A sequence with no more rows streams its keys.
+  int few_rows = 8;  ///< A sequence with no more rows streams its keys.
 };
 
 /// The same rows of some KV heads, against some keys. Both begin at a whole strip or tile.

@@ -79,7 +79,7 @@ class BackwardCell {
     const Scores ds{grad_scores_, p.keys, p.vectors};
 
     if (s_.rows() <= few_rows) {
-      streamed_.score(tile, p);
+      streamed_.score(tile, p, streamed_.idle());
     } else {
       dot_with_keys(k_.whole(tile), strip.queries, p, ahead_);
     }

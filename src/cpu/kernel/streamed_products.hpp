@@ -21,9 +21,30 @@ class StreamedOperand {
     KeyRows& rows = lists_[1 - current_];
     expected_head_ = kv_head;
     expected_key_ = keys.empty() ? -1 : keys.begin;
-    if (keys.empty()) return {&rows, 0};
+    if (keys.empty()) return idle();
     rows.locate(source_, kv_head, keys);
-    return {&rows, is_adjacent() ? channels_ * element_bytes_ : 0};
+    if (!is_adjacent()) return idle();
+
+    const Index row_bytes = channels_ * element_bytes_;
+    Lookahead::Run* next = runs_;
+    const auto add = [&next](const std::byte* first, Index bytes) {
+      const auto begin = reinterpret_cast<std::uintptr_t>(first);
+      *next++ = {begin - begin % cache_line_bytes, begin + bytes};
+    };
+    if (source_.row_stride == row_bytes) {
+      for_each_run(source_, kv_head, keys,
+                   [&](Range run, const std::byte* first) { add(first, run.size() * row_bytes); });
+    } else {
+      for (Index key = 0; key < keys.size(); ++key) add(rows.of_key[key], row_bytes);
+    }
+    *next = {next[-1].end, Lookahead::endless};
+    return Lookahead(runs_);
+  }
+
+  /// One that fetches nothing from far away.
+  Lookahead idle() {
+    runs_[0] = {reinterpret_cast<std::uintptr_t>(copies_), Lookahead::endless};
+    return Lookahead(runs_);
   }
 
   const KeyRows& turn_to(const KeyTile& tile) {
@@ -57,6 +78,7 @@ class StreamedOperand {
   Index element_bytes_;
   std::byte* copies_;
   KeyRows lists_[2];
+  Lookahead::Run runs_[tile_keys + 1];
   int current_ = 0;
   Index expected_head_ = 0;
   Index expected_key_ = -1;
@@ -84,15 +106,15 @@ class StreamedScores {
     });
   }
 
-  void score(const KeyTile& tile, const Scores& scores, Lookahead ahead = {nullptr, 0}) {
+  void score(const KeyTile& tile, const Scores& scores, Lookahead ahead) {
     const KeyRows& keys = k_.turn_to(tile);
     for_each_row_group(s_.k.dtype, rows_, [&]<DType dtype, int rows>(int first) {
       stream_dots<dtype, rows>(keys, s_.sizes.key, queries_[first], scores, first, ahead);
-      ahead.bytes = 0;
     });
   }
 
   Lookahead expect(Index kv_head, Range keys) { return k_.expect(kv_head, keys); }
+  Lookahead idle() { return k_.idle(); }
   int rows() const { return rows_; }
 
  private:
@@ -135,11 +157,10 @@ class StreamedProducts {
   }
 
   void add_weighted(Index /*n*/, Values values, const Scores& weights, const PerRow& shrink) {
-    Lookahead ahead = scores_.expect(next_.kv_head, next_.keys);
+    const Lookahead ahead = scores_.expect(next_.kv_head, next_.keys);
     for_each_row_group(s_.v.dtype, scores_.rows(), [&]<DType dtype, int rows>(int first) {
       stream_sums<dtype, rows>({values.rows, values.seen, weights.of_key, shrink, first},
                                s_.sizes.value, outputs_[first], ahead);
-      ahead.bytes = 0;
     });
   }
 

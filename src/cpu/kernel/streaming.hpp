@@ -9,21 +9,40 @@
 namespace rapt::cpu::RAPT_ISA {
 
 /// Up to this many rows stream. More fill enough of the lanes to repay copying the tile.
-inline constexpr int few_rows = max(lanes / 2, 4);
+inline constexpr int few_rows = min(8, strip_rows);
 
 /// Enough to hide the latency of a multiply-add, with registers left for its operands.
 inline constexpr int sums_in_flight = 2 * register_rows;
 
-/// Rows that are needed later, to be fetched beside those in use.
-struct Lookahead {
-  const KeyRows* rows;
-  Index bytes;
+/// Fetches the memory that is needed next, in order, at the pace at which other memory is used.
+class Lookahead {
+ public:
+  /// Addresses are numbers here, since the pace may carry them past an array's end.
+  struct Run {
+    std::uintptr_t begin;
+    std::uintptr_t end;
+  };
+  static constexpr std::uintptr_t endless = ~std::uintptr_t{0};
 
-  [[gnu::always_inline]] void fetch(int key, Range part) const {
-    for (Index at = part.begin; at < part.end; at += cache_line_bytes) {
-      __builtin_prefetch(rows->of_key[key] + at, 0, 3);
+  /// The last run is endless.
+  explicit Lookahead(const Run* runs) : run_(runs), at_(runs->begin), end_(runs->end) {}
+
+  template <int bytes>
+  [[gnu::always_inline]] void advance() {
+#pragma GCC unroll 16
+    for (int done = 0; done < bytes; done += cache_line_bytes) {
+      // NOLINTNEXTLINE(performance-no-int-to-ptr)
+      __builtin_prefetch(reinterpret_cast<const void*>(at_ + done));
     }
+    at_ += bytes;
+    if (at_ < end_) [[likely]] return;
+    *this = Lookahead(run_ + 1);
   }
+
+ private:
+  const Run* run_;
+  std::uintptr_t at_;
+  std::uintptr_t end_;
 };
 
 template <int count>
@@ -47,8 +66,9 @@ template <int block = lanes / 2>
 /// scores[key][first_row + r] = queries[r] · keys[key]. Later rows get junk.
 template <DType dtype, int rows>
 [[gnu::noinline]] void stream_dots(const KeyRows& keys, int channels, const Vec* queries,
-                                   const Scores scores, int first_row, const Lookahead ahead) {
+                                   const Scores scores, int first_row, Lookahead ahead) {
   constexpr RowAccess<dtype, true> access{RowAccess<dtype, true>::element_bytes};
+  constexpr Index vector_bytes = lanes * access.column_stride;
   constexpr int step = min(sums_in_flight / rows, most_keys_per_step);
   const Index vectors = ceil_div(channels, lanes);
   const int count = scores.keys.end - scores.keys.begin;
@@ -56,14 +76,16 @@ template <DType dtype, int rows>
   Vec products[(tile_keys + lanes) * rows];
   for (int n = 0; n < count; n += step) {
     const std::byte* const* const row = keys.of_key + scores.keys.begin + n;
-    unrolled<step>([&](int i) { ahead.fetch(scores.keys.begin + n + i, {0, ahead.bytes}); });
     Vec sums[step * rows] = {};
     const auto add = [&](Index v, int width) __attribute__((always_inline)) {
+      ahead.advance<step * vector_bytes>();
+      Vec k[step];
       unrolled<step>([&](int i) __attribute__((always_inline)) {
-        const Vec k = access.load(row[i] + v * lanes * access.column_stride, width);
-        unrolled<rows>([&](int r) {
-          sums[i * rows + r] = multiply_add(k, queries[r * vectors + v], sums[i * rows + r]);
-        });
+        k[i] = access.load(row[i] + v * vector_bytes, width);
+      });
+      unrolled<rows>([&](int r) {
+        const Vec q = queries[r * vectors + v];
+        unrolled<step>([&](int i) { sums[i * rows + r] = multiply_add(k[i], q, sums[i * rows + r]); });
       });
     };
     for (Index v = 0; v < channels / lanes; ++v) add(v, lanes);
@@ -98,24 +120,17 @@ struct Weighing {
 
 /// totals[r] = totals[r] · shrink[r] + Σ_key weights[key][r] · values[key], summed from zero.
 template <DType dtype, int rows>
-[[gnu::noinline]] void stream_sums(const Weighing by, int channels, Vec* totals,
-                                   const Lookahead ahead) {
+[[gnu::noinline]] void stream_sums(const Weighing by, int channels, Vec* totals, Lookahead ahead) {
   constexpr RowAccess<dtype, true> access{RowAccess<dtype, true>::element_bytes};
   constexpr Index vector_bytes = lanes * access.column_stride;
   const Index vectors = ceil_div(channels, lanes);
 
   const auto add = [&]<int wide>(Index first, int width) __attribute__((always_inline)) {
-    // Each pass fetches the lines that begin in its own channels, and the last one the rest.
-    const auto edge = [&](Index v) {
-      return v < vectors ? min(round_up(v * vector_bytes, cache_line_bytes), ahead.bytes)
-                         : ahead.bytes;
-    };
-    const Range part{edge(first), edge(first + wide)};
     Vec sums[rows * wide] = {};
     for (KeySet rest = by.keys; rest != 0; rest &= rest - 1) {
       const int key = __builtin_ctzll(rest);
       const Real* const weights = by.weights[key].numbers() + by.first_row;
-      ahead.fetch(key, part);
+      ahead.advance<wide * vector_bytes>();
       unrolled<wide>([&](int v) __attribute__((always_inline)) {
         const Vec x = access.load(by.values.of_key[key] + (first + v) * vector_bytes, width);
         unrolled<rows>([&](int r) {
