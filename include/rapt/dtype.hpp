@@ -48,17 +48,27 @@ struct BFloat16 {
   explicit operator float() const noexcept;
 };
 
+/// A float8_e4m3fn number, for KV caches. It is storage only: convert it to compute.
+struct Float8E4M3 {
+  std::uint8_t bits;
+
+  /// Rounds to nearest, ties to even. It has no infinity, so it saturates at ±448.
+  static Float8E4M3 from(float value) noexcept;
+  explicit operator float() const noexcept;
+};
+
 /// A C++ type that has a DType.
 template <class T>
-concept Element =
-    (std::is_integral_v<T> && sizeof(T) <= 8) || std::is_same_v<T, Float16> ||
-    std::is_same_v<T, BFloat16> || std::is_same_v<T, float> || std::is_same_v<T, double>;
+concept Element = (std::is_integral_v<T> && sizeof(T) <= 8) || std::is_same_v<T, Float16> ||
+                  std::is_same_v<T, BFloat16> || std::is_same_v<T, Float8E4M3> ||
+                  std::is_same_v<T, float> || std::is_same_v<T, double>;
 
 template <Element T>
 constexpr DType dtype_of() noexcept {
   if (std::is_same_v<T, bool>) return DType::boolean;
   if (std::is_same_v<T, Float16>) return DType::f16;
   if (std::is_same_v<T, BFloat16>) return DType::bf16;
+  if (std::is_same_v<T, Float8E4M3>) return DType::f8_e4m3;
   if (std::is_same_v<T, float>) return DType::f32;
   if (std::is_same_v<T, double>) return DType::f64;
   switch (sizeof(T)) {

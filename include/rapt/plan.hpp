@@ -7,6 +7,7 @@
 #include <span>
 #include <string_view>
 
+#include "rapt/cache.hpp"
 #include "rapt/options.hpp"
 #include "rapt/tensor.hpp"
 #include "rapt/threads.hpp"
@@ -17,7 +18,7 @@ namespace rapt {
 /// replaces. Those left out stay as they are.
 struct Arrays {
   std::optional<TensorView> q{};
-  std::optional<TensorView> k{};
+  std::optional<TensorView> k{};  ///< Or the cache that holds it, and likewise `v`.
   std::optional<TensorView> v{};
   std::optional<MutableTensorView> out{};
   std::optional<TensorView> key_mask{};
@@ -31,12 +32,17 @@ struct Arrays {
   std::optional<MutableTensorView> statistics{};
   /// Without a new one, each run drops the same pairs.
   std::optional<std::uint64_t> seed{};
+  /// For a plan that was made with such a scale. They are copied, and may have either form.
+  CacheScale k_scale{};
+  CacheScale v_scale{};
+  std::optional<TensorView> new_token_mask{};
 };
 
 /// A call that has been checked and scheduled once, to be run many times with no allocation.
 ///
-/// Offsets, q_start, the seed and a mask function's tables are copied when the plan is made. Every
-/// other array is read when it runs. It has one set of outputs, so it serves one run at a time.
+/// Offsets, q_start, the seed, a mask function's tables, and a cache's lengths, page numbers and
+/// scales are copied when the plan is made. Every other array is read when it runs. It has one set
+/// of outputs, so it serves one run at a time.
 class Plan {
  public:
   class Impl;
@@ -88,5 +94,12 @@ Plan plan_attention_packed(const TensorView& q, const TensorView& k, const Tenso
                            const TensorView& cu_seqlens_q, const TensorView& cu_seqlens_k,
                            const MutableTensorView& out, const Options& options = {},
                            int threads = get_num_threads());
+
+/// Plans rapt::attention_cached for at most `threads` threads. Plan once for each step, and bind
+/// each layer in turn.
+Plan plan_attention_cached(const TensorView& q, const TensorView& k_cache,
+                           const TensorView& v_cache, const TensorView& kv_lengths,
+                           const MutableTensorView& out, const CacheOptions& cache = {},
+                           const Options& options = {}, int threads = get_num_threads());
 
 }  // namespace rapt

@@ -7,6 +7,7 @@
 #include "core/backward.hpp"
 #include "core/problem.hpp"
 #include "rapt/backward.hpp"
+#include "rapt/cache.hpp"
 #include "rapt/options.hpp"
 
 namespace rapt {
@@ -17,12 +18,19 @@ struct Offsets {
   TensorView keys;
 };
 
-/// The arrays that every call has.
+/// What makes k and v a cache.
+struct Cached {
+  TensorView lengths;
+  CacheOptions options{};
+};
+
+/// The arrays that every call has. At most one of `offsets` and `cached` is given.
 struct Inputs {
   TensorView q;
   TensorView k;
   TensorView v;
   std::optional<Offsets> offsets{};
+  std::optional<Cached> cached{};
 };
 
 /// A problem that is only to be explained must never run: its mask function is left unbuilt.
