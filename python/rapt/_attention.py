@@ -137,9 +137,8 @@ def attention(
             `rapt.TableIndexError` from score_mod.
     """
     call = Call(
-        q=q, k=k, v=v, layout=layout, causal=causal, window=window, q_start=q_start,
-        key_mask=key_mask, mask=mask, bias=bias, scale=scale, softcap=softcap, alibi=alibi,
-        sinks=sinks, score_mod=score_mod, dropout=dropout, seed=seed, backend=backend,
+        q, k, v, layout, causal, window, q_start, key_mask, mask, bias, scale, softcap, alibi,
+        sinks, score_mod, dropout, seed, backend,
     )  # fmt: skip
     return _attend(call, return_lse, out)
 
@@ -220,10 +219,8 @@ def attention_packed(
         of that and the lse, (H, query tokens).
     """
     call = Call(
-        q=q, k=k, v=v, offsets=(cu_seqlens_q, cu_seqlens_k),
-        layout=layout, causal=causal, window=window, q_start=q_start,
-        key_mask=key_mask, mask=mask, bias=bias, scale=scale, softcap=softcap, alibi=alibi,
-        sinks=sinks, score_mod=score_mod, dropout=dropout, seed=seed, backend=backend,
+        q, k, v, layout, causal, window, q_start, key_mask, mask, bias, scale, softcap, alibi,
+        sinks, score_mod, dropout, seed, backend, (cu_seqlens_q, cu_seqlens_k),
     )  # fmt: skip
     return _attend(call, return_lse, out)
 
@@ -266,9 +263,8 @@ def explain(
     is read. `return_lse` and `out` do not bear on the choice.
     """
     call = Call(
-        q=q, k=k, v=v, layout=layout, causal=causal, window=window, q_start=q_start,
-        key_mask=key_mask, mask=mask, bias=bias, scale=scale, softcap=softcap, alibi=alibi,
-        sinks=sinks, score_mod=score_mod, dropout=dropout, seed=seed, backend=backend,
+        q, k, v, layout, causal, window, q_start, key_mask, mask, bias, scale, softcap, alibi,
+        sinks, score_mod, dropout, seed, backend,
     )  # fmt: skip
     call.normalise()
     problem = describe(call, kind_of("q", q), will_run=False)

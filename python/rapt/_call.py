@@ -16,17 +16,19 @@ _ARRAY_LISTS = ("offsets", "bias", "mask_tables", "score_tables")
 _READERS = {"mask_tables": "mask", "score_tables": "score_mod"}
 
 
-@dataclass(slots=True, kw_only=True)
+@dataclass(slots=True)
 class Call:
     """Made from what the caller passed, and then normalised.
 
     torch.compile traces all of this but `native_options`, so it keeps to plain Python.
+
+    The fields begin with the parameters of `attention`, in their order. It passes them by
+    position, as that many keywords would add a microsecond to each call.
     """
 
     q: Any
     k: Any
     v: Any
-    offsets: Sequence[Any] = ()  # Of the queries and of the keys, if they are packed.
     layout: str = "bshd"
     causal: bool = False
     window: Any = None
@@ -42,6 +44,7 @@ class Call:
     dropout: float = 0.0
     seed: Any = None
     backend: str | None = None
+    offsets: Sequence[Any] = ()  # Of the queries and of the keys, if they are packed.
     # What a callable `mask` and `score_mod` become: see `_functions`.
     mask_is_blocks: bool = False
     mask_text: str | None = None
@@ -90,10 +93,12 @@ class Call:
         return self.dropout > 0 and self.seed is None
 
     def needs_gradient(self) -> bool:
+        learned: tuple[Any, ...] = self.q, self.k, self.v, self.alibi, self.sinks
+        if self.bias or self.score_tables:
+            learned = (*learned, *self.bias, *self.score_tables)
         # A loop, since a generator would add a twentieth to the time of a small call.
-        learned = (self.q, self.k, self.v, self.alibi, self.sinks, *self.bias, *self.score_tables)
-        for array in learned:  # noqa: SIM110
-            if getattr(array, "requires_grad", False):
+        for array in learned:
+            if array is not None and getattr(array, "requires_grad", False):
                 return True
         return False
 

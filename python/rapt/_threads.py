@@ -1,27 +1,27 @@
 """Which threads a call runs on."""
 
-import functools
 import os
 import sys
-from types import ModuleType
+from collections.abc import Callable
 
 from rapt import _native, _scalars
 
-
-@functools.cache
-def _borrow_from(extension: ModuleType) -> None:
-    _native.borrow_threads(os.fsencode(extension.__file__ or ""))
+# torch.get_num_threads, once PyTorch's threads have been borrowed.
+_torch_count: Callable[[], int] | None = None
 
 
 def current() -> _native.Threads:
     """The threads for a call made now, from this thread."""
-    torch = sys.modules.get("torch")
-    # PyTorch lacks the function while it is still being imported.
-    if torch is None or not hasattr(torch, "get_num_threads"):
-        return _native.Threads(0)
-    _borrow_from(torch._C)
+    global _torch_count
+    if _torch_count is None:
+        torch = sys.modules.get("torch")
+        # PyTorch lacks the function while it is still being imported.
+        if torch is None or not hasattr(torch, "get_num_threads"):
+            return _native.Threads(0)
+        _native.borrow_threads(os.fsencode(torch._C.__file__ or ""))
+        _torch_count = torch.get_num_threads
     # OpenMP's count belongs to each thread, so it is read afresh.
-    return _native.Threads(torch.get_num_threads())
+    return _native.Threads(_torch_count())
 
 
 def set_num_threads(n: int | None) -> None:

@@ -153,7 +153,8 @@ class HeldProblem {
     const Backend& backend = choose(registry(), problem_, forward_family(problem_),
                                     {argument, scoped, backend_from_environment()});
     const nb::gil_scoped_release unlocked;
-    run(*backend.plan_forward(problem_, outputs, threads.count()), threads);
+    run(*threads.plan([&](int count) { return backend.plan_forward(problem_, outputs, count); }),
+        threads);
     problem_.raise_fault();
     return backend.name();
   }

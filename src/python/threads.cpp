@@ -16,10 +16,12 @@ std::optional<cpu::BorrowedOpenMp> torch_openmp;
 
 Threads::Threads(int torch_threads)
     : torch_threads_(torch_threads),
-      openmp_(torch_threads > 0 && cpu::BorrowedOpenMp::is_safe() ? torch_openmp : std::nullopt),
-      count_(torch_threads > 0
-                 ? cpu::thread_count({{torch_threads, "torch.get_num_threads()"}}, pool_cpus())
-                 : cpu::thread_count()) {}
+      openmp_(torch_threads > 0 && cpu::BorrowedOpenMp::is_safe() ? torch_openmp : std::nullopt) {}
+
+cpu::ThreadCount Threads::count_on(std::optional<int> cpus) const {
+  if (torch_threads_ == 0) return cpu::thread_count();
+  return cpu::thread_count({{torch_threads_, "torch.get_num_threads()"}}, cpus);
+}
 
 void Threads::operator()(int count, Task task) const {
   if (openmp_) {

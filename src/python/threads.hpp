@@ -14,21 +14,34 @@ class Threads {
   /// `torch_threads` is torch.get_num_threads(), or 0 if PyTorch has not been imported.
   explicit Threads(int torch_threads);
 
-  int count() const { return count_.count; }
-  std::string_view source() const { return count_.source; }
+  int count() const { return count_on(pool_cpus()).count; }
+  std::string_view source() const { return count_on(pool_cpus()).source; }
   int usable_cpus() const { return cpu::usable_cpus(pool_cpus()); }
   bool borrowed() const { return openmp_.has_value(); }
+
+  /// The job that `plan_for` gives for count() threads. Finding the usable CPUs takes a system
+  /// call, which a job too small to share among PyTorch's threads is spared.
+  template <class PlanFor>
+  auto plan(const PlanFor& plan_for) const {
+    if (torch_threads_ == 0) return plan_for(count());
+    const int most = count_on(torch_threads_).count;
+    auto job = plan_for(most);
+    if (job->workers() == 1) return job;
+    if (const int usable = count(); usable < most) job = plan_for(usable);
+    return job;
+  }
 
   void operator()(int count, Task task) const;
 
  private:
+  cpu::ThreadCount count_on(std::optional<int> cpus) const;
+
   std::optional<int> pool_cpus() const {
     return openmp_ ? std::optional(openmp_->cpus()) : std::nullopt;
   }
 
   int torch_threads_;
   std::optional<cpu::BorrowedOpenMp> openmp_;
-  cpu::ThreadCount count_;
 };
 
 }  // namespace rapt::python

@@ -1,6 +1,7 @@
 """PyTorch tensors. DLPack describes some of them wrongly, so those are refused here."""
 
 import torch
+from torch import Tensor
 from torch.autograd import forward_ad
 
 from rapt import _native
@@ -8,18 +9,18 @@ from rapt._arrays.kind import Kind, no_memory, wrong_device
 from rapt._errors import ArgumentError, ArgumentTypeError, Error, UnsupportedError
 
 _TO_CAPSULE = torch.to_dlpack  # type: ignore[attr-defined]
-_EXCHANGE_API = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+_EXCHANGE_API = getattr(Tensor, "__dlpack_c_exchange_api__", None)
 _EXPORTER = _EXCHANGE_API if _native.is_exchange_api(_EXCHANGE_API) else _TO_CAPSULE
 
 
-def _check_plain(name: str, tensor: torch.Tensor) -> None:
+def _check_plain(name: str, tensor: Tensor) -> None:
     if not tensor.is_cpu:
         is_rocm = tensor.is_cuda and torch.version.hip is not None
         raise wrong_device(name, f"{tensor.device} (ROCm)" if is_rocm else tensor.device)
     if tensor.layout is not torch.strided or tensor.is_nested:
         form = "nested" if tensor.is_nested else tensor.layout
         raise ArgumentTypeError(f"{name} is a {form} tensor; expected a dense one")
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         raise ArgumentTypeError(
             f"{name} is a {type(tensor).__name__}, whose memory need not hold its values; "
             "expected a plain tensor"
@@ -37,35 +38,41 @@ class TorchKind(Kind):
     description = "a PyTorch tensor"
     is_differentiable = True
 
-    def view(self, name: str, array: torch.Tensor) -> _native.Array:
-        _check_plain(name, array)
+    def view(self, name: str, array: Tensor) -> _native.Array:
+        # A sparse or nested tensor fails to lend its memory, so it is looked for only then.
+        if type(array) is not Tensor or not array.is_cpu or array.is_neg():
+            _check_plain(name, array)
         try:
-            storage_bytes = array.untyped_storage().nbytes()
-            return _native.from_tensor(
-                name, array, _EXPORTER, storage_bytes, int(array.storage_offset())
-            )
-        except Error:
-            raise
-        except (BufferError, RuntimeError) as error:
+            storage_bytes, offset = array.untyped_storage().nbytes(), array.storage_offset()
+            return _native.from_tensor(name, array, _EXPORTER, storage_bytes, offset)
+        except (BufferError, Error, RuntimeError) as error:
+            _check_plain(name, array)
+            if isinstance(error, Error):
+                raise
             reason = str(error).partition("\n")[0]
             raise ArgumentError(
                 f"{name} cannot lend its memory ({reason}); expected a plain tensor with storage"
             ) from error
 
-    def writable_view(self, name: str, array: torch.Tensor) -> _native.Array:
+    def writable_view(self, name: str, array: Tensor) -> _native.Array:
         return self.view(name, array)
 
     def allocate(
-        self, like: torch.Tensor, shape: tuple[int, ...], dtype: str
-    ) -> tuple[torch.Tensor, _native.Array]:
+        self, like: Tensor, shape: tuple[int, ...], dtype: str
+    ) -> tuple[Tensor, _native.Array]:
+        wanted = getattr(torch, dtype)
         try:
-            tensor = like.new_empty(shape, dtype=getattr(torch, dtype))
+            # PyTorch takes nearly as long to parse a tuple and a keyword as to allocate.
+            if like.dtype is wanted:
+                tensor = like.new_empty(*shape)
+            else:
+                tensor = like.new_empty(*shape, dtype=wanted)
         except (MemoryError, RuntimeError) as error:
             raise no_memory(shape, dtype) from error
         # A dispatch mode may have answered with a tensor that has no memory.
         return tensor, self.view("out", tensor)
 
-    def check_constant(self, name: str, array: torch.Tensor) -> None:
+    def check_constant(self, name: str, array: Tensor) -> None:
         _, tangent = forward_ad.unpack_dual(array)  # type: ignore[no-untyped-call]
         if tangent is not None or (array.requires_grad and torch.is_grad_enabled()):
             raise UnsupportedError(
@@ -73,7 +80,7 @@ class TorchKind(Kind):
                 "expected a detached tensor, or PyTorch tensors for q, k and v"
             )
 
-    def mark_written(self, array: torch.Tensor) -> None:
+    def mark_written(self, array: Tensor) -> None:
         # Autograd then notices if a backward pass needs the values that were there.
         torch.autograd.graph.increment_version(array)
 

@@ -28,6 +28,9 @@ tree_map = _pytree.tree_map
 apply_autograd_function = custom_function_call
 apply_traced_autograd_function = autograd_function_apply
 is_jit_tracing = torch._C._is_tracing
+is_transforming = torch._C._are_functorch_transforms_active
+_is_compiling = torch.compiler.is_compiling
+_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 # PyTorch 2.6 has another name for this class, and gives it the operands in one tuple.
 _HAS_BASE_HOP = importlib.util.find_spec("torch._higher_order_ops.base_hop") is not None
@@ -41,16 +44,7 @@ NO_OPERANDS: tuple[Any, ...] = () if _HAS_BASE_HOP else ((),)
 
 def is_intercepted() -> bool:
     """Whether PyTorch must see each operation: it is compiling, transforming or watching them."""
-    return (
-        torch.compiler.is_compiling()
-        or is_transforming()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or in_forward_mode()
-    )
-
-
-def is_transforming() -> bool:
-    return torch._C._are_functorch_transforms_active()
+    return _is_compiling() or is_transforming() or _dispatch_modes() > 0 or in_forward_mode()
 
 
 def nodes_under_memory_budget() -> list[Any]:
