@@ -100,6 +100,63 @@ def test_three_axis_positions_are_not_taken_for_packed_sequences(attend):
     assert_close(result, uniform_over(EVERYTHING.tril()))
 
 
+@pytest.mark.parametrize("offsets", [[0, 8, 16, 24], [0, 6, 4, 8], [-2, 0, 8]])
+@pytest.mark.parametrize("masked", [False, True], ids=["no mask", "mask"])
+def test_offsets_that_do_not_fit_the_tokens_are_refused(attend, make_mask, masked, offsets):
+    mask = make_mask(batch_size=1, q_length=8, kv_length=8) if masked else None
+    offsets = torch.tensor(offsets)
+    with pytest.raises(rapt.ArgumentError, match=r"cu_seq_?lens_q"):
+        weights(attend, Layer(), mask, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_offsets_with_no_mask_keep_sequences_apart(attend, causal):
+    offsets = torch.tensor([0, 3, 3, 8], dtype=torch.int32)
+    result = weights(attend, Layer(is_causal=causal), cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
+    visible = torch.block_diag(torch.ones(3, 3), torch.ones(5, 5))
+    assert_close(result, uniform_over(visible.tril() if causal else visible))
+
+
+def test_offsets_that_cannot_be_applied_are_refused(attend, make_mask):
+    offsets = dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], torch.tensor([0, 3, 8]))
+    with pytest.raises(rapt.ArgumentError, match="only one of cu_seq_lens_q and cu_seq_lens_k"):
+        weights(attend, Layer(), cu_seq_lens_q=offsets["cu_seq_lens_q"])
+    with pytest.raises(rapt.UnsupportedError, match="a mask or a bias that is an array"):
+        weights(attend, Layer(), EVERYTHING.bool(), **offsets)
+    with pytest.raises(rapt.UnsupportedError, match="a mask or a bias that is an array"):
+        weights(attend, Layer(), position_bias=EVERYTHING, **offsets)
+    after_a_cache = make_mask(batch_size=1, q_length=3, kv_length=8, q_offset=5)
+    with pytest.raises(rapt.UnsupportedError, match="3 queries and 8 keys"):
+        weights(attend, Layer(), after_a_cache, queries=3, **offsets)
+
+
+def test_a_counter_may_advance_once_the_mask_is_made(attend, make_mask):
+    counter = torch.tensor(4)
+    mask = make_mask(
+        batch_size=1,
+        q_length=3,
+        kv_length=8,
+        q_offset=counter,
+        kv_offset=1,
+        mask_function=masking_utils.chunked_causal_mask_function(3, torch.tensor([0])),
+    )
+    counter += 3
+
+    query, key = torch.arange(4, 7)[:, None], torch.arange(1, 9)
+    visible = (key <= query) & (key // 3 == query // 3)
+    assert_close(weights(attend, Layer(), mask, queries=3), uniform_over(visible))
+
+
+def test_a_function_that_cannot_be_traced_is_evaluated_with_a_warning(attend, make_mask):
+    def function(batch, head, query, key):
+        return torch.gcd(query + 1, key + 1) == 1
+
+    with pytest.warns(RuntimeWarning, match=r"built as an array of shape \(1, 8, 8\).*gcd"):
+        mask = make_mask(batch_size=1, q_length=8, kv_length=8, mask_function=function)
+    visible = function(0, 0, torch.arange(8)[:, None], torch.arange(8))
+    assert_close(weights(attend, Layer(), mask), uniform_over(visible))
+
+
 def test_a_mask_edited_in_place_keeps_the_edit(attend, make_mask):
     mask = make_mask(batch_size=1, q_length=8, kv_length=8)
     mask[..., 7] = 0
@@ -160,7 +217,7 @@ def test_dropout_is_handed_on(attend, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", ["indices", "block_indices", "cu_seq_lens_q", "sinks", "head_mask", "never_heard_of"]
+    "name", ["indices", "block_indices", "block_table", "sinks", "head_mask", "never_heard_of"]
 )
 def test_a_keyword_that_is_not_applied_is_refused(attend, name):
     with pytest.raises(rapt.UnsupportedError, match=f"Layer passed {name} "):

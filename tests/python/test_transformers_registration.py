@@ -120,6 +120,7 @@ def test_registering_again_changes_nothing():
             transformers.AttentionMaskInterface()["rapt"],
             transformers.PreTrainedModel.get_correct_attn_implementation,
             transformers.PreTrainedModel.set_attn_implementation,
+            transformers.ContinuousBatchingManager.switch_to_cb_friendly_attn,
         )
 
     before = installed()

@@ -20,10 +20,13 @@ def register() -> None:
     from transformers import AttentionInterface, AttentionMaskInterface
 
     from ._attention import attention_forward
+    from ._batching import admit_to_continuous_batching
     from ._mask import make_mask
-    from ._models import IMPLEMENTATION, guard_model_classes
+    from ._models import NAMES, guard_model_classes
 
     guard_model_classes()
-    # Without a mask function of the same name, Transformers drops the padding with no error.
-    AttentionMaskInterface.register(IMPLEMENTATION, make_mask)
-    AttentionInterface.register(IMPLEMENTATION, attention_forward)
+    admit_to_continuous_batching()
+    for name in NAMES:
+        # Without a mask function of the same name, Transformers drops the padding with no error.
+        AttentionMaskInterface.register(name, make_mask)
+        AttentionInterface.register(name, attention_forward)

@@ -6,8 +6,11 @@ import torch
 
 import rapt
 
+from . import _batching
 from ._keywords import refuse_unhandled
-from ._lazy_mask import LazyMask
+from ._mask import pattern_of, with_values
+from ._packed import attend_packed, split_pattern
+from ._pattern import Options
 
 
 def attention_forward(
@@ -24,6 +27,8 @@ def attention_forward(
     softcap: float | None = None,
     s_aux: torch.Tensor | None = None,
     position_bias: torch.Tensor | None = None,
+    cu_seq_lens_q: Any = None,
+    cu_seq_lens_k: Any = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
     """Attend over (batch, head, token, channel) inputs; the result has tokens before heads.
@@ -31,29 +36,51 @@ def attention_forward(
     As in eager attention, a mask is the whole pattern. `is_causal` and `sliding_window` repeat
     what the model put into it, and so count only where there is none.
     """
+    if "write_index" in others:
+        # Continuous batching. A mask that the model made knows nothing of the cached tokens.
+        attention_mask, is_causal = None, True
+        sliding_window = sliding_window or _batching.layer_window(module)
+        if isinstance(cu_seq_lens_k, dict):
+            kind = "sliding_attention" if sliding_window else "full_attention"
+            cu_seq_lens_k = cu_seq_lens_k[kind]
+            key, value = _batching.update_cache(module, key, value, others)
     refuse_unhandled(module, others)
     query, key, value = _unify(query, key, value)
 
     biases = [] if position_bias is None else [_with_four_axes(position_bias)]
-    if attention_mask is None:
-        pattern = _pattern_without_mask(module, is_causal, sliding_window)
-    else:
-        pattern, additive_mask = _split_mask(attention_mask, query, key)
-        if additive_mask is not None:
-            biases.append(additive_mask)
+    options: Options = {"scale": scaling, "softcap": softcap, "sinks": s_aux, "dropout": dropout}
+    batch, _, queries, _ = query.shape
+    pattern = pattern_of(attention_mask)
+    visible = None if pattern is None else pattern.options(batch, queries, key.shape[2])
 
-    output = rapt.attention(
-        query.transpose(1, 2),
-        key.transpose(1, 2),
-        value.transpose(1, 2),
-        bias=biases or None,
-        scale=scaling,
-        softcap=softcap,
-        sinks=s_aux,
-        dropout=dropout,
-        **pattern,
-    )
-    return output, None
+    if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
+        if cu_seq_lens_q is None or cu_seq_lens_k is None:
+            raise rapt.ArgumentError(
+                f"{type(module).__name__} passed only one of cu_seq_lens_q and cu_seq_lens_k; "
+                "expected both, or neither."
+            )
+        if attention_mask is None and not biases:
+            options |= _without_mask(module, is_causal, sliding_window)
+            return attend_packed(query, key, value, (cu_seq_lens_q, cu_seq_lens_k), options), None
+        if pattern is None or visible is None:
+            raise rapt.UnsupportedError(
+                f"{type(module).__name__} passed cu_seq_lens_q to its attention beside a mask or "
+                "a bias that is an array, which Rapt cannot divide among the sequences. Keep "
+                "them apart in that array, and leave cu_seq_lens_q and cu_seq_lens_k out."
+            )
+        visible = split_pattern(pattern, cu_seq_lens_q, cu_seq_lens_k)
+    elif attention_mask is None:
+        visible = _without_mask(module, is_causal, sliding_window)
+    elif visible is None:
+        visible = _from_array(with_values(attention_mask), biases)
+
+    options["bias"] = biases or None
+    if queries == 1:
+        # With one token the two layouts share their memory, which saves making two views.
+        output = rapt.attention(query, key, value, layout="bhsd", **options, **visible)
+        return output.transpose(1, 2), None
+    query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    return rapt.attention(query, key, value, **options, **visible), None
 
 
 def _unify(
@@ -70,9 +97,9 @@ def _unify(
     return query, key, value
 
 
-def _pattern_without_mask(
+def _without_mask(
     module: torch.nn.Module, is_causal: bool | None, sliding_window: int | None
-) -> dict[str, Any]:
+) -> Options:
     # A layer that says nothing attends to every key, as it does in eager attention.
     causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
     if sliding_window is None:
@@ -81,19 +108,14 @@ def _pattern_without_mask(
     return {"causal": bool(causal), "window": (reach, reach)}
 
 
-def _split_mask(
-    mask: torch.Tensor, query: torch.Tensor, key: torch.Tensor
-) -> tuple[dict[str, Any], torch.Tensor | None]:
-    """A mask as the keywords that hide keys, and what is to be added to the scores."""
-    if isinstance(mask, LazyMask):
-        batch, _, queries, _ = query.shape
-        options = mask.options(batch, queries, key.shape[2])
-        return ({}, mask.dense()) if options is None else (options, None)
+def _from_array(mask: torch.Tensor, biases: list[torch.Tensor]) -> Options:
+    """The keywords for a bool mask. An additive one joins `biases`."""
     if isinstance(mask, torch.Tensor):
         if mask.dtype == torch.bool:
-            return {"mask": _with_four_axes(mask)}, None
+            return {"mask": _with_four_axes(mask)}
         if mask.is_floating_point():
-            return {}, _with_four_axes(mask)
+            biases.append(_with_four_axes(mask))
+            return {}
     raise rapt.ArgumentTypeError(
         f"attention_mask is of type {getattr(mask, 'dtype', type(mask).__name__)}; expected a bool "
         "tensor (True attends) or a floating-point tensor (added to the scores)."

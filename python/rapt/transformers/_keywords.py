@@ -13,6 +13,16 @@ _HARMLESS = frozenset(
         # Already applied to the queries and keys, or to the mask.
         "cache_position",
         "position_ids",
+        # The offsets of packed sequences imply them.
+        "max_length_k",
+        "max_length_q",
+        "max_seqlen_k",
+        "max_seqlen_q",
+        # Continuous batching: where the cache keeps the keys, and which logits are sampled.
+        "logits_indices",
+        "logits_processor_args",
+        "read_index",
+        "write_index",
         # Inputs of other parts of the model, and of the loss.
         "encoder_attention_mask",
         "encoder_hidden_states",

@@ -14,7 +14,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 import rapt
 
-IMPLEMENTATION = "rapt"
+# Some releases want the prefix for continuous batching, and others drop it.
+NAMES = ("rapt", "paged|rapt")
 
 # One name for a whole model, or a request for each sub-configuration, with "" for the model's own.
 _Request = str | dict[str, Any] | None
@@ -29,7 +30,7 @@ def guard_model_classes() -> None:
     @functools.wraps(resolve)
     def checked_resolve(model: PreTrainedModel, *args: Any, **kwargs: Any) -> str:
         name = resolve(model, *args, **kwargs)
-        if name == IMPLEMENTATION:
+        if name in NAMES:
             _require_interface(type(model))
         return name
 
@@ -53,8 +54,7 @@ def _parts_given_rapt(model: PreTrainedModel, request: _Request) -> list[PreTrai
     return [
         part
         for part in model.modules()
-        if isinstance(part, PreTrainedModel)
-        and names.get(id(part.config), inherited) == IMPLEMENTATION
+        if isinstance(part, PreTrainedModel) and names.get(id(part.config), inherited) in NAMES
     ]
 
 
@@ -71,7 +71,7 @@ def _names_by_config_id(
 def _require_interface(model_class: type[PreTrainedModel]) -> None:
     if _bypasses_interface(model_class):
         raise rapt.UnsupportedError(
-            f'{model_class.__name__} cannot use attn_implementation="{IMPLEMENTATION}": it has '
+            f'{model_class.__name__} cannot use attn_implementation="rapt": it has '
             "attention layers that do not go through Transformers' AttentionInterface, so they "
             'would never call Rapt. Use attn_implementation="eager" for this model.'
         )

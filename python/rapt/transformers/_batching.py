@@ -1,0 +1,39 @@
+"""Continuous batching: one packed batch for each step, over Transformers' own paged cache."""
+
+import functools
+from typing import Any
+
+import torch
+from transformers.generation.continuous_batching import ContinuousBatchingManager
+
+from ._models import NAMES
+
+
+@functools.cache  # Wraps once, however often it is called.
+def admit_to_continuous_batching() -> None:
+    """Keep a model on Rapt: the manager refuses or replaces a name that it does not know."""
+    switch = ContinuousBatchingManager.switch_to_cb_friendly_attn
+
+    @functools.wraps(switch)
+    def keep_rapt(manager: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+        if model.config._attn_implementation not in NAMES:
+            switch(manager, model, *args, **kwargs)
+
+    ContinuousBatchingManager.switch_to_cb_friendly_attn = keep_rapt  # type: ignore[assignment]
+
+
+def layer_window(module: Any) -> int | None:
+    """The window by which the manager sizes this layer's cache. Not every layer passes it on."""
+    window: int | None = getattr(module.config, "sliding_window", None)
+    kinds = getattr(module.config, "layer_types", None)
+    return window if kinds is None or kinds[module.layer_idx] == "sliding_attention" else None
+
+
+def update_cache(
+    module: Any, key: torch.Tensor, value: torch.Tensor, keywords: dict[str, Any]
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Store the new tokens and fetch all of them, where the layer has not, as in release 5.17."""
+    keys, values = keywords.pop("cache").update(
+        key, value, module.layer_idx, keywords["read_index"], keywords["write_index"]
+    )
+    return keys.transpose(0, 1)[None], values.transpose(0, 1)[None]

@@ -1,0 +1,62 @@
+"""Sequences laid end to end, with `cu_seq_lens_q` and `cu_seq_lens_k` to say where each starts."""
+
+from typing import Any
+
+import torch
+
+import rapt
+
+from ._pattern import Options, Pattern
+
+
+def attend_packed(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    offsets: tuple[Any, Any],
+    options: Options,
+) -> torch.Tensor:
+    """A call with no mask. The offsets count through the rows of the batch, one after another."""
+    tokens = [states.transpose(1, 2).flatten(0, 1) for states in (query, key, value)]
+    output = rapt.attention_packed(tokens[0], tokens[1], tokens[2], *offsets, **options)
+    return output.view(query.shape[0], query.shape[2], *output.shape[1:])
+
+
+def split_pattern(pattern: Pattern, q_offsets: Any, k_offsets: Any) -> Options:
+    """A call with a mask, which knows of the sequences only if Transformers saw their positions."""
+    batch, queries, keys = pattern.sizes
+    if queries != keys:
+        raise rapt.UnsupportedError(
+            f"cu_seq_lens_q comes with a mask for {queries} queries and {keys} keys; expected "
+            "self-attention with no earlier tokens and no static cache. Pass use_cache=False."
+        )
+    return pattern.split_options(
+        q_offsets, lambda: _sequence_ids(q_offsets, k_offsets, batch, queries)
+    )
+
+
+def _sequence_ids(q_offsets: Any, k_offsets: Any, batch: int, length: int) -> torch.Tensor:
+    """(batch, length): the sequence of each token. Tokens after the last one make another."""
+    offsets, others = torch.as_tensor(q_offsets), torch.as_tensor(k_offsets)
+    if offsets.ndim != 1 or offsets.is_floating_point() or offsets.shape != others.shape:
+        raise rapt.ArgumentError(
+            f"cu_seq_lens_q is {offsets.dtype} of shape {tuple(offsets.shape)} and cu_seq_lens_k "
+            f"has shape {tuple(others.shape)}; expected two equal vectors of integers."
+        )
+    row_starts = torch.arange(batch, device=offsets.device) * length
+    valid = (
+        (offsets == others).all()
+        & (offsets[1:] >= offsets[:-1]).all()
+        & ((offsets >= 0) & (offsets <= batch * length)).all()
+        & torch.isin(row_starts, offsets).all()
+    )
+    if torch.compiler.is_compiling():
+        assert valid, "cu_seq_lens_q and cu_seq_lens_k do not describe the tokens of the batch"
+    elif not valid:
+        raise rapt.ArgumentError(
+            f"cu_seq_lens_q is {offsets} and cu_seq_lens_k is {others}; expected equal offsets "
+            f"that rise from 0 to at most {batch * length}, and start a sequence at each row's "
+            f"first token (there are {batch} rows of {length})."
+        )
+    tokens = torch.arange(batch * length, device=offsets.device)
+    return torch.searchsorted(offsets.contiguous(), tokens, right=True).view(batch, length)
