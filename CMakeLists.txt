@@ -44,10 +44,14 @@ add_library(rapt STATIC
   src/base/text.cpp
   src/core/argument.cpp
   src/core/backward.cpp
+  src/core/cache_write.cpp
+  src/core/merge.cpp
   src/core/problem.cpp
   src/core/rebind.cpp
   src/core/score_mod.cpp
+  src/core/tokens.cpp
   src/core/validate.cpp
+  src/core/validate_cache.cpp
   src/core/validate_functions.cpp
   src/core/validate_options.cpp
   src/core/validate_outputs.cpp
@@ -63,14 +67,18 @@ add_library(rapt STATIC
   src/cpu/function/programs.cpp
   src/cpu/function/tables.cpp
   src/cpu/limits.cpp
+  src/cpu/merge_job.cpp
   src/cpu/schedule.cpp
   src/cpu/table_gradients.cpp
   src/cpu/threads/count.cpp
   src/cpu/threads/openmp.cpp
   src/cpu/threads/pool.cpp
+  src/cpu/write_job.cpp
   src/dispatch/backends.cpp
   src/dispatch/backward.cpp
+  src/dispatch/cache.cpp
   src/dispatch/choose.cpp
+  src/dispatch/merge.cpp
   src/dispatch/plan.cpp
   src/dispatch/registry.cpp
   src/dispatch/run.cpp

@@ -1,6 +1,22 @@
 #include "core/argument.hpp"
 
+#include "base/memory.hpp"
+
 namespace rapt {
+
+void check_on_cpu(std::string_view name, const TensorView& tensor) {
+  if (tensor.device.kind != DeviceKind::cpu) {
+    fail<UnsupportedError>(name, " is on ", tensor.device,
+                           "; expected cpu, as Rapt has no GPU back end");
+  }
+}
+
+void check_has_own_elements(std::string_view name, const TensorView& tensor) {
+  if (may_overlap_itself(tensor)) {
+    fail(name, " has shape ", tensor.shape, " and strides ", tensor.strides,
+         ", so its elements may overlap; expected memory of its own for each");
+  }
+}
 
 void check_float(std::string_view name, const TensorView& tensor) {
   if (!is_float(tensor.dtype)) {

@@ -11,6 +11,8 @@
 
 namespace rapt {
 
+void check_on_cpu(std::string_view name, const TensorView& tensor);
+void check_has_own_elements(std::string_view name, const TensorView& tensor);
 void check_float(std::string_view name, const TensorView& tensor);
 void check_integer(std::string_view name, const TensorView& tensor);
 

@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "core/backward.hpp"
+#include "core/merge.hpp"
 #include "core/problem.hpp"
 
 namespace rapt {
@@ -62,6 +63,7 @@ class Backend {
   /// Likewise.
   virtual std::unique_ptr<Job> plan_backward(const Problem& problem, const BackwardArrays& arrays,
                                              int threads) const = 0;
+  virtual std::unique_ptr<Job> plan_merge(const Merge& merge, int threads) const = 0;
 };
 
 }  // namespace rapt

@@ -15,6 +15,24 @@ Index longest(const std::vector<Index>& offsets) {
   return most;
 }
 
+KeySlice keys_of(const Operand& stored, const std::vector<double>& scales, const Batch& batch,
+                 const Placement& placement) {
+  const bool paged = batch.cached && batch.cached->paged();
+  // A cache has a batch axis even where packed queries have no sequence.
+  if (batch.cached && placement.padding) return {};
+  KeySlice keys{stored.slice(batch.shape, paged ? 0 : placement.entry, placement.keys.begin)};
+  if (paged && !placement.keys.empty()) {
+    keys.pages = batch.cached->pages.data() + batch.cached->first_pages[placement.entry];
+    keys.page_size = stored.size(stored.axes.row);
+    keys.page_stride = stored.stride(0);
+  }
+  if (!scales.empty()) {
+    keys.scale = {reinterpret_cast<const std::byte*>(scales.data()), DType::f64, sizeof(double), 0,
+                  0};
+  }
+  return keys;
+}
+
 }  // namespace
 
 Index Batch::entries() const {
@@ -22,18 +40,19 @@ Index Batch::entries() const {
 }
 
 Index Batch::longest_query() const { return packed() ? longest(query_offsets) : query_tokens; }
-Index Batch::longest_key() const { return packed() ? longest(key_offsets) : key_tokens; }
+Index Batch::longest_key() const { return key_offsets.empty() ? key_tokens : longest(key_offsets); }
 
 Placement Batch::placement(Index index) const {
-  if (!packed()) return {index, {0, query_tokens}, {0, key_tokens}, false};
-  if (index == entries()) return {0, {0, query_offsets.front()}, {0, key_offsets.front()}, true};
-  if (index > entries()) {
-    return {0, {query_offsets.back(), query_tokens}, {key_offsets.back(), key_tokens}, true};
-  }
-  return {index,
-          {query_offsets[index], query_offsets[index + 1]},
-          {key_offsets[index], key_offsets[index + 1]},
-          false};
+  const Index sequences = packed() ? std::ssize(query_offsets) - 1 : index + 1;
+  const bool padding = index >= sequences;
+  const auto tokens = [&](const std::vector<Index>& offsets, Index count) -> Range {
+    if (offsets.empty()) return {0, count};
+    if (!padding) return {offsets[index], offsets[index + 1]};
+    return index == sequences ? Range{0, offsets.front()} : Range{offsets.back(), count};
+  };
+  return {padding ? 0 : index, tokens(query_offsets, query_tokens),
+          cached ? Range{0, padding ? 0 : cached->lengths[index]} : tokens(key_offsets, key_tokens),
+          padding};
 }
 
 Index Masking::first_position(const Placement& placement) const {
@@ -72,8 +91,8 @@ Sequence Problem::sequence(const Placement& placement) const {
   s.queries = placement.queries.size();
   s.keys = placement.keys.size();
   s.q = q.slice(batch.shape, b, placement.queries.begin);
-  s.k = {k.slice(batch.shape, b, placement.keys.begin)};
-  s.v = {v.slice(batch.shape, b, placement.keys.begin)};
+  s.k = keys_of(k, k_scales, batch, placement);
+  s.v = keys_of(v, v_scales, batch, placement);
   if (placement.padding) {
     s.band = {.left = -Band::open, .right = -Band::open};
     return s;
@@ -85,6 +104,7 @@ Sequence Problem::sequence(const Placement& placement) const {
   s.band = masking.band;
   s.key_mask = masking.key_mask.slice(batch.shape, b);
   s.mask = masking.mask.slice(batch.shape, b);
+  s.new_token_mask = masking.new_token_mask.slice(batch.shape, b);
   if (placement.has_pairs()) s.blocks = masking.blocks.get();
   s.scale = scoring.scale;
   s.softcap = scoring.softcap;

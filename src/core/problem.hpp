@@ -22,15 +22,27 @@ struct Placement {
   bool has_pairs() const { return !padding && !queries.empty() && !keys.empty(); }
 };
 
+/// Where sequences' keys lie in a cache. These are copies, so what was checked cannot change.
+struct CachedKeys {
+  std::vector<Index> lengths;
+  std::vector<Index> pages{};        ///< Those that the lengths reach, sequence after sequence.
+  std::vector<Index> first_pages{};  ///< Where each sequence's begin. Empty for a dense cache.
+
+  bool paged() const { return !first_pages.empty(); }
+};
+
 /// How the tokens divide into sequences.
 struct Batch {
   Dims shape;  ///< The batch axes; for packed sequences, their number.
   Index query_tokens = 0;
-  Index key_tokens = 0;
+  Index key_tokens = 0;              ///< In a cache, those of the longest sequence.
   std::vector<Index> query_offsets;  ///< Empty unless the sequences are packed.
-  std::vector<Index> key_offsets;
+  std::vector<Index> key_offsets;    ///< Likewise, and empty if the keys are cached.
+  std::optional<CachedKeys> cached;
 
   bool packed() const { return !query_offsets.empty(); }
+  /// Whether sequences may differ in length.
+  bool ragged() const { return packed() || cached; }
   Index entries() const;
   Index longest_query() const;
   Index longest_key() const;
@@ -47,6 +59,7 @@ struct Masking {
   std::vector<Index> starts;          ///< q_start, if each sequence has its own.
   Operand key_mask;
   Operand mask;
+  Operand new_token_mask;
   std::shared_ptr<const mask::Grid> blocks;  ///< It covers every sequence, head and position.
   Operand saved_blocks;  ///< The bytes of a BlockMask, which may be the caller's.
 
@@ -77,8 +90,10 @@ struct Problem {
   Operand q;
   Operand k;
   Operand v;
-  Masking masking;
-  Scoring scoring;
+  std::vector<double> k_scales{};  ///< One for each KV head of a cache, or none.
+  std::vector<double> v_scales{};
+  Masking masking{};
+  Scoring scoring{};
   Dropout dropout{.seed = 0, .threshold = 0, .scale = 1};
 
   Device device() const { return q.tensor.device; }
@@ -99,8 +114,9 @@ struct Problem {
   /// Calls `visit` with each array that a kernel reads.
   template <class Visit>
   void for_each_input(const Visit& visit) const {
-    for (const Operand* input : {&q, &k, &v, &masking.key_mask, &masking.mask,
-                                 &masking.saved_blocks, &scoring.alibi, &scoring.sinks}) {
+    for (const Operand* input :
+         {&q, &k, &v, &masking.key_mask, &masking.mask, &masking.new_token_mask,
+          &masking.saved_blocks, &scoring.alibi, &scoring.sinks}) {
       if (*input) visit(*input);
     }
     for (const Operand& bias : scoring.biases) visit(bias);

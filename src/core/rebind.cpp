@@ -4,7 +4,7 @@
 
 #include "base/memory.hpp"
 #include "base/text.hpp"
-#include "core/validate.hpp"
+#include "core/validate_cache.hpp"
 
 namespace rapt {
 namespace {
@@ -52,9 +52,17 @@ class Rebinding {
   };
 
   /// Room for every member of Arrays.
-  std::array<Move, 10 + max_biases + expr::max_tables> moves_{};
+  std::array<Move, 11 + max_biases + expr::max_tables> moves_{};
   std::size_t count_ = 0;
 };
+
+void check_new_scales(std::string_view name, const CacheScale& scale,
+                      const std::vector<double>& planned, const Problem& problem) {
+  if (scale.index() != 0 && std::ssize(planned) != problem.heads.kv) {
+    fail(name, " cannot be bound, as the plan was made without such a scale");
+  }
+  check_scales(name, scale, problem.heads.kv, problem.device());
+}
 
 }  // namespace
 
@@ -68,6 +76,8 @@ void rebind(Problem& problem, Outputs& outputs, const Arrays& arrays) {
     fail("tables has ", arrays.tables.size(), " arrays; expected the ", tables,
          " that score_mod reads. A mask function's tables were copied into the plan.");
   }
+  check_new_scales("k_scale", arrays.k_scale, problem.k_scales, problem);
+  check_new_scales("v_scale", arrays.v_scale, problem.v_scales, problem);
   Rebinding rebinding;
   rebinding.move("q", problem.q, arrays.q);
   rebinding.move("k", problem.k, arrays.k);
@@ -75,6 +85,7 @@ void rebind(Problem& problem, Outputs& outputs, const Arrays& arrays) {
   rebinding.move("out", outputs.out, arrays.out);
   rebinding.move("key_mask", problem.masking.key_mask, arrays.key_mask);
   rebinding.move("mask", problem.masking.mask, arrays.mask);
+  rebinding.move("new_token_mask", problem.masking.new_token_mask, arrays.new_token_mask);
   for (std::size_t i = 0; i < arrays.bias.size(); ++i) {
     rebinding.move(biases[i].name, biases[i].tensor, arrays.bias[i]);
   }
@@ -87,6 +98,8 @@ void rebind(Problem& problem, Outputs& outputs, const Arrays& arrays) {
   rebinding.move("statistics", outputs.statistics, arrays.statistics);
   check_apart(problem, outputs);
   rebinding.keep();
+  copy_scales(arrays.k_scale, problem.k_scales);
+  copy_scales(arrays.v_scale, problem.v_scales);
   problem.forget_fault();
   if (arrays.seed) problem.dropout.seed = *arrays.seed;
 }

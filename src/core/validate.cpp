@@ -1,86 +1,42 @@
 #include "core/validate.hpp"
 
+#include <algorithm>
+
 #include "base/float_mode.hpp"
 #include "base/memory.hpp"
 #include "core/argument.hpp"
+#include "core/validate_cache.hpp"
 #include "core/validate_functions.hpp"
 #include "core/validate_options.hpp"
 
 namespace rapt {
 namespace {
 
-/// How the axes of q, k and v are read.
-struct Reading {
-  Layout layout;
-  bool packed;
-
-  Axes axes(int rank) const {
-    const bool tokens_first = layout == Layout::bshd;
-    return {.batch_rank = rank - 3,
-            .head = tokens_first ? rank - 2 : rank - 3,
-            .row = tokens_first ? rank - 3 : rank - 2,
-            .column = rank - 1};
-  }
-
-  std::string words() const {
-    return text(packed ? "(" : "(batch..., ",
-                layout == Layout::bshd ? "tokens, heads" : "heads, tokens", ", channels)");
-  }
-
-  /// The second line of an error about two arrays.
-  std::string of(const Operand& a, const Operand& b) const {
-    return text(".\n  ", a.name, " is ", a.tensor.shape, " and ", b.name, " is ", b.tensor.shape,
-                ", both read as ", words(), ".");
-  }
-};
-
-Operand describe_tokens(std::string_view name, const TensorView& tensor, Device device,
-                        const Reading& reading) {
-  check_memory(name, tensor, device);
-  check_float(name, tensor);
-  if (reading.packed ? tensor.rank() != 3 : tensor.rank() < 3) {
-    fail(name, " has shape ", tensor.shape, "; expected ", reading.words());
-  }
-  const Index channels = tensor.shape[tensor.rank() - 1];
-  if (channels < 1 || channels > max_head_size) {
-    fail(name, " has shape ", tensor.shape, ", so a head size of ", channels, "; expected 1 to ",
-         max_head_size);
-  }
-  return {name, tensor, reading.axes(tensor.rank())};
+void check_types(const Tokens& q, const Tokens& k, const Tokens& v) {
+  check_same_type(k, v);
+  const DType of_q = q.tensor.dtype;
+  const DType stored = k.tensor.dtype;
+  if (of_q == stored || (of_q == DType::f32 && size_of(stored) == 2)) return;
+  if (is_quantised(stored) && of_q != DType::f64) return;
+  fail<ArgumentTypeError>("q is ", of_q, ", but ", k.name, " and ", v.name, " are ", stored,
+                          is_quantised(stored)
+                              ? "; expected a float32, bfloat16 or float16 q over an 8-bit cache"
+                              : "; expected one type, or a float32 q over 16-bit k and v");
 }
 
-void check_types(DType q, DType k, DType v) {
-  if (v != k) fail<ArgumentTypeError>("v is ", v, ", but k is ", k, "; expected one type");
-  if (q != k && (q != DType::f32 || size_of(k) != 2)) {
-    fail<ArgumentTypeError>("q is ", q, ", but k and v are ", k,
-                            "; expected one type, or a float32 q over 16-bit k and v");
-  }
-}
-
-void check_shapes(const Operand& q, const Operand& k, const Operand& v, const Reading& reading) {
-  const Axes& axes = q.axes;
-  const Dims batch = leading(q.tensor.shape, axes.batch_rank);
-  for (const Operand* other : {&k, &v}) {
-    const Dims others = leading(other->tensor.shape, other->axes.batch_rank);
-    if (others != batch) {
-      fail(other->name, " has the batch shape ", others, "; expected q's, ", batch,
-           reading.of(q, *other), "\n  A broadcast view shares keys at no cost.");
+void check_shapes(const Tokens& q, const Tokens& k, const Tokens& v) {
+  for (const Tokens* other : {&k, &v}) {
+    if (other->reading.front != Front::cache_rows && other->front() != q.front()) {
+      fail(other->name, " has the batch shape ", other->front(), "; expected q's, ", q.front(),
+           how_both_are_read(q, *other), "\n  A broadcast view shares keys at no cost.");
     }
   }
-  const auto expect_equal = [&](const Operand& a, const Operand& b, int axis, const char* unit) {
-    if (a.size(axis) != b.size(axis)) {
-      fail(b.name, " has ", b.size(axis), " ", unit, "; expected the ", a.size(axis), " of ",
-           a.name, reading.of(a, b));
-    }
-  };
-  expect_equal(q, k, axes.column, "channels");
-  expect_equal(k, v, axes.row, "tokens");
-  expect_equal(k, v, axes.head, "heads");
-
-  const Heads heads{q.size(axes.head), k.size(axes.head)};
-  if (heads.query != 0 && (heads.kv == 0 || heads.query % heads.kv != 0)) {
-    fail("q has ", heads.query, " heads, which is not a multiple of the ", heads.kv, " heads of k",
-         reading.of(q, k), "\n  If heads and tokens lie the other way round, set layout.");
+  check_same_channels(q, k);
+  check_same_tokens(k, v);
+  if (q.heads() != 0 && (k.heads() == 0 || q.heads() % k.heads() != 0)) {
+    fail("q has ", q.heads(), " heads, which is not a multiple of the ", k.heads(), " heads of ",
+         k.name, how_both_are_read(q, k),
+         "\n  If heads and tokens lie the other way round, set layout.");
   }
 }
 
@@ -109,44 +65,71 @@ std::vector<Index> read_offsets(std::string_view name, const TensorView& tensor,
   return offsets;
 }
 
-Batch describe_batch(const Operand& q, const Operand& k, const std::optional<Offsets>& offsets) {
+const TensorView* query_offsets_of(const Inputs& inputs) {
+  if (!inputs.cached) return inputs.offsets ? &inputs.offsets->queries : nullptr;
+  const std::optional<TensorView>& offsets = inputs.cached->options.cu_seqlens_q;
+  return offsets ? &*offsets : nullptr;
+}
+
+Batch describe_batch(const Tokens& q, const Tokens& k, const Inputs& inputs) {
   Batch batch;
-  batch.shape = leading(q.tensor.shape, q.axes.batch_rank);
-  batch.query_tokens = q.size(q.axes.row);
-  batch.key_tokens = k.size(k.axes.row);
-  if (offsets) {
-    batch.query_offsets = read_offsets("cu_seqlens_q", offsets->queries, q);
-    batch.key_offsets = read_offsets("cu_seqlens_k", offsets->keys, k);
+  batch.shape = q.front();
+  batch.query_tokens = q.count();
+  batch.key_tokens = k.count();
+  if (const TensorView* offsets = query_offsets_of(inputs)) {
+    batch.query_offsets = read_offsets("cu_seqlens_q", *offsets, q);
+    batch.shape = {std::ssize(batch.query_offsets) - 1};
+  }
+  if (inputs.cached) {
+    batch.cached = describe_cached_keys(*inputs.cached, k, batch.entries());
+    batch.key_tokens = batch.entries() == 0 ? 0 : std::ranges::max(batch.cached->lengths);
+  } else if (inputs.offsets) {
+    batch.key_offsets = read_offsets("cu_seqlens_k", inputs.offsets->keys, k);
     if (batch.key_offsets.size() != batch.query_offsets.size()) {
       fail("cu_seqlens_k has ", batch.key_offsets.size(), " offsets; expected the ",
            batch.query_offsets.size(), " of cu_seqlens_q");
     }
-    batch.shape = {std::ssize(batch.query_offsets) - 1};
   }
   return batch;
+}
+
+/// q, k and v, and how their tokens divide into sequences.
+Problem describe_inputs(const Inputs& inputs, Layout layout) {
+  check_on_cpu("q", inputs.q);
+  const Device device = inputs.q.device;
+  const bool cached = inputs.cached.has_value();
+  const Front unpacked = cached ? Front::one_batch : Front::any_batch;
+  const Reading of_queries{layout, query_offsets_of(inputs) == nullptr ? unpacked : Front::nothing};
+  const Reading of_keys{layout, cached ? Front::cache_rows : of_queries.front};
+  const Tokens q = describe_tokens("q", inputs.q, device, of_queries);
+  const Tokens k = describe_tokens(cached ? "k_cache" : "k", inputs.k, device, of_keys);
+  const Tokens v = describe_tokens(cached ? "v_cache" : "v", inputs.v, device, of_keys);
+  check_types(q, k, v);
+  check_shapes(q, k, v);
+
+  Problem problem{.batch = describe_batch(q, k, inputs),
+                  .heads = {.query = q.heads(), .kv = k.heads()},
+                  .sizes = {static_cast<int>(k.channels()), static_cast<int>(v.channels())},
+                  .q = q,
+                  .k = k,
+                  .v = v};
+  if (inputs.cached) {
+    problem.k_scales = describe_scales("k_scale", inputs.cached->options.k_scale, k);
+    problem.v_scales = describe_scales("v_scale", inputs.cached->options.v_scale, v);
+  }
+  return problem;
 }
 
 }  // namespace
 
 Problem describe(const Inputs& inputs, const Options& options, Purpose purpose) {
-  const Device device = inputs.q.device;
-  if (device.kind != DeviceKind::cpu) {
-    fail<UnsupportedError>("q is on ", device, "; expected cpu, as Rapt has no GPU back end");
-  }
   const FloatMode mode(Subnormals::keep);  // The default scale and dropout's are computed here.
-  const Reading reading{options.layout, inputs.offsets.has_value()};
-  Problem problem;
-  const Operand& q = problem.q = describe_tokens("q", inputs.q, device, reading);
-  const Operand& k = problem.k = describe_tokens("k", inputs.k, device, reading);
-  const Operand& v = problem.v = describe_tokens("v", inputs.v, device, reading);
-  check_types(q.tensor.dtype, k.tensor.dtype, v.tensor.dtype);
-  check_shapes(q, k, v, reading);
-
-  problem.batch = describe_batch(q, k, inputs.offsets);
-  problem.heads = {.query = q.size(q.axes.head), .kv = k.size(k.axes.head)};
-  problem.sizes = {.key = static_cast<int>(k.size(k.axes.column)),
-                   .value = static_cast<int>(v.size(v.axes.column))};
+  Problem problem = describe_inputs(inputs, options.layout);
   problem.masking = describe_masking(problem, options);
+  if (inputs.cached && inputs.cached->options.new_token_mask) {
+    problem.masking.new_token_mask =
+        describe_new_token_mask(*inputs.cached->options.new_token_mask, problem);
+  }
   problem.scoring = describe_scoring(problem, options);
   if (options.dropout != 0) problem.dropout = describe_dropout(options.dropout, options.seed);
   if (const auto* blocks = std::get_if<BlockMask>(&options.mask)) {

@@ -42,6 +42,10 @@ Outputs describe_outputs(const Problem& problem, const MutableTensorView& out,
                          const std::optional<MutableTensorView>& lse,
                          const std::optional<MutableTensorView>& statistics = {});
 
+/// Results of such a problem that are to be read.
+Operand describe_like_out(std::string_view name, const TensorView& tensor, const Problem& problem);
+Operand describe_lse(std::string_view name, const TensorView& tensor, const Problem& problem);
+
 BackwardArrays describe_backward(const Problem& problem, const Saved& saved,
                                  const Gradients& gradients);
 

@@ -22,7 +22,7 @@ void check_tables(std::string_view name, const Function& function, Device device
 std::vector<mask::Extent> extents_of(const Problem& problem) {
   const Batch& batch = problem.batch;
   if (problem.q.tensor.empty() || problem.k.tensor.empty()) return {};
-  const bool are_alike = !batch.packed() && problem.masking.starts.empty();
+  const bool are_alike = !batch.ragged() && problem.masking.starts.empty();
   std::vector<mask::Extent> extents(are_alike ? 1 : batch.entries());
   for (Index b = 0; b < std::ssize(extents); ++b) {
     const Placement placement = batch.placement(b);

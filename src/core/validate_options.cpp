@@ -17,45 +17,56 @@ constexpr std::array<std::string_view, max_biases> bias_names = {
 /// Both a cap and its reciprocal must stay well inside float32's normal range.
 constexpr double max_softcap = 1e30;
 
-/// Whether `shape` broadcasts to `full`. Packed sequences differ in length, so there the last
-/// `token_axes` axes may also be longer than the longest sequence.
-bool broadcasts(const Dims& shape, const Dims& full, const Batch& batch, int token_axes) {
+/// Whether `shape` broadcasts to `full`. Sequences may differ in length, and then the last
+/// `ragged_axes` axes may also be longer than the longest.
+bool broadcasts(const Dims& shape, const Dims& full, int ragged_axes) {
   if (shape.size() != full.size()) return false;
   for (int axis = 0; axis < shape.size(); ++axis) {
-    const bool may_be_longer = batch.packed() && axis >= shape.size() - token_axes;
+    const bool may_be_longer = axis >= shape.size() - ragged_axes;
     const bool fits = may_be_longer ? shape[axis] >= full[axis] : shape[axis] == full[axis];
     if (!fits && shape[axis] != 1) return false;
   }
   return true;
 }
 
-std::string_view broadcast_rule(const Batch& batch) {
-  return batch.packed() ? ", where any axis may be 1 and a token axis may be longer"
-                        : ", where any axis may be 1";
+std::string_view broadcast_rule(int ragged_axes) {
+  constexpr std::array rules = {", where any axis may be 1",
+                                ", where any axis may be 1 and the keys' may be longer",
+                                ", where any axis may be 1 and a token axis may be longer"};
+  return rules[ragged_axes];
 }
 
+/// Which keys an array over pairs has columns for.
+enum class Columns : std::uint8_t { keys, new_tokens };
+
 /// A mask or a bias: an array over (query, key) pairs.
-Operand describe_pairs(std::string_view name, const TensorView& tensor, const Problem& problem) {
+Operand describe_pairs(std::string_view name, const TensorView& tensor, const Problem& problem,
+                       Columns columns = Columns::keys) {
   check_memory(name, tensor, problem.device());
   const Batch& batch = problem.batch;
-  const Dims pairs{batch.longest_query(), batch.longest_key()};
-  if (broadcasts(tensor.shape, pairs, batch, 2)) return {name, tensor, {.row = 0, .column = 1}};
+  const bool over_keys = columns == Columns::keys;
+  const Dims pairs{batch.longest_query(), over_keys ? batch.longest_key() : batch.longest_query()};
+  const int ragged_axes = batch.packed() ? 2 : static_cast<int>(over_keys && batch.ragged());
+  if (broadcasts(tensor.shape, pairs, ragged_axes)) return {name, tensor, {.row = 0, .column = 1}};
 
   const Dims full = joined(joined(batch.shape, {problem.heads.query}), pairs);
-  if (!broadcasts(tensor.shape, full, batch, 2)) {
-    fail(name, " has shape ", tensor.shape, "; expected (queries, keys) = ", pairs,
-         " or (batch..., heads, queries, keys) = ", full, broadcast_rule(batch));
+  if (!broadcasts(tensor.shape, full, ragged_axes)) {
+    const std::string_view last = over_keys ? "keys" : "queries";
+    fail(name, " has shape ", tensor.shape, "; expected (queries, ", last, ") = ", pairs,
+         " or (batch..., heads, queries, ", last, ") = ", full, broadcast_rule(ragged_axes));
   }
   const int rank = batch.shape.size();
   return {name, tensor, {.batch_rank = rank, .head = rank, .row = rank + 1, .column = rank + 2}};
 }
 
-Operand describe_mask(const TensorView& mask, const Problem& problem) {
+Operand describe_mask(std::string_view name, const TensorView& mask, const Problem& problem,
+                      Columns columns) {
   if (mask.dtype != DType::boolean) {
-    fail<ArgumentTypeError>("mask is ", mask.dtype, "; expected bool, true where a key is visible",
+    fail<ArgumentTypeError>(name, " is ", mask.dtype,
+                            "; expected bool, true where a key is visible",
                             is_float(mask.dtype) ? ". Pass an additive mask as bias." : "");
   }
-  return describe_pairs("mask", mask, problem);
+  return describe_pairs(name, mask, problem, columns);
 }
 
 Operand describe_key_mask(const TensorView& mask, const Problem& problem) {
@@ -65,9 +76,10 @@ Operand describe_key_mask(const TensorView& mask, const Problem& problem) {
   }
   const Batch& batch = problem.batch;
   const Dims full = joined(batch.shape, {batch.longest_key()});
-  if (!broadcasts(mask.shape, full, batch, 1)) {
+  const int ragged_axes = batch.ragged() ? 1 : 0;
+  if (!broadcasts(mask.shape, full, ragged_axes)) {
     fail("key_mask has shape ", mask.shape, "; expected (batch..., keys) = ", full,
-         broadcast_rule(batch));
+         broadcast_rule(ragged_axes));
   }
   if (mask.dtype != DType::boolean) {
     for_each_integer(mask, [](Index value) {
@@ -113,7 +125,7 @@ Operand describe_alibi(const TensorView& slopes, const Problem& problem) {
 
   const Dims full = joined(problem.batch.shape, heads);
   const int rank = problem.batch.shape.size();
-  if (!broadcasts(slopes.shape, full, problem.batch, 0) || slopes.shape[rank] != heads[0]) {
+  if (!broadcasts(slopes.shape, full, 0) || slopes.shape[rank] != heads[0]) {
     fail("alibi has shape ", slopes.shape, "; expected (heads,) = ", heads,
          " or (batch..., heads) = ", full);
   }
@@ -159,7 +171,7 @@ Masking describe_masking(const Problem& problem, const Options& options) {
   }
   if (options.key_mask) masking.key_mask = describe_key_mask(*options.key_mask, problem);
   if (const auto* array = std::get_if<TensorView>(&options.mask)) {
-    masking.mask = describe_mask(*array, problem);
+    masking.mask = describe_mask("mask", *array, problem, Columns::keys);
   } else if (const auto* function = std::get_if<Function>(&options.mask)) {
     check_mask_function(*function, problem);
   } else if (const auto* blocks = std::get_if<BlockMask>(&options.mask)) {
@@ -167,6 +179,10 @@ Masking describe_masking(const Problem& problem, const Options& options) {
     masking.saved_blocks = {"mask", {bytes.data(), DType::u8, {std::ssize(bytes)}, {1}}, {}};
   }
   return masking;
+}
+
+Operand describe_new_token_mask(const TensorView& mask, const Problem& problem) {
+  return describe_mask("new_token_mask", mask, problem, Columns::new_tokens);
 }
 
 Scoring describe_scoring(const Problem& problem, const Options& options) {

@@ -16,17 +16,8 @@ BasicOperand<Void> describe_result(std::string_view name, const BasicTensorView<
   check_memory(name, tensor, device);
   check_float(name, tensor);
   if (tensor.shape != shape) fail(name, " has shape ", tensor.shape, "; expected ", shape);
-  if (!std::is_const_v<Void> && may_overlap_itself(tensor)) {
-    fail(name, " has shape ", tensor.shape, " and strides ", tensor.strides,
-         ", so its elements may overlap; expected memory of its own for each");
-  }
+  if (!std::is_const_v<Void>) check_has_own_elements(name, tensor);
   return {name, tensor, axes};
-}
-
-template <class Void>
-BasicOperand<Void> describe_like_out(std::string_view name, const BasicTensorView<Void>& tensor,
-                                     const Problem& problem) {
-  return describe_result(name, tensor, problem.out_shape(), problem.q.axes, problem.device());
 }
 
 template <class Void>
@@ -102,6 +93,15 @@ void check_apart(const Problem& problem, std::span<const MutableOperand* const> 
 
 }  // namespace
 
+Operand describe_like_out(std::string_view name, const TensorView& tensor, const Problem& problem) {
+  return describe_result(name, tensor, problem.out_shape(), problem.q.axes, problem.device());
+}
+
+Operand describe_lse(std::string_view name, const TensorView& tensor, const Problem& problem) {
+  check_sum_type(name, tensor.dtype, problem);
+  return describe_like_lse(name, tensor, problem);
+}
+
 void check_apart(const Problem& problem, const Outputs& outputs) {
   check_apart(problem, std::array{&outputs.out, &outputs.lse, &outputs.statistics});
 }
@@ -110,7 +110,7 @@ Outputs describe_outputs(const Problem& problem, const MutableTensorView& out,
                          const std::optional<MutableTensorView>& lse,
                          const std::optional<MutableTensorView>& statistics) {
   Outputs outputs;
-  outputs.out = describe_like_out("out", out, problem);
+  outputs.out = describe_result("out", out, problem.out_shape(), problem.q.axes, problem.device());
   if (lse) {
     check_sum_type("lse", lse->dtype, problem);
     outputs.lse = describe_like_lse("lse", *lse, problem);

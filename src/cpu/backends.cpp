@@ -7,6 +7,7 @@
 #include "cpu/backward_job.hpp"
 #include "cpu/features.hpp"
 #include "cpu/forward_job.hpp"
+#include "cpu/merge_job.hpp"
 
 namespace rapt::cpu {
 namespace {
@@ -48,6 +49,10 @@ class InstructionSet final : public Backend {
   std::unique_ptr<Job> plan_backward(const Problem& problem, const BackwardArrays& arrays,
                                      int threads) const override {
     return std::make_unique<BackwardJob>(kernels(problem.sum_type()), problem, arrays, threads);
+  }
+
+  std::unique_ptr<Job> plan_merge(const Merge& merge, int threads) const override {
+    return cpu::plan_merge(kernels(merge.call.sum_type()), merge, threads);
   }
 
   const Kernels& kernels(DType sum_type) const {

@@ -60,6 +60,9 @@ inline double cost_of(const Sequence& s, Range rows, Range keys, KernelShape sha
   return (vectors + 1) * (seen + 16) * (s.sizes.key + s.sizes.value);
 }
 
+/// Merging one row of one part, in the units of cost_of. Most of it is two exponentials.
+inline constexpr double merge_cost = 300;
+
 /// Less than about 10 µs of work does not repay waking a thread.
 inline int workers_for(double cost, int threads) {
   return static_cast<int>(std::clamp<double>(cost / 40e3, 1, threads));

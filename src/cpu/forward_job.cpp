@@ -6,9 +6,6 @@
 namespace rapt::cpu {
 namespace {
 
-/// Merging one row of one split, in the units of cost_of. Most of it is two exponentials.
-constexpr double merge_cost = 300;
-
 Slice column_of(const MutableSlice& slice, Index column) {
   return {slice.at(0, 0, column), slice.dtype, slice.head_stride, slice.row_stride,
           slice.column_stride};

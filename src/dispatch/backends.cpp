@@ -11,8 +11,8 @@ thread_local const std::string* scoped_backend = nullptr;
 
 }  // namespace
 
-Overrides overrides_for(const Options& options) {
-  Overrides overrides{.argument = options.backend, .environment = backend_from_environment()};
+Overrides overrides_for(const std::optional<std::string>& argument) {
+  Overrides overrides{.argument = argument, .environment = backend_from_environment()};
   if (scoped_backend != nullptr) overrides.scoped = *scoped_backend;
   return overrides;
 }
@@ -25,7 +25,8 @@ Explanation explain(const TensorView& q, const TensorView& k, const TensorView& 
                     const Options& options) {
   return reporting_allocation([&] {
     const Problem problem = describe({q, k, v}, options, Purpose::explain);
-    return explain_choice(registry(), problem, forward_family(problem), overrides_for(options));
+    return explain_choice(registry(), problem, forward_family(problem),
+                          overrides_for(options.backend));
   });
 }
 

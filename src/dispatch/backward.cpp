@@ -15,7 +15,7 @@ void run_backward(const Inputs& inputs, const Saved& saved, const Gradients& gra
     const Problem problem = describe(inputs, options);
     const BackwardArrays arrays = describe_backward(problem, saved, gradients);
     const Backend& backend =
-        choose(registry(), problem, backward_family(problem), overrides_for(options));
+        choose(registry(), problem, backward_family(problem), overrides_for(options.backend));
     run(*backend.plan_backward(problem, arrays, get_num_threads()), &cpu::run_on_pool);
     problem.raise_fault();
   });

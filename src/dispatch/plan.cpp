@@ -17,7 +17,8 @@ class Plan::Impl {
   Impl(const Inputs& inputs, const MutableTensorView& out, const Options& options, int threads)
       : problem(describe(inputs, options)),
         outputs(describe_outputs(problem, out, options.lse, options.statistics)),
-        backend(choose(registry(), problem, forward_family(problem), overrides_for(options))),
+        backend(
+            choose(registry(), problem, forward_family(problem), overrides_for(options.backend))),
         job(backend.plan_forward(problem, outputs, threads)) {}
 
   Problem problem;
@@ -109,6 +110,13 @@ Plan plan_attention_packed(const TensorView& q, const TensorView& k, const Tenso
   return make_plan({q, k, v, Offsets{cu_seqlens_q, cu_seqlens_k}}, out, options, threads);
 }
 
+Plan plan_attention_cached(const TensorView& q, const TensorView& k_cache,
+                           const TensorView& v_cache, const TensorView& kv_lengths,
+                           const MutableTensorView& out, const CacheOptions& cache,
+                           const Options& options, int threads) {
+  return make_plan({q, k_cache, v_cache, {}, Cached{kv_lengths, cache}}, out, options, threads);
+}
+
 void attention(const TensorView& q, const TensorView& k, const TensorView& v,
                const MutableTensorView& out, const Options& options) {
   run_once({q, k, v}, out, options);
@@ -118,6 +126,12 @@ void attention_packed(const TensorView& q, const TensorView& k, const TensorView
                       const TensorView& cu_seqlens_q, const TensorView& cu_seqlens_k,
                       const MutableTensorView& out, const Options& options) {
   run_once({q, k, v, Offsets{cu_seqlens_q, cu_seqlens_k}}, out, options);
+}
+
+void attention_cached(const TensorView& q, const TensorView& k_cache, const TensorView& v_cache,
+                      const TensorView& kv_lengths, const MutableTensorView& out,
+                      const CacheOptions& cache, const Options& options) {
+  run_once({q, k_cache, v_cache, {}, Cached{kv_lengths, cache}}, out, options);
 }
 
 }  // namespace rapt

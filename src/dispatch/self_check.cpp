@@ -14,6 +14,9 @@
 namespace rapt {
 namespace {
 
+/// The 8-bit types hold numbers this much larger.
+constexpr double byte_range = 127;
+
 /// Owns the arrays of a check.
 class Sample {
  public:
@@ -28,7 +31,7 @@ class Sample {
       if (dtype == DType::boolean) {
         bytes[i] = x > -0.8 ? std::byte{1} : std::byte{0};
       } else {
-        write_float(bytes + i * size_of(dtype), dtype, x);
+        write_float(bytes + i * size_of(dtype), dtype, size_of(dtype) == 1 ? x * byte_range : x);
       }
     }
     return {bytes, dtype, shape, strides};
@@ -82,6 +85,28 @@ Problem small_problem(Sample& sample, DType dtype) {
                            .seed = 1});
 }
 
+/// One ragged batch over a paged cache. Its sequences stream one, two and seven rows, and one has
+/// too many to stream. The first one's window lies across two splits, which are merged.
+Problem decoding_problem(Sample& sample, DType q_type, DType stored) {
+  static constexpr std::array<Index, 5> offsets = {0, 1, 3, 10, 19};
+  static constexpr std::array<Index, 4> lengths = {1030, 70, 7, 9};
+  static constexpr std::array<Index, 4> pages = {1, 0, 1, 0};
+  constexpr Index page_size = 13;
+  constexpr Index most_pages = 80;
+  const CacheScale scale = size_of(stored) == 1 ? CacheScale(1 / byte_range) : CacheScale();
+  const Cached cached{{lengths.data(), {4}},
+                      {.page_table = TensorView(pages.data(), {4, most_pages}, {1, 0}),
+                       .cu_seqlens_q = TensorView(offsets.data(), {5}),
+                       .k_scale = scale,
+                       .v_scale = scale,
+                       .new_token_mask = sample.array(DType::boolean, {9, 9})}};
+  const Inputs inputs{sample.array(q_type, {offsets.back(), 1, 19}),
+                      sample.array(stored, {2, page_size, 1, 19}),
+                      sample.array(stored, {2, page_size, 1, 67}), std::nullopt, cached};
+  return describe(inputs,
+                  {.causal = true, .window = {.left = 10}, .sinks = sample.array(q_type, {1})});
+}
+
 Outputs run_forward(const Backend& backend, const Problem& problem, Sample& sample,
                     DType out_type) {
   Outputs outputs = describe_outputs(problem, sample.array(out_type, problem.out_shape()),
@@ -99,6 +124,18 @@ std::optional<std::string> check_forward(const Backend& backend, const Problem& 
   };
   const Results got = results_of(backend);
   return difference(got, results_of(reference::backend()), tolerance);
+}
+
+std::optional<std::string> check_both_loops(const Backend& backend, const Problem& problem,
+                                            Sample& sample, double tolerance) {
+  const DType dtype = problem.q.tensor.dtype;
+  std::optional<std::string> failure = check_forward(backend, problem, sample, tolerance);
+  for (const DType stored : {dtype, DType::i8, DType::f8_e4m3}) {
+    if (failure || (stored != dtype && dtype != DType::f32)) break;
+    failure = check_forward(backend, decoding_problem(sample, dtype, stored), sample, tolerance);
+    if (failure) failure = text("over a ", stored, " cache, ", *failure);
+  }
+  return failure;
 }
 
 std::optional<std::string> check_backward(const Backend& backend, const Problem& problem,
@@ -153,7 +190,7 @@ CheckResult self_check(const Backend& backend, Family family) {
     Sample sample;
     const Problem problem = small_problem(sample, dtype);
     if (backend.refusal(problem)) return {.applies = false};
-    const auto check = family == forward_family(problem) ? check_forward : check_backward;
+    const auto check = family == forward_family(problem) ? check_both_loops : check_backward;
     if (auto failure = check(backend, problem, sample, tolerance))
       return {.failure = std::move(failure)};
   }

@@ -31,6 +31,10 @@ void check_type(const Signature& signature, Type type) {
 Type type_of(DType dtype) {
   if (dtype == DType::boolean) return Type::boolean;
   if (is_float(dtype)) return dtype == DType::f64 ? Type::f64 : Type::f32;
+  if (dtype == DType::f8_e4m3) {
+    fail<ArgumentTypeError>("A mask or score function cannot use values that are ", dtype,
+                            ": only a KV cache may hold them. Use float32.");
+  }
   if (!is_integer(dtype) || dtype == DType::u64) {
     fail<ArgumentTypeError>("A mask or score function cannot use values that are ", dtype,
                             ": its integers are signed, with 64 bits. Use int64.");

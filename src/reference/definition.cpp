@@ -16,6 +16,12 @@ double read(const BasicSlice<Byte>& slice, Index head, Index row = 0, Index colu
   return read_float(slice.at(head, row, column), slice.dtype);
 }
 
+/// K or V, wherever it lies and however it is stored.
+double read(const KeySlice& stored, Index head, Index j, Index column) {
+  const double scale = stored.scale ? read(stored.scale, head) : 1;
+  return scale * read_float(stored.key(head, j, column), stored.dtype);
+}
+
 void write(const MutableSlice& slice, Index head, Index row, Index column, double value) {
   if (slice) write_float(slice.at(head, row, column), slice.dtype, value);
 }
@@ -37,6 +43,8 @@ Score score(const Sequence& s, Functions& functions, Index h, Index i, Index j) 
   const Index ahead = j - s.diagonal(i);
   if (ahead < -s.band.left || ahead > s.band.right) return {};
   if (!allows(s.key_mask, h, i, j) || !allows(s.mask, h, i, j) || !functions.sees(j)) return {};
+  const Index among_new = j - (s.keys - s.queries);
+  if (among_new >= 0 && !allows(s.new_token_mask, h, i, among_new)) return {};
 
   const Index kv_head = h / s.heads.group();
   double x = 0;
@@ -131,6 +139,26 @@ double differentiate_row(const Sequence& s, Functions& functions, Index h, Index
     }
   }
   return -row.weight(row.sink) / row.sum * delta;
+}
+
+void merge_row(const Merge& merge, Index b, Index h, Index i) {
+  const auto lse_of = [&](const Merge::Part& part) { return read(merge.state(part, b).max, h, i); };
+  double max = hidden;
+  for (const Merge::Part& part : merge.parts) max = std::fmax(max, lse_of(part));
+
+  const int channels = merge.call.sizes.value;
+  std::array<double, max_head_size> out{};
+  double sum = 0;
+  for (const Merge::Part& part : merge.parts) {
+    if (lse_of(part) == hidden) continue;
+    const double weight = std::exp(lse_of(part) - max);
+    const Slice own = merge.state(part, b).out;
+    sum += weight;
+    for (int c = 0; c < channels; ++c) out[c] += weight * read(own, h, i, c);
+  }
+  const SequenceOutputs outputs = merge.outputs_of(b);
+  for (int c = 0; c < channels; ++c) write(outputs.out, h, i, c, sum == 0 ? 0 : out[c] / sum);
+  write(outputs.lse, h, i, 0, max + std::log(sum));
 }
 
 }  // namespace rapt::reference

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/merge.hpp"
 #include "core/sequence.hpp"
 #include "reference/functions.hpp"
 
@@ -13,5 +14,8 @@ void attend_row(const Sequence& s, Functions& functions, Index h, Index i,
 /// forward pass, so that no rounding of a saved result reaches it.
 double differentiate_row(const Sequence& s, Functions& functions, Index h, Index i,
                          const SequenceGradients& g);
+
+/// Joins the parts' results for query `i` of head `h` in batch entry `b`.
+void merge_row(const Merge& merge, Index b, Index h, Index i);
 
 }  // namespace rapt::reference

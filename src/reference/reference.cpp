@@ -100,6 +100,31 @@ class BackwardJob final : public Job {
   mutable std::vector<std::vector<double>> memory_;
 };
 
+/// One piece.
+class MergeJob final : public Job {
+ public:
+  explicit MergeJob(const Merge& merge) : merge_(merge) {}
+
+  int workers() const override { return 1; }
+  std::size_t workspace_bytes() const override { return 0; }
+  int phases() const override { return 1; }
+  Index pieces(int /*phase*/) const override { return merge_.call.q.tensor.empty() ? 0 : 1; }
+
+  void run_piece(int /*phase*/, Index /*piece*/, int /*worker*/,
+                 std::byte* /*workspace*/) const noexcept override {
+    const FloatMode mode(Subnormals::keep);
+    const Problem& call = merge_.call;
+    for (Index b = 0; b < call.batch.entries(); ++b) {
+      for (Index h = 0; h < call.heads.query; ++h) {
+        for (Index i = 0; i < call.batch.query_tokens; ++i) merge_row(merge_, b, h, i);
+      }
+    }
+  }
+
+ private:
+  const Merge& merge_;
+};
+
 class Reference final : public Backend {
  public:
   std::string_view name() const override { return "reference"; }
@@ -115,6 +140,10 @@ class Reference final : public Backend {
   std::unique_ptr<Job> plan_backward(const Problem& problem, const BackwardArrays& arrays,
                                      int /*threads*/) const override {
     return std::make_unique<BackwardJob>(problem, arrays);
+  }
+
+  std::unique_ptr<Job> plan_merge(const Merge& merge, int /*threads*/) const override {
+    return std::make_unique<MergeJob>(merge);
   }
 };
 

@@ -80,6 +80,10 @@ class MadeUp final : public Backend {
     return std::make_unique<FaultyJob>(problem, arrays, traits_.backward_fault);
   }
 
+  std::unique_ptr<Job> plan_merge(const Merge& merge, int threads) const override {
+    return reference::backend().plan_merge(merge, threads);
+  }
+
   int plans() const { return plans_; }
 
  private:

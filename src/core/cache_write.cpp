@@ -1,0 +1,152 @@
+#include "core/cache_write.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <optional>
+
+#include "base/float_mode.hpp"
+#include "base/memory.hpp"
+#include "core/argument.hpp"
+#include "core/validate_cache.hpp"
+
+namespace rapt {
+namespace {
+
+constexpr Index no_slot = -1;
+
+void check_distinct(const std::vector<Index>& slots) {
+  std::vector<Index> sorted = slots;
+  std::erase(sorted, no_slot);
+  if (!std::ranges::is_sorted(sorted)) std::ranges::sort(sorted);
+  const auto twice = std::ranges::adjacent_find(sorted);
+  if (twice == sorted.end()) return;
+  const auto first = std::ranges::find(slots, *twice);
+  fail("slots holds ", *twice, " twice, for tokens ", first - slots.begin(), " and ",
+       std::find(first + 1, slots.end(), *twice) - slots.begin(),
+       "; expected a slot of its own for each, or -1 to skip one");
+}
+
+std::vector<Index> read_slots(const TensorView& tensor, const Tokens& k, const Tokens& cache) {
+  check_on_cpu("slots", tensor);
+  check_memory("slots", tensor, tensor.device);
+  check_integer("slots", tensor);
+  const Dims shape = joined(k.front(), {k.count()});
+  if (tensor.shape != shape) {
+    fail("slots has shape ", tensor.shape, "; expected one for each token, ", shape, ".\n  k is ",
+         k.tensor.shape, ", read as ", k.reading.words(), ".");
+  }
+  const Index capacity = cache.size(0) * cache.count();
+  std::vector<Index> slots;
+  for_each_integer(tensor, [&](Index slot) {
+    if (slot < no_slot || slot >= capacity) {
+      fail("slots holds ", slot, " for token ", slots.size(), "; expected -1 or one of the ",
+           capacity, " slots of ", cache.name, ", which has ", cache.size(0), " rows of ",
+           cache.count());
+    }
+    slots.push_back(slot);
+  });
+  check_distinct(slots);
+  return slots;
+}
+
+CacheWrite::Side describe_side(const MutableTensorView& writable, const Tokens& cache,
+                               const Tokens& tokens, std::string_view scale_name,
+                               const CacheScale& scale) {
+  check_same_heads(cache, tokens);
+  check_same_channels(cache, tokens);
+  check_has_own_elements(cache.name, cache.tensor);
+  CacheWrite::Side side{{cache.name, writable, cache.axes}, tokens, {}};
+  if (is_quantised(tokens.tensor.dtype)) {
+    check_scales(scale_name, scale, cache.heads(), cache.tensor.device);
+  } else {
+    side.scales = describe_scales(scale_name, scale, cache);
+  }
+  return side;
+}
+
+/// The channel of `whole` at which `part` begins, if it is a run of its channels.
+std::optional<Index> channel_in(const Tokens& whole, const Tokens& part) {
+  const int column = whole.axes.column;
+  for (int axis = 0; axis <= column; ++axis) {
+    if (part.size(axis) > 1 && part.stride(axis) != whole.stride(axis)) return {};
+  }
+  const auto bytes = static_cast<Index>(reinterpret_cast<std::uintptr_t>(part.tensor.data) -
+                                        reinterpret_cast<std::uintptr_t>(whole.tensor.data));
+  const Index step = whole.stride(column);
+  const Index first = step == 0 ? 0 : bytes / step;
+  if (first * step != bytes || first < 0 || first + part.channels() > whole.channels()) return {};
+  return first;
+}
+
+/// Where the caches share channels, writing K also writes V. So V must have nothing else to say.
+void check_v_is_in_k(const CacheWrite& write, const Tokens& k, const Tokens& v, Index first) {
+  constexpr std::string_view since = "v_cache is some channels of k_cache, but ";
+  if (write.sides[0].scales != write.sides[1].scales) {
+    fail(since, "v_scale differs from k_scale; expected the same scale");
+  }
+  check_same_type(k, v);
+  if (channel_in(k, v) == first) return;
+  const std::size_t bytes = size_of(k.tensor.dtype);
+  for (Index n = 0; n < std::ssize(write.slots); ++n) {
+    if (write.slots[n] == no_slot) continue;
+    const Slice key = write.token(k, n);
+    const Slice value = write.token(v, n);
+    for (Index head = 0; head < v.heads(); ++head) {
+      for (Index c = 0; c < v.channels(); ++c) {
+        if (std::memcmp(value.at(head, 0, c), key.at(head, 0, first + c), bytes) == 0) continue;
+        fail(since, "token ", n, " of v differs from k there; expected v to be k[..., ", first, ":",
+             first + v.channels(), "]");
+      }
+    }
+  }
+}
+
+}  // namespace
+
+MutableSlice CacheWrite::slot(const MutableOperand& cache, Index n) const {
+  const Index size = cache.size(cache.axes.row);
+  return cache.slice(cache.tensor.shape, slots[n] / size, slots[n] % size);
+}
+
+CacheWrite describe_write(const MutableTensorView& k_cache, const MutableTensorView& v_cache,
+                          const TensorView& k, const TensorView& v, const TensorView& slots,
+                          const WriteOptions& options) {
+  const FloatMode mode(Subnormals::keep);
+  const auto read = [&](std::string_view name, const TensorView& tensor, Front front) {
+    check_on_cpu(name, tensor);
+    return describe_tokens(name, tensor, tensor.device, {options.layout, front}, k_cache.dtype);
+  };
+  const Tokens key_cache = read("k_cache", k_cache, Front::cache_rows);
+  const Tokens value_cache = read("v_cache", v_cache, Front::cache_rows);
+  check_same_type(key_cache, value_cache);
+  check_same_tokens(key_cache, value_cache);
+  const Tokens keys = read("k", k, Front::any_batch);
+  const Tokens values = read("v", v, Front::any_batch);
+  check_same_tokens(keys, values);
+
+  CacheWrite write{
+      .sides = {describe_side(k_cache, key_cache, keys, "k_scale", options.k_scale),
+                describe_side(v_cache, value_cache, values, "v_scale", options.v_scale)},
+      .batch = keys.front(),
+      .tokens = keys.count(),
+      .slots = read_slots(slots, keys, key_cache)};
+  for (const Tokens* cache : {&key_cache, &value_cache}) {
+    for (const Tokens* tokens : {&keys, &values}) {
+      if (!may_overlap(cache->tensor, tokens->tensor)) continue;
+      fail(tokens->name, " overlaps ", cache->name, " in memory; expected a copy");
+    }
+  }
+  if (may_overlap(k_cache, v_cache)) {
+    const std::optional<Index> first = channel_in(key_cache, value_cache);
+    if (!first) {
+      fail(
+          "v_cache overlaps k_cache in memory; expected an array of its own, or a run of "
+          "k_cache's channels");
+    }
+    check_v_is_in_k(write, keys, values, *first);
+    write.sides.pop_back();
+  }
+  return write;
+}
+
+}  // namespace rapt

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <vector>
+
+#include "core/operand.hpp"
+#include "rapt/cache.hpp"
+
+namespace rapt {
+
+/// A valid write to a cache: no two tokens share a byte of it, and it shares none with them.
+struct CacheWrite {
+  /// K or V.
+  struct Side {
+    MutableOperand cache;
+    Operand tokens;
+    std::vector<double> scales;  ///< One for each head, or none.
+  };
+
+  std::vector<Side> sides;  ///< K alone, if V is a part of it.
+  Dims batch;
+  Index tokens = 0;          ///< In each batch entry.
+  std::vector<Index> slots;  ///< Of every token, in row-major order.
+
+  /// The heads of one token, and of the slot that it goes to.
+  Slice token(const Operand& from, Index n) const {
+    return from.slice(batch, n / tokens, n % tokens);
+  }
+  MutableSlice slot(const MutableOperand& cache, Index n) const;
+};
+
+CacheWrite describe_write(const MutableTensorView& k_cache, const MutableTensorView& v_cache,
+                          const TensorView& k, const TensorView& v, const TensorView& slots,
+                          const WriteOptions& options);
+
+}  // namespace rapt

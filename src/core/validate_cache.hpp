@@ -1,0 +1,23 @@
+// Checks what a cache brings to a call: lengths, page numbers and scales.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "core/tokens.hpp"
+#include "core/validate.hpp"
+
+namespace rapt {
+
+/// Where the keys of `sequences` sequences lie in `cache`.
+CachedKeys describe_cached_keys(const Cached& cached, const Tokens& cache, Index sequences);
+
+/// One for each KV head of `cache`, or none if there is no scale.
+std::vector<double> describe_scales(std::string_view name, const CacheScale& scale,
+                                    const Tokens& cache);
+
+/// The same in two steps, neither of which allocates. An absent scale changes nothing.
+void check_scales(std::string_view name, const CacheScale& scale, Index heads, Device device);
+void copy_scales(const CacheScale& scale, std::span<double> of_heads) noexcept;
+
+}  // namespace rapt

@@ -1,0 +1,102 @@
+#include "cpu/write_job.hpp"
+
+#include <cstring>
+
+#include "base/float_mode.hpp"
+#include "base/formats.hpp"
+#include "cpu/cost.hpp"
+
+namespace rapt::cpu {
+namespace {
+
+/// Calls visit(channel, address). Adjacent channels get a loop of their own, which is vector code.
+template <class T, class Byte, class Visit>
+void for_each_channel(const BasicSlice<Byte>& slice, Index head, Index channels,
+                      const Visit& visit) {
+  Byte* const row = slice.at(head);
+  const Index stride = slice.column_stride;
+  if (stride == sizeof(T)) {
+    for (Index c = 0; c < channels; ++c) visit(c, row + c * sizeof(T));
+  } else {
+    for (Index c = 0; c < channels; ++c) visit(c, row + c * stride);
+  }
+}
+
+void copy_row(const Slice& from, const MutableSlice& to, Index head, Index channels) {
+  const Index bytes = size_of(from.dtype);
+  if (from.column_stride == bytes && to.column_stride == bytes) {
+    std::memcpy(to.at(head), from.at(head), channels * bytes);
+    return;
+  }
+  formats::with_type(from.dtype, [&]<class T>() {
+    for_each_channel<T>(to, head, channels, [&](Index c, std::byte* element) {
+      std::memcpy(element, from.at(head, 0, c), sizeof(T));
+    });
+  });
+}
+
+template <class Real>
+void convert_row(const Slice& from, const MutableSlice& to, Index head, Index channels,
+                 double scale) {
+  Real row[max_head_size];
+  formats::with_type(from.dtype, [&]<class T>() {
+    for_each_channel<T>(from, head, channels, [&](Index c, const std::byte* element) {
+      row[c] = static_cast<Real>(formats::widen(formats::load<T>(element)));
+    });
+  });
+  if (scale != 1) {
+    for (Index c = 0; c < channels; ++c) row[c] /= static_cast<Real>(scale);
+  }
+  formats::with_type(to.dtype, [&]<class T>() {
+    for_each_channel<T>(to, head, channels, [&](Index c, std::byte* element) {
+      formats::store(element, formats::narrow<T>(row[c]));
+    });
+  });
+}
+
+void store(const CacheWrite::Side& side, const Slice& from, const MutableSlice& to) {
+  const Operand& tokens = side.tokens;
+  const Index channels = tokens.size(tokens.axes.column);
+  for (Index head = 0; head < tokens.size(tokens.axes.head); ++head) {
+    const double scale = side.scales.empty() ? 1 : side.scales[head];
+    if (from.dtype == to.dtype && scale == 1) {
+      copy_row(from, to, head, channels);
+    } else if (from.dtype == DType::f64 || to.dtype == DType::f64) {
+      convert_row<double>(from, to, head, channels, scale);
+    } else {
+      convert_row<float>(from, to, head, channels, scale);
+    }
+  }
+}
+
+/// In the units of cost_of, where copying a number costs about half, and converting it about two.
+double cost_of_token(const CacheWrite& write) {
+  double cost = 0;
+  for (const auto& [cache, tokens, scales] : write.sides) {
+    const Index numbers = cache.size(cache.axes.head) * cache.size(cache.axes.column);
+    const bool is_copy = tokens.tensor.dtype == cache.tensor.dtype && scales.empty();
+    cost += static_cast<double>(numbers) * (is_copy ? 0.5 : 2);
+  }
+  return cost;
+}
+
+}  // namespace
+
+WriteJob::WriteJob(const CacheWrite& write, int threads)
+    : write_(write),
+      workers_(
+          workers_for(cost_of_token(write) * static_cast<double>(write.slots.size()), threads)) {}
+
+void WriteJob::run_piece(int /*phase*/, Index piece, int /*worker*/,
+                         std::byte* /*workspace*/) const noexcept {
+  const FloatMode mode(Subnormals::keep);
+  const Range own = part_of(std::ssize(write_.slots), 1, workers_, piece);
+  for (const CacheWrite::Side& side : write_.sides) {
+    for (Index n = own.begin; n < own.end; ++n) {
+      if (write_.slots[n] < 0) continue;
+      store(side, write_.token(side.tokens, n), write_.slot(side.cache, n));
+    }
+  }
+}
+
+}  // namespace rapt::cpu
