@@ -21,7 +21,12 @@ from rapt._trace import trace as eager
 from rapt._trace.tape import Tape
 from rapt._trace.traced import Traced
 
-trace_eagerly = torch.compiler.disable(eager.trace_eagerly)
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+_allow_in_graph: Decorator = torch.compiler.allow_in_graph
+_assume_constant_result: Decorator = torch.compiler.assume_constant_result
+_disable: Decorator = torch.compiler.disable
+
+trace_eagerly = _disable(eager.trace_eagerly)
 
 
 class _ScalarIndices(TorchFunctionMode):
@@ -47,7 +52,7 @@ class _Compiling(threading.local):
 _compiling = _Compiling()
 
 
-@torch.compiler.allow_in_graph
+@_allow_in_graph
 def _open(is_mask: bool) -> tuple[torch.Tensor, ...]:
     """The placeholders. Their mode is entered here, since a body may not enter one itself."""
     mode = ExitStack()
@@ -83,7 +88,7 @@ def _replay(seal: torch.fx.Node, inputs: Sequence[Any] | None) -> Traced:
     return Traced(traced.text, tuple(_as_tensor(table) for table in traced.tables))
 
 
-@torch.compiler.allow_in_graph
+@_allow_in_graph
 def _seal(answer: Any, name: str, is_mask: bool) -> tuple[torch.Tensor, ...]:
     """Runs only while Dynamo works out its result's shapes. That is never empty."""
     _compiling.modes.pop().close()
@@ -95,7 +100,7 @@ def _seal(answer: Any, name: str, is_mask: bool) -> tuple[torch.Tensor, ...]:
     )
 
 
-@torch.compiler.assume_constant_result
+@_assume_constant_result
 def _sealed_text() -> str:
     text, _compiling.text = _compiling.text, ""
     return text
@@ -109,7 +114,7 @@ def _tables_of(body: Any, inputs: Sequence[Any]) -> tuple[torch.Tensor, ...]:
     return torch.empty(0), *_replay(seal, inputs).tables
 
 
-_TABLES_OF = internals.SubgraphOperator("rapt_tables_of", torch.compiler.disable(_tables_of))
+_TABLES_OF = internals.SubgraphOperator("rapt_tables_of", _disable(_tables_of))
 
 
 def trace(function: Callable[..., Any], name: str, is_mask: bool) -> Traced:

@@ -10,7 +10,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from rapt._errors import Error
-from rapt._torch import custom, evaluate, internals
+from rapt._torch import custom, evaluate, internals, schema
 from rapt._trace.tape import Tape
 from rapt._trace.traced import Traced, splice
 from rapt._trace.value import Value, is_traced, read_of
@@ -36,8 +36,9 @@ def _placeholders(graph: Graph) -> list[Node]:
 
 def _origin(node: Node) -> Any:
     """A NumPy table is made a tensor anew for each of its reads."""
-    is_same = node.target is torch.as_tensor and len(node.args) == 1 and not node.kwargs
-    return node.args[0] if is_same and isinstance(node.args[0], Node) else node
+    is_same = node.target in (torch.as_tensor, schema.SNAPSHOT) and len(node.args) == 1
+    source = node.args[0] if is_same and not node.kwargs else None
+    return _origin(source) if isinstance(source, Node) else node
 
 
 def _users_line(node: Node) -> str:
@@ -123,7 +124,8 @@ class Replay:
         return splice(Traced(text, arrays), map_arg(arguments, self._operand), identities)
 
     def _apply_function(self, node: Node) -> Any:
-        forward, backward, *inputs = map_arg(node.args, self._operand)
+        operands: Any = map_arg(node.args, self._operand)
+        forward, backward, *inputs = operands
         outputs: Any = None
         saved: Sequence[Any] = ()
 

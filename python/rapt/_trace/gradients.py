@@ -11,7 +11,7 @@ from rapt._trace.nodes import apply, as_value, cast, constant
 from rapt._trace.value import Value, lift
 
 # The operands in which an operation is linear, while the others stay fixed.
-_LINEAR_IN = {
+_LINEAR_IN: dict[str, list[tuple[int, ...]]] = {
     "negate": [(0,)],
     "detach": [(0,)],
     "add": [(0, 1)],

@@ -48,13 +48,18 @@ def _checked(item: Any) -> Any:
     )
 
 
+def _is_scalar(item: Any) -> bool:
+    return type(item) is int or (type(item) is Value and not item.shape)
+
+
 def _spelled_out(items: list[Any], shape: Shape) -> list[Any]:
     """With a slice for each axis that the index leaves alone."""
     spare = len(shape) - sum(item is not None and item is not ... for item in items)
     gaps = [place for place, item in enumerate(items) if item is ...]
     if spare < 0 or len(gaps) > 1:
         raise TableIndexError(
-            f"an array of shape {shape} is given {len(items)} indices; expected at most {len(shape)}"
+            f"an array of shape {shape} is given {len(items)} indices; "
+            f"expected at most {len(shape)}"
         )
     gap = gaps[0] if gaps else len(items)
     return [*items[:gap], *[slice(None)] * spare, *items[gap + 1 :]]
@@ -68,9 +73,7 @@ def _places(part: slice, size: int) -> range:
 
 def _place_of_vectors(items: list[Any]) -> int:
     """Axes that come from indices take their place if they are adjacent, and else go first."""
-    kept = [
-        item for item in items if not isinstance(item, (int, Value)) or getattr(item, "shape", ())
-    ]
+    kept = [item for item in items if not _is_scalar(item)]
     places = [place for place, item in enumerate(kept) if isinstance(item, Value)]
     return places[0] if places and places[-1] - places[0] + 1 == len(places) else 0
 
@@ -78,9 +81,7 @@ def _place_of_vectors(items: list[Any]) -> int:
 @rule("getitem")
 def getitem(input: Value, index: Any) -> Value:
     items = [_checked(item) for item in (index if isinstance(index, tuple) else (index,))]
-    if len(items) == len(input.shape) and all(
-        type(item) is int or (type(item) is Value and not item.shape) for item in items
-    ):
+    if len(items) == len(input.shape) and all(map(_is_scalar, items)):
         return input.element(tuple(items))
 
     items = _spelled_out(items, input.shape)

@@ -35,7 +35,9 @@ class Table:
 
     def __getitem__(self, index: Any) -> Any:
         if is_dynamo_tracing():
-            return sys.modules["torch"].as_tensor(self.array)[index]
+            from rapt._torch import inputs
+
+            return inputs.as_tensor("a table", self.array)[index]
         items = index if isinstance(index, tuple) else (index,)
         for item in items:
             if hasattr(item, "read_from"):

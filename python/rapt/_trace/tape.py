@@ -25,8 +25,8 @@ def too_large() -> ArgumentError:
 
 def _identity(array: Any) -> Hashable:
     """Views of the same NumPy memory are one table. Tensors may differ in their gradients."""
-    if isinstance(array, np.ndarray) and array.base is not None:
-        return (array.ctypes.data, array.shape, array.strides, array.dtype, type(array))
+    if type(array) is np.ndarray and array.base is not None:
+        return (array.ctypes.data, array.shape, array.strides, array.dtype)
     return id(array)
 
 
@@ -81,7 +81,7 @@ class Tape:
                 needed.update(operands[1:] if words == "read" else operands)
         places: dict[int, str] = {}
         tables: dict[int, int] = {}
-        lines = []
+        lines: list[str] = []
         for number in sorted(needed):
             words, operands = self.nodes[number]
             if words == "read":

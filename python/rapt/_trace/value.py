@@ -79,7 +79,7 @@ def _augmented(name: str) -> Callable[[Value, Any], Value]:
     def method(self: Value, other: Any) -> Value:
         result: Value = call(self.tape, name, (self, other))
         keeps_type = dtypes.CATEGORY[result.type_name] == dtypes.CATEGORY[self.type_name]
-        return result.to(self) if keeps_type else result  # type: ignore[no-any-return]
+        return result.to(self) if keeps_type else result
 
     return method
 
@@ -148,8 +148,8 @@ class Value:
     __divmod__, __rdivmod__ = _operator("divmod"), _reflected("divmod")
     __lt__, __le__ = _operator("lt"), _operator("le")
     __gt__, __ge__ = _operator("gt"), _operator("ge")
-    __eq__: Any = _operator("eq")
-    __ne__: Any = _operator("ne")
+    __eq__: Callable[..., Value] = _operator("eq")  # type: ignore[assignment]
+    __ne__: Callable[..., Value] = _operator("ne")  # type: ignore[assignment]
     __neg__, __pos__ = _operator("neg"), _operator("positive")
     __abs__, __invert__ = _operator("abs"), _operator("bitwise_not")
     __round__, __trunc__ = _operator("round"), _operator("trunc")
@@ -158,7 +158,8 @@ class Value:
 
     __bool__ = _not_known_yet(
         "used as a Python bool, by if, and, or, not, in, min, max or a chain such as a < b < c",
-        "Use &, | and ~ for logic, and where, minimum, maximum or clamp of torch or NumPy to choose",
+        "Use &, | and ~ for logic, and torch.where, torch.minimum or torch.maximum to choose, "
+        "or NumPy's functions of the same names",
     )
     __index__ = __hash__ = _not_known_yet(
         "used as a Python integer, such as an index into a list or a dict",
