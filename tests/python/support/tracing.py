@@ -7,6 +7,7 @@ import rapt
 from rapt._trace import trace_score
 
 
+@torch.no_grad()
 def _scores(function, count):
     answers = trace_score(lambda score, b, h, q, k: function(k))(0.0, 0, 0, 0, np.arange(count))
     return torch.from_numpy(answers)
@@ -54,3 +55,28 @@ def assert_same_gradients(function, count, leaves):
         torch.autograd.grad(lse.sum(), leaves, materialize_grads=True),
         torch.autograd.grad(expected, leaves, materialize_grads=True),
     )
+
+
+@torch.library.custom_op("rapt_tests::rounded", mutates_args=())
+def rounded(x: torch.Tensor) -> torch.Tensor:
+    return torch.floor(x + 0.5).to(x.dtype)
+
+
+rounded.register_fake(torch.empty_like)
+
+
+class RoundedWithSlope(torch.autograd.Function):
+    """Its forward is an operator, and its backward is nothing like that operator's derivative."""
+
+    @staticmethod
+    def forward(x, slope):
+        return rounded(x)
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(*inputs, output)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, slope, output = ctx.saved_tensors
+        return torch.where(x > 0, gradient * slope, 0.0), -gradient * output / 2
