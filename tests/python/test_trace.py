@@ -251,6 +251,7 @@ REFUSED = [
     (lambda s, b, h, q, k: (q > 0) - (k > 0), TYPE, "bool"),
     (lambda s, b, h, q, k: s + "1", TYPE, "str"),
     (lambda s, b, h, q, k: rapt.table(ARRAY.astype(np.uint64))[k], TYPE, "uint64"),
+    (lambda s, b, h, q, k: q >= k, TYPE, "mask"),
     (lambda s, b, h, q, k: None, TYPE, "NoneType"),
     (lambda s, b, h, q, k: s + TENSOR, VALUE, "(6,)"),
     (lambda s, b, h, q, k: s + TENSOR + TENSOR[:2], VALUE, "broadcast"),

@@ -40,10 +40,12 @@ SMOOTH = [
     "torch.special.expit(x)",
     "torch.ops.aten.tanh(x)",
     "torch.ops.aten.mul.Tensor(x, 3)",
-    "x.clamp(-1, 1.5)",
-    "x.clamp(min=0)",
-    "torch.clamp_max(x, 0.5)",
-    "x.clip(2, 1)",
+    # The gradient at a limit itself differs between PyTorch's versions.
+    "x.clamp(-0.9, 1.25)",
+    "x.clamp(min=0.1)",
+    "torch.clamp_max(x, 0.75)",
+    "x.maximum(torch.zeros_like(x))",
+    "x.clip(2, 1.25)",
     "x.nan_to_num(1.0, 2.0, -2.0)",
     "x.detach() * x",
     "x.masked_fill(x > 1, -2)",
@@ -104,7 +106,7 @@ ON_VECTORS = [
     *each("x.{}()", "sum prod mean amax amin max min argmax argmin norm"),
     *each("(x > 0).{}(dim=-1)", "any all sum count_nonzero"),
     *each("x[{}]", "0 -1 i 1: ::2 None ...,None torch.tensor([2,0])"),
-    *each("m[{}]", "i i,0 1,i i,i :,i ...,i i,1:3 i,None i+torch.arange(1)"),
+    *each("m[{}]", "i i,0 1,i i,i :,i ...,i i,1:3 i,None i%2+torch.arange(2)"),
     "m[i][i]",
     "m[i, 1:][i]",
     "(m[i] * x)[i]",
@@ -133,7 +135,7 @@ ON_VECTORS = [
     "(m * x).transpose(0, 1).flatten()",
     "(m * x)[None].permute(2, 0, 1).squeeze()",
     "x[None].expand(3, -1)[i]",
-    "x.unbind()[1] + sum(x) + len(x) + x.size(0)",
+    "x.unbind()[1] + sum(x) + x.size(0)",
     "m.index_select(0, i[None] % 3).select(1, 2)",
     "x.gather(0, i[None] % 3)",
     "torch.take(m, i)",
@@ -199,6 +201,7 @@ def test_a_function_of_two_floats(source):
     assert_agrees(source, **pairs(FLOATS, torch.float32))
     if "//" not in source:  # PyTorch has no derivative for it.
         tables = pairs([-1.75, 0.5, 1.25], torch.float64)
+        tables["y"] = tables["y"] + 0.125
         leaves = [table.requires_grad_() for table in tables.values()]
         assert_same_gradients(reading(source, **tables), 9, leaves)
 

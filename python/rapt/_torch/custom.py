@@ -5,7 +5,6 @@ Inside a torch.func transform it is dispatched like an operator instead, so trac
 inside one, as it does in PyTorch's own flex_attention.
 """
 
-import traceback
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -24,8 +23,7 @@ _is_gradient_given: ContextVar[bool] = ContextVar("is_gradient_given", default=F
 
 def _explain(error: RuntimeError) -> Error | None:
     """The transform refuses two things, in words that would not tell a user why."""
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    if frame.f_code.co_name == "apply" and "setup_context" in str(error):
+    if "must override the setup_context" in str(error):
         return UnsupportedError(
             "it calls an autograd.Function whose forward takes ctx; expected one with a separate "
             "setup_context, as torch.func and PyTorch's flex_attention do"

@@ -230,12 +230,12 @@ def _masked_fill(input: Value, mask: Value, value: Operand) -> Value:
 
 def _bound(x: Operand, limit: Operand, is_lower: bool) -> Value:
     a, b = pair(x, limit)
-    if a.tape.is_mask or not is_float(a):
+    if a.tape.is_mask or not is_float(a) or not _is_number(limit):
         return maximum(a, b) if is_lower else minimum(a, b)
-    # At the limit itself the whole gradient passes, where maximum would halve it.
-    is_past = a < b if is_lower else a > b
+    # At a constant limit no gradient passes, where maximum would pass half.
+    is_held = a <= b if is_lower else a >= b
     may_be_nan = isinstance(limit, Value) or math.isnan(limit)
-    return where(is_past | (b != b) if may_be_nan else is_past, b, a)
+    return where(is_held | (b != b) if may_be_nan else is_held, b, a)
 
 
 @rule("clamp")

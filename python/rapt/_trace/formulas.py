@@ -99,15 +99,15 @@ def _nan_to_num(
     return where(input != input, 0.0 if nan is None else nan, x)
 
 
-def _ignoring_nan(name: str, prefers_first: Callable[[Value, Value], Value]) -> None:
+def _ignoring_nan(name: str, choose: Formula) -> None:
     @rule(name)
     def function(input: Operand, other: Operand) -> Value:
         a, b = pair(input, other)
-        return where(prefers_first(a, b) | (b != b), a, b)
+        return where(b != b, a, where(a != a, b, choose(a, b)))
 
 
-_ignoring_nan("fmax", lambda a, b: a >= b)
-_ignoring_nan("fmin", lambda a, b: a <= b)
+_ignoring_nan("fmax", maximum)
+_ignoring_nan("fmin", minimum)
 
 _on_floats("reciprocal")(lambda input: 1 / input)
 _on_floats("rsqrt")(lambda input: 1 / sqrt(input))
@@ -123,9 +123,6 @@ _on_floats("erfc")(lambda input: _in_double(input, lambda x: 1 - erf(x)))
 _on_floats("deg2rad")(lambda input: input * (math.pi / 180))
 _on_floats("rad2deg")(lambda input: input * (180 / math.pi))
 _on_floats("sinc")(lambda input: where(input == 0, 1.0, sin(math.pi * input) / (math.pi * input)))
-_on_floats("hypot", 2)(
-    lambda input, other: _in_double(input, lambda x: sqrt(x * x + other.double() ** 2))
-)
 _on_floats("copysign", 2)(lambda input, other: where(signbit(other), -abs(input), abs(input)))
 _on_floats("xlogy", 2)(
     lambda input, other: where((input == 0) & (other == other), 0.0, input * log(other))
@@ -135,6 +132,12 @@ _on_floats("xlogy", 2)(
 def _in_double(x: Value, formula: Callable[[Value], Value]) -> Value:
     """For a formula that would lose digits, or overflow, in float32."""
     return formula(cast(x, "float64"))
+
+
+@_on_floats("hypot", 2)
+def _hypot(input: Value, other: Value) -> Value:
+    x, y = cast(input, "float64"), cast(other, "float64")
+    return where((abs(x) == math.inf) | (abs(y) == math.inf), math.inf, sqrt(x * x + y * y))
 
 
 @_on_floats("asinh")
@@ -147,7 +150,8 @@ def _asinh(input: Value) -> Value:
 
 @_on_floats("atan2", 2)
 def _atan2(input: Value, other: Value) -> Value:
-    y, x = input, other
+    are_infinite = (abs(input) == math.inf) & (abs(other) == math.inf)
+    y, x = (where(are_infinite, sign(each), each) for each in (input, other))
     quarter = where(signbit(y), as_value(y.tape, -math.pi / 2, y.type_name), math.pi / 2)
     shallow = where((x == 0) & (y == 0), 0.0, atan(y / x)) + where(signbit(x), 2 * quarter, 0.0)
     return where(abs(y) > abs(x), quarter - atan(x / y), shallow)
@@ -221,8 +225,8 @@ _on_floats("celu")(lambda input, alpha=1.0: where(input > 0, input, alpha * expm
 _on_floats("selu")(lambda input: 1.0507009873554805 * _elu(input, 1.6732632423543772))
 _on_floats("silu")(lambda input: input * sigmoid(input))
 _on_floats("mish")(lambda input: input * tanh(_softplus(input)))
-_on_floats("softsign")(lambda input: input / (1 + abs(input)))
-_on_floats("tanhshrink")(lambda input: input - tanh(input))
+rule("softsign")(lambda input: input / (1 + abs(input)))
+rule("tanhshrink")(lambda input: input - tanh(input))
 _on_floats("hardshrink")(lambda input, lambd=0.5: where(abs(input) <= lambd, 0.0, input))
 _on_floats("hardsigmoid")(lambda input: _hardtanh(input + 3, 0, 6) / 6)
 _on_floats("hardswish")(lambda input: input * _hardtanh(input + 3, 0, 6) / 6)

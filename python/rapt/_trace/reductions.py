@@ -221,7 +221,7 @@ def _searchsorted(
     """A binary search, so that the sequence may be long."""
     if sorted_sequence.ndim != 1 or side not in (None, "left", "right"):
         raise UnsupportedError("searchsorted expects a vector, and a side of 'left' or 'right'")
-    length = len(sorted_sequence)
+    length = int(sorted_sequence.shape[0])
     count = constant(sorted_sequence.tape, 0, "int64").expand(getattr(input, "shape", ()))
     for bit in reversed(range(length.bit_length())):
         tried = minimum(count + (1 << bit), length)

@@ -7,7 +7,7 @@ from rapt._errors import ArgumentError
 from rapt._trace import dtypes
 from rapt._trace.arithmetic import detach, where
 from rapt._trace.indexing import axis_of, getitem, pick, rearranged, unbind
-from rapt._trace.nodes import as_value, broadcast, result_type
+from rapt._trace.nodes import as_value, broadcast, broadcast_index, result_type
 from rapt._trace.value import Index, Operand, Shape, Value, count_of, rule, tape_of
 
 rule("dim")(lambda input: input.ndim)
@@ -32,11 +32,15 @@ def expand(input: Value, *size: Any) -> Value:
     if broadcast([shape, input.shape]) != shape:
         raise ArgumentError(f"a value of shape {input.shape} cannot be expanded to {sizes}")
 
-    def source(index: Index) -> Index:
-        axes = zip(index[added:], shape[added:], input.shape, strict=True)
-        return tuple(at if n == own else 0 * pick(range(n), at) for at, n, own in axes)
+    def recipe(index: Index) -> int:
+        element = input.element(broadcast_index(index, shape, input.shape))
+        for at, size, own_size in zip(index, shape, (0,) * added + input.shape, strict=True):
+            place = 0 if size == own_size else pick(range(size), at)
+            if isinstance(place, Value):
+                element = where(place >= 0, element, element)  # Faulty if the index is.
+        return element.node
 
-    return rearranged(input, shape, source)
+    return Value.of(input.tape, input.type_name, shape, recipe)
 
 
 @rule("reshape", "view")

@@ -7,11 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rapt._arrays import is_tensor, kind_of
-
-
-def is_dynamo_tracing() -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and torch.compiler.is_dynamo_compiling()
+from rapt._scalars import is_compiling
 
 
 class Table:
@@ -34,7 +30,7 @@ class Table:
         return np.array(self.array, dtype) if copy else np.asarray(self.array, dtype)
 
     def __getitem__(self, index: Any) -> Any:
-        if is_dynamo_tracing():
+        if is_compiling():
             from rapt._torch import inputs
 
             return inputs.as_tensor("a table", self.array)[index]

@@ -7,11 +7,11 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+from rapt._arrays import has_torch
 from rapt._errors import ArgumentError, ArgumentTypeError, Error, UnsupportedError
-from rapt._scalars import wrong_type
+from rapt._scalars import is_compiling, wrong_type
 from rapt._trace.dtypes import CATEGORY, FLOAT
 from rapt._trace.nodes import as_value, result_type
-from rapt._trace.table import is_dynamo_tracing
 from rapt._trace.tape import Tape
 from rapt._trace.traced import ARGUMENTS, Traced
 from rapt._trace.value import Value, count_of, lift
@@ -34,7 +34,8 @@ def _trace(function: Any, name: str, is_mask: bool) -> Traced:
         return function
     if not callable(function):
         raise wrong_type(name, function, _expected(is_mask))
-    if is_dynamo_tracing() or "torch._dynamo" in sys.modules:
+    if is_compiling() or "torch._dynamo" in sys.modules:
+        # After a graph break, Dynamo would try to compile the tracer itself.
         from rapt._torch import capture
 
         return capture.trace(function, name, is_mask)
@@ -70,6 +71,10 @@ def finish(tape: Tape, returned: Any) -> Traced:
             f"it returns {type_name}; expected a bool, True where a key is visible. "
             "Compare the result, as in x != 0"
         )
+    if not tape.is_mask and type_name == "bool":
+        raise ArgumentTypeError(
+            "it returns bool; expected a number, the new score. To hide keys, pass it as the mask"
+        )
     if not tape.is_mask and CATEGORY[type_name] != FLOAT:
         type_name = "float64"
     return Traced(*tape.finish(as_value(tape, answer, type_name).node))
@@ -91,7 +96,7 @@ def _users_line(error: Exception, function: Any) -> str:
 
 def _call(function: Callable[..., Any], tape: Tape) -> Any:
     arguments = stand_ins(tape)
-    if "torch" not in sys.modules:
+    if not has_torch():
         return function(*arguments)
     from rapt._torch.custom import call_watched
 

@@ -176,16 +176,17 @@ class Value:
     )
     __setitem__ = _not_known_yet("assigned to", "Use where to make a new value")
 
-    def __len__(self) -> int:
-        if not self.shape:
-            raise ArgumentTypeError(
-                "a traced scalar is used as a sequence, or given to torch.tensor; "
-                "expected it to be used as it is, or joined with others by stack"
-            )
-        return int(self.shape[0])
+    def __len__(self) -> NoReturn:
+        # PyTorch would take an index with a length for a tuple of indices, one for each axis.
+        raise ArgumentTypeError(
+            "a traced value is given to len or to torch.tensor; "
+            "expected .shape[0] for its length, and stack to join it with others"
+        )
 
     def __iter__(self) -> Iterator[Value]:
-        return (self[at] for at in range(len(self)))
+        if not self.shape:
+            raise ArgumentTypeError("a traced scalar is iterated over; expected a vector")
+        return (self[at] for at in range(self.shape[0]))
 
     def __repr__(self) -> str:
         return f"<traced {self.type_name} of shape {self.shape}>"
