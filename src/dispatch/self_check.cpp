@@ -8,6 +8,7 @@
 #include "base/float_mode.hpp"
 #include "base/text.hpp"
 #include "core/validate.hpp"
+#include "core/validate_functions.hpp"
 #include "dispatch/run.hpp"
 #include "reference/reference.hpp"
 
@@ -69,17 +70,28 @@ Problem small_problem(Sample& sample, DType dtype) {
   const Inputs inputs{sample.array(dtype, {queries, heads, channels}),
                       sample.array(dtype, {keys, 1, channels}),
                       sample.array(dtype, {keys, 1, channels})};
-  return describe(inputs, {.causal = true,
-                           .window = {.left = 20},
-                           .key_mask = sample.array(DType::boolean, {keys}),
-                           .mask = sample.array(DType::boolean, {queries, keys}),
-                           .bias = {sample.array(dtype, {queries, keys})},
-                           .scale = 1.0,
-                           .softcap = 5.0,
-                           .alibi = sample.array(dtype, {heads}),
-                           .sinks = sample.array(dtype, {heads}),
-                           .dropout = 0.125,
-                           .seed = 1});
+  Options options{.causal = true,
+                  .window = {.left = 20},
+                  .key_mask = sample.array(DType::boolean, {keys}),
+                  .mask = sample.array(DType::boolean, {queries, keys}),
+                  .bias = {sample.array(dtype, {queries, keys})},
+                  .scale = 1.0,
+                  .softcap = 5.0,
+                  .alibi = sample.array(dtype, {heads}),
+                  .sinks = sample.array(dtype, {heads}),
+                  .dropout = 0.125,
+                  .seed = 1};
+  // Functions are slow in the reference, and never see the type of q.
+  if (size_of(dtype) == 2) return describe(inputs, options);
+
+  const Table table(sample.array(dtype, {heads, 8}));
+  options.score_mod = [&](auto score, auto /*b*/, auto h, auto p, auto j) {
+    return score + tanh(score) * table(h, (p - j) % 8);
+  };
+  Problem problem = describe(inputs, options);
+  problem.masking.blocks = build_blocks(
+      [](auto /*b*/, auto h, auto p, auto j) { return (h + p + j) % 5 != 0; }, problem);
+  return problem;
 }
 
 Outputs run_forward(const Backend& backend, const Problem& problem, Sample& sample,
@@ -113,11 +125,16 @@ std::optional<std::string> check_backward(const Backend& backend, const Problem&
     gradients.v = sample.array(dtype, problem.v.tensor.shape);
     gradients.bias = {sample.array(problem.sum_type(), problem.scoring.biases[0].tensor.shape)};
     gradients.sinks = sample.array(dtype, problem.scoring.sinks.tensor.shape);
+    gradients.tables.clear();
+    for (const TensorView& table : problem.scoring.tables()) {
+      gradients.tables.emplace_back(sample.array(dtype, table.shape));
+    }
     const BackwardArrays arrays =
         describe_backward(problem, {saved.out.tensor, saved.statistics.tensor}, gradients);
     run_alone(*which.plan_backward(problem, arrays, 1));
-    return Results{arrays.grad_q, arrays.grad_k, arrays.grad_v, arrays.grad_biases[0],
-                   arrays.grad_sinks};
+    Results results;
+    for (const MutableOperand* gradient : arrays.wanted()) results.push_back(*gradient);
+    return results;
   };
   const Results got = results_of(backend);
   return difference(got, results_of(reference::backend()), tolerance);

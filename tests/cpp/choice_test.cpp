@@ -189,6 +189,8 @@ std::map<std::string, Fault> faults() {
       {"window", [](Problem& p) { --p.masking.band.left; }},
       {"key_mask", [](Problem& p) { p.masking.key_mask = {}; }},
       {"mask", [](Problem& p) { p.masking.mask = {}; }},
+      {"blocks", [](Problem& p) { p.masking.blocks = {}; }},
+      {"score_mod", [](Problem& p) { p.scoring.score_mod = {}; }},
       {"bias", [](Problem& p) { p.scoring.biases.clear(); }},
       {"softcap", [](Problem& p) { p.scoring.softcap = 0; }},
       {"alibi", [](Problem& p) { p.scoring.alibi = {}; }},
