@@ -20,7 +20,7 @@ from rapt._errors import (
     UnsupportedError,
 )
 from rapt._threads import get_num_threads, set_num_threads
-from rapt._trace import table
+from rapt._trace.table import table
 
 __version__: str = _native.version
 

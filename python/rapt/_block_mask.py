@@ -288,6 +288,7 @@ def _load(data: bytes) -> _native.BlockMask:
 def _wrap(host: _native.BlockMask) -> BlockMask:
     """A program that uses PyTorch gets tensors, which its graphs and autograd take with no copy."""
     data: Any = host.bytes.to_numpy()
+    tables: list[Any]
     if has_torch():
         import rapt._torch.block_masks as block_masks
 

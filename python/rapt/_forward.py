@@ -15,8 +15,9 @@ def describe(
 
     `blocks` is the mask of a call that has none of its own.
     """
-    check_kind("k", call.k, kind)
-    check_kind("v", call.v, kind)
+    if not type(call.q) is type(call.k) is type(call.v):
+        check_kind("k", call.k, kind)
+        check_kind("v", call.v, kind)
     q, k, v = kind.view("q", call.q), kind.view("k", call.k), kind.view("v", call.v)
     options = call.native_options(view if kind.is_differentiable else constant_view)
     if blocks is not None:

@@ -7,7 +7,7 @@ only, so they also run on integers, NumPy arrays and tensors.
 
 from typing import Any
 
-from rapt._trace import table
+from rapt._trace.table import table
 
 
 def _everything(j: Any) -> Any:
