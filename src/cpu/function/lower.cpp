@@ -231,8 +231,9 @@ class Lowering {
       case Op::divide: {
         const double inverse = 1 / constant_of(node.operands[1]).value_or(expr::Value{}).real;
         const bool is_tame = std::abs(inverse) > 0x1p-100 && std::abs(inverse) < 0x1p100;
-        return is_tame && !decisive_[id] ? out_.emit(Code::multiply, a, out_.real(inverse, a.lane))
-                                         : out_.emit(Code::divide, a, b);
+        const bool may_estimate = setting_.shape.real_bytes == 4 && !decisive_[id];
+        return is_tame && may_estimate ? out_.emit(Code::multiply, a, out_.real(inverse, a.lane))
+                                       : out_.emit(Code::divide, a, b);
       }
       default: return elementary(id, a, b);
     }
