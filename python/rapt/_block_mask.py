@@ -245,9 +245,9 @@ def block_mask(
     )
     function = trace_mask(fn, "fn")
     if not _can_build(function):
-        import rapt._torch.operators as operators
+        import rapt._torch.inputs as inputs
 
-        copies = tuple(operators.frozen("a table of fn", table) for table in function.tables)
+        copies = tuple(inputs.frozen("a table of fn", table) for table in function.tables)
         function = Traced(function.text, copies)
         return BlockMask(_sizes=sizes, _function=function, _uses=_uses_of(function))
     return _wrap(_build(function, sizes))

@@ -247,22 +247,3 @@ def test_masks_need_no_pytorch_and_pickle_alike_with_it(mask, tmp_path):
     """
     assert run_python(script) == "[7.0, 16.0] False"
     assert rapt.BlockMask.load(tmp_path / "ours") == mask
-
-
-def test_a_mask_made_before_pytorch_was_imported_serves_compiled_code():
-    script = """
-        import rapt
-        early = rapt.block_mask(rapt.masks.documents(lengths=[2, 3]), 5, 5)
-        import torch
-
-        def attend(x):
-            late = rapt.block_mask(early & rapt.masks.window(None, None), 5, 5)
-            return [rapt.attention(x, x, x, mask=mask) for mask in (late, early)]
-
-        x = torch.randn(5, 1, 4, requires_grad=True)
-        outs = torch.compile(attend, backend="eager", fullgraph=True)(x) + attend(x)
-        outs.append(rapt.attention_packed(x, x, x, [0, 2, 5], [0, 2, 5]))
-        gradients = [torch.autograd.grad(out.square().sum(), x)[0] for out in outs]
-        torch.testing.assert_close(gradients, gradients[-1:] * 5)
-    """
-    run_python(script)

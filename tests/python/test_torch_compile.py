@@ -127,10 +127,15 @@ def test_bad_input_raises_the_same_error_from_a_graph():
 
 def test_the_first_call_of_a_process_may_be_compiled_and_rapt_imported_first():
     script = """
-        import rapt, torch
+        import rapt
+        early = rapt.block_mask(rapt.masks.documents(lengths=[1, 3]), 4, 4)
+        import torch
+
+        def attend(x):
+            late = rapt.block_mask(~early, 4, 4)
+            return sum(rapt.attention(x, x, x, causal=True, mask=mask) for mask in (late, early))
 
         torch._dynamo.config.error_on_recompile = True
-        attend = lambda x: rapt.attention(x, x, x, causal=True)
         function = torch.compile(attend, backend="aot_eager", fullgraph=True)
         x = torch.randn(4, 2, 8, requires_grad=True)
         gradients = [torch.autograd.grad(f(x).sum(), x)[0] for f in (function, attend, function)]

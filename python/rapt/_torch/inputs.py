@@ -21,6 +21,15 @@ def snapshot(tensor: torch.Tensor) -> torch.Tensor:
     return tensor[_distinct(tensor.stride())].clone().expand(tensor.shape)
 
 
+def _snapshot_of_batch(info: Any, axes: Any, tensor: torch.Tensor) -> Any:
+    return schema.SNAPSHOT(tensor), axes[0]
+
+
+schema.LIBRARY.impl("snapshot", snapshot, "CompositeExplicitAutograd")
+torch.library.register_fake("rapt::snapshot", snapshot, lib=schema.LIBRARY)
+torch.library.register_vmap("rapt::snapshot", _snapshot_of_batch, lib=schema.LIBRARY)
+
+
 def _autocast(tensor: Any, dtype: torch.dtype) -> Any:
     is_eligible = isinstance(tensor, torch.Tensor) and tensor.is_floating_point()
     if not is_eligible or tensor.device.type != "cpu" or tensor.dtype in (dtype, torch.float64):
@@ -60,6 +69,13 @@ def as_tensor(name: str, value: Any) -> torch.Tensor:
     if torch.compiler.is_dynamo_compiling():
         return cast(torch.Tensor, schema.SNAPSHOT(torch.as_tensor(value)))
     return _copy(name, value)
+
+
+def frozen(name: str, array: Any) -> Any:
+    """A tensor of the values that `array` has now."""
+    if isinstance(array, torch.Tensor):
+        return schema.SNAPSHOT(array.detach())
+    return as_tensor(name, array)
 
 
 def as_tensors(call: Call) -> Call:

@@ -48,9 +48,6 @@ def _register(name: str, run: Any, fake: Any, record: Any, batched: Any) -> None
 
 _register("forward", _forward, _forward_shapes, autograd.record_forward, vmap.forward)
 _register("backward", _backward, _backward_shapes, autograd.record_backward, vmap.backward)
-schema.LIBRARY.impl("snapshot", inputs.snapshot, "CompositeExplicitAutograd")
-torch.library.register_fake("rapt::snapshot", inputs.snapshot, lib=schema.LIBRARY)
-torch.library.register_vmap("rapt::snapshot", vmap.snapshot, lib=schema.LIBRARY)
 
 
 def attend(call: Call, out_type: torch.dtype) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -58,10 +55,3 @@ def attend(call: Call, out_type: torch.dtype) -> tuple[torch.Tensor, torch.Tenso
     arguments = schema.to_arguments(inputs.as_tensors(call))
     out, lse, statistics, _ = schema.FORWARD(out_type, *arguments)
     return out, lse, statistics
-
-
-def frozen(name: str, array: Any) -> Any:
-    """A tensor of the values that `array` has now."""
-    if isinstance(array, torch.Tensor):
-        return schema.SNAPSHOT(array.detach())
-    return inputs.as_tensor(name, array)

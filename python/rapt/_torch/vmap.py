@@ -48,7 +48,3 @@ def forward(info: Any, axes: Sequence[Any], *arguments: Any) -> Any:
 def backward(info: Any, axes: Sequence[Any], *arguments: Any) -> Any:
     gradients = _map(schema.BACKWARD, info.batch_size, axes, arguments)
     return [_stack(entries, info.batch_size) for entries in gradients], [0] * len(gradients)
-
-
-def snapshot(info: Any, axes: Sequence[Any], array: torch.Tensor) -> Any:
-    return schema.SNAPSHOT(array), axes[0]
