@@ -108,6 +108,8 @@ ON_VECTORS = [
     *each("x[{}]", "0 -1 i 1: ::2 None ...,None torch.tensor([2,0])"),
     *each("m[{}]", "i i,0 1,i i,i :,i ...,i i,1:3 i,None i%2+torch.arange(2)"),
     "m[i][i]",
+    "(m * x)[[2, 0]]",
+    "m[i, [3, -1]]",
     "m[i, 1:][i]",
     "(m[i] * x)[i]",
     "(m[i] + m)[i, i]",

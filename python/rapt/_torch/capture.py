@@ -71,7 +71,7 @@ def _close_modes() -> None:
 
 
 def _as_tensor(table: Any) -> torch.Tensor:
-    """Dynamo has turned the user's arrays into tensors. These are the tracer's own ranges."""
+    """Dynamo has turned the user's arrays into tensors. These are the tracer's own."""
     return torch.tensor(table.tolist(), device="cpu") if isinstance(table, np.ndarray) else table
 
 

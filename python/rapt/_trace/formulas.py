@@ -182,7 +182,6 @@ def _hardtanh(input: Value, min_val: float = -1.0, max_val: float = 1.0) -> Valu
 
 rule("relu")(lambda input: _threshold(input, 0, 0))
 rule("relu6")(lambda input: _hardtanh(input, 0, 6))
-rule("prelu")(lambda input, weight: where(input > 0, input, input * weight.squeeze()))
 
 
 @_on_floats("gelu")

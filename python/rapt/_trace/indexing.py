@@ -9,6 +9,7 @@ from rapt._errors import ArgumentTypeError, TableIndexError, UnsupportedError
 from rapt._trace.arithmetic import detach, where
 from rapt._trace.dtypes import CATEGORY, INTEGER
 from rapt._trace.nodes import broadcast, broadcast_index, cast
+from rapt._trace.tape import Tape
 from rapt._trace.value import Index, Shape, Value, read_of, rule
 
 
@@ -27,7 +28,9 @@ def rearranged(x: Value, shape: Shape, source: Callable[[Index], Index]) -> Valu
     return Value.of(x.tape, x.type_name, shape, lambda index: x.node_at(source(index)))
 
 
-def _checked(item: Any) -> Any:
+def _checked(tape: Tape, item: Any) -> Any:
+    if isinstance(item, tuple) and all(type(at) is int for at in item):
+        return read_of(tape, np.array(item, np.int64), identity=("list", *item))
     if isinstance(item, Value):
         if CATEGORY[item.type_name] != INTEGER:
             raise ArgumentTypeError(
@@ -44,7 +47,8 @@ def _checked(item: Any) -> Any:
     if item is None or item is ... or type(item) is int:
         return item
     raise ArgumentTypeError(
-        f"an index is of type {type(item).__name__}; expected integers, slices, None or ..."
+        f"an index is of type {type(item).__name__}; "
+        "expected integers, slices, None, ... or a list of plain integers"
     )
 
 
@@ -80,7 +84,7 @@ def _place_of_vectors(items: list[Any]) -> int:
 
 @rule("getitem")
 def getitem(input: Value, index: Any) -> Value:
-    items = [_checked(item) for item in (index if isinstance(index, tuple) else (index,))]
+    items = [_checked(input.tape, item) for item in (index if type(index) is tuple else (index,))]
     if len(items) == len(input.shape) and all(map(_is_scalar, items)):
         return input.element(tuple(items))
 
@@ -143,7 +147,7 @@ def unbind(input: Value, dim: int = 0) -> tuple[Value, ...]:
 
 @rule("gather")
 def _gather(input: Value, dim: int, index: Value) -> Value:
-    axis, places = axis_of(dim, input.ndim), _checked(index)
+    axis, places = axis_of(dim, input.ndim), _checked(input.tape, index)
     if not places.shape:
         return getitem(input.reshape(-1), places)
 

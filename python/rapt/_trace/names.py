@@ -70,7 +70,7 @@ def _of_torch(function: Any) -> str | None:
     # An operator's module is torch._ops.<namespace>.
     home = getattr(function, "__module__", None) or "torch"
     if (
-        not home.startswith("torch")
+        home.partition(".")[0] != "torch"
         or "functorch" in home
         or ("ops." in home and not home.endswith(".aten"))
     ):

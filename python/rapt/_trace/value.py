@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import math
 import sys
@@ -273,6 +272,10 @@ def read_of(tape: Tape, array: Any, identity: Hashable = None) -> Value:
     )
 
 
+class Listed(tuple[Any, ...]):
+    """What was a list. As an index, it differs from a tuple."""
+
+
 def lift(tape: Tape, given: Any) -> Any:
     """An array becomes a Value and a number a plain one, in sequences too. All else stays."""
     kind = type(given)
@@ -286,7 +289,7 @@ def lift(tape: Tape, given: Any) -> Any:
     if kind in _PLAIN:
         return given
     if isinstance(given, (tuple, list)):
-        return tuple([lift(tape, item) for item in given])
+        return (Listed if isinstance(given, list) else tuple)([lift(tape, item) for item in given])
     if is_tensor(given) or isinstance(given, np.ndarray):
         return read_of(tape, given)
     if kind is Table:
@@ -302,9 +305,10 @@ def lift(tape: Tape, given: Any) -> Any:
     return given
 
 
-@functools.cache
-def _signature(name: str) -> inspect.Signature:
-    return inspect.signature(_RULES[name])
+def _detached(x: Any) -> Any:
+    if isinstance(x, tuple):
+        return type(x)([_detached(item) for item in x])
+    return _RULES["detach"](x) if isinstance(x, Value) and not x.is_weak else x
 
 
 def call(tape: Tape, name: str, args: Sequence[Any], kwargs: Any = None) -> Any:
@@ -314,20 +318,21 @@ def call(tape: Tape, name: str, args: Sequence[Any], kwargs: Any = None) -> Any:
         raise unknown(name)
     lifted = [x if type(x) is Value and x.tape is tape else lift(tape, x) for x in args]
     keywords = {key: lift(tape, x) for key, x in names.keywords(kwargs)} if kwargs else {}
+    if tape.is_recording is not None and not tape.is_recording():
+        lifted = [_detached(x) for x in lifted]
+        keywords = {key: _detached(x) for key, x in keywords.items()}
     try:
-        result = function(*lifted, **keywords)
+        return function(*lifted, **keywords)
     except TypeError:
+        signature = inspect.signature(function)
         try:
-            _signature(name).bind(*lifted, **keywords)
+            signature.bind(*lifted, **keywords)
         except TypeError as mismatch:
             raise UnsupportedError(
                 f"{name} cannot be traced with these arguments ({mismatch}); "
-                f"expected {name}({', '.join(_signature(name).parameters)})"
+                f"expected {name}({', '.join(signature.parameters)})"
             ) from None
         raise
-    if tape.is_recording is not None and not tape.is_recording() and type(result) is Value:
-        return _RULES["detach"](result)
-    return result
 
 
 def count_of(shape: Shape) -> int:
