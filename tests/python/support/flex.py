@@ -3,6 +3,7 @@
 import math
 
 import torch
+from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch.testing import assert_close
 
 
@@ -21,7 +22,8 @@ def on_every_pair(function, shape, *scores):
     for axis in reversed(range(4)):
         mapped = [0 if index == axis else None for index in range(4)]
         function = torch.vmap(function, in_dims=(*[0] * len(scores), *mapped))
-    return function(*scores, *(torch.arange(size) for size in shape))
+    with TransformGetItemToIndex():  # Older releases cannot index by a mapped scalar without it.
+        return function(*scores, *(torch.arange(size) for size in shape))
 
 
 def dense_flex(q, k, v, score_mod=None, mask=None, scale=None):

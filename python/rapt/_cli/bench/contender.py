@@ -51,7 +51,11 @@ class Contender(Protocol):
 
 @runtime_checkable
 class MaskBuilder(Protocol):
-    """A library that builds block masks. Each output says which blocks hold a visible pair."""
+    """A library that builds block masks.
+
+    An output is a function that says which blocks hold a visible pair. Finding that out can take
+    longer than the building, and so is kept out of the first call's time.
+    """
 
     name: str
 

@@ -45,9 +45,8 @@ def _prepare(inputs: Inputs, block_size: int) -> Call:
     q, k, v = (wrap(array, inputs.dtype) for array in inputs.arrange(form))
     is_small = shape.q_len * shape.kv_len <= _MOST_UNCOMPILED_PAIRS
     with refusals():
-        mask = _builder(
-            create_block_mask if is_small else _compiled_builder(shape), shape, block_size
-        )()
+        build = create_block_mask if is_small else _compiled_builder(shape)
+        mask = _builder(build, shape, block_size)()
     score_mod = shape.functions(Tensors.dialect).score
     run = partial(_compiled(flex_attention), q, k, v, score_mod, mask, enable_gqa=shape.group > 1)
 
@@ -61,9 +60,10 @@ def _prepare(inputs: Inputs, block_size: int) -> Call:
 def _prepare_building(shape: Shape) -> Call:
     run = _builder(_compiled_builder(shape), shape, MASK_BLOCK)
 
-    def output() -> object:
+    def output() -> Callable[[], Array]:
         with refusals():
-            return run().to_dense()[0, 0].numpy() != 0
+            mask = run()
+        return lambda: mask.to_dense()[0, 0].numpy() != 0
 
     return Call(run, output)
 

@@ -26,7 +26,8 @@ class ExpectedBlocks:
         last = (shape.q_len - 1) // MASK_BLOCK
         self._rows = {row: _visible_blocks(shape, row) for row in (0, last // 2, last)}
 
-    def fault_in(self, blocks: Array) -> str | None:
+    def fault_in(self, visible_blocks: Callable[[], Array]) -> str | None:
+        blocks = visible_blocks()
         for row, expected in self._rows.items():
             if not np.array_equal(blocks[row], expected):
                 return f"its blocks are wrong in row {row}"

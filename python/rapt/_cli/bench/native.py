@@ -82,8 +82,12 @@ class Rapt:
 
     def mask_spellings(self, shape: Shape) -> Iterator[Spelling]:
         build = self.mask_builder(shape)
-        call = Call(build, lambda: np.asarray(build().blocks((MASK_BLOCK, MASK_BLOCK)))[0, 0] != 0)
-        yield Spelling("block_mask", lambda: call)
+
+        def output() -> Callable[[], Array]:
+            mask = build()
+            return lambda: mask.blocks(MASK_BLOCK)[0, 0] != 0
+
+        yield Spelling("block_mask", lambda: Call(build, output))
 
     def refusals(self) -> AbstractContextManager[None]:
         return nullcontext()  # An error of Rapt's ends the run.

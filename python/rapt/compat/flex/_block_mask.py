@@ -49,6 +49,8 @@ class BlockMask(pytorch.BlockMask):
     Either follows changes made in place to the tensors that the function captured.
     """
 
+    __module__ = "rapt.compat.flex"
+
     kv_num_blocks = _index_array("kv_num_blocks")
     kv_indices = _index_array("kv_indices")
     full_kv_num_blocks = _index_array("full_kv_num_blocks")
