@@ -197,7 +197,8 @@ def documents_of(length):
 @pytest.mark.parametrize("made", ["outside", "inside"])
 def test_a_new_mask_and_length_for_each_batch_compiles_at_most_twice(made):
     def make(ids):
-        return rapt.block_mask(masks.documents(ids) & masks.causal(), len(ids), len(ids))
+        same = masks.documents(ids)
+        return rapt.block_mask(lambda b, h, p, j: same(b, h, p, j) & (j <= p), len(ids), len(ids))
 
     def attend(x, mask):
         return rapt.attention(x, x, x, mask=make(mask) if made == "inside" else mask)
@@ -212,15 +213,25 @@ def test_a_new_mask_and_length_for_each_batch_compiles_at_most_twice(made):
     assert counter.frame_count <= 2
 
 
-def test_masks_combine_inside_compiled_code():
+def test_masks_are_made_inside_compiled_code():
     def attend(x, built, flags, lengths):
-        local = masks.window(x.shape[1] // 4, 1) | masks.chunks(5) | masks.neighbourhood((4, 5), 3)
-        wide = masks.global_tokens(flags) | masks.prefix([2, 3]) | masks.documents(lengths=[15, 5])
-        mask = (local | ~wide) & built.to(x.device) & masks.padding(lengths)
-        return rapt.attention(x, x, x, mask=mask & (lambda b, h, p, j: j != 7))
+        local = masks.window(x.shape[1] // 4, 1), masks.chunks(5), masks.neighbourhood((4, 5), 3)
+        wide = masks.global_tokens(flags), masks.prefix([2, 3]), masks.documents(lengths=[15, 5])
+        others = built.to(x.device), masks.padding(lengths)
+        return [rapt.attention(x, x, x, mask=mask) for mask in (*local, *wide, *others)]
 
     built = rapt.block_mask(masks.from_blocks(torch.rand(10, 10) > 0.2, 2), 20, 20)
     inputs = torch.randn(2, 20, 2, 4), built, torch.rand(20) > 0.8, torch.tensor([20, 11])
+    assert_identical(compiled(attend)(*inputs), attend(*inputs))
+
+
+@pytest.mark.skipif(torch.__version__ < (2, 7), reason="its Dynamo has no & or | for objects")
+def test_masks_combine_inside_compiled_code():
+    def attend(x, built):
+        mask = (masks.window(3, 1) | ~built) & (lambda b, h, p, j: j != 7)
+        return rapt.attention(x, x, x, mask=mask)
+
+    inputs = torch.randn(20, 2, 4), rapt.block_mask(masks.documents(lengths=[15, 5]), 20, 20)
     assert_identical(compiled(attend)(*inputs), attend(*inputs))
 
 

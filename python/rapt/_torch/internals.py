@@ -49,6 +49,11 @@ def is_intercepted() -> bool:
     )
 
 
+def is_compiler_running() -> bool:
+    """Whether the caller runs inside a compilation, as opposed to being traced by one."""
+    return torch._guards.TracingContext.try_get() is not None
+
+
 def is_transforming() -> bool:
     return torch._C._are_functorch_transforms_active()
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
+from rapt._arrays import has_torch
 from rapt._errors import ArgumentTypeError
-from rapt._scalars import wrong_type
+from rapt._scalars import is_compiling, wrong_type
 from rapt._trace import trace_mask
 from rapt._typing import MaskFunction
 
@@ -39,7 +40,12 @@ class Mask:
     def __invert__(self) -> Mask:
         return _Inverted(self)
 
-    def __bool__(self) -> NoReturn:
+    def __bool__(self) -> bool:
+        if has_torch() and not is_compiling():
+            import rapt._torch.internals as internals
+
+            if internals.is_compiler_running():
+                return True  # Dynamo itself asks this of whatever it is about to call.
         raise ArgumentTypeError(
             "a mask is neither true nor false; expected &, | or ~ in place of and, or and not"
         )
