@@ -75,9 +75,7 @@ def documents(
         given = "neither ids nor" if ids is None else "both ids and"
         raise ArgumentTypeError(f"documents was given {given} lengths; expected one of them")
     if ids is None:
-        counts = _arguments.array("lengths", lengths, INTEGERS, {1: "(documents,)"})
-        _arguments.check_counts("lengths", counts)
-        return _Rule(_rules.documents, _arguments.numbered(counts))
+        return _Rule(_rules.documents, _arguments.numbered("lengths", lengths))
     return _Rule(_rules.documents, _arguments.array("ids", ids, INTEGERS, _TOKENS))
 
 

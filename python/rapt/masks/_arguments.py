@@ -65,8 +65,12 @@ def lengths(name: str, value: Any) -> Any:
     return value
 
 
-def numbered(counts: Any) -> Any:
-    """Each index of `counts`, as many times as it says."""
-    if is_tensor(counts):
-        return sys.modules["torch"].repeat_interleave(counts.long())
-    return np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+def numbered(name: str, value: Any) -> Any:
+    """The number of each token's document, from their lengths."""
+    counts = array(name, value, INTEGERS, {1: "(documents,)"})
+    check_counts(name, counts)
+    if not is_tensor(counts):
+        return np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+    # In compiled code, a list still gives a shape that does not depend on data.
+    total = None if is_array(value) else sum(value)
+    return sys.modules["torch"].repeat_interleave(counts.long(), output_size=total)
