@@ -39,7 +39,8 @@ def normalise_mask(call: Call) -> None:
         if hasattr(mask, "mask_mod"):
             expected += ". A mask of FlexAttention goes to rapt.compat.flex.flex_attention"
         raise _scalars.wrong_type("mask", mask, expected)
-    if not isinstance(mask, BlockMask):
+    # The Dynamo of PyTorch 2.6 cannot ask a closure for its type.
+    if not (hasattr(mask, "kv_len") and isinstance(mask, BlockMask)):
         function = trace_mask(mask)
         call.mask, call.mask_text = None, function.text
         call.mask_tables = _detached(function.tables)

@@ -68,7 +68,7 @@ def test_captured_arrays_are_read_at_run_time(make):
     traced = trace_mask(lambda b, h, q, k: offset + q >= k + rapt.table(limits)[k])
     offset += 2
     limits[4] = 9
-    expected = ROWS + 3 >= KEYS + np.array([0, 0, 0, 0, 9, 0])
+    expected = KEYS + np.array([0, 0, 0, 0, 9, 0]) <= ROWS + 3
     np.testing.assert_array_equal(traced(0, 0, ROWS, KEYS), expected)
 
 
@@ -78,7 +78,12 @@ def test_views_made_inside_keep_their_gradients():
 
 
 def test_a_module_with_parameters():
-    layers = [torch.nn.Embedding(5, 3), torch.nn.Linear(3, 4), torch.nn.GELU(), torch.nn.Linear(4, 2)]
+    layers = [
+        torch.nn.Embedding(5, 3),
+        torch.nn.Linear(3, 4),
+        torch.nn.GELU(),
+        torch.nn.Linear(4, 2),
+    ]
     module = torch.nn.Sequential(*layers).double()
     assert_same_gradients(lambda k: module(k)[k % 2], 5, list(module.parameters()))
 
@@ -199,7 +204,9 @@ def test_an_autograd_function_keeps_its_own_backward():
     def function(k):
         return RoundedWithSlope.apply(edges[k], edges[3 - k])
 
-    torch.testing.assert_close(traced_values(function, 4), eager_values(function, 4), equal_nan=True)
+    torch.testing.assert_close(
+        traced_values(function, 4), eager_values(function, 4), equal_nan=True
+    )
 
 
 class Reversed(torch.autograd.Function):

@@ -104,7 +104,9 @@ class Model(torch.nn.Module):
 def test_a_module_is_trained_and_exported():
     model, x = Model(), torch.randn(1, 9, 2, 4)
     weight = model.bias.buckets.weight
-    assert_identical(*(list(torch.autograd.grad(f(x).sum(), weight)) for f in (compiled(model), model)))
+    assert_identical(
+        *(list(torch.autograd.grad(f(x).sum(), weight)) for f in (compiled(model), model))
+    )
     for strict in (True, False):
         assert torch.equal(torch.export.export(model, (x,), strict=strict).module()(x), model(x))
 
@@ -139,7 +141,9 @@ def test_new_masks_lengths_and_numbers_compile_twice_at_most(model):
     for step in range(20):
         x = torch.randn(1, 10 + 13 * step, 2, 4)
         rest = ((torch.rand(x.shape[1]) < 0.1).cumsum(0), 3 + step, 0.5 + step / 8)
-        assert_identical(*(train(lambda x, f=f, rest=rest: f(x, *rest), [x]) for f in (fast, model)))
+        assert_identical(
+            *(train(lambda x, f=f, rest=rest: f(x, *rest), [x]) for f in (fast, model))
+        )
     assert counter.frame_count <= 2
 
 

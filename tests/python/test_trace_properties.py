@@ -28,7 +28,9 @@ def draw_tables(rng):
         tables[name] = torch.tensor(values, dtype=getattr(torch, name))
     for name in FLOAT_TYPES:
         rare = [0.0, 0.5, -2.5, 6e4, math.inf, -math.inf, math.nan]
-        values = [rng.choice(rare) if rng.random() < 0.2 else rng.gauss(0, 9) for _ in range(POINTS)]
+        values = [
+            rng.choice(rare) if rng.random() < 0.2 else rng.gauss(0, 9) for _ in range(POINTS)
+        ]
         tables[name] = torch.tensor(values, dtype=getattr(torch, name))
     return tables
 

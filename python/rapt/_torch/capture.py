@@ -47,6 +47,7 @@ class _Compiling(threading.local):
     def __init__(self) -> None:
         self.modes: list[ExitStack] = []
         self.text = ""
+        self.table_count = 0
 
 
 _compiling = _Compiling()
@@ -57,6 +58,9 @@ def _open(is_mask: bool) -> tuple[torch.Tensor, ...]:
     """The placeholders. Their mode is entered here, since a body may not enter one itself."""
     mode = ExitStack()
     mode.enter_context(_ScalarIndices())
+    if internals.node_being_traced() is None:
+        # Some versions of PyTorch run the finished body, outside fake mode, to look for aliases.
+        mode.enter_context(internals.compilers_fake_mode())
     _compiling.modes.append(mode)
     internals.after_compiling(_close_modes)
     indices = tuple(torch.zeros((), dtype=torch.int64, device="cpu") for _ in range(4))
@@ -90,10 +94,13 @@ def _replay(seal: torch.fx.Node, inputs: Sequence[Any] | None) -> Traced:
 
 @_allow_in_graph
 def _seal(answer: Any, name: str, is_mask: bool) -> tuple[torch.Tensor, ...]:
-    """Runs only while Dynamo works out its result's shapes. That is never empty."""
+    """Stands for the tables, after one more tensor, since a body must return something."""
     _compiling.modes.pop().close()
-    traced = _replay(internals.node_being_traced(), None)
-    _compiling.text = traced.text
+    node = internals.node_being_traced()
+    if node is None:
+        return tuple(torch.empty(0) for _ in range(1 + _compiling.table_count))
+    traced = _replay(node, None)
+    _compiling.text, _compiling.table_count = traced.text, len(traced.tables)
     return torch.empty(0), *(
         x.new_empty_strided(x.shape, x.stride(), requires_grad=x.requires_grad)
         for x in traced.tables

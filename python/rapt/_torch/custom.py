@@ -128,6 +128,9 @@ class _Carrier(torch.Tensor):
     def __torch_function__(
         cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
+        if function is torch.Tensor.untyped_storage:
+            # PyTorch checks that an operator's result is no alias of its input.
+            return super().__torch_function__(function, types, args, kwargs)  # type: ignore[no-untyped-call]
         args, kwargs = internals.tree_map(_unload, (args, kwargs or {}))
         if function.__name__ == "__get__":
             result = getattr(args[0], function.__self__.__name__)

@@ -161,6 +161,15 @@ def _graph_being_traced() -> Any:
     return InstructionTranslator.current_tx().output
 
 
+def compilers_fake_mode() -> Any:
+    return _graph_being_traced().fake_mode
+
+
+def context_operands(node: Any) -> list[None]:
+    """In older versions, the graphs of a traced autograd function begin with an unused ctx."""
+    return [None] if "args_tensor_mask" in node.kwargs else []
+
+
 def after_compiling(clean_up: Callable[[], None]) -> None:
     """Has Dynamo call it on finishing the present frame, or on giving that up."""
     _graph_being_traced().add_cleanup_hook(clean_up)

@@ -13,7 +13,7 @@ from rapt._errors import Error
 from rapt._torch import custom, evaluate, internals, schema
 from rapt._trace.tape import Tape
 from rapt._trace.traced import Traced, splice
-from rapt._trace.value import Value, is_traced, read_of
+from rapt._trace.value import Value, read_of
 
 _NUMBERS = (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)
 
@@ -21,7 +21,7 @@ _NUMBERS = (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)
 def _holds_traced(value: Any) -> bool:
     if isinstance(value, (tuple, list)):
         return any(_holds_traced(item) for item in value)
-    return is_traced(value)
+    return isinstance(value, Value)
 
 
 def has_scalar_tensor(index: Any) -> bool:
@@ -126,12 +126,13 @@ class Replay:
     def _apply_function(self, node: Node) -> Any:
         operands: Any = map_arg(node.args, self._operand)
         forward, backward, *inputs = operands
+        context = internals.context_operands(node)
         outputs: Any = None
         saved: Sequence[Any] = ()
 
         def run_forward() -> Any:
             nonlocal outputs, saved
-            outputs, saved = self._call_graph(forward, inputs)
+            outputs, saved = self._call_graph(forward, [*context, *inputs])
             return (
                 outputs[0] if isinstance(outputs, (tuple, list)) and len(outputs) == 1 else outputs
             )
@@ -139,7 +140,7 @@ class Replay:
         def run_backward(gradient: Value) -> Sequence[Any]:
             if node.kwargs.get("non_differentiable_idx"):
                 return [None] * len(inputs)
-            gradients: Sequence[Any] = self._call_graph(backward, [gradient, *saved])
+            gradients: Sequence[Any] = self._call_graph(backward, [*context, gradient, *saved])
             return gradients
 
         result = custom.apply_with_backward("a function", inputs, run_forward, run_backward)

@@ -8,7 +8,6 @@
 from rapt._trace import arithmetic, formulas, indexing, reductions, shapes  # noqa: F401 (rules)
 from rapt._trace.table import Table, table
 from rapt._trace.trace import trace_mask, trace_score
-from rapt._trace.traced import Traced
-from rapt._trace.value import is_traced
+from rapt._trace.traced import Traced, has_been_traced
 
-__all__ = ["Table", "Traced", "is_traced", "table", "trace_mask", "trace_score"]
+__all__ = ["Table", "Traced", "has_been_traced", "table", "trace_mask", "trace_score"]

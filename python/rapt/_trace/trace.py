@@ -13,7 +13,7 @@ from rapt._scalars import is_compiling, wrong_type
 from rapt._trace.dtypes import CATEGORY, FLOAT
 from rapt._trace.nodes import as_value, result_type
 from rapt._trace.tape import Tape
-from rapt._trace.traced import ARGUMENTS, Traced
+from rapt._trace.traced import ARGUMENTS, Traced, has_been_traced
 from rapt._trace.value import Value, count_of, lift
 
 _LIBRARIES = ("rapt", "torch", "numpy")
@@ -30,7 +30,7 @@ def trace_score(function: Any, name: str = "score_mod") -> Traced:
 
 
 def _trace(function: Any, name: str, is_mask: bool) -> Traced:
-    if isinstance(function, Traced):
+    if has_been_traced(function):
         return function
     if not callable(function):
         raise wrong_type(name, function, _expected(is_mask))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
@@ -51,6 +51,11 @@ class Traced:
 
             return on_tensors.evaluate(self, arguments)
         return evaluate(self, arguments)[()]
+
+
+def has_been_traced(function: object) -> TypeGuard[Traced]:
+    # The Dynamo of PyTorch 2.6 cannot ask a closure for its type, but can for an attribute.
+    return hasattr(function, "tables") and isinstance(function, Traced)
 
 
 def check_count(function: Traced, arguments: Sequence[Any]) -> None:

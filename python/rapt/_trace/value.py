@@ -237,11 +237,6 @@ Index = tuple[int | Value, ...]
 Operand = Value | bool | int | float
 
 
-def is_traced(value: object) -> bool:
-    """Whether it is a stand-in, so that a function is being traced and not evaluated."""
-    return isinstance(value, Value)
-
-
 def _values_in(items: Any) -> Iterator[Value]:
     for item in items:
         if isinstance(item, Value):

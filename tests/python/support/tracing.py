@@ -48,7 +48,9 @@ def assert_same_gradients(function, count, leaves):
         return (flat * weights[: flat.shape[0]]).sum()
 
     q, keys = torch.zeros(1, 1, 1, 2).double(), torch.zeros(1, count, 1, 2).double()
-    _, lse = rapt.attention(q, keys, keys, score_mod=lambda s, b, h, q, k: scalar(k), return_lse=True)
+    _, lse = rapt.attention(
+        q, keys, keys, score_mod=lambda s, b, h, q, k: scalar(k), return_lse=True
+    )
     expected = eager_values(scalar, count).logsumexp(0)
     torch.testing.assert_close(lse.sum(), expected)
     torch.testing.assert_close(

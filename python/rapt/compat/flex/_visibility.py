@@ -11,7 +11,7 @@ import rapt
 from rapt import _scalars
 from rapt._errors import ArgumentError
 from rapt._torch import internals
-from rapt._trace import Traced, trace_mask
+from rapt._trace import has_been_traced, trace_mask
 from rapt.compat.flex import _blocks
 from rapt.compat.flex._block_mask import BlockMask, covers, up_to_date
 from rapt.compat.flex._functions import Mod
@@ -30,7 +30,7 @@ def mask_option(mask: object, batch: int, heads: int, q_len: int, kv_len: int) -
 
     if internals.is_intercepted():
         built = mask._built if classes is None and isinstance(mask, BlockMask) else None
-        if built is None or not isinstance(function, Traced) or not covers(built, shape):
+        if built is None or not has_been_traced(function) or not covers(built, shape):
             return function
         # The graph gets the mask as data, and so serves the next one whatever its function is.
         return built._following(function.tables)
