@@ -269,9 +269,9 @@ def test_building_a_mask_is_timed_beside_flex_and_its_memory_measured(bench):
 def test_a_wrong_mask_fails_the_run_and_flex_sits_out_a_long_one(bench, monkeypatch):
     build = rapt.block_mask
     monkeypatch.setattr(rapt, "block_mask", lambda _, *sizes: build(lambda *x: x[2] < 0, *sizes))
-    output = bench("--work mask --q-len 70000 --variant causal --seconds 0", status=1).out
+    output = bench("--work mask --q-len 40000 --variant causal --seconds 0", status=1).out
     assert "custom, mask: rapt (block_mask) is out: its blocks are wrong in row 0" in output
-    assert "flex (compiled) is out: it would evaluate all 4.9e+09 pairs" in output
+    assert "flex (compiled) is out: it would evaluate all 1.6e+09 pairs" in output
 
 
 def test_the_masks_that_are_built_by_default_are_long():

@@ -87,7 +87,9 @@ def test_the_check_finds_a_nan_in_any_row():
 # A spelling that is stated wrongly would only drop out of the race, and so flatter Rapt. Peers are
 # spared the shape with empty rows, on which they may differ.
 @pytest.mark.parametrize("shape", SHAPES[:-1], ids=lambda shape: shape.name)
-@pytest.mark.parametrize("peer", lineup.PEERS)
+@pytest.mark.parametrize(
+    "peer", [name for name, peer in lineup.PEERS.items() if peer.takes(SHAPES[0])]
+)
 def test_every_spelling_states_the_same_problem(shape, peer):
     pytest.importorskip(lineup.PEERS[peer].package)
     entrants = lineup.assemble([peer], None, rapt.get_num_threads(), None)

@@ -109,7 +109,13 @@ def test_pytorchs_mask_is_accepted():
 
 @pytest.mark.parametrize(
     "index",
-    [1, (0, -1), (slice(1, 2), 1, 2), (slice(None), slice(1, 3), slice(1, None)), (0, 0, torch.tensor([1]))],
+    [
+        1,
+        (0, -1),
+        (slice(1, 2), 1, 2),
+        (slice(None), slice(1, 3), slice(1, None)),
+        (0, 0, torch.tensor([1])),
+    ],
     ids=str,
 )
 def test_indexing_selects_what_pytorchs_does(index):

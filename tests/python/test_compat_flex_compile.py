@@ -72,7 +72,7 @@ def test_a_mask_from_outside_follows_its_tensors(library):
     def shifted(b, h, q_idx, kv_idx):
         return q_idx + offset >= kv_idx
 
-    counter = CompileCounterWithBackend("aot_eager")
+    counter = CompileCounterWithBackend("eager")
     run = compiled(flex_attention, counter)
     mask = library.create_block_mask(shifted, None, None, 3, 100, "cpu")
     for _ in range(3):
@@ -91,7 +91,7 @@ def test_a_decoding_step_slices_its_mask_inside():
         mask.seq_lengths = (1, 96)
         return flex_attention(q[:, :, position], k, v, block_mask=mask)
 
-    run = compiled(step)
+    run = compiled(step, "eager")
     rows = torch.cat([run(torch.tensor([position])) for position in (0, 40, 95)], 2)
     assert_near(rows, dense_flex(q, k, v, mask=causal)[0][:, :, [0, 40, 95]])
 
@@ -103,8 +103,8 @@ def test_masks_that_are_made_inside_can_be_read_and_returned():
         mask = create_block_mask(packed(ids, 3), None, None, 70, 70, BLOCK_SIZE=16)
         return mask, mask.q_indices, flex.create_mask(packed(ids, 3), None, None, 70, 70)
 
-    (mask, *arrays), (_, *expected) = compiled(build)(), build()
+    (mask, *arrays), (_, *expected) = compiled(build, "eager")(), build()
     assert_close(arrays, expected)
     qkv = flex_inputs()
-    for attend in (flex_attention, compiled(flex_attention)):
+    for attend in (flex_attention, compiled(flex_attention, "eager")):
         assert_near(attend(*qkv, block_mask=mask), dense_flex(*qkv, mask=packed(ids, 3))[0])

@@ -1,5 +1,6 @@
 """FlexAttention's meaning in dense float64, with its functions run by PyTorch alone."""
 
+import contextlib
 import math
 
 import torch
@@ -22,8 +23,17 @@ def on_every_pair(function, shape, *scores):
     for axis in reversed(range(4)):
         mapped = [0 if index == axis else None for index in range(4)]
         function = torch.vmap(function, in_dims=(*[0] * len(scores), *mapped))
-    with TransformGetItemToIndex():  # Older releases cannot index by a mapped scalar without it.
+    with _indexing():
         return function(*scores, *(torch.arange(size) for size in shape))
+
+
+def _indexing():
+    """Older releases need help to index by a mapped scalar. It breaks the gradient of a row."""
+    try:
+        torch.vmap(lambda index: torch.ones(1)[index])(torch.arange(1))
+    except RuntimeError:
+        return TransformGetItemToIndex()
+    return contextlib.nullcontext()
 
 
 def dense_flex(q, k, v, score_mod=None, mask=None, scale=None):

@@ -17,7 +17,7 @@ from rapt._cli.bench.shapes import Shape
 # Its kernel's tile is the mask's block. Each size costs a compilation.
 _BLOCK_SIZES = (64, 128, 256)
 # Compiled, it visits every pair, so its time grows with the area.
-_MOST_PAIRS = 2**32
+_MOST_PAIRS = 2**30
 # Uncompiled, it needs about ten bytes for each pair.
 _MOST_UNCOMPILED_PAIRS = 2**24
 
