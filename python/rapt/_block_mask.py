@@ -245,9 +245,9 @@ def block_mask(
     )
     function = trace_mask(fn, "fn")
     if not _can_build(function):
-        import rapt._torch.operators as operators
+        import rapt._torch.inputs as inputs
 
-        copies = tuple(operators.frozen("a table of fn", table) for table in function.tables)
+        copies = tuple(inputs.frozen("a table of fn", table) for table in function.tables)
         function = Traced(function.text, copies)
         return BlockMask(_sizes=sizes, _function=function, _uses=_uses_of(function))
     return _wrap(_build(function, sizes))
@@ -288,6 +288,7 @@ def _load(data: bytes) -> _native.BlockMask:
 def _wrap(host: _native.BlockMask) -> BlockMask:
     """A program that uses PyTorch gets tensors, which its graphs and autograd take with no copy."""
     data: Any = host.bytes.to_numpy()
+    tables: list[Any]
     if has_torch():
         import rapt._torch.block_masks as block_masks
 

@@ -21,7 +21,12 @@ from rapt._trace import trace as eager
 from rapt._trace.tape import Tape
 from rapt._trace.traced import Traced
 
-trace_eagerly = torch.compiler.disable(eager.trace_eagerly)
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+_allow_in_graph: Decorator = torch.compiler.allow_in_graph
+_assume_constant_result: Decorator = torch.compiler.assume_constant_result
+_disable: Decorator = torch.compiler.disable
+
+trace_eagerly = _disable(eager.trace_eagerly)
 
 
 class _ScalarIndices(TorchFunctionMode):
@@ -42,16 +47,20 @@ class _Compiling(threading.local):
     def __init__(self) -> None:
         self.modes: list[ExitStack] = []
         self.text = ""
+        self.table_count = 0
 
 
 _compiling = _Compiling()
 
 
-@torch.compiler.allow_in_graph
+@_allow_in_graph
 def _open(is_mask: bool) -> tuple[torch.Tensor, ...]:
     """The placeholders. Their mode is entered here, since a body may not enter one itself."""
     mode = ExitStack()
     mode.enter_context(_ScalarIndices())
+    if internals.node_being_traced() is None:
+        # Some versions of PyTorch run the finished body, outside fake mode, to look for aliases.
+        mode.enter_context(internals.compilers_fake_mode())
     _compiling.modes.append(mode)
     internals.after_compiling(_close_modes)
     indices = tuple(torch.zeros((), dtype=torch.int64, device="cpu") for _ in range(4))
@@ -66,7 +75,7 @@ def _close_modes() -> None:
 
 
 def _as_tensor(table: Any) -> torch.Tensor:
-    """Dynamo has turned the user's arrays into tensors. These are the tracer's own ranges."""
+    """Dynamo has turned the user's arrays into tensors. These are the tracer's own."""
     return torch.tensor(table.tolist(), device="cpu") if isinstance(table, np.ndarray) else table
 
 
@@ -83,19 +92,22 @@ def _replay(seal: torch.fx.Node, inputs: Sequence[Any] | None) -> Traced:
     return Traced(traced.text, tuple(_as_tensor(table) for table in traced.tables))
 
 
-@torch.compiler.allow_in_graph
+@_allow_in_graph
 def _seal(answer: Any, name: str, is_mask: bool) -> tuple[torch.Tensor, ...]:
-    """Runs only while Dynamo works out its result's shapes. That is never empty."""
+    """Stands for the tables, after one more tensor, since a body must return something."""
     _compiling.modes.pop().close()
-    traced = _replay(internals.node_being_traced(), None)
-    _compiling.text = traced.text
+    node = internals.node_being_traced()
+    if node is None:
+        return tuple(torch.empty(0) for _ in range(1 + _compiling.table_count))
+    traced = _replay(node, None)
+    _compiling.text, _compiling.table_count = traced.text, len(traced.tables)
     return torch.empty(0), *(
         x.new_empty_strided(x.shape, x.stride(), requires_grad=x.requires_grad)
         for x in traced.tables
     )
 
 
-@torch.compiler.assume_constant_result
+@_assume_constant_result
 def _sealed_text() -> str:
     text, _compiling.text = _compiling.text, ""
     return text
@@ -109,7 +121,7 @@ def _tables_of(body: Any, inputs: Sequence[Any]) -> tuple[torch.Tensor, ...]:
     return torch.empty(0), *_replay(seal, inputs).tables
 
 
-_TABLES_OF = internals.SubgraphOperator("rapt_tables_of", torch.compiler.disable(_tables_of))
+_TABLES_OF = internals.SubgraphOperator("rapt_tables_of", _disable(_tables_of))
 
 
 def trace(function: Callable[..., Any], name: str, is_mask: bool) -> Traced:

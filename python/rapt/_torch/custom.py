@@ -5,7 +5,6 @@ Inside a torch.func transform it is dispatched like an operator instead, so trac
 inside one, as it does in PyTorch's own flex_attention.
 """
 
-import traceback
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -24,8 +23,7 @@ _is_gradient_given: ContextVar[bool] = ContextVar("is_gradient_given", default=F
 
 def _explain(error: RuntimeError) -> Error | None:
     """The transform refuses two things, in words that would not tell a user why."""
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    if frame.f_code.co_name == "apply" and "setup_context" in str(error):
+    if "must override the setup_context" in str(error):
         return UnsupportedError(
             "it calls an autograd.Function whose forward takes ctx; expected one with a separate "
             "setup_context, as torch.func and PyTorch's flex_attention do"
@@ -130,6 +128,9 @@ class _Carrier(torch.Tensor):
     def __torch_function__(
         cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
+        if function is torch.Tensor.untyped_storage:
+            # PyTorch checks that an operator's result is no alias of its input.
+            return super().__torch_function__(function, types, args, kwargs)  # type: ignore[no-untyped-call]
         args, kwargs = internals.tree_map(_unload, (args, kwargs or {}))
         if function.__name__ == "__get__":
             result = getattr(args[0], function.__self__.__name__)

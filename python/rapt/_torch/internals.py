@@ -47,6 +47,11 @@ def is_intercepted() -> bool:
     return _is_compiling() or is_transforming() or _dispatch_modes() > 0 or in_forward_mode()
 
 
+def is_compiler_running() -> bool:
+    """Whether the caller runs inside a compilation, as opposed to being traced by one."""
+    return torch._guards.TracingContext.try_get() is not None
+
+
 def nodes_under_memory_budget() -> list[Any]:
     """The graph traced so far, if the compiler may recompute any part of it to save memory."""
     mode = get_proxy_mode()
@@ -148,6 +153,15 @@ def _graph_being_traced() -> Any:
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     return InstructionTranslator.current_tx().output
+
+
+def compilers_fake_mode() -> Any:
+    return _graph_being_traced().fake_mode
+
+
+def context_operands(node: Any) -> list[None]:
+    """In older versions, the graphs of a traced autograd function begin with an unused ctx."""
+    return [None] if "args_tensor_mask" in node.kwargs else []
 
 
 def after_compiling(clean_up: Callable[[], None]) -> None:

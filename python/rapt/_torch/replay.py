@@ -10,10 +10,10 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from rapt._errors import Error
-from rapt._torch import custom, evaluate, internals
+from rapt._torch import custom, evaluate, internals, schema
 from rapt._trace.tape import Tape
 from rapt._trace.traced import Traced, splice
-from rapt._trace.value import Value, is_traced, read_of
+from rapt._trace.value import Value, read_of
 
 _NUMBERS = (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)
 
@@ -21,7 +21,7 @@ _NUMBERS = (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)
 def _holds_traced(value: Any) -> bool:
     if isinstance(value, (tuple, list)):
         return any(_holds_traced(item) for item in value)
-    return is_traced(value)
+    return isinstance(value, Value)
 
 
 def has_scalar_tensor(index: Any) -> bool:
@@ -36,8 +36,9 @@ def _placeholders(graph: Graph) -> list[Node]:
 
 def _origin(node: Node) -> Any:
     """A NumPy table is made a tensor anew for each of its reads."""
-    is_same = node.target is torch.as_tensor and len(node.args) == 1 and not node.kwargs
-    return node.args[0] if is_same and isinstance(node.args[0], Node) else node
+    is_same = node.target in (torch.as_tensor, schema.SNAPSHOT) and len(node.args) == 1
+    source = node.args[0] if is_same and not node.kwargs else None
+    return _origin(source) if isinstance(source, Node) else node
 
 
 def _users_line(node: Node) -> str:
@@ -123,13 +124,15 @@ class Replay:
         return splice(Traced(text, arrays), map_arg(arguments, self._operand), identities)
 
     def _apply_function(self, node: Node) -> Any:
-        forward, backward, *inputs = map_arg(node.args, self._operand)
+        operands: Any = map_arg(node.args, self._operand)
+        forward, backward, *inputs = operands
+        context = internals.context_operands(node)
         outputs: Any = None
         saved: Sequence[Any] = ()
 
         def run_forward() -> Any:
             nonlocal outputs, saved
-            outputs, saved = self._call_graph(forward, inputs)
+            outputs, saved = self._call_graph(forward, [*context, *inputs])
             return (
                 outputs[0] if isinstance(outputs, (tuple, list)) and len(outputs) == 1 else outputs
             )
@@ -137,7 +140,7 @@ class Replay:
         def run_backward(gradient: Value) -> Sequence[Any]:
             if node.kwargs.get("non_differentiable_idx"):
                 return [None] * len(inputs)
-            gradients: Sequence[Any] = self._call_graph(backward, [gradient, *saved])
+            gradients: Sequence[Any] = self._call_graph(backward, [*context, gradient, *saved])
             return gradients
 
         result = custom.apply_with_backward("a function", inputs, run_forward, run_backward)

@@ -9,6 +9,7 @@ from rapt._errors import ArgumentTypeError, TableIndexError, UnsupportedError
 from rapt._trace.arithmetic import detach, where
 from rapt._trace.dtypes import CATEGORY, INTEGER
 from rapt._trace.nodes import broadcast, broadcast_index, cast
+from rapt._trace.tape import Tape
 from rapt._trace.value import Index, Shape, Value, read_of, rule
 
 
@@ -27,7 +28,9 @@ def rearranged(x: Value, shape: Shape, source: Callable[[Index], Index]) -> Valu
     return Value.of(x.tape, x.type_name, shape, lambda index: x.node_at(source(index)))
 
 
-def _checked(item: Any) -> Any:
+def _checked(tape: Tape, item: Any) -> Any:
+    if isinstance(item, tuple) and all(type(at) is int for at in item):
+        return read_of(tape, np.array(item, np.int64), identity=("list", *item))
     if isinstance(item, Value):
         if CATEGORY[item.type_name] != INTEGER:
             raise ArgumentTypeError(
@@ -44,8 +47,13 @@ def _checked(item: Any) -> Any:
     if item is None or item is ... or type(item) is int:
         return item
     raise ArgumentTypeError(
-        f"an index is of type {type(item).__name__}; expected integers, slices, None or ..."
+        f"an index is of type {type(item).__name__}; "
+        "expected integers, slices, None, ... or a list of plain integers"
     )
+
+
+def _is_scalar(item: Any) -> bool:
+    return type(item) is int or (type(item) is Value and not item.shape)
 
 
 def _spelled_out(items: list[Any], shape: Shape) -> list[Any]:
@@ -54,7 +62,8 @@ def _spelled_out(items: list[Any], shape: Shape) -> list[Any]:
     gaps = [place for place, item in enumerate(items) if item is ...]
     if spare < 0 or len(gaps) > 1:
         raise TableIndexError(
-            f"an array of shape {shape} is given {len(items)} indices; expected at most {len(shape)}"
+            f"an array of shape {shape} is given {len(items)} indices; "
+            f"expected at most {len(shape)}"
         )
     gap = gaps[0] if gaps else len(items)
     return [*items[:gap], *[slice(None)] * spare, *items[gap + 1 :]]
@@ -68,19 +77,15 @@ def _places(part: slice, size: int) -> range:
 
 def _place_of_vectors(items: list[Any]) -> int:
     """Axes that come from indices take their place if they are adjacent, and else go first."""
-    kept = [
-        item for item in items if not isinstance(item, (int, Value)) or getattr(item, "shape", ())
-    ]
+    kept = [item for item in items if not _is_scalar(item)]
     places = [place for place, item in enumerate(kept) if isinstance(item, Value)]
     return places[0] if places and places[-1] - places[0] + 1 == len(places) else 0
 
 
 @rule("getitem")
 def getitem(input: Value, index: Any) -> Value:
-    items = [_checked(item) for item in (index if isinstance(index, tuple) else (index,))]
-    if len(items) == len(input.shape) and all(
-        type(item) is int or (type(item) is Value and not item.shape) for item in items
-    ):
+    items = [_checked(input.tape, item) for item in (index if type(index) is tuple else (index,))]
+    if len(items) == len(input.shape) and all(map(_is_scalar, items)):
         return input.element(tuple(items))
 
     items = _spelled_out(items, input.shape)
@@ -142,7 +147,7 @@ def unbind(input: Value, dim: int = 0) -> tuple[Value, ...]:
 
 @rule("gather")
 def _gather(input: Value, dim: int, index: Value) -> Value:
-    axis, places = axis_of(dim, input.ndim), _checked(index)
+    axis, places = axis_of(dim, input.ndim), _checked(input.tape, index)
     if not places.shape:
         return getitem(input.reshape(-1), places)
 

@@ -7,11 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rapt._arrays import is_tensor, kind_of
-
-
-def is_dynamo_tracing() -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and torch.compiler.is_dynamo_compiling()
+from rapt._scalars import is_compiling
 
 
 class Table:
@@ -34,8 +30,10 @@ class Table:
         return np.array(self.array, dtype) if copy else np.asarray(self.array, dtype)
 
     def __getitem__(self, index: Any) -> Any:
-        if is_dynamo_tracing():
-            return sys.modules["torch"].as_tensor(self.array)[index]
+        if is_compiling():
+            from rapt._torch import inputs
+
+            return inputs.as_tensor("a table", self.array)[index]
         items = index if isinstance(index, tuple) else (index,)
         for item in items:
             if hasattr(item, "read_from"):

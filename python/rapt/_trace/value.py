@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import math
 import sys
@@ -79,7 +78,7 @@ def _augmented(name: str) -> Callable[[Value, Any], Value]:
     def method(self: Value, other: Any) -> Value:
         result: Value = call(self.tape, name, (self, other))
         keeps_type = dtypes.CATEGORY[result.type_name] == dtypes.CATEGORY[self.type_name]
-        return result.to(self) if keeps_type else result  # type: ignore[no-any-return]
+        return result.to(self) if keeps_type else result
 
     return method
 
@@ -148,8 +147,8 @@ class Value:
     __divmod__, __rdivmod__ = _operator("divmod"), _reflected("divmod")
     __lt__, __le__ = _operator("lt"), _operator("le")
     __gt__, __ge__ = _operator("gt"), _operator("ge")
-    __eq__: Any = _operator("eq")
-    __ne__: Any = _operator("ne")
+    __eq__: Callable[..., Value] = _operator("eq")  # type: ignore[assignment]
+    __ne__: Callable[..., Value] = _operator("ne")  # type: ignore[assignment]
     __neg__, __pos__ = _operator("neg"), _operator("positive")
     __abs__, __invert__ = _operator("abs"), _operator("bitwise_not")
     __round__, __trunc__ = _operator("round"), _operator("trunc")
@@ -158,7 +157,8 @@ class Value:
 
     __bool__ = _not_known_yet(
         "used as a Python bool, by if, and, or, not, in, min, max or a chain such as a < b < c",
-        "Use &, | and ~ for logic, and where, minimum, maximum or clamp of torch or NumPy to choose",
+        "Use &, | and ~ for logic, and torch.where, torch.minimum or torch.maximum to choose, "
+        "or NumPy's functions of the same names",
     )
     __index__ = __hash__ = _not_known_yet(
         "used as a Python integer, such as an index into a list or a dict",
@@ -175,16 +175,17 @@ class Value:
     )
     __setitem__ = _not_known_yet("assigned to", "Use where to make a new value")
 
-    def __len__(self) -> int:
-        if not self.shape:
-            raise ArgumentTypeError(
-                "a traced scalar is used as a sequence, or given to torch.tensor; "
-                "expected it to be used as it is, or joined with others by stack"
-            )
-        return int(self.shape[0])
+    def __len__(self) -> NoReturn:
+        # PyTorch would take an index with a length for a tuple of indices, one for each axis.
+        raise ArgumentTypeError(
+            "a traced value is given to len or to torch.tensor; "
+            "expected .shape[0] for its length, and stack to join it with others"
+        )
 
     def __iter__(self) -> Iterator[Value]:
-        return (self[at] for at in range(len(self)))
+        if not self.shape:
+            raise ArgumentTypeError("a traced scalar is iterated over; expected a vector")
+        return (self[at] for at in range(self.shape[0]))
 
     def __repr__(self) -> str:
         return f"<traced {self.type_name} of shape {self.shape}>"
@@ -236,11 +237,6 @@ Index = tuple[int | Value, ...]
 Operand = Value | bool | int | float
 
 
-def is_traced(value: object) -> bool:
-    """Whether it is a stand-in, so that a function is being traced and not evaluated."""
-    return isinstance(value, Value)
-
-
 def _values_in(items: Any) -> Iterator[Value]:
     for item in items:
         if isinstance(item, Value):
@@ -271,6 +267,10 @@ def read_of(tape: Tape, array: Any, identity: Hashable = None) -> Value:
     )
 
 
+class Listed(tuple[Any, ...]):
+    """What was a list. As an index, it differs from a tuple."""
+
+
 def lift(tape: Tape, given: Any) -> Any:
     """An array becomes a Value and a number a plain one, in sequences too. All else stays."""
     kind = type(given)
@@ -284,7 +284,7 @@ def lift(tape: Tape, given: Any) -> Any:
     if kind in _PLAIN:
         return given
     if isinstance(given, (tuple, list)):
-        return tuple([lift(tape, item) for item in given])
+        return (Listed if isinstance(given, list) else tuple)([lift(tape, item) for item in given])
     if is_tensor(given) or isinstance(given, np.ndarray):
         return read_of(tape, given)
     if kind is Table:
@@ -300,9 +300,10 @@ def lift(tape: Tape, given: Any) -> Any:
     return given
 
 
-@functools.cache
-def _signature(name: str) -> inspect.Signature:
-    return inspect.signature(_RULES[name])
+def _detached(x: Any) -> Any:
+    if isinstance(x, tuple):
+        return type(x)([_detached(item) for item in x])
+    return _RULES["detach"](x) if isinstance(x, Value) and not x.is_weak else x
 
 
 def call(tape: Tape, name: str, args: Sequence[Any], kwargs: Any = None) -> Any:
@@ -312,20 +313,21 @@ def call(tape: Tape, name: str, args: Sequence[Any], kwargs: Any = None) -> Any:
         raise unknown(name)
     lifted = [x if type(x) is Value and x.tape is tape else lift(tape, x) for x in args]
     keywords = {key: lift(tape, x) for key, x in names.keywords(kwargs)} if kwargs else {}
+    if tape.is_recording is not None and not tape.is_recording():
+        lifted = [_detached(x) for x in lifted]
+        keywords = {key: _detached(x) for key, x in keywords.items()}
     try:
-        result = function(*lifted, **keywords)
+        return function(*lifted, **keywords)
     except TypeError:
+        signature = inspect.signature(function)
         try:
-            _signature(name).bind(*lifted, **keywords)
+            signature.bind(*lifted, **keywords)
         except TypeError as mismatch:
             raise UnsupportedError(
                 f"{name} cannot be traced with these arguments ({mismatch}); "
-                f"expected {name}({', '.join(_signature(name).parameters)})"
+                f"expected {name}({', '.join(signature.parameters)})"
             ) from None
         raise
-    if tape.is_recording is not None and not tape.is_recording() and type(result) is Value:
-        return _RULES["detach"](result)
-    return result
 
 
 def count_of(shape: Shape) -> int:
