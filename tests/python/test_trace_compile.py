@@ -117,7 +117,7 @@ def with_closures(x, ids, width, gain):
         x,
         x,
         mask=lambda b, h, i, j: (ids[i] == ids[j]) & (i - j < width),
-        score_mod=lambda score, b, h, i, j: score * gain - (i - j) % x.shape[1] / 64,
+        score_mod=lambda score, b, h, i, j: score * gain - (i - j) / x.shape[1],
     )
 
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <bit>
-#include <cmath>
+#include <cstdlib>
 #include <limits>
 #include <optional>
 
@@ -228,13 +228,7 @@ class Lowering {
       case Op::floor_divide:
       case Op::remainder: return exactly(id, a, b);
       case Op::power: return raised(id, a, b);
-      case Op::divide: {
-        const double inverse = 1 / constant_of(node.operands[1]).value_or(expr::Value{}).real;
-        const bool is_tame = std::abs(inverse) > 0x1p-100 && std::abs(inverse) < 0x1p100;
-        const bool may_estimate = setting_.shape.real_bytes == 4 && !decisive_[id];
-        return is_tame && may_estimate ? out_.emit(Code::multiply, a, out_.real(inverse, a.lane))
-                                       : out_.emit(Code::divide, a, b);
-      }
+      case Op::divide: return out_.emit(Code::divide, a, b);
       default: return elementary(id, a, b);
     }
   }
