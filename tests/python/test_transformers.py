@@ -167,6 +167,8 @@ def test_half_precision(dtype, autocast):
     assert_equals_eager(model, run, {"atol": 8 * torch.finfo(dtype).eps, "rtol": 0})
 
 
+# Its successor is missing from the oldest release that Rapt supports.
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
 @pytest.mark.parametrize("checkpointing", [None, "reentrant", "non-reentrant"])
 @pytest.mark.parametrize("model_type", ["gpt2", "gemma2", "gpt_oss", "t5"])
 def test_training_gives_every_parameter_the_gradient_of_eager(model_type, checkpointing):

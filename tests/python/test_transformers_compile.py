@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch.testing import assert_close
-from transformers import AutoModel, AutoModelForCausalLM
+from transformers import AttentionInterface, AttentionMaskInterface, AutoModel, AutoModelForCausalLM
 
+import rapt
 from support.graphs import compiled
 from support.models import TOLERANCE, generated_logits, padded_batch, small_model
 
@@ -29,7 +30,7 @@ class Graphs(list):
 @torch.no_grad()
 @pytest.mark.parametrize("packed", [False, True], ids=["padded", "packed"])
 def test_a_mask_made_in_a_graph_leaves_no_array_in_it(packed):
-    model = small_model(AutoModel, "gemma2")
+    model = small_model(AutoModel, "mistral", num_hidden_layers=1)
     inputs, real = padded_batch([11, 11] if packed else [5, 11], "left")
     offsets = {}
     if packed:
@@ -62,3 +63,19 @@ def test_generating_with_a_static_cache_does_not_compile_at_each_step():
 
     assert_close(actual, expected, **TOLERANCE)
     assert len(graphs) == 2  # The prompt, and one token.
+
+
+def test_an_edit_of_a_mask_made_in_a_graph_is_never_lost():
+    rapt.transformers.register()
+    make_mask, attend = AttentionMaskInterface()["rapt"], AttentionInterface()["rapt"]
+    layer, states = torch.nn.Identity(), torch.randn(1, 1, 4, 8)
+
+    def run(clone):
+        mask = make_mask(batch_size=1, q_length=4, kv_length=4)
+        mask = mask.clone() if clone else mask
+        mask[..., 3] = 0
+        return attend(layer, states, states, states, mask)[0]
+
+    assert_close(compiled(run)(clone=True), run(clone=False))
+    with pytest.raises(RuntimeError, match="changed its attention mask in place"):
+        compiled(run)(clone=False)

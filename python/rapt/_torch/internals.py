@@ -68,6 +68,11 @@ def mark_dynamic(tensor: torch.Tensor) -> None:
     tensor._dynamo_weak_dynamic_indices = {0}  # type: ignore[attr-defined]
 
 
+def was_edited(tensor: torch.Tensor) -> bool:
+    """Whether it has been changed in place. An inference tensor keeps no record of that."""
+    return not tensor.is_inference() and tensor._version > 0
+
+
 def is_efficient_zero(tensor: torch.Tensor) -> bool:
     return tensor._is_zerotensor()
 

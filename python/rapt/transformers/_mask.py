@@ -55,9 +55,25 @@ def with_values(value: Any) -> Any:
     return value._rapt_pattern.dense() if isinstance(value, LazyMask) else value
 
 
-def pattern_of(mask: object) -> Pattern | None:
+def pattern_of(mask: Any) -> Pattern | None:
     """What `make_mask` was told, if `mask` is its result."""
-    return getattr(mask, "_rapt_pattern", None)
+    pattern: Pattern | None = getattr(mask, "_rapt_pattern", None)
+    if pattern is None or isinstance(mask, LazyMask):
+        return pattern
+    if torch.compiler.is_compiling():
+        _refuse_edits(mask)
+        return pattern
+    return None if internals.was_edited(mask) else pattern
+
+
+@torch.compiler.allow_in_graph
+def _refuse_edits(mask: torch.Tensor) -> None:
+    """Dynamo cannot branch on an edit, but it calls this on its own stand-in for the mask."""
+    if internals.was_edited(mask):
+        raise rapt.UnsupportedError(
+            "The model changed its attention mask in place, which Rapt cannot follow in compiled "
+            "code. Change a clone of the mask, or do not compile the model."
+        )
 
 
 def make_mask(

@@ -131,7 +131,7 @@ class Pattern:
     def _traced_if_possible(self) -> Options:
         try:
             return self._traced()
-        except (rapt.UnsupportedError, rapt.ArgumentTypeError) as error:
+        except (rapt.UnsupportedError, rapt.ArgumentError, rapt.ArgumentTypeError) as error:
             warnings.warn(
                 f"The model's mask is built as an array of shape {self.sizes}, since {error}",
                 RuntimeWarning,
