@@ -119,7 +119,7 @@ void differentiate_into(const Gradients& gradients, const Saved& saved, const Ca
                         const std::string& backend) {
   Options options = call.options;
   options.backend = backend;
-  const auto [q, k, v, offsets] = inputs_of(call);
+  const auto [q, k, v, offsets, cached] = inputs_of(call);
   const Saved passed{in_layout(saved.out, options.layout), saved.statistics};
   if (offsets) {
     attention_packed_backward(q, k, v, offsets->queries, offsets->keys, passed,
