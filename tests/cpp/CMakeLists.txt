@@ -6,6 +6,8 @@ set(tests
   backward_validation_test.cpp
   bounds_test.cpp
   block_mask_test.cpp
+  cache_write_test.cpp
+  cached_test.cpp
   choice_test.cpp
   dropout_test.cpp
   expr_test.cpp
@@ -16,6 +18,7 @@ set(tests
   hidden_work_test.cpp
   mask_build_test.cpp
   memory_test.cpp
+  merge_test.cpp
   micro_kernel_test.cpp
   plan_test.cpp
   reference_test.cpp
@@ -32,6 +35,7 @@ add_executable(rapt_tests
   ${tests}
   support/accuracy.cpp
   support/allocations.cpp
+  support/cached_call.cpp
   support/call.cpp
   support/factory.cpp
   support/formats.cpp

@@ -206,8 +206,19 @@ std::map<std::string, Fault> faults() {
   };
 }
 
+std::map<std::string, Fault> forward_faults() {
+  std::map<std::string, Fault> all = {
+      {"new_token_mask", [](Problem& p) { p.masking.new_token_mask = {}; }},
+      {"v_scale", [](Problem& p) { p.v_scales.clear(); }},
+      {"float8", [](Problem& p) { p.scoring.scale *= p.k.tensor.dtype == DType::f8_e4m3 ? 2 : 1; }},
+      {"splits", [](Problem& p) { p.scoring.scale *= p.batch.longest_key() > 1024 ? 2 : 1; }},
+  };
+  all.merge(faults());
+  return all;
+}
+
 TEST_F(Choice, DropsABrokenBackEndWithOneWarning) {
-  for (const auto& [name, fault] : faults()) {
+  for (const auto& [name, fault] : forward_faults()) {
     SCOPED_TRACE(name);
     install({{.name = "broken", .fault = fault}, {.name = "sound"}});
     EXPECT_EQ(chosen(), "sound");

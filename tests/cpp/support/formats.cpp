@@ -16,6 +16,7 @@ class Format {
  public:
   explicit Format(DType dtype)
       : steps_(dtype == DType::f16 ? 1024 : 128), bias_(dtype == DType::f16 ? 15 : 127) {}
+  Format(int steps, int bias) : steps_(steps), bias_(bias) {}
 
   int infinite_pattern() const { return (2 * bias_ + 1) * steps_; }
 
@@ -60,6 +61,12 @@ std::vector<Rounding> positive_roundings(const Format& format) {
 }
 
 }  // namespace
+
+double float8_value(int pattern) {
+  if (pattern % 128 == 127) return not_a_number;
+  const double size = Format(8, 7).unbounded(pattern % 128);
+  return pattern >= 128 ? -size : size;
+}
 
 testing::AssertionResult decodes_every_value(DType dtype,
                                              const std::function<double(std::uint16_t)>& decode) {

@@ -1,4 +1,4 @@
-// The 16-bit float formats, worked out from their definition by arithmetic and not by moving bits.
+// The narrow float formats, worked out from their definition by arithmetic and not by moving bits.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -9,6 +9,9 @@
 #include "rapt/dtype.hpp"
 
 namespace rapt::test {
+
+/// The value of one of the 256 patterns of float8_e4m3fn.
+double float8_value(int pattern);
 
 /// Whether `decode` gives the value of each of the 65,536 patterns.
 testing::AssertionResult decodes_every_value(DType dtype,

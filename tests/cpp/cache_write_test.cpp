@@ -1,0 +1,308 @@
+// Writes to caches, and bad input to the calls that write and read them.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <memory>
+#include <tuple>
+#include <utility>
+
+#include "core/argument.hpp"
+#include "dispatch/adapters.hpp"
+#include "support/accuracy.hpp"
+#include "support/fixtures.hpp"
+#include "support/formats.hpp"
+#include "support/random_call.hpp"
+#include "support/views.hpp"
+
+namespace rapt::test {
+namespace {
+
+double stored_value(TensorView cache, const Dims& index) {
+  if (cache.dtype != DType::f8_e4m3) return get(cache, index);
+  cache.dtype = DType::u8;
+  return float8_value(static_cast<int>(get(cache, index)));
+}
+
+/// For float8 it searches the patterns for the last whose lower tie `x` has passed.
+double rounded_to(DType dtype, double x) {
+  if (dtype == DType::i8) return std::clamp(std::nearbyint(x), -128.0, 127.0);
+  if (dtype == DType::f16) return static_cast<float>(Float16::from(static_cast<float>(x)));
+  if (dtype == DType::bf16) return static_cast<float>(BFloat16::from(static_cast<float>(x)));
+  if (dtype != DType::f8_e4m3) return dtype == DType::f32 ? static_cast<float>(x) : x;
+  int best = 0;
+  for (int step = 64; step > 0; step /= 2) {
+    const int next = best + step;
+    if (next > 126) continue;
+    const double tie = (float8_value(next - 1) + float8_value(next)) / 2;
+    if (std::abs(x) > tie || (std::abs(x) == tie && next % 2 == 0)) best = next;
+  }
+  return std::copysign(float8_value(best), x);
+}
+
+TEST(Float8, WidensExactlyRoundsToNearestEvenAndSaturates) {
+  const auto through = [](float x) { return static_cast<float>(Float8E4M3::from(x)); };
+  for (int pattern = 0; pattern < 256; ++pattern) {
+    const Float8E4M3 x{static_cast<std::uint8_t>(pattern)};
+    EXPECT_EQ(Float8E4M3::from(static_cast<float>(x)).bits, pattern);
+    EXPECT_EQ(std::isnan(static_cast<float>(x)), pattern % 128 == 127);
+    if (pattern % 128 >= 126) continue;
+    EXPECT_EQ(static_cast<float>(x), float8_value(pattern));
+    const auto tie = static_cast<float>((float8_value(pattern) + float8_value(pattern + 1)) / 2);
+    EXPECT_EQ(through(std::nextafter(tie, 0.0F)), float8_value(pattern));
+    EXPECT_EQ(through(tie), float8_value(pattern + pattern % 2));
+    EXPECT_EQ(through(std::nextafter(tie, 2 * tie)), float8_value(pattern + 1));
+  }
+  for (const double x : {448.0, 465.0, 1e30, infinity}) {
+    EXPECT_EQ(through(static_cast<float>(x)), 448);
+    EXPECT_EQ(through(static_cast<float>(-x)), -448);
+  }
+}
+
+/// Whether each token is in its slot, and every other slot is untouched.
+testing::AssertionResult holds(const TensorView& cache, const TensorView& tokens,
+                               const TensorView& slots, const TensorView& scales) {
+  const Index size = cache.shape[1];
+  std::vector<bool> written(cache.shape[0] * size);
+  testing::AssertionResult verdict = testing::AssertionSuccess();
+  for_each_index(tokens.shape, [&](const Dims& at) {
+    const auto slot = static_cast<Index>(get(slots, {at[0], at[1]}));
+    if (slot < 0 || !verdict) return;
+    written[slot] = true;
+    const double x = get(tokens, at) / get(scales, {at[2]});
+    const bool is_exact = cache.dtype == DType::f64;
+    const double wanted = rounded_to(cache.dtype, is_exact ? x : static_cast<float>(x));
+    const double got = stored_value(cache, {slot / size, slot % size, at[2], at[3]});
+    if (got != wanted) verdict = testing::AssertionFailure() << got << " is not " << wanted;
+  });
+  for (Index slot = 0; slot < std::ssize(written); ++slot) {
+    const TensorView row = narrow(cache, 0, {slot / size, slot / size + 1});
+    if (written[slot] || is_untouched(narrow(row, 1, {slot % size, slot % size + 1}))) continue;
+    return testing::AssertionFailure() << "slot " << slot << " was written";
+  }
+  return verdict;
+}
+
+TEST(CacheWrites, PutEachTokenInItsSlotInAnyTypeAndLayout) {
+  for (int seed = 0; seed < 120; ++seed) {
+    Factory make(seed);
+    Random& random = make.random();
+    const DType stored =
+        random.pick({DType::i8, DType::f8_e4m3, float_type(random), float_type(random)});
+    const Index size = random.pick({1, 3, 8});
+    const Dims front{random.between(1, 2), random.between(0, 4)};
+    const Index heads = random.between(1, 3);
+    const std::vector<Index> order = random.permutation(8 * size);
+    const auto slot = [&](const Dims& at) {
+      return random.chance(0.2) ? -1 : order[at[0] * 4 + at[1]];
+    };
+    const TensorView slots =
+        make.array(random.pick({DType::i8, DType::i64}), front, slot, Strides::tangled);
+
+    const bool scaled = size_of(stored) == 1 || random.chance(0.2);
+    const auto side = [&](Index channels) {
+      const auto scale = [&](const Dims&) { return scaled ? random.pick({0.003, 0.25, 30.0}) : 1; };
+      return std::tuple(
+          make.poisoned(stored, {8, size, heads, channels}, Strides::tangled),
+          make.normal(float_type(random), joined(front, {heads, channels}), Strides::broadcast),
+          TensorView(make.array(DType::f32, {heads}, scale)));
+    };
+    const auto [k_cache, k, k_scale] = side(random.between(1, 20));
+    const auto [v_cache, v, v_scale] = side(random.between(1, 20));
+    const Layout layout = random.pick({Layout::bshd, Layout::bhsd});
+    write_cache(in_layout(k_cache, layout), in_layout(v_cache, layout), in_layout(k, layout),
+                in_layout(v, layout), slots,
+                scaled ? WriteOptions{layout, k_scale, v_scale} : WriteOptions{layout});
+    ASSERT_TRUE(holds(k_cache, k, slots, k_scale)) << "seed " << seed;
+    ASSERT_TRUE(holds(v_cache, v, slots, v_scale)) << "seed " << seed;
+    ASSERT_TRUE(make.gaps_are_untouched(k_cache) && make.gaps_are_untouched(v_cache));
+  }
+}
+
+TEST(CacheWrites, RoundAndSaturateInt8AndCopyItAsItIs) {
+  Factory make;
+  const TensorView k = make.of(DType::f32, {1, 1, 9},
+                               {1, 3, -5, 1.01, 255, -257, infinity, -infinity, not_a_number});
+  const TensorView v = make.of(DType::i8, {1, 1, 2}, {-128, 7});
+  const MutableTensorView k_cache = make.poisoned(DType::i8, {1, 1, 1, 9});
+  const MutableTensorView v_cache = make.poisoned(DType::i8, {1, 1, 1, 2});
+  write_cache(k_cache, v_cache, k, v, make.of(DType::i32, {1}, {0}),
+              {.k_scale = 2.0, .v_scale = 2.0});
+  EXPECT_EQ(values_of(k_cache), (std::vector<double>{0, 2, -2, 1, 127, -128, 127, -128, 0}));
+  EXPECT_EQ(values_of(v_cache), values_of(v));
+}
+
+TEST(CacheWrites, AreSharedAmongThreads) {
+  Factory make;
+  const TensorView k = make.normal(DType::f32, {1, 61, 1, 512});
+  const MutableTensorView both = make.poisoned(DType::bf16, {2, 61, 1, 512});
+  const TensorView slots = make.array(DType::i32, {1, 61}, [](const Dims& at) { return at[1]; });
+  int tasks = 0;
+  write_cache(narrow(both, 0, {0, 1}), narrow(both, 0, {1, 2}), k, k, slots, {}, 3,
+              [&](int count, Task task) {
+                while (tasks < count) task(tasks++);
+              });
+  EXPECT_EQ(tasks, 3);
+  EXPECT_TRUE(same_bits(narrow(both, 0, {1, 2}), make.copy(k, DType::bf16)));
+}
+
+TEST(CacheWrites, AndReadsReachPastFourGigabytes) {
+  constexpr Index row = Index{1} << 30;
+  std::unique_ptr<Pages> memory;
+  try {
+    memory = std::make_unique<Pages>((4 * row + 64) * sizeof(Float16));
+  } catch (const std::exception&) {
+    GTEST_SKIP() << "8 GiB of address space were refused";
+  }
+  Factory make;
+  const MutableTensorView cache(memory->bytes().data(), DType::f16, {5, 4, 1, 16},
+                                {row, 16, 16, 1});
+  const TensorView k = make.filled(DType::f16, {1, 3, 1, 16}, 2);
+  write_cache(cache, cache, k, k, make.of(DType::i32, {1, 3}, {16, 17, 18}));
+  EXPECT_TRUE(is_all(narrow(narrow(cache, 0, {4, 5}), 1, {0, 3}), 2));
+  EXPECT_TRUE(is_all(narrow(cache, 0, {0, 4}), 0));
+  for (const std::string& backend : backends()) {
+    const MutableTensorView out = make.poisoned(DType::f16, k.shape);
+    attention_cached(k, cache, cache, make.of(DType::i32, {1}, {3}), out,
+                     {.page_table = make.of(DType::i32, {1, 1}, {4})}, {.backend = backend});
+    EXPECT_TRUE(is_all(out, 2)) << backend;
+  }
+}
+
+/// Two pages of four slots, and arguments that are good until a test spoils one.
+class BadInput : public testing::Test {
+ protected:
+  void write() const { write_cache(k_cache, v_cache, k, v, slots, options); }
+  void read() const { attention_cached(q, k_cache, v_cache, lengths, out, cache, read_options); }
+
+  /// Whether the call fails so, and writes nothing, while `argument` is `bad`.
+  template <class Failure = ArgumentError, class Argument>
+  testing::AssertionResult refuses(void (BadInput::*call)() const, std::string_view words,
+                                   Argument& argument, const std::type_identity_t<Argument>& bad) {
+    const Argument good = std::exchange(argument, bad);
+    const testing::AssertionResult verdict = throws<Failure>(words, [&] { (this->*call)(); });
+    argument = good;
+    if (is_untouched(memory) && is_untouched(out)) return verdict;
+    return testing::AssertionFailure() << "something was written";
+  }
+  static constexpr auto writing = &BadInput::write;
+  static constexpr auto reading = &BadInput::read;
+
+  TensorView integers(const Dims& shape, const std::vector<double>& values) {
+    return make.of(DType::i64, shape, values);
+  }
+
+  Factory make;
+  const MutableTensorView memory = make.poisoned(DType::f32, {5, 4, 2, 6});
+  MutableTensorView k_cache = narrow(memory, 0, {0, 2});
+  MutableTensorView v_cache = narrow(memory, 0, {2, 4});
+  TensorView k = make.normal(DType::f32, {3, 2, 6});
+  TensorView v = make.normal(DType::f32, {3, 2, 6});
+  TensorView slots = integers({3}, {5, -1, 0});
+  WriteOptions options;
+
+  TensorView q = make.normal(DType::f32, {2, 3, 2, 6});
+  TensorView lengths = integers({2}, {4, 3});
+  MutableTensorView out = make.poisoned(DType::f32, q.shape);
+  CacheOptions cache;
+  Options read_options;
+};
+
+TEST_F(BadInput, InSlotsLeavesTheCacheAsItWas) {
+  EXPECT_TRUE(refuses(writing, "holds 8 for token 2", slots, integers({3}, {0, 1, 8})));
+  EXPECT_TRUE(refuses(writing, "holds -2 for token 1", slots, integers({3}, {0, -2, 1})));
+  EXPECT_TRUE(refuses(writing, "7 twice, for tokens 0 and 2", slots, integers({3}, {7, 1, 7})));
+  EXPECT_TRUE(refuses(writing, "one for each token, (3,)", slots, integers({2}, {0, 1})));
+  EXPECT_TRUE(refuses<ArgumentTypeError>(writing, "slots is float32", slots,
+                                         make.filled(DType::f32, {3}, 0)));
+  slots = integers({3}, {-1, -1, -1});
+  write();
+  EXPECT_TRUE(is_untouched(memory));
+}
+
+TEST_F(BadInput, InArraysLeavesTheCacheAsItWas) {
+  EXPECT_TRUE(refuses(writing, "v has 5 channels", v, narrow(v, 2, {0, 5})));
+  EXPECT_TRUE(refuses(writing, "v has 2 tokens", v, narrow(v, 0, {0, 2})));
+  EXPECT_TRUE(refuses(writing, "v_cache has 1 rows or pages", v_cache, narrow(v_cache, 0, {0, 1})));
+  EXPECT_TRUE(refuses(writing, "v_cache has 3 slots", v_cache, narrow(v_cache, 1, {0, 3})));
+  EXPECT_TRUE(refuses(writing, "v_cache overlaps k_cache", v_cache, narrow(memory, 0, {1, 3})));
+  EXPECT_TRUE(refuses(writing, "v overlaps k_cache", v,
+                      TensorView(memory.data, v.dtype, v.shape, v.strides)));
+  EXPECT_TRUE(refuses(writing, "may overlap", v_cache,
+                      {v_cache.data, DType::f32, v_cache.shape, {0, 12, 6, 1}}));
+  EXPECT_TRUE(refuses(writing, "v_scale is -1", options.v_scale, -1.0));
+  EXPECT_TRUE(refuses<ArgumentTypeError>(writing, "v is int8", v.dtype, DType::i8));
+  EXPECT_TRUE(refuses<ArgumentTypeError>(writing, "v_cache is float16", v_cache.dtype, DType::f16));
+  EXPECT_TRUE(refuses<UnsupportedError>(writing, "v is on cuda", v.device, {DeviceKind::cuda}));
+  k_cache.dtype = v_cache.dtype = DType::i8;
+  EXPECT_TRUE(refuses(writing, "v_scale is absent", options.k_scale, 1.0));
+}
+
+TEST_F(BadInput, IsAValueThatDisagreesWithTheKeyWhoseChannelsItShares) {
+  v_cache = narrow(k_cache, 3, {1, 5});
+  const TensorView other = narrow(v, 2, {1, 5});
+  v = make.copy(narrow(k, 2, {1, 5}), DType::f32);
+  EXPECT_TRUE(refuses(writing, "expected v to be k[..., 1:5]", v, other));
+  EXPECT_TRUE(refuses(writing, "expected v to be k[..., 1:5]", v, narrow(k, 2, {0, 4})));
+  EXPECT_TRUE(refuses(writing, "v_scale differs", options.k_scale, 2.0));
+  write();
+  EXPECT_TRUE(same_bits(narrow(narrow(k_cache, 0, {0, 1}), 1, {0, 1}), narrow(k, 0, {2, 3})));
+}
+
+TEST_F(BadInput, InLengthsOrPagesIsNamed) {
+  EXPECT_TRUE(refuses(reading, "kv_lengths[1] is 5", lengths, integers({2}, {4, 5})));
+  EXPECT_TRUE(refuses(reading, "kv_lengths[0] is -1", lengths, integers({2}, {-1, 0})));
+  EXPECT_TRUE(refuses(reading, "kv_lengths has shape", lengths, integers({1}, {1})));
+  EXPECT_TRUE(
+      refuses(reading, "(tokens, heads, channels)", cache.cu_seqlens_q, integers({2}, {0, 3})));
+  cache.page_table = integers({2, 2}, {1, 0, 1, -1});
+  EXPECT_TRUE(refuses(reading, "capacity, 8", lengths, integers({2}, {9, 0})));
+  EXPECT_TRUE(refuses(reading, "page_table[1, 1] is -1", lengths, integers({2}, {8, 5})));
+  EXPECT_TRUE(
+      refuses(reading, "page_table[1, 0] is 2", cache.page_table, integers({2, 1}, {0, 2})));
+  EXPECT_TRUE(refuses(reading, "page_table has shape", cache.page_table, integers({2}, {0, 1})));
+  k_cache.shape[0] = v_cache.shape[0] = 1;
+  EXPECT_TRUE(refuses(reading, "k_cache has 1 rows", cache.page_table, std::nullopt));
+}
+
+TEST_F(BadInput, InTheOptionsOfACachedCallIsNamed) {
+  EXPECT_TRUE(refuses(reading, "k_scale is nan", cache.k_scale, not_a_number));
+  EXPECT_TRUE(refuses(reading, "is 0 for KV head 1", cache.v_scale,
+                      TensorView(make.of(DType::f32, {2}, {1, 0}))));
+  EXPECT_TRUE(refuses(reading, "v_scale has shape", cache.v_scale,
+                      TensorView(make.filled(DType::f32, {3}, 1))));
+  EXPECT_TRUE(refuses(reading, "new_token_mask has shape", cache.new_token_mask,
+                      make.filled(DType::boolean, {3, 4}, 1)));
+  EXPECT_TRUE(refuses(reading, "key_mask has shape", read_options.key_mask,
+                      make.filled(DType::boolean, {2, 3}, 1)));
+  EXPECT_TRUE(refuses(reading, "out overlaps v_cache", out.data, v_cache.data));
+  Plan plan = plan_attention_cached(q, k_cache, v_cache, lengths, out);
+  EXPECT_TRUE(throws<ArgumentError>("without such a scale", [&] { plan.bind({.k_scale = 2.0}); }));
+  k_cache.dtype = v_cache.dtype = DType::i8;
+  EXPECT_TRUE(refuses(reading, "k_scale is absent", cache.v_scale, 1.0));
+  EXPECT_TRUE(
+      refuses<ArgumentTypeError>(reading, "over an 8-bit cache", q, make.copy(q, DType::f64)));
+}
+
+TEST_F(BadInput, IsFloat8AnywhereButInACache) {
+  const TensorView float8 = make.poisoned(DType::f8_e4m3, {2});
+  const auto expect_refused = [&](auto& argument, const auto& bad) {
+    EXPECT_TRUE(refuses<ArgumentTypeError>(reading, "float8_e4m3fn", argument, bad));
+  };
+  for (DType* dtype : {&q.dtype, &out.dtype, &lengths.dtype}) expect_refused(*dtype, float8.dtype);
+  for (auto* option : {&read_options.sinks, &read_options.alibi, &read_options.key_mask,
+                       &cache.new_token_mask, &cache.page_table}) {
+    expect_refused(*option, float8);
+  }
+  expect_refused(read_options.bias, std::vector{float8});
+  expect_refused(cache.k_scale, float8);
+  k_cache.dtype = v_cache.dtype = DType::f8_e4m3;
+  EXPECT_TRUE(
+      throws<ArgumentTypeError>("k is float8", [&] { attention(q, k_cache, v_cache, out); }));
+  EXPECT_TRUE(throws<ArgumentTypeError>("only a KV cache", [&] { const Table table(float8); }));
+  EXPECT_TRUE(
+      throws<ArgumentTypeError>("only a KV cache", [] { cast(Expr(1.0), DType::f8_e4m3); }));
+}
+
+}  // namespace
+}  // namespace rapt::test
