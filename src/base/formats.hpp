@@ -43,8 +43,9 @@ struct Narrow {
   static constexpr float subnormal_steps = 1 << (bias - 1 + fraction_bits);
 
   static Bits encode(Bits magnitude) {
-    const auto small = std::bit_cast<float>(std::min(magnitude, least_normal));
-    return select(magnitude < least_normal, nearest_integer(small * subnormal_steps),
+    const bool is_small = magnitude < least_normal;
+    const auto small = std::bit_cast<float>(select(is_small, magnitude, 0));
+    return select(is_small, nearest_integer(small * subnormal_steps),
                   round_off(magnitude - rebias, dropped));
   }
 
@@ -78,7 +79,7 @@ inline double widen(double x) { return x; }
 
 /// Rounds to nearest, ties to even. The 8-bit types saturate, and int8 takes NaN as 0.
 template <class To, class Real>
-To narrow(Real value) {
+[[gnu::always_inline]] inline To narrow(Real value) {
   if constexpr (std::is_floating_point_v<To>) {
     return static_cast<To>(value);
   } else {
