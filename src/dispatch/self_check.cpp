@@ -84,13 +84,14 @@ Problem small_problem(Sample& sample, DType dtype) {
   // Functions are slow in the reference, and never see the type of q.
   if (size_of(dtype) == 2) return describe(inputs, options);
 
+  using Arg = const Expr&;
   const Table table(sample.array(dtype, {heads, 8}));
-  options.score_mod = [&](auto score, auto /*b*/, auto h, auto p, auto j) {
+  options.score_mod = [&](Arg score, Arg /*b*/, Arg h, Arg p, Arg j) {
     return score + tanh(score) * table(h, (p - j) % 8);
   };
   Problem problem = describe(inputs, options);
-  problem.masking.blocks = build_blocks(
-      [](auto /*b*/, auto h, auto p, auto j) { return (h + p + j) % 5 != 0; }, problem);
+  problem.masking.blocks =
+      build_blocks([](Arg /*b*/, Arg h, Arg p, Arg j) { return (h + p + j) % 5 != 0; }, problem);
   return problem;
 }
 

@@ -50,6 +50,12 @@ std::array<double, 2> slopes(Op op, double a, double b, double y) {
   }
 }
 
+/// Zero for an operand that the node lacks.
+expr::Value operand_of(const expr::Node& node, std::size_t n,
+                       std::span<const expr::Outcome> outcomes) {
+  return n < node.operands.size() ? outcomes[node.operands[n]].value : expr::Value{};
+}
+
 void add_to_entry(const MutableTensorView& table, const expr::Node& read,
                   std::span<const expr::Outcome> outcomes, double gradient) {
   auto* entry = static_cast<std::byte*>(table.data);
@@ -74,9 +80,7 @@ double backpropagate(const expr::Graph& graph, std::span<const expr::Outcome> ou
     const double g = gradients[id];
     // A branch that was not taken has no gradient, so its NaN or its fault goes no further.
     if (g == 0 || !is_float(expr::dtype_of(node.type))) continue;
-    const auto operand = [&](std::size_t n) {
-      return n < node.operands.size() ? outcomes[node.operands[n]].value : expr::Value{};
-    };
+    const auto operand = [&](std::size_t n) { return operand_of(node, n, outcomes); };
 
     if (node.op == Op::score) {
       of_score += g;

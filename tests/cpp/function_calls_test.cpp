@@ -18,7 +18,9 @@ namespace {
 using Arg = const Expr&;
 
 /// Grouped heads, and ragged last strips and tiles.
-const Sizes odd_sizes{.batch = {2}, .queries = 27, .keys = 135, .heads = {2, 1}, .head = {3, 2}};
+Sizes odd_sizes() {
+  return {.batch = {2}, .queries = 27, .keys = 135, .heads = {2, 1}, .head = {3, 2}};
+}
 
 /// The reference against the formula, and then the kernels against the reference, in both passes.
 void expect_right(Factory& make, const Call& call) {
@@ -31,7 +33,7 @@ void expect_right(Factory& make, const Call& call) {
 TEST(MaskFunctions, OfEachKindAreRight) {
   for (int kind = 0; kind < mask_kinds; ++kind) {
     Factory make(kind);
-    Call call = plain_call(make, odd_sizes);
+    Call call = plain_call(make, odd_sizes());
     call.options.q_start = TensorView(make.of(DType::i32, {2}, {-9, 50}));
     call.set_mask(mask_twin(make, kind, reach_of(call)));
     expect_right(make, call);
@@ -41,7 +43,7 @@ TEST(MaskFunctions, OfEachKindAreRight) {
 TEST(ScoreFunctions, OfEachKindAreRight) {
   for (int kind = 0; kind < score_kinds; ++kind) {
     Factory make(kind);
-    Sizes sizes = odd_sizes;
+    Sizes sizes = odd_sizes();
     sizes.keys = 69;
     Call call = plain_call(make, sizes);
     call.set_score_mod(score_twin(make, kind, reach_of(call)));
@@ -54,7 +56,7 @@ TEST(Functions, CombineWithEveryOtherOptionInEveryTypeAndStorage) {
   for (const DType dtype : {DType::f32, DType::bf16, DType::f16, DType::f64}) {
     for (const bool packed : {false, true}) {
       Factory make(seed++);
-      Sizes sizes = odd_sizes;
+      Sizes sizes = odd_sizes();
       if (packed) sizes.batch = {};
       Call call = plain_call(make, sizes, dtype);
       if (packed) {
@@ -115,7 +117,7 @@ void expect_same_with(Factory& make, const Call& call, std::initializer_list<Mas
 }
 
 TEST_P(BlockMasks, GiveTheBitsOfTheirFunctionWhateverTheirSizeAndOrigin) {
-  Call call = plain_call(make, odd_sizes);
+  Call call = plain_call(make, odd_sizes());
   call.set_mask(mask_twin(make, 2, {.batch = 3, .heads = 2, .tokens = 300}));
   const BlockMask built(std::get<Function>(call.options.mask), 300, 200, {.batch = 3});
   expect_same_with(make, call,
@@ -124,10 +126,10 @@ TEST_P(BlockMasks, GiveTheBitsOfTheirFunctionWhateverTheirSizeAndOrigin) {
 }
 
 TEST_P(BlockMasks, GiveTheSameBitsPastTheBoundOnTheirPatterns) {
-  Call call = plain_call(make, odd_sizes);
+  Call call = plain_call(make, odd_sizes());
   call.set_mask(mask_twin(make, 4, reach_of(call)));
   const auto with_cache = [&](std::size_t bytes) {
-    const mask::Extent extent{{0, odd_sizes.keys}, odd_sizes.keys};
+    const mask::Extent extent{{0, odd_sizes().keys}, odd_sizes().keys};
     const auto grid =
         mask::build(std::get<Function>(call.options.mask).graph(), 2, 2, {&extent, 1}, bytes);
     EXPECT_GT(mask::scratch_bytes(*grid), 0U);
@@ -151,9 +153,9 @@ TEST(OneBlockMask, ServesEachStepOfDecoding) {
 }
 
 TEST_P(BlockMasks, KeepOutTheNanOfKeysThatTheyHide) {
-  Call call = plain_call(make, odd_sizes);
+  Call call = plain_call(make, odd_sizes());
   const auto mask = [](Arg, Arg, Arg p, Arg j) { return (j < 60 || j > 129) && (p + j) % 3 != 0; };
-  call.options = {.mask = BlockMask(mask, odd_sizes.keys, odd_sizes.keys)};
+  call.options = {.mask = BlockMask(mask, odd_sizes().keys, odd_sizes().keys)};
   call.set_score_mod(score_twin(make, 2, reach_of(call)));
   const Gradients asked = all_gradients(make, call);
   const Result result = run(make, call, backend());

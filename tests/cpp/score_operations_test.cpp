@@ -17,6 +17,7 @@ namespace rapt::test {
 namespace {
 
 using expr::Op;
+using Arg = const Expr&;
 using Numbers = std::vector<double>;
 
 std::vector<Op> operations(Op first, Op last) {
@@ -237,16 +238,18 @@ TEST(ScoreOperations, ThatChooseABucketAreExact) {
            [](const Expr& d) { return where(exp(log(d)) < d, 1, 2); },
        }) {
     call.options = {.q_start = Index{1},
-                    .score_mod = [=](auto, auto, auto, auto p, auto j) { return bucket(p - j); }};
+                    .score_mod = [=](Arg, Arg, Arg, Arg p, Arg j) { return bucket(p - j); }};
     expect_same_lse(make, call);
   }
 }
 
-const Sizes random_sizes{.batch = {2}, .queries = 27, .keys = 70, .heads = {2, 1}, .head = {2, 2}};
+Sizes random_sizes() {
+  return {.batch = {2}, .queries = 27, .keys = 70, .heads = {2, 1}, .head = {2, 2}};
+}
 
 RandomFunction add_random_function(Factory& make, Call& call, FunctionRecipe recipe) {
   recipe.kind = FunctionRecipe::Kind::score;
-  recipe.length = random_sizes.keys;
+  recipe.length = random_sizes().keys;
   RandomFunction drawn = random_function(make.random(), recipe);
   call.options.score_mod = drawn.function;
   call.options.q_start = make.random().pick<Index>({0, -5, 43, Index{1} << 33});
@@ -279,20 +282,20 @@ TEST(RandomScoreFunctions, OfExactOperationsGiveTheReferencesAnswersAndFaults) {
   int tried = 0;
   for (int seed = 0; seed < 700 && !HasFailure(); ++seed) {
     Factory make(seed);
-    Call call = plain_call(make, random_sizes, seed % 4 == 0 ? DType::f64 : DType::f32);
+    Call call = plain_call(make, random_sizes(), seed % 4 == 0 ? DType::f64 : DType::f32);
     const RandomFunction drawn = add_random_function(make, call, {.may_fault = true, .depth = 3});
     const expr::Graph graph = expr::for_scores_of(expr::type_of(call.q.dtype), drawn.graph());
     if (!std::ranges::all_of(graph.nodes(), rounds_exactly)) continue;
     ++tried;
 
     fill(call.q, 0);
-    const TensorView scores = make.normal(DType::f32, {2, 2, random_sizes.queries, 1});
+    const TensorView scores = make.normal(DType::f32, {2, 2, random_sizes().queries, 1});
     const MutableTensorView shown =
-        make.filled(DType::boolean, {2, 2, random_sizes.queries, random_sizes.keys}, 0);
+        make.filled(DType::boolean, {2, 2, random_sizes().queries, random_sizes().keys}, 0);
     std::vector<expr::Outcome> outcomes(graph.size());
     Numbers tolerances;
     for_each_index(scores.shape, [&](Dims at) {
-      at[3] = make.random().between(0, random_sizes.keys - 1);
+      at[3] = make.random().between(0, random_sizes().keys - 1);
       const Index p = std::get<Index>(call.options.q_start) + at[2];
       const auto answer =
           expr::evaluate(graph, {at[0], at[1], p, at[3], get(scores, at)}, outcomes);
@@ -321,9 +324,9 @@ testing::AssertionResult is_close(const TensorView& got, const TensorView& wante
 TEST(RandomScoreFunctions, ThatAreSmoothGiveTheReferencesResultsAndGradients) {
   for (int seed = 0; seed < 24 && !HasFailure(); ++seed) {
     Factory make(seed);
-    Call call = plain_call(make, random_sizes, seed % 4 == 0 ? DType::f64 : DType::f32);
+    Call call = plain_call(make, random_sizes(), seed % 4 == 0 ? DType::f64 : DType::f32);
     const RandomFunction drawn = add_random_function(make, call, {.smooth = true});
-    call.options.key_mask = make.array(DType::boolean, {2, random_sizes.keys},
+    call.options.key_mask = make.array(DType::boolean, {2, random_sizes().keys},
                                        [&](const Dims&) { return make.random().chance(0.3); });
     SCOPED_TRACE(text("seed ", seed, ": ", drawn.function.text()));
     const Gradients asked = all_gradients(make, call);

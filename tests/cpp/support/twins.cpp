@@ -172,6 +172,7 @@ ScoreTwin distance(Factory& /*make*/, const Reach& /*reach*/) {
 
 }  // namespace
 
+// NOLINTBEGIN(misc-const-correctness): the check cannot see through the function pointers.
 MaskTwin mask_twin(Factory& make, int kind, const Reach& reach) {
   constexpr std::array kinds = {prefix, chunks, documents, window_by_head, scatter, checkers};
   static_assert(kinds.size() == mask_kinds);
@@ -184,5 +185,6 @@ ScoreTwin score_twin(Factory& make, int kind, const Reach& reach) {
   static_assert(kinds.size() == score_kinds);
   return kinds.at(kind)(make, reach);
 }
+// NOLINTEND(misc-const-correctness)
 
 }  // namespace rapt::test
