@@ -7,9 +7,11 @@ import importlib
 from types import ModuleType
 
 from rapt import _native, masks
+from rapt._arrays import has_torch as _has_torch
 from rapt._attention import attention, attention_packed, explain
 from rapt._backends import Explanation, backends, use_backend
 from rapt._block_mask import BlockMask, block_mask
+from rapt._cache import attention_cached, write_cache
 from rapt._errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -19,8 +21,15 @@ from rapt._errors import (
     TableIndexError,
     UnsupportedError,
 )
+from rapt._merge import merge
+from rapt._paged import CacheStep, PagedCache
 from rapt._threads import get_num_threads, set_num_threads
 from rapt._trace.table import table
+
+# torch.export.load needs the operators, and may precede any call.
+if _has_torch():
+    importlib.import_module("rapt._torch.caches")
+    importlib.import_module("rapt._torch.merge")
 
 __version__: str = _native.version
 
@@ -29,21 +38,26 @@ __all__ = [
     "ArgumentTypeError",
     "BackendError",
     "BlockMask",
+    "CacheStep",
     "Error",
     "Explanation",
     "OutOfMemoryError",
+    "PagedCache",
     "TableIndexError",
     "UnsupportedError",
     "attention",
+    "attention_cached",
     "attention_packed",
     "backends",
     "block_mask",
     "explain",
     "get_num_threads",
     "masks",
+    "merge",
     "set_num_threads",
     "table",
     "use_backend",
+    "write_cache",
 ]
 
 # These serve PyTorch programs, so they wait until they are asked for.

@@ -55,8 +55,7 @@ class Call:
 
     def normalise(self) -> None:
         """From here on scalars are plain, lists of numbers are arrays, and bias is a sequence."""
-        if not isinstance(self.layout, str) or self.layout not in ("bshd", "bhsd"):
-            raise ArgumentError(f"layout is {self.layout!r}; expected 'bshd' or 'bhsd'")
+        _scalars.layout("layout", self.layout)
         self.causal = _scalars.flag("causal", self.causal)
         if self.offsets:
             self.offsets = [from_list(name, value, int) for name, value in self.named("offsets")]

@@ -1,5 +1,6 @@
 """Runs a call's forward pass."""
 
+from collections.abc import Callable
 from typing import Any
 
 from rapt import _native, _threads
@@ -25,7 +26,12 @@ def describe(
     return _native.Problem(q, k, v, options, will_run)
 
 
-def forward(call: Call, return_lse: bool, out: Any) -> Any:
+def forward(
+    call: Call,
+    return_lse: bool,
+    out: Any,
+    describe: Callable[[Call, Kind], _native.Problem] = describe,
+) -> Any:
     """The pass that keeps nothing for a backward one."""
     kind = kind_of("q", call.q)
     problem = describe(call, kind)

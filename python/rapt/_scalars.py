@@ -103,6 +103,12 @@ def sides(name: str, value: object) -> tuple[int, int]:
     )
 
 
+def layout(name: str, value: object) -> str:
+    if not isinstance(value, str) or value not in ("bshd", "bhsd"):
+        raise ArgumentError(f"{name} is {value!r}; expected 'bshd' or 'bhsd'")
+    return value
+
+
 def backend_name(name: str, value: object) -> str:
     if not isinstance(value, str):
         raise wrong_type(name, value, "the name of a back end")

@@ -16,6 +16,8 @@ Layout = Literal["bshd", "bhsd"]
 MaskFunction = Callable[[Any, Any, Any, Any], Any]
 ScoreFunction = Callable[[Any, Any, Any, Any, Any], Any]
 Offsets = AnyArray | Sequence[int]
+PageTable = AnyArray | Sequence[Sequence[int]]
+CacheScale = float | Sequence[float] | AnyArray
 Window = tuple[int | None, int | None]
 
 
@@ -38,3 +40,13 @@ class Options(TypedDict, total=False):
     seed: int | None
     out: AnyArray | None
     backend: str | None
+
+
+class CacheOptions(Options, total=False):
+    """Those of a call over a cache."""
+
+    page_table: PageTable | None
+    cu_seqlens_q: Offsets | None
+    k_scale: CacheScale | None
+    v_scale: CacheScale | None
+    new_token_mask: AnyArray | None

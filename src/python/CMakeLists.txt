@@ -8,6 +8,7 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN rapt
   array.cpp
   block_mask.cpp
+  cache.cpp
   function.cpp
   machine.cpp
   module.cpp

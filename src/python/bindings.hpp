@@ -9,6 +9,7 @@ namespace nb = nanobind;
 
 void bind_array(nb::module_& module);
 void bind_block_mask(const nb::module_& module);
+void bind_cache(nb::module_& module);
 void bind_function(nb::module_& module);
 void bind_machine(nb::module_& module);
 void bind_problem(const nb::module_& module);

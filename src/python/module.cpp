@@ -50,6 +50,7 @@ NB_MODULE(_native, module) {
   module.attr("version") = nb::str(rapt::version.data(), rapt::version.size());
   bind_array(module);
   bind_block_mask(module);
+  bind_cache(module);
   bind_function(module);
   bind_machine(module);
   bind_problem(module);

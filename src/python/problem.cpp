@@ -11,6 +11,7 @@
 #include "dispatch/run.hpp"
 #include "python/array.hpp"
 #include "python/block_mask.hpp"
+#include "python/cache.hpp"
 #include "python/function.hpp"
 #include "python/threads.hpp"
 
@@ -23,6 +24,7 @@ using Name = std::optional<std::string_view>;
 struct HeldOptions {
   Options options;
   std::optional<Offsets> offsets;
+  std::optional<Cached> cached;
   std::vector<Array> held;
   nb::object mask_lender;
 
@@ -45,8 +47,21 @@ void set_function(HeldOptions& self, const HeldFunction& function) {
   self.held.insert(self.held.end(), function.tables.begin(), function.tables.end());
 }
 
+void set_cache(HeldOptions& self, const Array& lengths, const Array* page_table,
+               const Array* cu_seqlens_q, const HeldScale& k_scale, const HeldScale& v_scale,
+               const Array* new_token_mask) {
+  const auto hold = [&](const Array* array) {
+    return array == nullptr ? std::nullopt : std::optional(self.hold(*array));
+  };
+  for (const HeldScale* scale : {&k_scale, &v_scale}) hold(std::get_if<Array>(scale));
+  self.cached = {self.hold(lengths),
+                 {hold(page_table), hold(cu_seqlens_q), scale_of(k_scale), scale_of(v_scale),
+                  hold(new_token_mask)}};
+}
+
 void bind_options(const nb::module_& module) {
   using Side = std::optional<Index>;
+  const auto maybe = nb::arg().none();
   nb::class_<HeldOptions>(module, "Options")
       .def("__init__",
            [](HeldOptions* self, bool heads_first, bool causal) {
@@ -58,6 +73,7 @@ void bind_options(const nb::module_& module) {
            [](HeldOptions& self, const Array& queries, const Array& keys) {
              self.offsets = {self.hold(queries), self.hold(keys)};
            })
+      .def("set_cache", set_cache, nb::arg(), maybe, maybe, maybe, maybe, maybe)
       .def("set_window",
            [](HeldOptions& self, std::pair<Side, Side> sides) {
              self.options.window = {sides.first, sides.second};
@@ -116,8 +132,8 @@ class HeldProblem {
  public:
   HeldProblem(const Array& q, const Array& k, const Array& v, const HeldOptions& options,
               bool will_run)
-      : problem_(
-            describe_held({q.view, k.view, v.view, options.offsets}, options.options, will_run)),
+      : problem_(describe_held({q.view, k.view, v.view, options.offsets, options.cached},
+                               options.options, will_run)),
         inputs_{q, k, v},
         option_arrays_(options.held),
         mask_lender_(options.mask_lender) {}

@@ -82,12 +82,12 @@ def kind_of(name: str, array: object) -> Kind:
     raise wrong_type(name, array, "a NumPy array, a PyTorch tensor or another DLPack array")
 
 
-def check_kind(name: str, array: object, kind: Kind) -> None:
-    """`kind` is that of the call's q."""
+def check_kind(name: str, array: object, kind: Kind, first: str = "q") -> None:
+    """`kind` is that of the call's `first` array."""
     other = kind_of(name, array)
     if other is not kind:
         raise ArgumentTypeError(
-            f"{name} is {other.description}; expected {kind.description}, as q is"
+            f"{name} is {other.description}; expected {kind.description}, as {first} is"
         )
 
 

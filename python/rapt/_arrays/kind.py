@@ -23,6 +23,10 @@ class Kind(ABC):
     def allocate(self, like: Any, shape: tuple[int, ...], dtype: str) -> tuple[Any, _native.Array]:
         """An uninitialised contiguous array for a result of `like`, and a view of it."""
 
+    def float8_bits(self, name: str, array: Any) -> Any:
+        """A uint8 view of a float8_e4m3fn array, or None for any other."""
+        return None
+
     def adopt(self, like: Any, array: Any, view: _native.Array) -> Any:
         """What the caller gets for an array from `allocate`, once it has been written."""
         return array

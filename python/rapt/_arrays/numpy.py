@@ -56,6 +56,9 @@ class NumPyKind(Kind):
             )
         return _lend(name, array)
 
+    def float8_bits(self, name: str, array: NDArray[Any]) -> NDArray[np.uint8] | None:
+        return array.view(np.uint8) if array.dtype.type.__name__ == "float8_e4m3fn" else None
+
     def allocate(
         self, like: NDArray[Any], shape: tuple[int, ...], dtype: str
     ) -> tuple[NDArray[Any], _native.Array]:

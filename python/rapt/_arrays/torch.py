@@ -57,6 +57,12 @@ class TorchKind(Kind):
     def writable_view(self, name: str, array: Tensor) -> _native.Array:
         return self.view(name, array)
 
+    def float8_bits(self, name: str, array: torch.Tensor) -> torch.Tensor | None:
+        if array.dtype is not torch.float8_e4m3fn:
+            return None
+        _check_plain(name, array)
+        return array.view(torch.uint8)
+
     def allocate(
         self, like: Tensor, shape: tuple[int, ...], dtype: str
     ) -> tuple[Tensor, _native.Array]:

@@ -30,7 +30,7 @@ torch.library.register_fake("rapt::snapshot", snapshot, lib=schema.LIBRARY)
 torch.library.register_vmap("rapt::snapshot", _snapshot_of_batch, lib=schema.LIBRARY)
 
 
-def _autocast(tensor: Any, dtype: torch.dtype) -> Any:
+def autocast(tensor: Any, dtype: torch.dtype) -> Any:
     is_eligible = isinstance(tensor, torch.Tensor) and tensor.is_floating_point()
     if not is_eligible or tensor.device.type != "cpu" or tensor.dtype in (dtype, torch.float64):
         return tensor
@@ -43,7 +43,7 @@ def _autocast(tensor: Any, dtype: torch.dtype) -> Any:
 def apply_autocast(call: Call) -> None:
     """Casts q, k and v as SDPA does. Biases are read in any type, so they keep their precision."""
     dtype = torch.get_autocast_dtype("cpu")
-    call.q, call.k, call.v = [_autocast(tensor, dtype) for tensor in (call.q, call.k, call.v)]
+    call.q, call.k, call.v = [autocast(tensor, dtype) for tensor in (call.q, call.k, call.v)]
 
 
 def _copy(name: str, array: Any) -> torch.Tensor:

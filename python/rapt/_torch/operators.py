@@ -36,18 +36,19 @@ def _backward_shapes(*arguments: Any) -> list[torch.Tensor]:
     return shapes.backward(call, _wanted(call, flags))
 
 
-def _register(name: str, run: Any, fake: Any, record: Any, batched: Any) -> None:
+def register(name: str, run: Any, fake: Any, record: Any, batched: Any) -> None:
     library = schema.LIBRARY
     # One kernel for every device, so that a tensor on the wrong one gets Rapt's own error.
     library.impl(name, run, "CompositeExplicitAutograd")
     # torch.library.register_autograd would drop forward-mode tangents, and fail in torch.func.grad.
     library.impl(name, record, "Autograd")
     torch.library.register_fake(f"rapt::{name}", fake, lib=library)
-    torch.library.register_vmap(f"rapt::{name}", batched, lib=library)
+    if batched is not None:
+        torch.library.register_vmap(f"rapt::{name}", batched, lib=library)
 
 
-_register("forward", _forward, _forward_shapes, autograd.record_forward, vmap.forward)
-_register("backward", _backward, _backward_shapes, autograd.record_backward, vmap.backward)
+register("forward", _forward, _forward_shapes, autograd.record_forward, vmap.forward)
+register("backward", _backward, _backward_shapes, autograd.record_backward, vmap.backward)
 
 
 def attend(call: Call, out_type: torch.dtype) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

@@ -22,18 +22,24 @@ def _check_untracked(out: Any, call: Call) -> None:
         )
 
 
-def _through_operator(call: Call, out: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    if out is None:
-        return operators.attend(call, call.q.dtype)[:2]
-    if not isinstance(out, torch.Tensor):
+def type_for(out: Any, call: Call) -> torch.dtype:
+    """The type to ask an operator for."""
+    if out is not None and not isinstance(out, torch.Tensor):
         check_kind("out", out, TORCH)
-    result, lse, _ = operators.attend(call, out.dtype)
+    dtype: torch.dtype = (call.q if out is None else out).dtype
+    return dtype
+
+
+def deliver(result: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
+    """An operator's result, in `out` if there is one."""
+    if out is None:
+        return result
     if out.shape != result.shape or out.device != result.device:
         raise ArgumentError(
             f"out has shape {tuple(out.shape)} on {out.device}; "
             f"expected {tuple(result.shape)} on {result.device}"
         )
-    return out.copy_(result), lse
+    return out.copy_(result)
 
 
 def attend(call: Call, return_lse: bool, out: Any) -> Any:
@@ -51,7 +57,8 @@ def attend(call: Call, return_lse: bool, out: Any) -> Any:
         call.seed = seeds.draw()
 
     if is_intercepted or (call.q.is_meta and getattr(call.k, "is_meta", False)):
-        result, lse = _through_operator(call, out)
+        result, lse, _ = operators.attend(call, type_for(out, call))
+        result = deliver(result, out)
     elif internals.is_jit_tracing():
         raise UnsupportedError("q is being traced by torch.jit, which cannot record Rapt")
     elif torch.is_grad_enabled() and call.needs_gradient():

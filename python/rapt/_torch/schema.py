@@ -9,7 +9,7 @@ from rapt._call import Call
 
 # The operators of both passes end with these fields of a Call. Any tensor may have a gradient as
 # far as the schema goes, those of a list included.
-_CALL = {
+CALL = {
     "q": "Tensor",
     "k": "Tensor",
     "v": "Tensor",
@@ -35,7 +35,7 @@ _CALL = {
     "score_text": "str?",
     "score_tables": "Tensor[]",
 }
-_PARAMETERS = ", ".join(f"{kind} {name}" for name, kind in _CALL.items())
+_PARAMETERS = ", ".join(f"{kind} {name}" for name, kind in CALL.items())
 
 LIBRARY: Any = torch.library.Library("rapt", "DEF")  # type: ignore[no-untyped-call]
 LIBRARY.define(
@@ -55,9 +55,9 @@ SNAPSHOT = torch.ops.rapt.snapshot.default
 
 
 def to_arguments(call: Call) -> list[Any]:
-    return [getattr(call, name) for name in _CALL]
+    return [getattr(call, name) for name in CALL]
 
 
 def to_call(arguments: Sequence[Any]) -> Call:
     """The call with which an operator's arguments end."""
-    return Call(**dict(zip(_CALL, arguments[-len(_CALL) :], strict=True)))
+    return Call(**dict(zip(CALL, arguments[-len(CALL) :], strict=True)))

@@ -35,7 +35,7 @@ def _check_meta(call: Call) -> None:
     _native.Problem(q, k, v, options, False)
 
 
-def _check_fake(call: Call) -> None:
+def check_fake(call: Call) -> None:
     """Only what the shapes of the results rest on. The rest is checked when the graph runs."""
     for name in ("q", "k", "v"):
         tensor = getattr(call, name)
@@ -46,8 +46,12 @@ def _check_fake(call: Call) -> None:
 
 
 def forward(call: Call, out_type: torch.dtype) -> tuple[torch.Tensor, ...]:
+    (check_fake if internals.is_fake(call.q) else _check_meta)(call)
+    return results(call, out_type)
+
+
+def results(call: Call, out_type: torch.dtype) -> tuple[torch.Tensor, ...]:
     q = call.q
-    (_check_fake if internals.is_fake(q) else _check_meta)(call)
     *batch, tokens, heads, _ = q.shape
     if call.layout == "bhsd":
         tokens, heads = heads, tokens

@@ -37,6 +37,16 @@ def _stack(entries: Sequence[torch.Tensor], size: int) -> torch.Tensor:
     return stacked if size > 0 else stacked[:0]
 
 
+def one_by_one(operator: Callable[..., Any]) -> Callable[..., Any]:
+    """The rule for an operator that returns a tuple of tensors."""
+
+    def rule(info: Any, axes: Sequence[Any], *arguments: Any) -> Any:
+        results = _map(operator, info.batch_size, axes, arguments)
+        return tuple(_stack(entries, info.batch_size) for entries in results), (0,) * len(results)
+
+    return rule
+
+
 def forward(info: Any, axes: Sequence[Any], *arguments: Any) -> Any:
     *results, ran_on = _map(schema.FORWARD, info.batch_size, axes, arguments)
     # The entries have the same shapes and types, and so the same back end. They may differ in their

@@ -1,0 +1,64 @@
+"""Operators that have no derivative. They refuse a tensor that needs one, and never detach it."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
+
+import torch
+from torch.autograd import forward_ad
+
+from rapt._errors import UnsupportedError
+from rapt._torch import internals, operators, schema
+
+
+def _refuse(name: str) -> NoReturn:
+    raise UnsupportedError(
+        f"{name} requires a gradient, which cannot pass through a KV cache; "
+        "expected a call under torch.no_grad(), or a detached tensor"
+    )
+
+
+def check_untracked(arrays: Iterable[tuple[str, Any]]) -> None:
+    """For when grad mode is on."""
+    for name, array in arrays:
+        if isinstance(array, torch.Tensor) and array.requires_grad:
+            _refuse(name)
+
+
+def needs_operator(first: torch.Tensor) -> bool:
+    """Whether a call on this tensor cannot go straight to C++."""
+    if internals.is_intercepted() or first.is_meta or internals.is_fake(first):
+        return True
+    if internals.is_jit_tracing():
+        raise UnsupportedError("the call is being traced by torch.jit, which cannot record Rapt")
+    return False
+
+
+def define(
+    name: str,
+    parameters: dict[str, str],
+    results: str,
+    run: Callable[..., Any],
+    fake: Callable[..., Any],
+    batched: Callable[[Any], Callable[..., Any]] | None = None,
+) -> Any:
+    """A new operator. `batched` makes its rule for vmap."""
+    signature = ", ".join(f"{kind} {parameter}" for parameter, kind in parameters.items())
+    schema.LIBRARY.define(f"{name}({signature}) -> {results}")
+    operator = getattr(torch.ops.rapt, name).default
+
+    def record(*arguments: Any) -> Any:
+        """Only here does a tensor show what an outer transform, or a loaded graph, wants of it."""
+        for parameter, argument in zip(parameters, arguments, strict=True):
+            for leaf in internals.tree_leaves(argument):
+                if isinstance(leaf, torch.Tensor) and _has_derivative(leaf):
+                    _refuse(parameter)
+        return internals.below_autograd(operator, arguments)()
+
+    operators.register(name, run, fake, record, batched and batched(operator))
+    return operator
+
+
+def _has_derivative(tensor: torch.Tensor) -> bool:
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return True
+    return forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]

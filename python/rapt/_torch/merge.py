@@ -1,0 +1,86 @@
+"""`rapt.merge` under PyTorch: its operator and its gradients."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from rapt._errors import UnsupportedError
+from rapt._merge import lse_shape, merge_now
+from rapt._torch import internals, operators, schema, vmap
+
+schema.LIBRARY.define("merge(Tensor[] outputs, Tensor[] lses, str layout) -> (Tensor, Tensor)")
+_MERGE = torch.ops.rapt.merge.default
+
+
+def _gradients(
+    outputs: Sequence[Tensor], lses: Tensor, layout: str, grad_out: Tensor, grad_lse: Tensor
+) -> tuple[list[Tensor], Tensor]:
+    """out = Σ w·part, where w = softmax(lses). `lses` has the parts along its first axis."""
+
+    def beside_channels(rows: Tensor) -> Tensor:
+        return (rows if layout == "bhsd" else rows.mT).unsqueeze(-1)
+
+    def row_sums(products: Tensor) -> Tensor:
+        return products.sum(-1) if layout == "bhsd" else products.sum(-1).mT
+
+    # An empty part may hold anything, so it is selected away: a weight of 0 would not stop a NaN.
+    is_empty = lses == -torch.inf
+    weights = lses.masked_fill(is_empty.all(0), 0).softmax(0)
+    grad_out = grad_out.to(lses.dtype)
+    grad_outputs, pulls = [], []
+    for output, weight, empty in zip(outputs, weights, is_empty, strict=True):
+        own = grad_out.masked_fill(beside_channels(empty), 0)
+        grad_outputs.append((own * beside_channels(weight)).to(output.dtype))
+        pulls.append(row_sums(own * output.masked_fill(beside_channels(empty), 0)))
+    pull = torch.stack(pulls)
+    grad_lses = weights * (grad_lse + (pull - (weights * pull).sum(0)))
+    return grad_outputs, grad_lses.masked_fill(is_empty, 0)
+
+
+class _Merge(internals.KernelFunction):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, proceed: Callable[[], Any], layout: str, *parts: Tensor) -> Any:
+        ctx.save_for_backward(*parts)
+        ctx.layout = layout
+        return proceed()
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
+        parts = ctx.saved_tensors
+        outputs, lses = parts[: len(parts) // 2], torch.stack(parts[len(parts) // 2 :])
+        grad_outputs, grad_lses = _gradients(outputs, lses, ctx.layout, grad_out, grad_lse)
+        return None, None, *grad_outputs, *grad_lses.unbind()
+
+    @staticmethod
+    def jvp(ctx: Any, *_: Tensor | None) -> NoReturn:
+        raise UnsupportedError(
+            "a part of merge has a forward-mode tangent, but Rapt has no JVP; expected reverse mode"
+        )
+
+
+def _record(outputs: list[Tensor], lses: list[Tensor], layout: str) -> Any:
+    proceed = internals.below_autograd(_MERGE, (outputs, lses, layout))
+    if not (torch.is_grad_enabled() or internals.in_forward_mode()):
+        return proceed()
+    with internals.allow_kernel_functions():
+        return _Merge.apply(proceed, layout, *outputs, *lses)
+
+
+def _shapes(outputs: list[Tensor], lses: list[Tensor], layout: str) -> tuple[Tensor, Tensor]:
+    first = outputs[0]
+    return first.new_empty(first.shape), lses[0].new_empty(lse_shape(first, layout))
+
+
+operators.register("merge", merge_now, _shapes, _record, vmap.one_by_one(_MERGE))
+
+
+def merge(outputs: list[Tensor], lses: list[Tensor], layout: str) -> Any:
+    if internals.is_intercepted() or internals.is_fake(outputs[0]) or outputs[0].is_meta:
+        return _MERGE(outputs, lses, layout)
+    if internals.is_jit_tracing():
+        raise UnsupportedError("outputs is being traced by torch.jit, which cannot record Rapt")
+    if torch.is_grad_enabled() and any(part.requires_grad for part in (*outputs, *lses)):
+        return _MERGE(outputs, lses, layout)
+    return merge_now(outputs, lses, layout)

@@ -1,0 +1,60 @@
+// Writes to a KV cache, and the merging of partial results. A Problem does the reading.
+#include "python/cache.hpp"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "base/text.hpp"
+#include "dispatch/adapters.hpp"
+#include "python/threads.hpp"
+
+namespace rapt::python {
+namespace {
+
+Layout layout_of(bool heads_first) { return heads_first ? Layout::bhsd : Layout::bshd; }
+
+/// Older libraries cannot lend float8 by DLPack, so it crosses as bytes.
+Array as_float8(Array bytes) {
+  if (bytes.view.dtype != DType::u8) fail<ArgumentTypeError>("float8 must cross as uint8");
+  bytes.view.dtype = DType::f8_e4m3;
+  return bytes;
+}
+
+void write_held(const Array& k_cache, const Array& v_cache, const Array& k, const Array& v,
+                const Array& slots, bool heads_first, const HeldScale& k_scale,
+                const HeldScale& v_scale, const Threads& threads) {
+  const WriteOptions options{layout_of(heads_first), scale_of(k_scale), scale_of(v_scale)};
+  const nb::gil_scoped_release unlocked;
+  write_cache(k_cache.writable(), v_cache.writable(), k.view, v.view, slots.view, options,
+              threads.count(), threads);
+}
+
+std::vector<TensorView> views_of(const std::vector<Array>& arrays) {
+  std::vector<TensorView> views;
+  views.reserve(arrays.size());
+  for (const Array& array : arrays) views.push_back(array.view);
+  return views;
+}
+
+void merge_held(const std::vector<Array>& outputs, const std::vector<Array>& lses, const Array& out,
+                const Array& lse, bool heads_first, std::optional<std::string_view> scoped,
+                const Threads& threads) {
+  const Overrides overrides{std::nullopt, scoped, backend_from_environment()};
+  const nb::gil_scoped_release unlocked;
+  merge(views_of(outputs), views_of(lses), out.writable(),
+        {.layout = layout_of(heads_first), .lse = lse.writable()}, overrides, threads.count(),
+        threads);
+}
+
+}  // namespace
+
+void bind_cache(nb::module_& module) {
+  const auto any = nb::arg();
+  const auto maybe = nb::arg().none();
+  module.def("as_float8", as_float8);
+  module.def("write_cache", write_held, any, any, any, any, any, any, maybe, maybe, any);
+  module.def("merge", merge_held, any, any, any, any, any, maybe, any);
+}
+
+}  // namespace rapt::python
