@@ -1,4 +1,4 @@
-"""The flash-attn functions against flash-attn's own definition, written out here in float64."""
+"""The flash-attn functions against flash-attn's own definition, in float64."""
 
 import inspect
 import itertools
@@ -24,6 +24,7 @@ from rapt.compat.flash_attn import (
 from support.accuracy import Expectation, assert_same_bits
 from support.calls import offsets_of
 from support.errors import assert_names
+from support.flash_attn import each_sequence, one_sequence
 
 TAIL = (
     "dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0, "
@@ -67,38 +68,6 @@ OPTIONS = {
 
 def normal(*shape, dtype=torch.float64):
     return torch.randn(shape, dtype=dtype, requires_grad=True)
-
-
-def one_sequence(
-    q, k, v, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0, alibi_slopes=None
-):
-    """The output, lse and weights of (L, H, D) inputs."""
-    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    scale = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
-    scores = scale * torch.einsum("ihd,jhd->hij", q, k)
-    if softcap > 0:
-        scores = softcap * torch.tanh(scores / softcap)
-    ahead = torch.arange(len(k)) - torch.arange(len(q))[:, None] - (len(k) - len(q))
-    if alibi_slopes is not None:
-        scores = scores - alibi_slopes[:, None, None] * ahead.abs()
-    left, right = window_size[0], 0 if causal else window_size[1]
-    visible = ((ahead >= -left) | (left < 0)) & ((ahead <= right) | (right < 0))
-    terms = scores.exp() * visible
-    is_dead = ~visible.any(-1)
-    total = terms.sum(-1) + is_dead
-    weights = terms / total[..., None]
-    lse = total.log().masked_fill(is_dead, math.inf)
-    return torch.einsum("hij,jhd->ihd", weights, v), lse, weights
-
-
-def each_sequence(qs, ks, vs, alibi_slopes=None, **options):
-    """The lists of all outputs, lses and weights."""
-    is_shared = alibi_slopes is None or alibi_slopes.ndim == 1
-    results = [
-        one_sequence(*qkv, alibi_slopes=alibi_slopes if is_shared else alibi_slopes[b], **options)
-        for b, qkv in enumerate(zip(qs, ks, vs, strict=True))
-    ]
-    return [list(column) for column in zip(*results, strict=True)]
 
 
 def assert_same_gradients(actual, expected, inputs):
@@ -338,14 +307,6 @@ def test_each_call_is_counted_once(name):
 
 X, OFFSETS = torch.zeros(4, 2, 8), offsets_of([4])
 REFUSALS = {
-    "block_table": (
-        lambda: flash_attn_varlen_func(X, X, X, OFFSETS, OFFSETS, 4, 4, block_table=OFFSETS[None]),
-        rapt.UnsupportedError,
-    ),
-    "flash_attn_with_kvcache": (
-        lambda: flash_attn.flash_attn_with_kvcache(X[None], X[None], X[None], causal=True),
-        rapt.UnsupportedError,
-    ),
     "q": (lambda: flash_attn_func(X, X, X), rapt.ArgumentError),
     "k": (lambda: flash_attn_func(X[None], X[None].numpy(), X[None]), rapt.ArgumentTypeError),
     "qkv": (lambda: flash_attn_qkvpacked_func(torch.zeros(1, 4, 2, 3, 8)), rapt.ArgumentError),

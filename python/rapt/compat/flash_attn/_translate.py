@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from rapt import _scalars
 from rapt._attention import attention, attention_packed
+from rapt._cache import attention_cached
+from rapt._errors import UnsupportedError
 from rapt._torch import seeds
 from rapt.compat import _count
 from rapt.compat._tensors import check_axes, is_autocast
@@ -62,14 +65,52 @@ def attend(
     for name, tensor in zip("qkv", qkv, strict=True):
         check_axes(name, tensor, *(DENSE if offsets is None else PACKED), "heads", "channels")
     q, k, v = qkv
+    result: Result = serve(q, lambda: _run(q, k, v, offsets, keywords, return_probs))
+    return result
+
+
+def attend_paged(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    offsets: Offsets,
+    block_table: Tensor,
+    keywords: dict[str, Any],
+    return_probs: bool,
+) -> Result:
+    check_axes("q", q, *PACKED, "heads", "channels")
+    check_axes("k", k, "pages", "page size", "heads", "channels")
+    check_axes("v", v, "pages", "page size", "heads", "channels")
+    check_axes("block_table", block_table, "batch", "pages")
+    queries, keys = offsets
+    check_axes("cu_seqlens_k", keys, block_table.shape[0] + 1)
+    if return_probs and keywords["dropout"] != 0:
+        raise UnsupportedError(
+            "return_attn_probs asks for the dropout pattern, which Rapt does not give with a "
+            "block_table; expected a dropout_p of 0, or packed keys"
+        )
+    paging = {"page_table": block_table, "cu_seqlens_q": queries}
+    out, lse = serve(
+        q, lambda: attention_cached(q, k, v, keys.diff(), return_lse=True, **paging, **keywords)
+    )
+    result: Result = (out, mark_empty_rows(lse), q.new_empty(0)) if return_probs else out
+    return result
+
+
+def serve(q: Tensor, run: Callable[[], Any]) -> Any:
+    """Counts the call. flash-attn takes no part in autocast: the result has q's type."""
     if is_autocast(q):
-        # flash-attn takes no part in autocast: the result has q's type.
         with torch.autocast(q.device.type, enabled=False):
-            result = _run(q, k, v, offsets, keywords, return_probs)
+            result = run()
     else:
-        result = _run(q, k, v, offsets, keywords, return_probs)
+        result = run()
     _count.served("flash_attn")
     return result
+
+
+def mark_empty_rows(lse: Tensor) -> Tensor:
+    """flash-attn marks a row that sees no key with +inf."""
+    return lse.masked_fill(lse == -math.inf, math.inf)
 
 
 def _run(
@@ -101,5 +142,4 @@ def _run(
         kernel = functools.partial(kernel, seed=int(seeds.draw()))
         out, lse = kernel(v, return_lse=True)
         weights = signed_weights(kernel, q, k, offsets)
-    # flash-attn marks a row that sees no key with +inf.
-    return out, lse.masked_fill(lse == -math.inf, math.inf), weights
+    return out, mark_empty_rows(lse), weights

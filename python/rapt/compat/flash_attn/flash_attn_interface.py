@@ -1,20 +1,21 @@
 """flash-attn's attention functions, with its signatures.
 
 Each option is spelled out, since callers such as Transformers look for features in the signature.
-`deterministic` and the `max_seqlen` arguments are hints that Rapt has no use for: its results are
-always deterministic, and it reads the lengths from the offsets.
+`deterministic`, `num_splits` and the `max_seqlen` arguments are hints that Rapt has no use for: its
+results are always deterministic, it splits keys by a fixed size, and it reads lengths from offsets.
 """
-
-from typing import NoReturn
 
 from torch import Tensor
 
-from rapt._errors import UnsupportedError
+from rapt import _scalars
+from rapt.compat.flash_attn import _kvcache
 from rapt.compat.flash_attn._translate import (
     DENSE,
     PACKED,
     Result,
     attend,
+    attend_paged,
+    mark_empty_rows,
     options,
     options_1x,
     unstack,
@@ -114,14 +115,15 @@ def flash_attn_varlen_func(
 
     q is (query tokens, H, D), k and v are (key tokens, Hk, D), and each `cu_seqlens` holds B + 1
     offsets. Tokens that no sequence owns get zeros, in the output and in the gradients.
-    softmax_lse is (H, query tokens). `block_table` must be None.
+    softmax_lse is (H, query tokens).
+
+    With `block_table`, (B, pages), k and v are (pages, page size, Hk, D), the differences of
+    `cu_seqlens_k` are the lengths, and there is no gradient.
     """
-    if block_table is not None:
-        raise UnsupportedError(
-            "block_table is given, but Rapt does not read paged keys and values; "
-            "expected None, with k and v packed as (tokens, heads, channels)"
-        )
     keywords = options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    if block_table is not None:
+        offsets = cu_seqlens_q, cu_seqlens_k
+        return attend_paged(q, k, v, offsets, block_table, keywords, return_attn_probs)
     return attend((q, k, v), (cu_seqlens_q, cu_seqlens_k), keywords, return_attn_probs)
 
 
@@ -220,9 +222,60 @@ def flash_attn_unpadded_kvpacked_func(
     return attend(parts, (cu_seqlens_q, cu_seqlens_k), keywords, return_attn_probs)
 
 
-def flash_attn_with_kvcache(*args: object, **kwargs: object) -> NoReturn:
-    """Not supported. The name exists because programs import it whether or not they call it."""
-    raise UnsupportedError(
-        "Rapt does not provide flash_attn_with_kvcache; write the new keys and values to the cache "
-        "yourself and call flash_attn_func on its filled part"
-    )
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Append k and v to a cache, in place, and attend over it. There is no gradient.
+
+    Every error, such as an append past the capacity, comes before anything is written. The
+    arguments that are not listed are those of `flash_attn_func`.
+
+    Args:
+        q: (B, Lq, H, D).
+        k_cache: (rows, capacity, Hk, D), or (pages, page size, Hk, D) with `block_table`.
+        v_cache: The same, with Dv channels.
+        k: (B, new tokens, Hk, D), to be stored from slot cache_seqlens[b] on.
+        v: (B, new tokens, Hk, Dv).
+        rotary_cos: (positions, R / 2): rotates the first R channels of q and k. New key t has the
+            position cache_seqlens[b] + t. So has query t, if the call is causal or has a window;
+            otherwise every query has cache_seqlens[b].
+        rotary_sin: The same.
+        cache_seqlens: An int, or (B,): how many slots are filled before the append. It is not
+            changed. By default, all.
+        cache_batch_idx: (B,): each sequence's row of the cache, or of `block_table`.
+        cache_leftpad: (B,): how many of the filled slots, from the first, are padding.
+        block_table: (B, pages): each sequence's pages, in order.
+        rotary_interleaved: Pair the channels (2m, 2m + 1), and not (m, m + R / 2).
+        num_splits: Has no effect.
+        return_softmax_lse: Return (out, softmax_lse).
+    """
+    keywords = options(0.0, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    is_local = any(side is not None for side in keywords["window"])
+    call = _kvcache.Arguments(
+        q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, _kvcache.as_lengths(cache_seqlens, q),
+        cache_batch_idx, cache_leftpad, block_table, keywords["alibi"],
+        None if softmax_scale is None else _scalars.real("softmax_scale", softmax_scale),
+        keywords["softcap"],
+        list(_scalars.sides("window_size", keywords["window"])) if is_local else None,
+        _scalars.flag("causal", causal), _scalars.flag("rotary_interleaved", rotary_interleaved),
+    )  # fmt: skip
+    out, lse = _kvcache.attend(call)
+    return (out, mark_empty_rows(lse)) if return_softmax_lse else out
