@@ -57,7 +57,7 @@ def test_left_padded_generation_keeps_its_mask_with_either_cache(model_type, cac
     )
 
     assert len(calls) == 6 * LAYERS
-    assert all(options["causal"] and "mask" not in options for options in calls)
+    assert not any("mask" in options for options in calls)
     assert any("key_mask" in options for options in calls) == (len(lengths) > 1)
 
 

@@ -66,7 +66,7 @@ def pattern_of(mask: Any) -> Pattern | None:
     return None if internals.was_edited(mask) else pattern
 
 
-@torch.compiler.allow_in_graph
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _refuse_edits(mask: torch.Tensor) -> None:
     """Dynamo cannot branch on an edit, but it calls this on its own stand-in for the mask."""
     if internals.was_edited(mask):

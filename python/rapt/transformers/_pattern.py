@@ -37,6 +37,13 @@ class Pattern:
         # A static cache hands over its own counter, and advances it before the layers run.
         if isinstance(q_offset, torch.Tensor):
             q_offset = q_offset.clone() if torch.compiler.is_compiling() else int(q_offset)
+        elif (
+            function is masking_utils.causal_mask_function
+            and sizes[1] == 1
+            and q_offset + 1 == kv_offset + sizes[2]
+        ):
+            # A step over a dynamic cache sees every key, and a call with no options costs least.
+            function = masking_utils.bidirectional_mask_function
         self.sizes = sizes  # The batch, the queries and the keys.
         self._function = function
         self._padding = padding
