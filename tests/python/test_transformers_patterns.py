@@ -137,7 +137,9 @@ def test_a_long_input_needs_no_array_of_queries_by_keys(pattern):
 @pytest.mark.parametrize(
     ("model_type", "name"),
     [
+        ("gpt2", "rapt"),
         ("llama", "rapt"),
+        ("deepseek_v3", "rapt"),
         ("mistral", "rapt"),
         ("gemma2", "rapt"),
         ("gpt_oss", "rapt"),

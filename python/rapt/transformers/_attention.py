@@ -43,6 +43,7 @@ def attention_forward(
         if isinstance(cu_seq_lens_k, dict):
             kind = "sliding_attention" if sliding_window else "full_attention"
             cu_seq_lens_k = cu_seq_lens_k[kind]
+        if "cache" in others:
             key, value = _batching.update_cache(module, key, value, others)
     refuse_unhandled(module, others)
     query, key, value = _unify(query, key, value)
