@@ -263,11 +263,17 @@ def _lend_tables(function: Traced) -> list[_native.Array]:
     return [view(f"table {n} of fn", table) for n, table in enumerate(tables)]
 
 
+def _bits(table: _native.Array) -> NDArray[Any]:
+    """As floats, a NaN would differ from itself, and the two zeros would not."""
+    array = table.to_numpy()
+    return array.view(f"u{array.itemsize}") if array.dtype.kind == "f" else array
+
+
 def has_tables(mask: _native.BlockMask, tables: Sequence[_native.Array]) -> bool:
     """Whether its copies equal `tables`."""
     copies = mask.tables
     return len(copies) == len(tables) and all(
-        copy.dtype == table.dtype and np.array_equal(copy.to_numpy(), table.to_numpy())
+        copy.dtype == table.dtype and np.array_equal(_bits(copy), _bits(table))
         for copy, table in zip(copies, tables, strict=True)
     )
 

@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 
 
 def normalise_score(call: Call) -> None:
-    function = trace_score(call.score_mod)
+    in_float64 = "float64" in str(getattr(call.q, "dtype", None))
+    function = trace_score(call.score_mod, in_float64=in_float64)
     call.score_mod, call.score_text, call.score_tables = None, function.text, list(function.tables)
 
 

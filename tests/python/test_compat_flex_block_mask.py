@@ -224,6 +224,31 @@ def test_lists_need_no_function_no_leading_axes_and_no_transpose():
     check(mask, lambda b, h, q_idx, kv_idx: (q_idx >= 8) | (kv_idx >= 8))
 
 
+def test_tables_are_compared_by_their_bits():
+    table = torch.tensor([0.0, torch.nan] * 8)
+
+    def mask_mod(b, h, q_idx, kv_idx):
+        return (kv_idx == q_idx) | (1 / table[kv_idx] < 0)
+
+    mask = create_block_mask(mask_mod, None, None, 16, 16)
+    built = mask._built
+    check(mask, mask_mod)
+    assert mask._built is built
+    table.nan_to_num_()
+    check(mask, mask_mod)
+    table.neg_()
+    check(mask, mask_mod)
+
+
+def test_a_mask_of_learned_values_can_be_copied():
+    scores = torch.linspace(-1, 1, 16, requires_grad=True) * 2
+
+    def mask_mod(b, h, q_idx, kv_idx):
+        return scores[kv_idx] >= scores[q_idx]
+
+    check(copy.deepcopy(create_block_mask(mask_mod, None, None, 16, 16)), mask_mod)
+
+
 def through_torch_save(mask):
     file = io.BytesIO()
     torch.save(mask, file)

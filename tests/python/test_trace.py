@@ -264,6 +264,10 @@ REFUSED = [
     (lambda s, b, h, q, k: s + TENSOR + TENSOR[:2], VALUE, "broadcast"),
     (lambda s, b, h, q, k: q + 2**64, VALUE, "64 bits"),
     (lambda s, b, h, q, k: TENSOR[q, k], rapt.TableIndexError, "2 indices"),
+    (lambda s, b, h, q, k: s * (rapt.table(np.array(3)) == 3), TYPE, "indexed"),
+    (lambda s, b, h, q, k: s * (rapt.table(ARRAY) != 3)[k], TYPE, "indexed"),
+    (lambda s, b, h, q, k: s * (k in TENSOR), UNSUPPORTED, "isin"),
+    (lambda s, b, h, q, k: s * np.isin(k, [1, 2], True), UNSUPPORTED, "keywords"),
     (lambda s, b, h, q, k: torch.lgamma(s), UNSUPPORTED, "lgamma"),
     (lambda s, b, h, q, k: s.digamma(), UNSUPPORTED, "digamma"),
     (lambda s, b, h, q, k: np.cbrt(s), UNSUPPORTED, "cbrt"),
@@ -296,6 +300,37 @@ def test_a_function_of_the_wrong_kind():
         trace_score(WindowModule())
     with pytest.raises(rapt.ArgumentTypeError, match="score_mod is of type int"):
         trace_score(3)
+
+
+def test_a_tensor_that_changes_after_it_was_used():
+    def mask(b, h, q, k):
+        edge = torch.zeros((), dtype=torch.int64)
+        edge += 1
+        seen = k == edge
+        if changes_again:
+            edge += 1
+        return seen
+
+    changes_again = False
+    assert (dense(mask) == (KEYS == 1)).all()
+    changes_again = True
+    with pytest.raises(rapt.UnsupportedError, match="in place after using it"):
+        trace_mask(mask)
+
+
+def test_an_added_axis_has_one_entry():
+    assert dense(lambda b, h, q, k: q[None][-(k % 2)] > 2)[:, 1].tolist() == [0, 0, 0, 1, 1, 1]
+    with pytest.raises(rapt.TableIndexError, match=r"index 1 of .* \(1,\)"):
+        dense(lambda b, h, q, k: q[None][k] > 2)
+
+
+def test_xlogy_has_a_gradient_at_zero():
+    x = torch.zeros(3, dtype=torch.float64, requires_grad=True)
+    y = torch.tensor([0.5, 2.0, 3.0], dtype=torch.float64)
+    traced = trace_score(lambda s, b, h, q, k: torch.xlogy(x[k], y[k]))
+    keys = torch.zeros(1, 3, 1, 2, dtype=torch.float64)
+    _, lse = rapt.attention(keys[:, :1], keys, keys, score_mod=traced, return_lse=True)
+    torch.testing.assert_close(torch.autograd.grad(lse.sum(), x)[0], y.log() / 3)
 
 
 def test_a_functions_own_error_passes_through():

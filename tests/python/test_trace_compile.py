@@ -176,3 +176,18 @@ def test_a_refusal_shows_the_line(mask, words):
     with pytest.raises(rapt.Error, match=words) as raised:
         attend(torch.randn(1, 3, 1, 4))
     assert f"line {mask.__code__.co_firstlineno}" in str(raised.value)
+
+
+@pytest.mark.parametrize("prepare", [lambda function: function, compiled], ids=["eager", "graph"])
+def test_values_converted_to_the_type_of_a_float64_score_keep_their_digits(prepare):
+    def attend(q, k, v, table):
+        def score_mod(s, b, h, i, j):
+            return s + table.to(s.dtype)[h, j] + (i - j).to(s.dtype) * 0.1
+
+        return rapt.attention(q, k, v, score_mod=score_mod)
+
+    q, k, v, table = (x.double() / 3 for x in draw_inputs())
+    places = torch.arange(9, dtype=torch.float64)
+    bias = table[None, :, None, :9] + (places[:, None] - places) * 0.1
+    expected = rapt.attention(q, k, v, bias=bias)
+    torch.testing.assert_close(prepare(attend)(q, k, v, table), expected, rtol=0, atol=1e-13)

@@ -124,9 +124,9 @@ def _tables_of(body: Any, inputs: Sequence[Any]) -> tuple[torch.Tensor, ...]:
 _TABLES_OF = internals.SubgraphOperator("rapt_tables_of", _disable(_tables_of))
 
 
-def trace(function: Callable[..., Any], name: str, is_mask: bool) -> Traced:
+def trace(function: Callable[..., Any], name: str, is_mask: bool, in_float64: bool) -> Traced:
     def body() -> Any:
-        return _seal(function(*_open(is_mask)), name, is_mask)
+        return _seal(function(*eager.as_seen(_open(is_mask), in_float64)), name, is_mask)
 
     if torch.compiler.is_dynamo_compiling():
         tables = _TABLES_OF(body, *internals.NO_OPERANDS)
@@ -134,5 +134,5 @@ def trace(function: Callable[..., Any], name: str, is_mask: bool) -> Traced:
         text = _sealed_text()
         if text:
             return Traced(text, tuple(tables[1:]))
-    traced: Traced = trace_eagerly(function, name, is_mask)
+    traced: Traced = trace_eagerly(function, name, is_mask, in_float64)
     return traced

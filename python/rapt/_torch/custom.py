@@ -22,7 +22,7 @@ _is_gradient_given: ContextVar[bool] = ContextVar("is_gradient_given", default=F
 
 
 def _explain(error: RuntimeError) -> Error | None:
-    """The transform refuses two things, in words that would not tell a user why."""
+    """PyTorch refuses these in words that would not tell a user what to do."""
     if "must override the setup_context" in str(error):
         return UnsupportedError(
             "it calls an autograd.Function whose forward takes ctx; expected one with a separate "
@@ -32,6 +32,8 @@ def _explain(error: RuntimeError) -> Error | None:
         return UnsupportedError(
             "it draws random numbers; expected them in a tensor made beforehand"
         )
+    if "Tensor.__contains__" in str(error):
+        return UnsupportedError("it asks whether a tensor holds a value; expected torch.isin(x, t)")
     return None
 
 

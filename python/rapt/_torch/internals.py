@@ -182,3 +182,8 @@ def without_numpy_wrapper(target: Any) -> Any:
     if kind == "numpy_method_wrapper":
         return lambda array, *args, **kwargs: getattr(array, target.method)(*args, **kwargs)
     return target.op if kind == "numpy_operator_wrapper" else target
+
+
+def changes_to(tensor: torch.Tensor) -> int:
+    """How often it has been changed in place. Inference mode keeps no count."""
+    return 0 if tensor.is_inference() else int(tensor._version)

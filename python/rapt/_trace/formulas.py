@@ -125,7 +125,9 @@ _on_floats("rad2deg")(lambda input: input * (180 / math.pi))
 _on_floats("sinc")(lambda input: where(input == 0, 1.0, sin(math.pi * input) / (math.pi * input)))
 _on_floats("copysign", 2)(lambda input, other: where(signbit(other), -abs(input), abs(input)))
 _on_floats("xlogy", 2)(
-    lambda input, other: where((input == 0) & (other == other), 0.0, input * log(other))
+    lambda input, other: where(
+        (input == 0) & ((other <= 0) | (other == math.inf)), 0.0, input * log(other)
+    )
 )
 
 

@@ -23,6 +23,12 @@ def pick(places: range, at: int | Value) -> int | Value:
     return places[at]
 
 
+def repeated(element: Value, size: int, at: int | Value) -> Value:
+    """Entry `at` of an axis that holds `element` throughout. It is faulty if the index is."""
+    place = pick(range(size), at)
+    return where(place >= 0, element, element) if isinstance(place, Value) else element
+
+
 def rearranged(x: Value, shape: Shape, source: Callable[[Index], Index]) -> Value:
     """`source` gives the index in `x` of each element of the result."""
     return Value.of(x.tape, x.type_name, shape, lambda index: x.node_at(source(index)))
@@ -102,21 +108,25 @@ def getitem(input: Value, index: Any) -> Value:
     start = _place_of_vectors(items)
     end = start + len(shared)
 
-    def source(index: Index) -> Index:
+    def recipe(index: Index) -> int:
         rest = iter(index[:start] + index[end:])
         found: list[int | Value] = []
+        on_new_axes = []
         for item in items:
             if item is None:
-                next(rest)
+                on_new_axes.append(next(rest))
             elif isinstance(item, Value):
                 found.append(item.element(broadcast_index(index[start:end], shared, item.shape)))
             elif isinstance(item, int):
                 found.append(item)
             else:
                 found.append(pick(item, next(rest)) if isinstance(item, range) else next(rest))
-        return tuple(found)
+        element = input.element(tuple(found))
+        for at in on_new_axes:
+            element = repeated(element, 1, at)
+        return element.node
 
-    return rearranged(input, (*sizes[:start], *shared, *sizes[start:]), source)
+    return Value.of(input.tape, input.type_name, (*sizes[:start], *shared, *sizes[start:]), recipe)
 
 
 def axis_of(dim: int, rank: int) -> int:

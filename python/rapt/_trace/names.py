@@ -50,6 +50,10 @@ _NUMPY = _SHARED | _spellings(amax="max", amin="min", eq="equal", permute="trans
 _METHODS = _SHARED | {"where": "keep_where"}
 _KEYWORDS = _spellings(dim="axis", keepdim="keepdims", max="a_max", min="a_min")
 
+# After two arguments, NumPy's order of these functions' parameters is not PyTorch's.
+ORDERED_OTHERWISE = frozenset(
+    {"all", "amax", "amin", "any", "argmax", "argmin", "isin", "mean", "prod", "sum"}
+)
 PROPERTIES = {"T": "permute", "data": "detach", "real": "clone"}
 
 

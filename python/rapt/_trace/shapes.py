@@ -6,7 +6,7 @@ from typing import Any
 from rapt._errors import ArgumentError
 from rapt._trace import dtypes
 from rapt._trace.arithmetic import detach, where
-from rapt._trace.indexing import axis_of, getitem, pick, rearranged, unbind
+from rapt._trace.indexing import axis_of, getitem, pick, rearranged, repeated, unbind
 from rapt._trace.nodes import as_value, broadcast, broadcast_index, result_type
 from rapt._trace.value import Index, Operand, Shape, Value, count_of, rule, tape_of
 
@@ -35,9 +35,8 @@ def expand(input: Value, *size: Any) -> Value:
     def recipe(index: Index) -> int:
         element = input.element(broadcast_index(index, shape, input.shape))
         for at, size, own_size in zip(index, shape, (0,) * added + input.shape, strict=True):
-            place = 0 if size == own_size else pick(range(size), at)
-            if isinstance(place, Value):
-                element = where(place >= 0, element, element)  # Faulty if the index is.
+            if size != own_size:
+                element = repeated(element, size, at)
         return element.node
 
     return Value.of(input.tape, input.type_name, shape, recipe)

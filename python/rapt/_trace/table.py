@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rapt._arrays import is_tensor, kind_of
+from rapt._errors import ArgumentTypeError
 from rapt._scalars import is_compiling
 
 
@@ -25,6 +26,17 @@ class Table:
 
     def __repr__(self) -> str:
         return f"rapt.table({self.array!r})"
+
+    def __eq__(self, other: object) -> bool:
+        # Python would answer False, which a function would take for a constant.
+        if other is not self and isinstance(other, (int, float, list, tuple, Table)):
+            raise ArgumentTypeError(
+                "a table is compared before it is indexed; expected rapt.table(array)[i] == x, "
+                "with the index () for a scalar, or rapt.table(array == x)"
+            )
+        return NotImplemented
+
+    __hash__ = object.__hash__
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return np.array(self.array, dtype) if copy else np.asarray(self.array, dtype)

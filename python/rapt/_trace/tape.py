@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from rapt._errors import ArgumentError
+from rapt._arrays import is_tensor
+from rapt._errors import ArgumentError, UnsupportedError
 
 # These are the limits of rapt::Function.
 MAX_NODES = 1 << 16
@@ -30,10 +31,26 @@ def _identity(array: Any) -> Hashable:
     return id(array)
 
 
+def _changes(array: Any) -> int:
+    if not is_tensor(array):
+        return 0
+    import rapt._torch.internals as internals
+
+    return internals.changes_to(array)
+
+
 class Tape:
     """A node is written once, however often it is asked for. Nothing is shared between tapes."""
 
-    __slots__ = ("_numbers", "_table_numbers", "is_mask", "is_recording", "nodes", "tables")
+    __slots__ = (
+        "_changes",
+        "_numbers",
+        "_table_numbers",
+        "is_mask",
+        "is_recording",
+        "nodes",
+        "tables",
+    )
 
     def __init__(self, is_mask: bool) -> None:
         self.is_mask = is_mask
@@ -41,6 +58,7 @@ class Tape:
         self.is_recording: Callable[[], bool] | None = None
         self.nodes: list[Node] = []
         self.tables: list[Any] = []
+        self._changes: list[int] = []  # Each table's, when it was first used.
         self._numbers: dict[Node, int] = {}
         self._table_numbers: dict[Hashable, int] = {}
 
@@ -70,6 +88,7 @@ class Tape:
                     "Stack them, and index the stack"
                 )
             self.tables.append(array)
+            self._changes.append(_changes(array))
         return number
 
     def finish(self, answer: int) -> tuple[str, tuple[Any, ...]]:
@@ -93,4 +112,9 @@ class Tape:
                 words += places[operand]
             places[number] = f" {len(lines)}"
             lines.append(words)
+        # A table is read only later, when every use of it would find its last value.
+        if any(_changes(self.tables[number]) != self._changes[number] for number in tables):
+            raise UnsupportedError(
+                "it changes a tensor in place after using it; expected a new value, as in x = x + y"
+            )
         return ";".join(lines), tuple([self.tables[number] for number in tables])

@@ -4,7 +4,7 @@ import inspect
 import linecache
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from rapt._arrays import has_torch
@@ -21,15 +21,15 @@ _LIBRARIES = ("rapt", "torch", "numpy")
 
 def trace_mask(function: Any, name: str = "mask") -> Traced:
     """`function(b, h, q_idx, kv_idx)` as data. Errors call it `name`."""
-    return _trace(function, name, True)
+    return _trace(function, name, True, False)
 
 
-def trace_score(function: Any, name: str = "score_mod") -> Traced:
+def trace_score(function: Any, name: str = "score_mod", *, in_float64: bool = False) -> Traced:
     """`function(score, b, h, q_idx, kv_idx)` as data. Errors call it `name`."""
-    return _trace(function, name, False)
+    return _trace(function, name, False, in_float64)
 
 
-def _trace(function: Any, name: str, is_mask: bool) -> Traced:
+def _trace(function: Any, name: str, is_mask: bool, in_float64: bool) -> Traced:
     if has_been_traced(function):
         return function
     if not callable(function):
@@ -38,8 +38,8 @@ def _trace(function: Any, name: str, is_mask: bool) -> Traced:
         # After a graph break, Dynamo would try to compile the tracer itself.
         from rapt._torch import capture
 
-        return capture.trace(function, name, is_mask)
-    return trace_eagerly(function, name, is_mask)
+        return capture.trace(function, name, is_mask, in_float64)
+    return trace_eagerly(function, name, is_mask, in_float64)
 
 
 def _expected(is_mask: bool) -> str:
@@ -51,6 +51,11 @@ def stand_ins(tape: Tape) -> list[Value]:
         Value(tape, "float32" if name == "score" else "int64", tape.add(name))
         for name in ARGUMENTS[tape.is_mask :]
     ]
+
+
+def as_seen(arguments: Sequence[Any], in_float64: bool) -> Sequence[Any]:
+    """A score shows its true type, since functions convert other values to `score.dtype`."""
+    return (arguments[0].double(), *arguments[1:]) if in_float64 else arguments
 
 
 def finish(tape: Tape, returned: Any) -> Traced:
@@ -94,8 +99,8 @@ def _users_line(error: Exception, function: Any) -> str:
     return "" if code is None else place(code.co_filename, code.co_firstlineno)
 
 
-def _call(function: Callable[..., Any], tape: Tape) -> Any:
-    arguments = stand_ins(tape)
+def _call(function: Callable[..., Any], tape: Tape, in_float64: bool) -> Any:
+    arguments = as_seen(stand_ins(tape), in_float64)
     if not has_torch():
         return function(*arguments)
     from rapt._torch.custom import call_watched
@@ -115,10 +120,12 @@ def _takes_other_arguments(function: Any, is_mask: bool) -> bool:
     return False
 
 
-def trace_eagerly(function: Callable[..., Any], name: str, is_mask: bool) -> Traced:
+def trace_eagerly(
+    function: Callable[..., Any], name: str, is_mask: bool, in_float64: bool
+) -> Traced:
     tape = Tape(is_mask)
     try:
-        return finish(tape, _call(function, tape))
+        return finish(tape, _call(function, tape, in_float64))
     except Error as error:
         error.args = (f"{name} cannot be traced: {error}{_users_line(error, function)}",)
         raise

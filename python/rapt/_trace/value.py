@@ -230,7 +230,13 @@ class Value:
         return call(self.tape, names.of_numpy(ufunc), args, kwargs)
 
     def __array_function__(self, function: Any, _types: Any, args: Any, kwargs: Any) -> Any:
-        return call(self.tape, names.of_numpy(function), args, kwargs)
+        name = names.of_numpy(function)
+        if name in names.ORDERED_OTHERWISE and len(args) > 2:
+            raise UnsupportedError(
+                f"{function.__name__} is given {len(args)} arguments by position; "
+                "expected keywords after the second"
+            )
+        return call(self.tape, name, args, kwargs)
 
 
 Index = tuple[int | Value, ...]

@@ -223,7 +223,7 @@ class BlockMask(pytorch.BlockMask):
         is_lost = self._function is _lost_by_indexing
         return {
             **vars(self),
-            "_function": self._function if is_lost else trace_mask(self._function),
+            "_function": self._function if is_lost else _apart_from_autograd(self._function),
             "_arrays": dict(self._arrays),
         }
 
@@ -330,6 +330,13 @@ def up_to_date(built: rapt.BlockMask | None, function: Traced, shape: Shape) -> 
         return built
     batch, heads, q_len, kv_len = shape
     return rapt.block_mask(function, q_len, kv_len, batch=batch, heads=heads)
+
+
+def _apart_from_autograd(mask_mod: Mod) -> Traced:
+    """PyTorch copies no tensor that has a history, and a mask needs none."""
+    traced = trace_mask(mask_mod)
+    tables = [x if getattr(x, "is_leaf", True) else x.detach() for x in traced.tables]
+    return dataclasses.replace(traced, tables=tuple(tables))
 
 
 def _lost_by_indexing(*_: object) -> NoReturn:
