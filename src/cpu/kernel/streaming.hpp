@@ -35,7 +35,8 @@ class Lookahead {
       __builtin_prefetch(reinterpret_cast<const void*>(at_ + done));
     }
     at_ += bytes;
-    if (at_ < end_) [[likely]] return;
+    if (at_ < end_) [[likely]]
+      return;
     *this = Lookahead(run_ + 1);
   }
 
@@ -85,7 +86,8 @@ template <DType dtype, int rows>
       });
       unrolled<rows>([&](int r) {
         const Vec q = queries[r * vectors + v];
-        unrolled<step>([&](int i) { sums[i * rows + r] = multiply_add(k[i], q, sums[i * rows + r]); });
+        unrolled<step>(
+            [&](int i) { sums[i * rows + r] = multiply_add(k[i], q, sums[i * rows + r]); });
       });
     };
     for (Index v = 0; v < channels / lanes; ++v) add(v, lanes);

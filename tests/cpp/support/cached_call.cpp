@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <map>
+#include <string>
 
 #include "core/argument.hpp"
 #include "support/accuracy.hpp"
@@ -59,15 +60,17 @@ struct Rows {
 
 Rows rows_of(const Call& call, Index page_size) {
   Rows rows;
-  std::map<std::pair<std::vector<std::byte>, std::vector<std::byte>>, Index> known;
+  // By contents. GCC 12 wrongly warns of an overread where vectors of bytes are ordered.
+  std::map<std::string, Index> known;
   for (const Member& member : members_of(call)) {
     std::vector<Index>& own = rows.of_sequence.emplace_back();
     if (page_size == 0) rows.keys.push_back(member.keys);
     for (Index j = member.keys.begin; page_size > 0 && j < member.keys.end; j += page_size) {
       const Range keys = Range{j, j + page_size}.within(member.keys);
-      const auto [page, is_new] =
-          known.try_emplace({bytes_of(narrow(call.k, 0, keys)), bytes_of(narrow(call.v, 0, keys))},
-                            std::ssize(rows.keys));
+      std::string contents;
+      for (const std::byte x : bytes_of(narrow(call.k, 0, keys))) contents += static_cast<char>(x);
+      for (const std::byte x : bytes_of(narrow(call.v, 0, keys))) contents += static_cast<char>(x);
+      const auto [page, is_new] = known.try_emplace(contents, std::ssize(rows.keys));
       if (is_new) rows.keys.push_back(keys);
       own.push_back(page->second);
     }
