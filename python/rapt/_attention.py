@@ -7,7 +7,7 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from rapt import _scalars
+from rapt import _lazy, _scalars
 from rapt._arrays import has_torch, is_tensor, kind_of
 from rapt._backends import Explanation, scoped_backend
 from rapt._call import Call
@@ -36,10 +36,7 @@ def _attend(call: Call, return_lse: object, out: AnyArray | None) -> Any:
     call.normalise()
     wants_lse = _scalars.flag("return_lse", return_lse)
     if is_tensor(call.q):
-        # torch.compile carries out an import as it traces, so even the first call may be compiled.
-        import rapt._torch.route as route
-
-        return route.attend(call, wants_lse, out)
+        return _lazy.route.attend(call, wants_lse, out)
     if call.needs_seed():
         call.seed = int.from_bytes(os.urandom(8), "little", signed=True)
     return forward(call, wants_lse, out)
@@ -227,11 +224,9 @@ def attention_packed(
 
 def attention_with_maxima(q: Any, k: Any, v: Any, **options: Any) -> tuple[Any, Any, Any]:
     """For tensors: the result, the lse, and each row's highest score, which has no gradient."""
-    import rapt._torch.route as route
-
     call = Call(q=q, k=k, v=v, **options)
     call.normalise()
-    return route.attend_with_maxima(call)
+    return _lazy.route.attend_with_maxima(call)
 
 
 def explain(

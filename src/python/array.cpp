@@ -95,30 +95,82 @@ Array leased(std::string_view name, nb::handle source, nb::handle exported) {
   return array;
 }
 
-/// `exporter` is the tensor type's exchange API, which is several times quicker, or else a function
-/// that gives a capsule. DLPack lacks a storage's size, so the caller gives it.
-Array from_tensor(std::string_view name, nb::handle tensor, nb::handle exporter,
-                  std::int64_t storage_bytes, std::int64_t storage_offset) {
-  Array array;
-  if (const ExchangeApi* api = exchange_api(exporter)) {
+/// A method's name, made once, as a call may be over in microseconds.
+class Method {
+ public:
+  explicit Method(const char* name) : name_(nb::steal(PyUnicode_InternFromString(name))) {}
+
+  nb::object operator()(nb::handle self) const { return self.attr(name_)(); }
+
+ private:
+  nb::object name_;
+};
+
+/// Lends the memory of PyTorch's tensors, of which DLPack describes some wrongly.
+class TensorLender {
+ public:
+  /// `exporter` is the type's exchange API, which is several times quicker, or else a function that
+  /// gives a capsule. A doubtful tensor goes to `vet(name, tensor, error)`, which may refuse it.
+  TensorLender(nb::object plain_type, nb::object exporter, nb::object vet)
+      : plain_type_(std::move(plain_type)),
+        exporter_(std::move(exporter)),
+        vet_(std::move(vet)),
+        api_(exchange_api(exporter_)) {}
+
+  Array view(std::string_view name, nb::handle tensor) const {
+    if (!tensor.type().is(plain_type_) || is_neg_(tensor).is(Py_True)) {
+      vet_(name, tensor, nb::none());
+    }
+    try {
+      return checked_view(name, tensor);
+    } catch (const nb::python_error& error) {
+      vet_(name, tensor, error.value());
+      throw;
+    } catch (const Error&) {
+      vet_(name, tensor, nb::none());  // Its device or its layout may be the better reason.
+      throw;
+    }
+  }
+
+ private:
+  Array checked_view(std::string_view name, nb::handle tensor) const {
+    const auto storage_bytes = nb::cast<std::int64_t>(nbytes_(untyped_storage_(tensor)));
+    auto last = nb::cast<std::int64_t>(storage_offset_(tensor));
+    Array array = exported(name, tensor);
+    const TensorView& view = array.view;
+    if (view.empty()) return array;
+    check_memory(name, view, view.device);
+    // DLPack lacks the storage's size, which alone shows that the memory is gone.
+    for (int axis = 0; axis < view.rank(); ++axis) {
+      last += (view.shape[axis] - 1) * view.strides[axis];
+    }
+    if (const std::int64_t needed = (last + 1) * size_of(view.dtype); needed > storage_bytes) {
+      fail(name, " has a storage of ", storage_bytes, " bytes; expected at least ", needed,
+           ". It has been freed or resized.");
+    }
+    return array;
+  }
+
+  Array exported(std::string_view name, nb::handle tensor) const {
+    if (api_ == nullptr) {
+      vet_(name, tensor, nb::none());
+      return leased(name, tensor, exporter_(tensor));
+    }
     nb::dlpack::dltensor described;
-    if (api->describe(tensor.ptr(), &described) != 0) throw nb::python_error();
-    array = {.view = view_of(name, tensor, described), .source = nb::borrow(tensor), .lease = {}};
-  } else {
-    array = leased(name, tensor, exporter(tensor));
+    if (api_->describe(tensor.ptr(), &described) != 0) throw nb::python_error();
+    if (described.device.device_type != nb::device::cpu::value) vet_(name, tensor, nb::none());
+    return {.view = view_of(name, tensor, described), .source = nb::borrow(tensor), .lease = {}};
   }
-  const TensorView& view = array.view;
-  if (view.empty()) return array;
-  check_memory(name, view, view.device);
-  std::int64_t last = storage_offset;
-  for (int axis = 0; axis < view.rank(); ++axis)
-    last += (view.shape[axis] - 1) * view.strides[axis];
-  if (const std::int64_t needed = (last + 1) * size_of(view.dtype); needed > storage_bytes) {
-    fail(name, " has a storage of ", storage_bytes, " bytes; expected at least ", needed,
-         ". It has been freed or resized.");
-  }
-  return array;
-}
+
+  nb::object plain_type_;
+  nb::object exporter_;
+  nb::object vet_;
+  const ExchangeApi* api_;
+  Method is_neg_{"is_neg"};
+  Method untyped_storage_{"untyped_storage"};
+  Method nbytes_{"nbytes"};
+  Method storage_offset_{"storage_offset"};
+};
 
 template <class Framework>
 nb::ndarray<Framework> export_as(DType dtype, const Array& array, nb::handle owner) {
@@ -155,7 +207,9 @@ void bind_array(nb::module_& module) {
     array.view.dtype = DType::bf16;
     return array;
   });
-  module.def("from_tensor", from_tensor);
+  nb::class_<TensorLender>(module, "TensorLender")
+      .def(nb::init<nb::object, nb::object, nb::object>())
+      .def("view", &TensorLender::view);
   module.def("is_writable", [](nb::handle array) {
     nb::ndarray<> writable;
     return nb::try_cast(array, writable, false);

@@ -32,27 +32,22 @@ def _check_plain(name: str, tensor: Tensor) -> None:
         )
 
 
+def _vet(name: str, tensor: Tensor, error: BaseException | None) -> None:
+    """`error` is what PyTorch raised when it was asked for the tensor's memory."""
+    _check_plain(name, tensor)
+    if isinstance(error, (BufferError, RuntimeError)) and not isinstance(error, Error):
+        reason = str(error).partition("\n")[0]
+        raise ArgumentError(
+            f"{name} cannot lend its memory ({reason}); expected a plain tensor with storage"
+        ) from error
+
+
 class TorchKind(Kind):
     """Views lie outside autograd: `rapt._torch` records the calls that need it."""
 
     description = "a PyTorch tensor"
     is_differentiable = True
-
-    def view(self, name: str, array: Tensor) -> _native.Array:
-        # A sparse or nested tensor fails to lend its memory, so it is looked for only then.
-        if type(array) is not Tensor or not array.is_cpu or array.is_neg():
-            _check_plain(name, array)
-        try:
-            storage_bytes, offset = array.untyped_storage().nbytes(), array.storage_offset()
-            return _native.from_tensor(name, array, _EXPORTER, storage_bytes, offset)
-        except (BufferError, Error, RuntimeError) as error:
-            _check_plain(name, array)
-            if isinstance(error, Error):
-                raise
-            reason = str(error).partition("\n")[0]
-            raise ArgumentError(
-                f"{name} cannot lend its memory ({reason}); expected a plain tensor with storage"
-            ) from error
+    view = staticmethod(_native.TensorLender(Tensor, _EXPORTER, _vet).view)
 
     def writable_view(self, name: str, array: Tensor) -> _native.Array:
         return self.view(name, array)

@@ -28,6 +28,7 @@ tree_map = _pytree.tree_map
 apply_autograd_function = custom_function_call
 apply_traced_autograd_function = autograd_function_apply
 is_jit_tracing = torch._C._is_tracing
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_transforming = torch._C._are_functorch_transforms_active
 _is_compiling = torch.compiler.is_compiling
 _dispatch_modes = torch._C._len_torch_dispatch_stack

@@ -49,7 +49,8 @@ def attend(call: Call, return_lse: bool, out: Any) -> Any:
         with call.q.fake_mode:
             return attend(call, return_lse, out)
 
-    if torch.is_autocast_enabled("cpu"):
+    # Asking about one device is slow, since PyTorch parses its name.
+    if (is_intercepted or internals.is_any_autocast_enabled()) and torch.is_autocast_enabled("cpu"):
         inputs.apply_autocast(call)
     if out is not None:
         _check_untracked(out, call)
