@@ -34,7 +34,7 @@ if has_torch():
 
 def _attend(call: Call, return_lse: object, out: AnyArray | None) -> Any:
     call.normalise()
-    wants_lse = _scalars.flag("return_lse", return_lse)
+    wants_lse = return_lse is not False and _scalars.flag("return_lse", return_lse)
     if is_tensor(call.q):
         return _lazy.route.attend(call, wants_lse, out)
     if call.needs_seed():

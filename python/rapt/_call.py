@@ -56,7 +56,8 @@ class Call:
     def normalise(self) -> None:
         """From here on scalars are plain, lists of numbers are arrays, and bias is a sequence."""
         _scalars.layout("layout", self.layout)
-        self.causal = _scalars.flag("causal", self.causal)
+        if self.causal is not False:
+            self.causal = _scalars.flag("causal", self.causal)
         if self.offsets:
             self.offsets = [from_list(name, value, int) for name, value in self.named("offsets")]
         if self.window is not None:
@@ -78,8 +79,9 @@ class Call:
             self.sinks = from_list("sinks", self.sinks, float)
         if self.backend is not None:
             self.backend = _scalars.backend_name("backend", self.backend)
-        self.dropout = _scalars.real("dropout", self.dropout)
-        if not 0 <= self.dropout <= 1:
+        if type(self.dropout) is not float:
+            self.dropout = _scalars.real("dropout", self.dropout)
+        if not 0.0 <= self.dropout <= 1.0:
             raise ArgumentError(f"dropout is {self.dropout}; expected a probability from 0 to 1")
         if self.seed is not None:
             self.seed = _scalars.seed("seed", self.seed)
@@ -89,7 +91,7 @@ class Call:
             _functions.normalise_mask(self)
 
     def needs_seed(self) -> bool:
-        return self.dropout > 0 and self.seed is None
+        return self.dropout > 0.0 and self.seed is None
 
     def needs_gradient(self) -> bool:
         learned: tuple[Any, ...] = self.q, self.k, self.v, self.alibi, self.sinks
@@ -140,10 +142,11 @@ class Call:
             options.set_offsets(*(view(name, array) for name, array in self.named("offsets")))
         if self.window is not None:
             options.set_window(self.window)
-        if isinstance(self.q_start, int):
-            options.set_q_start(self.q_start)
-        elif self.q_start is not None:
-            options.set_q_starts(view("q_start", self.q_start))
+        if self.q_start is not None:
+            if isinstance(self.q_start, int):
+                options.set_q_start(self.q_start)
+            else:
+                options.set_q_starts(view("q_start", self.q_start))
         if self.key_mask is not None:
             options.set_key_mask(view("key_mask", self.key_mask))
         if self.mask_is_blocks or self.mask_text is not None:
@@ -164,7 +167,7 @@ class Call:
         if self.score_text is not None:
             tables = [view(name, table) for name, table in self.named("score_tables")]
             options.set_score_function(_native.Function(self.score_text, tables))
-        if self.dropout > 0:
+        if self.dropout > 0.0:
             # A call that is only explained or checked draws no seed.
             options.set_dropout(self.dropout, 0 if self.seed is None else int(self.seed))
         return options

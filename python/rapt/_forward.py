@@ -19,11 +19,10 @@ def describe(
     if not type(call.q) is type(call.k) is type(call.v):
         check_kind("k", call.k, kind)
         check_kind("v", call.v, kind)
-    q, k, v = kind.view("q", call.q), kind.view("k", call.k), kind.view("v", call.v)
     options = call.native_options(view if kind.is_differentiable else constant_view)
     if blocks is not None:
         options.set_block_mask(blocks)
-    return _native.Problem(q, k, v, options, will_run)
+    return _native.Problem(kind.lender, call.q, call.k, call.v, options, will_run)
 
 
 def forward(
@@ -35,21 +34,15 @@ def forward(
     """The pass that keeps nothing for a backward one."""
     kind = kind_of("q", call.q)
     problem = describe(call, kind)
-    if out is None:
-        result, out_view = kind.allocate(call.q, problem.out_shape, problem.query_type)
-    else:
+    out_view = None
+    if out is not None:
         check_kind("out", out, kind)
-        result, out_view = out, kind.writable_view("out", out)
-    lse = lse_view = None
-    if return_lse:
-        lse, lse_view = kind.allocate(call.q, problem.lse_shape, problem.sum_type)
-
-    problem.forward(
-        out_view, lse_view, None, call.backend, scoped_backend.get(), _threads.current()
+        out_view = kind.writable_view("out", out)
+    scoped, threads = scoped_backend.get(), _threads.current()
+    result, lse = problem.attend(
+        kind.lender, call.q, out_view, return_lse, call.backend, scoped, threads
     )
-
-    if out is None:
-        result = kind.adopt(call.q, result, out_view)
-    else:
+    if out is not None:
         kind.mark_written(out)
-    return result if lse_view is None else (result, kind.adopt(call.q, lse, lse_view))
+        result = out
+    return (result, lse) if return_lse else result

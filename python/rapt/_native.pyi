@@ -1,5 +1,5 @@
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,11 +19,19 @@ def as_float8(bits: Array, /) -> Array: ...
 def is_exchange_api(capsule: object, /) -> bool: ...
 def is_writable(array: object, /) -> bool: ...
 
-class TensorLender:
+class Lender:
+    def __init__(self, kind: object, /) -> None: ...
+    def view(self, name: str, array: object, /) -> Array: ...
+
+class TensorLender(Lender):
     def __init__(
-        self, plain_type: type, exporter: object, vet: Callable[[str, Any, Any], None], /
+        self,
+        kind: object,
+        plain_type: type,
+        exporter: object,
+        vet: Callable[[str, Any, Any], None],
+        /,
     ) -> None: ...
-    def view(self, name: str, array: object) -> Array: ...
 
 class Function:
     def __init__(self, text: str, tables: list[Array], /) -> None: ...
@@ -93,6 +101,11 @@ class Options:
     def set_sinks(self, sinks: Array, /) -> None: ...
 
 class Problem:
+    @overload
+    def __init__(
+        self, lender: Lender, q: object, k: object, v: object, options: Options, will_run: bool, /
+    ) -> None: ...
+    @overload
     def __init__(
         self, q: Array, k: Array, v: Array, options: Options, will_run: bool, /
     ) -> None: ...
@@ -123,6 +136,17 @@ class Problem:
         threads: Threads,
         /,
     ) -> str: ...
+    def attend(
+        self,
+        lender: Lender,
+        q: object,
+        out: Array | None,
+        return_lse: bool,
+        backend: str | None,
+        scoped: str | None,
+        threads: Threads,
+        /,
+    ) -> tuple[Any, Any]: ...
     def backward(
         self,
         out: Array,

@@ -9,6 +9,7 @@
 
 #include "base/memory.hpp"
 #include "base/text.hpp"
+#include "python/lender.hpp"
 
 namespace rapt::python {
 namespace {
@@ -102,22 +103,29 @@ class Method {
 
   nb::object operator()(nb::handle self) const { return self.attr(name_)(); }
 
+  /// Null if the method raises, with the error still set.
+  nb::object operator()(nb::handle self, const Dims& numbers) const {
+    const nb::object method = self.attr(name_);
+    return nb::steal(PyObject_CallObject(method.ptr(), to_tuple(numbers).ptr()));
+  }
+
  private:
   nb::object name_;
 };
 
 /// Lends the memory of PyTorch's tensors, of which DLPack describes some wrongly.
-class TensorLender {
+class TensorLender final : public Lender {
  public:
   /// `exporter` is the type's exchange API, which is several times quicker, or else a function that
   /// gives a capsule. A doubtful tensor goes to `vet(name, tensor, error)`, which may refuse it.
-  TensorLender(nb::object plain_type, nb::object exporter, nb::object vet)
-      : plain_type_(std::move(plain_type)),
+  TensorLender(nb::object kind, nb::object plain_type, nb::object exporter, nb::object vet)
+      : Lender(std::move(kind)),
+        plain_type_(std::move(plain_type)),
         exporter_(std::move(exporter)),
         vet_(std::move(vet)),
         api_(exchange_api(exporter_)) {}
 
-  Array view(std::string_view name, nb::handle tensor) const {
+  Array view(std::string_view name, nb::handle tensor) const override {
     if (!tensor.type().is(plain_type_) || is_neg_(tensor).is(Py_True)) {
       vet_(name, tensor, nb::none());
     }
@@ -130,6 +138,24 @@ class TensorLender {
       vet_(name, tensor, nb::none());  // Its device or its layout may be the better reason.
       throw;
     }
+  }
+
+  Result allocate(nb::handle like, DType like_type, const Dims& shape, DType dtype) const override {
+    // PyTorch takes as long to parse a tuple and a keyword as to allocate.
+    if (dtype == like_type) {
+      if (const nb::object tensor = new_empty_(like, shape)) {
+        // A new tensor has all of its storage, unless a mode has answered with another type.
+        const bool is_plain = tensor.type().is(plain_type_);
+        return {tensor, is_plain ? exported("out", tensor) : view("out", tensor)};
+      }
+      if (PyErr_ExceptionMatches(PyExc_Exception) == 0) throw nb::python_error();
+      PyErr_Clear();  // The kind will meet the same error, and word it.
+    }
+    return Lender::allocate(like, like_type, shape, dtype);
+  }
+
+  nb::object adopt(nb::handle /*like*/, const Result& result) const override {
+    return result.array;
   }
 
  private:
@@ -168,6 +194,7 @@ class TensorLender {
   const ExchangeApi* api_;
   Method is_neg_{"is_neg"};
   Method untyped_storage_{"untyped_storage"};
+  Method new_empty_{"new_empty"};
   Method nbytes_{"nbytes"};
   Method storage_offset_{"storage_offset"};
 };
@@ -207,9 +234,9 @@ void bind_array(nb::module_& module) {
     array.view.dtype = DType::bf16;
     return array;
   });
-  nb::class_<TensorLender>(module, "TensorLender")
-      .def(nb::init<nb::object, nb::object, nb::object>())
-      .def("view", &TensorLender::view);
+  nb::class_<Lender>(module, "Lender").def(nb::init<nb::object>()).def("view", &Lender::view);
+  nb::class_<TensorLender, Lender>(module, "TensorLender")
+      .def(nb::init<nb::object, nb::object, nb::object, nb::object>());
   module.def("is_writable", [](nb::handle array) {
     nb::ndarray<> writable;
     return nb::try_cast(array, writable, false);

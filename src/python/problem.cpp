@@ -13,6 +13,7 @@
 #include "python/block_mask.hpp"
 #include "python/cache.hpp"
 #include "python/function.hpp"
+#include "python/lender.hpp"
 #include "python/threads.hpp"
 
 namespace rapt::python {
@@ -102,12 +103,6 @@ void bind_options(const nb::module_& module) {
       .def("set_sinks", set_array<&Options::sinks>);
 }
 
-nb::tuple to_tuple(const Dims& dims) {
-  nb::list sizes;
-  for (const Index size : dims) sizes.append(size);
-  return nb::tuple(sizes);
-}
-
 std::optional<MutableTensorView> writable(const Array* array) {
   return array == nullptr ? std::nullopt : std::optional(array->writable());
 }
@@ -137,6 +132,12 @@ class HeldProblem {
         inputs_{q, k, v},
         option_arrays_(options.held),
         mask_lender_(options.mask_lender) {}
+
+  HeldProblem(const Lender& lender, nb::handle q, nb::handle k, nb::handle v,
+              const HeldOptions& options, bool will_run)
+      // Braces fix the order, so that the first bad array is the one named.
+      : HeldProblem{lender.view("q", q), lender.view("k", k), lender.view("v", v), options,
+                    will_run} {}
 
   const Problem& problem() const { return problem_; }
 
@@ -175,6 +176,22 @@ class HeldProblem {
     return backend.name();
   }
 
+  /// `forward` into new arrays of the library of `q`, unless `out` is given. Returns those that it
+  /// made, as (out, lse).
+  nb::tuple attend(const Lender& lender, nb::handle q, const Array* out, bool return_lse,
+                   Name argument, Name scoped, const Threads& threads) const {
+    const DType type = problem_.q.tensor.dtype;
+    std::optional<Lender::Result> result;
+    std::optional<Lender::Result> lse;
+    if (out == nullptr) {
+      out = &result.emplace(lender.allocate(q, type, problem_.out_shape(), type)).view;
+    }
+    if (return_lse) lse = lender.allocate(q, type, problem_.lse_shape(), problem_.sum_type());
+    forward(*out, lse ? &lse->view : nullptr, nullptr, argument, scoped, threads);
+    return nb::make_tuple(result ? lender.adopt(q, *result) : nb::none(),
+                          lse ? lender.adopt(q, *lse) : nb::none());
+  }
+
   void backward(const Array& out, const Array& statistics, const Array& grad_out,
                 const Array* grad_lse, const Array* grad_q, const Array* grad_k,
                 const Array* grad_v, const MaybeArrays& grad_biases, const Array* grad_sinks,
@@ -209,6 +226,7 @@ void bind_problem(const nb::module_& module) {
   bind_options(module);
   const auto maybe = nb::arg().none();
   nb::class_<HeldProblem>(module, "Problem")
+      .def(nb::init<const Lender&, nb::handle, nb::handle, nb::handle, const HeldOptions&, bool>())
       .def(nb::init<const Array&, const Array&, const Array&, const HeldOptions&, bool>())
       .def_prop_ro("block_mask", &HeldProblem::block_mask)
       .def_prop_ro("out_shape",
@@ -225,6 +243,8 @@ void bind_problem(const nb::module_& module) {
       .def_prop_ro("bias_gradient_types", &HeldProblem::bias_gradient_types)
       .def("explain", &HeldProblem::explain, maybe, maybe)
       .def("forward", &HeldProblem::forward, nb::arg(), maybe, maybe, maybe, maybe, nb::arg())
+      .def("attend", &HeldProblem::attend, nb::arg(), nb::arg(), maybe, nb::arg(), maybe, maybe,
+           nb::arg())
       .def("backward", &HeldProblem::backward, nb::arg(), nb::arg(), nb::arg(), maybe, maybe, maybe,
            maybe, nb::arg(), maybe, nb::arg(), nb::arg(), nb::arg());
 }

@@ -11,6 +11,9 @@ class Kind(ABC):
     description: str
     is_differentiable = False
 
+    def __init__(self) -> None:
+        self.lender = _native.Lender(self)
+
     @abstractmethod
     def view(self, name: str, array: Any) -> _native.Array:
         """Lend the array's memory for reading, or refuse an array that is unsafe to read."""

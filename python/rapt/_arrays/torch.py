@@ -1,7 +1,6 @@
 """PyTorch tensors. DLPack describes some of them wrongly, so those are refused here."""
 
 import torch
-from torch import Tensor
 from torch.autograd import forward_ad
 
 from rapt import _native
@@ -9,18 +8,18 @@ from rapt._arrays.kind import Kind, no_memory, wrong_device
 from rapt._errors import ArgumentError, ArgumentTypeError, Error, UnsupportedError
 
 _TO_CAPSULE = torch.to_dlpack  # type: ignore[attr-defined]
-_EXCHANGE_API = getattr(Tensor, "__dlpack_c_exchange_api__", None)
+_EXCHANGE_API = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
 _EXPORTER = _EXCHANGE_API if _native.is_exchange_api(_EXCHANGE_API) else _TO_CAPSULE
 
 
-def _check_plain(name: str, tensor: Tensor) -> None:
+def _check_plain(name: str, tensor: torch.Tensor) -> None:
     if not tensor.is_cpu:
         is_rocm = tensor.is_cuda and torch.version.hip is not None
         raise wrong_device(name, f"{tensor.device} (ROCm)" if is_rocm else tensor.device)
     if tensor.layout is not torch.strided or tensor.is_nested:
         form = "nested" if tensor.is_nested else tensor.layout
         raise ArgumentTypeError(f"{name} is a {form} tensor; expected a dense one")
-    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise ArgumentTypeError(
             f"{name} is a {type(tensor).__name__}, whose memory need not hold its values; "
             "expected a plain tensor"
@@ -32,7 +31,7 @@ def _check_plain(name: str, tensor: Tensor) -> None:
         )
 
 
-def _vet(name: str, tensor: Tensor, error: BaseException | None) -> None:
+def _vet(name: str, tensor: torch.Tensor, error: BaseException | None) -> None:
     """`error` is what PyTorch raised when it was asked for the tensor's memory."""
     _check_plain(name, tensor)
     if isinstance(error, (BufferError, RuntimeError)) and not isinstance(error, Error):
@@ -47,9 +46,14 @@ class TorchKind(Kind):
 
     description = "a PyTorch tensor"
     is_differentiable = True
-    view = staticmethod(_native.TensorLender(Tensor, _EXPORTER, _vet).view)
 
-    def writable_view(self, name: str, array: Tensor) -> _native.Array:
+    def __init__(self) -> None:
+        self.lender = _native.TensorLender(self, torch.Tensor, _EXPORTER, _vet)
+
+    def view(self, name: str, array: torch.Tensor) -> _native.Array:
+        return self.lender.view(name, array)
+
+    def writable_view(self, name: str, array: torch.Tensor) -> _native.Array:
         return self.view(name, array)
 
     def float8_bits(self, name: str, array: torch.Tensor) -> torch.Tensor | None:
@@ -59,21 +63,16 @@ class TorchKind(Kind):
         return array.view(torch.uint8)
 
     def allocate(
-        self, like: Tensor, shape: tuple[int, ...], dtype: str
-    ) -> tuple[Tensor, _native.Array]:
-        wanted = getattr(torch, dtype)
+        self, like: torch.Tensor, shape: tuple[int, ...], dtype: str
+    ) -> tuple[torch.Tensor, _native.Array]:
         try:
-            # PyTorch takes nearly as long to parse a tuple and a keyword as to allocate.
-            if like.dtype is wanted:
-                tensor = like.new_empty(*shape)
-            else:
-                tensor = like.new_empty(*shape, dtype=wanted)
+            tensor = like.new_empty(shape, dtype=getattr(torch, dtype))
         except (MemoryError, RuntimeError) as error:
             raise no_memory(shape, dtype) from error
         # A dispatch mode may have answered with a tensor that has no memory.
         return tensor, self.view("out", tensor)
 
-    def check_constant(self, name: str, array: Tensor) -> None:
+    def check_constant(self, name: str, array: torch.Tensor) -> None:
         _, tangent = forward_ad.unpack_dual(array)  # type: ignore[no-untyped-call]
         if tangent is not None or (array.requires_grad and torch.is_grad_enabled()):
             raise UnsupportedError(
@@ -81,7 +80,7 @@ class TorchKind(Kind):
                 "expected a detached tensor, or PyTorch tensors for q, k and v"
             )
 
-    def mark_written(self, array: Tensor) -> None:
+    def mark_written(self, array: torch.Tensor) -> None:
         # Autograd then notices if a backward pass needs the values that were there.
         torch.autograd.graph.increment_version(array)
 

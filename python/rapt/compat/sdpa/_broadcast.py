@@ -12,6 +12,7 @@ from rapt.compat.sdpa._masks import check_mask, mask_option
 
 # `rapt.attention` or `rapt.attention_packed`, lacking only q, k, v, the layout and the mask.
 Kernel = Callable[..., Tensor]
+Shape = tuple[int, ...]
 
 _HEADS = -3
 
@@ -26,26 +27,31 @@ def attend(
     tokens_first: bool,
 ) -> Tensor:
     """Attention over (..., H, L, D). With `tokens_first` the result lies as (..., L, H, D)."""
-    rank = max(q.dim(), k.dim(), v.dim())
+    # Shapes are read once, as tuples: PyTorch's own are slow to make and to slice.
+    q_shape, k_shape, v_shape = tuple(q.shape), tuple(k.shape), tuple(v.shape)
+    rank = max(len(q_shape), len(k_shape), len(v_shape))
     # Rapt always has an axis of heads.
-    q, k, v = (_with_rank(tensor, max(rank, 3)) for tensor in (q, k, v))
-    leading = _leading_shape(q, k, v, enable_gqa)
+    if rank < 3 or not len(q_shape) == len(k_shape) == len(v_shape):
+        q, k, v = (_with_rank(tensor, max(rank, 3)) for tensor in (q, k, v))
+        q_shape, k_shape, v_shape = tuple(q.shape), tuple(k.shape), tuple(v.shape)
+    leading = _leading_shape(q_shape, k_shape, v_shape, enable_gqa)
     if mask is not None:
-        check_mask(mask, (*leading, q.shape[-2], k.shape[-2])[-rank:])
-        mask = _with_rank(mask, q.dim())
+        check_mask(mask, (*leading, q_shape[-2], k_shape[-2])[-rank:])
+        mask = _with_rank(mask, len(q_shape))
 
     # Rapt's heads have at least one channel. One of zeros changes no score.
-    value_channels = v.shape[-1]
-    if q.shape[-1] == 0 and k.shape[-1] == 0:
+    value_channels = v_shape[-1]
+    if q_shape[-1] == 0 and k_shape[-1] == 0:
         q, k = functional.pad(q, (0, 1)), functional.pad(k, (0, 1))
     if value_channels == 0:
         v = functional.pad(v, (0, 1))
 
-    batch, k_heads, v_heads = leading[:-1], k.shape[_HEADS], v.shape[_HEADS]
-    q = _expand(q, leading)
-    k = _expand(k, (*batch, v_heads if k_heads == 1 else k_heads))
-    v = _expand(v, (*batch, k_heads if v_heads == 1 else v_heads))
-    if k.shape[_HEADS] != v.shape[_HEADS]:
+    k_heads = v_shape[_HEADS] if k_shape[_HEADS] == 1 else k_shape[_HEADS]
+    v_heads = k_shape[_HEADS] if v_shape[_HEADS] == 1 else v_shape[_HEADS]
+    q = _expand(q, q_shape, leading)
+    k = _expand(k, k_shape, (*leading[:-1], k_heads))
+    v = _expand(v, v_shape, (*leading[:-1], v_heads))
+    if k_heads != v_heads:
         out = _attend_by_runs(kernel, q, k, v, mask)
     elif tokens_first:
         q, k, v = (tensor.transpose(_HEADS, -2) for tensor in (q, k, v))
@@ -62,15 +68,15 @@ def _with_rank(tensor: Tensor, rank: int) -> Tensor:
     return tensor if tensor.dim() == rank else tensor[(None,) * (rank - tensor.dim())]
 
 
-def _expand(tensor: Tensor, leading: tuple[int, ...]) -> Tensor:
-    return tensor if tensor.shape[:-2] == leading else tensor.expand(*leading, -1, -1)
+def _expand(tensor: Tensor, shape: Shape, leading: Shape) -> Tensor:
+    return tensor if shape[:-2] == leading else tensor.expand(*leading, -1, -1)
 
 
-def _leading_shape(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[int, ...]:
+def _leading_shape(q: Shape, k: Shape, v: Shape, enable_gqa: bool) -> Shape:
     """The batch axes and the heads of the result."""
-    leading = list(q.shape[:-2])
-    for name, tensor in (("key", k), ("value", v)):
-        for axis, size in enumerate(tensor.shape[:-2]):
+    leading = list(q[:-2])
+    for name, shape in (("key", k), ("value", v)):
+        for axis, size in enumerate(shape[:-2]):
             if size == leading[axis] or size == 1:
                 continue
             is_heads = axis == len(leading) - 1
@@ -83,8 +89,8 @@ def _leading_shape(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[i
                 leading[axis] = size
             else:
                 raise ArgumentError(
-                    f"query, key and value are read as {tuple(q.shape)}, {tuple(k.shape)} and "
-                    f"{tuple(v.shape)}; expected the axes before the last two to broadcast"
+                    f"query, key and value are read as {q}, {k} and {v}; "
+                    "expected the axes before the last two to broadcast"
                     + (". Grouped heads need enable_gqa=True." if is_heads else "")
                 )
     return tuple(leading)
