@@ -94,14 +94,17 @@ class Call:
         return self.dropout > 0.0 and self.seed is None
 
     def needs_gradient(self) -> bool:
-        learned: tuple[Any, ...] = self.q, self.k, self.v, self.alibi, self.sinks
-        if self.bias or self.score_tables:
-            learned = (*learned, *self.bias, *self.score_tables)
-        # A loop, since a generator would add a twentieth to the time of a small call.
-        for array in learned:
-            if array is not None and getattr(array, "requires_grad", False):
-                return True
-        return False
+        # Spelled out, since a loop over all would add a twentieth to the time of a small call.
+        if (
+            getattr(self.q, "requires_grad", False)
+            or getattr(self.k, "requires_grad", False)
+            or getattr(self.v, "requires_grad", False)
+        ):
+            return True
+        if self.alibi is None and self.sinks is None and not self.bias and not self.score_tables:
+            return False
+        others = (self.alibi, self.sinks, *self.bias, *self.score_tables)
+        return any(getattr(array, "requires_grad", False) for array in others)
 
     def named(self, field: str) -> list[tuple[str, Any]]:
         """The arrays of a field that holds several, under the names that errors give them."""

@@ -44,7 +44,8 @@ def deliver(result: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
 
 def attend(call: Call, return_lse: bool, out: Any) -> Any:
     is_intercepted = internals.is_intercepted()
-    if not is_intercepted and internals.is_fake(call.q) and internals.is_fake(call.k):
+    may_be_fake = not is_intercepted and type(call.q) is not torch.Tensor
+    if may_be_fake and internals.is_fake(call.q) and internals.is_fake(call.k):
         # The tensors made below, such as the seed, must be fake too.
         with call.q.fake_mode:
             return attend(call, return_lse, out)
