@@ -8,13 +8,14 @@ import subprocess
 import sys
 import textwrap
 
+import numpy as np
 import pytest
 import torch
 
 import rapt
-from rapt import _machine
+from rapt import _machine, _scalars
 from rapt._cli import main, system
-from rapt._cli.bench import flex, measure, memory, options, timing
+from rapt._cli.bench import flex, measure, memory, model, options, timing
 from rapt._cli.bench.dtypes import FP32
 from rapt._cli.bench.shapes import NAMED_SHAPES, Shape
 from rapt._cli.bench.variants import VARIANTS
@@ -284,6 +285,55 @@ def test_the_masks_that_are_built_by_default_are_long():
     ]
 
 
+def test_shuffled_pages_are_timed_against_the_dense_call(bench, monkeypatch):
+    arguments = "--work paged --batch 2 --q-len 1 --kv-len 40 --kv-heads 2 --seconds 0"
+    for row in rows_of(bench(f"{arguments} --json").out):
+        paged, dense = (row["contenders"][x]["seconds"]["median"] for x in ("rapt", "rapt-plain"))
+        assert row["time_over_plain"] == paged / dense
+
+    cached = rapt.attention_cached
+
+    def unshuffled(*arrays, page_table, **rest):
+        return cached(*arrays, page_table=np.sort(page_table), **rest)
+
+    monkeypatch.setattr(rapt, "attention_cached", unshuffled)
+    assert "pages of 16) is out: its output is off" in bench(arguments, status=1).out
+
+
+def test_decoding_goes_round_enough_inputs_to_overflow_the_caches(bench, monkeypatch):
+    shape = Shape("cold", 1, 1, 1, 1, 63, 8, causal=False, from_memory=True)  # 4 KiB in all.
+    monkeypatch.setitem(options._SHAPES_BY_NAME, "cold", [shape])
+    monkeypatch.setattr(system, "cache_bytes", lambda: 4096)
+    attention, keys = rapt.attention, []
+    monkeypatch.setattr(
+        rapt, "attention", lambda *qkv, **rest: keys.append(qkv[1]) or attention(*qkv, **rest)
+    )
+    bench("cold --no-peers --dtype fp32 --seconds 0")
+    addresses = [k.ctypes.data for k in keys[-6:]]
+    assert len(set(addresses)) == 3
+    assert addresses[:3] == addresses[3:]
+
+
+def test_the_tiny_call_is_not_averaged_with_decoding(bench):
+    assert (
+        bench("tiny --peer sdpa --dtype fp32 --seconds 0").out.split("\n")[-2].split()[0] == "tiny"
+    )
+
+
+def test_a_whole_model_is_checked_and_timed_beside_sdpa(bench, monkeypatch):
+    monkeypatch.setattr(model, "MODEL_LAYERS", 1)
+    monkeypatch.setattr(model, "VOCABULARY", 50)
+    results = json.loads(bench(f"{TINY} --work model --json").out)["models"]
+    assert [(each["phase"], each["dtype"], *each["contenders"]) for each in results] == [
+        (phase, "fp32", "rapt", "sdpa") for phase in ("prefill", "generation")
+    ]
+    assert min(each["speedup"] for each in results) > 0
+
+    monkeypatch.setattr(_scalars, "real", lambda name, value: 100.0 if name == "scale" else value)
+    output = bench(f"{TINY} --work model", status=1).out
+    assert 'generation, fp32: rapt (attn_implementation="rapt") is out: its output' in output
+
+
 def test_a_peer_that_could_exhaust_the_memory_is_out_with_a_note(bench, monkeypatch):
     pytest.importorskip("onnxruntime")
     monkeypatch.setattr(system, "memory_bytes", lambda: 2**20)
@@ -319,7 +369,10 @@ def test_a_bad_override_ends_in_one_line(bench, monkeypatch):
         ("--dtype fp8", "--dtype"),
         ("--work sideways", "--work"),
         ("--work backward --peer onnxruntime", "it takes part only in --work forward"),
-        ("--work dropout --peer sdpa", "it takes part only in --work forward and backward"),
+        ("--work dropout --peer sdpa", "it takes part only in --work forward or backward"),
+        ("--work paged --peer sdpa", "it takes part only in --work forward or backward"),
+        ("window --work paged", "the shape 'window' has functions"),
+        ("encoder --work model", "the shape 'encoder' fits no Llama"),
         ("--peer flash", "--peer"),
         ("--peer sdpa --no-peers", "not allowed with"),
         ("--threads 0", "--threads: expected a whole number of at least 1, got '0'"),
@@ -362,6 +415,8 @@ def shapes_for(arguments):
         ("", "encoder small-decoder grouped long short"),
         ("decode", "decode-long decode-batch decode-plain"),
         ("--work backward", "encoder small-decoder grouped long short"),
+        ("--work paged", "decode-long decode-batch decode-plain"),
+        ("--work model", "model-plain model-grouped"),
         ("programmable", "causal window documents alibi softcap"),
         ("long decode-plain long", "long decode-plain"),
     ],

@@ -1,5 +1,6 @@
 """Facts about the host that need no help from the native library."""
 
+import contextlib
 import importlib.metadata
 import os
 import platform
@@ -34,6 +35,17 @@ def memory_bytes() -> int:
         return min(physical, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     except (OSError, ValueError):  # The file holds "max" where there is no limit.
         return physical
+
+
+def cache_bytes() -> int:
+    """All of the processor's caches together, or 64 MiB where the system does not tell."""
+    sizes = {}
+    for cache in Path("/sys/devices/system/cpu").glob("cpu[0-9]*/cache/index*"):
+        with contextlib.suppress(OSError, ValueError):
+            # Each CPU lists the caches that it shares with others too.
+            identity = cache.name, (cache / "shared_cpu_list").read_text()
+            sizes[identity] = int((cache / "size").read_text().strip().removesuffix("K")) * 1024
+    return sum(sizes.values()) or 64 * 2**20
 
 
 def _linux_processor_name() -> str:

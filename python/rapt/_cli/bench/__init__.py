@@ -16,10 +16,10 @@ from rapt._cli.bench.lineup import Lineup, assemble
 from rapt._cli.bench.masks import measure_mask
 from rapt._cli.bench.measure import measure_shape
 from rapt._cli.bench.memory import MemoryResult, measure_memory
-from rapt._cli.bench.results import Entry, MaskResult, Report, ShapeResult, summarise
+from rapt._cli.bench.results import Entry, MaskResult, ModelResult, Report, ShapeResult, summarise
 from rapt._cli.bench.shapes import Shape
 from rapt._cli.bench.timing import Stopwatch
-from rapt._cli.bench.work import FORWARD, MASK, MEMORY, Work
+from rapt._cli.bench.work import FORWARD, MASK, MEMORY, MODEL, Work
 
 
 def add_parser(subparsers: Subparsers) -> None:
@@ -50,7 +50,7 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 def _has_wrong_result(report: Report) -> bool:
-    cases = _cases(report.results, report.masks)
+    cases = _cases(report.results, report.masks, report.models)
     entries = (entry for _, name, entry in cases if name in OWN)
     return any(entry.spellings.rejected for entry in entries) or any(
         result.fault for result in report.memory
@@ -77,20 +77,25 @@ def _measure(jobs: list[tuple[Work, Shape]], lineup: Lineup, seconds: float) -> 
     results = []
     memory: list[MemoryResult] = []
     masks = []
+    models: list[ModelResult] = []
     for number, (work, shape) in enumerate(jobs, 1):
         label = shape.name if work is FORWARD else f"{shape.name}, {work.name}"
         progress = partial(print, f"[{number}/{len(jobs)}] {label}:", file=sys.stderr)
+        entrants = lineup.on(shape, work)
         if work is MEMORY:
             for dtype in lineup.dtypes:
                 progress(f"measuring {dtype.name} in a new process")
                 memory.append(measure_memory(shape, dtype, lineup.rapt.backend))
         elif work is MASK:
-            masks.append(measure_mask(shape, lineup.on(shape), stopwatch, seconds, progress))
+            masks.append(measure_mask(shape, entrants, stopwatch, seconds, progress))
+        elif work is MODEL:
+            from rapt._cli.bench.model import measure_model
+
+            models += measure_model(shape, entrants, stopwatch, seconds, progress)
         else:
-            entrants = lineup.on(shape)
             results.append(measure_shape(shape, work, entrants, stopwatch, seconds, progress))
 
-    notes = [*lineup.notes, *_rejections(results, masks)]
+    notes = [*lineup.notes, *_rejections(_cases(results, masks, models))]
     notes += [
         f"{result.shape.name}, memory, {result.dtype}: rapt is wrong: {result.fault}"
         for result in memory
@@ -110,11 +115,14 @@ def _measure(jobs: list[tuple[Work, Shape]], lineup: Lineup, seconds: float) -> 
         summary=summarise(results),
         memory=memory,
         masks=masks,
+        models=models,
         notes=notes,
     )
 
 
-def _cases(results: list[ShapeResult], masks: list[MaskResult]) -> Iterator[tuple[str, str, Entry]]:
+def _cases(
+    results: list[ShapeResult], masks: list[MaskResult], models: list[ModelResult]
+) -> Iterator[tuple[str, str, Entry]]:
     """Every timed entry, after the words for its case and the name of its contender."""
     for result in results:
         for row in result.rows:
@@ -123,11 +131,14 @@ def _cases(results: list[ShapeResult], masks: list[MaskResult]) -> Iterator[tupl
     for mask in masks:
         for name, entry in mask.contenders.items():
             yield f"{mask.shape.name}, {MASK.name}", name, entry
+    for model in models:
+        for name, entry in model.contenders.items():
+            yield f"{model.shape.name}, {model.phase}, {model.dtype}", name, entry
 
 
-def _rejections(results: list[ShapeResult], masks: list[MaskResult]) -> Iterator[str]:
+def _rejections(cases: Iterator[tuple[str, str, Entry]]) -> Iterator[str]:
     """Each wrong result of Rapt's, and the reasons of a peer that is left with no spelling."""
-    for case, name, entry in _cases(results, masks):
+    for case, name, entry in cases:
         if name in OWN or entry.spellings.winner is None:
             for spelling, reason in entry.spellings.rejected.items():
                 yield f"{case}: {name} ({spelling}) is out: {reason}"

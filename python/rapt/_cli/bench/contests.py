@@ -9,7 +9,8 @@ from rapt._cli.bench.check_gradients import ExpectedGradients
 from rapt._cli.bench.contender import PLAIN, Contender
 from rapt._cli.bench.inputs import Inputs
 from rapt._cli.bench.lineup import Lineup
-from rapt._cli.bench.work import BACKWARD, FORWARD, Work
+from rapt._cli.bench.paged import Paged
+from rapt._cli.bench.work import BACKWARD, FORWARD, PAGED, Work
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Contest:
 def contests_of(work: Work, lineup: Lineup) -> list[Contest]:
     if work is FORWARD:
         return [Contest(Expected, lineup.contenders)]
+    if work is PAGED:
+        return [Contest(Expected, [Paged(lineup.rapt), lineup.rapt.variant(name=PLAIN)])]
 
     from rapt._cli.bench.training import Training
 

@@ -10,7 +10,7 @@ from rapt._cli.bench.contender import Contender, Differentiable
 from rapt._cli.bench.dtypes import BF16, DTYPES, FP32, DType
 from rapt._cli.bench.native import Arrays, NumPyArrays, Rapt
 from rapt._cli.bench.shapes import Shape
-from rapt._cli.bench.work import BACKWARD, FORWARD, MASK, Work
+from rapt._cli.bench.work import BACKWARD, FORWARD, MASK, MODEL, TRAINING, Work
 from rapt._cli.text import one_line
 
 
@@ -49,7 +49,7 @@ class Peer(NamedTuple):
 
 
 PEERS = {
-    "sdpa": Peer("torch", _load_sdpa, (FORWARD, BACKWARD)),
+    "sdpa": Peer("torch", _load_sdpa, (FORWARD, BACKWARD, MODEL)),
     "onnxruntime": Peer("onnxruntime", _load_onnxruntime, (FORWARD,)),
     "flex": Peer("torch", _load_flex, (FORWARD, MASK), is_programmable=True),
 }
@@ -61,17 +61,19 @@ class Lineup:
     peers: list[Contender]
     dtypes: list[DType]
     backward_peers: Sequence[tuple[Differentiable, list[DType]]]  # Each with the types it runs.
+    model_dtypes: list[DType]
     notes: list[str]
 
     @property
     def contenders(self) -> list[Contender]:
         return [self.rapt, *self.peers]
 
-    def on(self, shape: Shape) -> "Lineup":
-        """Without the peers that sit this shape out."""
+    def on(self, shape: Shape, work: Work) -> "Lineup":
+        """Without the peers that sit this shape or this work out."""
+        peers = [peer for peer in self.peers if work in PEERS[peer.name].works]
         return replace(
             self,
-            peers=[peer for peer in self.peers if PEERS[peer.name].takes(shape)],
+            peers=[peer for peer in peers if PEERS[peer.name].takes(shape)],
             backward_peers=[
                 pair for pair in self.backward_peers if PEERS[pair[0].name].takes(shape)
             ],
@@ -94,16 +96,20 @@ def assemble(
             raise UsageError(f"cannot time {name}: {reason}")
         notes.append(f"{name} is left out: {reason}")
 
-    training = [work for work in works if work not in (FORWARD, MASK)]
+    training = [work for work in works if work in TRAINING]
     if training and (obstacle := _import_obstacle("torch")):
         raise UsageError(f"--work {training[0].name} takes gradients through PyTorch: {obstacle}")
+    if MODEL in works and (
+        obstacle := _import_obstacle("torch") or _import_obstacle("transformers")
+    ):
+        raise UsageError(f"--work model runs Transformers on PyTorch: {obstacle}")
 
     peers = {}
     for name in dict.fromkeys(PEERS if peer_names is None else peer_names):
         package, load, own_works, is_programmable = PEERS[name]
         if set(works).isdisjoint(own_works):
             if peer_names is not None:
-                listed = " and ".join(work.name for work in own_works)
+                listed = " or ".join(work.name for work in own_works)
                 raise UsageError(f"cannot time {name}: it takes part only in --work {listed}")
         elif shapes and not any(map(PEERS[name].takes, shapes)):
             if peer_names is not None:
@@ -115,7 +121,8 @@ def assemble(
             peers[name] = load(threads)
 
     # Beside PyTorch, Rapt takes tensors too, and so runs on the same thread pool.
-    use_tensors = any(PEERS[name].package == "torch" for name in peers) or bool(training)
+    needs_torch = bool(training) or MODEL in works
+    use_tensors = needs_torch or any(PEERS[name].package == "torch" for name in peers)
     dtypes = [DTYPES[name] for name in dict.fromkeys(dtype_names or DTYPES)]
     if BF16 in dtypes and not use_tensors and _import_obstacle("ml_dtypes"):
         use_tensors = _import_obstacle("torch") is None
@@ -135,8 +142,12 @@ def assemble(
             )
     backward_peers = [(peer, backward_dtypes) for peer in differentiable]
 
+    # On most processors, a 16-bit model spends minutes in PyTorch's matrix products.
+    model_dtypes = dtypes if dtype_names else [FP32]
+
     arrays = _load_tensors(threads) if use_tensors else NumPyArrays()
-    return Lineup(Rapt(arrays, backend), list(peers.values()), dtypes, backward_peers, notes)
+    own = Rapt(arrays, backend)
+    return Lineup(own, list(peers.values()), dtypes, backward_peers, model_dtypes, notes)
 
 
 def _import_obstacle(package: str) -> str | None:

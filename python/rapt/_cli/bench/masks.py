@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable
 from dataclasses import asdict
-from functools import partial
 
 import numpy as np
 
@@ -11,12 +10,11 @@ from rapt._cli.bench.contender import MASK_BLOCK, MaskBuilder
 from rapt._cli.bench.dtypes import Array
 from rapt._cli.bench.inputs import visible_keys
 from rapt._cli.bench.lineup import Lineup
-from rapt._cli.bench.measure import MIN_ROUNDS, SELECTION_SHARE
+from rapt._cli.bench.measure import race
 from rapt._cli.bench.memory import run_child
-from rapt._cli.bench.results import Entry, MaskResult
-from rapt._cli.bench.selection import select
+from rapt._cli.bench.results import MaskResult
 from rapt._cli.bench.shapes import Shape
-from rapt._cli.bench.timing import Samples, Stopwatch, interleave
+from rapt._cli.bench.timing import Stopwatch
 
 
 class ExpectedBlocks:
@@ -49,22 +47,10 @@ def measure_mask(
     seconds: float,
     progress: Callable[[str], None],
 ) -> MaskResult:
-    judge = ExpectedBlocks(shape)
-    selections, turns = {}, {}
-    for builder in (each for each in lineup.contenders if isinstance(each, MaskBuilder)):
-        progress(f"checking the mask of {builder.name}")
-        selections[builder.name], call = select(
-            builder.mask_spellings(shape), judge, stopwatch, seconds * SELECTION_SHARE
-        )
-        if call is not None:
-            turns[builder.name] = partial(stopwatch.turn, call.run)
-
-    progress("timing")
-    times = interleave(turns, seconds=seconds if turns else 0, min_rounds=MIN_ROUNDS)
-    entries = {
-        name: Entry(selection, Samples.of(times[name]) if name in times else None)
-        for name, selection in selections.items()
-    }
+    progress("checking and timing")
+    builders = (each for each in lineup.contenders if isinstance(each, MaskBuilder))
+    spellings = {builder.name: builder.mask_spellings(shape) for builder in builders}
+    entries = race(spellings, ExpectedBlocks(shape), stopwatch, seconds)
     peak_bytes = None
     if sys.platform == "linux":
         progress("measuring the memory in a new process")

@@ -1,9 +1,13 @@
 """Measuring one shape: every type and contender, and the machine's rates, in the same rounds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from itertools import cycle
 
 from rapt import _machine
+from rapt._cli import system
+from rapt._cli.bench.check import Judge
+from rapt._cli.bench.contender import Call, Spelling
 from rapt._cli.bench.contests import contests_of
 from rapt._cli.bench.dtypes import DType
 from rapt._cli.bench.inputs import make_inputs
@@ -12,11 +16,13 @@ from rapt._cli.bench.results import Entry, Limit, Row, ShapeResult
 from rapt._cli.bench.selection import Selection, select
 from rapt._cli.bench.shapes import Shape
 from rapt._cli.bench.timing import Samples, Stopwatch, interleave
-from rapt._cli.bench.work import Work
+from rapt._cli.bench.work import FORWARD, Work
 
 MIN_ROUNDS = 5
 # Of a shape's time, how much more each contender and type gets to race its spellings.
 SELECTION_SHARE = 0.1
+# Inputs of this many times the processor's caches leave nothing there for their next use.
+_CACHES_TO_OVERFLOW = 3
 
 
 def measure_shape(
@@ -38,11 +44,14 @@ def measure_shape(
             for contender in (each for each in contest.contenders if each.takes(dtype)):
                 progress(f"checking the spellings of {contender.name} in {dtype.name}")
                 key = dtype, contender.name
+                spellings = {each.name: each for each in contender.spellings(inputs)}
                 selections[key], call = select(
-                    contender.spellings(inputs), judge, stopwatch, seconds * SELECTION_SHARE
+                    spellings.values(), judge, stopwatch, seconds * SELECTION_SHARE
                 )
                 if call is not None:
-                    turns[key] = partial(stopwatch.turn, call.run)
+                    winner = spellings[str(selections[key].winner)]
+                    others = [winner.prepare() for _ in range(1, input_sets(shape, dtype))]
+                    turns[key] = partial(stopwatch.turn, _in_rotation([call, *others]))
 
     progress("timing")
     # The peak follows the clock, so it is taken in every round. The bandwidth is steadier, and
@@ -62,3 +71,34 @@ def measure_shape(
         limit = Limit.of(shape, work, dtype, peak.median, bandwidth.median)
         rows.append(Row.of(shape, work, dtype, backend, limit, entries))
     return ShapeResult(shape, work.kind(shape), peak, bandwidth, rows)
+
+
+def input_sets(shape: Shape, dtype: DType) -> int:
+    """How many copies of the inputs the calls go round, as they would a model's layers."""
+    if not shape.from_memory:
+        return 1
+    wanted_bytes = _CACHES_TO_OVERFLOW * system.cache_bytes()
+    return -(-wanted_bytes // FORWARD.traffic_bytes(shape, dtype))
+
+
+def _in_rotation(calls: list[Call]) -> Callable[[], object]:
+    if len(calls) == 1:
+        return calls[0].run
+    rotation = cycle(calls)
+    return lambda: next(rotation).run()
+
+
+def race(
+    spellings: Mapping[str, Iterable[Spelling]], judge: Judge, stopwatch: Stopwatch, seconds: float
+) -> dict[str, Entry]:
+    """Time each contender's quickest correct spelling, all in the same rounds."""
+    selections, turns = {}, {}
+    for name, own in spellings.items():
+        selections[name], call = select(own, judge, stopwatch, seconds * SELECTION_SHARE)
+        if call is not None:
+            turns[name] = partial(stopwatch.turn, call.run)
+    times = interleave(turns, seconds=seconds if turns else 0, min_rounds=MIN_ROUNDS)
+    return {
+        name: Entry(selection, Samples.of(times[name]) if name in times else None)
+        for name, selection in selections.items()
+    }

@@ -7,12 +7,25 @@ from rapt._cli import system
 from rapt._cli.arguments import UsageError, duration, positive_int
 from rapt._cli.bench.dtypes import DTYPES, FP32
 from rapt._cli.bench.lineup import PEERS
-from rapt._cli.bench.measure import MIN_ROUNDS
-from rapt._cli.bench.shapes import LONG_MASKS, NAMED_SHAPES, ONE_HEAD, SHAPE_SETS, Shape
+from rapt._cli.bench.measure import MIN_ROUNDS, input_sets
+from rapt._cli.bench.shapes import (
+    LONG_MASKS,
+    MODEL_LAYERS,
+    NAMED_SHAPES,
+    ONE_HEAD,
+    SHAPE_SETS,
+    Shape,
+)
 from rapt._cli.bench.variants import VARIANTS
-from rapt._cli.bench.work import FORWARD, MASK, MEMORY, WORKS, Work
+from rapt._cli.bench.work import FORWARD, MASK, MEMORY, MODEL, PAGED, WORKS, Work
 
 _SHAPES_BY_NAME = SHAPE_SETS | {name: [shape] for name, shape in NAMED_SHAPES.items()}
+_DEFAULT_SHAPES = {
+    MEMORY: [ONE_HEAD],
+    MASK: LONG_MASKS,
+    PAGED: SHAPE_SETS["decode"],
+    MODEL: SHAPE_SETS["models"],
+}
 
 _SIZE_OPTIONS = {
     "--q-len": "queries in each sequence (required)",
@@ -34,20 +47,22 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         type=_named_shapes,
         metavar="SHAPE",
         help=f"any of {', '.join(NAMED_SHAPES)}; or the sets {', '.join(SHAPE_SETS)} "
-        f"(default: forward; for memory, {ONE_HEAD.name}; for mask, four long masks)",
+        f"(default: forward; for memory, {ONE_HEAD.name}; for mask, four long masks; "
+        "for paged, decode; for model, models)",
     )
     parser.add_argument(
         "--work",
         action="append",
         choices=WORKS,
         help="what to measure: the forward pass, the backward pass, both with dropout, the "
-        "memory of both, or the building of a block mask; may be repeated (default: forward)",
+        "memory of both, the building of a block mask, the forward pass over shuffled pages, or "
+        "a whole model in Transformers; may be repeated (default: forward)",
     )
     parser.add_argument(
         "--dtype",
         action="append",
         choices=DTYPES,
-        help="a type to time; may be repeated (default: all)",
+        help="a type to time; may be repeated (default: all; for model, fp32)",
     )
     peers = parser.add_mutually_exclusive_group()
     peers.add_argument(
@@ -97,16 +112,25 @@ def requested_shapes(arguments: argparse.Namespace, work: Work) -> list[Shape]:
     shapes = [shape for named in arguments.shapes for shape in named]
     if own := _own_shape(arguments):
         shapes.append(own)
-    default = {MEMORY: [ONE_HEAD], MASK: LONG_MASKS}.get(work, SHAPE_SETS["forward"])
-    shapes = list(dict.fromkeys(shapes)) or default
+    shapes = list(dict.fromkeys(shapes)) or _DEFAULT_SHAPES.get(work, SHAPE_SETS["forward"])
     for shape in shapes:
-        if work is MASK and shape.variant is None:
-            raise UsageError(
-                f"--work mask: the shape '{shape.name}' has no mask function; "
-                "expected a programmable shape, or one of your own with --variant"
-            )
+        if misfit := _misfit(shape, work):
+            raise UsageError(f"--work {work.name}: the shape '{shape.name}' {misfit}")
         _require_room(shape, work)
     return shapes
+
+
+def _misfit(shape: Shape, work: Work) -> str | None:
+    if work is MASK and shape.variant is None:
+        return (
+            "has no mask function; expected a programmable shape, or one of your own with --variant"
+        )
+    if work is PAGED and shape.variant is not None:
+        return "has functions; expected a shape without them"
+    is_decoder = shape.causal and shape.q_len == shape.kv_len and shape.head_size % 2 == 0
+    if work is MODEL and not is_decoder:
+        return "fits no Llama; expected --causal, equal lengths and an even head size"
+    return None
 
 
 def _named_shapes(name: str) -> list[Shape]:
@@ -144,7 +168,13 @@ def _own_shape(arguments: argparse.Namespace) -> Shape | None:
 
 def _require_room(shape: Shape, work: Work) -> None:
     """Refuse in words what the system would otherwise end with a kill."""
-    needed, present = work.traffic_bytes(shape, FP32) * _COPIES_OF_INPUTS, system.memory_bytes()
+    needed = work.traffic_bytes(shape, FP32) * _COPIES_OF_INPUTS * input_sets(shape, FP32)
+    if work is MODEL:
+        # The weights; and eager attention, the judge, holds three arrays of scores.
+        weights = 12 * MODEL_LAYERS * (shape.heads * shape.head_size) ** 2
+        scores = shape.batch * shape.heads * shape.q_len**2
+        needed += (weights + 3 * scores) * FP32.size_bytes
+    present = system.memory_bytes()
     if needed > present:
         raise UsageError(
             f"the shape '{shape.name}' needs about {needed // 2**20:,} MiB of memory, "

@@ -49,7 +49,7 @@ class Row:
     fastest_peer: str | None
     speedup: float | None  # The fastest peer's time over Rapt's.
     time_over_fp32: float | None  # Rapt's time over its own in fp32.
-    time_over_plain: float | None  # Rapt's time with dropout over its own without.
+    time_over_plain: float | None  # Rapt's time with dropout or paging over its own without.
 
     @classmethod
     def of(
@@ -99,9 +99,22 @@ class MaskResult:
 
     @classmethod
     def of(cls, shape: Shape, entries: dict[str, Entry], peak_bytes: int | None) -> "MaskResult":
-        peers = _median_seconds(entries)
-        own = peers.pop(RAPT, None)
-        return cls(shape, entries, _ratio(min(peers.values(), default=None), own), peak_bytes)
+        return cls(shape, entries, _speedup(entries), peak_bytes)
+
+
+@dataclass(frozen=True)
+class ModelResult:
+    """One phase of a whole model whose attention has the shape."""
+
+    shape: Shape
+    dtype: str
+    phase: str
+    contenders: dict[str, Entry]
+    speedup: float | None
+
+    @classmethod
+    def of(cls, shape: Shape, dtype: DType, phase: str, entries: dict[str, Entry]) -> "ModelResult":
+        return cls(shape, dtype.name, phase, entries, _speedup(entries))
 
 
 @dataclass(frozen=True)
@@ -128,6 +141,7 @@ class Report:
     summary: list[Summary]
     memory: list[MemoryResult]
     masks: list[MaskResult]
+    models: list[ModelResult]
     notes: list[str]
 
 
@@ -153,6 +167,12 @@ def summarise(results: Sequence[ShapeResult]) -> list[Summary]:
 
 def _median_seconds(entries: dict[str, Entry]) -> dict[str, float]:
     return {name: entry.seconds.median for name, entry in entries.items() if entry.seconds}
+
+
+def _speedup(entries: dict[str, Entry]) -> float | None:
+    peers = _median_seconds(entries)
+    own = peers.pop(RAPT, None)
+    return _ratio(min(peers.values(), default=None), own)
 
 
 def _ratio(numerator: float | None, denominator: float | None) -> float | None:

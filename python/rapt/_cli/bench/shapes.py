@@ -20,6 +20,7 @@ class Shape:
     head_size: int
     causal: bool
     variant: str | None = None  # The mask and score functions, if any. The lengths are then equal.
+    from_memory: bool = False  # No call may find its inputs in the processor's caches.
 
     def functions(self, dialect: Dialect) -> Functions:
         assert self.variant is not None
@@ -84,14 +85,20 @@ SHAPE_SETS = {
         Shape("short", 64, 12, 12, 64, 64, 32, causal=False),
     ],
     "decode": [
-        Shape("decode-long", 1, 32, 8, 1, 32768, 128, causal=False),
-        Shape("decode-batch", 8, 32, 8, 1, 4096, 128, causal=False),
-        Shape("decode-plain", 4, 32, 32, 1, 2048, 128, causal=False),
+        Shape("decode-long", 1, 32, 8, 1, 32768, 128, causal=False, from_memory=True),
+        Shape("decode-batch", 8, 32, 8, 1, 4096, 128, causal=False, from_memory=True),
+        Shape("decode-plain", 4, 32, 32, 1, 2048, 128, causal=False, from_memory=True),
     ],
     "programmable": [
         Shape(name, 1, 8, 8, 4096, 4096, 64, causal=False, variant=name) for name in VARIANTS
     ],
+    "models": [
+        Shape("model-plain", 1, 12, 12, 1000, 1000, 64, causal=True),
+        Shape("model-grouped", 1, 9, 3, 1000, 1000, 64, causal=True),
+    ],
 }
+MODEL_LAYERS = 12  # With 12 heads of 64, that gives the size of GPT-2.
+TINY = Shape("tiny", 1, 8, 8, 1, 64, 64, causal=False)
 ONE_HEAD = Shape("one-head", 1, 1, 1, 65536, 65536, 64, causal=True)
 # Only their masks are built: attention over a million tokens would take hours.
 LONG_MASKS = [
@@ -104,4 +111,4 @@ LONG_MASKS = [
     )
 ]
 
-NAMED_SHAPES = {shape.name: shape for shape in chain(*SHAPE_SETS.values(), [ONE_HEAD])}
+NAMED_SHAPES = {shape.name: shape for shape in chain(*SHAPE_SETS.values(), [TINY, ONE_HEAD])}

@@ -5,7 +5,15 @@ from itertools import groupby
 
 from rapt._cli.bench.contender import OWN, RAPT
 from rapt._cli.bench.memory import MemoryResult
-from rapt._cli.bench.results import Entry, MaskResult, Report, Row, ShapeResult, Summary
+from rapt._cli.bench.results import (
+    Entry,
+    MaskResult,
+    ModelResult,
+    Report,
+    Row,
+    ShapeResult,
+    Summary,
+)
 from rapt._cli.bench.shapes import Shape
 from rapt._cli.bench.work import FORWARD
 from rapt._cli.text import columns, section
@@ -23,6 +31,7 @@ _SUMMARY_HEADINGS = (
 )
 _MEMORY_HEADINGS = ("type", "forward MB", "backward MB", "on")
 _MASK_HEADINGS = ("mask", "tokens", "library", "ms", "spread", "speed-up", "peak MB", "as")
+_MODEL_HEADINGS = ("type", "phase", "library", "ms", "spread", "speed-up")
 
 
 def render(report: Report) -> str:
@@ -40,6 +49,10 @@ def render(report: Report) -> str:
     ]
     if report.masks:
         sections.append(_mask_section(report.masks))
+    sections += [
+        _model_section(shape, results)
+        for shape, results in groupby(report.models, key=lambda result: result.shape)
+    ]
     if report.notes:
         sections.append(section("Notes", report.notes))
     return "\n\n".join(sections)
@@ -131,6 +144,21 @@ def _mask_section(results: list[MaskResult]) -> str:
             cells.append((*mask, name, *time, *own, _spelling(entry, result.shape)))
     lines = columns([_MASK_HEADINGS, *cells], right=(1, 3, 4, 5, 6))
     return section("Building a block mask from its function", lines)
+
+
+def _model_section(shape: Shape, results: Iterable[ModelResult]) -> str:
+    cells: list[tuple[str, ...]] = []
+    for result in results:
+        for name, entry in result.contenders.items():
+            case = (result.dtype, result.phase) if name == RAPT else ("", "")
+            if entry.seconds is None:
+                cells.append((*case, name, "-", "", "see the notes"))
+                continue
+            time = _milliseconds(entry.seconds.median), f"{entry.seconds.spread:.0%}"
+            cells.append((*case, name, *time, _times(result.speedup) if name == RAPT else ""))
+    meaning = f"a Llama in Transformers reads {shape.q_len} tokens, and then one more"
+    lines = columns([_MODEL_HEADINGS, *cells], right=(3, 4, 5))
+    return section(f"{shape}; model", [meaning, *lines])
 
 
 def _spelling(entry: Entry, shape: Shape) -> str:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from rapt._cli.bench.dtypes import DType
-from rapt._cli.bench.shapes import Shape
+from rapt._cli.bench.shapes import TINY, Shape
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,8 @@ class Work:
         """Results are averaged only within one kind."""
         if shape.variant is not None:
             return "programmable" if self is FORWARD else f"programmable {self.name}"
+        if self is FORWARD and shape == TINY:
+            return shape.name
         return "decode" if self is FORWARD and shape.q_len == 1 else self.name
 
 
@@ -30,5 +32,8 @@ BACKWARD = Work("backward", products=5, visits=2)
 DROPOUT = Work("dropout", products=7, visits=3)  # A forward and a backward pass.
 MEMORY = Work("memory", products=7, visits=3)  # Likewise, measured in bytes and not timed.
 MASK = Work("mask", products=0, visits=0)  # Building the block mask, with no attention.
+PAGED = Work("paged", products=2, visits=1)  # A forward pass over a cache in pages.
+MODEL = Work("model", products=2, visits=1)  # A whole model whose attention has the shape.
 
-WORKS = {work.name: work for work in (FORWARD, BACKWARD, DROPOUT, MEMORY, MASK)}
+WORKS = {work.name: work for work in (FORWARD, BACKWARD, DROPOUT, MEMORY, MASK, PAGED, MODEL)}
+TRAINING = (BACKWARD, DROPOUT, MEMORY)
