@@ -1,6 +1,7 @@
 """Timing a whole language model. Importing this module imports PyTorch and Transformers."""
 
 import copy
+import inspect
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -97,15 +98,17 @@ def _with_attention(model: Any, implementation: str) -> Any:
 
 def _prefill(model: Any, tokens: torch.Tensor) -> Call:
     """All but the last token, into a new cache."""
-    return _call(lambda: _read(model, tokens[:, :-1], first=0).logits)
+    read = _reader(model)
+    return _call(lambda: read(tokens[:, :-1], 0, _new_cache(model)))
 
 
 def _generation(model: Any, tokens: torch.Tensor) -> Call:
     """The last token, after a cache of the others."""
-    cache = _read(model, tokens[:, :-1], first=0).past_key_values
+    read, cache = _reader(model), _new_cache(model)
+    read(tokens[:, :-1], 0, cache)
 
     def step() -> Any:
-        logits = _read(model, tokens, first=-1, cache=cache).logits
+        logits = read(tokens, -1, cache)
         cache.crop(-1)
         return logits
 
@@ -115,10 +118,20 @@ def _generation(model: Any, tokens: torch.Tensor) -> Call:
 _PHASES = {"prefill": _prefill, "generation": _generation}
 
 
-def _read(model: Any, tokens: torch.Tensor, first: int, cache: Any = None) -> Any:
-    """The call that `generate` makes for the tokens from `first` on."""
-    mask = torch.ones_like(tokens)
-    return model(tokens[:, first:], attention_mask=mask, past_key_values=cache, logits_to_keep=1)
+def _new_cache(model: Any) -> Any:
+    return transformers.DynamicCache(config=model.config)
+
+
+def _reader(model: Any) -> Callable[[torch.Tensor, int, Any], Any]:
+    """The call that `generate` makes for the tokens from `first` on. It gives the last logits."""
+    # The keyword's name depends on the release of Transformers.
+    is_renamed = "cache" in inspect.signature(model.forward).parameters
+
+    def read(tokens: torch.Tensor, first: int, cache: Any) -> Any:
+        options = {"cache" if is_renamed else "past_key_values": cache, "logits_to_keep": 1}
+        return model(tokens[:, first:], attention_mask=torch.ones_like(tokens), **options).logits
+
+    return read
 
 
 def _call(run: Callable[[], Any]) -> Call:
