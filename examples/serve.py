@@ -6,7 +6,9 @@ With no network, the same architecture runs with seeded weights.
 """
 
 import argparse
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from demo import MODEL, load_model, print_row
@@ -42,7 +44,8 @@ def run_model(
     step = cache.reserve({sequence: len(chunk) for sequence, chunk in chunks.items()})
     tokens = torch.tensor([token for chunk in chunks.values() for token in chunk])
     x = model.transformer.wte(tokens) + model.transformer.wpe(step.positions)
-    for layer, block in enumerate(model.transformer.h):
+    blocks: Iterable[Any] = model.transformer.h
+    for layer, block in enumerate(blocks):
         qkv = block.attn.c_attn(block.ln_1(x))
         q, k, v = qkv.unflatten(-1, (3, model.config.n_head, -1)).unbind(1)
         step.write(layer, k, v)

@@ -93,3 +93,15 @@ def test_meta_tensors_give_shapes():
         q, cache, cache[..., :6], [7], cu_seqlens_q=[0, 5], return_lse=True
     )
     assert (out.shape, lse.shape, out.device.type) == ((5, 4, 6), (4, 5), "meta")
+
+
+def test_a_meta_tensor_among_real_ones_is_refused():
+    real, lse = torch.zeros(1, 1, 2, 8), torch.zeros(1, 2, 1)
+    meta = real.to("meta")
+    for call in (
+        lambda: rapt.attention_cached(meta, real, real, [1]),
+        lambda: rapt.write_cache(meta, real, real, real, [[0]]),
+        lambda: rapt.merge([real, meta], [lse.requires_grad_(), lse]),
+    ):
+        with pytest.raises(rapt.UnsupportedError, match="is on meta"):
+            call()

@@ -100,5 +100,5 @@ class Storage:
         write_cache(*self._caches(layer, layout), k, v, slots, layout=layout, **self._scales[layer])
 
     def attend(self, layer: int, q: Any, lengths: Any, **options: Any) -> Any:
-        caches = self._caches(layer, options.get("layout"))
-        return attention_cached(q, *caches, lengths, **self._scales[layer], **options)
+        k_cache, v_cache = self._caches(layer, options.get("layout"))
+        return attention_cached(q, k_cache, v_cache, lengths, **self._scales[layer], **options)

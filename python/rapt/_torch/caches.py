@@ -44,8 +44,13 @@ def _attend(out_type: torch.dtype, *arguments: Any) -> Any:
 
 def _attend_shapes(out_type: torch.dtype, *arguments: Any) -> Any:
     call = _to_call(arguments)
+    constant.check_meta(q=call.q, k_cache=call.k, v_cache=call.v)
     shapes.check_fake(call)
     return shapes.results(call, out_type)[:2]
+
+
+def _write_shapes(k_cache: torch.Tensor, v_cache: torch.Tensor, *_: Any) -> None:
+    constant.check_meta(k_cache=k_cache, v_cache=v_cache)
 
 
 _ATTEND = constant.define(
@@ -56,9 +61,7 @@ _ATTEND = constant.define(
     _attend_shapes,
     vmap.one_by_one,
 )
-_WRITE = constant.define(
-    "write_cache", _WRITE_PARAMETERS, "()", _cached_call.write, lambda *_: None
-)
+_WRITE = constant.define("write_cache", _WRITE_PARAMETERS, "()", _cached_call.write, _write_shapes)
 
 
 def _as_tensor(name: str, value: Any) -> torch.Tensor | None:

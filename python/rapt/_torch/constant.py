@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch.autograd import forward_ad
 
+from rapt._arrays.kind import wrong_device
 from rapt._errors import UnsupportedError
 from rapt._torch import internals, operators, schema
 
@@ -31,6 +32,13 @@ def needs_operator(first: torch.Tensor) -> bool:
     if internals.is_jit_tracing():
         raise UnsupportedError("the call is being traced by torch.jit, which cannot record Rapt")
     return False
+
+
+def check_meta(**tensors: torch.Tensor) -> None:
+    """One meta argument is enough to skip a kernel, which must not go unnoticed by real ones."""
+    if not all(tensor.is_meta or internals.is_fake(tensor) for tensor in tensors.values()):
+        names = (name for name, tensor in tensors.items() if tensor.is_meta)
+        raise wrong_device(next(names, "an argument"), "meta")
 
 
 def define(

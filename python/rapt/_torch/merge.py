@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from rapt._errors import UnsupportedError
-from rapt._merge import lse_shape, merge_now
-from rapt._torch import internals, operators, schema, vmap
+from rapt._merge import lse_shape, merge_now, named_parts
+from rapt._torch import constant, internals, operators, schema, vmap
 
 schema.LIBRARY.define("merge(Tensor[] outputs, Tensor[] lses, str layout) -> (Tensor, Tensor)")
 _MERGE = torch.ops.rapt.merge.default
@@ -69,6 +69,7 @@ def _record(outputs: list[Tensor], lses: list[Tensor], layout: str) -> Any:
 
 
 def _shapes(outputs: list[Tensor], lses: list[Tensor], layout: str) -> tuple[Tensor, Tensor]:
+    constant.check_meta(**named_parts(outputs, lses))
     first = outputs[0]
     return first.new_empty(first.shape), lses[0].new_empty(lse_shape(first, layout))
 
@@ -76,11 +77,8 @@ def _shapes(outputs: list[Tensor], lses: list[Tensor], layout: str) -> tuple[Ten
 operators.register("merge", merge_now, _shapes, _record, vmap.one_by_one(_MERGE))
 
 
-def merge(outputs: list[Tensor], lses: list[Tensor], layout: str) -> Any:
-    if internals.is_intercepted() or internals.is_fake(outputs[0]) or outputs[0].is_meta:
-        return _MERGE(outputs, lses, layout)
-    if internals.is_jit_tracing():
-        raise UnsupportedError("outputs is being traced by torch.jit, which cannot record Rapt")
-    if torch.is_grad_enabled() and any(part.requires_grad for part in (*outputs, *lses)):
-        return _MERGE(outputs, lses, layout)
-    return merge_now(outputs, lses, layout)
+def merge(outputs: list[Tensor], lses: list[Tensor], layout: str) -> tuple[Any, Any]:
+    is_tracked = torch.is_grad_enabled() and any(part.requires_grad for part in (*outputs, *lses))
+    run = _MERGE if constant.needs_operator(outputs[0]) or is_tracked else merge_now
+    out, lse = run(outputs, lses, layout)
+    return out, lse

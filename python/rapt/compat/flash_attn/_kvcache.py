@@ -160,6 +160,7 @@ def _run(*arguments: Any) -> Any:
 
 
 def _shapes(q: Tensor, k_cache: Tensor, v_cache: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    constant.check_meta(q=q, k_cache=k_cache, v_cache=v_cache)
     batch, tokens, heads, _channels = q.shape
     return (
         q.new_empty((batch, tokens, heads, v_cache.shape[-1])),

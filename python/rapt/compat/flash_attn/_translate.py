@@ -89,10 +89,8 @@ def attend_paged(
             "return_attn_probs asks for the dropout pattern, which Rapt does not give with a "
             "block_table; expected a dropout_p of 0, or packed keys"
         )
-    paging = {"page_table": block_table, "cu_seqlens_q": queries}
-    out, lse = serve(
-        q, lambda: attention_cached(q, k, v, keys.diff(), return_lse=True, **paging, **keywords)
-    )
+    keywords = {**keywords, "page_table": block_table, "cu_seqlens_q": queries}
+    out, lse = serve(q, lambda: attention_cached(q, k, v, keys.diff(), return_lse=True, **keywords))
     result: Result = (out, mark_empty_rows(lse), q.new_empty(0)) if return_probs else out
     return result
 
