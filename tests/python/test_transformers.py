@@ -145,6 +145,28 @@ def test_a_decoder_can_be_made_bidirectional():
     assert not any(options.get("causal") for options in calls)
 
 
+@pytest.mark.parametrize("kept", [1, 3])
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_a_model_that_keeps_the_last_rows_of_its_mask_builds_none(cache, kept):
+    model = small_model(
+        AutoModelForCausalLM,
+        "gemma4_text",
+        num_key_value_heads=2,
+        head_dim=8,
+        global_head_dim=8,
+        sliding_window=4,
+        num_hidden_layers=4,
+        num_kv_shared_layers=2,
+        layer_types=["sliding_attention", "full_attention"] * 2,
+        vocab_size_per_layer_input=VOCABULARY,
+        hidden_size_per_layer_input=8,
+    )
+    inputs, _ = padded_batch([5, 9], "left")
+    settings = {"cache_implementation": cache, "logits_to_keep": kept}
+
+    assert_equals_eager(model, lambda: generated_logits(model, inputs, steps=2, **settings))
+
+
 def test_a_model_that_edits_its_mask_gets_what_it_was_written_for():
     model = small_model(AutoModel, "falcon", alibi=True)
     inputs, real = padded_batch([3, 6], "left")

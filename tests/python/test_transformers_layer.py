@@ -166,6 +166,18 @@ def test_a_mask_edited_in_place_keeps_the_edit(attend, make_mask):
     assert_close(weights(attend, Layer(), mask), uniform_over(visible))
 
 
+def test_a_mask_and_its_rows_share_their_edits(attend, make_mask):
+    mask = make_mask(batch_size=1, q_length=12, kv_length=8)
+    first, last = mask[:, :, :8], mask[:, :, 2:][:, :, -8:]
+    assert_close(weights(attend, Layer(), last), uniform_over(EVERYTHING.tril(4)))
+
+    last[:, :, 0].fill_(0)
+
+    visible = EVERYTHING.tril()
+    visible[4] = 1
+    assert_close(weights(attend, Layer(), first), uniform_over(visible))
+
+
 def test_a_mask_made_for_one_query_is_broadcast_to_all(attend, make_mask):
     mask = make_mask(batch_size=1, q_length=1, kv_length=8, q_offset=3)
     visible = (torch.arange(8) <= 3).expand(8, 8)

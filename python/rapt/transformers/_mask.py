@@ -12,22 +12,30 @@ from rapt._torch import internals
 from ._pattern import Pattern
 
 _ALIASES = (torch.ops.aten.alias.default, torch.ops.aten.detach.default)
+_SLICE_DEFAULTS = (0, None, None, 1)  # Of the axis, the start, the stop and the step.
 
 
 class LazyMask(torch.Tensor):
     """The additive mask of eager attention, built only if a model computes with it.
 
     Between the mask function and the attention function a mask is in the model's hands. Most
-    models only pass it on, and then no (queries, keys) array ever exists. Some slice it, join it
-    to another or add it to scores of their own: they get the numbers that they were written for.
+    models only pass it on, or some of its rows, and then no (queries, keys) array ever exists. Some
+    join it to another or add it to scores of their own: they get the numbers that they were
+    written for.
     """
 
     _rapt_pattern: Pattern
 
-    def __new__(cls, pattern: Pattern, dtype: torch.dtype, device: torch.device) -> "LazyMask":
+    def __new__(
+        cls,
+        pattern: Pattern,
+        dtype: torch.dtype,
+        device: torch.device,
+        strides: tuple[int, ...] | None = None,
+    ) -> "LazyMask":
         batch, queries, keys = pattern.sizes
         mask = cls._make_wrapper_subclass(
-            cls, (batch, 1, queries, keys), dtype=dtype, device=device
+            cls, (batch, 1, queries, keys), strides=strides, dtype=dtype, device=device
         )
         mask._rapt_pattern = pattern
         return mask
@@ -43,11 +51,27 @@ class LazyMask(torch.Tensor):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        # A reentrant checkpoint detaches its inputs, and a slice that keeps everything is an alias.
-        if operator in _ALIASES:
-            return cls(args[0]._rapt_pattern, args[0].dtype, args[0].device)
+        pattern = _pattern_of_view(operator, args)
+        if pattern is not None:
+            return cls(pattern, args[0].dtype, args[0].device, args[0].stride())
         args, kwargs = internals.tree_map(with_values, (args, kwargs))
         return operator(*args, **(kwargs or {}))
+
+
+def _pattern_of_view(operator: Callable[..., Any], args: tuple[Any, ...]) -> Pattern | None:
+    """The pattern of the result, if it is the whole mask or a run of its rows."""
+    # A reentrant checkpoint detaches its inputs, and a slice that keeps everything is an alias.
+    if operator in _ALIASES:
+        return pattern_of(args[0])
+    if operator is not torch.ops.aten.slice.Tensor:
+        return None
+    mask, axis, start, stop, step = (*args, *_SLICE_DEFAULTS[len(args) - 1 :])
+    pattern: Pattern = mask._rapt_pattern
+    kept = range(mask.shape[axis])[start:stop:step]
+    if len(kept) == mask.shape[axis]:
+        return pattern
+    # Gemma 4 drops all but a prompt's last queries before the layers that share a cache.
+    return pattern.rows(kept.start, kept.stop) if axis in (2, -2) and step == 1 and kept else None
 
 
 def with_values(value: Any) -> Any:

@@ -52,7 +52,9 @@ class Pattern:
         self._dtype = dtype
         self._device = device
         self._use_vmap = use_vmap
+        self._window_hint = window_hint
         self._dense: torch.Tensor | None = None
+        self._source: tuple[Pattern, slice] | None = None  # Whose rows these are.
         self._last_split: tuple[torch.Tensor, Options] | None = None
         self._options = self._translate(window_hint)
 
@@ -63,7 +65,24 @@ class Pattern:
         or the mask has to be broadcast to other sizes.
         """
         fits = self.sizes == (batch, queries, keys) or not self._options
-        return self._options if fits and self._dense is None else None
+        return self._options if fits and not self._is_built() else None
+
+    def rows(self, start: int, stop: int) -> "Pattern":
+        """The pattern of some queries. Its array is a view of this one's, so they share edits."""
+        batch, _, keys = self.sizes
+        part = Pattern(
+            self._function,
+            self._padding,
+            sizes=(batch, stop - start, keys),
+            q_offset=self._q_offset + start,
+            kv_offset=self._kv_offset,
+            window_hint=self._window_hint,
+            dtype=self._dtype,
+            device=self._device,
+            use_vmap=self._use_vmap,
+        )
+        part._source = self, slice(start, stop)
+        return part
 
     def split_options(
         self, offsets: torch.Tensor, find_sequences: Callable[[], torch.Tensor]
@@ -82,6 +101,9 @@ class Pattern:
 
     def dense(self) -> torch.Tensor:
         """The one additive array that the model and the layers share from now on."""
+        if self._source is not None:
+            whole, rows = self._source
+            return whole.dense()[:, :, rows]
         if self._dense is None:
             self._dense = self.additive()
         return self._dense
@@ -92,6 +114,9 @@ class Pattern:
             **self._description(), attention_mask=self._padding, dtype=self._dtype
         )
         return mask
+
+    def _is_built(self) -> bool:
+        return self._dense is not None if self._source is None else self._source[0]._is_built()
 
     def _description(self) -> dict[str, Any]:
         batch, queries, keys = self.sizes
