@@ -281,13 +281,15 @@ def test_bad_settings_are_refused_at_once(settings, error_type, word):
     assert_names(raised.value, word)
 
 
-def test_a_deep_copy_goes_its_own_way_in_or_out_of_inference_mode():
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_goes_its_own_way_in_or_out_of_inference_mode(duplicate):
     with torch.inference_mode():
         cache = make_cache()
         fill(cache, {cache.add(): 3})
-    twin = copy.deepcopy(cache)
+    twin = duplicate(cache)
     assert mean_position(fill(cache, {cache.fork(0, 1): 1})) == pytest.approx([0.5])
     assert mean_position(fill(twin, {twin.fork(0): 1})) == pytest.approx([1.5])
+    assert (cache.length(1), twin.length(1)) == (2, 4)
 
 
 def test_a_dropped_cache_gives_its_memory_back_at_once():

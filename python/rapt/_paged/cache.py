@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -120,6 +121,10 @@ class PagedCache:
         self._pool = Pool(geometry.pages)
         self._entries: dict[int, Entry] = {}
         self._added = 0
+
+    def __copy__(self) -> PagedCache:
+        # Two caches over one set of sequences would give out the same numbers.
+        return copy.deepcopy(self)
 
     @property
     def free_pages(self) -> int:
