@@ -12,7 +12,7 @@ from rapt._torch import internals
 from ._pattern import Pattern
 
 _ALIASES = (torch.ops.aten.alias.default, torch.ops.aten.detach.default)
-_SLICE_DEFAULTS = (0, None, None, 1)  # Of the axis, the start, the stop and the step.
+_SLICE_DEFAULTS: tuple[Any, ...] = (0, None, None, 1)  # The axis, start, stop and step.
 
 
 class LazyMask(torch.Tensor):
@@ -65,7 +65,8 @@ def _pattern_of_view(operator: Callable[..., Any], args: tuple[Any, ...]) -> Pat
         return pattern_of(args[0])
     if operator is not torch.ops.aten.slice.Tensor:
         return None
-    mask, axis, start, stop, step = (*args, *_SLICE_DEFAULTS[len(args) - 1 :])
+    mask = args[0]
+    axis, start, stop, step = args[1:] + _SLICE_DEFAULTS[len(args) - 1 :]
     pattern: Pattern = mask._rapt_pattern
     kept = range(mask.shape[axis])[start:stop:step]
     if len(kept) == mask.shape[axis]:
