@@ -69,7 +69,9 @@ class Rapt:
 
     def bind(self, inputs: Inputs, form: Form) -> Binding:
         q, k, v = (self.arrays.wrap(array, inputs.dtype) for array in inputs.arrange(form))
-        options = {"causal": inputs.shape.causal, "backend": self.backend, **self._options}
+        # Defaults are left out, as they are for the peers: a tiny call would show their cost.
+        chosen = {"causal": inputs.shape.causal, "backend": self.backend}
+        options = {name: value for name, value in chosen.items() if value} | self._options
         if inputs.shape.variant is not None:
             options["mask"] = self.mask_builder(inputs.shape)()
             options["score_mod"] = inputs.shape.functions(self.arrays.dialect).score
