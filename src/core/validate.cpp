@@ -134,8 +134,10 @@ Problem describe(const Inputs& inputs, const Options& options, Purpose purpose) 
   if (options.dropout != 0) problem.dropout = describe_dropout(options.dropout, options.seed);
   if (const auto* blocks = std::get_if<BlockMask>(&options.mask)) {
     problem.masking.blocks = describe_blocks(*blocks, problem);
-  } else if (const auto* function = std::get_if<Function>(&options.mask)) {
-    if (purpose == Purpose::run) problem.masking.blocks = build_blocks(*function, problem);
+  }
+  if (const auto* function = std::get_if<Function>(&options.mask);
+      function != nullptr && purpose == Purpose::run) {
+    problem.masking.blocks = build_blocks(*function, problem);
   }
   return problem;
 }

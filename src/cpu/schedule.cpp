@@ -47,7 +47,7 @@ double forward_cost(const Sequence& s, Range rows, KernelShape shape) {
 /// the splits, so the threads and the batch mates change no bit.
 SplitSequence splits_of(const Sequence& s) {
   const Range band = s.keys_in_band({0, s.queries});
-  const Index size = 1024 * ceil_div(s.rows(), 32);
+  const Index size = 1024 * std::max<Index>(ceil_div(s.rows(), 32), 1);
   const Index first = band.begin - band.begin % size;
   const Index count = s.rows() > most_split_rows ? 1 : ceil_div(band.end - first, size);
   return {

@@ -299,32 +299,35 @@ class Lowering {
     return fault;
   }
 
+  std::optional<Linear> linear_form(Id id, Value value) {
+    const Node& node = graph_[id];
+    const Value zero = out_.integer(0, Lane::i64);
+    if (node.op == Op::query) return Linear{1, 0, zero};
+    if (node.op == Op::key) return Linear{0, 1, zero};
+    if (out_.level_of(value) == Level::uniform) return Linear{0, 0, out_.convert(value, Lane::i64)};
+    if (node.op != Op::add && node.op != Op::subtract && node.op != Op::negate) return std::nullopt;
+
+    const auto a = node.op == Op::negate ? Linear{0, 0, zero} : nodes_[node.operands[0]].linear;
+    const auto b = nodes_[node.operands.back()].linear;
+    if (!a || !b) return std::nullopt;
+    const int sign = node.op == Op::add ? 1 : -1;
+    const Linear sum{a->query + sign * b->query, a->key + sign * b->key,
+                     out_.emit(sign > 0 ? Code::add : Code::subtract, a->rest, b->rest)};
+    if (std::abs(sum.query) > 1 || std::abs(sum.key) > 1) return std::nullopt;
+    return sum;
+  }
+
   /// Moves a sum in which p and j enter only as p - j to the diagonals, and with it all that
   /// follows from it alone: a tile has far fewer diagonals than pairs.
   void look_for_distance(Id id, Lowered& lowered) {
-    const Node& node = graph_[id];
-    const Value zero = out_.integer(0, Lane::i64);
-    if (node.op == Op::query || node.op == Op::key) {
-      lowered.linear = {node.op == Op::query ? 1 : 0, node.op == Op::key ? 1 : 0, zero};
-    } else if (out_.level_of(lowered.value) == Level::uniform) {
-      lowered.linear = {0, 0, out_.convert(lowered.value, Lane::i64)};
-    } else if (node.op == Op::add || node.op == Op::subtract || node.op == Op::negate) {
-      const auto a = node.op == Op::negate ? Linear{0, 0, zero} : nodes_[node.operands[0]].linear;
-      const auto b = nodes_[node.operands.back()].linear;
-      if (!a || !b) return;
-      const int sign = node.op == Op::add ? 1 : -1;
-      const Linear sum{a->query + sign * b->query, a->key + sign * b->key,
-                       out_.emit(sign > 0 ? Code::add : Code::subtract, a->rest, b->rest)};
-      if (std::abs(sum.query) > 1 || std::abs(sum.key) > 1) return;
-      lowered.linear = sum;
-
-      // Each diagonal is stored once for every head of a group.
-      if (sum.query * sum.key != -1 || 2 * setting_.group > setting_.shape.strip_rows) return;
-      const Lane lane = lane_of(id);
-      lowered.value =
-          out_.emit(sum.query > 0 ? Code::add : Code::subtract, out_.convert(sum.rest, lane),
-                    out_.source(Code::distance, Level::diagonal, lane));
-    }
+    const std::optional<Linear> sum = lowered.linear = linear_form(id, lowered.value);
+    if (!sum || sum->query * sum->key != -1) return;
+    // Each diagonal is stored once for every head of a group.
+    if (2 * setting_.group > setting_.shape.strip_rows) return;
+    const Lane lane = lane_of(id);
+    lowered.value =
+        out_.emit(sum->query > 0 ? Code::add : Code::subtract, out_.convert(sum->rest, lane),
+                  out_.source(Code::distance, Level::diagonal, lane));
   }
 
   const expr::Graph& graph_;

@@ -4,7 +4,6 @@
 // one operation over whole registers, so finding out what to do costs little beside doing it.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 
 #include "base/index.hpp"
@@ -122,7 +121,7 @@ struct Program {
 
 /// What kernels need for a problem's mask and score functions. A program is null if there is none.
 struct Functions {
-  std::size_t mask_scratch_bytes;
+  Index mask_scratch_bytes;
   const Program* score;
   const Program* derivative;
 };

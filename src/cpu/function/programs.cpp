@@ -31,7 +31,7 @@ Setting setting_of(const Problem& problem, KernelShape shape) {
 
 Programs::Programs(const Problem& problem, KernelShape shape) {
   if (const auto& grid = problem.masking.blocks) {
-    functions_.mask_scratch_bytes = mask::scratch_bytes(*grid);
+    functions_.mask_scratch_bytes = static_cast<Index>(mask::scratch_bytes(*grid));
   }
   if (!problem.scoring.score_mod) return;
   const FloatMode mode(Subnormals::keep);  // Lowering computes bounds and constants.

@@ -110,33 +110,34 @@ void round_to(const Operands& x) {
 inline void estimate(expr::Op op, const Operands& x) {
   using expr::Op;
   switch (op) {
-    case Op::exp: return map<Real>(x, [](Vec a) { return elementary::exp(a); });
-    case Op::exp2: return map<Real>(x, [](Vec a) { return elementary::exp2(a); });
-    case Op::expm1: return map<Real>(x, [](Vec a) { return elementary::expm1(a); });
-    case Op::log: return map<Real>(x, [](Vec a) { return elementary::log(a); });
-    case Op::log2: return map<Real>(x, [](Vec a) { return elementary::log2(a); });
-    case Op::log1p: return map<Real>(x, [](Vec a) { return elementary::log1p(a); });
-    case Op::tanh: return map<Real>(x, [](Vec a) { return tanh(a); });
-    case Op::sigmoid: return map<Real>(x, [](Vec a) { return elementary::sigmoid(a); });
-    case Op::erf: return map<Real>(x, [](Vec a) { return elementary::erf(a); });
-    case Op::sin: return map<Real>(x, [](Vec a) { return elementary::sine<0>(a); });
-    case Op::cos: return map<Real>(x, [](Vec a) { return elementary::sine<1>(a); });
-    case Op::atan: return map<Real>(x, [](Vec a) { return elementary::atan(a); });
-    default: return map<Real>(x, [](Vec a, Vec b) { return elementary::power(a, b); });
+    case Op::exp: map<Real>(x, [](Vec a) { return elementary::exp(a); }); break;
+    case Op::exp2: map<Real>(x, [](Vec a) { return elementary::exp2(a); }); break;
+    case Op::expm1: map<Real>(x, [](Vec a) { return elementary::expm1(a); }); break;
+    case Op::log: map<Real>(x, [](Vec a) { return elementary::log(a); }); break;
+    case Op::log2: map<Real>(x, [](Vec a) { return elementary::log2(a); }); break;
+    case Op::log1p: map<Real>(x, [](Vec a) { return elementary::log1p(a); }); break;
+    case Op::tanh: map<Real>(x, [](Vec a) { return tanh(a); }); break;
+    case Op::sigmoid: map<Real>(x, [](Vec a) { return elementary::sigmoid(a); }); break;
+    case Op::erf: map<Real>(x, [](Vec a) { return elementary::erf(a); }); break;
+    case Op::sin: map<Real>(x, [](Vec a) { return elementary::sine<0>(a); }); break;
+    case Op::cos: map<Real>(x, [](Vec a) { return elementary::sine<1>(a); }); break;
+    case Op::atan: map<Real>(x, [](Vec a) { return elementary::atan(a); }); break;
+    default: map<Real>(x, [](Vec a, Vec b) { return elementary::power(a, b); }); break;
   }
 }
 
 inline void compute(const Step& step, const Operands& x) {
   switch (step.code) {
     case Code::from_float16:
-      return map<std::uint32_t>(
-          x, [](Words a) { return from_float16(__builtin_convertvector(a, Halves)); });
-    case Code::round_to_float16: return round_to<DType::f16>(x);
-    case Code::round_to_bfloat16: return round_to<DType::bf16>(x);
+      map<std::uint32_t>(x,
+                         [](Words a) { return from_float16(__builtin_convertvector(a, Halves)); });
+      break;
+    case Code::round_to_float16: round_to<DType::f16>(x); break;
+    case Code::round_to_bfloat16: round_to<DType::bf16>(x); break;
     case Code::estimate:
       if constexpr (is_single) estimate(step.op, x);
-      return;
-    default: return with_type(step.operands[0].lane, [&]<class T>() { compute_as<T>(step, x); });
+      break;
+    default: with_type(step.operands[0].lane, [&]<class T>() { compute_as<T>(step, x); }); break;
   }
 }
 

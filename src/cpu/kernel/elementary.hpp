@@ -35,7 +35,7 @@ inline Vec clamp(Vec x, Real limit) {
 inline Vec exp2_of_parts(Vec whole, Vec fraction) {
   const auto is_large = whole > 64;
   const Vec power = times_exp2_of_whole(exp2_near_zero(fraction), is_large ? whole - 64 : whole);
-  return is_large ? power * Real(0x1p64) : power;
+  return is_large ? power * 0x1p64F : power;
 }
 
 inline Vec exp2(Vec x) {

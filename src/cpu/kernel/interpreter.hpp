@@ -74,6 +74,7 @@ class Interpreter {
       bank(Level::upstream) = bank(Level::answer);
       run(Level::pair, last + 1);
     }
+    pairs_ = nullptr;
   }
 
  private:

@@ -3,21 +3,21 @@
 
 #include "base/element.hpp"
 #include "cpu/kernel/convert.hpp"
-#include "cpu/kernel/math.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
 
 /// Parts are added in order. One that saw no key adds nothing, whatever its output holds.
 inline void merge_row(const Parts& parts, Index head, Index token, int channels,
                       const SequenceOutputs& outputs) {
+  constexpr double hidden = -__builtin_huge_val();
   const auto read = [&](const Slice& from) { return read_float(from.at(head, token), from.dtype); };
-  double top = -infinity;
+  double top = hidden;
   for (Index n = 0; n < parts.count; ++n) top = max(top, read(parts[n].max));
   const auto weight_of = [&](const State& part) {
     const double own = read(part.max);
     const double sum = part.sum ? read(part.sum) : 1;
     // A row whose scores are all NaN has no maximum, but its sum tells.
-    return sum * (own == -infinity ? 0 : __builtin_exp(own - top));
+    return sum * (own == hidden ? 0 : __builtin_exp(own - top));
   };
   double total = 0;
   for (Index n = 0; n < parts.count; ++n) total += weight_of(parts[n]);
@@ -26,7 +26,7 @@ inline void merge_row(const Parts& parts, Index head, Index token, int channels,
   for (int v = 0; v < ceil_div(channels, lanes); ++v) sums[v] = Vec{};
   for (Index n = 0; n < parts.count && total != 0; ++n) {
     const State part = parts[n];
-    if (read(part.max) == -infinity && total >= 0) continue;
+    if (read(part.max) == hidden && total >= 0) continue;
     const Vec share = splat(static_cast<Real>(weight_of(part) / total));
     with_access(part.out, [&, row = part.out.at(head, token)](const auto access) {
       for (int c = 0; c < channels; c += lanes) {

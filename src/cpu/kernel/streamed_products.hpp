@@ -14,7 +14,7 @@ class StreamedOperand {
       : source_(source),
         channels_(channels),
         element_bytes_(size_of(source.dtype)),
-        copies_(arena.take<std::byte>(Index{tile_keys} * channels * sizeof(Real))) {}
+        copies_(arena.take<std::byte>(Index{tile_keys} * channels * Index{sizeof(Real)})) {}
 
   /// The next tile, which may be found one tile before its turn.
   Lookahead expect(Index kv_head, Range keys) {

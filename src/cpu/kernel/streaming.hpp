@@ -106,7 +106,7 @@ template <DType dtype, int rows>
   dots[groups] = Vec{};
   for (int n = 0; n < count; ++n) {
     __builtin_memcpy(scores.of_key[scores.keys.begin + n].numbers() + first_row,
-                     reinterpret_cast<const Real*>(dots) + n * rows,
+                     reinterpret_cast<const Real*>(dots) + Index{n} * rows,
                      max(rows, lanes) * sizeof(Real));
   }
 }

@@ -26,7 +26,7 @@ class Visibility {
     const bool has_pattern = s.mask || has_new_keys || sight == mask::Sight::partial;
     if (by_any_ == 0 || (by_any_ == by_all_ && !has_pattern)) return;
 
-    KeySet of_row[strip_rows];
+    KeySet of_row[strip_rows] = {};
     for (int r = 0; r < strip.rows; ++r) {
       const Index i = strip.token[r];
       of_row[r] = by_any_ == by_all_ ? by_all_ : tile.present & from(i) & to(i);
