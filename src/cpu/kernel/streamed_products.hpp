@@ -32,8 +32,10 @@ class StreamedOperand {
       *next++ = {begin - begin % cache_line_bytes, begin + bytes};
     };
     if (source_.row_stride == row_bytes) {
-      for_each_run(source_, kv_head, keys,
-                   [&](Range run, const std::byte* first) { add(first, run.size() * row_bytes); });
+      for_each_run(source_, kv_head, keys, [&](Range run, const std::byte* first) {
+        add(first, run.size() * row_bytes);
+        __builtin_prefetch(first);  // Has the page's address translated before its turn.
+      });
     } else {
       for (Index key = 0; key < keys.size(); ++key) add(rows.of_key[key], row_bytes);
     }
