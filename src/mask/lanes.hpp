@@ -5,6 +5,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <limits>
@@ -21,6 +22,7 @@ inline constexpr int half = count / 2;
 
 template <class T, class Make>
 [[gnu::always_inline]] inline void fill(T* __restrict out, const Make& make) {
+  // NOLINTNEXTLINE(bugprone-signed-char-misuse): an int8 here is a number, and keeps its sign.
   for (int lane = 0; lane < count; ++lane) out[lane] = static_cast<T>(make(lane));
 }
 
