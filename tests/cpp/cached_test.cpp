@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cmath>
 
 #include "support/accuracy.hpp"
@@ -176,7 +175,7 @@ TEST_P(Decoding, OneTokenAtATimeAgreesWithPrefillAndStaysInsideItsArrays) {
   const auto at_end = [](const Pages& memory, const TensorView& all, Index count) {
     const Index channels = all.shape[2];
     float* const first =
-        std::bit_cast<float*>(std::to_address(memory.bytes().end())) - count * channels;
+        reinterpret_cast<float*>(std::to_address(memory.bytes().end())) - count * channels;
     std::copy_n(static_cast<const float*>(all.data), count * channels, first);
     return TensorView(first, {1, count, 1, channels});
   };

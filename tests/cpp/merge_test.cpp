@@ -11,8 +11,8 @@ namespace {
 
 class Merging : public OnEachBackend {
  protected:
-  void merge_into(const Result& result, const std::vector<Result>& parts,
-                  Layout layout = Layout::bshd) const {
+  static void merge_into(const Result& result, const std::vector<Result>& parts,
+                         Layout layout = Layout::bshd) {
     std::vector<TensorView> outputs;
     std::vector<TensorView> lses;
     for (const Result& part : parts) {

@@ -115,8 +115,8 @@ TEST_P(MicroKernel, TanhIsExactAtItsEnds) {
   }
 }
 
-const std::vector<double> corners = {0,    -0.0,  1,     -1,   0.5,      -2,        3,
-                                     88.5, 127.9, -1e30, 3e38, infinity, -infinity, not_a_number};
+constexpr auto corners = std::to_array<double>(
+    {0, -0.0, 1, -1, 0.5, -2, 3, 88.5, 127.9, -1e30, 3e38, infinity, -infinity, not_a_number});
 
 TEST_P(MicroKernel, ElementaryFunctionsAreWithinFourUnitsEverywhere) {
   using expr::Op;
@@ -133,7 +133,7 @@ TEST_P(MicroKernel, ElementaryFunctionsAreWithinFourUnitsEverywhere) {
       {Op::sin, std::sin, 1e-10},
       {Op::cos, std::cos, 1e-10},
       {Op::sigmoid, [](double x) { return 1 / (1 + std::exp(-x)); }, 0}};
-  std::vector<double> points = corners;
+  std::vector<double> points(corners.begin(), corners.end());
   for (int i = 0; i < samples / 10; ++i) {
     const double size = make.random().pick({1e20, 1e4, 60.0, 5.0, 1.0, 1.0, 1e-3, 1e-20});
     points.push_back(make.random().pick({0.0, 0.0, 1.0}) + size * make.random().normal());

@@ -148,7 +148,8 @@ Call ragged_call(Factory& make, const std::vector<Lengths>& sequences, Heads hea
                              make.of(DType::i32, offsets, key_offsets)}};
 }
 
-CachedCall::CachedCall(Factory& make, const Call& packed, const Storage& storage) : call(packed) {
+CachedCall::CachedCall(Factory& make, Call packed, const Storage& storage)
+    : call(std::move(packed)) {
   Random& random = make.random();
   const std::vector<Member> members = members_of(call);
   const auto length = [&](const Dims& at) { return members[at[0]].keys.size(); };

@@ -37,7 +37,7 @@ struct CachedCall {
   bool has_batch_axis = false;  ///< Whether q is passed unpacked. Its sequences must be alike.
 
   /// 8-bit caches get scales that bring their numbers to about 1.
-  CachedCall(Factory& make, const Call& packed, const Storage& storage);
+  CachedCall(Factory& make, Call packed, const Storage& storage);
 
   void run_into(const Result& result, const std::string& backend) const;
   Result run(Factory& make, const std::string& backend) const;
