@@ -49,6 +49,13 @@ class BlockMask {
   /// The saved form. Equal functions, tables and sizes give equal bytes.
   std::span<const std::byte> bytes() const noexcept;
 
+  /// The same mask for calls on a GPU, whose kernels use `copy` in place. That is a copy of bytes()
+  /// in the GPU's memory, aligned to 8 bytes, which the caller makes and keeps.
+  BlockMask on_device(Device device, const void* copy) const;
+
+  /// Where the bytes that kernels use lie.
+  Device device() const noexcept { return device_; }
+
   std::int64_t q_len() const noexcept;
   std::int64_t kv_len() const noexcept;
   std::int64_t batch() const noexcept;
@@ -70,12 +77,15 @@ class BlockMask {
   /// call. It has no bytes, and no function.
   explicit BlockMask(std::shared_ptr<const mask::Grid> grid) noexcept : grid_(std::move(grid)) {}
   const std::shared_ptr<const mask::Grid>& grid() const noexcept { return grid_; }
+  const std::byte* bytes_on_device() const noexcept { return copy_; }
 
  private:
   explicit BlockMask(std::shared_ptr<const mask::SavedForm> form) noexcept;
 
   std::shared_ptr<const mask::SavedForm> form_;
   std::shared_ptr<const mask::Grid> grid_;
+  Device device_;
+  const std::byte* copy_ = nullptr;
 };
 
 }  // namespace rapt

@@ -45,6 +45,7 @@ struct WriteOptions {
   Layout layout = Layout::bshd;
   CacheScale k_scale{};
   CacheScale v_scale{};
+  Stream stream{};
 };
 
 /// Stores each token of k and v in its slot: row · slots in a row + offset, or -1 for none.

@@ -4,7 +4,8 @@
 
 namespace rapt {
 
-/// The base of everything that Rapt throws. An error comes before anything is written.
+/// The base of everything that Rapt throws. An error comes before anything is written, unless only
+/// a kernel can find it.
 class Error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
@@ -29,7 +30,8 @@ class IndexError : public Error {
   using Error::Error;
 };
 
-/// The back end that was asked for is unknown, or cannot run this problem on this machine.
+/// The back end that was asked for is unknown, or cannot run this problem on this machine. Or a
+/// GPU's driver or compiler has failed.
 class BackendError : public Error {
  public:
   using Error::Error;

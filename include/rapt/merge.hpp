@@ -14,6 +14,7 @@ struct MergeOptions {
   /// Receives the log-sum-exp over all the keys.
   std::optional<MutableTensorView> lse{};
   std::optional<std::string> backend{};
+  Stream stream{};
 };
 
 /// Joins the results of the same queries over disjoint keys into the result over them all.

@@ -9,6 +9,7 @@
 
 #include "rapt/block_mask.hpp"
 #include "rapt/function.hpp"
+#include "rapt/stream.hpp"
 #include "rapt/tensor.hpp"
 
 namespace rapt {
@@ -26,11 +27,10 @@ struct Window {
 };
 
 /// Which keys each query may see. It is nothing, or one of these:
-/// - A bool array, true where a key is visible: (Lq, Lk), or (B, H, Lq, Lk) with any axes of
-/// size 1.
-/// - A function (b, h, p, j) -> bool. Each call or plan builds a block mask of it, and so copies
-/// its
-///   tables.
+/// - A bool array, true where a key is visible: (Lq, Lk), or (B, H, Lq, Lk) where any axis may
+///   be 1.
+/// - A function (b, h, p, j) -> bool. On the CPU each call or plan builds a block mask of it, and
+///   so copies its tables. On a GPU the kernels evaluate it.
 /// - A block mask, built beforehand, that covers the call's positions and keys.
 struct Mask : std::variant<std::monostate, TensorView, Function, BlockMask> {
   using variant::variant;
@@ -90,6 +90,11 @@ struct Options {
 
   /// The name of the back end to run on. It outranks UseBackend and RAPT_BACKEND.
   std::optional<std::string> backend{};
+
+  Stream stream{};
+  /// One integer in place of `seed`. On a GPU the kernels read it, so a graph that is replayed can
+  /// draw afresh.
+  std::optional<TensorView> seed_array{};
 };
 
 }  // namespace rapt

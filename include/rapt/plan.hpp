@@ -36,6 +36,7 @@ struct Arrays {
   CacheScale k_scale{};
   CacheScale v_scale{};
   std::optional<TensorView> new_token_mask{};
+  std::optional<Stream> stream{};
 };
 
 /// A call that has been checked and scheduled once, to be run many times with no allocation.
@@ -43,6 +44,9 @@ struct Arrays {
 /// Offsets, q_start, the seed, a mask function's tables, and a cache's lengths, page numbers and
 /// scales are copied when the plan is made. Every other array is read when it runs. It has one set
 /// of outputs, so it serves one run at a time.
+///
+/// A plan for a GPU copies nothing that lies there: its kernels read and check all of that at each
+/// run. It has one piece, which queues them, and its workspace is memory of that GPU.
 class Plan {
  public:
   class Impl;

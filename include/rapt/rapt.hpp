@@ -13,6 +13,7 @@
 #include "rapt/merge.hpp"
 #include "rapt/options.hpp"
 #include "rapt/plan.hpp"
+#include "rapt/stream.hpp"
 #include "rapt/tensor.hpp"
 #include "rapt/threads.hpp"
 #include "rapt/version.hpp"

@@ -2,7 +2,9 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
+#include <new>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -26,6 +28,8 @@ inline std::byte* aligned(std::byte* memory) {
   return memory + (aligned(address) - address);
 }
 
+using Workspace = std::unique_ptr<std::byte[], std::function<void(std::byte*)>>;
+
 /// A pass, cut into phases of independent pieces. It refers to the problem and the outputs that it
 /// was planned for, and reads their addresses each time that it runs.
 class Job {
@@ -37,9 +41,14 @@ class Job {
   virtual int phases() const = 0;
   virtual Index pieces(int phase) const = 0;
 
-  /// Allocates nothing and cannot fail.
-  virtual void run_piece(int phase, Index piece, int worker,
-                         std::byte* workspace) const noexcept = 0;
+  /// On the CPU it allocates nothing and cannot fail. A GPU's job is one piece, which queues its
+  /// kernels, and throws if the driver refuses them.
+  virtual void run_piece(int phase, Index piece, int worker, std::byte* workspace) const = 0;
+
+  /// Memory that the pieces can reach, or null if there is too little.
+  virtual Workspace allocate(std::size_t bytes) const {
+    return {new (std::nothrow) std::byte[bytes], std::default_delete<std::byte[]>()};
+  }
 };
 
 /// A way to compute attention. It may refuse a machine or a type, but never an option.

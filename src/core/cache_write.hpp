@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "core/operand.hpp"
@@ -14,12 +15,24 @@ struct CacheWrite {
     MutableOperand cache;
     Operand tokens;
     std::vector<double> scales;  ///< One for each head, or none.
+    Operand unread_scales{};     ///< In their place, if they lie on a GPU.
+  };
+
+  /// What is left for a GPU's kernels to check.
+  struct Unread {
+    Operand slots;  ///< In place of `slots`.
+    /// Where V is a part of K: the side that is not written, which must agree with K's from this
+    /// channel on.
+    std::optional<Side> v_in_k{};
+    Index first_channel = 0;
   };
 
   std::vector<Side> sides;  ///< K alone, if V is a part of it.
   Dims batch;
   Index tokens = 0;          ///< In each batch entry.
   std::vector<Index> slots;  ///< Of every token, in row-major order.
+  std::optional<Unread> unread{};
+  Stream stream{};
 
   /// The heads of one token, and of the slot that it goes to.
   Slice token(const Operand& from, Index n) const {

@@ -39,7 +39,9 @@ Index Batch::entries() const {
   return std::accumulate(shape.begin(), shape.end(), Index{1}, std::multiplies{});
 }
 
-Index Batch::longest_query() const { return packed() ? longest(query_offsets) : query_tokens; }
+Index Batch::longest_query() const {
+  return query_offsets.empty() ? query_tokens : longest(query_offsets);
+}
 Index Batch::longest_key() const { return key_offsets.empty() ? key_tokens : longest(key_offsets); }
 
 Placement Batch::placement(Index index) const {

@@ -39,8 +39,11 @@ struct Batch {
   std::vector<Index> query_offsets;  ///< Empty unless the sequences are packed.
   std::vector<Index> key_offsets;    ///< Likewise, and empty if the keys are cached.
   std::optional<CachedKeys> cached;
+  /// On a GPU no offset or length is read: `key_tokens` is a cache's capacity, "longest" is only a
+  /// bound, and there are no placements. See Unread.
+  bool has_unread_offsets = false;
 
-  bool packed() const { return !query_offsets.empty(); }
+  bool packed() const { return has_unread_offsets || !query_offsets.empty(); }
   /// Whether sequences may differ in length.
   bool ragged() const { return packed() || cached; }
   Index entries() const;
@@ -82,6 +85,21 @@ struct Scoring {
   std::span<const TensorView> tables() const;
 };
 
+/// What the host leaves to a GPU's kernels, since to read it would stall the stream. Types and
+/// shapes have been checked, but no value.
+struct Unread {
+  Operand query_offsets;
+  Operand key_offsets;
+  Operand lengths;
+  Operand page_table;
+  Operand starts;
+  Operand k_scale;
+  Operand v_scale;
+  Operand seed;
+  std::optional<Function> mask_function;
+  std::optional<BlockMask> block_mask;
+};
+
 /// A valid attention problem: everything that decides the result, and nothing about how to get it.
 struct Problem {
   Batch batch;
@@ -95,6 +113,8 @@ struct Problem {
   Masking masking{};
   Scoring scoring{};
   Dropout dropout{.seed = 0, .threshold = 0, .scale = 1};
+  Stream stream{};
+  std::shared_ptr<Unread> unread{};  ///< Null on the CPU.
 
   Device device() const { return q.tensor.device; }
 
@@ -121,6 +141,16 @@ struct Problem {
     }
     for (const Operand& bias : scoring.biases) visit(bias);
     for (const TensorView& table : scoring.tables()) visit({table_name, table, {}});
+    if (!unread) return;
+    for (const Operand* input :
+         {&unread->query_offsets, &unread->key_offsets, &unread->lengths, &unread->page_table,
+          &unread->starts, &unread->k_scale, &unread->v_scale, &unread->seed}) {
+      if (*input) visit(*input);
+    }
+    if (!unread->mask_function) return;
+    for (const TensorView& table : unread->mask_function->tables()) {
+      visit({"a table of mask", table, {}});
+    }
   }
 };
 

@@ -72,9 +72,10 @@ void store(const CacheWrite::Side& side, const Slice& from, const MutableSlice& 
 /// In the units of cost_of, where copying a number costs about half, and converting it about two.
 double cost_of_token(const CacheWrite& write) {
   double cost = 0;
-  for (const auto& [cache, tokens, scales] : write.sides) {
+  for (const CacheWrite::Side& side : write.sides) {
+    const MutableOperand& cache = side.cache;
     const Index numbers = cache.size(cache.axes.head) * cache.size(cache.axes.column);
-    const bool is_copy = tokens.tensor.dtype == cache.tensor.dtype && scales.empty();
+    const bool is_copy = side.tokens.tensor.dtype == cache.tensor.dtype && side.scales.empty();
     cost += static_cast<double>(numbers) * (is_copy ? 0.5 : 2);
   }
   return cost;

@@ -27,7 +27,7 @@ void run(const Job& job, std::byte* workspace, ParallelFor parallel_for) {
 
 void run(const Job& job, ParallelFor parallel_for) {
   const std::size_t bytes = job.workspace_bytes() + workspace_alignment;
-  const std::unique_ptr<std::byte[]> memory(new (std::nothrow) std::byte[bytes]);
+  const Workspace memory = job.allocate(bytes);
   if (!memory)
     fail<OutOfMemoryError>("there is not enough memory for ", bytes, " bytes of workspace");
   run(job, aligned(memory.get()), parallel_for);

@@ -12,7 +12,7 @@ namespace rapt {
 /// Allocates nothing. `workspace` is aligned, and as large as the job asks.
 void run(const Job& job, std::byte* workspace, ParallelFor parallel_for);
 
-/// The same with a workspace from the heap.
+/// The same with a workspace that the job allocates.
 void run(const Job& job, ParallelFor parallel_for);
 
 /// The same on this thread alone.

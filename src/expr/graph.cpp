@@ -58,7 +58,7 @@ int Graph::add_table(const TensorView& table) {
          " tables, which is the limit. Stack them into one, and index its first axis.");
   }
   type_of(table.dtype);
-  check_memory(text("table ", number, " of a mask or score function"), table, Device{});
+  check_memory(text("table ", number, " of a mask or score function"), table, table.device);
   tables_.push_back(table);
   return number;
 }

@@ -2,6 +2,7 @@
 
 #include <new>
 
+#include "base/memory.hpp"
 #include "base/text.hpp"
 #include "mask/kinds.hpp"
 #include "mask/saved_form.hpp"
@@ -32,6 +33,11 @@ std::shared_ptr<const mask::SavedForm> build(const Function& function, Index q_l
   check_at_least("heads", options.heads, 0);
   const expr::Graph& graph = function.graph();
   mask::check_is_mask(graph);
+  for (const TensorView& table : graph.tables()) {
+    if (table.device.kind == DeviceKind::cpu) continue;
+    fail("a table of the mask is on ", table.device,
+         "; expected cpu, where block masks are built. A call on a GPU also takes the function.");
+  }
   const mask::Extent extent{{0, q_len}, kv_len};
   return with_memory_for("the block mask", [&] {
     const mask::Layout layout(graph.result().uses, options.batch, options.heads, {&extent, 1});
@@ -59,6 +65,16 @@ BlockMask BlockMask::load(std::span<const std::byte> bytes) {
 
 BlockMask BlockMask::view(std::span<const std::byte> bytes) {
   return BlockMask(std::make_shared<const mask::SavedForm>(bytes));
+}
+
+BlockMask BlockMask::on_device(Device device, const void* copy) const {
+  if (device.kind == DeviceKind::cpu) fail("a block mask's copy is on cpu; expected a GPU");
+  check_memory("a block mask's copy", {copy, DType::u64, {std::ssize(bytes()) / 8}, {1}, device},
+               device);
+  BlockMask moved = *this;
+  moved.device_ = device;
+  moved.copy_ = static_cast<const std::byte*>(copy);
+  return moved;
 }
 
 std::span<const std::byte> BlockMask::bytes() const noexcept {

@@ -21,6 +21,7 @@ class Grid {
   }
 
   const Layout& layout() const noexcept { return layout_; }
+  const Lines& lines() const noexcept { return lines_; }
   const Evaluator* evaluator() const noexcept { return evaluator_ ? &*evaluator_ : nullptr; }
 
   std::span<const Run> line(Index number) const noexcept {
