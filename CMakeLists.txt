@@ -118,6 +118,7 @@ add_library(rapt::rapt ALIAS rapt)
 rapt_configure(rapt)
 target_include_directories(rapt INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(rapt PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+include(cmake/Cuda.cmake)
 
 foreach(isa IN LISTS RAPT_ISAS)
   rapt_add_isa_objects(rapt_${isa} ${isa} src/cpu/kernel/kernels.cpp)

@@ -1,7 +1,11 @@
 // From a kernel's source to its machine code, by NVRTC.
 #pragma once
 
+#include <span>
 #include <string>
+#include <vector>
+
+#include "cuda/headers.hpp"
 
 namespace rapt::cuda {
 
@@ -15,6 +19,17 @@ struct Compiled {
   std::string cubin;
   std::string log;  ///< With the assembler's count of registers and spills.
 };
+
+/// All that decides a kernel's machine code.
+struct Recipe {
+  Source source;
+  std::span<const Header> headers;
+  std::vector<std::string> options;
+  std::string compiler;  ///< Its identity.
+};
+
+/// Throws BackendError if there is no NVRTC.
+Recipe recipe_for(const Source& source, int architecture);
 
 /// Needs no driver. Throws BackendError, with the compiler's log, if it fails.
 Compiled compile(const Source& source, int architecture);

@@ -13,7 +13,8 @@
 
 namespace rapt::cuda {
 
-/// Why this machine can run no CUDA kernel, if it cannot. It makes no context.
+/// Why this machine can run no CUDA kernel, if it cannot. It makes no context, but it starts the
+/// driver, after which no forked child can use CUDA. So a call on the CPU must not ask.
 std::optional<std::string> machine_obstacle();
 
 /// How many GPUs the driver shows, or 0 if there is no driver.
@@ -49,6 +50,8 @@ class Gpu {
   int index() const;
   const std::string& name() const;
   const Limits& limits() const;
+  int multiprocessors() const;
+  std::size_t memory_bytes() const;
 
   /// Why no kernel can be built for this GPU, if none can.
   const std::optional<std::string>& obstacle() const;

@@ -15,6 +15,9 @@ struct Version {
   std::string name() const;
 };
 
+/// The first major version whose NVRTC compiles C++20.
+inline constexpr int oldest_cuda = 12;
+
 /// A shared library. It is never closed: NVIDIA's leave threads and exit handlers behind.
 class Library {
  public:
@@ -24,8 +27,8 @@ class Library {
   /// By path, or by a name for the loader to look up. Throws BackendError in the loader's words.
   explicit Library(const std::string& file);
 
-  /// The copy that the process already has under this name, if any.
-  static std::optional<Library> already_loaded(const std::string& name);
+  /// Whether the process already has a library of this name, from whatever folder.
+  static bool is_loaded(const std::string& name);
 
   /// Null if it is missing. The first such name is kept for `require_symbols`.
   void* find(const char* symbol);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -42,6 +43,9 @@ struct Nvrtc {
 
   /// Throws BackendError unless the status is success.
   void check(NvrtcStatus status) const;
+
+  /// What to compile for, so that a GPU of this architecture runs the result.
+  std::optional<int> target_for(int architecture) const;
 
   NvrtcApi api;
   Version version;

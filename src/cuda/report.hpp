@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "cuda/gpu.hpp"
+#include "cuda/nvrtc_search.hpp"
 
 namespace rapt::cuda {
 
@@ -34,9 +35,5 @@ struct Report {
 
 /// Works whatever is missing. It starts the driver, but makes no context.
 Report report();
-
-/// Adds folders to the search for NVRTC, before any toolkit's. They need not exist. It opens
-/// nothing, and has no effect once the search has been made.
-void set_nvrtc_folders(std::vector<std::string> folders);
 
 }  // namespace rapt::cuda

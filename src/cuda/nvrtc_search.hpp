@@ -1,0 +1,31 @@
+// Finds a copy of NVRTC whose code the driver can load.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "cuda/nvrtc.hpp"
+
+namespace rapt::cuda {
+
+/// Adds folders to the search for NVRTC, before any toolkit's. They need not exist. It opens
+/// nothing, and has no effect once the search has been made.
+void set_nvrtc_folders(std::vector<std::string> folders);
+
+struct FoundNvrtc {
+  std::optional<Nvrtc> nvrtc{};           ///< With an obstacle, it is one that is too new.
+  std::optional<std::string> obstacle{};  ///< What is wrong, and how to mend it.
+};
+
+/// Takes what RAPT_NVRTC names. Without that, the first copy that suits the driver: one that the
+/// process has loaded, then those in the folders above, then a toolkit's. Any suits no driver.
+FoundNvrtc search_for_nvrtc(std::optional<Version> driver_version);
+
+/// The result of one search, made at the first call, for this machine's driver.
+const FoundNvrtc& found_nvrtc();
+
+/// How to get an NVRTC of one major version, as the end of a sentence.
+std::string advice_on_installing_nvrtc(int major);
+
+}  // namespace rapt::cuda
