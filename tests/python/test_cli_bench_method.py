@@ -88,7 +88,7 @@ def test_the_check_finds_a_nan_in_any_row():
 # spared the shape with empty rows, on which they may differ.
 @pytest.mark.parametrize("shape", SHAPES[:-1], ids=lambda shape: shape.name)
 @pytest.mark.parametrize(
-    "peer", [name for name, peer in lineup.PEERS.items() if peer.takes(SHAPES[0])]
+    "peer", [name for name in lineup.DEFAULT_PEERS["cpu"] if lineup.PEERS[name].takes(SHAPES[0])]
 )
 def test_every_spelling_states_the_same_problem(shape, peer):
     pytest.importorskip(lineup.PEERS[peer].package)

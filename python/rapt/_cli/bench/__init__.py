@@ -3,7 +3,7 @@
 import argparse
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from functools import partial
 
@@ -12,14 +12,14 @@ from rapt._cli import system
 from rapt._cli.arguments import Subparsers, UsageError
 from rapt._cli.bench import options, table
 from rapt._cli.bench.contender import OWN
-from rapt._cli.bench.lineup import Lineup, assemble
+from rapt._cli.bench.first_call import FirstCallResult, measure_first_call
+from rapt._cli.bench.lineup import Lineup, assemble, open_device
 from rapt._cli.bench.masks import measure_mask
 from rapt._cli.bench.measure import measure_shape
 from rapt._cli.bench.memory import MemoryResult, measure_memory
 from rapt._cli.bench.results import Entry, MaskResult, ModelResult, Report, ShapeResult, summarise
 from rapt._cli.bench.shapes import Shape
-from rapt._cli.bench.timing import Stopwatch
-from rapt._cli.bench.work import FORWARD, MASK, MEMORY, MODEL, Work
+from rapt._cli.bench.work import FIRST_CALL, FORWARD, MASK, MEMORY, MODEL, Work
 
 
 def add_parser(subparsers: Subparsers) -> None:
@@ -35,6 +35,7 @@ def add_parser(subparsers: Subparsers) -> None:
 
 def _run(arguments: argparse.Namespace) -> int:
     works = options.requested_works(arguments)
+    device = open_device(arguments.device)
     jobs = [(work, shape) for work in works for shape in options.requested_shapes(arguments, work)]
     if arguments.backend is not None:
         _require_backend(arguments.backend)
@@ -42,9 +43,11 @@ def _run(arguments: argparse.Namespace) -> int:
         _set_threads(arguments.threads)
     threads = rapt.get_num_threads()
     shapes = [shape for _, shape in jobs]
-    lineup = assemble(arguments.peer, arguments.dtype, threads, arguments.backend, works, shapes)
+    lineup = assemble(
+        arguments.peer, arguments.dtype, threads, arguments.backend, works, shapes, device
+    )
 
-    report = _measure(jobs, lineup, arguments.seconds)
+    report = _measure(jobs, lineup, options.requested_seconds(arguments))
     print(json.dumps(asdict(report), indent=2) if arguments.json else table.render(report))
     return 1 if _has_wrong_result(report) else 0
 
@@ -53,7 +56,7 @@ def _has_wrong_result(report: Report) -> bool:
     cases = _cases(report.results, report.masks, report.models)
     entries = (entry for _, name, entry in cases if name in OWN)
     return any(entry.spellings.rejected for entry in entries) or any(
-        result.fault for result in report.memory
+        result.fault for results in (report.memory, report.first_calls) for result in results
     )
 
 
@@ -73,11 +76,12 @@ def _set_threads(count: int) -> None:
 
 
 def _measure(jobs: list[tuple[Work, Shape]], lineup: Lineup, seconds: float) -> Report:
-    stopwatch = Stopwatch()
+    device = lineup.device
     results = []
     memory: list[MemoryResult] = []
     masks = []
     models: list[ModelResult] = []
+    first_calls: list[FirstCallResult] = []
     for number, (work, shape) in enumerate(jobs, 1):
         label = shape.name if work is FORWARD else f"{shape.name}, {work.name}"
         progress = partial(print, f"[{number}/{len(jobs)}] {label}:", file=sys.stderr)
@@ -86,28 +90,28 @@ def _measure(jobs: list[tuple[Work, Shape]], lineup: Lineup, seconds: float) -> 
             for dtype in lineup.dtypes:
                 progress(f"measuring {dtype.name} in a new process")
                 memory.append(measure_memory(shape, dtype, lineup.rapt.backend))
+        elif work is FIRST_CALL:
+            for dtype in lineup.dtypes:
+                progress(f"measuring {dtype.name} in two new processes")
+                first_calls.append(
+                    measure_first_call(shape, dtype, lineup.rapt.backend, device.place)
+                )
         elif work is MASK:
-            masks.append(measure_mask(shape, entrants, stopwatch, seconds, progress))
+            masks.append(measure_mask(shape, entrants, device.timer, seconds, progress))
         elif work is MODEL:
             from rapt._cli.bench.model import measure_model
 
-            models += measure_model(shape, entrants, stopwatch, seconds, progress)
+            models += measure_model(shape, entrants, device.timer, seconds, progress)
         else:
-            results.append(measure_shape(shape, work, entrants, stopwatch, seconds, progress))
+            results.append(measure_shape(shape, work, entrants, seconds, progress))
 
     notes = [*lineup.notes, *_rejections(_cases(results, masks, models))]
-    notes += [
-        f"{result.shape.name}, memory, {result.dtype}: rapt is wrong: {result.fault}"
-        for result in memory
-        if result.fault
-    ]
-    if stopwatch.met_endless_spinning:
-        notes.append(
-            "Some threads never went idle, and may have slowed the other contenders down. "
-            "OMP_WAIT_POLICY=active is one cause."
-        )
+    notes += _faults(MEMORY, memory)
+    notes += _faults(FIRST_CALL, first_calls)
+    notes += device.notes()
     return Report(
         processor=system.processor_name(),
+        gpu=device.gpu_name,
         threads=rapt.get_num_threads(),
         arrays=lineup.rapt.arrays.name,
         versions={contender.name: contender.version for contender in lineup.contenders},
@@ -116,8 +120,15 @@ def _measure(jobs: list[tuple[Work, Shape]], lineup: Lineup, seconds: float) -> 
         memory=memory,
         masks=masks,
         models=models,
+        first_calls=first_calls,
         notes=notes,
     )
+
+
+def _faults(work: Work, results: Iterable[MemoryResult | FirstCallResult]) -> Iterator[str]:
+    for result in results:
+        if result.fault:
+            yield f"{result.shape.name}, {work.name}, {result.dtype}: rapt is wrong: {result.fault}"
 
 
 def _cases(

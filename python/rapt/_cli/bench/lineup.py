@@ -7,42 +7,55 @@ from typing import NamedTuple
 
 from rapt._cli.arguments import UsageError
 from rapt._cli.bench.contender import Contender, Differentiable
-from rapt._cli.bench.dtypes import BF16, DTYPES, FP32, DType
+from rapt._cli.bench.device import CPU, CUDA, Device, Processor
+from rapt._cli.bench.dtypes import BF16, DTYPES, FP16, FP32, DType
 from rapt._cli.bench.native import Arrays, NumPyArrays, Rapt
 from rapt._cli.bench.shapes import Shape
 from rapt._cli.bench.work import BACKWARD, FORWARD, MASK, MODEL, TRAINING, Work
 from rapt._cli.text import one_line
 
 
-def _load_sdpa(threads: int) -> Contender:
-    from rapt._cli.bench.pytorch import Sdpa
+def _load_sdpa(name: str, threads: int, place: str) -> Contender:
+    from rapt._cli.bench.pytorch import Sdpa, Tensors
 
-    return Sdpa(threads)
+    return Sdpa(name, Tensors(threads, place))
 
 
-def _load_onnxruntime(threads: int) -> Contender:
+def _load_onnxruntime(name: str, threads: int, place: str) -> Contender:
     from rapt._cli.bench.onnx_runtime import OnnxRuntime
 
     return OnnxRuntime(threads)
 
 
-def _load_flex(threads: int) -> Contender:
+def _load_flex(name: str, threads: int, place: str) -> Contender:
     from rapt._cli.bench.flex import Flex
-
-    return Flex(threads)
-
-
-def _load_tensors(threads: int) -> Arrays:
     from rapt._cli.bench.pytorch import Tensors
 
-    return Tensors(threads)
+    return Flex(Tensors(threads, place))
+
+
+def _load_tensors(threads: int, place: str) -> Arrays:
+    from rapt._cli.bench.pytorch import Tensors
+
+    return Tensors(threads, place)
+
+
+def open_device(name: str) -> Device:
+    if name == CPU:
+        return Processor()
+    if obstacle := _import_obstacle("torch"):
+        raise UsageError(f"--device {name} reaches the GPU through PyTorch: {obstacle}")
+    from rapt._cli.bench import cuda, gpu
+
+    return gpu.Gpu(cuda.Queue())
 
 
 class Peer(NamedTuple):
     package: str
-    load: Callable[[int], Contender]
+    load: Callable[[str, int, str], Contender]
     works: tuple[Work, ...]
     is_programmable: bool = False  # It runs the shapes that have functions, and no others.
+    devices: tuple[str, ...] = (CPU, CUDA)
 
     def takes(self, shape: Shape) -> bool:
         return self.is_programmable == (shape.variant is not None)
@@ -50,13 +63,19 @@ class Peer(NamedTuple):
 
 PEERS = {
     "sdpa": Peer("torch", _load_sdpa, (FORWARD, BACKWARD, MODEL)),
-    "onnxruntime": Peer("onnxruntime", _load_onnxruntime, (FORWARD,)),
+    "onnxruntime": Peer("onnxruntime", _load_onnxruntime, (FORWARD,), devices=(CPU,)),
     "flex": Peer("torch", _load_flex, (FORWARD, MASK), is_programmable=True),
+    "sdpa-flash": Peer("torch", _load_sdpa, (FORWARD, BACKWARD), devices=(CUDA,)),
+    "sdpa-cudnn": Peer("torch", _load_sdpa, (FORWARD, BACKWARD), devices=(CUDA,)),
 }
+# On a GPU, plain SDPA would in most cases only repeat one of its named kernels.
+DEFAULT_PEERS = {CPU: ("sdpa", "onnxruntime", "flex"), CUDA: ("sdpa-flash", "sdpa-cudnn", "flex")}
+_DEFAULT_DTYPES = {CPU: tuple(DTYPES), CUDA: (BF16.name, FP16.name)}
 
 
 @dataclass(frozen=True)
 class Lineup:
+    device: Device
     rapt: Rapt
     peers: list[Contender]
     dtypes: list[DType]
@@ -87,8 +106,11 @@ def assemble(
     backend: str | None,
     works: Sequence[Work] = (FORWARD,),
     shapes: Sequence[Shape] = (),
+    device: Device | None = None,
 ) -> Lineup:
     """None asks for all that can run. What is asked for by name runs, or is an error."""
+    device = device or Processor()
+    kind = CUDA if device.gpu_name else CPU
     notes = []
 
     def leave_out(name: str, reason: str, *, asked_for: bool) -> None:
@@ -105,8 +127,10 @@ def assemble(
         raise UsageError(f"--work model runs Transformers on PyTorch: {obstacle}")
 
     peers = {}
-    for name in dict.fromkeys(PEERS if peer_names is None else peer_names):
-        package, load, own_works, is_programmable = PEERS[name]
+    for name in dict.fromkeys(DEFAULT_PEERS[kind] if peer_names is None else peer_names):
+        package, load, own_works, is_programmable, devices = PEERS[name]
+        if kind not in devices:
+            raise UsageError(f"cannot time {name}: it runs only with --device {devices[0]}")
         if set(works).isdisjoint(own_works):
             if peer_names is not None:
                 listed = " or ".join(work.name for work in own_works)
@@ -118,12 +142,12 @@ def assemble(
         elif obstacle := _import_obstacle(package):
             leave_out(name, obstacle, asked_for=peer_names is not None)
         else:
-            peers[name] = load(threads)
+            peers[name] = load(name, threads, device.place)
 
     # Beside PyTorch, Rapt takes tensors too, and so runs on the same thread pool.
-    needs_torch = bool(training) or MODEL in works
+    needs_torch = bool(training) or MODEL in works or kind == CUDA
     use_tensors = needs_torch or any(PEERS[name].package == "torch" for name in peers)
-    dtypes = [DTYPES[name] for name in dict.fromkeys(dtype_names or DTYPES)]
+    dtypes = [DTYPES[name] for name in dict.fromkeys(dtype_names or _DEFAULT_DTYPES[kind])]
     if BF16 in dtypes and not use_tensors and _import_obstacle("ml_dtypes"):
         use_tensors = _import_obstacle("torch") is None
         if not use_tensors:
@@ -133,7 +157,7 @@ def assemble(
 
     differentiable = [peer for peer in peers.values() if isinstance(peer, Differentiable)]
     backward_dtypes = dtypes
-    if BACKWARD in works and differentiable and not (peer_names and dtype_names):
+    if kind == CPU and BACKWARD in works and differentiable and not (peer_names and dtype_names):
         backward_dtypes = [dtype for dtype in dtypes if dtype is FP32]
         if backward_dtypes != dtypes:
             notes.append(
@@ -145,9 +169,9 @@ def assemble(
     # On most processors, a 16-bit model spends minutes in PyTorch's matrix products.
     model_dtypes = dtypes if dtype_names else [FP32]
 
-    arrays = _load_tensors(threads) if use_tensors else NumPyArrays()
+    arrays = _load_tensors(threads, device.place) if use_tensors else NumPyArrays()
     own = Rapt(arrays, backend)
-    return Lineup(own, list(peers.values()), dtypes, backward_peers, model_dtypes, notes)
+    return Lineup(device, own, list(peers.values()), dtypes, backward_peers, model_dtypes, notes)
 
 
 def _import_obstacle(package: str) -> str | None:

@@ -11,10 +11,10 @@ from rapt._cli.bench.dtypes import Array
 from rapt._cli.bench.inputs import visible_keys
 from rapt._cli.bench.lineup import Lineup
 from rapt._cli.bench.measure import race
-from rapt._cli.bench.memory import run_child
+from rapt._cli.bench.memory import measure_apart
 from rapt._cli.bench.results import MaskResult
 from rapt._cli.bench.shapes import Shape
-from rapt._cli.bench.timing import Stopwatch
+from rapt._cli.bench.timing import Timer
 
 
 class ExpectedBlocks:
@@ -43,16 +43,16 @@ def _visible_blocks(shape: Shape, row: int) -> Array:
 def measure_mask(
     shape: Shape,
     lineup: Lineup,
-    stopwatch: Stopwatch,
+    timer: Timer,
     seconds: float,
     progress: Callable[[str], None],
 ) -> MaskResult:
     progress("checking and timing")
     builders = (each for each in lineup.contenders if isinstance(each, MaskBuilder))
     spellings = {builder.name: builder.mask_spellings(shape) for builder in builders}
-    entries = race(spellings, ExpectedBlocks(shape), stopwatch, seconds)
+    entries = race(spellings, ExpectedBlocks(shape), timer, seconds)
     peak_bytes = None
     if sys.platform == "linux":
         progress("measuring the memory in a new process")
-        peak_bytes = run_child("masks_child", shape, {"sizes": asdict(shape)})
+        peak_bytes = measure_apart("masks_child", shape, {"sizes": asdict(shape)})
     return MaskResult.of(shape, entries, peak_bytes)

@@ -4,8 +4,6 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from itertools import cycle
 
-from rapt import _machine
-from rapt._cli import system
 from rapt._cli.bench.check import Judge
 from rapt._cli.bench.contender import Call, Spelling
 from rapt._cli.bench.contests import contests_of
@@ -15,24 +13,22 @@ from rapt._cli.bench.lineup import Lineup
 from rapt._cli.bench.results import Entry, Limit, Row, ShapeResult
 from rapt._cli.bench.selection import Selection, select
 from rapt._cli.bench.shapes import Shape
-from rapt._cli.bench.timing import Samples, Stopwatch, interleave
-from rapt._cli.bench.work import FORWARD, Work
+from rapt._cli.bench.timing import Samples, Timer, interleave
+from rapt._cli.bench.work import Work
 
 MIN_ROUNDS = 5
 # Of a shape's time, how much more each contender and type gets to race its spellings.
 SELECTION_SHARE = 0.1
-# Inputs of this many times the processor's caches leave nothing there for their next use.
-_CACHES_TO_OVERFLOW = 3
 
 
 def measure_shape(
     shape: Shape,
     work: Work,
     lineup: Lineup,
-    stopwatch: Stopwatch,
     seconds: float,
     progress: Callable[[str], None],
 ) -> ShapeResult:
+    device, timer = lineup.device, lineup.device.timer
     backends: dict[DType, str] = {}
     selections: dict[tuple[DType, str], Selection] = {}
     turns: dict[object, Callable[[], float]] = {}
@@ -46,20 +42,20 @@ def measure_shape(
                 key = dtype, contender.name
                 spellings = {each.name: each for each in contender.spellings(inputs)}
                 selections[key], call = select(
-                    spellings.values(), judge, stopwatch, seconds * SELECTION_SHARE
+                    spellings.values(), judge, timer, seconds * SELECTION_SHARE
                 )
                 if call is not None:
                     winner = spellings[str(selections[key].winner)]
-                    others = [winner.prepare() for _ in range(1, input_sets(shape, dtype))]
-                    turns[key] = partial(stopwatch.turn, _in_rotation([call, *others]))
+                    others = [winner.prepare() for _ in range(1, device.input_sets(shape, dtype))]
+                    turns[key] = partial(timer.turn, _in_rotation([call, *others]))
 
     progress("timing")
     # The peak follows the clock, so it is taken in every round. The bandwidth is steadier, and
     # slower to measure.
-    turns["peak"] = partial(stopwatch.probe, _machine.measure_peak)
-    bandwidth_before = stopwatch.probe(_machine.measure_bandwidth)
+    turns["peak"] = device.measure_peak
+    bandwidth_before = device.measure_bandwidth()
     values = interleave(turns, seconds=seconds, min_rounds=MIN_ROUNDS)
-    bandwidth = Samples.of([bandwidth_before, stopwatch.probe(_machine.measure_bandwidth)])
+    bandwidth = Samples.of([bandwidth_before, device.measure_bandwidth()])
     peak = Samples.of(values["peak"])
 
     entries: dict[DType, dict[str, Entry]] = {dtype: {} for dtype in lineup.dtypes}
@@ -73,14 +69,6 @@ def measure_shape(
     return ShapeResult(shape, work.kind(shape), peak, bandwidth, rows)
 
 
-def input_sets(shape: Shape, dtype: DType) -> int:
-    """How many copies of the inputs the calls go round, as they would a model's layers."""
-    if not shape.from_memory:
-        return 1
-    wanted_bytes = _CACHES_TO_OVERFLOW * system.cache_bytes()
-    return -(-wanted_bytes // FORWARD.traffic_bytes(shape, dtype))
-
-
 def _in_rotation(calls: list[Call]) -> Callable[[], object]:
     if len(calls) == 1:
         return calls[0].run
@@ -89,14 +77,14 @@ def _in_rotation(calls: list[Call]) -> Callable[[], object]:
 
 
 def race(
-    spellings: Mapping[str, Iterable[Spelling]], judge: Judge, stopwatch: Stopwatch, seconds: float
+    spellings: Mapping[str, Iterable[Spelling]], judge: Judge, timer: Timer, seconds: float
 ) -> dict[str, Entry]:
     """Time each contender's quickest correct spelling, all in the same rounds."""
     selections, turns = {}, {}
     for name, own in spellings.items():
-        selections[name], call = select(own, judge, stopwatch, seconds * SELECTION_SHARE)
+        selections[name], call = select(own, judge, timer, seconds * SELECTION_SHARE)
         if call is not None:
-            turns[name] = partial(stopwatch.turn, call.run)
+            turns[name] = partial(timer.turn, call.run)
     times = interleave(turns, seconds=seconds if turns else 0, min_rounds=MIN_ROUNDS)
     return {
         name: Entry(selection, Samples.of(times[name]) if name in times else None)

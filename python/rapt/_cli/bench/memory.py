@@ -1,14 +1,10 @@
 """The memory that training needs, measured in a process that has done nothing else."""
 
-import json
-import os
-import subprocess
-import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import rapt
+from rapt._cli.bench.children import run_child
 from rapt._cli.bench.dtypes import DType
 from rapt._cli.bench.shapes import Shape
 
@@ -31,23 +27,11 @@ class MemoryResult:
 
 def measure_memory(shape: Shape, dtype: DType, backend: str | None) -> MemoryResult:
     request = {"sizes": asdict(shape), "dtype_name": dtype.name, "backend": backend}
-    return MemoryResult(shape, dtype.name, **run_child("memory_child", shape, request))
+    return MemoryResult(shape, dtype.name, **measure_apart("memory_child", shape, request))
 
 
-def run_child(module: str, shape: Shape, request: dict[str, Any]) -> Any:
-    """What the `measure` of that module returns in a new process, given the thread count too."""
-    request = {**request, "threads": rapt.get_num_threads()}
-    child = subprocess.run(
-        [sys.executable, "-m", f"{__package__}.{module}", json.dumps(request)],
-        env=os.environ | _ALLOCATOR_SETTINGS,
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    if child.returncode != 0:
-        reason = child.stderr.strip().rpartition("\n")[2] or f"exit status {child.returncode}"
-        raise rapt.Error(f"measuring the memory of '{shape.name}' failed: {reason}")
-    return json.loads(child.stdout)
+def measure_apart(module: str, shape: Shape, request: dict[str, Any]) -> Any:
+    return run_child(module, f"the memory of '{shape.name}'", request, _ALLOCATOR_SETTINGS)
 
 
 def restart_peak() -> int:

@@ -20,7 +20,7 @@ from rapt._cli.bench.lineup import Lineup
 from rapt._cli.bench.measure import race
 from rapt._cli.bench.results import ModelResult
 from rapt._cli.bench.shapes import MODEL_LAYERS, Shape
-from rapt._cli.bench.timing import Stopwatch
+from rapt._cli.bench.timing import Timer
 
 VOCABULARY = 32_000
 
@@ -41,7 +41,7 @@ class ExpectedLogits:
 def measure_model(
     shape: Shape,
     lineup: Lineup,
-    stopwatch: Stopwatch,
+    timer: Timer,
     seconds: float,
     progress: Callable[[str], None],
 ) -> list[ModelResult]:
@@ -64,7 +64,7 @@ def measure_model(
                     ]
                     for name, model in models.items()
                 }
-                entries = race(spellings, ExpectedLogits(logits, dtype), stopwatch, seconds)
+                entries = race(spellings, ExpectedLogits(logits, dtype), timer, seconds)
                 results.append(ModelResult.of(shape, dtype, phase, entries))
     return results
 

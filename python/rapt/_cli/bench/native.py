@@ -16,10 +16,13 @@ from rapt._cli.bench.variants import Dialect
 
 
 class Arrays(Protocol):
-    """An array library: views of stored arrays in its own type, and back."""
+    """An array library: stored arrays in its own type and on its device, and back."""
 
     name: str
     dialect: Dialect
+
+    def place(self, array: Array) -> Any:
+        """An array of a type that NumPy has, such as a page table."""
 
     def wrap(self, stored: Array, dtype: DType) -> Any: ...
 
@@ -29,6 +32,9 @@ class Arrays(Protocol):
 class NumPyArrays:
     name = "NumPy"
     dialect = Dialect(rapt.table, np)
+
+    def place(self, array: Array) -> Array:
+        return array
 
     def wrap(self, stored: Array, dtype: DType) -> Array:
         if dtype is not BF16:
@@ -73,7 +79,8 @@ class Rapt:
         chosen = {"causal": inputs.shape.causal, "backend": self.backend}
         options = {name: value for name, value in chosen.items() if value} | self._options
         if inputs.shape.variant is not None:
-            options["mask"] = self.mask_builder(inputs.shape)()
+            mask = self.mask_builder(inputs.shape)()
+            options["mask"] = mask if isinstance(q, np.ndarray) else mask.to(q.device)
             options["score_mod"] = inputs.shape.functions(self.arrays.dialect).score
         attend = partial(rapt.attention, q, k, v, layout=form.layout, **options)
         return Binding((q, k, v), attend, orient=lambda array: array)

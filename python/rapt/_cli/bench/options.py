@@ -5,27 +5,60 @@ import sys
 
 from rapt._cli import system
 from rapt._cli.arguments import UsageError, duration, positive_int
+from rapt._cli.bench.device import CPU, CUDA, Processor
 from rapt._cli.bench.dtypes import DTYPES, FP32
 from rapt._cli.bench.lineup import PEERS
-from rapt._cli.bench.measure import MIN_ROUNDS, input_sets
+from rapt._cli.bench.measure import MIN_ROUNDS
 from rapt._cli.bench.shapes import (
+    LARGE_DECODE,
     LONG_MASKS,
     MODEL_LAYERS,
     NAMED_SHAPES,
+    NEW_VARIANTS,
     ONE_HEAD,
     SHAPE_SETS,
     Shape,
 )
 from rapt._cli.bench.variants import VARIANTS
-from rapt._cli.bench.work import FORWARD, MASK, MEMORY, MODEL, PAGED, WORKS, Work
+from rapt._cli.bench.work import (
+    BACKWARD,
+    DROPOUT,
+    FIRST_CALL,
+    FORWARD,
+    MASK,
+    MEMORY,
+    MODEL,
+    PAGED,
+    WORKS,
+    Work,
+)
 
 _SHAPES_BY_NAME = SHAPE_SETS | {name: [shape] for name, shape in NAMED_SHAPES.items()}
+_GPU_TRAINING_SHAPES = SHAPE_SETS["large"] + SHAPE_SETS["forward"]
+# The work that each device takes, with its default shapes.
 _DEFAULT_SHAPES = {
-    MEMORY: [ONE_HEAD],
-    MASK: LONG_MASKS,
-    PAGED: SHAPE_SETS["decode"],
-    MODEL: SHAPE_SETS["models"],
+    CPU: {
+        FORWARD: SHAPE_SETS["forward"],
+        BACKWARD: SHAPE_SETS["forward"],
+        DROPOUT: SHAPE_SETS["forward"],
+        MEMORY: [ONE_HEAD],
+        MASK: LONG_MASKS,
+        PAGED: SHAPE_SETS["decode"],
+        MODEL: SHAPE_SETS["models"],
+        FIRST_CALL: NEW_VARIANTS,
+    },
+    CUDA: {
+        FORWARD: _GPU_TRAINING_SHAPES + SHAPE_SETS["decode"] + SHAPE_SETS["large-programmable"],
+        BACKWARD: _GPU_TRAINING_SHAPES,
+        DROPOUT: _GPU_TRAINING_SHAPES,
+        PAGED: [LARGE_DECODE, *SHAPE_SETS["decode"]],
+        FIRST_CALL: NEW_VARIANTS,
+    },
 }
+# What a GPU runs when neither work nor a shape is named.
+_GPU_SURVEY = [FORWARD, BACKWARD, PAGED, FIRST_CALL]
+# A GPU's times are steadier, and its calls shorter.
+_DEFAULT_SECONDS = {CPU: 8.0, CUDA: 1.0}
 
 _SIZE_OPTIONS = {
     "--q-len": "queries in each sequence (required)",
@@ -38,6 +71,8 @@ _SIZE_OPTIONS = {
 
 # The originals, and a copy for each contender or spelling that is held at the same time.
 _COPIES_OF_INPUTS = 8
+# The originals, and those on their way to a GPU or back.
+_COPIES_BESIDE_A_GPU = 3
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -48,28 +83,37 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         metavar="SHAPE",
         help=f"any of {', '.join(NAMED_SHAPES)}; or the sets {', '.join(SHAPE_SETS)} "
         f"(default: forward; for memory, {ONE_HEAD.name}; for mask, four long masks; "
-        "for paged, decode; for model, models)",
+        "for paged, decode; for model, models; on a GPU, the large ones too)",
+    )
+    parser.add_argument(
+        "--device",
+        choices=(CPU, CUDA),
+        default=CPU,
+        help="where to run; cuda is PyTorch's current GPU (default: %(default)s)",
     )
     parser.add_argument(
         "--work",
         action="append",
         choices=WORKS,
         help="what to measure: the forward pass, the backward pass, both with dropout, the "
-        "memory of both, the building of a block mask, the forward pass over shuffled pages, or "
-        "a whole model in Transformers; may be repeated (default: forward)",
+        "memory of both, the building of a block mask, the forward pass over shuffled pages, "
+        "a whole model in Transformers, or the first call in a new process; may be repeated "
+        "(default: forward; on a GPU with no shape named, also backward, paged and first-call)",
     )
     parser.add_argument(
         "--dtype",
         action="append",
         choices=DTYPES,
-        help="a type to time; may be repeated (default: all; for model, fp32)",
+        help="a type to time; may be repeated "
+        "(default: all; for model, fp32; on a GPU, bf16 and fp16)",
     )
     peers = parser.add_mutually_exclusive_group()
     peers.add_argument(
         "--peer",
         action="append",
         choices=PEERS,
-        help="a peer to time; may be repeated (default: all that are installed)",
+        help="a peer to time; may be repeated (default: all that are installed; on a GPU, "
+        "sdpa-flash, sdpa-cudnn and flex)",
     )
     peers.add_argument(
         "--no-peers", action="store_const", const=[], dest="peer", help="time Rapt alone"
@@ -84,10 +128,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--seconds",
         type=duration,
-        default=8.0,
         metavar="S",
         help=f"time each shape for this long, and at least {MIN_ROUNDS} rounds "
-        "(default: %(default)g)",
+        f"(default: {_DEFAULT_SECONDS[CPU]:g}; on a GPU, {_DEFAULT_SECONDS[CUDA]:g})",
     )
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
@@ -101,8 +144,18 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def requested_seconds(arguments: argparse.Namespace) -> float:
+    seconds: float | None = arguments.seconds
+    return _DEFAULT_SECONDS[arguments.device] if seconds is None else seconds
+
+
 def requested_works(arguments: argparse.Namespace) -> list[Work]:
+    if arguments.device == CUDA and not (arguments.work or arguments.shapes or arguments.q_len):
+        return _GPU_SURVEY
     works = [WORKS[name] for name in dict.fromkeys(arguments.work or [FORWARD.name])]
+    for work in works:
+        if work not in _DEFAULT_SHAPES[arguments.device]:
+            raise UsageError(f"--work {work.name} runs only with --device {CPU}")
     if MEMORY in works and sys.platform != "linux":
         raise UsageError("--work memory reads the peak from /proc, and so needs Linux")
     return works
@@ -112,11 +165,11 @@ def requested_shapes(arguments: argparse.Namespace, work: Work) -> list[Shape]:
     shapes = [shape for named in arguments.shapes for shape in named]
     if own := _own_shape(arguments):
         shapes.append(own)
-    shapes = list(dict.fromkeys(shapes)) or _DEFAULT_SHAPES.get(work, SHAPE_SETS["forward"])
+    shapes = list(dict.fromkeys(shapes)) or _DEFAULT_SHAPES[arguments.device][work]
     for shape in shapes:
         if misfit := _misfit(shape, work):
             raise UsageError(f"--work {work.name}: the shape '{shape.name}' {misfit}")
-        _require_room(shape, work)
+        _require_room(shape, work, arguments.device)
     return shapes
 
 
@@ -166,9 +219,12 @@ def _own_shape(arguments: argparse.Namespace) -> Shape | None:
     )
 
 
-def _require_room(shape: Shape, work: Work) -> None:
+def _require_room(shape: Shape, work: Work, device: str) -> None:
     """Refuse in words what the system would otherwise end with a kill."""
-    needed = work.traffic_bytes(shape, FP32) * _COPIES_OF_INPUTS * input_sets(shape, FP32)
+    copies = _COPIES_BESIDE_A_GPU
+    if device == CPU:
+        copies = _COPIES_OF_INPUTS * Processor().input_sets(shape, FP32)
+    needed = work.traffic_bytes(shape, FP32) * copies
     if work is MODEL:
         # The weights; and eager attention, the judge, holds three arrays of scores.
         weights = 12 * MODEL_LAYERS * (shape.heads * shape.head_size) ** 2

@@ -41,8 +41,8 @@ class Paged:
         run = partial(
             rapt.attention_cached,
             *(self._arrays.wrap(array, dtype) for array in arrays),
-            kv_lengths=np.full(shape.batch, shape.kv_len),
-            page_table=table,
+            kv_lengths=self._arrays.place(np.full(shape.batch, shape.kv_len)),
+            page_table=self._arrays.place(table),
             layout=_FORM.layout,
             causal=shape.causal,
             backend=self._backend,

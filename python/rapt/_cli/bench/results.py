@@ -6,6 +6,7 @@ from statistics import geometric_mean
 
 from rapt._cli.bench.contender import PLAIN, RAPT
 from rapt._cli.bench.dtypes import FP32, DType
+from rapt._cli.bench.first_call import FirstCallResult
 from rapt._cli.bench.memory import MemoryResult
 from rapt._cli.bench.selection import Selection
 from rapt._cli.bench.shapes import Shape
@@ -48,6 +49,7 @@ class Row:
     share_of_limit: float | None
     fastest_peer: str | None
     speedup: float | None  # The fastest peer's time over Rapt's.
+    speedups: dict[str, float]  # Each peer's.
     time_over_fp32: float | None  # Rapt's time over its own in fp32.
     time_over_plain: float | None  # Rapt's time with dropout or paging over its own without.
 
@@ -74,6 +76,7 @@ class Row:
             share_of_limit=_ratio(limit.seconds, own),
             fastest_peer=min(peers, key=peers.__getitem__, default=None),
             speedup=_ratio(min(peers.values(), default=None), own),
+            speedups={name: seconds / own for name, seconds in peers.items() if own},
             time_over_fp32=_ratio(own, own_fp32),
             time_over_plain=_ratio(own, plain),
         )
@@ -134,6 +137,7 @@ class Summary:
 @dataclass(frozen=True)
 class Report:
     processor: str
+    gpu: str | None  # Where the calls ran, unless that is the processor.
     threads: int
     arrays: str  # The library whose arrays Rapt was given.
     versions: dict[str, str]
@@ -142,6 +146,7 @@ class Report:
     memory: list[MemoryResult]
     masks: list[MaskResult]
     models: list[ModelResult]
+    first_calls: list[FirstCallResult]
     notes: list[str]
 
 

@@ -7,7 +7,7 @@ from functools import partial
 
 from rapt._cli.bench.check import Judge
 from rapt._cli.bench.contender import Call, RefusedError, Spelling
-from rapt._cli.bench.timing import Stopwatch, interleave
+from rapt._cli.bench.timing import Timer, interleave
 
 # How much slower than the leader a spelling may be and still enter each heat. One timing on a busy
 # machine can be double the truth, so the margin narrows only as timings accumulate.
@@ -24,7 +24,7 @@ class Selection:
 
 
 def select(
-    spellings: Iterable[Spelling], judge: Judge, stopwatch: Stopwatch, seconds: float
+    spellings: Iterable[Spelling], judge: Judge, timer: Timer, seconds: float
 ) -> tuple[Selection, Call | None]:
     """Check and time each spelling once, then race the close ones for at least `seconds`."""
     best: dict[str, float] = {}
@@ -37,14 +37,14 @@ def select(
         except RefusedError as error:
             rejected[spelling.name] = str(error)
             continue
-        best[spelling.name] = stopwatch.turn(finalists[spelling.name].run)
+        best[spelling.name] = timer.turn(finalists[spelling.name].run)
         finalists = _within(_HEAT_MARGINS[0], finalists, best)  # Frees the losers' inputs early.
 
     for margin in _HEAT_MARGINS:
         finalists = _within(margin, finalists, best)
         if len(finalists) < 2:
             break
-        turns = {name: partial(stopwatch.turn, call.run) for name, call in finalists.items()}
+        turns = {name: partial(timer.turn, call.run) for name, call in finalists.items()}
         heat = interleave(turns, seconds=seconds / len(_HEAT_MARGINS), min_rounds=1)
         for name, times in heat.items():
             best[name] = min(best[name], *times)  # Of few timings, the least has the least noise.

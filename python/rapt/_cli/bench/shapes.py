@@ -96,10 +96,26 @@ SHAPE_SETS = {
         Shape("model-plain", 1, 12, 12, 1000, 1000, 64, causal=True),
         Shape("model-grouped", 1, 9, 3, 1000, 1000, 64, causal=True),
     ],
+    # The sizes of FlashAttention's published figures, which fill a large GPU.
+    "large": [
+        Shape("large-full", 2, 16, 16, 8192, 8192, 128, causal=False),
+        Shape("large-causal", 2, 16, 16, 8192, 8192, 128, causal=True),
+    ],
+    "large-programmable": [
+        Shape(f"{name}-8k", 2, 16, 16, 8192, 8192, 128, causal=False, variant=name)
+        for name in VARIANTS
+    ],
 }
 MODEL_LAYERS = 12  # With 12 heads of 64, that gives the size of GPT-2.
 TINY = Shape("tiny", 1, 8, 8, 1, 64, 64, causal=False)
 ONE_HEAD = Shape("one-head", 1, 1, 1, 65536, 65536, 64, causal=True)
+# K and V fill 1 GiB in a 16-bit type.
+LARGE_DECODE = Shape("large-decode", 32, 32, 8, 1, 8192, 128, causal=False, from_memory=True)
+# Short, since no length changes what is compiled, and the kernel's own time should not show.
+NEW_VARIANTS = [
+    Shape("new-plain", 1, 8, 8, 1024, 1024, 128, causal=True),
+    Shape("new-functions", 1, 8, 8, 1024, 1024, 128, causal=False, variant="softcap"),
+]
 # Only their masks are built: attention over a million tokens would take hours.
 LONG_MASKS = [
     Shape(f"{variant}-{suffix}", 1, 1, 1, length, length, 64, causal=False, variant=variant)
@@ -111,4 +127,6 @@ LONG_MASKS = [
     )
 ]
 
-NAMED_SHAPES = {shape.name: shape for shape in chain(*SHAPE_SETS.values(), [TINY, ONE_HEAD])}
+NAMED_SHAPES = {
+    shape.name: shape for shape in chain(*SHAPE_SETS.values(), [TINY, ONE_HEAD, LARGE_DECODE])
+}

@@ -1,9 +1,11 @@
 """A report as text."""
 
 from collections.abc import Iterable
+from dataclasses import astuple
 from itertools import groupby
 
 from rapt._cli.bench.contender import OWN, RAPT
+from rapt._cli.bench.first_call import FirstCallResult
 from rapt._cli.bench.memory import MemoryResult
 from rapt._cli.bench.results import (
     Entry,
@@ -18,7 +20,6 @@ from rapt._cli.bench.shapes import Shape
 from rapt._cli.bench.work import FORWARD
 from rapt._cli.text import columns, section
 
-_ROW_HEADINGS = ("type", "library", "ms", "spread", "GFLOP/s", "GB/s", "of limit", "speed-up", "as")
 _SUMMARY_HEADINGS = (
     "work",
     "type",
@@ -32,14 +33,18 @@ _SUMMARY_HEADINGS = (
 _MEMORY_HEADINGS = ("type", "forward MB", "backward MB", "on")
 _MASK_HEADINGS = ("mask", "tokens", "library", "ms", "spread", "speed-up", "peak MB", "as")
 _MODEL_HEADINGS = ("type", "phase", "library", "ms", "spread", "speed-up")
+_FIRST_CALL_HEADINGS = ("type", "kernels", "opening ms", "new variant ms", "repeated ms", "on")
 
 
 def render(report: Report) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in report.versions.items())
     threads = f"{report.threads} thread{'s' if report.threads > 1 else ''}"
+    machine = f"{report.processor}, {threads}"
+    if report.gpu:
+        machine = f"{report.gpu}, driven by {machine}"
     sections = [
-        f"{report.processor}, {threads}\n{versions}; Rapt is given {report.arrays} arrays",
-        *map(_shape_section, report.results),
+        f"{machine}\n{versions}; Rapt is given {report.arrays} arrays",
+        *(_shape_section(result, on_gpu=bool(report.gpu)) for result in report.results),
     ]
     if report.summary:
         sections.append(_summary_section(report.summary))
@@ -53,27 +58,39 @@ def render(report: Report) -> str:
         _model_section(shape, results)
         for shape, results in groupby(report.models, key=lambda result: result.shape)
     ]
+    sections += [
+        _first_call_section(shape, results)
+        for shape, results in groupby(report.first_calls, key=lambda result: result.shape)
+    ]
     if report.notes:
         sections.append(section("Notes", report.notes))
     return "\n\n".join(sections)
 
 
-def _shape_section(result: ShapeResult) -> str:
+def _shape_section(result: ShapeResult, *, on_gpu: bool) -> str:
+    unit, flops_per_unit = ("TFLOP/s", 1e12) if on_gpu else ("GFLOP/s", 1e9)
+    headings = ("type", "library", "ms", "spread", unit, "GB/s", "of limit", "speed-up", "as")
     peak, bandwidth = result.peak_flops_per_second, result.bandwidth_bytes_per_second
     rates = (
-        f"peak {peak.median / 1e9:.0f} GFLOP/s (spread {peak.spread:.0%}), "
+        f"peak {peak.median / flops_per_unit:.0f} {unit} (spread {peak.spread:.0%}), "
         f"bandwidth {bandwidth.median / 1e9:.1f} GB/s, {len(peak.values)} rounds"
     )
-    cells = [line for row in result.rows for line in _row_cells(row, result.shape)]
+    cells = [
+        line
+        for row in result.rows
+        for line in _row_cells(row, result.shape, flops_per_unit, on_gpu=on_gpu)
+    ]
     work = "" if result.work == FORWARD.kind(result.shape) else f"; {result.work}"
     return section(
-        f"{result.shape}{work}", [rates, *columns([_ROW_HEADINGS, *cells], right=range(2, 8))]
+        f"{result.shape}{work}", [rates, *columns([headings, *cells], right=range(2, 8))]
     )
 
 
-def _row_cells(row: Row, shape: Shape) -> list[tuple[str, ...]]:
+def _row_cells(
+    row: Row, shape: Shape, flops_per_unit: float, *, on_gpu: bool
+) -> list[tuple[str, ...]]:
     def figures(seconds: float, spread: str) -> tuple[str, ...]:
-        rates = (f"{amount / seconds / 1e9:.1f}" for amount in (row.flops, row.bytes))
+        rates = (f"{x / seconds:.1f}" for x in (row.flops / flops_per_unit, row.bytes / 1e9))
         return _milliseconds(seconds), spread, *rates
 
     limit = row.limit
@@ -83,6 +100,9 @@ def _row_cells(row: Row, shape: Shape) -> list[tuple[str, ...]]:
             lines.append(("", name, "-", "", "", "", "", "", "no correct spelling"))
             continue
         seconds, spelling = entry.seconds.median, _spelling(entry, shape)
+        # A GPU's peers use different generations of its instructions, so each is a yardstick.
+        if on_gpu and name in row.speedups:
+            spelling += f"; rapt has {_times(row.speedups[name])} its speed"
         lines.append(
             (
                 "",
@@ -159,6 +179,20 @@ def _model_section(shape: Shape, results: Iterable[ModelResult]) -> str:
     meaning = f"a Llama in Transformers reads {shape.q_len} tokens, and then one more"
     lines = columns([_MODEL_HEADINGS, *cells], right=(3, 4, 5))
     return section(f"{shape}; model", [meaning, *lines])
+
+
+def _first_call_section(shape: Shape, results: Iterable[FirstCallResult]) -> str:
+    cells = [
+        (dtype, kernels, *map(_milliseconds, astuple(calls)), result.backend)
+        for result in results
+        for dtype, kernels, calls in (
+            (result.dtype, "cold", result.cold),
+            ("", "from disk", result.from_disk),
+        )
+    ]
+    meaning = "a new process opens with another variant, and then calls this one twice"
+    lines = columns([_FIRST_CALL_HEADINGS, *cells], right=(2, 3, 4))
+    return section(f"{shape}; first-call", [meaning, *lines])
 
 
 def _spelling(entry: Entry, shape: Shape) -> str:

@@ -5,7 +5,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 _Key = TypeVar("_Key")
 
@@ -30,6 +30,11 @@ class Samples:
         return cls(median, (high - low) / median, list(values))
 
 
+class Timer(Protocol):
+    def turn(self, run: Callable[[], object]) -> float:
+        """The seconds that one call takes."""
+
+
 class Stopwatch:
     """Gives each contender the cores to itself, and leaves its thread settings alone.
 
@@ -51,7 +56,6 @@ class Stopwatch:
                 return
 
     def turn(self, run: Callable[[], object]) -> float:
-        """The seconds that one call takes."""
         self.wait_for_idle_threads()
         first = _time(run)
         if first >= _LONG_CALL_SECONDS:

@@ -56,7 +56,7 @@ class Graph:
     def upstream(self, stored: Array) -> torch.Tensor:
         """A gradient for the output, laid out like the output."""
         arranged = self._inputs.arrange_queries(self._form, stored)
-        return wrap(self._orient(arranged), self._inputs.dtype)
+        return wrap(self._orient(arranged), self._inputs.dtype, self._leaves[0].device)
 
     def backward(self, output: torch.Tensor, upstream: torch.Tensor) -> Sequence[torch.Tensor]:
         return torch.autograd.grad(output, self._leaves, upstream, retain_graph=True)

@@ -34,6 +34,9 @@ MEMORY = Work("memory", products=7, visits=3)  # Likewise, measured in bytes and
 MASK = Work("mask", products=0, visits=0)  # Building the block mask, with no attention.
 PAGED = Work("paged", products=2, visits=1)  # A forward pass over a cache in pages.
 MODEL = Work("model", products=2, visits=1)  # A whole model whose attention has the shape.
+FIRST_CALL = Work("first-call", products=2, visits=1)  # A forward pass in a new process.
 
-WORKS = {work.name: work for work in (FORWARD, BACKWARD, DROPOUT, MEMORY, MASK, PAGED, MODEL)}
+WORKS = {
+    work.name: work for work in (FORWARD, BACKWARD, DROPOUT, MEMORY, MASK, PAGED, MODEL, FIRST_CALL)
+}
 TRAINING = (BACKWARD, DROPOUT, MEMORY)
