@@ -1,0 +1,120 @@
+"""A few small calls that reach each kind of GPU kernel, for compute-sanitizer to watch.
+
+Each result is compared with the CPU's reference, so that no tool passes on kernels that did
+nothing. The sizes leave partial tiles, which is where a kernel strays.
+"""
+
+import argparse
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+import rapt
+
+BACKENDS = {"cpu": ["cpu-generic"], "cuda": ["cuda-sm80", "cuda-generic"]}
+# Of the largest value. This only has to tell attention from garbage; the tests judge accuracy.
+TOLERANCE = 0.02
+
+Results = list[torch.Tensor]
+
+
+def normal(device: str, *shape: int) -> torch.Tensor:
+    return torch.randn(shape).half().to(device)
+
+
+def indices(device: str, values: Any) -> torch.Tensor:
+    return torch.tensor(values, dtype=torch.int32).to(device)
+
+
+def train(attend: Callable[..., torch.Tensor], *leaves: torch.Tensor) -> Results:
+    out = attend(*(leaf.requires_grad_() for leaf in leaves))
+    return [out, *torch.autograd.grad(out, leaves, normal(str(out.device), *out.shape))]
+
+
+def grouped(device: str) -> Results:
+    q, k, v = (normal(device, 1, *sizes, 128) for sizes in ((131, 4), (197, 2), (197, 2)))
+    return train(partial(rapt.attention, causal=True), q, k, v)
+
+
+def biased_with_dropout(device: str) -> Results:
+    return train(
+        lambda q, k, v, bias: rapt.attention(q, k, v, bias=bias, dropout=0.25, seed=1),
+        *(normal(device, 2, 70, 1, 40) for _ in range(3)),
+        normal(device, 70, 70),
+    )
+
+
+def with_functions(device: str) -> Results:
+    slopes = torch.tensor([0.01, 0.02]).to(device)
+    attend = partial(
+        rapt.attention,
+        mask=rapt.block_mask(lambda b, h, p, j: abs(p - j) < 50, 200, 200).to(device),
+        score_mod=lambda score, b, h, p, j: score + slopes[h] * (j - p),
+    )
+    return train(attend, *(normal(device, 1, 200, 2, 64) for _ in range(3)))
+
+
+def packed(device: str) -> Results:
+    offsets = indices(device, [0, 1, 1, 68, 101])
+    return train(
+        lambda q, k, v: rapt.attention_packed(q, k, v, offsets, offsets, window=(20, 0)),
+        *(normal(device, 101, 2, 64) for _ in range(3)),
+    )
+
+
+def paged_decoding(device: str) -> Results:
+    """The first sequence is long enough for its keys to be split."""
+    pages, page_size = 300, 16
+    order = torch.randperm(pages).tolist()
+    table = [order[1:], order[:1] + [-1] * (pages - 2)]
+    lengths = [(pages - 1) * page_size - 3, 5]
+    slots = [[order[-1] * page_size + page_size - 4], [order[0] * page_size + 4]]
+    k_cache, v_cache = (normal(device, pages, page_size, 1, 128) for _ in range(2))
+    k, v = (normal(device, 2, 1, 1, 128) for _ in range(2))
+    rapt.write_cache(k_cache, v_cache, k, v, indices(device, slots))
+    q, page_table = normal(device, 2, 1, 4, 128), indices(device, table)
+    out = rapt.attention_cached(
+        q, k_cache, v_cache, indices(device, lengths), page_table=page_table
+    )
+    return [out, k_cache, v_cache]
+
+
+def merged(device: str) -> Results:
+    outputs = [normal(device, 1, 9, 2, 40) for _ in range(3)]
+    return list(rapt.merge(outputs, [torch.randn(1, 2, 9).to(device) for _ in outputs]))
+
+
+def run(case: Callable[[str], Results], device: str, backend: str) -> Results:
+    torch.default_generator.manual_seed(0)
+    with rapt.use_backend(backend):
+        return [result.detach().cpu().float() for result in case(device)]
+
+
+def faults(device: str, backends: list[str]) -> Iterator[str]:
+    for case in (grouped, biased_with_dropout, with_functions, packed, paged_decoding, merged):
+        expected = run(case, "cpu", "reference")
+        for backend in backends:
+            print(f"{case.__name__} on {backend}", flush=True)
+            pairs = zip(run(case, device, backend), expected, strict=True)
+            for number, (actual, exact) in enumerate(pairs):
+                error = (actual - exact).abs().max()
+                if not error <= TOLERANCE * exact.abs().max():
+                    yield f"{case.__name__} on {backend}: result {number} is off by {error:.2g}"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=BACKENDS, default="cuda")
+    device = parser.parse_args().device
+    backends = [name for name in BACKENDS[device] if name in rapt.backends()]
+    found = list(faults(device, backends)) if backends else [f"no {device} back end can run here"]
+    for fault in found:
+        print(fault, file=sys.stderr)
+    return 1 if found else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
