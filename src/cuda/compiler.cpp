@@ -66,8 +66,7 @@ class Program {
 Recipe recipe_for(const Source& source, int architecture) {
   const Nvrtc& nvrtc = require_nvrtc();
   std::vector<std::string> options{
-      // Machine code, which any driver of this major version loads. PTX needs one as new as NVRTC.
-      text("--gpu-architecture=sm_", architecture), "--std=c++20",
+      "--std=c++20",
       // Device code is plain C++, with no `__device__`, so that a host can run it too.
       "-default-device",
       // The source alone says which operations are fused, so the two passes round alike.
@@ -79,19 +78,26 @@ Recipe recipe_for(const Source& source, int architecture) {
   // From 12.9 NVRTC keeps a cache of its own, through libcuda.so.1, which it opens and starts. That
   // would store each kernel twice.
   if (nvrtc.version.major > 12 || nvrtc.version.minor >= 9) options.emplace_back("--no-cache");
-  return {source, embedded_headers(), std::move(options), nvrtc.identity};
+  return {source, architecture, embedded_headers(), std::move(options), nvrtc.identity};
+}
+
+Compiled compile(const Recipe& recipe) {
+  const Nvrtc& nvrtc = require_nvrtc();
+  std::vector<std::string> options = recipe.options;
+  // Machine code, which any driver of this major version loads. PTX needs one as new as NVRTC.
+  options.push_back(text("--gpu-architecture=sm_", recipe.architecture));
+  Program program(nvrtc, recipe);
+  const NvrtcStatus status = program.compile(options);
+  if (status != NvrtcStatus::success)
+    fail<BackendError>("NVRTC ", nvrtc.version.name(), " (", nvrtc.api.library.path(),
+                       ") could not compile ", recipe.source.kernel, " for sm_",
+                       recipe.architecture, ": ", nvrtc.api.get_error_string(status), ".\n",
+                       program.log());
+  return {program.cubin(), program.log()};
 }
 
 Compiled compile(const Source& source, int architecture) {
-  const Nvrtc& nvrtc = require_nvrtc();
-  const Recipe recipe = recipe_for(source, architecture);
-  Program program(nvrtc, recipe);
-  const NvrtcStatus status = program.compile(recipe.options);
-  if (status != NvrtcStatus::success)
-    fail<BackendError>("NVRTC ", nvrtc.version.name(), " (", nvrtc.api.library.path(),
-                       ") could not compile ", source.kernel, " for sm_", architecture, ": ",
-                       nvrtc.api.get_error_string(status), ".\n", program.log());
-  return {program.cubin(), program.log()};
+  return compile(recipe_for(source, architecture));
 }
 
 }  // namespace rapt::cuda

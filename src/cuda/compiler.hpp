@@ -23,6 +23,7 @@ struct Compiled {
 /// All that decides a kernel's machine code.
 struct Recipe {
   Source source;
+  int architecture;
   std::span<const Header> headers;
   std::vector<std::string> options;
   std::string compiler;  ///< Its identity.
@@ -32,6 +33,7 @@ struct Recipe {
 Recipe recipe_for(const Source& source, int architecture);
 
 /// Needs no driver. Throws BackendError, with the compiler's log, if it fails.
+Compiled compile(const Recipe& recipe);
 Compiled compile(const Source& source, int architecture);
 
 }  // namespace rapt::cuda

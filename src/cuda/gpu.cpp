@@ -5,7 +5,7 @@
 #include <cstring>
 
 #include "base/text.hpp"
-#include "cuda/driver.hpp"
+#include "cuda/driver_calls.hpp"
 #include "cuda/kernel_cache.hpp"
 #include "cuda/nvrtc_search.hpp"
 
@@ -17,72 +17,6 @@ constexpr int oldest_architecture = 75;
 
 /// A kernel must ask for more shared memory than this.
 constexpr int shared_bytes_by_default = 48 << 10;
-
-/// The driver's functions, on behalf of one GPU.
-struct Caller {
-  const DriverApi& api;
-  int index;
-
-  void check(Status status, const char* symbol) const {
-    if (status != Status::success)
-      fail<BackendError>(symbol, " failed on cuda:", index, ": ", driver().describe(status), ".");
-  }
-
-  template <class Signature, class... Arguments>
-  void operator()(const Entry<Signature>& entry, Arguments... arguments) const {
-    check(entry(arguments...), entry.symbol);
-  }
-};
-
-/// Makes a context current on this thread, and then puts back the host's.
-class CurrentContext {
- public:
-  CurrentContext(const Caller& call, void* context) : api_(call.api) {
-    void* current = nullptr;
-    call(api_.get_context, &current);
-    is_pushed_ = current != context;
-    if (is_pushed_) call(api_.push_context, context);
-  }
-
-  CurrentContext(const CurrentContext&) = delete;
-  CurrentContext& operator=(const CurrentContext&) = delete;
-
-  ~CurrentContext() {
-    void* popped = nullptr;
-    if (is_pushed_) api_.pop_context(&popped);
-  }
-
- private:
-  const DriverApi& api_;
-  bool is_pushed_ = false;
-};
-
-/// While any thread captures a graph, the driver refuses calls that allocate or wait, in case the
-/// graph should have held them, and spoils the capture. This says that ours are no part of it.
-class OutsideCaptures {
- public:
-  explicit OutsideCaptures(const Caller& call) : api_(call.api) {
-    call(api_.exchange_capture_mode, &mode_);
-  }
-
-  OutsideCaptures(const OutsideCaptures&) = delete;
-  OutsideCaptures& operator=(const OutsideCaptures&) = delete;
-  ~OutsideCaptures() { api_.exchange_capture_mode(&mode_); }
-
- private:
-  const DriverApi& api_;
-  CaptureMode mode_ = CaptureMode::relaxed;
-};
-
-/// For freeing, which fails only in a forked child, at exit or in a context that is already lost.
-/// In each case the memory is gone anyway, and an error would have nowhere to go.
-void ignoring_failure(const auto& action) noexcept {
-  try {
-    action();
-  } catch (const std::exception&) {
-    return;
-  }
-}
 
 const Driver& require_driver() {
   const Driver& found = driver();
@@ -99,11 +33,11 @@ constinit std::atomic<bool> any_in_use = false;
 
 struct Gpu::State {
   explicit State(int index) : call{driver().api, index} {
-    call(api.get_device, &device, index);
+    ask(api.get_device, &device, index);
     std::array<char, 256> letters{};
-    call(api.get_name, letters.data(), static_cast<int>(letters.size()) - 1, device);
+    ask(api.get_name, letters.data(), static_cast<int>(letters.size()) - 1, device);
     name = letters.data();
-    call(api.get_memory, &memory_bytes, device);
+    ask(api.get_memory, &memory_bytes, device);
     limits = {.architecture = 10 * attribute(DeviceAttribute::compute_capability_major) +
                               attribute(DeviceAttribute::compute_capability_minor),
               .shared_per_block = attribute(DeviceAttribute::max_shared_memory_per_block_optin),
@@ -111,12 +45,19 @@ struct Gpu::State {
                   attribute(DeviceAttribute::max_shared_memory_per_multiprocessor)};
     multiprocessors = attribute(DeviceAttribute::multiprocessor_count);
     has_pools = attribute(DeviceAttribute::memory_pools_supported) != 0;
-    obstacle = choose_target();
+    if (!obstacle) obstacle = choose_target();
   }
 
-  int attribute(DeviceAttribute which) const {
+  /// A GPU that does not answer has an obstacle, and leaves the others usable.
+  void ask(const auto& entry, auto... arguments) {
+    if (obstacle) return;
+    const Status status = entry(arguments...);
+    if (status != Status::success) obstacle = call.failure(status, entry.symbol);
+  }
+
+  int attribute(DeviceAttribute which) {
     int value = 0;
-    call(api.get_attribute, &value, which, device);
+    ask(api.get_attribute, &value, which, device);
     return value;
   }
 
@@ -148,6 +89,18 @@ struct Gpu::State {
     return {call, retained};
   }
 
+  /// Freeing fails only in a forked child, at exit or in a context that is already lost. In each
+  /// case the memory is gone anyway, and an error would have nowhere to go.
+  void give_back(const auto& entry, auto... arguments) noexcept {
+    try {
+      const CurrentContext current = enter();
+      const OutsideCaptures outside(call);
+      entry(arguments...);
+    } catch (const std::exception&) {
+      return;
+    }
+  }
+
   /// The module stays loaded only if the kernel is in it.
   void* load_function(const std::string& cubin, const std::string& kernel) const {
     void* module = nullptr;
@@ -160,7 +113,8 @@ struct Gpu::State {
   }
 
   void* load_or_compile(const Source& source) const {
-    const CacheEntry entry(recipe_for(source, target));
+    const Recipe recipe = recipe_for(source, target);
+    const CacheEntry entry(recipe);
     if (const std::optional<std::string> cubin = entry.read()) {
       try {
         return load_function(*cubin, source.kernel);
@@ -168,7 +122,7 @@ struct Gpu::State {
         // If the entry was not to blame, the same error will come again.
       }
     }
-    const std::string cubin = compile(source, target).cubin;
+    const std::string cubin = compile(recipe).cubin;
     void* function = load_function(cubin, source.kernel);
     entry.write(cubin);
     return function;
@@ -190,15 +144,9 @@ struct Gpu::State {
 std::optional<std::string> machine_obstacle() {
   if (const auto& obstacle = driver().obstacle) return obstacle;
   if (const auto& obstacle = found_nvrtc().obstacle) return obstacle;
-  try {
-    for (int index = 0; index < gpu_count(); ++index)
-      if (!Gpu::at(index).obstacle()) return {};
-    return Gpu::at(0).obstacle();
-  } catch (const BackendError& error) {
-    std::string sentence = error.what();
-    sentence.pop_back();  // Obstacles have no full stop.
-    return sentence;
-  }
+  for (int index = 0; index < gpu_count(); ++index)
+    if (!Gpu::at(index).obstacle()) return {};
+  return Gpu::at(0).obstacle();
 }
 
 int gpu_count() { return driver().gpu_count; }
@@ -282,12 +230,7 @@ void* Gpu::allocate(std::size_t bytes, void* stream) {
 }
 
 void Gpu::release(void* memory, void* stream) noexcept {
-  if (memory == nullptr) return;
-  ignoring_failure([&] {
-    const CurrentContext current = state_->enter();
-    const OutsideCaptures outside(state_->call);
-    state_->api.release(address_of(memory), stream);
-  });
+  if (memory != nullptr) state_->give_back(state_->api.release, address_of(memory), stream);
 }
 
 std::shared_ptr<std::byte> Gpu::mapped_memory(std::size_t bytes) {
@@ -299,11 +242,7 @@ std::shared_ptr<std::byte> Gpu::mapped_memory(std::size_t bytes) {
                host_memory_portable | host_memory_mapped);
   std::memset(memory, 0, bytes);
   return {static_cast<std::byte*>(memory), [state = state_.get()](std::byte* unused) {
-            ignoring_failure([&] {
-              const CurrentContext current_again = state->enter();
-              const OutsideCaptures outside_again(state->call);
-              state->api.release_on_host(unused);
-            });
+            state->give_back(state->api.release_on_host, unused);
           }};
 }
 

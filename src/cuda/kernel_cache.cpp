@@ -43,6 +43,7 @@ class Digest {
 std::string key_of(const Recipe& recipe) {
   Digest digest;
   digest.add(recipe.compiler);
+  digest.add(text(recipe.architecture));
   digest.add(recipe.source.kernel);
   digest.add(recipe.source.text);
   for (const std::string& option : recipe.options) digest.add(option);

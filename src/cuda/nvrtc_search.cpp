@@ -21,26 +21,10 @@ std::vector<std::string>& given_folders() {
   return folders;
 }
 
-/// Each ends in a slash, except for one that is empty, and so leaves the search to the loader.
-std::vector<std::string> folders_to_search() {
-  std::vector<std::string> folders;
-  {
-    const std::scoped_lock lock(given_folders_mutex);
-    for (const std::string& folder : given_folders()) folders.push_back(folder + "/");
-  }
-  const auto add_toolkit = [&](const std::string& root) {
-    for (const char* folder : {"/lib64/", "/lib/"}) folders.push_back(root + folder);
-  };
-  for (const char* variable : {"CUDA_HOME", "CUDA_PATH"})
-    if (const auto root = setting(variable)) add_toolkit(*root);
-  folders.emplace_back();
-  add_toolkit("/usr/local/cuda");
-  return folders;
-}
-
 /// Goes by the files' names, so that it opens no copy of another version. It adds a sentence to
 /// `troubles` for each file that is there and cannot be used.
-std::optional<Nvrtc> first_between(int oldest, int newest, std::string& troubles) {
+std::optional<Nvrtc> first_between(int oldest, int newest, const std::vector<std::string>& folders,
+                                   std::string& troubles) {
   std::vector<std::string> names;
   for (int major = newest; major >= oldest; --major) names.push_back(text("libnvrtc.so.", major));
 
@@ -56,9 +40,9 @@ std::optional<Nvrtc> first_between(int oldest, int newest, std::string& troubles
   // The loader answers to a name with the copy that it already has.
   for (const std::string& name : names)
     if (auto nvrtc = Library::is_loaded(name) ? attempt(name) : std::nullopt) return nvrtc;
-  for (const std::string& folder : folders_to_search())
+  for (const std::string& folder : folders)
     for (const std::string& name : names)
-      if (auto nvrtc = attempt(folder + name)) return nvrtc;
+      if (auto nvrtc = attempt(folder.empty() ? name : text(folder, "/", name))) return nvrtc;
   return {};
 }
 
@@ -94,13 +78,27 @@ void set_nvrtc_folders(std::vector<std::string> folders) {
   given_folders() = std::move(folders);
 }
 
-FoundNvrtc search_for_nvrtc(std::optional<Version> driver_version) {
+std::vector<std::string> nvrtc_folders() {
+  const std::scoped_lock lock(given_folders_mutex);
+  std::vector<std::string> folders = given_folders();
+  const auto add_toolkit = [&](const std::string& root) {
+    for (const char* folder : {"/lib64", "/lib"}) folders.push_back(root + folder);
+  };
+  for (const char* variable : {"CUDA_HOME", "CUDA_PATH"})
+    if (const auto root = setting(variable)) add_toolkit(*root);
+  folders.emplace_back();
+  add_toolkit("/usr/local/cuda");
+  return folders;
+}
+
+FoundNvrtc search_for_nvrtc(std::optional<Version> driver_version,
+                            const std::vector<std::string>& folders) {
   if (const auto chosen = setting("RAPT_NVRTC")) return take_chosen(*chosen, driver_version);
   const int served = driver_version ? driver_version->major : newest_known_cuda;
   std::string troubles;
-  std::optional<Nvrtc> nvrtc = first_between(oldest_cuda, served, troubles);
+  std::optional<Nvrtc> nvrtc = first_between(oldest_cuda, served, folders, troubles);
   // One that is too new is worth finding, for the explanation.
-  if (!nvrtc) nvrtc = first_between(served + 1, newest_known_cuda, troubles);
+  if (!nvrtc) nvrtc = first_between(served + 1, newest_known_cuda, folders, troubles);
   if (!nvrtc)
     return {.obstacle = text("NVRTC, which compiles the kernels, was not found, so ",
                              advice_on_installing_nvrtc(served), troubles)};
@@ -115,8 +113,8 @@ const FoundNvrtc& found_nvrtc() {
     static const FoundNvrtc* const lost = new FoundNvrtc{.obstacle = machine.obstacle};
     return *lost;
   }
-  static const FoundNvrtc* const found =
-      new FoundNvrtc(search_for_nvrtc(machine.obstacle ? std::nullopt : machine.version));
+  static const FoundNvrtc* const found = new FoundNvrtc(
+      search_for_nvrtc(machine.obstacle ? std::nullopt : machine.version, nvrtc_folders()));
   return *found;
 }
 

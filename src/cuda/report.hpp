@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "cuda/gpu.hpp"
-#include "cuda/nvrtc_search.hpp"
+#include "cuda/nvrtc_search.hpp"  // For the Python package, which says where its wheels are.
 
 namespace rapt::cuda {
 

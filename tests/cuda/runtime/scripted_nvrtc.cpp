@@ -1,0 +1,71 @@
+// NVRTC RAPT_MAJOR.1, for one program at a time. A "cubin" is such as "sm_80 #2", if it is the
+// second that the process has compiled.
+#include <nvrtc.h>
+
+#include <array>
+#include <cstdio>
+#include <cstring>
+
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
+
+namespace {
+
+#if RAPT_MAJOR == 12
+constexpr std::array architectures{70, 75, 80, 86, 87, 89, 90};
+#else
+constexpr std::array architectures{75, 80, 86, 87, 89, 90, 100, 101, 120};
+#endif
+
+std::array<char, 32> cubin;
+int compilations = 0;
+
+nvrtcResult answer(auto* place, auto value) {
+  *place = value;
+  return NVRTC_SUCCESS;
+}
+
+}  // namespace
+
+nvrtcResult nvrtcVersion(int* major, int* minor) {
+  *major = RAPT_MAJOR;
+  return answer(minor, 1);
+}
+
+const char* nvrtcGetErrorString(nvrtcResult) { return "NVRTC_ERROR_SCRIPTED"; }
+
+nvrtcResult nvrtcGetNumSupportedArchs(int* count) { return answer(count, architectures.size()); }
+
+nvrtcResult nvrtcGetSupportedArchs(int* list) {
+  std::memcpy(list, architectures.data(), sizeof architectures);
+  return NVRTC_SUCCESS;
+}
+
+nvrtcResult nvrtcCreateProgram(nvrtcProgram* program, const char*, const char*, int,
+                               const char* const*, const char* const*) {
+  return answer(program, nullptr);
+}
+
+nvrtcResult nvrtcDestroyProgram(nvrtcProgram* program) { return answer(program, nullptr); }
+
+nvrtcResult nvrtcCompileProgram(nvrtcProgram, int count, const char* const* options) {
+  for (int n = 0; n < count; ++n) {
+    if (const char* target = std::strstr(options[n], "sm_")) {
+      std::snprintf(cubin.data(), cubin.size(), "%s #%d", target, ++compilations);
+      return NVRTC_SUCCESS;
+    }
+  }
+  return NVRTC_ERROR_INVALID_OPTION;
+}
+
+nvrtcResult nvrtcGetProgramLogSize(nvrtcProgram, std::size_t* size) { return answer(size, 1); }
+nvrtcResult nvrtcGetProgramLog(nvrtcProgram, char* log) { return answer(log, '\0'); }
+nvrtcResult nvrtcGetCUBINSize(nvrtcProgram, std::size_t* size) {
+  return answer(size, sizeof cubin);
+}
+
+nvrtcResult nvrtcGetCUBIN(nvrtcProgram, char* bytes) {
+  std::memcpy(bytes, cubin.data(), sizeof cubin);
+  return NVRTC_SUCCESS;
+}
+
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)
