@@ -5,6 +5,7 @@
 
 #include "support/fixtures.hpp"
 #include "support/random_call.hpp"
+#include "support/slice.hpp"
 #include "support/views.hpp"
 
 namespace rapt::test {
@@ -25,6 +26,7 @@ constexpr std::initializer_list<DType> float_types = {DType::f32, DType::bf16, D
 
 TEST(Sweep, EveryHeadSize) {
   for (int size = 1; size <= max_head_size; ++size) {
+    if (!is_in_slice(size)) continue;
     Factory make(size);
     const Sizes sizes{.queries = 2, .keys = 3, .head = {size, max_head_size + 1 - size}};
     const Call call = plain_call(make, sizes, make.random().pick(float_types));

@@ -12,6 +12,7 @@
 #include "support/formats.hpp"
 #include "support/gradients.hpp"
 #include "support/random_call.hpp"
+#include "support/slice.hpp"
 #include "support/views.hpp"
 
 namespace rapt::test {
@@ -36,6 +37,7 @@ INSTANTIATE_TEST_SUITE_P(, RandomCaches, testing::Range(0, 4));
 
 TEST_P(RandomCaches, AgreeWithThePlainCall) {
   for (int seed = GetParam(); seed < 160; seed += 4) {
+    if (!is_in_slice(seed)) continue;
     Factory make(seed);
     const CachedCall cached = random_cached_call(make);
     ASSERT_TRUE(is_accurate_everywhere(make, cached))

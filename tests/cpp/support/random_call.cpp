@@ -7,6 +7,7 @@
 
 #include "base/text.hpp"
 #include "core/argument.hpp"
+#include "support/slice.hpp"
 #include "support/views.hpp"
 
 namespace rapt::test {
@@ -251,6 +252,7 @@ Call random_call(Factory& make) {
 
 void for_random_calls(Range seeds, const std::function<void(Factory&, const Call&)>& test) {
   for (Index seed = seeds.begin; seed < seeds.end && !testing::Test::HasFailure(); ++seed) {
+    if (!is_in_slice(seed)) continue;
     Factory make(seed);
     const Call call = random_call(make);
     SCOPED_TRACE(text("seed ", seed, ": ", summary_of(call)));

@@ -21,8 +21,8 @@ void add_random_functions(Factory& make, Call& call, double chance);
 /// Dropout is apart from the other options, as it ties a sequence to its place in the batch.
 void add_random_dropout(Factory& make, Call& call, double chance);
 
-/// Calls `test` with the call of each seed in `seeds`. It names the seed in any failure, and stops
-/// after the first that fails.
+/// Calls `test` with the call of each seed in `seeds` and in this run's slice. It names the seed in
+/// any failure, and stops after the first that fails.
 void for_random_calls(Range seeds, const std::function<void(Factory&, const Call&)>& test);
 
 }  // namespace rapt::test
