@@ -6,6 +6,7 @@ project(rapt VERSION ${rapt_version} LANGUAGES CXX)
 
 option(RAPT_PYTHON "Build the Python module" OFF)
 option(RAPT_TESTS "Build the C++ tests" OFF)
+option(RAPT_CUDA_TESTS "With RAPT_TESTS, also build the tests of the CUDA back end" OFF)
 option(RAPT_WERROR "Treat warnings as errors" OFF)
 set(RAPT_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
@@ -78,12 +79,15 @@ add_library(rapt STATIC
   src/dispatch/backward.cpp
   src/dispatch/cache.cpp
   src/dispatch/choose.cpp
+  src/dispatch/gpu_self_check.cpp
   src/dispatch/merge.cpp
   src/dispatch/plan.cpp
   src/dispatch/registry.cpp
   src/dispatch/run.cpp
+  src/dispatch/sample.cpp
   src/dispatch/self_check.cpp
   src/expr/bounds.cpp
+  src/expr/decisive.cpp
   src/expr/derivative.cpp
   src/expr/evaluate.cpp
   src/expr/expr.cpp
@@ -130,5 +134,9 @@ if(RAPT_PYTHON)
 endif()
 if(RAPT_TESTS)
   enable_testing()
+  include(cmake/GoogleTest.cmake)
   add_subdirectory(tests/cpp)
+  if(RAPT_CUDA_TESTS)
+    add_subdirectory(tests/cuda)
+  endif()
 endif()

@@ -5,14 +5,15 @@ VENV ?= .venv
 BUILD ?= build
 
 BIN := $(VENV)/bin
+CUDA := $(VENV)/cuda
 PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
 JOBS := $(or $(MAX_JOBS),$(shell getconf _NPROCESSORS_ONLN))
 CXX_FILES = $(sort $(shell find include src tests examples -name '*.cpp' -o -name '*.hpp'))
 
 # The steps share one environment, and each runs its own jobs in parallel.
 .NOTPARALLEL:
-.PHONY: help demo module test test-cpp test-python test-sanitize test-arm test-install \
-        lint lint-style lint-types lint-cpp lint-arm format clean \
+.PHONY: help demo module test test-cpp test-python test-sanitize test-cuda test-arm \
+        test-install lint lint-style lint-types lint-cpp lint-arm format clean \
         have-compiler have-toolchain have-arm
 
 help: ## List the targets
@@ -38,6 +39,12 @@ $(VENV)/.build $(VENV)/.lint $(VENV)/.test: $(VENV)/.%: pyproject.toml $(VENV)/.
 	$(PIP_INSTALL) --quiet --group $*
 	@touch $@
 
+# Without their dependencies, which only CUTLASS's Python half needs.
+$(VENV)/.test-cuda: pyproject.toml $(VENV)/.pip
+	rm -rf $(CUDA)
+	$(PIP_INSTALL) --quiet --no-compile --no-deps --target $(CUDA) --group test-cuda
+	@touch $@
+
 # The package is installed as a link to python/, where `make module` puts the compiled part.
 $(VENV)/.transformers $(VENV)/.bench: $(VENV)/.%: pyproject.toml $(VENV)/.pip
 	@$(BIN)/python -m pip show --quiet torch 2>/dev/null || printf '\n%s\n%s\n\n' \
@@ -53,13 +60,21 @@ CONFIGURE = $(BIN)/cmake -S . -G Ninja -DCMAKE_MAKE_PROGRAM="$(abspath $(BIN)/ni
             -DCMAKE_EXPORT_COMPILE_COMMANDS=ON $(CMAKE_ARGS)
 CONFIGURE_RELEASE = $(CONFIGURE) -B $(BUILD)/release -DRAPT_PYTHON=ON \
                     -DPython_EXECUTABLE="$(abspath $(BIN)/python)"
+CONFIGURE_SANITIZE = $(CONFIGURE) -B $(BUILD)/sanitize -DRAPT_TESTS=ON \
+                     -DRAPT_SANITIZE=address,undefined -DCMAKE_BUILD_TYPE=Debug \
+                     -DCMAKE_CXX_FLAGS_DEBUG="-O1 -g1 -D_GLIBCXX_ASSERTIONS"
 CONFIGURE_ARM = $(CONFIGURE) -B $(BUILD)/arm -DRAPT_TESTS=ON \
                 --toolchain "$(abspath tools/aarch64.cmake)"
+WITH_CUDA_TESTS = -DRAPT_CUDA_TESTS=ON \
+  -DRAPT_CUDA_INCLUDE_DIR="$(abspath $(CUDA))/nvidia/cu13/include" \
+  -DRAPT_NVRTC_LIBRARY="$(abspath $(CUDA))/nvidia/cu13/lib/libnvrtc.so.13" \
+  -DRAPT_CUTLASS_INCLUDE_DIR="$(abspath $(CUDA))/cutlass_library/source/include"
 
+# The folder, then options for the build and for CTest.
 define build-and-test
-$(BIN)/cmake --build $(BUILD)/$1
+$(BIN)/cmake --build $(BUILD)/$1 $2
 $(BIN)/ctest --test-dir $(BUILD)/$1 --parallel $(JOBS) --output-on-failure --no-tests=error \
-  --progress
+  --progress $3
 endef
 
 # Only the tests ask for GoogleTest, so the demo runs without it.
@@ -82,9 +97,13 @@ test-python: module $(VENV)/.transformers $(VENV)/.bench $(VENV)/.test ## Run th
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
 
 test-sanitize: have-compiler $(VENV)/.build ## Run the C++ tests under ASan and UBSan
-	$(CONFIGURE) -B $(BUILD)/sanitize -DRAPT_TESTS=ON -DRAPT_SANITIZE=address,undefined \
-	  -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG="-O1 -g1 -D_GLIBCXX_ASSERTIONS"
-	$(call build-and-test,sanitize)
+	$(CONFIGURE_SANITIZE)
+	$(call build-and-test,sanitize,--target rapt_tests,--label-exclude cuda)
+
+# In the folder of test-sanitize, so that the library is compiled once for both.
+test-cuda: have-compiler $(VENV)/.build $(VENV)/.test-cuda ## Test the CUDA back end, without a GPU
+	$(CONFIGURE_SANITIZE) $(WITH_CUDA_TESTS)
+	$(call build-and-test,sanitize,--target rapt_cuda_tests,--label-regex cuda)
 
 test-arm: have-arm $(VENV)/.build ## Run the C++ tests for 64-bit Arm, under QEMU
 	$(CONFIGURE_ARM)

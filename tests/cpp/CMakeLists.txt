@@ -1,5 +1,3 @@
-include(${PROJECT_SOURCE_DIR}/cmake/GoogleTest.cmake)
-
 set(tests
   accuracy_test.cpp
   backward_schedule_test.cpp
@@ -31,8 +29,8 @@ set(tests
 # The time goes to the library and to support/, so optimising these would only slow the build.
 set_source_files_properties(${tests} PROPERTIES COMPILE_OPTIONS -O0)
 
-add_executable(rapt_tests
-  ${tests}
+# The tests of the CUDA back end use it too.
+add_library(rapt_test_support STATIC
   support/accuracy.cpp
   support/allocations.cpp
   support/cached_call.cpp
@@ -47,9 +45,13 @@ add_executable(rapt_tests
   support/schedules.cpp
   support/twins.cpp
   support/views.cpp)
+rapt_configure(rapt_test_support)
+target_include_directories(rapt_test_support PUBLIC .)
+target_link_libraries(rapt_test_support PUBLIC rapt::rapt GTest::gtest_main Threads::Threads)
+
+add_executable(rapt_tests ${tests})
 rapt_configure(rapt_tests)
-target_include_directories(rapt_tests PRIVATE .)
-target_link_libraries(rapt_tests PRIVATE rapt::rapt GTest::gtest_main Threads::Threads)
+target_link_libraries(rapt_tests PRIVATE rapt_test_support)
 
 set(flags --gtest_shuffle --gtest_brief=1)
 if(CMAKE_CROSSCOMPILING_EMULATOR)

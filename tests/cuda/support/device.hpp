@@ -58,8 +58,9 @@ class Mirror {
   Mirror& operator=(const Mirror&) = delete;
   ~Mirror();
 
-  /// Elements that were mirrored before are shared, and are not copied again. That needs the array
-  /// to lie within the span of an earlier one, or else `join`. Not for use during a capture.
+  /// Elements that were mirrored before are shared, and are copied again only if the host has
+  /// changed them. Sharing needs the array to lie within the span of the earlier one, or else
+  /// `join`. Not for use during a capture.
   TensorView operator()(const TensorView& array);
   MutableTensorView operator()(const MutableTensorView& array);
 
