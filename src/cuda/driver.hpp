@@ -74,6 +74,8 @@ struct DriverApi {
 
   Entry<Status(Address, unsigned char value, std::size_t bytes, void* stream)> fill{
       library, "cuMemsetD8Async"};
+  Entry<Status(Address to, const void* from, std::size_t bytes, void* stream)> upload{
+      library, "cuMemcpyHtoDAsync_v2"};
   Entry<Status(Address*, std::size_t bytes, void* stream)> allocate{library, "cuMemAllocAsync"};
   Entry<Status(Address, void* stream)> release{library, "cuMemFreeAsync"};
   Entry<Status(void** memory, std::size_t bytes, unsigned flags)> allocate_on_host{

@@ -24,7 +24,9 @@ const Driver& require_driver() {
   return found;
 }
 
-DriverApi::Address address_of(void* memory) { return reinterpret_cast<DriverApi::Address>(memory); }
+DriverApi::Address address_of(const void* memory) {
+  return reinterpret_cast<DriverApi::Address>(memory);
+}
 
 /// Set once some GPU has a context, so that `in_use` need not start the driver to answer.
 constinit std::atomic<bool> any_in_use = false;
@@ -212,6 +214,17 @@ void Gpu::fill_with_zeros(void* memory, std::size_t bytes, void* stream) {
   if (bytes == 0) return;
   const CurrentContext current = state_->enter();
   state_->call(state_->api.fill, address_of(memory), 0, bytes, stream);
+}
+
+void Gpu::upload(void* to, const void* from, std::size_t bytes, void* stream) {
+  if (bytes == 0) return;
+  // The driver would accept it, and each replay would read memory that has since been freed.
+  if (is_capturing(stream))
+    fail<BackendError>("An array cannot be copied from the host to cuda:", index(),
+                       " while a graph is being captured, so put it on the GPU first.");
+  const CurrentContext current = state_->enter();
+  const OutsideCaptures outside(state_->call);
+  state_->call(state_->api.upload, address_of(to), from, bytes, stream);
 }
 
 void* Gpu::allocate(std::size_t bytes, void* stream) {

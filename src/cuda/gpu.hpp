@@ -65,6 +65,10 @@ class Gpu {
 
   void fill_with_zeros(void* memory, std::size_t bytes, void* stream);
 
+  /// `from` is pageable memory of the host, and may be freed on return. So it may synchronise, and
+  /// cannot be captured.
+  void upload(void* to, const void* from, std::size_t bytes, void* stream);
+
   /// In the stream's order. Null if there is too little memory.
   void* allocate(std::size_t bytes, void* stream);
   void release(void* memory, void* stream) noexcept;

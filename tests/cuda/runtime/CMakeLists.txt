@@ -16,14 +16,17 @@ endfunction()
 
 add_executable(rapt_cuda_runtime_tests
   cache_test.cpp
-  compiler_test.cpp
   declarations_test.cpp
   gpu_test.cpp
   machine_test.cpp
-  primitives_test.cpp
   process.cpp
   search_test.cpp
   ${PROJECT_SOURCE_DIR}/tests/cpp/support/allocations.cpp)
+if(RAPT_NVRTC_LIBRARY AND RAPT_CUTLASS_INCLUDE_DIR)
+  target_sources(rapt_cuda_runtime_tests PRIVATE compiler_test.cpp primitives_test.cpp)
+else()
+  message(STATUS "Leaving out the tests of compiling, which need NVRTC and CUTLASS's headers")
+endif()
 rapt_configure(rapt_cuda_runtime_tests)
 target_compile_options(rapt_cuda_runtime_tests PRIVATE -O0)
 target_include_directories(rapt_cuda_runtime_tests PRIVATE ${PROJECT_SOURCE_DIR}/tests/cpp)

@@ -90,6 +90,7 @@ TEST_F(Declarations, OfTheDriversFunctions) {
   COMPARE(api.set_attribute, cuFuncSetAttribute);
   COMPARE(api.launch, cuLaunchKernel);
   COMPARE(api.fill, cuMemsetD8Async);
+  COMPARE(api.upload, cuMemcpyHtoDAsync);
   COMPARE(api.allocate, cuMemAllocAsync);
   COMPARE(api.release, cuMemFreeAsync);
   COMPARE(api.allocate_on_host, cuMemHostAlloc);

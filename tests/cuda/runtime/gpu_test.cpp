@@ -99,7 +99,9 @@ TEST(GpuCalls, AllocateAndFillInAStreamsOrder) {
     EXPECT_TRUE(was_on_stream());
     gpu.fill_with_zeros(memory, 2, &stream);
     EXPECT_TRUE(was_on_stream());
-    EXPECT_EQ(std::string(memory, 3), std::string("\0\0\xff", 3));
+    gpu.upload(memory, "ab", 1, &stream);
+    EXPECT_TRUE(was_on_stream());
+    EXPECT_EQ(std::string(memory, 3), std::string("a\0\xff", 3));
     gpu.release(memory, &stream);
     EXPECT_TRUE(was_on_stream());
     gpu.wait_for(&stream);
@@ -134,6 +136,14 @@ TEST(GpuCalls, SpoilNoOtherThreadsCapture) {
     mapped.reset();
     EXPECT_EQ(script.allocations, 0);
     EXPECT_EQ(script.capture_mode, CU_STREAM_CAPTURE_MODE_GLOBAL);
+  });
+}
+
+TEST(GpuCalls, RefuseToCaptureAnUpload) {
+  on_scripted_machine([](Script& script) {
+    script.is_capturing = true;
+    char byte = 0;
+    EXPECT_TRUE(says(error_of([&] { Gpu::at(0).upload(&byte, "a", 1, nullptr); }), {"captured"}));
   });
 }
 

@@ -171,6 +171,13 @@ CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char value, std::size_t b
   });
 }
 
+CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, std::size_t bytes, CUstream stream) {
+  return attempt(__func__, Needs::context, [&] {
+    std::memcpy(pointer_to(to), from, bytes);
+    note(stream);
+  });
+}
+
 CUresult cuMemAllocAsync(CUdeviceptr* address, std::size_t bytes, CUstream stream) {
   return attempt(__func__, Needs::no_capture, [&] {
     *address = bytes > 0 ? reinterpret_cast<CUdeviceptr>(allocate(bytes)) : 0;
