@@ -26,8 +26,6 @@ set(tests
   score_operations_test.cpp
   threads_test.cpp
   validation_test.cpp)
-# The time goes to the library and to support/, so optimising these would only slow the build.
-set_source_files_properties(${tests} PROPERTIES COMPILE_OPTIONS -O0)
 
 # The tests of the CUDA back end use it too.
 add_library(rapt_test_support STATIC
@@ -48,10 +46,25 @@ add_library(rapt_test_support STATIC
 rapt_configure(rapt_test_support)
 target_include_directories(rapt_test_support PUBLIC .)
 target_link_libraries(rapt_test_support PUBLIC rapt::rapt GTest::gtest_main Threads::Threads)
+# The linker must be free to leave out allocations.cpp, which replaces the allocator.
+rapt_join_folders(rapt_test_support FOLDERS support APART support/allocations.cpp support/twins.cpp)
 
 add_executable(rapt_tests ${tests})
 rapt_configure(rapt_tests)
 target_link_libraries(rapt_tests PRIVATE rapt_test_support)
+# The time goes to the library and to support/, so optimising these would only slow the build.
+target_compile_options(rapt_tests PRIVATE -O0)
+# A file that is in no group is compiled alone.
+rapt_join(rapt_tests results
+  accuracy_test.cpp backward_schedule_test.cpp cache_write_test.cpp cached_test.cpp
+  function_calls_test.cpp gradients_same_bits_test.cpp merge_test.cpp reference_test.cpp
+  rules_test.cpp same_bits_test.cpp)
+rapt_join(rapt_tests masks
+  block_mask_test.cpp bounds_test.cpp gradients_test.cpp hidden_work_test.cpp mask_build_test.cpp
+  micro_kernel_test.cpp schedule_test.cpp score_operations_test.cpp threads_test.cpp)
+rapt_join(rapt_tests errors
+  backward_validation_test.cpp choice_test.cpp expr_test.cpp function_errors_test.cpp
+  memory_test.cpp plan_test.cpp validation_test.cpp)
 
 set(flags --gtest_shuffle --gtest_brief=1)
 if(CMAKE_CROSSCOMPILING_EMULATOR)
