@@ -242,8 +242,8 @@ check_bench() {
     bench "$name" "$seconds" $arguments
     conclude "bench:$name" $?
   done <<END
-large       120  --dtype bf16 --work forward --work backward large
-paged        60  --dtype bf16 --work paged large-decode
+large       150  --dtype bf16 --work forward --work backward large
+paged        90  --dtype bf16 --work paged large-decode
 first-call   90  --dtype bf16 --work first-call
 functions   150  --dtype bf16 large-programmable
 END

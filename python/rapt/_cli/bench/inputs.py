@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import Enum
+from functools import lru_cache
 from typing import Literal
 
 import numpy as np
@@ -95,8 +96,13 @@ def make_inputs(shape: Shape, dtype: DType) -> Inputs:
 
 def output_gradient(inputs: Inputs) -> Array:
     """A unit-normal gradient for the output, stored like `q` and the same on every run."""
-    values = np.random.default_rng(1).standard_normal(inputs.shape.q_shape, np.float32)
-    return inputs.dtype.narrow(values)
+    return _output_gradient(inputs.shape, inputs.dtype).copy()
+
+
+# Every spelling asks twice, and on a large shape the drawing takes longer than all of its calls.
+@lru_cache(maxsize=1)
+def _output_gradient(shape: Shape, dtype: DType) -> Array:
+    return dtype.narrow(np.random.default_rng(1).standard_normal(shape.q_shape, np.float32))
 
 
 def visible_keys(shape: Shape, queries: Array) -> Array:
