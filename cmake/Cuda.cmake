@@ -2,14 +2,28 @@
 # text, and the driver and NVRTC are opened at run time.
 
 target_sources(rapt PRIVATE
+  src/cuda/attention_call.cpp
+  src/cuda/backends.cpp
+  src/cuda/backward_script.cpp
   src/cuda/compiler.cpp
   src/cuda/driver.cpp
+  src/cuda/faults.cpp
+  src/cuda/forward_script.cpp
+  src/cuda/function_plan.cpp
+  src/cuda/function_text.cpp
   src/cuda/gpu.cpp
   src/cuda/kernel_cache.cpp
   src/cuda/library.cpp
+  src/cuda/merge_script.cpp
   src/cuda/nvrtc.cpp
   src/cuda/nvrtc_search.cpp
+  src/cuda/parameter.cpp
+  src/cuda/placing.cpp
+  src/cuda/queue.cpp
   src/cuda/report.cpp
+  src/cuda/tiling.cpp
+  src/cuda/variant.cpp
+  src/cuda/write_script.cpp
 )
 
 function(rapt_embed_device_code)

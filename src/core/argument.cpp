@@ -1,14 +1,14 @@
 #include "core/argument.hpp"
 
+#include <algorithm>
+
 #include "base/memory.hpp"
 
 namespace rapt {
 
-void check_on_cpu(std::string_view name, const TensorView& tensor) {
-  if (tensor.device.kind != DeviceKind::cpu) {
-    fail<UnsupportedError>(name, " is on ", tensor.device,
-                           "; expected cpu, as Rapt has no GPU back end");
-  }
+void check_memory_or_number(std::string_view name, const TensorView& tensor, Device device) {
+  const bool is_number = std::ranges::all_of(tensor.shape, [](Index size) { return size == 1; });
+  check_memory(name, tensor, is_number && is_on_cpu(tensor) ? tensor.device : device);
 }
 
 void check_has_own_elements(std::string_view name, const TensorView& tensor) {

@@ -11,7 +11,12 @@
 
 namespace rapt {
 
-void check_on_cpu(std::string_view name, const TensorView& tensor);
+/// Whether the host may read it.
+inline bool is_on_cpu(const TensorView& tensor) { return tensor.device.kind == DeviceKind::cpu; }
+
+/// check_memory, for an array that a call on a GPU takes by value if it is one number on the CPU.
+void check_memory_or_number(std::string_view name, const TensorView& tensor, Device device);
+
 void check_has_own_elements(std::string_view name, const TensorView& tensor);
 void check_float(std::string_view name, const TensorView& tensor);
 void check_integer(std::string_view name, const TensorView& tensor);

@@ -26,8 +26,13 @@ void check_distinct(const std::vector<Index>& slots) {
        "; expected a slot of its own for each, or -1 to skip one");
 }
 
-std::vector<Index> read_slots(const TensorView& tensor, const Tokens& k, const Tokens& cache) {
-  check_on_cpu("slots", tensor);
+void check_device(std::string_view name, const TensorView& tensor, Device device) {
+  if (tensor.device == device) return;
+  fail(name, " is on ", tensor.device, ", but k_cache is on ", device, "; expected one device");
+}
+
+Operand describe_slots(const TensorView& tensor, const Tokens& k) {
+  check_device("slots", tensor, k.tensor.device);
   check_memory("slots", tensor, tensor.device);
   check_integer("slots", tensor);
   const Dims shape = joined(k.front(), {k.count()});
@@ -35,6 +40,10 @@ std::vector<Index> read_slots(const TensorView& tensor, const Tokens& k, const T
     fail("slots has shape ", tensor.shape, "; expected one for each token, ", shape, ".\n  k is ",
          k.tensor.shape, ", read as ", k.reading.words(), ".");
   }
+  return {"slots", tensor, {.batch_rank = k.axes.batch_rank, .row = k.axes.batch_rank}};
+}
+
+std::vector<Index> read_slots(const TensorView& tensor, const Tokens& cache) {
   const Index capacity = cache.size(0) * cache.count();
   std::vector<Index> slots;
   for_each_integer(tensor, [&](Index slot) {
@@ -60,6 +69,7 @@ CacheWrite::Side describe_side(const MutableTensorView& writable, const Tokens& 
     check_scales(scale_name, scale, cache.heads(), cache.tensor.device);
   } else {
     side.scales = describe_scales(scale_name, scale, cache);
+    side.unread_scales = unread_scales(scale_name, scale);
   }
   return side;
 }
@@ -79,13 +89,19 @@ std::optional<Index> channel_in(const Tokens& whole, const Tokens& part) {
 }
 
 /// Where the caches share channels, writing K also writes V. So V must have nothing else to say.
-void check_v_is_in_k(const CacheWrite& write, const Tokens& k, const Tokens& v, Index first) {
+void check_v_is_in_k(CacheWrite& write, const Tokens& k, const Tokens& v, Index first) {
   constexpr std::string_view since = "v_cache is some channels of k_cache, but ";
-  if (write.sides[0].scales != write.sides[1].scales) {
+  const bool has_unread_scales = write.sides[0].unread_scales || write.sides[1].unread_scales;
+  if (!has_unread_scales && write.sides[0].scales != write.sides[1].scales) {
     fail(since, "v_scale differs from k_scale; expected the same scale");
   }
   check_same_type(k, v);
-  if (channel_in(k, v) == first) return;
+  if (!has_unread_scales && channel_in(k, v) == first) return;
+  if (write.unread) {
+    write.unread->v_in_k = write.sides[1];
+    write.unread->first_channel = first;
+    return;
+  }
   const std::size_t bytes = size_of(k.tensor.dtype);
   for (Index n = 0; n < std::ssize(write.slots); ++n) {
     if (write.slots[n] == no_slot) continue;
@@ -113,7 +129,7 @@ CacheWrite describe_write(const MutableTensorView& k_cache, const MutableTensorV
                           const WriteOptions& options) {
   const FloatMode mode(Subnormals::keep);
   const auto read = [&](std::string_view name, const TensorView& tensor, Front front) {
-    check_on_cpu(name, tensor);
+    check_device(name, tensor, k_cache.device);
     return describe_tokens(name, tensor, tensor.device, {options.layout, front}, k_cache.dtype);
   };
   const Tokens key_cache = read("k_cache", k_cache, Front::cache_rows);
@@ -129,7 +145,20 @@ CacheWrite describe_write(const MutableTensorView& k_cache, const MutableTensorV
                 describe_side(v_cache, value_cache, values, "v_scale", options.v_scale)},
       .batch = keys.front(),
       .tokens = keys.count(),
-      .slots = read_slots(slots, keys, key_cache)};
+      .slots = {},
+      .stream = options.stream};
+  const Operand targets = describe_slots(slots, keys);
+  if (is_on_cpu(slots)) {
+    write.slots = read_slots(slots, key_cache);
+  } else {
+    write.unread = {targets};
+    for (const Operand& input :
+         {targets, write.sides[0].unread_scales, write.sides[1].unread_scales}) {
+      if (input && (may_overlap(k_cache, input.tensor) || may_overlap(v_cache, input.tensor))) {
+        fail(input.name, " overlaps a cache in memory; expected a copy");
+      }
+    }
+  }
   for (const Tokens* cache : {&key_cache, &value_cache}) {
     for (const Tokens* tokens : {&keys, &values}) {
       if (!may_overlap(cache->tensor, tokens->tensor)) continue;

@@ -2,7 +2,8 @@
 //
 // The row and the key are each hashed once, in 64 bits. Only the last mixing is done for every
 // pair, in 32 bits, which every vector unit can multiply. Like core/sequence.hpp, this header is
-// shared between instruction sets, so its functions are always inlined.
+// shared between instruction sets, so its functions are always inlined. CUDA kernels include it
+// too.
 #pragma once
 
 #include <cstdint>
@@ -23,9 +24,14 @@ struct Dropout {
   return x ^ (x >> 31);
 }
 
+[[gnu::always_inline]] inline std::uint64_t head_hash(std::uint64_t seed, std::int64_t b,
+                                                      std::int64_t h) {
+  return absorb(absorb(absorb(seed, 0), b), h);
+}
+
 [[gnu::always_inline]] inline std::uint64_t row_hash(std::uint64_t seed, std::int64_t b,
                                                      std::int64_t h, std::int64_t p) {
-  return absorb(absorb(absorb(absorb(seed, 0), b), h), p);
+  return absorb(head_hash(seed, b, h), p);
 }
 
 [[gnu::always_inline]] inline std::uint32_t key_hash(std::uint64_t seed, std::int64_t j) {

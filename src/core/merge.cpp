@@ -9,7 +9,6 @@ namespace rapt {
 namespace {
 
 Problem call_of(const TensorView& out, const TensorView& lse, Layout layout) {
-  check_on_cpu("outputs[0]", out);
   const Tokens first = describe_tokens("outputs[0]", out, out.device, {layout, Front::any_batch});
   if (lse.dtype != DType::f32 && lse.dtype != DType::f64) {
     fail<ArgumentTypeError>("lses[0] is ", lse.dtype, "; expected float32 or float64");
@@ -52,6 +51,7 @@ Merge describe_merge(const std::vector<TensorView>& outputs, const std::vector<T
          "; expected one of each for each part, and at least one part");
   }
   Merge merge{.call = call_of(outputs[0], lses[0], options.layout), .parts = {}, .outputs = {}};
+  merge.call.stream = options.stream;
   const Problem& call = merge.call;
   merge.outputs = describe_outputs(call, out, options.lse);
   merge.parts.reserve(outputs.size());

@@ -14,8 +14,8 @@ struct Merge {
     Operand lse;
   };
 
-  /// What the parts tell of the call that they answer: its batch, query heads, value size and type
-  /// of sums. It has no arrays.
+  /// What the parts tell of the call that they answer: its batch, query heads, value size, type
+  /// of sums and stream. It has no arrays.
   Problem call;
   std::vector<Part> parts;
   Outputs outputs;

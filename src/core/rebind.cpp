@@ -64,6 +64,21 @@ void check_new_scales(std::string_view name, const CacheScale& scale,
   check_scales(name, scale, problem.heads.kv, problem.device());
 }
 
+/// Ends with check_apart. If that throws, nothing has changed.
+void rebind_unread(const Problem& problem, const Outputs& outputs, const Arrays& arrays) {
+  Unread& unread = *problem.unread;
+  const Unread before = unread;
+  if (arrays.k_scale.index() != 0) unread.k_scale = unread_scales("k_scale", arrays.k_scale);
+  if (arrays.v_scale.index() != 0) unread.v_scale = unread_scales("v_scale", arrays.v_scale);
+  if (arrays.seed) unread.seed = {};
+  try {
+    check_apart(problem, outputs);
+  } catch (...) {
+    unread = before;
+    throw;
+  }
+}
+
 }  // namespace
 
 void rebind(Problem& problem, Outputs& outputs, const Arrays& arrays) {
@@ -96,12 +111,17 @@ void rebind(Problem& problem, Outputs& outputs, const Arrays& arrays) {
   }
   rebinding.move("lse", outputs.lse, arrays.lse);
   rebinding.move("statistics", outputs.statistics, arrays.statistics);
-  check_apart(problem, outputs);
+  if (problem.unread) {
+    rebind_unread(problem, outputs, arrays);
+  } else {
+    check_apart(problem, outputs);
+  }
   rebinding.keep();
   copy_scales(arrays.k_scale, problem.k_scales);
   copy_scales(arrays.v_scale, problem.v_scales);
   problem.forget_fault();
   if (arrays.seed) problem.dropout.seed = *arrays.seed;
+  if (arrays.stream) problem.stream = *arrays.stream;
 }
 
 }  // namespace rapt

@@ -40,17 +40,21 @@ void check_shapes(const Tokens& q, const Tokens& k, const Tokens& v) {
   }
 }
 
-std::vector<Index> read_offsets(std::string_view name, const TensorView& tensor,
-                                const Operand& tokens) {
-  check_memory(name, tensor, tokens.tensor.device);
+Operand describe_offsets(std::string_view name, const TensorView& tensor, Device device) {
+  check_memory(name, tensor, device);
   check_integer(name, tensor);
   if (tensor.rank() != 1 || tensor.empty()) {
     fail(name, " has shape ", tensor.shape, "; expected (sequences + 1,)");
   }
+  return {name, tensor, {.column = 0}};
+}
+
+std::vector<Index> read_offsets(const Operand& array, const Operand& tokens) {
+  const std::string_view name = array.name;
   const Index limit = tokens.size(tokens.axes.row);
   std::vector<Index> offsets;
-  offsets.reserve(tensor.shape[0]);
-  for_each_integer(tensor, [&](Index offset) {
+  offsets.reserve(array.size(0));
+  for_each_integer(array.tensor, [&](Index offset) {
     const std::size_t b = offsets.size();
     if (offset < 0 || offset > limit) {
       fail(name, "[", b, "] is ", offset, "; expected an offset from 0 to the ", limit,
@@ -71,23 +75,34 @@ const TensorView* query_offsets_of(const Inputs& inputs) {
   return offsets ? &*offsets : nullptr;
 }
 
-Batch describe_batch(const Tokens& q, const Tokens& k, const Inputs& inputs) {
+/// `unread` is null on the CPU.
+Batch describe_batch(const Tokens& q, const Tokens& k, const Inputs& inputs, Unread* unread) {
   Batch batch;
   batch.shape = q.front();
   batch.query_tokens = q.count();
   batch.key_tokens = k.count();
-  if (const TensorView* offsets = query_offsets_of(inputs)) {
-    batch.query_offsets = read_offsets("cu_seqlens_q", *offsets, q);
-    batch.shape = {std::ssize(batch.query_offsets) - 1};
+  if (const TensorView* tensor = query_offsets_of(inputs)) {
+    const Operand offsets = describe_offsets("cu_seqlens_q", *tensor, q.tensor.device);
+    batch.shape = {offsets.size(0) - 1};
+    if (unread != nullptr) {
+      unread->query_offsets = offsets;
+      batch.has_unread_offsets = true;
+    } else {
+      batch.query_offsets = read_offsets(offsets, q);
+    }
   }
   if (inputs.cached) {
-    batch.cached = describe_cached_keys(*inputs.cached, k, batch.entries());
-    batch.key_tokens = batch.entries() == 0 ? 0 : std::ranges::max(batch.cached->lengths);
+    describe_cached_keys(*inputs.cached, k, batch, unread);
   } else if (inputs.offsets) {
-    batch.key_offsets = read_offsets("cu_seqlens_k", inputs.offsets->keys, k);
-    if (batch.key_offsets.size() != batch.query_offsets.size()) {
-      fail("cu_seqlens_k has ", batch.key_offsets.size(), " offsets; expected the ",
-           batch.query_offsets.size(), " of cu_seqlens_q");
+    const Operand offsets = describe_offsets("cu_seqlens_k", inputs.offsets->keys, q.tensor.device);
+    if (unread != nullptr) {
+      unread->key_offsets = offsets;
+    } else {
+      batch.key_offsets = read_offsets(offsets, k);
+    }
+    if (offsets.size(0) != batch.entries() + 1) {
+      fail("cu_seqlens_k has ", offsets.size(0), " offsets; expected the ", batch.entries() + 1,
+           " of cu_seqlens_q");
     }
   }
   return batch;
@@ -95,7 +110,6 @@ Batch describe_batch(const Tokens& q, const Tokens& k, const Inputs& inputs) {
 
 /// q, k and v, and how their tokens divide into sequences.
 Problem describe_inputs(const Inputs& inputs, Layout layout) {
-  check_on_cpu("q", inputs.q);
   const Device device = inputs.q.device;
   const bool cached = inputs.cached.has_value();
   const Front unpacked = cached ? Front::one_batch : Front::any_batch;
@@ -107,15 +121,21 @@ Problem describe_inputs(const Inputs& inputs, Layout layout) {
   check_types(q, k, v);
   check_shapes(q, k, v);
 
-  Problem problem{.batch = describe_batch(q, k, inputs),
+  const auto unread = is_on_cpu(inputs.q) ? nullptr : std::make_shared<Unread>();
+  Problem problem{.batch = describe_batch(q, k, inputs, unread.get()),
                   .heads = {.query = q.heads(), .kv = k.heads()},
                   .sizes = {static_cast<int>(k.channels()), static_cast<int>(v.channels())},
                   .q = q,
                   .k = k,
-                  .v = v};
+                  .v = v,
+                  .unread = unread};
   if (inputs.cached) {
     problem.k_scales = describe_scales("k_scale", inputs.cached->options.k_scale, k);
     problem.v_scales = describe_scales("v_scale", inputs.cached->options.v_scale, v);
+    if (unread) {
+      unread->k_scale = unread_scales("k_scale", inputs.cached->options.k_scale);
+      unread->v_scale = unread_scales("v_scale", inputs.cached->options.v_scale);
+    }
   }
   return problem;
 }
@@ -125,18 +145,21 @@ Problem describe_inputs(const Inputs& inputs, Layout layout) {
 Problem describe(const Inputs& inputs, const Options& options, Purpose purpose) {
   const FloatMode mode(Subnormals::keep);  // The default scale and dropout's are computed here.
   Problem problem = describe_inputs(inputs, options.layout);
+  problem.stream = options.stream;
   problem.masking = describe_masking(problem, options);
   if (inputs.cached && inputs.cached->options.new_token_mask) {
     problem.masking.new_token_mask =
         describe_new_token_mask(*inputs.cached->options.new_token_mask, problem);
   }
   problem.scoring = describe_scoring(problem, options);
-  if (options.dropout != 0) problem.dropout = describe_dropout(options.dropout, options.seed);
+  if (options.dropout != 0) problem.dropout = describe_dropout(problem, options);
   if (const auto* blocks = std::get_if<BlockMask>(&options.mask)) {
     problem.masking.blocks = describe_blocks(*blocks, problem);
   }
   if (const auto* function = std::get_if<Function>(&options.mask);
-      function != nullptr && purpose == Purpose::run) {
+      function != nullptr && problem.unread) {
+    problem.unread->mask_function = *function;
+  } else if (function != nullptr && purpose == Purpose::run) {
     problem.masking.blocks = build_blocks(*function, problem);
   }
   return problem;

@@ -9,16 +9,29 @@
 namespace rapt {
 namespace {
 
-std::vector<Index> read_lengths(const TensorView& tensor, Device device, Index sequences) {
+Operand describe_lengths(const TensorView& tensor, Device device, Index sequences) {
   check_memory("kv_lengths", tensor, device);
   check_integer("kv_lengths", tensor);
   if (tensor.shape != Dims{sequences}) {
     fail("kv_lengths has shape ", tensor.shape, "; expected (sequences,) = ", Dims{sequences});
   }
-  std::vector<Index> lengths;
-  lengths.reserve(sequences);
-  for_each_integer(tensor, [&](Index length) { lengths.push_back(length); });
-  return lengths;
+  return {"kv_lengths", tensor, {.column = 0}};
+}
+
+Operand describe_page_table(const TensorView& table, Device device, Index sequences) {
+  check_memory("page_table", table, device);
+  check_integer("page_table", table);
+  if (table.rank() != 2 || table.shape[0] != sequences) {
+    fail("page_table has shape ", table.shape, "; expected (sequences, pages for each), with ",
+         sequences, " sequences");
+  }
+  return {"page_table", table, {.batch_rank = 1, .column = 1}};
+}
+
+/// The most keys that one sequence can have.
+Index capacity_of(const Tokens& cache, const Operand& table) {
+  const Index size = cache.count();
+  return table ? std::min(table.size(1), max_position / std::max<Index>(size, 1)) * size : size;
 }
 
 void check_lengths(std::span<const Index> lengths, Index capacity, const auto& room) {
@@ -30,20 +43,9 @@ void check_lengths(std::span<const Index> lengths, Index capacity, const auto& r
   }
 }
 
-void read_pages(const TensorView& table, const Tokens& cache, CachedKeys& keys) {
-  check_memory("page_table", table, cache.tensor.device);
-  check_integer("page_table", table);
+void read_pages(const Operand& table, const Tokens& cache, CachedKeys& keys) {
   const Index sequences = std::ssize(keys.lengths);
-  if (table.rank() != 2 || table.shape[0] != sequences) {
-    fail("page_table has shape ", table.shape, "; expected (sequences, pages for each), with ",
-         sequences, " sequences");
-  }
   const Index size = cache.count();
-  const Index capacity = std::min(table.shape[1], max_position / std::max<Index>(size, 1)) * size;
-  check_lengths(keys.lengths, capacity, [&] {
-    return text("page_table has ", table.shape[1], " pages for each sequence, of ", size, " slots");
-  });
-
   Index total = 0;
   keys.first_pages.reserve(sequences + 1);
   keys.first_pages.push_back(0);
@@ -51,11 +53,10 @@ void read_pages(const TensorView& table, const Tokens& cache, CachedKeys& keys) 
     keys.first_pages.push_back(total += length == 0 ? 0 : (length - 1) / size + 1);
   }
   keys.pages.resize(total);
-  const Operand entries{"page_table", table, {.batch_rank = 1, .column = 1}};
   const Dims batch{sequences};
   const Index pool = cache.size(0);
   for (Index b = 0; b < sequences; ++b) {
-    const Slice row = entries.slice(batch, b);
+    const Slice row = table.slice(batch, b);
     for (Index n = 0; n < keys.first_pages[b + 1] - keys.first_pages[b]; ++n) {
       const Index page = read_integer(row.at(0, 0, n), row.dtype);
       if (page < 0 || page >= pool) {
@@ -67,35 +68,54 @@ void read_pages(const TensorView& table, const Tokens& cache, CachedKeys& keys) 
   }
 }
 
+Operand over_heads(std::string_view name, const TensorView& array) noexcept {
+  return {name, array, {.head = array.rank() == 0 ? Axes::none : 0}};
+}
+
 double scale_of(const CacheScale& scale, Index head) noexcept {
   const auto* array = std::get_if<TensorView>(&scale);
   if (array == nullptr) return *std::get_if<double>(&scale);
-  const Operand of_heads{"scale", *array, {.head = array->rank() == 0 ? Axes::none : 0}};
-  return read_float(of_heads.slice({}, 0).at(head), array->dtype);
+  if (!is_on_cpu(*array)) return 1;
+  return read_float(over_heads("scale", *array).slice({}, 0).at(head), array->dtype);
 }
 
 }  // namespace
 
-CachedKeys describe_cached_keys(const Cached& cached, const Tokens& cache, Index sequences) {
-  CachedKeys keys{.lengths = read_lengths(cached.lengths, cache.tensor.device, sequences)};
+void describe_cached_keys(const Cached& cached, const Tokens& cache, Batch& batch, Unread* unread) {
+  const Index sequences = batch.entries();
+  const Device device = cache.tensor.device;
+  const Operand lengths = describe_lengths(cached.lengths, device, sequences);
+  Operand table;
   if (cached.options.page_table) {
-    read_pages(*cached.options.page_table, cache, keys);
-    return keys;
-  }
-  if (cache.size(0) < sequences) {
+    table = describe_page_table(*cached.options.page_table, device, sequences);
+  } else if (cache.size(0) < sequences) {
     fail(cache.name, " has ", cache.size(0), " rows; expected one for each of the ", sequences,
          " sequences, or a page_table");
   }
-  check_lengths(keys.lengths, cache.count(), [&] {
-    return text(cache.name, " is ", cache.tensor.shape, ", read as ", cache.reading.words());
+  CachedKeys& keys = batch.cached.emplace();
+  if (unread != nullptr) {
+    unread->lengths = lengths;
+    unread->page_table = table;
+    batch.key_tokens = capacity_of(cache, table);
+    return;
+  }
+
+  keys.lengths.reserve(sequences);
+  for_each_integer(lengths.tensor, [&](Index length) { keys.lengths.push_back(length); });
+  check_lengths(keys.lengths, capacity_of(cache, table), [&] {
+    return table
+               ? text("page_table has ", table.size(1), " pages for each sequence, of ",
+                      cache.count(), " slots")
+               : text(cache.name, " is ", cache.tensor.shape, ", read as ", cache.reading.words());
   });
-  return keys;
+  if (table) read_pages(table, cache, keys);
+  batch.key_tokens = sequences == 0 ? 0 : std::ranges::max(keys.lengths);
 }
 
 void check_scales(std::string_view name, const CacheScale& scale, Index heads, Device device) {
   if (scale.index() == 0) return;
   if (const auto* array = std::get_if<TensorView>(&scale)) {
-    check_memory(name, *array, device);
+    check_memory_or_number(name, *array, device);
     check_float(name, *array);
     if (array->rank() != 0 && array->shape != Dims{1} && array->shape != Dims{heads}) {
       fail(name, " has shape ", array->shape,
@@ -115,6 +135,11 @@ void copy_scales(const CacheScale& scale, std::span<double> of_heads) noexcept {
   if (scale.index() == 0) return;
   Index head = 0;
   for (double& each : of_heads) each = scale_of(scale, head++);
+}
+
+Operand unread_scales(std::string_view name, const CacheScale& scale) noexcept {
+  const auto* array = std::get_if<TensorView>(&scale);
+  return array == nullptr || is_on_cpu(*array) ? Operand{} : over_heads(name, *array);
 }
 
 std::vector<double> describe_scales(std::string_view name, const CacheScale& scale,

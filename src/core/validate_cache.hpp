@@ -9,15 +9,18 @@
 
 namespace rapt {
 
-/// Where the keys of `sequences` sequences lie in `cache`.
-CachedKeys describe_cached_keys(const Cached& cached, const Tokens& cache, Index sequences);
+/// Tells `batch` where its sequences' keys lie in `cache`. `unread` is null on the CPU.
+void describe_cached_keys(const Cached& cached, const Tokens& cache, Batch& batch, Unread* unread);
 
-/// One for each KV head of `cache`, or none if there is no scale.
+/// One for each KV head of `cache`, or none if there is no scale. They are 1 if it is unread.
 std::vector<double> describe_scales(std::string_view name, const CacheScale& scale,
                                     const Tokens& cache);
 
 /// The same in two steps, neither of which allocates. An absent scale changes nothing.
 void check_scales(std::string_view name, const CacheScale& scale, Index heads, Device device);
 void copy_scales(const CacheScale& scale, std::span<double> of_heads) noexcept;
+
+/// A scale that has been checked, if it is an array on a GPU.
+Operand unread_scales(std::string_view name, const CacheScale& scale) noexcept;
 
 }  // namespace rapt

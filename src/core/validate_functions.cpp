@@ -3,8 +3,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "base/memory.hpp"
-#include "base/text.hpp"
+#include "core/argument.hpp"
 #include "mask/build.hpp"
 
 namespace rapt {
@@ -13,7 +12,7 @@ namespace {
 void check_tables(std::string_view name, const Function& function, Device device) {
   int number = 0;
   for (const TensorView& table : function.tables()) {
-    check_memory(text("table ", number++, " of ", name), table, device);
+    check_memory_or_number(text("table ", number++, " of ", name), table, device);
   }
 }
 
@@ -22,6 +21,8 @@ void check_tables(std::string_view name, const Function& function, Device device
 std::vector<mask::Extent> extents_of(const Problem& problem) {
   const Batch& batch = problem.batch;
   if (problem.q.tensor.empty() || problem.k.tensor.empty()) return {};
+  // An empty extent asks only for the sequences and heads. The kernels check the rest.
+  if (problem.unread && (batch.ragged() || problem.unread->starts)) return {mask::Extent{}};
   const bool are_alike = !batch.ragged() && problem.masking.starts.empty();
   std::vector<mask::Extent> extents(are_alike ? 1 : batch.entries());
   for (Index b = 0; b < std::ssize(extents); ++b) {
@@ -50,8 +51,13 @@ std::shared_ptr<const mask::Grid> build_blocks(const Function& function, const P
 }
 
 std::shared_ptr<const mask::Grid> describe_blocks(const BlockMask& blocks, const Problem& problem) {
+  if (problem.unread && blocks.device() != problem.device()) {
+    fail("mask is on ", blocks.device(), ", but q is on ", problem.device(),
+         "; expected one device. Copy its bytes there, and pass mask.on_device(device, copy).");
+  }
   const std::vector<mask::Extent> extents = extents_of(problem);
   if (extents.empty()) return {};
+  if (problem.unread) problem.unread->block_mask = blocks;
   mask::check_covers(*blocks.grid(), problem.batch.entries(), problem.heads.query, extents);
   return blocks.grid();
 }

@@ -1,5 +1,6 @@
 #include "core/validate_options.hpp"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <limits>
@@ -18,12 +19,14 @@ constexpr std::array<std::string_view, max_biases> bias_names = {
 constexpr double max_softcap = 1e30;
 
 /// Whether `shape` broadcasts to `full`. Sequences may differ in length, and then the last
-/// `ragged_axes` axes may also be longer than the longest.
-bool broadcasts(const Dims& shape, const Dims& full, int ragged_axes) {
+/// `ragged_axes` axes may also be longer than the longest. If the lengths are unread, so that
+/// `full` has only bounds for those axes, the kernels check them.
+bool broadcasts(const Dims& shape, const Dims& full, int ragged_axes = 0, bool are_unread = false) {
   if (shape.size() != full.size()) return false;
   for (int axis = 0; axis < shape.size(); ++axis) {
     const bool may_be_longer = axis >= shape.size() - ragged_axes;
-    const bool fits = may_be_longer ? shape[axis] >= full[axis] : shape[axis] == full[axis];
+    const bool fits =
+        may_be_longer ? are_unread || shape[axis] >= full[axis] : shape[axis] == full[axis];
     if (!fits && shape[axis] != 1) return false;
   }
   return true;
@@ -47,10 +50,13 @@ Operand describe_pairs(std::string_view name, const TensorView& tensor, const Pr
   const bool over_keys = columns == Columns::keys;
   const Dims pairs{batch.longest_query(), over_keys ? batch.longest_key() : batch.longest_query()};
   const int ragged_axes = batch.packed() ? 2 : static_cast<int>(over_keys && batch.ragged());
-  if (broadcasts(tensor.shape, pairs, ragged_axes)) return {name, tensor, {.row = 0, .column = 1}};
+  const auto fits = [&](const Dims& full) {
+    return broadcasts(tensor.shape, full, ragged_axes, problem.unread != nullptr);
+  };
+  if (fits(pairs)) return {name, tensor, {.row = 0, .column = 1}};
 
   const Dims full = joined(joined(batch.shape, {problem.heads.query}), pairs);
-  if (!broadcasts(tensor.shape, full, ragged_axes)) {
+  if (!fits(full)) {
     const std::string_view last = over_keys ? "keys" : "queries";
     fail(name, " has shape ", tensor.shape, "; expected (queries, ", last, ") = ", pairs,
          " or (batch..., heads, queries, ", last, ") = ", full, broadcast_rule(ragged_axes));
@@ -77,11 +83,11 @@ Operand describe_key_mask(const TensorView& mask, const Problem& problem) {
   const Batch& batch = problem.batch;
   const Dims full = joined(batch.shape, {batch.longest_key()});
   const int ragged_axes = batch.ragged() ? 1 : 0;
-  if (!broadcasts(mask.shape, full, ragged_axes)) {
+  if (!broadcasts(mask.shape, full, ragged_axes, problem.unread != nullptr)) {
     fail("key_mask has shape ", mask.shape, "; expected (batch..., keys) = ", full,
          broadcast_rule(ragged_axes));
   }
-  if (mask.dtype != DType::boolean) {
+  if (mask.dtype != DType::boolean && is_on_cpu(mask)) {
     for_each_integer(mask, [](Index value) {
       if (value != 0 && value != 1) fail("key_mask holds ", value, "; expected only 0 and 1");
     });
@@ -105,16 +111,34 @@ Index checked_start(Index start) {
 }
 
 void describe_starts(const TensorView& starts, const Problem& problem, Masking& masking) {
-  check_memory("q_start", starts, problem.device());
+  check_memory_or_number("q_start", starts, problem.device());
   check_integer("q_start", starts);
-  if (starts.rank() == 0) {
-    for_each_integer(starts, [&](Index start) { masking.common_start = checked_start(start); });
-  } else if (starts.shape == problem.batch.shape) {
-    for_each_integer(starts, [&](Index start) { masking.starts.push_back(checked_start(start)); });
-  } else {
+  if (starts.rank() != 0 && starts.shape != problem.batch.shape) {
     fail("q_start has shape ", starts.shape,
          "; expected one integer, or one for each sequence: ", problem.batch.shape);
   }
+  if (!is_on_cpu(starts)) {
+    problem.unread->starts = {"q_start", starts, {.batch_rank = starts.rank()}};
+  } else if (starts.rank() == 0 || problem.unread) {
+    for_each_integer(starts, [&](Index start) { masking.common_start = checked_start(start); });
+  } else {
+    for_each_integer(starts, [&](Index start) { masking.starts.push_back(checked_start(start)); });
+  }
+}
+
+/// 0 if it is unread.
+std::uint64_t seed_in(const TensorView& array, const Problem& problem) {
+  check_memory_or_number("seed_array", array, problem.device());
+  check_integer("seed_array", array);
+  if (std::ranges::any_of(array.shape, [](Index size) { return size != 1; })) {
+    fail("seed_array has shape ", array.shape, "; expected one integer");
+  }
+  if (!is_on_cpu(array)) {
+    problem.unread->seed = {"seed_array", array, {}};
+    return 0;
+  }
+  const DType bits = array.dtype == DType::u64 ? DType::i64 : array.dtype;
+  return read_integer(static_cast<const std::byte*>(array.data), bits);
 }
 
 Operand describe_alibi(const TensorView& slopes, const Problem& problem) {
@@ -125,7 +149,7 @@ Operand describe_alibi(const TensorView& slopes, const Problem& problem) {
 
   const Dims full = joined(problem.batch.shape, heads);
   const int rank = problem.batch.shape.size();
-  if (!broadcasts(slopes.shape, full, 0) || slopes.shape[rank] != heads[0]) {
+  if (!broadcasts(slopes.shape, full) || slopes.shape[rank] != heads[0]) {
     fail("alibi has shape ", slopes.shape, "; expected (heads,) = ", heads,
          " or (batch..., heads) = ", full);
   }
@@ -176,7 +200,9 @@ Masking describe_masking(const Problem& problem, const Options& options) {
     check_mask_function(*function, problem);
   } else if (const auto* blocks = std::get_if<BlockMask>(&options.mask)) {
     const std::span<const std::byte> bytes = blocks->bytes();
-    masking.saved_blocks = {"mask", {bytes.data(), DType::u8, {std::ssize(bytes)}, {1}}, {}};
+    const std::byte* const used = problem.unread ? blocks->bytes_on_device() : bytes.data();
+    masking.saved_blocks = {
+        "mask", {used, DType::u8, {std::ssize(bytes)}, {1}, problem.device()}, {}};
   }
   return masking;
 }
@@ -207,10 +233,13 @@ Scoring describe_scoring(const Problem& problem, const Options& options) {
   return scoring;
 }
 
-Dropout describe_dropout(double chance, std::optional<std::uint64_t> seed) {
+Dropout describe_dropout(const Problem& problem, const Options& options) {
+  const double chance = options.dropout;
   if (std::isnan(chance) || chance < 0 || chance > 1) {
     fail("dropout is ", chance, "; expected a probability from 0 to 1");
   }
+  if (options.seed && options.seed_array) fail("seed and seed_array are both given; expected one");
+  const auto seed = options.seed_array ? seed_in(*options.seed_array, problem) : options.seed;
   if (!seed) fail("dropout is ", chance, ", but seed is absent; expected a seed to draw from");
   // At a chance of 1, the one draw in 2^32 that reaches the threshold is scaled to nothing.
   return {

@@ -64,14 +64,14 @@ MutableOperand describe_bias_gradient(const std::optional<MutableTensorView>& te
 }
 
 MutableOperand describe_table_gradient(const std::optional<MutableTensorView>& tensor,
-                                       std::size_t number, const TensorView& table) {
+                                       std::size_t number, const TensorView& table, Device device) {
   if (!tensor) return {};
   const std::string name = text("the gradient of table ", number);
   if (!is_float(table.dtype)) {
     fail<ArgumentTypeError>(name, " is asked for, but that table is ", table.dtype,
                             "; only float tables have gradients");
   }
-  MutableOperand gradient = describe_result(name, *tensor, table.shape, {}, table.device);
+  MutableOperand gradient = describe_result(name, *tensor, table.shape, {}, device);
   gradient.name = "the gradient of a table";  // An operand does not own its name.
   return gradient;
 }
@@ -148,7 +148,8 @@ BackwardArrays describe_backward(const Problem& problem, const Saved& saved,
          " entries; expected none, or one for each of the ", tables.size(), " tables of score_mod");
   }
   for (std::size_t n = 0; n < gradients.tables.size(); ++n) {
-    arrays.grad_tables.push_back(describe_table_gradient(gradients.tables[n], n, tables[n]));
+    arrays.grad_tables.push_back(
+        describe_table_gradient(gradients.tables[n], n, tables[n], problem.device()));
   }
 
   const std::vector<const MutableOperand*> written = arrays.wanted();

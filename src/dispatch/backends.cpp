@@ -1,6 +1,7 @@
 #include "rapt/backends.hpp"
 
 #include "core/validate.hpp"
+#include "cuda/faults.hpp"
 #include "dispatch/run.hpp"
 #include "dispatch/scope.hpp"
 
@@ -29,6 +30,8 @@ Explanation explain(const TensorView& q, const TensorView& k, const TensorView& 
                           overrides_for(options.backend));
   });
 }
+
+void check() { cuda::Faults::wait_and_raise(); }
 
 UseBackend::UseBackend(std::string name) : name_(std::move(name)), outer_(scoped_backend) {
   reporting_allocation([this] { check_scoped_backend(registry(), name_); });

@@ -3,6 +3,7 @@
 
 #include "cpu/threads/pool.hpp"
 #include "cpu/write_job.hpp"
+#include "cuda/backends.hpp"
 #include "dispatch/adapters.hpp"
 #include "dispatch/run.hpp"
 
@@ -13,7 +14,11 @@ void write_cache(const MutableTensorView& k_cache, const MutableTensorView& v_ca
                  const WriteOptions& options, int threads, ParallelFor parallel_for) {
   reporting_allocation([&] {
     const CacheWrite write = describe_write(k_cache, v_cache, k, v, slots, options);
-    run(cpu::WriteJob(write, threads), nullptr, parallel_for);
+    if (write.unread) {
+      run(*cuda::plan_write(write), parallel_for);
+    } else {
+      run(cpu::WriteJob(write, threads), nullptr, parallel_for);
+    }
   });
 }
 

@@ -74,7 +74,9 @@ const Backend& choose(const Registry& candidates, const Problem& problem, Family
   }
   std::string obstacles;
   for (const Candidate& candidate : candidates) {
-    if (!is_automatic(candidate)) continue;
+    if (!is_automatic(candidate) || candidate.backend().device_kind() != problem.device().kind) {
+      continue;
+    }
     const auto obstacle = obstacle_of(candidate);
     if (!obstacle) return candidate.backend();
     obstacles += text("\n  ", candidate.name(), ": ", *obstacle);

@@ -4,6 +4,7 @@
 
 #include "base/text.hpp"
 #include "cpu/backends.hpp"
+#include "cuda/backends.hpp"
 #include "reference/reference.hpp"
 
 namespace rapt {
@@ -19,20 +20,27 @@ std::string failure_words(Family family, const std::string& failure) {
   return text("its ", name_of(family), " kernels failed their self-check: ", failure);
 }
 
+std::optional<std::string> failure_of(Family family, const CheckResult& result) {
+  return result.failure ? std::optional(failure_words(family, *result.failure)) : std::nullopt;
+}
+
 }  // namespace
 
 Candidate::~Candidate() {
   for (const auto& check : checks_) delete check.load();
 }
 
-const CheckResult& Candidate::check(Family family) const {
-  auto& slot = checks_[static_cast<std::size_t>(family)];
+const CheckResult& Candidate::check(Family family, int gpu, const Stream& stream) const {
+  auto& slot = checks_[gpu % gpus * families.size() + static_cast<std::size_t>(family)];
   const CheckResult* known = slot;
   if (known != nullptr) return *known;
 
-  auto fresh = std::make_unique<CheckResult>(&backend_ == &reference::backend()
-                                                 ? CheckResult{.applies = false}
-                                                 : self_check(backend_, family));
+  auto fresh = std::make_unique<CheckResult>(CheckResult{.applies = false});
+  if (backend_.device_kind() != DeviceKind::cpu) {
+    *fresh = self_check_on_gpu(backend_, family, {backend_.device_kind(), gpu}, stream);
+  } else if (&backend_ != &reference::backend()) {
+    *fresh = self_check(backend_, family);
+  }
   if (!slot.compare_exchange_strong(known, fresh.get())) return *known;
   known = fresh.release();
   if (known->failure)
@@ -42,14 +50,18 @@ const CheckResult& Candidate::check(Family family) const {
 
 std::optional<std::string> Candidate::obstacle(Family family) const {
   if (auto obstacle = backend_.obstacle()) return obstacle;
-  if (const auto& failure = check(family).failure) return failure_words(family, *failure);
-  return {};
+  if (backend_.device_kind() == DeviceKind::cpu) return failure_of(family, check(family));
+  const CheckResult* known = checks_[static_cast<std::size_t>(family)];
+  return known == nullptr ? std::nullopt : failure_of(family, *known);
 }
 
 std::optional<std::string> Candidate::obstacle(const Problem& problem, Family family) const {
+  // This comes first, so that a call on the CPU never loads a GPU's driver.
+  const Device device = problem.device();
+  if (backend_.device_kind() != device.kind) return "it is for another device";
   if (auto obstacle = backend_.obstacle()) return obstacle;
   if (auto refusal = backend_.refusal(problem)) return refusal;
-  return obstacle(family);
+  return failure_of(family, check(family, device.index, problem.stream));
 }
 
 const Registry& registry() {
@@ -57,6 +69,7 @@ const Registry& registry() {
   static const Registry* const all = [] {
     const auto warn = [](const std::string& message) { warning_handler.load()(message); };
     auto made = std::make_unique<Registry>();
+    for (const Backend* backend : cuda::backends()) made->emplace_back(*backend, warn);
     for (const Backend* backend : cpu::backends()) made->emplace_back(*backend, warn);
     made->emplace_back(reference::backend(), warn);
     return made.release();

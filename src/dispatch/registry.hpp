@@ -25,20 +25,23 @@ class Candidate {
   std::string_view name() const { return backend_.name(); }
 
   /// Runs the family's self-check at its first use, and warns once if that fails. The machine must
-  /// be able to run the back end.
-  const CheckResult& check(Family family) const;
+  /// be able to run the back end. Each GPU has its own check, which is queued on `stream`.
+  const CheckResult& check(Family family, int gpu = 0, const Stream& stream = {}) const;
 
-  /// Why it cannot run this family here, if it cannot.
+  /// Why it cannot run this family here, if it cannot. A GPU is not woken for a self-check.
   std::optional<std::string> obstacle(Family family) const;
 
   /// Why it cannot run this problem here, if it cannot.
   std::optional<std::string> obstacle(const Problem& problem, Family family) const;
 
  private:
+  /// GPUs whose numbers differ by this many share their checks.
+  static constexpr std::size_t gpus = 16;
+
   const Backend& backend_;
   Warn warn_;
   // No lock, which a fork could leave held. Threads that race both check, and the first wins.
-  mutable std::array<std::atomic<const CheckResult*>, families.size()> checks_{};
+  mutable std::array<std::atomic<const CheckResult*>, families.size() * gpus> checks_{};
 };
 
 /// Candidates, fastest first.

@@ -1,68 +1,17 @@
 #include "dispatch/self_check.hpp"
 
-#include <cmath>
-#include <deque>
 #include <vector>
 
-#include "base/element.hpp"
 #include "base/float_mode.hpp"
 #include "base/text.hpp"
 #include "core/validate.hpp"
 #include "core/validate_functions.hpp"
 #include "dispatch/run.hpp"
+#include "dispatch/sample.hpp"
 #include "reference/reference.hpp"
 
 namespace rapt {
 namespace {
-
-/// The 8-bit types hold numbers this much larger.
-constexpr double byte_range = 127;
-
-/// Owns the arrays of a check.
-class Sample {
- public:
-  /// A fixed scatter of numbers from -1 to 1, or of bools that are mostly true.
-  MutableTensorView array(DType dtype, const Dims& shape) {
-    const Dims strides = contiguous_strides(shape);
-    const Index count = shape[0] * strides[0];
-    auto* bytes = reinterpret_cast<std::byte*>(arrays_.emplace_back(count).data());
-    for (Index i = 0; i < count; ++i) {
-      state_ = state_ * 1664525 + 1013904223;
-      const double x = state_ * 0x1p-31 - 1;
-      if (dtype == DType::boolean) {
-        bytes[i] = x > -0.8 ? std::byte{1} : std::byte{0};
-      } else {
-        write_float(bytes + i * size_of(dtype), dtype, size_of(dtype) == 1 ? x * byte_range : x);
-      }
-    }
-    return {bytes, dtype, shape, strides};
-  }
-
- private:
-  std::deque<std::vector<double>> arrays_;
-  std::uint32_t state_ = 1;
-};
-
-using Results = std::vector<MutableOperand>;
-
-/// The first element that is further from the reference's than `tolerance` of 1 or of its own size.
-std::optional<std::string> difference(const Results& got, const Results& wanted, double tolerance) {
-  const auto element = [](const TensorView& array, Index i) {
-    return read_float(static_cast<const std::byte*>(array.data) + i * size_of(array.dtype),
-                      array.dtype);
-  };
-  for (std::size_t n = 0; n < got.size(); ++n) {
-    const TensorView ours = got[n].tensor;
-    for (Index i = 0; i < ours.shape[0] * ours.strides[0]; ++i) {
-      const double right = element(wanted[n].tensor, i);
-      if (std::abs(element(ours, i) - right) <= tolerance * std::max(std::abs(right), 1.0))
-        continue;
-      return text("element ", i, " of ", got[n].name, " in ", ours.dtype, " is ", element(ours, i),
-                  ", where the reference has ", right);
-    }
-  }
-  return {};
-}
 
 /// Two tiles, a full strip and a ragged one, a ragged head size, and every option.
 Problem small_problem(Sample& sample, DType dtype) {
@@ -106,7 +55,7 @@ Problem decoding_problem(Sample& sample, DType q_type, DType stored) {
   static constexpr std::array<Index, 4> pages = {1, 0, 1, 0};
   constexpr Index page_size = 13;
   constexpr Index most_pages = 80;
-  const CacheScale scale = size_of(stored) == 1 ? CacheScale(1 / byte_range) : CacheScale();
+  const CacheScale scale = size_of(stored) == 1 ? CacheScale(1 / Sample::byte_range) : CacheScale();
   const Cached cached{{lengths.data(), {4}},
                       {.page_table = TensorView(pages.data(), {4, most_pages}, {1, 0}),
                        .cu_seqlens_q = TensorView(offsets.data(), {5}),
@@ -118,15 +67,6 @@ Problem decoding_problem(Sample& sample, DType q_type, DType stored) {
                       sample.array(stored, {2, page_size, 1, 67}), std::nullopt, cached};
   return describe(inputs,
                   {.causal = true, .window = {.left = 10}, .sinks = sample.array(q_type, {1})});
-}
-
-Outputs run_forward(const Backend& backend, const Problem& problem, Sample& sample,
-                    DType out_type) {
-  Outputs outputs = describe_outputs(problem, sample.array(out_type, problem.out_shape()),
-                                     sample.array(problem.sum_type(), problem.lse_shape()),
-                                     sample.array(problem.sum_type(), problem.statistics_shape()));
-  run_alone(*backend.plan_forward(problem, outputs, 1));
-  return outputs;
 }
 
 std::optional<std::string> check_forward(const Backend& backend, const Problem& problem,
@@ -178,16 +118,16 @@ std::optional<std::string> check_backward(const Backend& backend, const Problem&
   return difference(got, results_of(reference::backend()), tolerance);
 }
 
-bool is_float64(Family family) {
-  return family == Family::forward_float64 || family == Family::backward_float64;
-}
-
 }  // namespace
 
 std::string_view name_of(Family family) {
   constexpr std::array<std::string_view, families.size()> names = {"forward", "forward float64",
                                                                    "backward", "backward float64"};
   return names[static_cast<std::size_t>(family)];
+}
+
+bool is_float64(Family family) {
+  return family == Family::forward_float64 || family == Family::backward_float64;
 }
 
 Family forward_family(const Problem& problem) {

@@ -17,6 +17,7 @@ inline constexpr std::array families = {Family::forward, Family::forward_float64
                                         Family::backward_float64};
 
 std::string_view name_of(Family family);
+bool is_float64(Family family);
 Family forward_family(const Problem& problem);
 Family backward_family(const Problem& problem);
 
@@ -28,5 +29,9 @@ struct CheckResult {
 /// Runs a small problem on `backend` and on the reference, on this thread, and compares. This
 /// catches a compiler that built a kernel wrongly, and hardware that no one has tested.
 CheckResult self_check(const Backend& backend, Family family);
+
+/// The same for a back end on one GPU. It waits for `stream`, which must not be being captured.
+CheckResult self_check_on_gpu(const Backend& backend, Family family, Device device,
+                              const Stream& stream);
 
 }  // namespace rapt

@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "cpu/function/tables.hpp"
+#include "expr/decisive.hpp"
 #include "expr/signature.hpp"
 
 namespace rapt::cpu {
@@ -16,21 +17,6 @@ using expr::Id;
 using expr::Node;
 using expr::Op;
 using expr::Type;
-
-/// Which nodes decide something that a last bit could flip, such as a bucket's number. They must be
-/// exactly what PyTorch computes. What depends on the score is never that exact anyway.
-std::vector<bool> find_decisive(const expr::Graph& graph) {
-  std::vector<bool> decisive(graph.size());
-  for (Id id = graph.size() - 1; id >= 0; --id) {
-    const Node& node = graph[id];
-    const bool jumps = !is_real(node.type) || node.op == Op::floor || node.op == Op::round ||
-                       node.op == Op::floor_divide || node.op == Op::remainder ||
-                       (node.op == Op::convert && size_of(node.dtype) == 2);
-    if ((node.uses & expr::uses_score) != 0 || !(jumps || decisive[id])) continue;
-    for (const Id operand : node.operands) decisive[operand] = true;
-  }
-  return decisive;
-}
 
 /// An integer as query · p + key · j + rest, where `rest` is uniform.
 struct Linear {

@@ -1,0 +1,101 @@
+#include "cuda/backends.hpp"
+
+#include "base/text.hpp"
+#include "cuda/attention_call.hpp"
+#include "cuda/scripts.hpp"
+
+namespace rapt::cuda {
+namespace {
+
+using gpu::EntryPoint;
+
+constexpr int ampere = 80;
+
+std::optional<std::string> absence_of(Device device) {
+  if (device.index >= 0 && device.index < gpu_count()) return Gpu::at(device.index).obstacle();
+  return text("there is no ", device, ", as the driver shows ", gpu_count(), " GPUs");
+}
+
+/// The two back ends differ only in the products that their kernels are compiled with.
+class Kernels final : public Backend {
+ public:
+  constexpr Kernels(std::string_view name, bool has_tensor_cores)
+      : name_(name), has_tensor_cores_(has_tensor_cores) {}
+
+  std::string_view name() const override { return name_; }
+  DeviceKind device_kind() const override { return DeviceKind::cuda; }
+
+  std::optional<std::string> obstacle() const override {
+    std::optional<std::string> found = machine_obstacle();
+    if (found) return found;
+    for (int index = gpu_count() - 1; index >= 0; --index) {
+      found = obstacle_on({DeviceKind::cuda, index});
+      if (!found) break;
+    }
+    return found;
+  }
+
+  std::optional<std::string> refusal(const Problem& problem) const override {
+    if (auto found = obstacle_on(problem.device())) return found;
+    if (auto found = size_refusal(problem)) return found;
+    // A merge has no q.
+    return has_tensor_cores_ && problem.q ? tensor_core_refusal(problem) : std::nullopt;
+  }
+
+  std::unique_ptr<Job> plan_forward(const Problem& problem, const Outputs& outputs,
+                                    int /*threads*/) const override {
+    const EntryPoint entry = problem.batch.cached     ? EntryPoint::attention_cached
+                             : problem.batch.packed() ? EntryPoint::attention_packed
+                                                      : EntryPoint::attention;
+    return make_job(forward_script(problem, outputs, target_of(problem)), entry, problem.device(),
+                    problem.stream);
+  }
+
+  std::unique_ptr<Job> plan_backward(const Problem& problem, const BackwardArrays& arrays,
+                                     int /*threads*/) const override {
+    const EntryPoint entry = problem.batch.packed() ? EntryPoint::attention_packed_backward
+                                                    : EntryPoint::attention_backward;
+    return make_job(backward_script(problem, arrays, target_of(problem)), entry, problem.device(),
+                    problem.stream);
+  }
+
+  std::unique_ptr<Job> plan_merge(const Merge& merge, int /*threads*/) const override {
+    // It has no index, and so no fault to name its entry point.
+    return make_job(merge_script(merge), {}, merge.call.device(), merge.call.stream);
+  }
+
+ private:
+  std::optional<std::string> obstacle_on(Device device) const {
+    if (auto found = absence_of(device)) return found;
+    const Gpu& gpu = Gpu::at(device.index);
+    if (!has_tensor_cores_ || gpu.limits().architecture >= ampere) return {};
+    return text("it needs sm_80 or later, and ", device, ", ", gpu.name(), ", is sm_",
+                gpu.limits().architecture);
+  }
+
+  Target target_of(const Problem& problem) const {
+    return {Gpu::at(problem.device().index).limits(), has_tensor_cores_};
+  }
+
+  std::string_view name_;
+  bool has_tensor_cores_;
+};
+
+}  // namespace
+
+std::vector<const Backend*> backends() {
+  // Never destroyed, since other threads may still be in a call while the process exits.
+  static const auto* const both =
+      new std::array{Kernels("cuda-sm80", true), Kernels("cuda-generic", false)};
+  return {&both->front(), &both->back()};
+}
+
+std::unique_ptr<Job> plan_write(const CacheWrite& write) {
+  const Device device = write.sides[0].cache.tensor.device;
+  std::optional<std::string> obstacle = machine_obstacle();
+  if (!obstacle) obstacle = absence_of(device);
+  if (obstacle) fail<BackendError>("k_cache is on ", device, ", but ", *obstacle);
+  return make_job(write_script(write), EntryPoint::write_cache, device, write.stream);
+}
+
+}  // namespace rapt::cuda

@@ -1,0 +1,185 @@
+#include <algorithm>
+#include <functional>
+#include <numeric>
+
+#include "cuda/attention_call.hpp"
+#include "cuda/scripts.hpp"
+
+namespace rapt::cuda {
+namespace {
+
+Index count_of(const Dims& shape) {
+  return std::accumulate(shape.begin(), shape.end(), Index{1}, std::multiplies{});
+}
+
+Index blocks_for(Index count, Index per_block) { return (count + per_block - 1) / per_block; }
+
+/// Sets `to` to row-major sums, or to zeros if there are none.
+void fill(Queue& queue, const MutableTensorView& to, const double* sums) {
+  static_assert(gpu::Fill::max_rank == Dims::capacity);
+  const Index count = count_of(to.shape);
+  const int size = size_of(to.dtype);
+  if (sums == nullptr && to.strides == contiguous_strides(to.shape)) {
+    queue.fill_with_zeros(to.data, count * size);
+    return;
+  }
+  gpu::Fill call{};
+  call.data = static_cast<char*>(to.data);
+  call.type = element_of(to.dtype);
+  call.rank = to.rank();
+  for (int axis = 0; axis < to.rank(); ++axis) {
+    call.shape[axis] = to.shape[axis];
+    call.strides[axis] = to.shape[axis] > 1 ? to.strides[axis] * size : 0;
+  }
+  call.count = count;
+  call.sums = sums;
+  queue.launch({.routine = Routine::fill}, blocks_for(count, gpu::simple_threads), call, Words({}));
+}
+
+/// A row-major array in the workspace.
+Operand take_array(Queue& queue, DType dtype, const Dims& shape, const Axes& axes) {
+  const std::byte* const memory = queue.take<std::byte>(count_of(shape) * size_of(dtype));
+  return {"workspace", {memory, dtype, shape, contiguous_strides(shape)}, axes};
+}
+
+class Backward {
+ public:
+  Backward(const Problem& problem, const BackwardArrays& arrays, const Target& target)
+      : call_(problem, target),
+        arrays_(arrays),
+        copies_upstream_(target.has_tensor_cores &&
+                         (arrays.grad_out.tensor.dtype != problem.q.tensor.dtype ||
+                          !has_aligned_rows(arrays.grad_out, 16))) {
+    const auto is_wanted = [](const MutableOperand& gradient) {
+      return static_cast<bool>(gradient);
+    };
+    std::vector<bool> tables(problem.scoring.tables().size());
+    if (arrays.grad_k || arrays.grad_v) {
+      for_keys_ = variant(Loop::key_gradients, tables, arrays.grad_k);
+      if (arrays.grad_v) for_keys_->features.second_result_type = arrays.grad_v.tensor.dtype;
+    }
+    // Each pair is met once in either kernel. This one has a bias's columns across its lanes.
+    if (arrays.grad_q || std::ranges::any_of(arrays.grad_biases, is_wanted) ||
+        std::ranges::any_of(arrays.grad_tables, is_wanted)) {
+      std::transform(arrays.grad_tables.begin(), arrays.grad_tables.end(), tables.begin(),
+                     is_wanted);
+      for_queries_ = variant(Loop::query_gradients, tables, arrays.grad_q);
+      for (std::size_t n = 0; n < arrays.grad_biases.size(); ++n) {
+        if (!arrays.grad_biases[n]) continue;
+        for_queries_->features.bias_gradient_types |=
+            static_cast<std::uint32_t>(arrays.grad_biases[n].tensor.dtype) << 4 * n;
+      }
+    }
+  }
+
+  void operator()(Queue& queue) const {
+    const Problem& problem = call_.problem();
+    const std::vector<double*> table_sums = start_tables(queue);
+    Words words(problem.batch.shape);
+    gpu::Attention call = call_.begin(queue, words, table_sums);
+    prepare_rows(queue, call, words);
+    call.grad_q = words.array(arrays_.grad_q);
+    call.grad_k = words.array(arrays_.grad_k);
+    call.grad_v = words.array(arrays_.grad_v);
+    start_biases(queue, call, words);
+
+    if (for_queries_) {
+      const Tiling& tiling = for_queries_->tiling;
+      const int chunks = arrays_.grad_q ? tiling.chunks(Loop::query_gradients, problem.sizes) : 1;
+      const Index blocks = call_.grid_over_rows(call, tiling.block_rows(), chunks);
+      queue.launch(*for_queries_, blocks, call, words);
+    }
+    if (for_keys_ && !problem.k.tensor.empty()) {
+      const Tiling& tiling = for_keys_->tiling;
+      const bool is_packed = call.batch.has_packed_keys;
+      const Index keys = problem.batch.key_tokens;
+      const Index slots = is_packed ? keys / tiling.block_rows() + call.batch.count
+                                    : blocks_for(keys, tiling.block_rows());
+      const int chunks = tiling.chunks(Loop::key_gradients, problem.sizes);
+      queue.launch(*for_keys_, AttentionCall::grid(call, is_packed, slots, chunks), call, words);
+    }
+    for (std::size_t n = 0; n < table_sums.size(); ++n) {
+      if (table_sums[n] != nullptr) fill(queue, arrays_.grad_tables[n].tensor, table_sums[n]);
+    }
+  }
+
+ private:
+  Variant variant(Loop loop, const std::vector<bool>& tables, const MutableOperand& result) const {
+    Variant made = call_.variant(loop, &tables);
+    if (!copies_upstream_) made.features.upstream_type = arrays_.grad_out.tensor.dtype;
+    if (result) made.features.result_type = result.tensor.dtype;
+    return made;
+  }
+
+  /// Many pairs add to one entry, so the sums are in float64.
+  std::vector<double*> start_tables(Queue& queue) const {
+    std::vector<double*> sums(arrays_.grad_tables.size());
+    for (std::size_t n = 0; n < sums.size(); ++n) {
+      if (!arrays_.grad_tables[n]) continue;
+      const Index count = count_of(arrays_.grad_tables[n].tensor.shape);
+      sums[n] = queue.take<double>(count);
+      queue.fill_with_zeros(sums[n], count * sizeof(double));
+    }
+    return sums;
+  }
+
+  /// Hidden pairs are never visited.
+  void start_biases(Queue& queue, gpu::Attention& call, Words& words) const {
+    for (std::size_t n = 0; n < arrays_.grad_biases.size(); ++n) {
+      const MutableOperand& gradient = arrays_.grad_biases[n];
+      if (!gradient) continue;
+      fill(queue, gradient.tensor, nullptr);
+      call.grad_biases[n] = words.array(gradient);
+      const Problem& problem = call_.problem();
+      if (sharing_of(problem, problem.scoring.biases[n]).any()) call.shared_biases |= 1U << n;
+    }
+  }
+
+  /// Queues the terms of each row, and the gradient of the sinks, which needs nothing else.
+  void prepare_rows(Queue& queue, gpu::Attention& attention, Words& attention_words) const {
+    const Problem& problem = call_.problem();
+    const DType sum_type = problem.sum_type();
+    Dims shape = problem.lse_shape();
+    const Index rows = count_of(shape);
+    shape.push_back(sizeof(gpu::RowTerms<float>) / sizeof(float));
+    const Operand terms = take_array(queue, sum_type, shape, arrays_.statistics.axes);
+    const Operand copy = copies_upstream_ ? take_array(queue, problem.q.tensor.dtype,
+                                                       problem.out_shape(), problem.q.axes)
+                                          : Operand{};
+    attention.row_terms = attention_words.array(terms);
+    attention.grad_out = attention_words.array(copies_upstream_ ? copy : arrays_.grad_out);
+
+    Words words(problem.batch.shape);
+    gpu::RowCall call{};
+    call.entries = problem.batch.packed() ? 1 : problem.batch.entries();
+    call.heads = static_cast<int>(problem.heads.query);
+    call.tokens = static_cast<int>(problem.batch.query_tokens);
+    call.channels = problem.sizes.value;
+    call.out = words.array(arrays_.out);
+    call.statistics = words.array(arrays_.statistics);
+    call.grad_out = words.array(arrays_.grad_out);
+    call.grad_lse = words.array(arrays_.grad_lse);
+    call.sinks = words.array(problem.scoring.sinks);
+    call.row_terms = words.array(terms);
+    call.grad_out_copy = words.array(copy);
+    call.grad_sinks = words.array(arrays_.grad_sinks);
+    queue.launch({.routine = Routine::prepare_rows, .sum_type = sum_type},
+                 blocks_for(rows, gpu::simple_threads / gpu::warp_size), call, words);
+    queue.launch({.routine = Routine::sum_sinks, .sum_type = sum_type},
+                 arrays_.grad_sinks ? call.heads : 0, call, words);
+  }
+
+  AttentionCall call_;
+  const BackwardArrays& arrays_;
+  bool copies_upstream_;  ///< Autograd often passes a gradient that is broadcast.
+  std::optional<Variant> for_queries_;
+  std::optional<Variant> for_keys_;
+};
+
+}  // namespace
+
+Script backward_script(const Problem& problem, const BackwardArrays& arrays, const Target& target) {
+  return Backward(problem, arrays, target);
+}
+
+}  // namespace rapt::cuda

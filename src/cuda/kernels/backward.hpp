@@ -1,0 +1,108 @@
+// The backward pass, as two kernels that each recompute the weights. One owns rows and sums dQ over
+// the keys; the other owns keys and sums dK and dV over the rows. That makes seven products where
+// five would do, but no block adds to another's sums, so their bits never vary.
+#pragma once
+
+#include "cuda/kernels/scores.hpp"
+#include "cuda/kernels/walk.hpp"
+
+namespace rapt::gpu {
+
+RAPT_INLINE void query_gradients(const Call& call) {
+  const Share share = find_share_of_rows(call, block_rows);
+  const Sequence s(call, share.place, share.kv_head);
+  const Range rows = rows_of(s, share, block_rows);
+  if (rows.empty()) return;
+
+  Arena arena;
+  const GroupRows<variant::query_type> queries(s, call.q, call.key_size);
+  const GroupRows<variant::upstream_type> upstream(s, call.grad_out, call.value_size);
+  const KeyRows k = keys_of(s);
+  const KeyRows v = values_of(s);
+  const auto q = own_rows<variant::key_width>(arena, queries, rows);
+  const auto d_out = own_rows<variant::value_width>(arena, upstream, rows);
+  RowTerms<Real> terms[held_rows];
+  RAPT_UNROLLED
+  for (int r = 0; r < held_rows; ++r) {
+    const int row = lesser(rows.begin + row_offset(r), rows.end - 1);
+    terms[r] = load<RowTerms<Real>>(s.query_row(call.row_terms, row));
+  }
+  const auto terms_of = [&](int r) { return terms[r]; };
+  Pipeline<KeyRows> tiles(arena);
+  Walk walk = Walk::over_keys(s, rows);
+  ScoreStage stage(s);
+  Fragment<variant::key_chunk> d_q{};
+
+  Tile next = walk.next();
+  if (next) tiles.request(k, v, walk.span(next));
+  stage.start(walk.cell(next));
+  while (next) {
+    const Cell cell = walk.cell(next);
+    next = walk.next();
+    tiles.advance();
+    if (next) tiles.request(k, v, walk.span(next));
+
+    Scores weights = dot(q, tiles.keys());
+    Scores d_scores = dot(d_out, tiles.values());
+    const ColumnSet seen = stage.differentiate(weights, d_scores, cell, terms_of, share.chunk == 0);
+    add_weighted(d_q, d_scores, seen, tiles.keys(), share.chunk);
+  }
+  Pipeline<KeyRows>::finish();
+  store_rows(d_q, stage.scale() * s.taint(),
+             GroupRows<variant::result_type>(s, call.grad_q, call.key_size), rows, share.chunk);
+}
+
+RAPT_INLINE void key_gradients(const Call& call) {
+  const Share share = find_share(call, call.batch.has_packed_keys, [](const Placement& at, int n) {
+    return at.first_key / block_rows + n;
+  });
+  const Sequence s(call, share.place, share.kv_head);
+  if (share.piece >= (s.keys + block_rows - 1) / block_rows) return;
+  const Range keys{share.piece * block_rows, lesser((share.piece + 1) * block_rows, s.keys)};
+
+  using QueryRows = HeadRows<variant::query_type>;
+  Arena arena;
+  const KeyRows own_keys = keys_of(s);
+  const KeyRows own_values = values_of(s);
+  const auto k = own_rows<variant::key_width>(arena, own_keys, keys);
+  const auto v = own_rows<variant::value_width>(arena, own_values, keys);
+  Pipeline<QueryRows> tiles(arena);
+  const auto terms_of = [&](int c) { return tiles.terms(column_offset(c)); };
+  ScoreStage stage(s);
+  Fragment<variant::key_chunk> d_k{};
+  Fragment<variant::value_chunk> d_v{};
+
+  for (int head = s.heads().begin; head < s.heads().end && call.q.data != nullptr; ++head) {
+    const QueryRows q(s, call.q, call.key_size, head, s.first_query);
+    const QueryRows d_out(s, call.grad_out, call.value_size, head, s.first_query);
+    const auto* const terms =
+        reinterpret_cast<const RowTerms<Real>*>(s.element(call.row_terms, head, s.first_query));
+    Walk walk = Walk::over_queries(s, keys, head);
+
+    Tile next = walk.next();
+    if (next) tiles.request(q, d_out, walk.span(next), terms);
+    stage.start(walk.cell(next));
+    while (next) {
+      const Cell cell = walk.cell(next);
+      next = walk.next();
+      tiles.advance();
+      if (next) tiles.request(q, d_out, walk.span(next), terms);
+
+      Scores weights = dot(k, tiles.keys());
+      Scores d_scores = dot(v, tiles.values());
+      const ColumnSet seen = stage.differentiate(weights, d_scores, cell, terms_of, false);
+      add_weighted(d_v, weights, seen, tiles.values(), share.chunk);
+      add_weighted(d_k, d_scores, seen, tiles.keys(), share.chunk);
+    }
+  }
+  Pipeline<QueryRows>::finish();
+  store_rows(d_k, stage.scale() * s.taint(),
+             HeadRows<variant::result_type>(s, call.grad_k, call.key_size, s.kv_head, s.first_key),
+             keys, share.chunk);
+  store_rows(d_v, value_of(call.dropout_scale) * s.taint(),
+             HeadRows<variant::second_result_type>(s, call.grad_v, call.value_size, s.kv_head,
+                                                   s.first_key),
+             keys, share.chunk);
+}
+
+}  // namespace rapt::gpu

@@ -1,0 +1,105 @@
+// The forward pass. A block owns some rows of a KV head, so grouped heads share each read of K and
+// V. For decoding it is one warp, and meets one split of the keys.
+#pragma once
+
+#include "cuda/kernels/scores.hpp"
+#include "cuda/kernels/softmax.hpp"
+#include "cuda/kernels/splits.hpp"
+#include "cuda/kernels/walk.hpp"
+
+namespace rapt::gpu {
+
+using Output = Fragment<variant::value_chunk>;
+
+RAPT_INLINE Output attend(const Sequence& s, Range rows, Range keys, int chunk,
+                          OnlineSoftmax& softmax) {
+  Arena arena;
+  const GroupRows<variant::query_type> queries(s, s.call.q, s.call.key_size);
+  const KeyRows k = keys_of(s);
+  const KeyRows v = values_of(s);
+  const auto q = own_rows<variant::key_width>(arena, queries, rows);
+  Pipeline<KeyRows> tiles(arena);
+  Walk walk = Walk::over_keys(s, rows, keys);
+  ScoreStage stage(s);
+  Output out{};
+
+  Tile next = walk.next();
+  if (next) tiles.request(k, v, walk.span(next));
+  stage.start(walk.cell(next));
+  while (next) {
+    const Cell cell = walk.cell(next);
+    next = walk.next();
+    tiles.advance();
+    if (next) tiles.request(k, v, walk.span(next));
+
+    Scores scores = dot(q, tiles.keys());
+    const ColumnSet seen = stage.finish(scores, cell);
+    softmax.weigh(scores, out);
+    stage.drop(scores, cell);
+    add_weighted(out, scores, seen, tiles.values(), chunk);
+  }
+  Pipeline<KeyRows>::finish();
+  return out;
+}
+
+/// Attends, and hands each row to store(out, r, row, factor, max, sum). A row that saw no key has a
+/// factor of 0.
+template <class Store>
+RAPT_INLINE void attend_and_store(const Sequence& s, Range rows, Range keys, bool is_first_split,
+                                  int chunk, const Store& store) {
+  OnlineSoftmax softmax(s, rows, is_first_split);
+  const Output out = attend(s, rows, keys, chunk, softmax);
+  const auto scale =
+      static_cast<Real>(scale_of(s.call.v_scale, s.kv_head) * s.call.dropout_scale.wide);
+  RAPT_UNROLLED
+  for (int r = 0; r < held_rows; ++r) {
+    const Real sum = softmax.sum(r);
+    const int row = rows.begin + row_offset(r);
+    if (row < rows.end) store(out, r, row, sum == 0 ? 0 : scale / sum, softmax.max(r), sum);
+  }
+}
+
+RAPT_INLINE bool keeps_statistics(int chunk) { return chunk == 0 && lane() % 4 == 0; }
+
+RAPT_INLINE void store_result(const Sequence& s, int chunk, const Output& out, int r, int row,
+                              Real factor, Real max, Real sum) {
+  const Array& to = s.call.out;
+  store_row<variant::result_type>(out, r, factor, s.query_row(to, row), to.column_stride,
+                                  chunk * variant::value_chunk, s.call.value_size);
+  if (keeps_statistics(chunk)) store_statistics(s, row, max, sum);
+}
+
+RAPT_INLINE void forward(const Call& call) {
+  const Share share = find_share_of_rows(call, block_rows);
+  const Sequence s(call, share.place, share.kv_head);
+  const Range rows = rows_of(s, share, block_rows);
+  if (rows.empty() || is_decoding(s)) return;
+  attend_and_store(s, rows, {0, max_count}, true, share.chunk,
+                   [&](const auto&... row) { store_result(s, share.chunk, row...); });
+}
+
+RAPT_INLINE void decode(const Call& call) {
+  const Share share = find_share(call, call.batch.has_packed_keys, [](const Placement& at, int n) {
+    return at.first_key / Splits::keys_per_block + Index{n} * Splits::strips_of(Splits::most_rows);
+  });
+  const Sequence s(call, share.place, share.kv_head);
+  if (!is_decoding(s)) return;
+  const SplitKeys splits(s);
+  const int split = share.piece / splits.strips();
+  const int first_row = share.piece % splits.strips() * block_rows;
+  if (split >= splits.count()) return;
+
+  const auto store = [&](const Output& out, int r, int row, Real factor, Real max, Real sum) {
+    if (splits.count() == 1) return store_result(s, share.chunk, out, r, row, factor, max, sum);
+    Real* const state = splits.state(split, row);
+    store_row<sum_type>(out, r, factor, reinterpret_cast<char*>(state), sizeof(Real),
+                        share.chunk * variant::value_chunk, call.value_size);
+    if (!keeps_statistics(share.chunk)) return;
+    state[call.value_size] = max;
+    state[call.value_size + 1] = sum;
+  };
+  attend_and_store(s, {first_row, lesser(first_row + block_rows, s.rows())}, splits.keys(split),
+                   split == 0, share.chunk, store);
+}
+
+}  // namespace rapt::gpu

@@ -1,0 +1,127 @@
+// One sequence of a call, as every attention kernel sees it, whatever the layout and the storage.
+// A KV head's rows are numbered token · group + (the query head's place in its group).
+#pragma once
+
+#include "cuda/kernels/calls.hpp"
+#include "cuda/kernels/elements.hpp"
+
+namespace rapt::gpu {
+
+using Call = Parameter<Attention>;
+
+/// One KV head of one sequence.
+struct Sequence : Placement {
+  const Call& call;
+  int place;   ///< Among the placements.
+  int number;  ///< b, which is 0 for padding.
+  int kv_head;
+  Range ahead;  ///< The band: query i sees key j if j - i lies here.
+
+  RAPT_INLINE Sequence(const Call& of, int n, int head)
+      : Placement(of.batch.placements == nullptr ? of.batch.alike : of.batch.placements[n]),
+        call(of),
+        place(n),
+        number(number_of(of.batch, n)),
+        kv_head(head),
+        ahead{bounded(first_position - of.band_left), bounded(first_position + of.band_right + 1)} {
+  }
+
+  RAPT_INLINE int rows() const { return queries * call.group.value; }
+  RAPT_INLINE int first_head() const { return kv_head * call.group.value; }
+  RAPT_INLINE Range heads() const { return {first_head(), first_head() + call.group.value}; }
+  RAPT_INLINE int token_of(int row) const { return call.group.quotient(row); }
+  RAPT_INLINE int head_of(int row) const {
+    return first_head() + row - token_of(row) * call.group.value;
+  }
+  RAPT_INLINE Range tokens_of(Range own) const {
+    return {token_of(own.begin), token_of(own.end - 1) + 1};
+  }
+
+  /// The keys that the band shows to at least one of these queries, and the other way round.
+  RAPT_INLINE Range keys_in_band(Range tokens) const {
+    if (health != Health::sound) return {0, 0};
+    return Range{tokens.begin + ahead.begin, tokens.end - 1 + ahead.end}.within({0, keys});
+  }
+  RAPT_INLINE Range tokens_in_band(Range own) const {
+    if (health != Health::sound) return {0, 0};
+    return Range{own.begin - ahead.end + 1, own.end - ahead.begin}.within({0, queries});
+  }
+
+  /// An element of a mask, a bias or the like, whose rows and columns count from this sequence's.
+  RAPT_INLINE char* element(const Array& array, int head, int token = 0, int key = 0) const {
+    return address_in(call, array, number, head, token, key);
+  }
+
+  /// A row of an array that is laid out as q or lse is.
+  RAPT_INLINE char* query_row(const Array& array, int row) const {
+    return element(array, head_of(row), first_query + token_of(row));
+  }
+
+  /// What results are multiplied by, to show a fault.
+  RAPT_INLINE Real taint() const { return health == Health::broken ? not_a_number() : 1; }
+
+ private:
+  RAPT_INLINE static int number_of(const Batch& batch, int n) {
+    if (!batch.has_packed_queries) return n;
+    return n == 0 || n >= batch.count - 1 ? 0 : n - 1;
+  }
+
+  RAPT_INLINE static int bounded(Index distance) {
+    return static_cast<int>(clamped<Index>(distance, -max_count - 1, max_count + 1));
+  }
+};
+
+/// A block's share of the work.
+struct Share {
+  int place;
+  int kv_head;
+  int piece;  ///< Within its sequence, which may have fewer.
+  int chunk;
+};
+
+RAPT_INLINE bool has_broken_offsets(const Batch& batch) {
+  return batch.has_packed_queries && batch.placements[batch.count].health == Health::broken;
+}
+
+/// `first_slot(placement, n)` bounds the pieces of all packed sequences before the nth. It follows
+/// from the offsets alone, so the host can size the grid and no kernel need count pieces.
+template <class FirstSlot>
+RAPT_INLINE Share find_share(const Call& call, bool is_packed, const FirstSlot& first_slot) {
+  const Batch& batch = call.batch;
+  const Index cell = block_number(call) / call.grid.chunks;
+  const Index line = cell / call.grid.slots;
+  const Index slot = cell % call.grid.slots;
+  Share share{.place = static_cast<int>(line / call.kv_heads),
+              .kv_head = static_cast<int>(line % call.kv_heads),
+              .piece = static_cast<int>(slot),
+              .chunk = static_cast<int>(block_number(call) % call.grid.chunks)};
+  if (has_broken_offsets(batch)) {
+    share.place = batch.count;
+  } else if (is_packed) {
+    for (int end = batch.count; end - share.place > 1;) {
+      const int middle = (share.place + end) / 2;
+      if (first_slot(batch.placements[middle], middle) <= slot) {
+        share.place = middle;
+      } else {
+        end = middle;
+      }
+    }
+    share.piece = static_cast<int>(slot - first_slot(batch.placements[share.place], share.place));
+  }
+  return share;
+}
+
+/// For a grid over blocks of `size` rows.
+RAPT_INLINE Share find_share_of_rows(const Call& call, int size) {
+  return find_share(call, call.batch.has_packed_queries, [&](const Placement& at, int n) {
+    return at.first_query * call.group.value / size + n;
+  });
+}
+
+/// The last rows come first, since under a causal mask they take longest. Empty if none are left.
+RAPT_INLINE Range rows_of(const Sequence& s, const Share& share, int size) {
+  const int block = (s.rows() + size - 1) / size - 1 - share.piece;
+  return block < 0 ? Range{0, 0} : Range{block * size, lesser((block + 1) * size, s.rows())};
+}
+
+}  // namespace rapt::gpu

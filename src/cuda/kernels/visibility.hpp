@@ -1,0 +1,114 @@
+// Which pairs are seen: of a whole region, and one by one.
+#pragma once
+
+#include "cuda/kernels/blocks.hpp"
+#include "cuda/kernels/pairs.hpp"
+
+namespace rapt::gpu {
+
+/// Whether anything but the band hides pairs before their scores are known.
+inline constexpr bool has_masks = variant::has_key_mask || variant::has_mask_array ||
+                                  variant::has_new_token_mask || variant::has_blocks ||
+                                  variant::has_mask_function;
+
+/// Pairs that all exist. The keys lie within one column of a block mask.
+struct Region {
+  Range heads;
+  Range tokens;
+  Range keys;
+};
+
+RAPT_INLINE bool has_key(const Sequence& s, int key) {
+  return read_integer(s.element(s.call.key_mask, 0, 0, key), variant::key_mask_type) != 0;
+}
+
+RAPT_INLINE Sight sight_of_key_mask(const Sequence& s, Range keys) {
+  int count = 0;
+  for (int key = keys.begin; key < keys.end; ++key) count += has_key(s, key) ? 1 : 0;
+  return sight_of(count > 0, count == keys.size());
+}
+
+RAPT_INLINE Sight sight_of(const Sequence& s, const Region& region) {
+  const auto [heads, tokens, keys] = region;
+  const bool is_in_band =
+      s.ahead.has(keys.begin - (tokens.end - 1)) && s.ahead.has(keys.end - 1 - tokens.begin);
+  const bool has_array =
+      variant::has_mask_array || (variant::has_new_token_mask && keys.end > s.keys - s.queries);
+  Sight sight = sight_of(true, is_in_band && !has_array);
+  if constexpr (variant::has_key_mask) sight = lesser(sight, sight_of_key_mask(s, keys));
+  if constexpr (variant::has_blocks) {
+    sight = lesser(sight, sight_of_blocks(s, heads, tokens, keys.begin));
+  } else if constexpr (variant::has_mask_function) {
+    const Box box{{s.number, s.number},
+                  {heads.begin, heads.end - 1},
+                  {s.first_position + tokens.begin, s.first_position + tokens.end - 1},
+                  {keys.begin, keys.end - 1}};
+    sight = lesser(sight, mask_sight(s.call.words, box));
+  }
+  return sight;
+}
+
+/// The first `count` bits: none if it is negative, and all if it is past 64.
+RAPT_INLINE KeySet first_bits(int count) {
+  return count >= 64 ? ~KeySet{0} : (KeySet{1} << greater(count, 0)) - 1;
+}
+
+RAPT_INLINE bool arrays_show(const Cell& cell, Pair pair) {
+  const Sequence& s = cell.s;
+  const int key = cell.key(pair.k);
+  bool is_seen = !variant::has_key_mask || has_key(s, key);
+  if (variant::has_mask_array && load<std::uint8_t>(cell.element(s.call.mask, pair)) == 0) {
+    is_seen = false;
+  }
+  if (const int among_new = key - (s.keys - s.queries);
+      variant::has_new_token_mask && among_new >= 0) {
+    const Query query = cell.query(pair.q);
+    const char* const entry = s.element(s.call.new_token_mask, query.head, query.token, among_new);
+    if (load<std::uint8_t>(entry) == 0) is_seen = false;
+  }
+  return is_seen;
+}
+
+struct Visibility {
+  PairSet seen;
+  PairSet faulty;  ///< Those for which the mask's function has no answer. They count as seen.
+};
+
+/// The loop over queries stays rolled: partial tiles are few, and registers are scarce.
+RAPT_INLINE Visibility visibility_of(const Cell& cell) {
+  if (!cell.is_partial) return {PairSet::all(), {}};
+  const Sequence& s = cell.s;
+  Visibility pairs;
+  RAPT_ROLLED
+  for (int q = 0; q < held_queries; ++q) {
+    const Query query = cell.query(q);
+    if (query.token >= s.queries) break;
+    const Range band = s.keys_in_band({query.token, query.token + 1});
+    KeySet keys = first_bits(band.end - cell.first_key) & ~first_bits(band.begin - cell.first_key);
+    bool asks_function = variant::has_mask_function;
+    if constexpr (variant::has_blocks) {
+      const Index position = s.first_position + query.token;
+      const Content content(s, query.head, position / mask_block, cell.first_key / mask_block);
+      keys &= content.keys_of_row(static_cast<int>(position % mask_block)) >>
+              cell.first_key % mask_block;
+      asks_function = asks_function && content.is_unstored();
+    }
+    std::uint32_t seen = 0;
+    std::uint32_t faulty = 0;
+    RAPT_UNROLLED
+    for (int k = 0; k < held_keys; ++k) {
+      bool is_seen = (keys >> Cell::key_offset(k) & 1) != 0 && arrays_show(cell, {q, k});
+      if (variant::has_mask_function && asks_function) {
+        const Answer<bool> answer = mask_function(s.call.words, cell.point({q, k}));
+        faulty |= std::uint32_t{is_seen && answer.is_faulty} << k;
+        is_seen = is_seen && (answer.value || answer.is_faulty);
+      }
+      seen |= std::uint32_t{is_seen} << k;
+    }
+    pairs.seen.add_query(q, seen);
+    pairs.faulty.add_query(q, faulty);
+  }
+  return pairs;
+}
+
+}  // namespace rapt::gpu

@@ -1,0 +1,85 @@
+// The tiles that a block meets, in order and without the hidden ones.
+#pragma once
+
+#include "cuda/kernels/operands.hpp"
+#include "cuda/kernels/visibility.hpp"
+
+namespace rapt::gpu {
+
+struct Tile {
+  int first = -1;
+  bool is_partial = false;
+
+  constexpr explicit operator bool() const { return first >= 0; }
+};
+
+/// Tiles start at fixed multiples within their sequence, so their sums have one order.
+///
+/// Under a mask, each lane judges one of the next 32 tiles. Every warp does the same, so that they
+/// agree with no barrier. Thus a mask needs no list of tiles, and no memory.
+class Walk {
+ public:
+  /// For a block that owns `rows` of a KV head, and meets its share of the keys.
+  RAPT_INLINE static Walk over_keys(const Sequence& s, Range rows, Range keys = {0, max_count}) {
+    return {s, s.heads(), rows, s.keys_in_band(s.tokens_of(rows)).within(keys)};
+  }
+
+  /// For a block that owns `keys`, and meets the queries of one head.
+  RAPT_INLINE static Walk over_queries(const Sequence& s, Range keys, int head) {
+    return {s, {head, head + 1}, keys, s.tokens_in_band(keys)};
+  }
+
+  RAPT_INLINE Tile next() {
+    if constexpr (has_masks) {
+      while (shown_ == 0) {
+        if (unjudged_ >= met_.end) return {};
+        const int first = unjudged_ + lane() * tile_columns;
+        const Sight sight = first < met_.end ? sight_of_tile(first) : Sight::hidden;
+        shown_ = ballot(sight != Sight::hidden);
+        partial_ = ballot(sight == Sight::partial);
+        unjudged_ += warp_size * tile_columns;
+      }
+      const int n = lowest_bit(shown_);
+      shown_ &= shown_ - 1;
+      return {unjudged_ - (warp_size - n) * tile_columns, (partial_ >> n & 1) != 0};
+    } else {
+      const int first = unjudged_;
+      if (first >= met_.end) return {};
+      unjudged_ += tile_columns;
+      return {first, sight_of_tile(first) == Sight::partial};
+    }
+  }
+
+  RAPT_INLINE Span span(const Tile& tile) const { return {tile.first, met_}; }
+
+  RAPT_INLINE Cell cell(const Tile& tile) const {
+    return {s_, heads_.begin, variant::owns_keys ? tile.first : own_.begin,
+            variant::owns_keys ? own_.begin : tile.first, tile.is_partial};
+  }
+
+ private:
+  RAPT_INLINE Walk(const Sequence& s, Range heads, Range own, Range met)
+      : s_(s),
+        heads_(heads),
+        own_(own),
+        met_(met),
+        unjudged_(met.empty() ? met.end : met.begin / tile_columns * tile_columns) {}
+
+  RAPT_INLINE Sight sight_of_tile(int first) const {
+    const Range columns = Range{first, first + tile_columns}.within(met_);
+    const bool is_whole = columns.size() == tile_columns && own_.size() == block_rows;
+    const Region region = variant::owns_keys ? Region{heads_, columns, own_}
+                                             : Region{heads_, s_.tokens_of(own_), columns};
+    return lesser(sight_of(s_, region), sight_of(true, is_whole));
+  }
+
+  const Sequence& s_;
+  Range heads_;
+  Range own_;
+  Range met_;
+  int unjudged_;
+  std::uint32_t shown_ = 0;  ///< Among the 32 tiles before `unjudged_`, and likewise `partial_`.
+  std::uint32_t partial_ = 0;
+};
+
+}  // namespace rapt::gpu

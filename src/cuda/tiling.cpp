@@ -1,0 +1,110 @@
+#include "cuda/tiling.hpp"
+
+#include <algorithm>
+#include <array>
+#include <optional>
+
+#include "cuda/kernels/calls.hpp"
+
+namespace rapt::cuda {
+namespace {
+
+constexpr int round_up(int x, int unit) { return (x + unit - 1) / unit * unit; }
+
+/// The system's share of each block's shared memory.
+constexpr int reserved_bytes = 1024;
+
+/// Of a thread's 255 registers, those that sums and scores may take before ptxas spills.
+int register_budget(Loop loop, const Load& load) {
+  if (load.has_score_terms) return 160;
+  return load.has_masks || loop != Loop::forward ? 176 : 192;
+}
+
+int registers_of(Loop loop, const Tiling& t) {
+  switch (loop) {
+    case Loop::query_gradients: return t.strips * (t.key_chunk / 2 + t.tile);
+    case Loop::key_gradients: return t.strips * ((t.key_chunk + t.value_chunk) / 2 + t.tile);
+    default: return t.strips * (t.value_chunk + t.tile) / 2;
+  }
+}
+
+/// The block's own rows, and two stages of tiles.
+int shared_bytes_of(Loop loop, const Tiling& t) {
+  const int both = 2 * (t.key_width + t.value_width);
+  const bool is_forward = loop == Loop::forward || loop == Loop::decode;
+  const int terms = loop == Loop::key_gradients ? sizeof(gpu::RowTerms<float>) : 0;
+  return t.block_rows() * (is_forward ? 2 * t.key_width : both) + 2 * t.tile * (both + terms);
+}
+
+Tiling for_tensor_cores(Loop loop, HeadSizes sizes, const Load& load, const Limits& limits) {
+  Tiling t{.has_tensor_cores = true,
+           .warps = loop == Loop::decode ? 1 : 4,
+           .key_width = round_up(sizes.key, 32),
+           .value_width = round_up(sizes.value, 32)};
+  const int chunks = loop == Loop::key_gradients && t.key_width + t.value_width > 256 ? 2 : 1;
+  t.key_chunk = t.key_width / chunks;
+  t.value_chunk = t.value_width / chunks;
+
+  // Best first. Two strips halve the loads from shared memory for each product, and wide tiles
+  // spread the cost of a barrier. A block's keys must lie in one column of a block mask.
+  constexpr std::array<std::pair<int, int>, 5> shapes{
+      {{2, 64}, {2, 32}, {1, 64}, {1, 32}, {1, 16}}};
+  const bool may_double =
+      !load.has_score_terms && (loop == Loop::forward || loop == Loop::query_gradients);
+  // A second block has work for the tensor cores while the first is in its softmax. Decoding needs
+  // enough lone warps to keep the memory busy.
+  const int wanted_blocks = loop == Loop::decode ? 4 : 2;
+  std::optional<Tiling> fitting;
+  for (const auto& [strips, tile] : shapes) {
+    t.strips = strips;
+    t.tile = tile;
+    t.shared_bytes = shared_bytes_of(loop, t);
+    if ((strips > 1 && !may_double) || registers_of(loop, t) > register_budget(loop, load) ||
+        t.shared_bytes > limits.shared_per_block) {
+      continue;
+    }
+    if (wanted_blocks * (t.shared_bytes + reserved_bytes) <= limits.shared_per_multiprocessor) {
+      return t;
+    }
+    if (!fitting || loop == Loop::decode) fitting = t;
+  }
+  // The smallest shape takes at most 97 KiB, which every GPU with these instructions has.
+  return fitting.value_or(t);
+}
+
+/// It stays under the 48 KiB that every GPU gives.
+Tiling for_plain_arithmetic(Loop loop, HeadSizes sizes, DType sum_type) {
+  const int number = size_of(sum_type);
+  const int widest = (loop == Loop::key_gradients ? 256 : 512) / number;
+  const auto chunk = [&](int size) {
+    return std::min(size <= 32 ? 32 : round_up(size, 64), widest);
+  };
+  Tiling t{.warps = loop == Loop::decode ? 1 : 4, .strips = 1, .tile = 32};
+  const bool is_forward = loop == Loop::forward || loop == Loop::decode;
+  t.key_chunk = t.value_chunk =
+      chunk(is_forward                      ? sizes.value
+            : loop == Loop::query_gradients ? sizes.key
+                                            : std::max(sizes.key, sizes.value));
+  const auto panel = [&](int rows, int channels) { return rows * (channels * number + 16); };
+  t.shared_bytes = std::max(panel(t.block_rows() + t.tile, 32), panel(t.tile, t.value_chunk));
+  return t;
+}
+
+}  // namespace
+
+int Tiling::chunks(Loop loop, HeadSizes sizes) const {
+  const int of_keys = round_up(sizes.key, key_chunk) / key_chunk;
+  const int of_values = round_up(sizes.value, value_chunk) / value_chunk;
+  switch (loop) {
+    case Loop::query_gradients: return of_keys;
+    case Loop::key_gradients: return std::max(of_keys, of_values);
+    default: return of_values;
+  }
+}
+
+Tiling tiling_for(Loop loop, HeadSizes sizes, const Load& load, const Target& target) {
+  return target.has_tensor_cores ? for_tensor_cores(loop, sizes, load, target.limits)
+                                 : for_plain_arithmetic(loop, sizes, load.sum_type);
+}
+
+}  // namespace rapt::cuda

@@ -1,0 +1,49 @@
+// The sizes of a kernel's tiles: a pure function of the head sizes, the options and the GPU.
+#pragma once
+
+#include <compare>
+#include <cstdint>
+
+#include "core/sequence.hpp"
+#include "cuda/gpu.hpp"
+
+namespace rapt::cuda {
+
+/// What a back end runs on.
+struct Target {
+  Limits limits;
+  bool has_tensor_cores;
+};
+
+enum class Loop : std::uint8_t { forward, decode, query_gradients, key_gradients };
+
+/// kernels/fragment.hpp explains the terms.
+struct Tiling {
+  bool has_tensor_cores = false;
+  int warps = 0;
+  int strips = 0;
+  int tile = 0;
+  /// The head sizes, padded. Without tensor cores they are 0, as a kernel serves every size.
+  int key_width = 0;
+  int value_width = 0;
+  /// The channels that one block sums. Wider heads take several blocks, each with all the scores.
+  int key_chunk = 0;
+  int value_chunk = 0;
+  int shared_bytes = 0;
+
+  int block_rows() const { return warps * strips * 16; }
+  int chunks(Loop loop, HeadSizes sizes) const;
+
+  auto operator<=>(const Tiling&) const = default;
+};
+
+/// What a kernel needs registers and shared memory for, beside its head sizes.
+struct Load {
+  DType sum_type;
+  bool has_masks;
+  bool has_score_terms;
+};
+
+Tiling tiling_for(Loop loop, HeadSizes sizes, const Load& load, const Target& target);
+
+}  // namespace rapt::cuda

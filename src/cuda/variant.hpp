@@ -1,0 +1,81 @@
+// What is fixed when a kernel is compiled. Lengths, strides and tables are no part of it.
+#pragma once
+
+#include <compare>
+#include <cstdint>
+#include <string>
+
+#include "cuda/compiler.hpp"
+#include "cuda/tiling.hpp"
+#include "rapt/dtype.hpp"
+
+namespace rapt::cuda {
+
+/// Each is the function of this name in src/cuda/kernels.
+enum class Routine : std::uint8_t {
+  forward,
+  decode,
+  query_gradients,
+  key_gradients,
+  merge_splits,
+  merge_parts,
+  place,
+  prepare_rows,
+  sum_sinks,
+  fill,
+  check_write,
+  write
+};
+
+/// What a kernel with a tile loop is specialised for. kernels/ finds each as `variant::` its name.
+struct Features {
+  DType query_type = DType::f32;
+  DType key_type = DType::f32;  ///< And the values'.
+  DType upstream_type = DType::f32;
+  DType result_type = DType::f32;         ///< Of out, dQ or dK.
+  DType second_result_type = DType::f32;  ///< Of dV.
+  bool is_paged = false;
+
+  bool has_key_mask = false;
+  DType key_mask_type = DType::boolean;
+  bool has_mask_array = false;
+  bool has_new_token_mask = false;
+  bool has_blocks = false;
+  bool has_mask_function = false;
+  bool mask_may_fault = false;
+  bool mask_reads_tables = false;
+
+  bool has_softcap = false;
+  bool has_alibi = false;
+  int biases = 0;
+  std::uint32_t bias_types = 0;           ///< Four bits for each.
+  std::uint32_t bias_gradient_types = 0;  ///< Likewise, and 0 for one that is not wanted.
+  bool has_score_function = false;
+  bool score_reads_tables = false;
+  bool has_dropout = false;
+
+  bool has_wide_positions = false;  ///< Whether p may need more than 32 bits.
+  std::string functions{};          ///< The source of the mask and score functions.
+
+  auto operator<=>(const Features&) const = default;
+};
+
+struct Variant {
+  Routine routine;
+  DType sum_type = DType::f32;
+  Tiling tiling{};
+  Features features{};
+
+  // These follow from the parameter, so a Queue sets them.
+  bool has_batch_axes = false;  ///< More than one.
+  int words = 0;
+
+  int threads() const;
+  int shared_bytes() const;
+
+  auto operator<=>(const Variant&) const = default;
+};
+
+Source source_of(const Variant& variant);
+
+}  // namespace rapt::cuda
