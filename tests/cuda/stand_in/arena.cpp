@@ -28,7 +28,7 @@ constexpr std::size_t margin = std::size_t{64} << 10;
 constexpr std::size_t alignment = 256;
 
 /// Addresses are reused only after this many bytes, so that a stale pointer finds dead memory.
-constexpr std::size_t lap = std::size_t{256} << 20;
+constexpr std::size_t lap = std::size_t{64} << 20;
 
 /// Tests of 64-bit offsets touch little of their arrays, and should not pay for the rest.
 constexpr std::size_t most_filled = std::size_t{64} << 20;

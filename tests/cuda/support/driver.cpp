@@ -12,10 +12,16 @@
 namespace rapt::test {
 namespace {
 
-void* find(const char* name) {
+const cuda::Library& usable_library() {
   const cuda::Driver& driver = cuda::driver();
   if (driver.obstacle) throw std::runtime_error(*driver.obstacle);
-  return cuda::Library(driver.api.library).find(name);
+  return driver.api.library;
+}
+
+void* find(const char* name) {
+  // Asked for once, since Rapt gives a forked child no driver, and a death test is one.
+  static const cuda::Library& library = usable_library();
+  return cuda::Library(library).find(name);
 }
 
 }  // namespace
@@ -48,8 +54,8 @@ InContext::InContext(int gpu) {
 }
 
 InContext::~InContext() {
-  void* context = nullptr;
-  cuda::driver().api.pop_context(&context);
+  CUcontext context = nullptr;
+  releasing([&] { RAPT_CALL_DRIVER(cuCtxPopCurrent, &context); });
 }
 
 Uncounted::Uncounted() {

@@ -13,7 +13,7 @@
 #define RAPT_UNROLLED
 #define RAPT_ROLLED
 
-// NOLINTBEGIN(bugprone-macro-parentheses)
+// NOLINTBEGIN(bugprone-macro-parentheses, misc-definitions-in-headers)
 #define RAPT_KERNEL(name, threads, blocks, Call)                                               \
   static void name##_body(const Call& call);                                                   \
   extern "C" __attribute__((visibility("default"))) ::rapt::emulator::Entry name() {           \
@@ -22,7 +22,7 @@
             sizeof(Call)};                                                                     \
   }                                                                                            \
   static void name##_body([[maybe_unused]] const Call& call)
-// NOLINTEND(bugprone-macro-parentheses)
+// NOLINTEND(bugprone-macro-parentheses, misc-definitions-in-headers)
 
 namespace rapt::gpu {
 
