@@ -58,13 +58,13 @@ $(VENV)/.transformers $(VENV)/.bench: $(VENV)/.%: pyproject.toml $(VENV)/.pip
 # Always run, so that MAX_JOBS and the free memory are read afresh. Ninja compiles only what changed.
 CONFIGURE = $(BIN)/cmake -S . -G Ninja -DCMAKE_MAKE_PROGRAM="$(abspath $(BIN)/ninja)" \
             -DCMAKE_EXPORT_COMPILE_COMMANDS=ON $(CMAKE_ARGS)
-CONFIGURE_RELEASE = $(CONFIGURE) -B $(BUILD)/release -DRAPT_PYTHON=ON \
-                    -DPython_EXECUTABLE="$(abspath $(BIN)/python)"
+CONFIGURE_RELEASE = $(CONFIGURE) -B $(BUILD)/release $(WITH_PYTHON)
 CONFIGURE_SANITIZE = $(CONFIGURE) -B $(BUILD)/sanitize -DRAPT_TESTS=ON \
                      -DRAPT_SANITIZE=address,undefined -DCMAKE_BUILD_TYPE=Debug \
                      -DCMAKE_CXX_FLAGS_DEBUG="-O1 -g1 -D_GLIBCXX_ASSERTIONS"
 CONFIGURE_ARM = $(CONFIGURE) -B $(BUILD)/arm -DRAPT_TESTS=ON \
                 --toolchain "$(abspath tools/aarch64.cmake)"
+WITH_PYTHON = -DRAPT_PYTHON=ON -DPython_EXECUTABLE="$(abspath $(BIN)/python)"
 WITH_CUDA_TESTS = -DRAPT_CUDA_TESTS=ON \
   -DRAPT_CUDA_INCLUDE_DIR="$(abspath $(CUDA))/nvidia/cu13/include" \
   -DRAPT_NVRTC_LIBRARY="$(abspath $(CUDA))/nvidia/cu13/lib/libnvrtc.so.13" \
@@ -127,11 +127,12 @@ lint-types: $(VENV)/.lint $(VENV)/.transformers $(VENV)/.bench
 	$(BIN)/mypy --strict
 
 # A file that is compiled once for each instruction set is checked once for each. In tests the
-# static analyser would spend minutes on the branches inside GoogleTest's macros.
-lint-cpp: have-toolchain $(VENV)/.build $(VENV)/.lint
-	$(CONFIGURE_RELEASE) -DRAPT_TESTS=ON
-	@echo $(filter src/%.cpp,$(CXX_FILES)) | $(TIDY) -p $(BUILD)/release
-	@echo $(filter tests/%.cpp,$(CXX_FILES)) | $(TIDY) -p $(BUILD)/release --checks='-clang-analyzer-*'
+# static analyser would spend minutes on the branches inside GoogleTest's macros. CUDA kernels are
+# reached through tests/cuda/samples. Nothing is compiled in this folder.
+lint-cpp: have-toolchain $(VENV)/.build $(VENV)/.lint $(VENV)/.test-cuda
+	$(CONFIGURE) -B $(BUILD)/lint $(WITH_PYTHON) -DRAPT_TESTS=ON $(WITH_CUDA_TESTS)
+	@echo $(filter src/%.cpp,$(CXX_FILES)) | $(TIDY) -p $(BUILD)/lint
+	@echo $(filter tests/%.cpp,$(CXX_FILES)) | $(TIDY) -p $(BUILD)/lint --checks='-clang-analyzer-*'
 
 lint-arm: have-arm $(VENV)/.build $(VENV)/.lint ## Run clang-tidy on the code that differs on Arm
 	$(CONFIGURE_ARM)
@@ -144,4 +145,4 @@ format: $(VENV)/.lint ## Format the C++ and Python sources
 	@$(BIN)/clang-format -i $(CXX_FILES)
 
 clean: ## Remove what was compiled, and keep the downloaded packages
-	rm -rf $(addprefix $(BUILD)/,release sanitize arm) python/rapt/_native.*.so
+	rm -rf $(addprefix $(BUILD)/,release sanitize arm lint) python/rapt/_native.*.so

@@ -15,6 +15,18 @@ target_include_directories(rapt_cuda_test_support PUBLIC .)
 target_include_directories(rapt_cuda_test_support SYSTEM PUBLIC ${RAPT_CUDA_INCLUDE_DIR})
 target_link_libraries(rapt_cuda_test_support PUBLIC rapt_test_support)
 
+# Never built. These put kernels in compile_commands.json, over the emulator's primitives.
+function(rapt_add_kernel_sample target source)
+  add_library(${target} OBJECT EXCLUDE_FROM_ALL ${source})
+  rapt_configure(${target})
+  target_include_directories(${target} BEFORE PRIVATE emulator .)
+  target_compile_definitions(${target} PRIVATE ${ARGN})
+endfunction()
+
+rapt_add_kernel_sample(rapt_sample_tensor_cores samples/variant.cpp RAPT_HAS_TENSOR_CORES=1)
+rapt_add_kernel_sample(rapt_sample_plain samples/variant.cpp RAPT_HAS_TENSOR_CORES=0)
+rapt_add_kernel_sample(rapt_sample_subjects samples/subjects.cpp)
+
 # rapt_add_stand_in_test(name program [SHARDS count] [ARGUMENTS argument...])
 function(rapt_add_stand_in_test name program)
   cmake_parse_arguments(PARSE_ARGV 2 arg "" SHARDS ARGUMENTS)

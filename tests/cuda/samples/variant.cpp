@@ -1,0 +1,76 @@
+// A variant with every option on, laid out as src/cuda/variant.cpp would print it. It exists so
+// that clang-tidy and editors can read the kernels' headers, and is never run.
+#include "cuda/kernels/launch.hpp"
+
+namespace rapt::gpu {
+
+using Real = float;
+using Position = int;
+
+namespace variant {
+
+constexpr bool has_batch_axes = true;
+constexpr int words = 8;
+constexpr bool owns_keys = false;
+
+constexpr bool has_tensor_cores = RAPT_HAS_TENSOR_CORES != 0;
+constexpr int warps = 4;
+constexpr int strips = 1;
+constexpr int tile = 32;
+constexpr int key_width = 64;
+constexpr int value_width = 64;
+constexpr int key_chunk = 64;
+constexpr int value_chunk = 64;
+
+constexpr auto query_type = Element::bf16;
+constexpr auto key_type = Element::bf16;
+constexpr auto upstream_type = Element::bf16;
+constexpr auto result_type = Element::bf16;
+constexpr auto second_result_type = Element::bf16;
+constexpr bool is_paged = true;
+constexpr bool has_key_mask = true;
+constexpr auto key_mask_type = Element::boolean;
+constexpr bool has_mask_array = true;
+constexpr bool has_new_token_mask = true;
+constexpr bool has_blocks = true;
+constexpr bool has_mask_function = true;
+constexpr bool mask_may_fault = true;
+constexpr bool mask_reads_tables = true;
+constexpr bool has_softcap = true;
+constexpr bool has_alibi = true;
+constexpr int biases = 1;
+constexpr auto bias_types = static_cast<unsigned>(Element::f32);
+constexpr auto bias_gradient_types = static_cast<unsigned>(Element::f32);
+constexpr bool has_score_function = true;
+constexpr bool score_reads_tables = true;
+constexpr bool has_dropout = true;
+
+}  // namespace variant
+}  // namespace rapt::gpu
+
+#include "cuda/kernels/interval.hpp"
+
+namespace rapt::gpu {
+
+// NOLINTBEGIN(misc-use-internal-linkage)
+Answer<bool> mask_function(const Index* words, Point at);
+Sight mask_sight(const Index* words, Box box);
+Answer<Real> score_function(const Index* words, Point at, Real score);
+Real score_derivative(const Index* words, Point at, Real score, Real upstream, bool in_charge);
+// NOLINTEND(misc-use-internal-linkage)
+
+}  // namespace rapt::gpu
+
+#if RAPT_HAS_TENSOR_CORES
+#include "cuda/kernels/tensor_products.hpp"
+#else
+#include "cuda/kernels/plain_products.hpp"
+#endif
+
+#include "cuda/kernels/forward.hpp"
+
+#include "cuda/kernels/backward.hpp"
+#include "cuda/kernels/merge.hpp"
+#include "cuda/kernels/place.hpp"
+#include "cuda/kernels/rows.hpp"
+#include "cuda/kernels/write.hpp"
