@@ -12,6 +12,7 @@ from rapt._attention import attention, attention_packed, explain
 from rapt._backends import Explanation, backends, use_backend
 from rapt._block_mask import BlockMask, block_mask
 from rapt._cache import attention_cached, write_cache
+from rapt._cuda import check
 from rapt._errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -50,6 +51,7 @@ __all__ = [
     "attention_packed",
     "backends",
     "block_mask",
+    "check",
     "explain",
     "get_num_threads",
     "masks",

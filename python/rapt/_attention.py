@@ -7,8 +7,10 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, overload
 
+import numpy as np
+
 from rapt import _lazy, _scalars
-from rapt._arrays import has_torch, is_tensor, kind_of
+from rapt._arrays import has_torch, is_on_gpu, is_tensor, kind_of, mover_to
 from rapt._backends import Explanation, scoped_backend
 from rapt._call import Call
 from rapt._forward import describe, forward
@@ -37,6 +39,8 @@ def _attend(call: Call, return_lse: object, out: AnyArray | None) -> Any:
     wants_lse = return_lse is not False and _scalars.flag("return_lse", return_lse)
     if is_tensor(call.q):
         return _lazy.route.attend(call, wants_lse, out)
+    if type(call.q) is not np.ndarray and is_on_gpu(call.q):
+        call.move_arrays(mover_to(call.q))
     if call.needs_seed():
         call.seed = int.from_bytes(os.urandom(8), "little", signed=True)
     return forward(call, wants_lse, out)
@@ -77,7 +81,7 @@ def attention(
     sinks: AnyArray | Sequence[float] | None = None,
     score_mod: ScoreFunction | None = None,
     dropout: float = 0.0,
-    seed: int | None = None,
+    seed: int | AnyArray | None = None,
     return_lse: bool = False,
     out: AnyArray | None = None,
     backend: str | None = None,
@@ -86,6 +90,10 @@ def attention(
 
     Arrays may be NumPy's, PyTorch's or any DLPack library's, with any strides. They are not
     copied, and the result is of q's kind. B stands for any number of batch axes.
+
+    The call runs on q's device: the CPU, or an NVIDIA GPU. Lists, NumPy arrays and the tables of
+    functions are copied to a GPU, and every other array must lie there. It is queued on PyTorch's
+    current stream, and what only its kernels can check is raised by `rapt.check`.
 
     Query i has the position p = i + q_start. Its score for key j is scaled, capped, given ALiBi
     and the biases, passed through score_mod, and then hidden or not. Every option combines with
@@ -118,6 +126,7 @@ def attention(
             are scaled by 1 / (1 - dropout). It applies whenever it is not 0, training or not.
         seed: Up to 64 bits that fix which weights are dropped, on every back end. By default one
             is drawn from PyTorch's generator or, if q is not a tensor, from the operating system.
+            On a GPU it may be an integer array of one element, which the kernels read.
         return_lse: Also return each row's natural log-sum-exp, (B, H, Lq), in float32 (float64
             for float64 inputs). It is -inf, or the sink, for a row that sees no key. Dropout
             does not change it.
@@ -131,7 +140,7 @@ def attention(
 
     Raises:
         rapt.Error: An argument is wrong. Nothing has been written, unless it is a
-            `rapt.TableIndexError` from score_mod.
+            `rapt.TableIndexError` from score_mod, or a fault of an earlier call on this GPU.
     """
     call = Call(
         q, k, v, layout, causal, window, q_start, key_mask, mask, bias, scale, softcap, alibi,
@@ -193,7 +202,7 @@ def attention_packed(
     sinks: AnyArray | Sequence[float] | None = None,
     score_mod: ScoreFunction | None = None,
     dropout: float = 0.0,
-    seed: int | None = None,
+    seed: int | AnyArray | None = None,
     return_lse: bool = False,
     out: AnyArray | None = None,
     backend: str | None = None,
@@ -247,7 +256,7 @@ def explain(
     sinks: AnyArray | Sequence[float] | None = None,
     score_mod: ScoreFunction | None = None,
     dropout: float = 0.0,
-    seed: int | None = None,
+    seed: int | AnyArray | None = None,
     return_lse: bool = False,
     out: AnyArray | None = None,
     backend: str | None = None,
@@ -262,5 +271,7 @@ def explain(
         sinks, score_mod, dropout, seed, backend,
     )  # fmt: skip
     call.normalise()
+    if is_on_gpu(q):
+        call.move_arrays(_lazy.inputs.mover_to(q) if is_tensor(q) else mover_to(q))
     problem = describe(call, kind_of("q", q), will_run=False)
     return Explanation(*problem.explain(call.backend, scoped_backend.get()))

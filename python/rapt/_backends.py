@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-from rapt import _native, _scalars
+from rapt import _cuda, _native, _scalars
 
 scoped_backend: ContextVar[str | None] = ContextVar("rapt_backend", default=None)
 
@@ -24,7 +24,12 @@ class Explanation:
 
 
 def backends() -> list[str]:
-    """The names of the back ends that can run on this machine, fastest first."""
+    """The names of the back ends that can run on this machine, fastest first.
+
+    Those whose names begin with "cuda" take arrays on a GPU, and the others arrays on the CPU.
+    Asking starts NVIDIA's driver, if there is one.
+    """
+    _cuda.prepare()
     return _native.backends()
 
 
@@ -43,5 +48,6 @@ def use_backend(name: str) -> contextlib.AbstractContextManager[None]:
     It holds for this thread or asyncio task alone. It outranks RAPT_BACKEND, and yields to a
     call's own `backend`. A back end that this machine cannot run raises BackendError at once.
     """
+    _cuda.prepare()
     _native.check_scoped_backend(_scalars.backend_name("use_backend's name", name))
     return _scope(name)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rapt import _native, _scalars
-from rapt._arrays import has_torch, has_values, is_intercepted, is_tensor, view
+from rapt._arrays import has_torch, has_values, host_view, is_intercepted, is_tensor, view
 from rapt._errors import ArgumentError
 from rapt._files import write_atomically
 from rapt._trace import Traced, trace_mask
@@ -44,6 +44,7 @@ class BlockMask(Mask):
         _host: _native.BlockMask | None = None,
         _bytes: Any = None,
         _live_tables: Sequence[Any] = (),
+        _gpu: str | None = None,
     ) -> None:
         self._sizes = _sizes
         self._function = _function  # Its tables are the copies.
@@ -52,8 +53,11 @@ class BlockMask(Mask):
         # Both are None in a mask that a graph made. Its size would depend on the data, so the
         # operators get its function and build it, as does its first use outside the graph.
         self._host = _host
-        self._bytes = _bytes  # On the mask's device. Of a built mask, a call reads only this.
+        self._bytes = _bytes  # Of a built mask, a call reads only this.
         self._live_tables = _live_tables
+        # The GPU that it was moved to, if any. The bytes then stay on the host, and lead to their
+        # copy. To any other device they move themselves.
+        self._gpu = _gpu
 
     @property
     def q_len(self) -> int:
@@ -83,7 +87,7 @@ class BlockMask(Mask):
     @property
     def device(self) -> str:
         """Such as "cpu" or "cuda:0"."""
-        return str(self._bytes.device) if is_tensor(self._bytes) else "cpu"
+        return self._gpu or (str(self._bytes.device) if is_tensor(self._bytes) else "cpu")
 
     def __call__(self, b: Any, h: Any, p: Any, j: Any) -> Any:
         return self._function(b, h, p, j)
@@ -127,7 +131,11 @@ class BlockMask(Mask):
         return hash(self._sizes)
 
     def to(self, device: str | int | torch.device, non_blocking: bool = False) -> BlockMask:
-        """The same mask, tables included, on a PyTorch device."""
+        """The same mask, tables included, on a PyTorch device.
+
+        A call on a GPU makes that copy by itself, so this only does it sooner. It waits for the GPU
+        in neither case, and the calls of every stream wait for the copy.
+        """
         if not has_torch() and device == "cpu":
             return self
         import rapt._torch.block_masks as block_masks
@@ -135,9 +143,14 @@ class BlockMask(Mask):
         target = block_masks.device_of(device)
         if self._is_pending():
             return self  # The operators build it from wherever its tables lie.
-        if target.type == "cpu" and self.device != "cpu":
-            return self._holding(block_masks.hold(self._host_bytes()))
-        return self._holding(block_masks.move(self._bytes, target, non_blocking))
+        self._hold_as_tensor()
+        data = self._bytes
+        if target.type not in ("cpu", "cuda"):
+            return self._holding(block_masks.move(data, target, non_blocking))
+        if not (is_tensor(data) and data.is_cpu):
+            data = block_masks.hold(self._host_bytes())
+        gpu = block_masks.copy_to_gpu(data, target) if target.type == "cuda" else None
+        return self._holding(data, gpu=gpu)
 
     def pin_memory(self) -> BlockMask:
         """The same mask in page-locked memory. `DataLoader(pin_memory=True)` calls this."""
@@ -146,7 +159,7 @@ class BlockMask(Mask):
         return self._holding(block_masks.pin(self._host_bytes()))
 
     def is_pinned(self) -> bool:
-        return is_tensor(self._bytes) and bool(self._bytes.is_pinned())
+        return self._gpu is None and is_tensor(self._bytes) and bool(self._bytes.is_pinned())
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the mask to a file, whole or not at all. C++ reads the same form."""
@@ -169,12 +182,14 @@ class BlockMask(Mask):
 
     def __deepcopy__(self, memo: object) -> BlockMask:
         # Nothing in it changes, so its memory may be shared, and it keeps its device.
-        return self._holding(self._bytes)
+        return self._holding(self._bytes, gpu=self._gpu)
 
     def __copy__(self) -> BlockMask:
-        return self._holding(self._bytes)
+        return self._holding(self._bytes, gpu=self._gpu)
 
-    def _holding(self, data: Any, live_tables: Sequence[Any] | None = None) -> BlockMask:
+    def _holding(
+        self, data: Any, live_tables: Sequence[Any] | None = None, gpu: str | None = None
+    ) -> BlockMask:
         return BlockMask(
             _sizes=self._sizes,
             _function=self._function,
@@ -182,7 +197,15 @@ class BlockMask(Mask):
             _host=self._host,
             _bytes=data,
             _live_tables=self._live_tables if live_tables is None else live_tables,
+            _gpu=gpu,
         )
+
+    def _hold_as_tensor(self) -> None:
+        """For one that was made before PyTorch was imported: copies on GPUs are kept by tensor."""
+        if not is_intercepted() and not is_tensor(self._bytes):
+            import rapt._torch.block_masks as block_masks
+
+            self._bytes = block_masks.hold(self._bytes)
 
     def _built(self) -> _native.BlockMask:
         if self._host is None:
@@ -203,7 +226,7 @@ class BlockMask(Mask):
 
     def _following(self, tables: Sequence[Any]) -> BlockMask:
         """A mask whose calls read `tables`, in place of the copies, if they have changed since."""
-        return self._holding(self._bytes, tuple(tables))
+        return self._holding(self._bytes, tuple(tables), self._gpu)
 
     def _matches(self, traced: Traced) -> bool:
         """Whether building `traced` would give this mask."""
@@ -223,6 +246,9 @@ def block_mask(
 
     The time and the memory follow the mask's edges, not its area. The function's tables are copied,
     so later changes to them have no effect. The GIL is released meanwhile.
+
+    It is built on the host, so reading a table that lies on a GPU waits for that GPU. The mask then
+    serves calls on any device.
 
     Args:
         fn: (b, h, p, j) -> bool, true where the query at position p may see key j.
@@ -259,8 +285,7 @@ def _can_build(function: Traced) -> bool:
 
 def _lend_tables(function: Traced) -> list[_native.Array]:
     """Masks are built on the host, wherever their tables lie."""
-    tables = [table.cpu() if is_tensor(table) else table for table in function.tables]
-    return [view(f"table {n} of fn", table) for n, table in enumerate(tables)]
+    return [host_view(f"table {n} of fn", table) for n, table in enumerate(function.tables)]
 
 
 def _bits(table: _native.Array) -> NDArray[Any]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from rapt import _cached_call, _scalars
-from rapt._arrays import from_list, is_tensor
+from rapt._arrays import from_list, is_on_gpu, is_tensor, mover_to
 from rapt._cached_call import CachedCall, normal_scale
 from rapt._forward import forward
 from rapt._typing import (
@@ -81,7 +81,7 @@ def attention_cached(
     sinks: AnyArray | Sequence[float] | None = None,
     score_mod: ScoreFunction | None = None,
     dropout: float = 0.0,
-    seed: int | None = None,
+    seed: int | AnyArray | None = None,
     return_lse: bool = False,
     out: AnyArray | None = None,
     backend: str | None = None,
@@ -116,7 +116,7 @@ def attention_cached(
 
     Raises:
         rapt.Error: An argument is wrong, such as a length past the capacity, or a page number out
-            of range that a length reaches.
+            of range that a length reaches. On a GPU those are raised by `rapt.check`.
     """
     call = CachedCall(
         q, k_cache, v_cache, layout, causal, window, q_start, key_mask, mask, bias, scale, softcap,
@@ -130,6 +130,8 @@ def attention_cached(
         import rapt._torch.caches as caches
 
         return caches.attend(call, wants_lse, out)
+    if is_on_gpu(q):
+        call.move_arrays(mover_to(q))
     if call.needs_seed():
         call.seed = int.from_bytes(os.urandom(8), "little", signed=True)
     return forward(call, wants_lse, out, _cached_call.describe)
@@ -164,16 +166,20 @@ def write_cache(
 
     Raises:
         rapt.Error: An argument is wrong, such as a slot that is out of range or named twice.
-            Nothing has been written.
+            Nothing has been written. On a GPU those are raised by `rapt.check`.
     """
-    arguments = (
-        k_cache, v_cache, k, v, from_list("slots", slots, int),
-        normal_scale("k_scale", k_scale), normal_scale("v_scale", v_scale),
-        _scalars.layout("layout", layout),
-    )  # fmt: skip
+    others = {
+        "slots": from_list("slots", slots, int),
+        "k_scale": normal_scale("k_scale", k_scale),
+        "v_scale": normal_scale("v_scale", v_scale),
+    }
+    order = _scalars.layout("layout", layout)
     if is_tensor(k_cache):
         import rapt._torch.caches as caches
 
-        caches.write(*arguments)
-    else:
-        _cached_call.write(*arguments)
+        caches.write(k_cache, v_cache, k, v, **others, layout=order)
+        return
+    if is_on_gpu(k_cache):
+        move = mover_to(k_cache)
+        others = {name: move(name, x, False) for name, x in others.items()}
+    _cached_call.write(k_cache, v_cache, k, v, **others, layout=order)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rapt import _native, _scalars, _threads
-from rapt._arrays import Kind, check_kind, constant_view, from_list, is_array, kind_of, view
+from rapt._arrays import Kind, Mover, check_kind, constant_view, from_list, is_array, kind_of, view
 from rapt._call import Call
 
 Lender = Callable[[str, Any], _native.Array]
@@ -53,6 +53,12 @@ class CachedCall(Call):
         self.k_scale = normal_scale("k_scale", self.k_scale)
         self.v_scale = normal_scale("v_scale", self.v_scale)
 
+    def move_arrays(self, move: Mover) -> None:
+        Call.move_arrays(self, move)
+        for name in CACHE_FIELDS:
+            if is_array(getattr(self, name)):
+                setattr(self, name, move(name, getattr(self, name), False))
+
     def cache_arrays(self) -> dict[str, Any]:
         """The fields that a Call lacks. Some may be None, and a scale may be a float."""
         return {name: getattr(self, name) for name in CACHE_FIELDS}
@@ -80,7 +86,10 @@ def describe(call: Any, kind: Kind, will_run: bool = True) -> _native.Problem:
     )
     k_cache = _lend_stored("k_cache", call.k, kind, kind.view)
     v_cache = _lend_stored("v_cache", call.v, kind, kind.view)
-    return _native.Problem(kind.view("q", call.q), k_cache, v_cache, options, will_run)
+    q = kind.view("q", call.q)
+    if (queue := kind.queue(call.q)) is not None:
+        options.set_queue(queue)
+    return _native.Problem(q, k_cache, v_cache, options, will_run)
 
 
 def write(
@@ -101,6 +110,7 @@ def write(
         _lend_scale("k_scale", k_scale, lend),
         _lend_scale("v_scale", v_scale, lend),
         _threads.current(),
+        kind.queue(k_cache),
     )
     kind.mark_written(k_cache)
     kind.mark_written(v_cache)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from rapt import _functions, _native, _scalars
-from rapt._arrays import from_list, is_array
+from rapt._arrays import Mover, from_list, is_array, is_on_gpu
 from rapt._errors import ArgumentError
 
 _ARRAYS = ("q", "k", "v")
@@ -83,7 +83,7 @@ class Call:
             self.dropout = _scalars.real("dropout", self.dropout)
         if not 0.0 <= self.dropout <= 1.0:
             raise ArgumentError(f"dropout is {self.dropout}; expected a probability from 0 to 1")
-        if self.seed is not None:
+        if self.seed is not None and not (is_on_gpu(self.seed) and is_on_gpu(self.q)):
             self.seed = _scalars.seed("seed", self.seed)
         if self.score_mod is not None:
             _functions.normalise_score(self)
@@ -136,6 +136,16 @@ class Call:
                 values[field] = [arrays[name] for name, _ in self.named(field)]
         return Call(**values)
 
+    def move_arrays(self, move: Mover) -> None:
+        """For a call on a GPU. A block mask's bytes stay, since the host reads them too."""
+        for name in _OPTIONAL_ARRAYS:
+            if is_array(getattr(self, name)) and not (name == "mask" and self.mask_is_blocks):
+                setattr(self, name, move(name, getattr(self, name), False))
+        for field in _ARRAY_LISTS:
+            if getattr(self, field):
+                is_table = field in _READERS
+                setattr(self, field, [move(name, x, is_table) for name, x in self.named(field)])
+
     def without_mask(self) -> Call:
         return replace(self, mask=None, mask_is_blocks=False, mask_text=None, mask_tables=())
 
@@ -171,8 +181,11 @@ class Call:
             tables = [view(name, table) for name, table in self.named("score_tables")]
             options.set_score_function(_native.Function(self.score_text, tables))
         if self.dropout > 0.0:
-            # A call that is only explained or checked draws no seed.
-            options.set_dropout(self.dropout, 0 if self.seed is None else int(self.seed))
+            if is_on_gpu(self.seed):
+                options.set_unread_dropout(self.dropout, view("seed", self.seed))
+            else:
+                # A call that is only explained or checked draws no seed.
+                options.set_dropout(self.dropout, 0 if self.seed is None else int(self.seed))
         return options
 
 

@@ -2,7 +2,10 @@
 
 
 class Error(Exception):
-    """The base of every error that Rapt raises. An error comes before anything is written."""
+    """The base of every error that Rapt raises.
+
+    An error comes before anything is written, unless only a kernel can find it: see `rapt.check`.
+    """
 
     __module__ = "rapt"
 

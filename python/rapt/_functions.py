@@ -6,6 +6,9 @@ A score function becomes `score_text` and `score_tables`. A callable mask become
 - a block mask that is yet to be built: those, and `mask_sizes`;
 - a block mask: `mask_is_blocks`, with its bytes in `mask`. Any `mask_tables` then stand in for its
   copies, if they differ from them.
+
+A GPU's kernels evaluate a function, so there nothing is built. A block mask's bytes are still those
+of the host, by which their copy on the GPU is found.
 """
 
 from __future__ import annotations
@@ -14,7 +17,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from rapt import _native, _scalars
-from rapt._arrays import is_tensor
+from rapt._arrays import gpu_device, is_on_gpu, is_tensor, kind_of
 from rapt._block_mask import BlockMask, has_tables
 from rapt._trace import trace_mask, trace_score
 
@@ -24,7 +27,7 @@ if TYPE_CHECKING:
 
 def normalise_score(call: Call) -> None:
     in_float64 = "float64" in str(getattr(call.q, "dtype", None))
-    function = trace_score(call.score_mod, in_float64=in_float64)
+    function = trace_score(call.score_mod, in_float64=in_float64, device=gpu_device(call.q))
     call.score_mod, call.score_text, call.score_tables = None, function.text, list(function.tables)
 
 
@@ -42,13 +45,15 @@ def normalise_mask(call: Call) -> None:
         raise _scalars.wrong_type("mask", mask, expected)
     # The Dynamo of PyTorch 2.6 cannot ask a closure for its type.
     if not (hasattr(mask, "kv_len") and isinstance(mask, BlockMask)):
-        function = trace_mask(mask)
+        function = trace_mask(mask, device=gpu_device(call.q))
         call.mask, call.mask_text = None, function.text
         call.mask_tables = _detached(function.tables)
     elif mask._is_pending():
         call.mask, call.mask_text, call.mask_sizes = None, mask._function.text, list(mask._sizes)
         call.mask_tables = _detached(mask._live_tables or mask._function.tables)
     else:
+        if gpu_device(call.q) is not None:
+            mask._hold_as_tensor()
         call.mask, call.mask_is_blocks = mask._bytes, True
         call.mask_tables = _detached(mask._live_tables)
 
@@ -57,15 +62,17 @@ def set_mask(
     options: _native.Options, call: Call, view: Callable[[str, Any], _native.Array]
 ) -> None:
     tables = [view(name, table) for name, table in call.named("mask_tables")]
-    text = call.mask_text
+    text, on_gpu = call.mask_text, is_on_gpu(call.q)
     if text is None:
         blocks = _native.BlockMask.view(view("mask", call.mask))
-        if not tables or has_tables(blocks, tables):
+        if not tables or (not on_gpu and has_tables(blocks, tables)):
+            if on_gpu:
+                blocks = blocks.on_device(kind_of("q", call.q).kept_copy(call.mask, call.q))
             options.set_block_mask(blocks)
             return
         text = blocks.text
     function = _native.Function(text, tables)
-    if call.mask_sizes is None:
+    if call.mask_sizes is None or on_gpu:
         options.set_mask_function(function)
     else:
         options.set_block_mask(_native.BlockMask.build(function, call.mask_sizes))

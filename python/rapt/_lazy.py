@@ -9,11 +9,12 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from rapt._torch import inputs as inputs
     from rapt._torch import route as route
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name != "route":
+    if name not in ("inputs", "route"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = globals()[name] = importlib.import_module("rapt._torch.route")
+    module = globals()[name] = importlib.import_module(f"rapt._torch.{name}")
     return module

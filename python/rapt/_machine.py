@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rapt import _native, _threads
+from rapt import _cuda, _native, _threads
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ def thread_report() -> ThreadReport:
 
 
 def backend_reports() -> list[BackendReport]:
+    _cuda.prepare()
     return [BackendReport(*report) for report in _native.backend_reports()]
 
 

@@ -37,7 +37,7 @@ class Options(TypedDict, total=False):
     sinks: AnyArray | Sequence[float] | None
     score_mod: ScoreFunction | None
     dropout: float
-    seed: int | None
+    seed: int | AnyArray | None
     out: AnyArray | None
     backend: str | None
 

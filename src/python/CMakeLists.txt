@@ -9,10 +9,13 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN rapt
   array.cpp
   block_mask.cpp
   cache.cpp
+  cuda.cpp
   function.cpp
+  gpu_memory.cpp
   machine.cpp
   module.cpp
   problem.cpp
+  queue.cpp
   threads.cpp)
 rapt_configure(_native)
 target_link_libraries(_native PRIVATE rapt)

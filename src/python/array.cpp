@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <optional>
 #include <vector>
 
 #include "base/memory.hpp"
@@ -65,11 +66,28 @@ const ExchangeApi* exchange_api(nb::handle capsule) {
                           "; expected float32, bfloat16, float16, float64, an integer or bool");
 }
 
+/// Null for a device that Rapt has no back end for. Pinned memory is the host's.
+std::optional<Device> device_of(const nb::dlpack::device& device) {
+  switch (device.device_type) {
+    case nb::device::cpu::value:
+    case nb::device::cuda_host::value:
+    case nb::device::rocm_host::value: return Device{};
+    case nb::device::cuda::value:
+    case nb::device::cuda_managed::value: return Device{DeviceKind::cuda, device.device_id};
+    default: return {};
+  }
+}
+
 TensorView view_of(std::string_view name, nb::handle source, const nb::dlpack::dltensor& tensor) {
   const auto* encoding = std::find_if(encodings.begin(), encodings.end(), [&](const Encoding& e) {
     return e.dlpack() == tensor.dtype;
   });
   if (encoding == encodings.end()) refuse_type(name, source);
+  const std::optional<Device> device = device_of(tensor.device);
+  if (!device) {
+    fail<UnsupportedError>(name, " is on DLPack's device type ", tensor.device.device_type,
+                           "; expected cpu or cuda");
+  }
   if (tensor.ndim > Dims::capacity) {
     fail(name, " has ", tensor.ndim, " axes; expected at most ", Dims::capacity);
   }
@@ -78,7 +96,8 @@ TensorView view_of(std::string_view name, nb::handle source, const nb::dlpack::d
   const Dims strides =
       tensor.strides == nullptr ? contiguous_strides(shape) : Dims(std::span(tensor.strides, rank));
   const auto* base = static_cast<const std::byte*>(tensor.data);
-  return {base == nullptr ? nullptr : base + tensor.byte_offset, encoding->dtype, shape, strides};
+  return {base == nullptr ? nullptr : base + tensor.byte_offset, encoding->dtype, shape, strides,
+          *device};
 }
 
 /// From NumPy, a DLPack capsule, or any array with __dlpack__.
@@ -88,7 +107,7 @@ Array leased(std::string_view name, nb::handle source, nb::handle exported) {
   const auto& lease = array.lease;
   array.view = view_of(name, source,
                        {.data = const_cast<void*>(lease.data()),
-                        .device = {},
+                        .device = {lease.device_type(), lease.device_id()},
                         .ndim = static_cast<std::int32_t>(lease.ndim()),
                         .dtype = lease.dtype(),
                         .shape = const_cast<std::int64_t*>(lease.shape_ptr()),
@@ -184,7 +203,6 @@ class TensorLender final : public Lender {
     }
     nb::dlpack::dltensor described;
     if (api_->describe(tensor.ptr(), &described) != 0) throw nb::python_error();
-    if (described.device.device_type != nb::device::cpu::value) vet_(name, tensor, nb::none());
     return {.view = view_of(name, tensor, described), .source = nb::borrow(tensor), .lease = {}};
   }
 
@@ -205,21 +223,37 @@ nb::ndarray<Framework> export_as(DType dtype, const Array& array, nb::handle own
   const std::vector<std::size_t> shape(view.shape.begin(), view.shape.end());
   const auto* encoding = std::find_if(encodings.begin(), encodings.end(),
                                       [&](const Encoding& e) { return e.dtype == dtype; });
-  return {array.writable().data, shape.size(),       shape.data(),          owner,
-          view.strides.begin(),  encoding->dlpack(), nb::device::cpu::value};
+  const int device =
+      view.device.kind == DeviceKind::cuda ? nb::device::cuda::value : nb::device::cpu::value;
+  return {array.writable().data, shape.size(),       shape.data(), owner,
+          view.strides.begin(),  encoding->dlpack(), device,       view.device.index};
 }
 
-nb::ndarray<nb::array_api> to_dlpack(const Array& array) {
-  return export_as<nb::array_api>(array.view.dtype, array, array.source);
+nb::ndarray<nb::array_api> to_dlpack(nb::pointer_and_handle<Array> array) {
+  return export_as<nb::array_api>(array.p->view.dtype, *array.p, array.h);
 }
 
 /// NumPy alone has no bfloat16, so that comes as 16-bit integers.
 nb::ndarray<nb::numpy> to_numpy(nb::pointer_and_handle<Array> array) {
-  const DType dtype = array.p->view.dtype;
+  const DType dtype = array.p->on_host("an array").dtype;
   return export_as<nb::numpy>(dtype == DType::bf16 ? DType::u16 : dtype, *array.p, array.h);
 }
 
 }  // namespace
+
+const TensorView& Array::on_host(std::string_view name) const {
+  if (view.device.kind != DeviceKind::cpu) {
+    fail(name, " is on ", view.device, "; expected cpu, since the host reads it");
+  }
+  return view;
+}
+
+DType dtype_named(std::string_view name) {
+  for (const Encoding& encoding : encodings) {
+    if (name_of(encoding.dtype) == name) return encoding.dtype;
+  }
+  fail<ArgumentTypeError>("there is no type named ", name);
+}
 
 void bind_array(nb::module_& module) {
   nb::class_<Array>(module, "Array")
@@ -228,6 +262,7 @@ void bind_array(nb::module_& module) {
       .def("to_numpy", to_numpy);
   module.def("from_array",
              [](std::string_view name, nb::handle array) { return leased(name, array, array); });
+  module.def("from_capsule", leased);
   module.def("from_bfloat16_bits", [](std::string_view name, nb::handle bits) {
     Array array = leased(name, bits, bits);
     if (array.view.dtype != DType::u16) refuse_type(name, bits);

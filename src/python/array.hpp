@@ -2,6 +2,8 @@
 
 #include <nanobind/ndarray.h>
 
+#include <string_view>
+
 #include "python/bindings.hpp"
 #include "rapt/tensor.hpp"
 
@@ -17,6 +19,12 @@ struct Array {
   MutableTensorView writable() const {
     return {const_cast<void*>(view.data), view.dtype, view.shape, view.strides, view.device};
   }
+
+  /// For what the host is about to read. It throws for an array on a GPU.
+  const TensorView& on_host(std::string_view name) const;
 };
+
+/// Of the types that DLPack carries.
+DType dtype_named(std::string_view name);
 
 }  // namespace rapt::python

@@ -10,9 +10,12 @@ namespace nb = nanobind;
 void bind_array(nb::module_& module);
 void bind_block_mask(const nb::module_& module);
 void bind_cache(nb::module_& module);
+void bind_cuda(nb::module_& module);
 void bind_function(nb::module_& module);
+void bind_gpu_memory(nb::module_& module);
 void bind_machine(nb::module_& module);
 void bind_problem(const nb::module_& module);
+void bind_queue(const nb::module_& module);
 void bind_threads(nb::module_& module);
 
 }  // namespace rapt::python

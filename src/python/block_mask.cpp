@@ -17,7 +17,8 @@ namespace {
 /// q_len, kv_len, batch and heads.
 using Sizes = std::array<std::int64_t, 4>;
 
-std::span<const std::byte> bytes_of(const TensorView& view) {
+std::span<const std::byte> bytes_of(const Array& array) {
+  const TensorView& view = array.on_host("mask");
   if (view.dtype != DType::u8 || view.rank() != 1 || (view.shape[0] > 1 && view.strides[0] != 1)) {
     fail("mask holds no block mask; expected one contiguous row of bytes");
   }
@@ -25,17 +26,27 @@ std::span<const std::byte> bytes_of(const TensorView& view) {
 }
 
 HeldBlockMask build(const HeldFunction& held, const Sizes& sizes) {
+  for (const Array& table : held.tables) table.on_host("a table of a block mask");
   const nb::gil_scoped_release unlocked;
   return {BlockMask(held.function, sizes[0], sizes[1], {.batch = sizes[2], .heads = sizes[3]})};
 }
 
 HeldBlockMask load(const Array& bytes) {
   const nb::gil_scoped_release unlocked;
-  return {BlockMask::load(bytes_of(bytes.view))};
+  return {BlockMask::load(bytes_of(bytes))};
 }
 
 HeldBlockMask view(nb::pointer_and_handle<Array> bytes) {
-  return {BlockMask::view(bytes_of(bytes.p->view)), nb::borrow(bytes.h)};
+  return {BlockMask::view(bytes_of(*bytes.p)), nb::borrow(bytes.h)};
+}
+
+HeldBlockMask on_device(const HeldBlockMask& self, nb::pointer_and_handle<Array> copy) {
+  const TensorView& view = copy.p->view;
+  if (view.dtype != DType::u8 || view.shape != Dims{std::ssize(self.mask.bytes())} ||
+      view.strides != Dims{1}) {
+    fail("the copy of mask has shape ", view.shape, "; expected one contiguous row of its bytes");
+  }
+  return {self.mask.on_device(view.device, view.data), nb::make_tuple(self.lender, copy.h)};
 }
 
 Array lend(nb::handle owner, const TensorView& view) {
@@ -86,6 +97,7 @@ void bind_block_mask(const nb::module_& module) {
       .def_prop_ro("bytes", lend_bytes)
       .def_prop_ro("text", [](const HeldBlockMask& self) { return self.mask.function().text(); })
       .def_prop_ro("tables", lend_tables)
+      .def("on_device", on_device)
       .def("blocks", blocks)
       .def(
           "picture",

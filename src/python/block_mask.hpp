@@ -7,7 +7,7 @@ namespace rapt::python {
 
 struct HeldBlockMask {
   BlockMask mask;
-  nb::object lender{};  ///< What keeps the bytes alive, if the mask only views them.
+  nb::object lender = nb::none();  ///< What keeps the bytes alive, if the mask only views them.
 };
 
 }  // namespace rapt::python

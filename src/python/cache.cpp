@@ -7,12 +7,15 @@
 
 #include "base/text.hpp"
 #include "dispatch/adapters.hpp"
+#include "python/queue.hpp"
 #include "python/threads.hpp"
 
 namespace rapt::python {
 namespace {
 
 Layout layout_of(bool heads_first) { return heads_first ? Layout::bhsd : Layout::bshd; }
+
+Stream stream_of(Queue* queue) { return queue == nullptr ? Stream{} : queue->stream(); }
 
 /// Older libraries cannot lend float8 by DLPack, so it crosses as bytes.
 Array as_float8(Array bytes) {
@@ -23,11 +26,13 @@ Array as_float8(Array bytes) {
 
 void write_held(const Array& k_cache, const Array& v_cache, const Array& k, const Array& v,
                 const Array& slots, bool heads_first, const HeldScale& k_scale,
-                const HeldScale& v_scale, const Threads& threads) {
-  const WriteOptions options{layout_of(heads_first), scale_of(k_scale), scale_of(v_scale)};
+                const HeldScale& v_scale, const Threads& threads, Queue* queue) {
+  const WriteOptions options{layout_of(heads_first), scale_of(k_scale), scale_of(v_scale),
+                             stream_of(queue)};
   const nb::gil_scoped_release unlocked;
   write_cache(k_cache.writable(), v_cache.writable(), k.view, v.view, slots.view, options,
               threads.count(), threads);
+  if (queue != nullptr) queue->finish(k_cache.view.device);
 }
 
 std::vector<TensorView> views_of(const std::vector<Array>& arrays) {
@@ -39,12 +44,13 @@ std::vector<TensorView> views_of(const std::vector<Array>& arrays) {
 
 void merge_held(const std::vector<Array>& outputs, const std::vector<Array>& lses, const Array& out,
                 const Array& lse, bool heads_first, std::optional<std::string_view> scoped,
-                const Threads& threads) {
+                const Threads& threads, Queue* queue) {
   const Overrides overrides{std::nullopt, scoped, backend_from_environment()};
   const nb::gil_scoped_release unlocked;
   merge(views_of(outputs), views_of(lses), out.writable(),
-        {.layout = layout_of(heads_first), .lse = lse.writable()}, overrides, threads.count(),
-        threads);
+        {.layout = layout_of(heads_first), .lse = lse.writable(), .stream = stream_of(queue)},
+        overrides, threads.count(), threads);
+  if (queue != nullptr) queue->finish(out.view.device);
 }
 
 }  // namespace
@@ -53,8 +59,8 @@ void bind_cache(nb::module_& module) {
   const auto any = nb::arg();
   const auto maybe = nb::arg().none();
   module.def("as_float8", as_float8);
-  module.def("write_cache", write_held, any, any, any, any, any, any, maybe, maybe, any);
-  module.def("merge", merge_held, any, any, any, any, any, maybe, any);
+  module.def("write_cache", write_held, any, any, any, any, any, any, maybe, maybe, any, maybe);
+  module.def("merge", merge_held, any, any, any, any, any, maybe, any, maybe);
 }
 
 }  // namespace rapt::python

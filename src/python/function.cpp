@@ -44,6 +44,7 @@ void evaluate(const HeldFunction& held, const Array* scores, const std::array<Ar
               const Array& out) {
   const bool is_mask = scores == nullptr;
   const std::string_view name = is_mask ? "mask" : "score_mod";
+  for (const Array& table : held.tables) table.on_host("a table");
   const expr::Graph graph =
       is_mask ? held.function.graph()
               : expr::for_scores_of(expr::type_of(out.view.dtype), held.function.graph());

@@ -45,6 +45,9 @@ class Lender {
     return kind_.attr("adopt")(like, result.array, nb::cast(result.view, nb::rv_policy::copy));
   }
 
+  /// The Queue of a call on `like`, which lies on a GPU.
+  nb::object queue(nb::handle like) const { return kind_.attr("queue")(like); }
+
  private:
   nb::object kind_;
 };

@@ -39,10 +39,11 @@ void bind_machine(nb::module_& module) {
   using Unlocked = nb::call_guard<nb::gil_scoped_release>;
   module.attr("compiler") = compiler;
   module.def("cpu_features", cpu::features);
-  module.def("backends", [] { return runnable(registry()); });
+  module.def("backends", [] { return runnable(registry()); }, Unlocked());
   module.def("backend_reports", backend_reports);
-  module.def("check_scoped_backend",
-             [](std::string_view name) { check_scoped_backend(registry(), name); });
+  module.def(
+      "check_scoped_backend", [](std::string_view name) { check_scoped_backend(registry(), name); },
+      Unlocked());
   module.def(
       "measure_peak",
       [](const Threads& threads) { return cpu::measure_peak(threads.count(), threads); },

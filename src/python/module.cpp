@@ -51,8 +51,11 @@ NB_MODULE(_native, module) {
   bind_array(module);
   bind_block_mask(module);
   bind_cache(module);
+  bind_cuda(module);
   bind_function(module);
+  bind_gpu_memory(module);
   bind_machine(module);
   bind_problem(module);
+  bind_queue(module);
   bind_threads(module);
 }

@@ -14,6 +14,7 @@
 #include "python/cache.hpp"
 #include "python/function.hpp"
 #include "python/lender.hpp"
+#include "python/queue.hpp"
 #include "python/threads.hpp"
 
 namespace rapt::python {
@@ -28,8 +29,21 @@ struct HeldOptions {
   std::optional<Cached> cached;
   std::vector<Array> held;
   nb::object mask_lender;
+  nb::object queue;  ///< Null on the CPU.
 
   TensorView hold(const Array& array) { return held.emplace_back(array).view; }
+
+  void set_queue(nb::object held_queue) {
+    queue = std::move(held_queue);
+    options.stream = nb::cast<Queue&>(queue).stream();
+  }
+
+  /// Views q. Only a call on a GPU goes back to Python, for its queue.
+  Array view_query(const Lender& lender, nb::handle q) {
+    Array array = lender.view("q", q);
+    if (array.view.device.kind != DeviceKind::cpu) set_queue(lender.queue(q));
+    return array;
+  }
 };
 
 template <auto option>
@@ -97,6 +111,12 @@ void bind_options(const nb::module_& module) {
              self.options.dropout = chance;
              self.options.seed = static_cast<std::uint64_t>(seed);
            })
+      .def("set_unread_dropout",
+           [](HeldOptions& self, double chance, const Array& seed) {
+             self.options.dropout = chance;
+             self.options.seed_array = self.hold(seed);
+           })
+      .def("set_queue", &HeldOptions::set_queue)
       .def("set_scale", set_value<&Options::scale, double>)
       .def("set_softcap", set_value<&Options::softcap, double>)
       .def("set_alibi", set_array<&Options::alibi>)
@@ -131,13 +151,14 @@ class HeldProblem {
                                options.options, will_run)),
         inputs_{q, k, v},
         option_arrays_(options.held),
-        mask_lender_(options.mask_lender) {}
+        mask_lender_(options.mask_lender),
+        queue_(options.queue) {}
 
-  HeldProblem(const Lender& lender, nb::handle q, nb::handle k, nb::handle v,
-              const HeldOptions& options, bool will_run)
+  HeldProblem(const Lender& lender, nb::handle q, nb::handle k, nb::handle v, HeldOptions& options,
+              bool will_run)
       // Braces fix the order, so that the first bad array is the one named.
-      : HeldProblem{lender.view("q", q), lender.view("k", k), lender.view("v", v), options,
-                    will_run} {}
+      : HeldProblem{options.view_query(lender, q), lender.view("k", k), lender.view("v", v),
+                    options, will_run} {}
 
   const Problem& problem() const { return problem_; }
 
@@ -147,8 +168,11 @@ class HeldProblem {
   }
 
   nb::tuple explain(Name argument, Name scoped) const {
-    const Explanation why = explain_choice(registry(), problem_, forward_family(problem_),
-                                           {argument, scoped, backend_from_environment()});
+    const Overrides overrides{argument, scoped, backend_from_environment()};
+    const Explanation why = [&] {
+      const nb::gil_scoped_release unlocked;
+      return explain_choice(registry(), problem_, forward_family(problem_), overrides);
+    }();
     const nb::dict passed_over;
     for (const auto& other : why.passed_over) passed_over[other.backend.c_str()] = other.reason;
     return nb::make_tuple(why.backend, why.reason, passed_over);
@@ -167,11 +191,14 @@ class HeldProblem {
                            Name argument, Name scoped, const Threads& threads) const {
     const Outputs outputs =
         describe_outputs(problem_, out.writable(), writable(lse), writable(statistics));
-    const Backend& backend = choose(registry(), problem_, forward_family(problem_),
-                                    {argument, scoped, backend_from_environment()});
+    const Overrides overrides{argument, scoped, backend_from_environment()};
+    const Queue* const queue = this->queue();
+    // A GPU's first choice compiles the kernels of its self-check.
     const nb::gil_scoped_release unlocked;
+    const Backend& backend = choose(registry(), problem_, forward_family(problem_), overrides);
     run(*threads.plan([&](int count) { return backend.plan_forward(problem_, outputs, count); }),
         threads);
+    if (queue != nullptr) queue->finish(problem_.device());
     problem_.raise_fault();
     return backend.name();
   }
@@ -207,17 +234,20 @@ class HeldProblem {
     if (grad_lse != nullptr) gradients.lse = grad_lse->view;
     const BackwardArrays arrays =
         describe_backward(problem_, {out.view, statistics.view}, gradients);
-    const Backend& backend = choose(registry(), problem_, backward_family(problem_), {name});
     const nb::gil_scoped_release unlocked;
+    const Backend& backend = choose(registry(), problem_, backward_family(problem_), {name});
     run(*backend.plan_backward(problem_, arrays, threads.count()), threads);
     problem_.raise_fault();
   }
 
  private:
+  const Queue* queue() const { return queue_ ? nb::cast<const Queue*>(queue_) : nullptr; }
+
   Problem problem_;
   std::array<Array, 3> inputs_;
   std::vector<Array> option_arrays_;
   nb::object mask_lender_;
+  nb::object queue_;
 };
 
 }  // namespace
@@ -226,7 +256,7 @@ void bind_problem(const nb::module_& module) {
   bind_options(module);
   const auto maybe = nb::arg().none();
   nb::class_<HeldProblem>(module, "Problem")
-      .def(nb::init<const Lender&, nb::handle, nb::handle, nb::handle, const HeldOptions&, bool>())
+      .def(nb::init<const Lender&, nb::handle, nb::handle, nb::handle, HeldOptions&, bool>())
       .def(nb::init<const Array&, const Array&, const Array&, const HeldOptions&, bool>())
       .def_prop_ro("block_mask", &HeldProblem::block_mask)
       .def_prop_ro("out_shape",

@@ -2,6 +2,7 @@
 
 import ctypes
 import inspect
+import itertools
 import weakref
 
 import numpy as np
@@ -119,8 +120,9 @@ def test_another_dlpack_array_serves_as_out(call):
     assert_same_bits(foreign["out"].array, run(call).out)
 
 
-@pytest.mark.parametrize("device", DLPACK_DEVICES)
-@pytest.mark.parametrize("remote", ["qkv", "k"])
+@pytest.mark.parametrize(
+    ("device", "remote"), [("cuda", "k"), *itertools.product(["metal", "rocm"], ["qkv", "k"])]
+)
 def test_a_dlpack_array_on_another_device_is_refused(call, device, remote):
     arrays = map_arrays(ForeignArray, call)
     arrays |= {name: RemoteArray(to_numpy(call[name]), device) for name in remote}

@@ -10,7 +10,7 @@ import torch
 
 import rapt
 from support.accuracy import assert_same_bits, check
-from support.calls import FP64_BACKENDS, dense_call, packed_call, run
+from support.calls import CPU_BACKENDS, FP64_BACKENDS, dense_call, packed_call, run
 from support.errors import UNTOUCHED, assert_names, assert_refused
 from support.processes import DEADLINE_SECONDS, run_python
 
@@ -55,13 +55,13 @@ def test_the_fastest_back_end_is_chosen_and_the_others_are_explained():
 def test_fp64_goes_to_the_fused_generic_back_end():
     explanation = rapt.explain(**small_call(torch.float64))
     assert explanation.backend == "cpu-generic"
-    for name in set(rapt.backends()) - set(FP64_BACKENDS):
+    for name in set(CPU_BACKENDS) - set(FP64_BACKENDS):
         assert_names(explanation.passed_over[name], "float64")
 
 
 def test_a_back_end_that_cannot_take_a_type_says_so_and_does_not_fall_back():
     call = small_call(torch.float64) | {"out": torch.full((1, 2, 20, 16), UNTOUCHED)}
-    for name in set(rapt.backends()) - set(FP64_BACKENDS):
+    for name in set(CPU_BACKENDS) - set(FP64_BACKENDS):
         assert_refused(call | {"backend": name}, rapt.BackendError, name, "float64")
         with rapt.use_backend(name):
             assert_refused(call, rapt.BackendError, name, "float64", "use_backend")
@@ -115,7 +115,7 @@ def test_the_argument_beats_the_scope_which_beats_the_variable(monkeypatch):
 
 
 def test_the_variable_is_read_at_each_choice(monkeypatch, automatic):
-    for name in rapt.backends():
+    for name in CPU_BACKENDS:
         monkeypatch.setenv("RAPT_BACKEND", name)
         assert chosen() == name
     monkeypatch.setenv("RAPT_BACKEND", "")
@@ -127,19 +127,19 @@ def test_the_variable_is_read_at_each_choice(monkeypatch, automatic):
 @pytest.mark.parametrize("name", UNUSABLE)
 def test_an_unusable_back_end_is_an_error_that_says_where_it_was_set(monkeypatch, name):
     call = small_call() | {"out": torch.full((1, 2, 20, 16), UNTOUCHED)}
-    assert_refused(call | {"backend": name}, rapt.BackendError, "backend", name, *rapt.backends())
+    assert_refused(call | {"backend": name}, rapt.BackendError, "backend", name, *CPU_BACKENDS)
     with pytest.raises(rapt.BackendError) as raised, rapt.use_backend(name):
         pytest.fail("the scope was entered")
     assert_names(raised.value, "use_backend", name, *rapt.backends())
     monkeypatch.setenv("RAPT_BACKEND", name)
-    assert_refused(call, rapt.BackendError, "RAPT_BACKEND", name, *rapt.backends())
+    assert_refused(call, rapt.BackendError, "RAPT_BACKEND", name, *CPU_BACKENDS)
 
 
 def test_a_bad_variable_harms_neither_the_import_nor_an_explicit_choice():
     script = """
         import numpy as np, rapt
         x = np.ones((2, 1, 4), np.float32)
-        with rapt.use_backend(rapt.backends()[0]):
+        with rapt.use_backend("cpu-generic"):
             print(rapt.attention(x, x, x).sum())
         print(rapt.attention(x, x, x, backend="cpu-generic").sum())
     """

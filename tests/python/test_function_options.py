@@ -9,7 +9,7 @@ import torch
 import rapt
 from support import accuracy
 from support.arrays import map_arrays, to_numpy
-from support.calls import backends_for, dense_call, entry_point, packed_call, run
+from support.calls import CPU_BACKENDS, backends_for, dense_call, entry_point, packed_call, run
 from support.errors import UNTOUCHED, assert_names, assert_refused
 from support.functions import ScoreMod
 from support.gradients import normal_upstream, run_backward
@@ -187,7 +187,7 @@ def test_a_call_without_pairs_gives_zeros(shapes):
 def test_explain_takes_functions_and_checks_them():
     call = dense_call((1, 2, 9, 4), score_mod=learned(1, 2))
     for mask in (banded, rapt.masks.causal(), rapt.block_mask(banded, 9, 9, heads=2)):
-        assert rapt.explain(**call, mask=mask).backend == rapt.backends()[0]
+        assert rapt.explain(**call, mask=mask).backend == CPU_BACKENDS[0]
     with pytest.raises(rapt.ArgumentError, match="mask"):
         rapt.explain(**call, mask=rapt.block_mask(banded, 8, 9, heads=2))
 

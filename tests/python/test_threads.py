@@ -24,7 +24,8 @@ FORK_HELPERS = f"""
     def results(x):
         import rapt
         rapt.set_num_threads(2)
-        outs = [rapt.attention(x, x, x, backend=name) for name in rapt.backends()]
+        names = [name for name in rapt.backends() if not name.startswith("cuda")]
+        outs = [rapt.attention(x, x, x, backend=name) for name in names]
         return [np.asarray(out).tobytes() for out in outs]
 
     def in_child(condition):

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 import rapt
 from rapt._call import Call
 from rapt._torch import schema
+from support.calls import CPU_BACKENDS
 from support.graphs import Recorder, compiled
 from support.processes import run_python
 from support.training import as_function, assert_identical, full_call, leaves, loss_of, train
@@ -91,7 +92,7 @@ def test_compiled_results_have_eager_strides(compiler):
 def test_one_graph_follows_the_back_end_scope_into_its_backward_pass(monkeypatch):
     function = compiled(lambda *qkv: rapt.attention(*qkv))
     inputs = leaves(torch.randn(3, 1, 16, 2, 8))
-    for backend in rapt.backends():
+    for backend in CPU_BACKENDS:
         monkeypatch.delenv("RAPT_BACKEND", raising=False)
         expected = train(lambda *qkv, name=backend: rapt.attention(*qkv, backend=name), inputs)
         with rapt.use_backend(backend):

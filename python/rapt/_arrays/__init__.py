@@ -1,12 +1,13 @@
 """Arrays of any library: telling their kind, and lending their memory to C++."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from rapt import _native
-from rapt._arrays.dlpack import DLPackKind
+from rapt import _cuda, _native
+from rapt._arrays.dlpack import DLPackKind, download, gpu_of
 from rapt._arrays.kind import Kind
 from rapt._arrays.lists import from_list
 from rapt._arrays.numpy import NumPyKind
@@ -15,17 +16,26 @@ from rapt._scalars import wrong_type
 
 __all__ = [
     "Kind",
+    "Mover",
     "check_kind",
     "constant_view",
     "from_list",
+    "gpu_device",
     "has_torch",
     "has_values",
+    "host_view",
     "is_array",
     "is_intercepted",
+    "is_on_gpu",
     "is_tensor",
     "kind_of",
+    "mover_to",
     "view",
 ]
+
+# Brings an argument to the GPU of its call: (name, argument, whether it is a function's table). A
+# table is moved whatever its kind, and any other array if it is NumPy's, as a list has become.
+Mover = Callable[[str, Any, bool], Any]
 
 _NUMPY = NumPyKind()
 _DLPACK = DLPackKind()
@@ -42,6 +52,17 @@ def is_array(value: object) -> bool:
     if isinstance(value, int):
         return False
     return isinstance(value, np.ndarray) or is_tensor(value) or hasattr(value, "__dlpack__")
+
+
+def is_on_gpu(array: Any) -> bool:
+    if is_tensor(array):
+        return bool(array.is_cuda)
+    return not isinstance(array, np.ndarray) and is_array(array) and gpu_of(array) is not None
+
+
+def gpu_device(array: Any) -> Any:
+    """The torch.device of a tensor on a GPU, or None for anything else."""
+    return array.device if is_tensor(array) and array.is_cuda else None
 
 
 def has_torch() -> bool:
@@ -99,3 +120,29 @@ def constant_view(name: str, array: object) -> _native.Array:
     kind = kind_of(name, array)
     kind.check_constant(name, array)
     return kind.view(name, array)
+
+
+def host_view(name: str, array: Any) -> _native.Array:
+    """For the host to read. An array on a GPU is copied, which waits for that GPU."""
+    if is_tensor(array):
+        return view(name, array.cpu())
+    return download(name, array) if is_on_gpu(array) else view(name, array)
+
+
+def mover_to(like: Any) -> Mover:
+    """For a call on a DLPack array that lies on a GPU."""
+    gpu = int(like.__dlpack_device__()[1])
+    _cuda.prepare()
+
+    def move(name: str, value: Any, is_table: bool) -> Any:
+        if is_on_gpu(value):
+            if not is_tensor(value):
+                return value
+            # PyTorch's own view would not wait for the stream that fills the tensor.
+            constant_view(name, value)
+            return _DLPACK.view(name, value.detach()).to_dlpack()
+        if not (is_table or isinstance(value, np.ndarray)) or getattr(value, "ndim", None) == 0:
+            return value
+        return _native.upload(name, constant_view(name, value), gpu).to_dlpack()
+
+    return move

@@ -26,6 +26,14 @@ class Kind(ABC):
     def allocate(self, like: Any, shape: tuple[int, ...], dtype: str) -> tuple[Any, _native.Array]:
         """An uninitialised contiguous array for a result of `like`, and a view of it."""
 
+    def queue(self, like: Any) -> _native.Queue | None:
+        """Where a call on `like` is queued, or None if it lies on the CPU."""
+        return None
+
+    def kept_copy(self, data: Any, like: Any) -> _native.Array:
+        """A copy, on the GPU of `like`, of bytes that never change. It lasts as long as they do."""
+        raise wrong_device("q", "a GPU")
+
     def float8_bits(self, name: str, array: Any) -> Any:
         """A uint8 view of a float8_e4m3fn array, or None for any other."""
         return None
@@ -43,7 +51,7 @@ class Kind(ABC):
 
 def wrong_device(name: str, device: object) -> UnsupportedError:
     return UnsupportedError(
-        f"{name} is on {device}; expected cpu, as Rapt has no back end for that device"
+        f"{name} is on {device}; expected cpu or cuda, as Rapt has no back end for that device"
     )
 
 

@@ -3,19 +3,47 @@
 import torch
 from torch.autograd import forward_ad
 
-from rapt import _native
+from rapt import _cuda, _native
 from rapt._arrays.kind import Kind, no_memory, wrong_device
-from rapt._errors import ArgumentError, ArgumentTypeError, Error, UnsupportedError
+from rapt._errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    BackendError,
+    Error,
+    OutOfMemoryError,
+    UnsupportedError,
+)
+from rapt._torch import internals, uploads
 
 _TO_CAPSULE = torch.to_dlpack  # type: ignore[attr-defined]
 _EXCHANGE_API = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
 _EXPORTER = _EXCHANGE_API if _native.is_exchange_api(_EXCHANGE_API) else _TO_CAPSULE
 
 
+class GpuOutOfMemoryError(OutOfMemoryError, torch.OutOfMemoryError):
+    """Programs that retry with a smaller batch look for PyTorch's type, or for its words."""
+
+
+def failed_allocation(
+    like: torch.Tensor, shape: tuple[int, ...], dtype: str, error: Exception
+) -> Exception:
+    """What to raise for PyTorch's `error`. On a GPU it may be about anything that went before."""
+    if not like.is_cuda:
+        return no_memory(shape, dtype)
+    if isinstance(error, torch.OutOfMemoryError):
+        return GpuOutOfMemoryError(*error.args)
+    return BackendError(f"PyTorch cannot allocate on {like.device}: {error}")
+
+
+def check_device(name: str, tensor: torch.Tensor) -> None:
+    if tensor.is_cuda and torch.version.hip is not None:
+        raise wrong_device(name, f"{tensor.device} (ROCm)")
+    if not (tensor.is_cpu or tensor.is_cuda):
+        raise wrong_device(name, tensor.device)
+
+
 def _check_plain(name: str, tensor: torch.Tensor) -> None:
-    if not tensor.is_cpu:
-        is_rocm = tensor.is_cuda and torch.version.hip is not None
-        raise wrong_device(name, f"{tensor.device} (ROCm)" if is_rocm else tensor.device)
+    check_device(name, tensor)
     if tensor.layout is not torch.strided or tensor.is_nested:
         form = "nested" if tensor.is_nested else tensor.layout
         raise ArgumentTypeError(f"{name} is a {form} tensor; expected a dense one")
@@ -68,9 +96,24 @@ class TorchKind(Kind):
         try:
             tensor = like.new_empty(shape, dtype=getattr(torch, dtype))
         except (MemoryError, RuntimeError) as error:
-            raise no_memory(shape, dtype) from error
+            raise failed_allocation(like, shape, dtype, error) from error
         # A dispatch mode may have answered with a tensor that has no memory.
         return tensor, self.view("out", tensor)
+
+    def queue(self, like: torch.Tensor) -> _native.Queue | None:
+        if not like.is_cuda:
+            return None
+        _cuda.prepare()
+
+        def workspace(size: int) -> _native.Array:
+            # While a graph is captured, this takes from the graph's own pool.
+            return self.allocate(like, (size,), "uint8")[1]
+
+        return _native.Queue(internals.current_stream(like.get_device()), workspace, False)
+
+    def kept_copy(self, data: torch.Tensor, like: torch.Tensor) -> _native.Array:
+        self.view("q", like)
+        return self.view("mask", uploads.kept_copy(data, like.device))
 
     def check_constant(self, name: str, array: torch.Tensor) -> None:
         _, tangent = forward_ad.unpack_dual(array)  # type: ignore[no-untyped-call]

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 import numpy as np
 
 import rapt
-from rapt import _machine
+from rapt import _cuda, _machine
 from rapt._cli import system
 from rapt._cli.arguments import Subparsers
 from rapt._cli.text import columns, one_line, section
@@ -47,6 +47,7 @@ class Diagnosis:
     versions: dict[str, str | None]
     processor: Processor
     threads: _machine.ThreadReport
+    cuda: _cuda.Report
     backends: list[_machine.BackendReport]
     choice: Choice
     problems: list[str]
@@ -56,8 +57,8 @@ def add_parser(subparsers: Subparsers) -> None:
     parser = subparsers.add_parser(
         "doctor",
         help="explain this installation and this machine",
-        description="Report versions, the processor, threads, back ends and their self-checks. "
-        "The exit status is 1 if there is a problem.",
+        description="Report versions, the processor, threads, GPUs, back ends and their "
+        "self-checks. The exit status is 1 if there is a problem.",
     )
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")
     parser.set_defaults(run=_run)
@@ -72,6 +73,7 @@ def _run(arguments: argparse.Namespace) -> int:
 def _diagnose() -> Diagnosis:
     backends = _machine.backend_reports()
     choice = _try_a_call()
+    cuda = _cuda.report()
     return Diagnosis(
         versions=_versions(),
         processor=Processor(
@@ -81,9 +83,10 @@ def _diagnose() -> Diagnosis:
             usable_cpus=_machine.usable_cpus(),
         ),
         threads=_machine.thread_report(),
+        cuda=cuda,
         backends=backends,
         choice=choice,
-        problems=_problems(backends, choice),
+        problems=[*_problems(backends, choice), *_cuda_problems(cuda)],
     )
 
 
@@ -120,6 +123,13 @@ def _problems(backends: list[_machine.BackendReport], choice: Choice) -> list[st
     return problems
 
 
+def _cuda_problems(cuda: _cuda.Report) -> list[str]:
+    """A machine without a GPU has none."""
+    if cuda.gpus and cuda.obstacle is not None:
+        return [f"No GPU can be used: {cuda.obstacle}"]
+    return [f"cuda:{gpu.index} cannot be used: {gpu.obstacle}" for gpu in cuda.gpus if gpu.obstacle]
+
+
 def _render(diagnosis: Diagnosis) -> str:
     processor, threads, choice = diagnosis.processor, diagnosis.threads, diagnosis.choice
     sections = {
@@ -137,6 +147,7 @@ def _render(diagnosis: Diagnosis) -> str:
             ("source", threads.source),
             ("pool", threads.pool),
         ],
+        "CUDA": _cuda_rows(diagnosis.cuda),
         "Back ends": [(backend.name, _describe(backend)) for backend in diagnosis.backends],
         "A plain call": [
             ("RAPT_BACKEND", "not set" if choice.override is None else repr(choice.override)),
@@ -146,6 +157,25 @@ def _render(diagnosis: Diagnosis) -> str:
     verdict = section("Problems", diagnosis.problems) if diagnosis.problems else "No problem found."
     return "\n\n".join(
         [*(section(name, columns(rows)) for name, rows in sections.items()), verdict]
+    )
+
+
+def _cuda_rows(cuda: _cuda.Report) -> list[tuple[str, str]]:
+    driver, nvrtc = cuda.driver, cuda.nvrtc
+    gpus = [(f"cuda:{gpu.index}", _describe_gpu(gpu)) for gpu in cuda.gpus]
+    return [
+        ("driver", "not found" if driver is None else f"for CUDA {driver.version} ({driver.path})"),
+        ("NVRTC", "not found" if nvrtc is None else f"{nvrtc.version} ({nvrtc.path})"),
+        *(gpus or [("GPUs", "none")]),
+        ("kernel cache", cuda.kernel_cache or "none"),
+    ]
+
+
+def _describe_gpu(gpu: _cuda.Gpu) -> str:
+    return (
+        f"{gpu.name}, sm_{gpu.architecture}, {gpu.memory_bytes / 2**30:.1f} GiB, "
+        f"{gpu.multiprocessors} multiprocessors, "
+        f"{gpu.shared_bytes_per_block // 1024} KiB of shared memory for a block"
     )
 
 

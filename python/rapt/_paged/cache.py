@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,10 +12,11 @@ import numpy as np
 
 from rapt import _scalars
 from rapt._arrays import is_array
+from rapt._arrays.kind import wrong_device
 from rapt._errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
 from rapt._paged.pool import Pool
 from rapt._paged.step import CacheStep, Entry
-from rapt._paged.storage import Geometry, Storage, is_torch_type
+from rapt._paged.storage import Geometry, GpuStorage, Storage, is_torch_type
 from rapt._typing import CacheScale
 
 _TYPES = ("float32", "bfloat16", "float16", "float64", "int8", "float8_e4m3fn")
@@ -30,6 +32,20 @@ def _cache_type(dtype: Any) -> Any:
         expected = f"one of {', '.join(_TYPES)}, from NumPy, ml_dtypes or PyTorch"
         raise ArgumentTypeError(f"dtype is {dtype!r}; expected {expected}")
     return known
+
+
+def _gpu(device: Any, dtype: Any) -> Any:
+    """A torch.device with its number, or None for the CPU."""
+    if device is None or str(device) == "cpu":
+        return None
+    if not is_torch_type(dtype):
+        raise ArgumentError(f"device is {device!r}, and dtype is NumPy's; expected a PyTorch type")
+    from rapt._torch.block_masks import device_of
+
+    target = device_of(device)
+    if target.type not in ("cpu", "cuda"):
+        raise wrong_device("the cache", target)
+    return None if target.type == "cpu" else sys.modules["torch"].empty(0, device=target).device
 
 
 def _layer_scales(name: str, scale: Any, geometry: Geometry) -> list[Any]:
@@ -74,6 +90,8 @@ class PagedCache:
         k_scale: A number, or an array that broadcasts to (layers, kv_heads): a key is its stored
             value times this. int8 needs one.
         v_scale: The same for the values. With `value_in_key` it is k_scale.
+        device: For a PyTorch type, where the pages lie: the CPU by default, or a GPU. The
+            bookkeeping stays on the host, and never waits for a GPU.
     """
 
     __module__ = "rapt"
@@ -91,6 +109,7 @@ class PagedCache:
         value_in_key: bool = False,
         k_scale: CacheScale | Sequence[Sequence[float]] | None = None,
         v_scale: CacheScale | Sequence[Sequence[float]] | None = None,
+        device: Any = None,
     ) -> None:
         value_size = head_size if value_size is None else value_size
         geometry = Geometry(
@@ -102,6 +121,7 @@ class PagedCache:
             value_size=_scalars.at_least(1, "value_size", value_size),
             value_in_key=_scalars.flag("value_in_key", value_in_key),
             dtype=_cache_type(dtype),
+            gpu=_gpu(device, dtype),
         )
         if geometry.value_in_key:
             if value_size > head_size:
@@ -115,7 +135,8 @@ class PagedCache:
             _layer_scales("v_scale", v_scale, geometry),
             strict=True,
         )
-        self._storage = Storage(geometry, [{"k_scale": k, "v_scale": v} for k, v in scales])
+        kind = Storage if geometry.gpu is None else GpuStorage
+        self._storage = kind(geometry, [{"k_scale": k, "v_scale": v} for k, v in scales])
         self._storage.check()
         self._page_size = geometry.page_size
         self._pool = Pool(geometry.pages)

@@ -70,6 +70,9 @@ class CacheStep:
         page, offset = np.divmod(self._positions, storage.geometry.page_size)
         self._slots = self._table[owners, page] * storage.geometry.page_size + offset
 
+        arrays = self._table, self._lengths, self._offsets, self._slots
+        self._table, self._lengths, self._call_offsets, self._slots = map(storage.for_calls, arrays)
+
     @property
     def positions(self) -> Any:
         """(tokens,) int64: each new token's position in its sequence."""
@@ -140,7 +143,7 @@ class CacheStep:
                 f"layer {layer} has not been written in this step; expected write before attend"
             )
         is_packed = len(self._tokens("q", q, options.get("layout", "bshd"))) == 1
-        offsets = self._offsets if is_packed else None
+        offsets = self._call_offsets if is_packed else None
         return self._storage.attend(
             layer, q, self._lengths, page_table=self._table, cu_seqlens_q=offsets, **options
         )

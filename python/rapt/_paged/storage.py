@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,7 @@ class Geometry:
     value_size: int
     value_in_key: bool
     dtype: Any
+    gpu: Any = None  # A torch.device, unless the pages lie on the CPU.
 
 
 def _allocate(shape: tuple[int, ...]) -> NDArray[np.uint8]:
@@ -52,11 +53,11 @@ class Storage:
     def __init__(self, geometry: Geometry, scales: list[dict[str, Any]]) -> None:
         """`scales` has each layer's keywords."""
         self.geometry = g = geometry
-        self._scales = scales
+        self._scales = self._keywords = scales
         self._is_torch = is_torch_type(g.dtype)
         sizes = [g.head_size] if g.value_in_key else [g.head_size, g.value_size]
         rows = (g.layers, g.pages, g.kv_heads, g.page_size)
-        self._bytes = [_allocate((*rows, size * g.dtype.itemsize)) for size in sizes]
+        self._bytes = [self._allocate((*rows, size * g.dtype.itemsize)) for size in sizes]
 
         keys = self.in_kind(self._bytes[0]).view(g.dtype)
         values = self.in_kind(self._bytes[-1]).view(g.dtype)[..., : g.value_size]
@@ -65,13 +66,20 @@ class Storage:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Copied one by one, the views would no longer share their memory.
-        return Storage, (self.geometry, self._scales), self._bytes
+        return type(self), (self.geometry, self._scales), self._bytes
 
-    def __setstate__(self, contents: list[NDArray[np.uint8]]) -> None:
+    def __setstate__(self, contents: list[Any]) -> None:
         for own, other in zip(self._bytes, contents, strict=True):
             own[...] = other
 
-    def in_kind(self, array: NDArray[Any]) -> Any:
+    def _allocate(self, shape: tuple[int, ...]) -> Any:
+        return _allocate(shape)
+
+    def for_calls(self, array: NDArray[Any]) -> Any:
+        """The form in which all the layers of a step pass one of its arrays."""
+        return array
+
+    def in_kind(self, array: Any) -> Any:
         """A view that is of the caller's library."""
         return sys.modules["torch"].from_numpy(array) if self._is_torch else array
 
@@ -97,8 +105,48 @@ class Storage:
         return (self._heads_first if layout == "bhsd" else self._tokens_first)[layer]
 
     def write(self, layer: int, k: Any, v: Any, slots: Any, layout: Any) -> None:
-        write_cache(*self._caches(layer, layout), k, v, slots, layout=layout, **self._scales[layer])
+        write_cache(
+            *self._caches(layer, layout), k, v, slots, layout=layout, **self._keywords[layer]
+        )
 
     def attend(self, layer: int, q: Any, lengths: Any, **options: Any) -> Any:
         k_cache, v_cache = self._caches(layer, options.get("layout"))
-        return attention_cached(q, k_cache, v_cache, lengths, **self._scales[layer], **options)
+        return attention_cached(q, k_cache, v_cache, lengths, **self._keywords[layer], **options)
+
+
+class GpuStorage(Storage):
+    """The same in tensors on a GPU. All of its work is queued on PyTorch's current stream."""
+
+    def __init__(self, geometry: Geometry, scales: list[dict[str, Any]]) -> None:
+        # A tensor that was made in inference mode could not be written outside it.
+        with sys.modules["torch"].inference_mode(False):
+            super().__init__(geometry, scales)
+            self._keywords = [
+                {name: None if x is None else self.in_kind(x.copy()) for name, x in layer.items()}
+                for layer in scales
+            ]
+
+    def _allocate(self, shape: tuple[int, ...]) -> Any:
+        from rapt._arrays.torch import failed_allocation
+
+        torch = sys.modules["torch"]
+        like = torch.empty(0, dtype=torch.uint8, device=self.geometry.gpu)
+        try:
+            return like.new_zeros(shape)
+        except (MemoryError, RuntimeError) as error:
+            raise failed_allocation(like, shape, "uint8", error) from error
+
+    def for_calls(self, array: NDArray[Any]) -> Any:
+        return self.in_kind(array)
+
+    def in_kind(self, array: Any) -> Any:
+        tensor = super().in_kind(array) if isinstance(array, np.ndarray) else array
+        return tensor.to(self.geometry.gpu, non_blocking=True)
+
+    def check(self) -> None:
+        """Kernels would find a bad scale only later, so one page on the CPU is judged instead."""
+        Storage(replace(self.geometry, pages=1, gpu=None), self._scales).check()
+
+    def copy_page(self, source: int, target: int) -> None:
+        for memory in self._bytes:
+            memory[:, target] = memory[:, source]

@@ -52,7 +52,8 @@ def _backward(ctx: Any, grad_out: Any, grad_lse: Any, *_: Any) -> tuple[Any, ...
         wanted = [name for name, flag in zip(ctx.names, flags, strict=True) if flag]
         gradients = passes.backward(call, saved, grad_out, grad_lse, wanted)
     else:
-        gradients = schema.BACKWARD(*saved, grad_out, grad_lse, flags, *schema.to_arguments(call))
+        operator = schema.backward_for(call)
+        gradients = operator(*saved, grad_out, grad_lse, flags, *schema.to_arguments(call))
 
     remaining = iter(gradients)
     return (*[None] * _LEADING, *[next(remaining) if flag else None for flag in flags])
@@ -72,6 +73,9 @@ class Attention(torch.autograd.Function):
     def forward(ctx: Any, call: Call, return_lse: bool, *_: torch.Tensor) -> Any:
         saved, lse = passes.forward(call, return_lse)
         _record(ctx, call, saved)
+        if call.q.is_cuda:
+            # Saved-tensor hooks may copy `ran_on`, and a copy on a GPU leads nowhere.
+            ctx.call.backend = passes.backend_of(saved.ran_on)
         ctx.is_eager = True
         return saved.out, lse
 
@@ -127,10 +131,10 @@ def _is_recording() -> bool:
 
 def record_forward(*arguments: Any) -> Any:
     """The autograd kernel of the forward operator."""
-    proceed = internals.below_autograd(schema.FORWARD, arguments)
+    call = schema.to_call(arguments)
+    proceed = internals.below_autograd(schema.forward_for(call), arguments)
     if not _is_recording():
         return proceed()
-    call = schema.to_call(arguments)
     _check_differentiable(call)
     if call.dropout > 0 and call.needs_gradient():
         seeds.keep_replayable()
@@ -140,7 +144,7 @@ def record_forward(*arguments: Any) -> Any:
 
 def record_backward(*arguments: Any) -> Any:
     """The autograd kernel of the backward operator."""
-    proceed = internals.below_autograd(schema.BACKWARD, arguments)
+    proceed = internals.below_autograd(schema.backward_for(schema.to_call(arguments)), arguments)
     if not _is_recording():
         return proceed()
     tensors = [leaf for leaf in internals.tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]

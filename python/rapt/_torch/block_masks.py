@@ -13,7 +13,7 @@ from torch.utils import dlpack
 from rapt import _native, _scalars
 from rapt._block_mask import BlockMask
 from rapt._errors import ArgumentError
-from rapt._torch import internals
+from rapt._torch import internals, uploads
 
 # Unpickling one checks its bytes and runs nothing from them, so torch.load may do it.
 torch.serialization.add_safe_globals([BlockMask])
@@ -51,6 +51,15 @@ def move(data: Any, device: torch.device, non_blocking: bool) -> torch.Tensor:
         return tensor
     with torch.inference_mode(False):
         return _of_any_size(tensor.to(device, non_blocking=non_blocking))
+
+
+def copy_to_gpu(data: torch.Tensor, device: torch.device) -> str:
+    """Returns the GPU's whole name. A graph leaves the copy to the first call that needs it."""
+    if device.index is None:
+        device = torch.empty(0, device=device).device
+    if not internals.is_intercepted():
+        uploads.kept_copy(data, device)
+    return str(device)
 
 
 def pin(data: NDArray[np.uint8]) -> torch.Tensor:

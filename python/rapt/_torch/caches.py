@@ -53,23 +53,24 @@ def _write_shapes(k_cache: torch.Tensor, v_cache: torch.Tensor, *_: Any) -> None
     constant.check_meta(k_cache=k_cache, v_cache=v_cache)
 
 
-_ATTEND = constant.define(
-    "attend_cached",
-    _ATTEND_PARAMETERS,
-    "(Tensor, Tensor)",
-    _attend,
-    _attend_shapes,
-    vmap.one_by_one,
-)
+def _define_attend(name: str, tags: tuple[torch.Tag, ...]) -> Any:
+    results = "(Tensor, Tensor)"
+    return constant.define(
+        name, _ATTEND_PARAMETERS, results, _attend, _attend_shapes, vmap.one_by_one, tags
+    )
+
+
+_ATTEND = _define_attend("attend_cached", ())
+_ATTEND_TWIN = _define_attend(f"attend_cached{schema.TWIN}", schema.READS_ON_HOST)
 _WRITE = constant.define("write_cache", _WRITE_PARAMETERS, "()", _cached_call.write, _write_shapes)
 
 
-def _as_tensor(name: str, value: Any) -> torch.Tensor | None:
+def _as_tensor(name: str, value: Any, first: torch.Tensor) -> torch.Tensor | None:
     if value is None and name not in ("kv_lengths", "slots"):
         return None
     if name in ("k_scale", "v_scale") and not is_array(value):
         # A product is one of the few uses for which the compiler does not pin a float's value.
-        return torch.ones((), dtype=torch.float64, device="cpu") * float(value)
+        return torch.ones((), dtype=torch.float64, device=inputs.home(first)) * float(value)
     if not is_array(value):
         raise _scalars.wrong_type(name, value, "an array")
     return inputs.as_tensor(name, value)
@@ -83,24 +84,29 @@ def _check_tensors(arrays: dict[str, Any], first: str) -> None:
 
 def _apply_autocast(call: Call) -> None:
     """A cache is too large to cast, so q takes its type. Over 8 bits, q takes autocast's."""
-    is_narrow = not isinstance(call.k, torch.Tensor) or call.k.dtype.itemsize == 1
-    call.q = inputs.autocast(call.q, torch.get_autocast_dtype("cpu") if is_narrow else call.k.dtype)
+    device = inputs.device_type(call.q)
+    if torch.is_autocast_enabled(device):
+        is_narrow = not isinstance(call.k, torch.Tensor) or call.k.dtype.itemsize == 1
+        dtype = torch.get_autocast_dtype(device) if is_narrow else call.k.dtype
+        call.q = inputs.autocast(call.q, dtype, device)
 
 
 def attend(call: CachedCall, return_lse: bool, out: Any) -> Any:
     if torch.is_grad_enabled():
         constant.check_untracked((*call.named_arrays().items(), ("out", out)))
-    if torch.is_autocast_enabled("cpu"):
-        _apply_autocast(call)
+    _apply_autocast(call)
     if call.needs_seed():
-        call.seed = seeds.draw()
+        call.seed = seeds.draw(inputs.home(call.q))
+    if call.q.is_cuda:
+        call.move_arrays(inputs.mover_to(call.q))
     if not constant.needs_operator(call.q):
         return forward(call, return_lse, out, _cached_call.describe)
 
     _check_tensors({"k_cache": call.k, "v_cache": call.v}, "q")
-    arguments = [_as_tensor(name, value) for name, value in call.cache_arrays().items()]
+    arguments = [_as_tensor(name, value, call.q) for name, value in call.cache_arrays().items()]
     arguments += schema.to_arguments(inputs.as_tensors(call))
-    result, lse = _ATTEND(route.type_for(out, call), *arguments)
+    operator = _ATTEND_TWIN if schema.reads_on_host(call) else _ATTEND
+    result, lse = operator(route.type_for(out, call), *arguments)
     result = route.deliver(result, out)
     return (result, lse) if return_lse else result
 
@@ -112,8 +118,12 @@ def write(
     others = {"slots": slots, "k_scale": k_scale, "v_scale": v_scale}
     if torch.is_grad_enabled():
         constant.check_untracked((*stored.items(), *others.items()))
+    if k_cache.is_cuda:
+        move = inputs.mover_to(k_cache)
+        others = {name: move(name, x, False) for name, x in others.items()}
     if constant.needs_operator(k_cache):
         _check_tensors(stored, "k_cache")
-        _WRITE(*stored.values(), *[_as_tensor(name, x) for name, x in others.items()], layout)
+        tensors = [_as_tensor(name, x, k_cache) for name, x in others.items()]
+        _WRITE(*stored.values(), *tensors, layout)
     else:
-        _cached_call.write(k_cache, v_cache, k, v, slots, k_scale, v_scale, layout)
+        _cached_call.write(**stored, **others, layout=layout)

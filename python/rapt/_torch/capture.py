@@ -54,7 +54,7 @@ _compiling = _Compiling()
 
 
 @_allow_in_graph
-def _open(is_mask: bool) -> tuple[torch.Tensor, ...]:
+def _open(is_mask: bool, device: Any) -> tuple[torch.Tensor, ...]:
     """The placeholders. Their mode is entered here, since a body may not enter one itself."""
     mode = ExitStack()
     mode.enter_context(_ScalarIndices())
@@ -63,9 +63,10 @@ def _open(is_mask: bool) -> tuple[torch.Tensor, ...]:
         mode.enter_context(internals.compilers_fake_mode())
     _compiling.modes.append(mode)
     internals.after_compiling(_close_modes)
-    indices = tuple(torch.zeros((), dtype=torch.int64, device="cpu") for _ in range(4))
+    place = device or "cpu"
+    indices = tuple(torch.zeros((), dtype=torch.int64, device=place) for _ in range(4))
     # Dynamo keeps an autograd function's backward only if an input needs it.
-    score = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)
+    score = torch.zeros((), dtype=torch.float32, device=place, requires_grad=True)
     return indices if is_mask else (score, *indices)
 
 
@@ -80,8 +81,8 @@ def _as_tensor(table: Any) -> torch.Tensor:
 
 
 def _replay(seal: torch.fx.Node, inputs: Sequence[Any] | None) -> Traced:
-    _, name, is_mask = seal.args
-    tape = Tape(bool(is_mask))
+    _, name, is_mask, device = seal.args
+    tape = Tape(bool(is_mask), device)
     tape.is_recording = torch.is_grad_enabled if torch.is_grad_enabled() and not is_mask else None
     try:
         returned = replay.Replay(tape, _open, eager.stand_ins(tape)).answer(seal, inputs)
@@ -93,7 +94,7 @@ def _replay(seal: torch.fx.Node, inputs: Sequence[Any] | None) -> Traced:
 
 
 @_allow_in_graph
-def _seal(answer: Any, name: str, is_mask: bool) -> tuple[torch.Tensor, ...]:
+def _seal(answer: Any, name: str, is_mask: bool, device: Any) -> tuple[torch.Tensor, ...]:
     """Stands for the tables, after one more tensor, since a body must return something."""
     _compiling.modes.pop().close()
     node = internals.node_being_traced()
@@ -124,9 +125,12 @@ def _tables_of(body: Any, inputs: Sequence[Any]) -> tuple[torch.Tensor, ...]:
 _TABLES_OF = internals.SubgraphOperator("rapt_tables_of", _disable(_tables_of))
 
 
-def trace(function: Callable[..., Any], name: str, is_mask: bool, in_float64: bool) -> Traced:
+def trace(
+    function: Callable[..., Any], name: str, is_mask: bool, in_float64: bool, device: Any
+) -> Traced:
     def body() -> Any:
-        return _seal(function(*eager.as_seen(_open(is_mask), in_float64)), name, is_mask)
+        arguments = eager.as_seen(_open(is_mask, device), in_float64)
+        return _seal(function(*arguments), name, is_mask, device)
 
     if torch.compiler.is_dynamo_compiling():
         tables = _TABLES_OF(body, *internals.NO_OPERANDS)
@@ -134,5 +138,5 @@ def trace(function: Callable[..., Any], name: str, is_mask: bool, in_float64: bo
         text = _sealed_text()
         if text:
             return Traced(text, tuple(tables[1:]))
-    traced: Traced = trace_eagerly(function, name, is_mask, in_float64)
+    traced: Traced = trace_eagerly(function, name, is_mask, in_float64, device)
     return traced

@@ -48,10 +48,11 @@ def define(
     run: Callable[..., Any],
     fake: Callable[..., Any],
     batched: Callable[[Any], Callable[..., Any]] | None = None,
+    tags: tuple[torch.Tag, ...] = (),
 ) -> Any:
     """A new operator. `batched` makes its rule for vmap."""
     signature = ", ".join(f"{kind} {parameter}" for parameter, kind in parameters.items())
-    schema.LIBRARY.define(f"{name}({signature}) -> {results}")
+    schema.LIBRARY.define(f"{name}({signature}) -> {results}", tags=tags)
     operator = getattr(torch.ops.rapt, name).default
 
     def record(*arguments: Any) -> Any:

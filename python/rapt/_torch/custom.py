@@ -55,12 +55,13 @@ def call_watched(function: Callable[..., Any], arguments: Sequence[Value]) -> An
 
 def run_time_number(tape: Tape, number: Any, identity: Hashable = None) -> Value:
     """A number that is symbolic to the compiler, as a table that promotes like a number."""
+    device = tape.device or "cpu"
     if isinstance(number, (float, torch.SymFloat)):
         # A product is one of the few uses for which the compiler does not pin a float's value.
-        tensor = torch.ones((), dtype=torch.float64, device="cpu") * number
+        tensor = torch.ones((), dtype=torch.float64, device=device) * number
     else:
         dtype = torch.bool if isinstance(number, (bool, torch.SymBool)) else torch.int64
-        tensor = torch.full((), number, dtype=dtype, device="cpu")
+        tensor = torch.full((), number, dtype=dtype, device=device)
     value = read_of(tape, tensor, identity)
     value.is_weak = True
     return value

@@ -1,4 +1,7 @@
-"""Calls a traced function on tensors, through an operator, so that it compiles and vmaps."""
+"""Calls a traced function on tensors, through an operator, so that it compiles and vmaps.
+
+The host does the work, so tensors on a GPU are copied to it and back, which waits for that GPU.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +16,9 @@ from rapt._trace.traced import Traced
 
 Tensors = Sequence[torch.Tensor]
 
-schema.LIBRARY.define("evaluate(str text, Tensor[] tables, Tensor[] arguments) -> Tensor")
+schema.LIBRARY.define(
+    "evaluate(str text, Tensor[] tables, Tensor[] arguments) -> Tensor", tags=schema.READS_ON_HOST
+)
 EVALUATE = torch.ops.rapt.evaluate.default
 
 
@@ -23,15 +28,20 @@ def _answer_type(arguments: Tensors) -> torch.dtype:
     return torch.float64 if arguments[0].dtype == torch.float64 else torch.float32
 
 
+def _placed(arguments: Tensors) -> torch.Tensor:
+    """The argument whose device the answers take. A number has come as a tensor on the CPU."""
+    return next((x for x in arguments if x.is_cuda), arguments[-1])
+
+
 def _run(text: str, tables: Tensors, arguments: Tensors) -> torch.Tensor:
     function = Traced(text, tuple(table.detach().cpu() for table in tables))
     arrays = [(x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True) for x in arguments]
-    return torch.from_numpy(traced.evaluate(function, arrays)).to(arguments[-1].device)
+    return torch.from_numpy(traced.evaluate(function, arrays)).to(_placed(arguments).device)
 
 
 def _shapes(text: str, tables: Tensors, arguments: Tensors) -> torch.Tensor:
     shape = torch.broadcast_shapes(*(x.shape for x in arguments))  # type: ignore[no-untyped-call]
-    return arguments[-1].new_empty(shape, dtype=_answer_type(arguments))
+    return _placed(arguments).new_empty(shape, dtype=_answer_type(arguments))
 
 
 def _batched(

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch.utils import dlpack
 
-from rapt._arrays import check_kind, view
+from rapt._arrays import Mover, check_kind, is_array, is_on_gpu, view
 from rapt._arrays.torch import TORCH
 from rapt._call import Call
-from rapt._torch import schema
+from rapt._torch import internals, schema, uploads
 
 
 def _distinct(strides: tuple[int, ...]) -> tuple[slice, ...]:
@@ -30,9 +30,22 @@ torch.library.register_fake("rapt::snapshot", snapshot, lib=schema.LIBRARY)
 torch.library.register_vmap("rapt::snapshot", _snapshot_of_batch, lib=schema.LIBRARY)
 
 
-def autocast(tensor: Any, dtype: torch.dtype) -> Any:
+def device_type(first: torch.Tensor) -> str:
+    """Whose autocast a call follows."""
+    return "cuda" if first.is_cuda else "cpu"
+
+
+def home(first: torch.Tensor) -> torch.device | str:
+    """Where a call's numbers go when they become tensors.
+
+    One on the CPU would keep the compiler from putting a GPU's call in a CUDA graph.
+    """
+    return first.device if first.is_cuda else "cpu"
+
+
+def autocast(tensor: Any, dtype: torch.dtype, device: str) -> Any:
     is_eligible = isinstance(tensor, torch.Tensor) and tensor.is_floating_point()
-    if not is_eligible or tensor.device.type != "cpu" or tensor.dtype in (dtype, torch.float64):
+    if not is_eligible or tensor.device.type != device or tensor.dtype in (dtype, torch.float64):
         return tensor
     is_dense = tensor.layout is torch.strided and not tensor.is_nested
     if is_dense and not torch.is_grad_enabled() and 0 in tensor.stride():
@@ -42,13 +55,17 @@ def autocast(tensor: Any, dtype: torch.dtype) -> Any:
 
 def apply_autocast(call: Call) -> None:
     """Casts q, k and v as SDPA does. Biases are read in any type, so they keep their precision."""
-    dtype = torch.get_autocast_dtype("cpu")
-    call.q, call.k, call.v = [autocast(tensor, dtype) for tensor in (call.q, call.k, call.v)]
+    device = device_type(call.q)
+    if torch.is_autocast_enabled(device):
+        dtype = torch.get_autocast_dtype(device)
+        call.q, call.k, call.v = [autocast(x, dtype, device) for x in (call.q, call.k, call.v)]
 
 
 def _copy(name: str, array: Any) -> torch.Tensor:
     """Another library's array as a tensor. It is a copy, since autograd cannot see it change."""
     lent = view(name, array)
+    if is_on_gpu(array):
+        return snapshot(dlpack.from_dlpack(array))
     is_bfloat16 = lent.dtype == "bfloat16"
     if is_bfloat16 and not isinstance(array, np.ndarray):
         return snapshot(dlpack.from_dlpack(lent.to_dlpack()))
@@ -59,13 +76,13 @@ def _copy(name: str, array: Any) -> torch.Tensor:
     return torch.from_numpy(copy).expand(source.shape)
 
 
-def as_tensor(name: str, value: Any) -> torch.Tensor:
+def as_tensor(name: str, value: Any, number_device: torch.device | str = "cpu") -> torch.Tensor:
     if isinstance(value, torch.Tensor):
         return value
     if name in ("k", "v"):
         check_kind(name, value, TORCH)
     if name in ("q_start", "seed") and isinstance(value, (int, torch.SymInt)):
-        return torch.full((), value, dtype=torch.int64, device="cpu")
+        return torch.full((), value, dtype=torch.int64, device=number_device)
     if torch.compiler.is_dynamo_compiling():
         return cast(torch.Tensor, schema.SNAPSHOT(torch.as_tensor(value)))
     return _copy(name, value)
@@ -83,4 +100,31 @@ def as_tensors(call: Call) -> Call:
     arrays = call.arrays()
     if all(isinstance(array, torch.Tensor) for array in arrays.values()):
         return call
-    return call.with_arrays({name: as_tensor(name, array) for name, array in arrays.items()})
+    device = home(call.q)
+    return call.with_arrays({name: as_tensor(name, x, device) for name, x in arrays.items()})
+
+
+def mover_to(first: Any) -> Mover:
+    """For a call on a tensor that lies on a GPU."""
+    device = first.device
+
+    def move(name: str, value: Any, is_table: bool) -> Any:
+        if not isinstance(value, torch.Tensor):
+            if not is_array(value):
+                return value
+            value = as_tensor(name, value)
+        elif value.ndim > 0 and not is_table:
+            return value
+        if not value.is_cpu:
+            return value
+        if internals.is_intercepted():
+            return value.to(device, non_blocking=True)
+        view(name, value)  # The copy would read what a call on the CPU refuses to.
+        if value.requires_grad and torch.is_grad_enabled():
+            return uploads.send(value, device)
+        if value.ndim == 0:
+            return value  # Kernels get it by value.
+        distinct = value.detach()[_distinct(value.stride())]
+        return uploads.fresh_copy(name, distinct, device).expand(value.shape)
+
+    return move

@@ -69,6 +69,11 @@ def is_fake(tensor: object) -> bool:
     return isinstance(tensor, FakeTensor)
 
 
+def current_stream(gpu: int) -> int:
+    """torch.cuda.current_stream(gpu).cuda_stream, without the microseconds of making an object."""
+    return torch._C._cuda_getCurrentRawStream(gpu)
+
+
 def mark_dynamic(tensor: torch.Tensor) -> None:
     """torch._dynamo.maybe_mark_dynamic(tensor, 0), without the seconds that its import takes."""
     tensor._dynamo_weak_dynamic_indices = {0}  # type: ignore[attr-defined]

@@ -47,12 +47,15 @@ def register(name: str, run: Any, fake: Any, record: Any, batched: Any) -> None:
         torch.library.register_vmap(f"rapt::{name}", batched, lib=library)
 
 
-register("forward", _forward, _forward_shapes, autograd.record_forward, vmap.forward)
-register("backward", _backward, _backward_shapes, autograd.record_backward, vmap.backward)
+for _suffix in ("", schema.TWIN):
+    register(f"forward{_suffix}", _forward, _forward_shapes, autograd.record_forward, vmap.forward)
+    register(
+        f"backward{_suffix}", _backward, _backward_shapes, autograd.record_backward, vmap.backward
+    )
 
 
 def attend(call: Call, out_type: torch.dtype) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """The result, the lse and the statistics."""
     arguments = schema.to_arguments(inputs.as_tensors(call))
-    out, lse, statistics, _ = schema.FORWARD(out_type, *arguments)
+    out, lse, statistics, _ = schema.forward_for(call)(out_type, *arguments)
     return out, lse, statistics

@@ -7,8 +7,7 @@ from typing import NamedTuple
 import torch
 
 from rapt import _native, _threads
-from rapt._arrays.kind import no_memory
-from rapt._arrays.torch import TORCH
+from rapt._arrays.torch import TORCH, failed_allocation
 from rapt._backends import scoped_backend
 from rapt._call import Call
 from rapt._forward import describe
@@ -19,6 +18,11 @@ BACKEND_BYTES = 32
 # lives. A graph cannot hold it, since its size depends on the data. A backward pass that is given
 # a copy of `ran_on` builds it again.
 _built: weakref.WeakKeyDictionary[object, _native.BlockMask] = weakref.WeakKeyDictionary()
+
+# A GPU's `ran_on` is empty: the host could not read a name there, and one on the CPU would keep the
+# pass out of the compiler's CUDA graphs. So its back end is kept in the same way. A backward pass
+# that is given a copy chooses again, as the forward one did.
+_gpu_backends: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
 
 
 class Saved(NamedTuple):
@@ -31,12 +35,18 @@ class Saved(NamedTuple):
     ran_on: torch.Tensor
 
 
-def _encode(backend: str) -> torch.Tensor:
+def _encode(backend: str, q: torch.Tensor) -> torch.Tensor:
+    if q.is_cuda:
+        ran_on = q.new_empty(0, dtype=torch.uint8)
+        _gpu_backends[ran_on.untyped_storage()] = backend
+        return ran_on
     padded = backend.ljust(BACKEND_BYTES).encode()
     return torch.tensor(list(padded), dtype=torch.uint8, device="cpu")
 
 
-def _decode(ran_on: torch.Tensor) -> str:
+def backend_of(ran_on: torch.Tensor) -> str | None:
+    if ran_on.is_cuda:
+        return _gpu_backends.get(ran_on.untyped_storage())
     return bytes(ran_on.tolist()).decode().rstrip()
 
 
@@ -45,7 +55,7 @@ def type_name(dtype: torch.dtype) -> str:
 
 
 def _may_build(call: Call) -> bool:
-    return call.mask_text is not None or len(call.mask_tables) > 0
+    return (call.mask_text is not None or len(call.mask_tables) > 0) and not call.q.is_cuda
 
 
 def forward(
@@ -59,7 +69,7 @@ def forward(
     backend = problem.forward(
         out_view, lse_view, statistics_view, call.backend, scoped_backend.get(), _threads.current()
     )
-    ran_on = _encode(backend)
+    ran_on = _encode(backend, q)
     if _may_build(call) and (blocks := problem.block_mask) is not None:
         _built[ran_on.untyped_storage()] = blocks
     return Saved(out, statistics, ran_on), lse
@@ -71,7 +81,7 @@ def _gradient_for(tensor: torch.Tensor, dtype: str | None) -> torch.Tensor:
     try:
         return torch.empty_like(tensor, dtype=getattr(torch, dtype))
     except (MemoryError, RuntimeError) as error:
-        raise no_memory(tuple(tensor.shape), dtype) from error
+        raise failed_allocation(tensor, tuple(tensor.shape), dtype, error) from error
 
 
 def backward(
@@ -103,7 +113,7 @@ def backward(
         [lend(name) for name in biases],
         lend("sinks"),
         [lend(name) for name, _ in call.named("score_tables")],
-        _decode(saved.ran_on),
+        backend_of(saved.ran_on) or problem.explain(call.backend, scoped_backend.get())[0],
         _threads.current(),
     )
     return [gradient.to(inputs[name].dtype) for name, gradient in gradients.items()]

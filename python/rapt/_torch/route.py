@@ -51,14 +51,20 @@ def attend(call: Call, return_lse: bool, out: Any) -> Any:
             return attend(call, return_lse, out)
 
     # Asking about one device is slow, since PyTorch parses its name.
-    if (is_intercepted or internals.is_any_autocast_enabled()) and torch.is_autocast_enabled("cpu"):
+    if is_intercepted or internals.is_any_autocast_enabled():
         inputs.apply_autocast(call)
     if out is not None:
         _check_untracked(out, call)
     if call.needs_seed():
-        call.seed = seeds.draw()
+        call.seed = seeds.draw(inputs.home(call.q))
 
-    if is_intercepted or (call.q.is_meta and getattr(call.k, "is_meta", False)):
+    is_meta = False
+    if not call.q.is_cpu:
+        is_meta = call.q.is_meta and getattr(call.k, "is_meta", False)
+        if call.q.is_cuda:
+            call.move_arrays(inputs.mover_to(call.q))
+
+    if is_intercepted or is_meta:
         result, lse, _ = operators.attend(call, type_for(out, call))
         result = deliver(result, out)
     elif internals.is_jit_tracing():
@@ -72,9 +78,10 @@ def attend(call: Call, return_lse: bool, out: Any) -> Any:
 
 def attend_with_maxima(call: Call) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Only the operator returns the statistics, which begin with the maxima."""
-    if torch.is_autocast_enabled("cpu"):
-        inputs.apply_autocast(call)
+    inputs.apply_autocast(call)
     if call.needs_seed():
-        call.seed = seeds.draw()
+        call.seed = seeds.draw(inputs.home(call.q))
+    if call.q.is_cuda:
+        call.move_arrays(inputs.mover_to(call.q))
     out, lse, statistics = operators.attend(call, call.q.dtype)
     return out, lse, statistics[..., 0].masked_fill(statistics[..., 1] == 0, -torch.inf)

@@ -38,20 +38,44 @@ CALL = {
 _PARAMETERS = ", ".join(f"{kind} {name}" for name, kind in CALL.items())
 
 LIBRARY: Any = torch.library.Library("rapt", "DEF")  # type: ignore[no-untyped-call]
-LIBRARY.define(
-    f"forward(ScalarType out_type, {_PARAMETERS})"
-    " -> (Tensor out, Tensor lse, Tensor statistics, Tensor ran_on)"
-)
-# `wanted` has a flag for each of Call.arrays(). The result holds those gradients alone.
-LIBRARY.define(
-    "backward(Tensor out, Tensor statistics, Tensor ran_on, Tensor grad_out, Tensor? grad_lse,"
-    f" bool[] wanted, {_PARAMETERS}) -> Tensor[]"
-)
+# Keeps an operator that reads tensors on the host out of the compiler's CUDA graphs, whose replays
+# would not read them again. A PyTorch without the tag makes no such graph of host tensors at all.
+READS_ON_HOST = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()
+
+# Each operator of a Call has a twin of this name, for the calls that `reads_on_host` picks out.
+TWIN = "_over_blocks"
+for _suffix, _tags in (("", ()), (TWIN, READS_ON_HOST)):
+    LIBRARY.define(
+        f"forward{_suffix}(ScalarType out_type, {_PARAMETERS})"
+        " -> (Tensor out, Tensor lse, Tensor statistics, Tensor ran_on)",
+        tags=_tags,
+    )
+    # `wanted` has a flag for each of Call.arrays(). The result holds those gradients alone.
+    LIBRARY.define(
+        f"backward{_suffix}(Tensor out, Tensor statistics, Tensor ran_on, Tensor grad_out,"
+        f" Tensor? grad_lse, bool[] wanted, {_PARAMETERS}) -> Tensor[]",
+        tags=_tags,
+    )
 # A copy that a compiler cannot see through, and so cannot leave out.
 LIBRARY.define("snapshot(Tensor array) -> Tensor")
 FORWARD = torch.ops.rapt.forward.default
 BACKWARD = torch.ops.rapt.backward.default
 SNAPSHOT = torch.ops.rapt.snapshot.default
+_FORWARD_TWIN = torch.ops.rapt.forward_over_blocks.default
+_BACKWARD_TWIN = torch.ops.rapt.backward_over_blocks.default
+
+
+def reads_on_host(call: Call) -> bool:
+    """Whether it is a call on a GPU whose block mask the host must look into."""
+    return bool(call.mask_is_blocks and call.q.is_cuda)
+
+
+def forward_for(call: Call) -> Any:
+    return _FORWARD_TWIN if reads_on_host(call) else FORWARD
+
+
+def backward_for(call: Call) -> Any:
+    return _BACKWARD_TWIN if reads_on_host(call) else BACKWARD
 
 
 def to_arguments(call: Call) -> list[Any]:

@@ -14,12 +14,13 @@ _SEEDS = 2**63 - 1
 _CHECKPOINT = 2**31
 
 
-def draw() -> Any:
+def draw(device: torch.device | str) -> Any:
+    """From that device's generator, which a CUDA graph advances at each replay."""
     if internals.is_intercepted() and not internals.is_transforming():
         # randint's number, by an operator that Inductor keeps. In PyTorch 2.6 the one that it puts
         # in randint's place is not replayed. But only randint follows vmap's randomness flag.
-        return torch.ops.aten.random.to(torch.empty((), dtype=torch.int64, device="cpu"), _SEEDS)
-    return torch.randint(_SEEDS, (), dtype=torch.int64, device="cpu")
+        return torch.ops.aten.random.to(torch.empty((), dtype=torch.int64, device=device), _SEEDS)
+    return torch.randint(_SEEDS, (), dtype=torch.int64, device=device)
 
 
 def keep_replayable() -> None:

@@ -7,6 +7,7 @@ import torch
 
 from rapt import _native
 from rapt._arrays.kind import wrong_device
+from rapt._arrays.torch import check_device
 from rapt._call import Call
 from rapt._errors import ArgumentError, ArgumentTypeError
 from rapt._torch import internals
@@ -39,8 +40,8 @@ def check_fake(call: Call) -> None:
     """Only what the shapes of the results rest on. The rest is checked when the graph runs."""
     for name in ("q", "k", "v"):
         tensor = getattr(call, name)
-        if tensor.device.type not in ("cpu", "meta"):
-            raise wrong_device(name, tensor.device)
+        if tensor.device.type != "meta":
+            check_device(name, tensor)
         if tensor.ndim < 3:
             raise ArgumentError(f"{name} has shape {tuple(tensor.shape)}; expected at least 3 axes")
 
@@ -60,7 +61,7 @@ def results(call: Call, out_type: torch.dtype) -> tuple[torch.Tensor, ...]:
         q.new_empty((*q.shape[:-1], call.v.shape[-1]), dtype=out_type),
         q.new_empty((*batch, heads, tokens), dtype=sum_type),
         q.new_empty((*batch, heads, tokens, 2), dtype=sum_type),
-        q.new_empty(BACKEND_BYTES, dtype=torch.uint8),
+        q.new_empty(0 if q.is_cuda else BACKEND_BYTES, dtype=torch.uint8),
     )
 
 

@@ -48,13 +48,16 @@ def one_by_one(operator: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def forward(info: Any, axes: Sequence[Any], *arguments: Any) -> Any:
-    *results, ran_on = _map(schema.FORWARD, info.batch_size, axes, arguments)
+    operator = schema.forward_for(schema.to_call(arguments))
+    *results, ran_on = _map(operator, info.batch_size, axes, arguments)
     # The entries have the same shapes and types, and so the same back end. They may differ in their
-    # masks, so this is a copy, which does not lead to the mask that the first one built.
-    shared = schema.SNAPSHOT(ran_on[0])
+    # masks, so this is a copy, which does not lead to the mask that the first one built. On a GPU
+    # none is built, and a copy would not lead to the back end either.
+    shared = ran_on[0] if ran_on[0].is_cuda else schema.SNAPSHOT(ran_on[0])
     return (*[_stack(entries, info.batch_size) for entries in results], shared), (0, 0, 0, None)
 
 
 def backward(info: Any, axes: Sequence[Any], *arguments: Any) -> Any:
-    gradients = _map(schema.BACKWARD, info.batch_size, axes, arguments)
+    operator = schema.backward_for(schema.to_call(arguments))
+    gradients = _map(operator, info.batch_size, axes, arguments)
     return [_stack(entries, info.batch_size) for entries in gradients], [0] * len(gradients)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rapt._arrays import is_tensor, kind_of
+from rapt._arrays import is_on_gpu, is_tensor, kind_of
 from rapt._errors import ArgumentTypeError
 from rapt._scalars import is_compiling
 
@@ -42,19 +42,27 @@ class Table:
         return np.array(self.array, dtype) if copy else np.asarray(self.array, dtype)
 
     def __getitem__(self, index: Any) -> Any:
+        items = index if isinstance(index, tuple) else (index,)
         if is_compiling():
             from rapt._torch import inputs
 
-            return inputs.as_tensor("a table", self.array)[index]
-        items = index if isinstance(index, tuple) else (index,)
+            return _beside(items, inputs.as_tensor("a table", self.array))[index]
         for item in items:
             if hasattr(item, "read_from"):
                 return item.read_from(self.array, index)
         if any(is_tensor(item) for item in items):
-            return sys.modules["torch"].tensor(self.array)[index]
+            return _beside(items, sys.modules["torch"].tensor(self.array))[index]
         part = self.array[index]
         is_row = part.ndim > 0 and not any(isinstance(item, np.ndarray) for item in items)
         return Table(part) if is_row else part
+
+
+def _beside(indices: tuple[Any, ...], tensor: Any) -> Any:
+    """Indices on a GPU cannot index a tensor on the CPU, unless they are scalars."""
+    for index in indices:
+        if is_tensor(index) and index.is_cuda and index.ndim > 0:
+            return tensor.to(index.device, non_blocking=True)
+    return tensor
 
 
 def table(array: Any) -> Any:
@@ -65,7 +73,7 @@ def table(array: Any) -> Any:
     """
     if isinstance(array, Table) or is_tensor(array):
         return array
-    if isinstance(array, np.ndarray):
+    if isinstance(array, np.ndarray) or is_on_gpu(array):
         return Table(array)
     if isinstance(array, (list, tuple, range, np.generic)):
         return Table(np.asarray(array))

@@ -46,14 +46,16 @@ class Tape:
         "_changes",
         "_numbers",
         "_table_numbers",
+        "device",
         "is_mask",
         "is_recording",
         "nodes",
         "tables",
     )
 
-    def __init__(self, is_mask: bool) -> None:
+    def __init__(self, is_mask: bool, device: Any = None) -> None:
         self.is_mask = is_mask
+        self.device = device  # The call's torch.device, if that is a GPU.
         # If set, it tells whether gradients flow through what is being computed now.
         self.is_recording: Callable[[], bool] | None = None
         self.nodes: list[Node] = []

@@ -19,17 +19,23 @@ from rapt._trace.value import Value, count_of, lift
 _LIBRARIES = ("rapt", "torch", "numpy")
 
 
-def trace_mask(function: Any, name: str = "mask") -> Traced:
-    """`function(b, h, q_idx, kv_idx)` as data. Errors call it `name`."""
-    return _trace(function, name, True, False)
+def trace_mask(function: Any, name: str = "mask", *, device: Any = None) -> Traced:
+    """`function(b, h, q_idx, kv_idx)` as data. Errors call it `name`.
+
+    Its arguments seem to lie on `device`, since a function may make tensors there, and combine them
+    with those that it has captured. None is the CPU.
+    """
+    return _trace(function, name, True, False, device)
 
 
-def trace_score(function: Any, name: str = "score_mod", *, in_float64: bool = False) -> Traced:
-    """`function(score, b, h, q_idx, kv_idx)` as data. Errors call it `name`."""
-    return _trace(function, name, False, in_float64)
+def trace_score(
+    function: Any, name: str = "score_mod", *, in_float64: bool = False, device: Any = None
+) -> Traced:
+    """`function(score, b, h, q_idx, kv_idx)` as data, as in `trace_mask`."""
+    return _trace(function, name, False, in_float64, device)
 
 
-def _trace(function: Any, name: str, is_mask: bool, in_float64: bool) -> Traced:
+def _trace(function: Any, name: str, is_mask: bool, in_float64: bool, device: Any) -> Traced:
     if has_been_traced(function):
         return function
     if not callable(function):
@@ -38,8 +44,8 @@ def _trace(function: Any, name: str, is_mask: bool, in_float64: bool) -> Traced:
         # After a graph break, Dynamo would try to compile the tracer itself.
         from rapt._torch import capture
 
-        return capture.trace(function, name, is_mask, in_float64)
-    return trace_eagerly(function, name, is_mask, in_float64)
+        return capture.trace(function, name, is_mask, in_float64, device)
+    return trace_eagerly(function, name, is_mask, in_float64, device)
 
 
 def _expected(is_mask: bool) -> str:
@@ -121,9 +127,9 @@ def _takes_other_arguments(function: Any, is_mask: bool) -> bool:
 
 
 def trace_eagerly(
-    function: Callable[..., Any], name: str, is_mask: bool, in_float64: bool
+    function: Callable[..., Any], name: str, is_mask: bool, in_float64: bool, device: Any
 ) -> Traced:
-    tape = Tape(is_mask)
+    tape = Tape(is_mask, device)
     try:
         return finish(tape, _call(function, tape, in_float64))
     except Error as error:

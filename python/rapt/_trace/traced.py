@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rapt import _native
-from rapt._arrays import constant_view, is_tensor, view
+from rapt._arrays import host_view, is_tensor, kind_of
 from rapt._errors import ArgumentError, ArgumentTypeError
 from rapt._trace import dtypes
 from rapt._trace.nodes import as_value, elementwise, result_type
@@ -129,7 +129,9 @@ def evaluate(function: Traced, arguments: Sequence[Any]) -> NDArray[Any]:
     is_mask = len(arrays) == 4
     dtype = "bool" if is_mask else "float64" if arrays[0].dtype == np.float64 else "float32"
     answers = np.empty(shape, dtype)
-    tables = [(view if is_mask else constant_view)("a table", x) for x in function.tables]
+    for table in () if is_mask else function.tables:
+        kind_of("a table", table).check_constant("a table", table)
+    tables = [host_view("a table", table) for table in function.tables]
     _native.evaluate(
         _native.Function(function.text, tables),
         None if is_mask else lent(arrays[0], dtype),

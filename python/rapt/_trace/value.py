@@ -197,7 +197,7 @@ class Value:
     @property
     def device(self) -> Any:
         torch = sys.modules.get("torch")
-        return "cpu" if torch is None else torch.device("cpu")
+        return "cpu" if torch is None else torch.device(self.tape.device or "cpu")
 
     @property
     def ndim(self) -> int:

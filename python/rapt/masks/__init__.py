@@ -70,6 +70,7 @@ def documents(
     Args:
         ids: Each token's document, as integers of (L,) or (B, L).
         lengths: The lengths of documents that are laid end to end, alike in every sequence.
+            The host reads them, so on a GPU `ids` saves a wait.
     """
     if (ids is None) == (lengths is None):
         given = "neither ids nor" if ids is None else "both ids and"

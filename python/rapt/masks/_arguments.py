@@ -6,7 +6,16 @@ from typing import Any
 import numpy as np
 
 from rapt import _scalars
-from rapt._arrays import from_list, has_values, is_array, is_intercepted, is_tensor, view
+from rapt._arrays import (
+    from_list,
+    has_values,
+    host_view,
+    is_array,
+    is_intercepted,
+    is_on_gpu,
+    is_tensor,
+    view,
+)
 from rapt._errors import ArgumentError, ArgumentTypeError
 
 BOOL = ("bool",)
@@ -20,7 +29,7 @@ def side(name: str, value: object) -> int | None:
 
 
 def array(name: str, value: Any, types: tuple[str, ...], shapes: dict[int, str]) -> Any:
-    """A NumPy array or a tensor. `shapes` describes the shape that goes with each allowed rank."""
+    """A NumPy array, a tensor, or an array on a GPU. `shapes` describes each allowed rank."""
     value = from_list(name, value, bool if types == BOOL else int)
     if not is_array(value):
         raise _scalars.wrong_type(name, value, f"an array of {' or '.join(shapes.values())}")
@@ -31,7 +40,9 @@ def array(name: str, value: Any, types: tuple[str, ...], shapes: dict[int, str])
         dtype = str(value.dtype).removeprefix("torch.")
     else:
         lent = view(name, value)
-        dtype, value = lent.dtype, value if isinstance(value, np.ndarray) else lent.to_numpy()
+        dtype = lent.dtype
+        if not isinstance(value, np.ndarray) and not is_on_gpu(value):
+            value = lent.to_numpy()
     if dtype not in types:
         expected = "bool" if types == BOOL else "an integer type other than uint64"
         raise ArgumentTypeError(f"{name} is {dtype}; expected {expected}")
@@ -48,6 +59,8 @@ def is_number(value: object) -> bool:
 def check_counts(name: str, values: Any, most: int | None = None) -> None:
     """The values of a graph, or of another device, are not there to be checked."""
     if is_tensor(values) and (is_intercepted() or not values.is_cpu or not has_values(values)):
+        return
+    if is_on_gpu(values):
         return
     counts = view(name, values).to_numpy()
     wrong = counts[counts < 0 if most is None else (counts < 0) | (counts > most)]
@@ -66,9 +79,16 @@ def lengths(name: str, value: Any) -> Any:
 
 
 def numbered(name: str, value: Any) -> Any:
-    """The number of each token's document, from their lengths."""
+    """The number of each token's document, from their lengths.
+
+    Their sum is a size, so reading lengths that lie on a GPU waits for it.
+    """
     counts = array(name, value, INTEGERS, {1: "(documents,)"})
-    check_counts(name, counts)
+    if is_on_gpu(counts) and not is_tensor(counts):
+        counts = host_view(name, counts).to_numpy()
+    # A negative length would stop the GPU with an assertion.
+    is_readable = is_on_gpu(counts) and not is_intercepted() and has_values(counts)
+    check_counts(name, counts.cpu() if is_readable else counts)
     if not is_tensor(counts):
         return np.repeat(np.arange(len(counts), dtype=np.int32), counts)
     # In compiled code, a list still gives a shape that does not depend on data.

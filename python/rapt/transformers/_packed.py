@@ -6,7 +6,7 @@ import torch
 
 import rapt
 
-from ._pattern import Options, Pattern
+from ._pattern import Options, Pattern, Rule
 
 
 def attend_packed(
@@ -18,8 +18,15 @@ def attend_packed(
 ) -> torch.Tensor:
     """A call with no mask. The offsets count through the rows of the batch, one after another."""
     tokens = [states.transpose(1, 2).flatten(0, 1) for states in (query, key, value)]
+    # Some models keep their offsets on the CPU.
+    offsets = _beside(query, offsets[0]), _beside(query, offsets[1])
     output = rapt.attention_packed(tokens[0], tokens[1], tokens[2], *offsets, **options)
     return output.view(query.shape[0], query.shape[2], *output.shape[1:])
+
+
+def _beside(query: torch.Tensor, offsets: Any) -> Any:
+    is_apart = query.is_cuda and isinstance(offsets, torch.Tensor) and offsets.is_cpu
+    return offsets.to(query.device, non_blocking=True) if is_apart else offsets
 
 
 def split_pattern(pattern: Pattern, q_offsets: Any, k_offsets: Any) -> Options:
@@ -31,12 +38,12 @@ def split_pattern(pattern: Pattern, q_offsets: Any, k_offsets: Any) -> Options:
             "self-attention with no earlier tokens and no static cache. Pass use_cache=False."
         )
     return pattern.split_options(
-        q_offsets, lambda: _sequence_ids(q_offsets, k_offsets, batch, queries)
+        q_offsets, lambda: _same_sequence(q_offsets, k_offsets, batch, queries)
     )
 
 
-def _sequence_ids(q_offsets: Any, k_offsets: Any, batch: int, length: int) -> torch.Tensor:
-    """(batch, length): the sequence of each token. Tokens after the last one make another."""
+def _same_sequence(q_offsets: Any, k_offsets: Any, batch: int, length: int) -> Rule:
+    """Whether two tokens of a row share a sequence. Tokens after the last one make another."""
     offsets, others = torch.as_tensor(q_offsets), torch.as_tensor(k_offsets)
     if offsets.ndim != 1 or offsets.is_floating_point() or offsets.shape != others.shape:
         raise rapt.ArgumentError(
@@ -48,9 +55,13 @@ def _sequence_ids(q_offsets: Any, k_offsets: Any, batch: int, length: int) -> to
         (offsets == others).all()
         & (offsets[1:] >= offsets[:-1]).all()
         & ((offsets >= 0) & (offsets <= batch * length)).all()
-        & torch.isin(row_starts, offsets).all()
+        & (row_starts[:, None] == offsets).any(1).all()
     )
-    if torch.compiler.is_compiling():
+    stray: Any = 0
+    if offsets.is_cuda:
+        # The host would have to wait, so the kernels find a read that is out of range instead.
+        stray = ~valid * batch
+    elif torch.compiler.is_compiling():
         assert valid, "cu_seq_lens_q and cu_seq_lens_k do not describe the tokens of the batch"
     elif not valid:
         raise rapt.ArgumentError(
@@ -59,4 +70,5 @@ def _sequence_ids(q_offsets: Any, k_offsets: Any, batch: int, length: int) -> to
             f"first token (there are {batch} rows of {length})."
         )
     tokens = torch.arange(batch * length, device=offsets.device)
-    return torch.searchsorted(offsets.contiguous(), tokens, right=True).view(batch, length)
+    ids = torch.searchsorted(offsets.contiguous(), tokens, right=True).view(batch, length)
+    return lambda b, p, j: ids[b + stray if offsets.is_cuda else b, p] == ids[b, j]

@@ -9,9 +9,11 @@ import torch
 from transformers import masking_utils
 
 import rapt
+from rapt._trace import trace_mask
 from rapt._typing import MaskFunction
 
 Options = dict[str, Any]
+Rule = Callable[[Any, Any, Any], Any]  # (b, p, j) -> bool
 
 
 class Pattern:
@@ -34,9 +36,12 @@ class Pattern:
         device: torch.device | str,
         use_vmap: bool,
     ) -> None:
+        # The host reads no tensor of a graph, and none of a GPU, which it would have to wait for.
+        self._is_on_gpu = torch.device(device).type == "cuda"
+        self._may_read = not (self._is_on_gpu or torch.compiler.is_compiling())
         # A static cache hands over its own counter, and advances it before the layers run.
         if isinstance(q_offset, torch.Tensor):
-            q_offset = q_offset.clone() if torch.compiler.is_compiling() else int(q_offset)
+            q_offset = int(q_offset) if self._may_read else q_offset.clone()
         elif (
             function is masking_utils.causal_mask_function
             and sizes[1] == 1
@@ -84,14 +89,11 @@ class Pattern:
         part._source = self, slice(start, stop)
         return part
 
-    def split_options(
-        self, offsets: torch.Tensor, find_sequences: Callable[[], torch.Tensor]
-    ) -> Options:
+    def split_options(self, offsets: torch.Tensor, find_sequences: Callable[[], Rule]) -> Options:
         """The keywords that also keep apart the sequences which start at `offsets`."""
         if self._last_split is not None and self._last_split[0] is offsets:
             return self._last_split[1]
-        ids = find_sequences()
-        options = self._traced(lambda b, p, j: ids[b, p] == ids[b, j])
+        options = self._traced(find_sequences())
         if "key_mask" in self._options:
             options["key_mask"] = self._options["key_mask"]
         # A compiled checkpoint may not change an object that was made outside it.
@@ -146,7 +148,7 @@ class Pattern:
         return options
 
     def _padding_matters(self, padding: torch.Tensor, options: Options) -> bool:
-        if torch.compiler.is_compiling():
+        if not self._may_read or torch.compiler.is_compiling():
             return True
         _, queries, keys = self.sizes
         start, end = self._kv_offset, self._kv_offset + keys
@@ -171,16 +173,26 @@ class Pattern:
             )
             return self._evaluated()
 
-    def _traced(self, also: Callable[[Any, Any, Any], Any] | None = None) -> Options:
+    def _traced(self, also: Rule | None = None) -> Options:
         function, q_offset, kv_offset = self._function, self._q_offset, self._kv_offset
+        if self._is_on_gpu:
+            q_offset, kv_offset = self._as_table(q_offset), self._as_table(kv_offset)
 
         def visible(b: Any, h: Any, p: Any, j: Any) -> Any:
             # Transformers asks about the first head, and gives the answer to all.
             answer = function(b, h.new_zeros(()), p + q_offset, j + kv_offset)
             return answer if also is None else answer & also(b, p, j)
 
+        if self._is_on_gpu:
+            return {"mask": trace_mask(visible, device=torch.device(self._device)), "q_start": 0}
         batch, queries, keys = self.sizes
         return {"mask": rapt.block_mask(visible, queries, keys, batch=batch), "q_start": 0}
+
+    def _as_table(self, offset: Any) -> Any:
+        """A GPU's kernels are compiled for a function's constants, but not for its tables."""
+        if isinstance(offset, torch.Tensor):
+            return offset
+        return torch.full((), offset, dtype=torch.int64, device=self._device)
 
 
 def _band(function: MaskFunction, size: int | None) -> Options | None:

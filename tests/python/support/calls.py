@@ -8,6 +8,7 @@ import torch
 import rapt
 from support.arrays import to_torch
 
+CPU_BACKENDS = [name for name in rapt.backends() if not name.startswith("cuda")]
 FP64_BACKENDS = ("reference", "cpu-generic")
 
 
@@ -56,7 +57,7 @@ def entry_point(call):
 
 
 def backends_for(dtype):
-    return [name for name in rapt.backends() if dtype != torch.float64 or name in FP64_BACKENDS]
+    return [name for name in CPU_BACKENDS if dtype != torch.float64 or name in FP64_BACKENDS]
 
 
 def run(call, backend=None):

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from types import FunctionType, ModuleType
 from typing import Any
 
-from rapt.compat._reroute import DEVICES
+from rapt.compat._reroute import serves
 from rapt.compat._reroute.patching import forget_compiled_code, when_imported
 
 Function = Callable[..., Any]
@@ -77,38 +77,59 @@ def _is_servable(query: Any) -> bool:
     if not isinstance(query, torch.Tensor):
         return True
     # A subclass that wraps other tensors, such as DTensor, knows only PyTorch's own operators.
-    return query.device.type in DEVICES and not hasattr(query, "__tensor_flatten__")
+    is_plain = not hasattr(query, "__tensor_flatten__")
+    return is_plain and serves(query.device.type, query.device.index)
 
 
 def _create_block_mask(pytorchs: Function, /, *args: Any, **kwargs: Any) -> Any:
     import rapt.compat.flex as flex
 
-    # A mask that is built on the CPU may be bound for an accelerator, which needs PyTorch's kind.
-    is_served = _builds_here(args, kwargs) and not _has_accelerator()
-    return (flex.create_block_mask if is_served else pytorchs)(*args, **kwargs)
+    # A mask that is built on the CPU may be bound for an accelerator that needs PyTorch's kind.
+    if _builds_here(args, kwargs) and serves(_default_device(), None):
+        return _on_default_device(flex.create_block_mask, args, kwargs)
+    return pytorchs(*args, **kwargs)
 
 
 def _create_mask(pytorchs: Function, /, *args: Any, **kwargs: Any) -> Any:
     import rapt.compat.flex as flex
 
-    return (flex.create_mask if _builds_here(args, kwargs) else pytorchs)(*args, **kwargs)
+    if _builds_here(args, kwargs):
+        return _on_default_device(flex.create_mask, args, kwargs)
+    return pytorchs(*args, **kwargs)
+
+
+def _given_device(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Both builders take their device sixth."""
+    return args[5] if len(args) > 5 else kwargs.get("device")
 
 
 def _builds_here(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Both builders take their device sixth, and default to the accelerator if there is one."""
     import torch
 
-    device = args[5] if len(args) > 5 else kwargs.get("device")
-    if device is None:
-        return not _has_accelerator()
-    return torch.device(device).type in DEVICES
+    given = _given_device(args, kwargs)
+    if given is None:
+        return serves(_default_device(), None)
+    device = torch.device(given)
+    return serves(device.type, device.index)
 
 
-def _has_accelerator() -> bool:
+def _on_default_device(build: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The drop-in's own default is the CPU."""
+    if _given_device(args, kwargs) is not None:
+        return build(*args, **kwargs)
+    if len(args) > 5:
+        return build(*args[:5], _default_device(), *args[6:], **kwargs)
+    return build(*args, **{**kwargs, "device": _default_device()})
+
+
+def _default_device() -> str:
+    """PyTorch's builders default to the accelerator, if there is one."""
     import torch
 
-    return torch.accelerator.is_available()
+    if not torch.accelerator.is_available():
+        return "cpu"
+    return getattr(torch.accelerator.current_accelerator(), "type", "unknown")
 
 
 # As in `_count`, the mark of `torch.compiler.assume_constant_result`.
-_has_accelerator._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_default_device._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 import rapt
-from rapt.compat._reroute import DEVICES
+from rapt.compat._reroute import serves
 from rapt.compat._reroute.patching import forget_compiled_code, replace, when_imported
 
 # `inference_mode` skips the autograd keys, and `vmap` decomposes the operator before it gets there.
@@ -22,8 +22,11 @@ from rapt.compat._reroute.patching import forget_compiled_code, replace, when_im
 _KEYS = (
     "AutogradCPU",
     "CPU",
+    "AutogradCUDA",
+    "CUDA",
     "AutogradNestedTensor",
     "NestedTensorCPU",
+    "NestedTensorCUDA",
     "FuncTorchBatched",
     "FuncTorchVmapMode",
 )
@@ -69,7 +72,7 @@ def _is_servable(argument: object) -> bool:
     # A CausalBias has no data, and in PyTorch 2.6 cannot even be asked for its device.
     if not isinstance(argument, torch.Tensor) or is_causal_bias(argument):
         return True
-    if argument.device.type not in DEVICES:
+    if not serves(argument.device.type, argument.device.index):
         return False
     fake, functional = torch._subclasses.fake_tensor, torch._subclasses.functional_tensor
     if argument.is_nested:

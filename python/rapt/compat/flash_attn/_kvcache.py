@@ -1,6 +1,7 @@
 """`flash_attn_with_kvcache`: a checked append, and then attention over the cache.
 
-Its checks read lengths, which a graph cannot. So all of it is one operator to the compiler.
+On the CPU its checks read lengths, which a graph cannot.
+So all of it is one operator to the compiler.
 """
 
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from rapt._errors import ArgumentError, ArgumentTypeError
 from rapt._forward import forward
 from rapt._torch import constant
 from rapt.compat._tensors import check_axes, check_tensor
+from rapt.compat.flash_attn import _kvcache_gpu
 from rapt.compat.flash_attn._translate import serve
 from rapt.compat.flash_attn.layers._rotation import rotate
 
@@ -76,6 +78,8 @@ def _check_shapes(call: Arguments) -> None:
 
 def _integers(name: str, tensor: Tensor) -> Integers:
     lent = view(name, tensor)
+    if tensor.is_cuda:
+        raise ArgumentError(f"{name} is on {tensor.device}, but q is on cpu; expected one device")
     if "int" not in lent.dtype:
         raise ArgumentTypeError(f"{name} is {lent.dtype}; expected an integer type")
     return lent.to_numpy().astype(np.int64)
@@ -110,41 +114,66 @@ def _page_table(call: Arguments) -> Integers:
     return table[:batch]
 
 
-def _rotated(call: Arguments, x: Tensor, positions: Integers) -> Tensor:
-    if positions.size > 0 and positions.max() >= len(call.rotary_cos):
-        raise ArgumentError(
-            f"rotary_cos has {len(call.rotary_cos)} rows; "
-            f"expected one for each position up to {positions.max()}"
-        )
-    rows = torch.from_numpy(positions)
+class _Places:
+    """Where a call on the CPU reads and appends. Each fault is raised as it is found."""
+
+    def __init__(self, call: Arguments) -> None:
+        self._call = call
+        self.table = _page_table(call)
+        batch, capacity = len(call.q), self.table.shape[1] * call.k_cache.shape[1]
+        self._new = new = 0 if call.k is None else call.k.shape[1]
+        if call.cache_seqlens is None:
+            self._filled = np.full(batch, capacity)
+        else:
+            room = f"since the capacity is {capacity} and {new} tokens are appended"
+            self._filled = _per_sequence(
+                "cache_seqlens", call.cache_seqlens, batch, capacity - new, room
+            )
+
+    def key_mask(self) -> NDArray[np.bool_]:
+        lengths, leftpad = self.lengths(), self._call.cache_leftpad
+        padding = _per_sequence("cache_leftpad", leftpad, len(lengths), lengths, "the length")
+        return np.arange(lengths.max(initial=0)) >= padding[:, None]
+
+    def rotary_rows(self, tokens: int, is_ordered: bool) -> Tensor:
+        positions = self._filled[:, None] + np.arange(tokens) * is_ordered
+        if positions.size > 0 and positions.max() >= len(self._call.rotary_cos):
+            raise ArgumentError(
+                f"rotary_cos has {len(self._call.rotary_cos)} rows; "
+                f"expected one for each position up to {positions.max()}"
+            )
+        return torch.from_numpy(positions)
+
+    def lengths(self) -> Integers:
+        lengths: Integers = self._filled + self._new
+        return lengths
+
+    def slots(self) -> Integers:
+        page_size = self._call.k_cache.shape[1]
+        page, offset = np.divmod(self._filled[:, None] + np.arange(self._new), max(page_size, 1))
+        slots: Integers = np.take_along_axis(self.table, page, 1) * page_size + offset
+        return slots
+
+
+def _rotated(call: Arguments, x: Tensor, rows: Tensor) -> Tensor:
     return rotate(x, call.rotary_cos[rows], call.rotary_sin[rows], call.rotary_interleaved)
 
 
 def _run(*arguments: Any) -> Any:
     call = Arguments(*arguments)
-    q, k, batch = call.q, call.k, len(call.q)
-    table, page_size = _page_table(call), call.k_cache.shape[1]
-    capacity, new = table.shape[1] * page_size, 0 if k is None else k.shape[1]
-    if call.cache_seqlens is None:
-        filled = np.full(batch, capacity)
-    else:
-        room = f"since the capacity is {capacity} and {new} tokens are appended"
-        filled = _per_sequence("cache_seqlens", call.cache_seqlens, batch, capacity - new, room)
-    lengths, positions = filled + new, filled[:, None] + np.arange(new)
+    q, k = call.q, call.k
+    places = _kvcache_gpu.Places(call) if q.is_cuda else _Places(call)
 
     # Positions matter only by their differences, so padding is keys that do not exist.
-    key_mask = None
-    if call.cache_leftpad is not None:
-        padding = _per_sequence("cache_leftpad", call.cache_leftpad, batch, lengths, "the length")
-        key_mask = np.arange(lengths.max(initial=0)) >= padding[:, None]
+    key_mask = None if call.cache_leftpad is None else places.key_mask()
 
     if call.rotary_cos is not None:
         is_ordered = call.causal or call.window is not None
-        q = _rotated(call, q, filled[:, None] + np.arange(q.shape[1]) * is_ordered)
-        k = _rotated(call, k, positions)
+        q = _rotated(call, q, places.rotary_rows(q.shape[1], is_ordered))
+        k = _rotated(call, k, places.rotary_rows(k.shape[1], True))
 
     attention = CachedCall(
-        q=q, k=call.k_cache, v=call.v_cache, kv_lengths=lengths, page_table=table,
+        q=q, k=call.k_cache, v=call.v_cache, kv_lengths=places.lengths(), page_table=places.table,
         causal=call.causal, window=call.window, key_mask=key_mask, scale=call.softmax_scale,
         softcap=call.softcap, alibi=call.alibi_slopes,
     )  # fmt: skip
@@ -153,8 +182,7 @@ def _run(*arguments: Any) -> Any:
     problem = _cached_call.describe(attention, TORCH)
     if k is not None:
         problem.explain(None, scoped_backend.get())
-        page, offset = np.divmod(positions, max(page_size, 1))
-        slots = np.take_along_axis(table, page, 1) * page_size + offset
+        slots = places.slots()
         _cached_call.write(call.k_cache, call.v_cache, k, call.v, slots, None, None, "bshd")
     return forward(attention, True, None, lambda *_: problem)
 

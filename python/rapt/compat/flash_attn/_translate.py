@@ -12,7 +12,7 @@ from rapt import _scalars
 from rapt._attention import attention, attention_packed
 from rapt._cache import attention_cached
 from rapt._errors import UnsupportedError
-from rapt._torch import seeds
+from rapt._torch import inputs, seeds
 from rapt.compat import _count
 from rapt.compat._tensors import check_axes, is_autocast
 from rapt.compat.flash_attn._signed_weights import signed_weights
@@ -137,7 +137,8 @@ def _run(
     else:
         # Reading the dropout pattern takes further calls, which must share this one's seed.
         # It is drawn as Rapt draws it, so that asking for the pattern does not change it.
-        kernel = functools.partial(kernel, seed=int(seeds.draw()))
+        seed = seeds.draw(inputs.home(q))
+        kernel = functools.partial(kernel, seed=seed if seed.is_cuda else int(seed))
         out, lse = kernel(v, return_lse=True)
         weights = signed_weights(kernel, q, k, offsets)
     return out, mark_empty_rows(lse), weights

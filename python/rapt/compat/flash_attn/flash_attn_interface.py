@@ -245,7 +245,8 @@ def flash_attn_with_kvcache(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Append k and v to a cache, in place, and attend over it. There is no gradient.
 
-    Every error, such as an append past the capacity, comes before anything is written. The
+    Every error, such as an append past the capacity, comes before anything is written. On a GPU
+    `rapt.check` raises those that lie in a tensor's values, and calls them a bad `kv_lengths`. The
     arguments that are not listed are those of `flash_attn_func`.
 
     Args:

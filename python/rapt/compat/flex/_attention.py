@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention import flex_attention as pytorch
 
 from rapt import _scalars
+from rapt._arrays import gpu_device
 from rapt._attention import attention, attention_with_maxima
 from rapt._errors import ArgumentError
 from rapt.compat import _count
@@ -81,7 +82,7 @@ def flex_attention(
     batch, heads, q_len, _ = query.shape
     mask = None
     if block_mask is not None:
-        mask = mask_option(block_mask, batch, heads, q_len, key.shape[2])
+        mask = mask_option(block_mask, (batch, heads, q_len, key.shape[2]), gpu_device(query))
 
     q, k, v = query, key, value
     if is_autocast(query):

@@ -12,12 +12,13 @@ from torch.nn.attention import flex_attention as pytorch
 
 import rapt
 from rapt import _scalars
+from rapt._arrays import gpu_device
 from rapt._errors import ArgumentError
 from rapt._torch import internals
 from rapt._trace import Traced, trace_mask
 from rapt.compat.flex import _blocks
 from rapt.compat.flex._blocks import FULL, HIDDEN, PARTIAL, Pair, Shape
-from rapt.compat.flex._functions import Device, Mod, checked_shape, held, noop_mask
+from rapt.compat.flex._functions import Device, Mod, checked_shape, gpu_or_none, held, noop_mask
 
 _BY_ROW = ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices")
 _BY_COLUMN = ("q_num_blocks", "q_indices", "full_q_num_blocks", "full_q_indices")
@@ -83,21 +84,24 @@ class BlockMask(pytorch.BlockMask):
         _blocks.check_list("", kv_num_blocks, kv_indices)
         if full_kv_num_blocks is not None or full_kv_indices is not None:
             _blocks.check_list("full_", full_kv_num_blocks, full_kv_indices)
-        self._start(_checked_pair("seq_lengths", seq_lengths, 0), BLOCK_SIZE, mask_mod)
+        lengths = _checked_pair("seq_lengths", seq_lengths, 0)
+        self._start(lengths, BLOCK_SIZE, mask_mod, gpu_device(kv_indices))
         by_row = kv_num_blocks, kv_indices, full_kv_num_blocks, full_kv_indices
         by_column = q_num_blocks, q_indices, full_q_num_blocks, full_q_indices
         self._arrays.update(zip(_BY_ROW + _BY_COLUMN, by_row + by_column, strict=True))
 
-    def _start(self, lengths: Pair, size: int | Pair, mask_mod: Mod) -> None:
+    def _start(
+        self, lengths: Pair, size: int | Pair, mask_mod: Mod, gpu: torch.device | None
+    ) -> None:
         self.seq_lengths = lengths
         size = size if isinstance(size, (tuple, list)) else (size, size)
         self.BLOCK_SIZE = _checked_pair("BLOCK_SIZE", size, 1)
-        self._function = mask_mod if mask_mod is _lost_by_indexing else held(mask_mod)
+        self._function = mask_mod if mask_mod is _lost_by_indexing else held(mask_mod, gpu)
         self._arrays: dict[str, Tensor | None] = {}
         # While the function alone decides, the mask's B and H. None once the lists do.
         self._planes: Pair | None = None
         self._has_full_blocks = True
-        self._device = torch.device("cpu")
+        self._device = torch.device("cpu") if gpu is None else gpu
         # What the lists held when they were made, by which an edit in place is seen.
         self._first_listed: Tensor | None = None
         # The last mask that Rapt built for this one. It is checked before each use.
@@ -148,7 +152,7 @@ class BlockMask(pytorch.BlockMask):
 
     @mask_mod.setter
     def mask_mod(self, mask_mod: Mod) -> None:
-        function = held(mask_mod)
+        function = held(mask_mod, gpu_or_none(self._device))
         self._follow_lists()
         self._function = function
 
@@ -223,9 +227,12 @@ class BlockMask(pytorch.BlockMask):
         is_lost = self._function is _lost_by_indexing
         return {
             **vars(self),
-            "_function": self._function if is_lost else _apart_from_autograd(self._function),
+            "_function": self._function if is_lost else _apart_from_autograd(self._traced()),
             "_arrays": dict(self._arrays),
         }
+
+    def _traced(self) -> Traced:
+        return trace_mask(self._function, device=gpu_or_none(self._device))
 
     def _with_tensors(self, move: Callable[[Tensor], Tensor]) -> BlockMask:
         def moved(value: Any) -> Any:
@@ -236,7 +243,7 @@ class BlockMask(pytorch.BlockMask):
             setattr(mask, name, moved(value))
         mask._arrays = {name: moved(array) for name, array in self._arrays.items()}
         if self._function is not _lost_by_indexing:
-            traced = trace_mask(self._function)
+            traced = self._traced()
             tables = tuple(moved(table) for table in traced.tables)
             if any(new is not old for new, old in zip(tables, traced.tables, strict=True)):
                 mask._function = dataclasses.replace(traced, tables=tables)
@@ -253,9 +260,11 @@ class BlockMask(pytorch.BlockMask):
             return _blocks.of_lists(self)
         shape = (*self._planes, *self.seq_lengths)
         if internals.is_intercepted():
-            classes = _blocks.of_function(self._function, shape, self.BLOCK_SIZE)
+            classes = _blocks.of_function(
+                self._function, shape, self.BLOCK_SIZE, gpu_or_none(self._device)
+            )
         else:
-            self._built = up_to_date(self._built, trace_mask(self._function), shape)
+            self._built = up_to_date(self._built, self._traced(), shape)
             classes = _blocks.of_built(self._built, shape, self.BLOCK_SIZE)
         return (classes if self._has_full_blocks else classes.clamp(max=PARTIAL)).to(self._device)
 
@@ -298,7 +307,8 @@ def create_block_mask(
         H: The query heads, likewise.
         Q_LEN: The queries.
         KV_LEN: The keys.
-        device: By default the CPU.
+        device: By default the CPU. On a GPU, the kernels evaluate a function that has captured
+            tensors, so nothing is built, and `rapt.check` raises the IndexError.
         BLOCK_SIZE: An int, or one for queries and one for keys. It shapes the lists of blocks, and
             has no bearing on the speed of attention.
         _compile: It has no effect, as there is nothing to compile.
@@ -311,11 +321,14 @@ def create_block_mask(
     """
     shape = checked_shape(B, H, Q_LEN, KV_LEN)
     mask = object.__new__(BlockMask)
-    mask._start(shape[2:], BLOCK_SIZE, mask_mod)
+    gpu = gpu_or_none(device)
+    mask._start(shape[2:], BLOCK_SIZE, mask_mod, gpu)
     mask._planes = shape[:2]
     mask._has_full_blocks = _scalars.flag("separate_full_blocks", separate_full_blocks)
     if not internals.is_intercepted():
-        mask._built = up_to_date(None, trace_mask(mask._function), shape)
+        function = mask._traced()
+        if gpu is None or not function.tables:
+            mask._built = up_to_date(None, function, shape)
     return mask if device is None or torch.device(device).type == "cpu" else mask.to(device)
 
 
@@ -332,9 +345,8 @@ def up_to_date(built: rapt.BlockMask | None, function: Traced, shape: Shape) -> 
     return rapt.block_mask(function, q_len, kv_len, batch=batch, heads=heads)
 
 
-def _apart_from_autograd(mask_mod: Mod) -> Traced:
+def _apart_from_autograd(traced: Traced) -> Traced:
     """PyTorch copies no tensor that has a history, and a mask needs none."""
-    traced = trace_mask(mask_mod)
     tables = [x if getattr(x, "is_leaf", True) else x.detach() for x in traced.tables]
     return dataclasses.replace(traced, tables=tuple(tables))
 

@@ -8,10 +8,12 @@ from torch import Tensor
 
 import rapt
 from rapt._errors import ArgumentError
-from rapt._torch import internals
+from rapt._torch import internals, schema
 from rapt._trace import Traced, trace_mask
 
 HIDDEN, PARTIAL, FULL = 0, 1, 2
+# What `of_unread_lists` gives the blocks of a row whose list is wrong.
+FAULTY = 3
 
 Shape = tuple[int, int, int, int]  # B, H, queries, keys.
 Pair = tuple[int, int]  # For queries and for keys.
@@ -22,8 +24,9 @@ def counts(lengths: Pair, size: Pair) -> Pair:
     return (lengths[0] + size[0] - 1) // size[0], (lengths[1] + size[1] - 1) // size[1]
 
 
-def of_function(mask_mod: Callable[..., Any], shape: Shape, size: Pair) -> Tensor:
-    traced = trace_mask(mask_mod)
+def of_function(mask_mod: Callable[..., Any], shape: Shape, size: Pair, gpu: Any) -> Tensor:
+    """On the CPU, wherever the function's tensors lie."""
+    traced = trace_mask(mask_mod, device=gpu)
     if not internals.is_intercepted():
         return _of_function(traced.text, list(traced.tables), list(shape), list(size))
     tables = [torch.as_tensor(table).detach() for table in traced.tables]
@@ -51,6 +54,12 @@ def of_lists(mask: Any) -> Tensor:
     read = _OF_LISTS if internals.is_intercepted() else _of_lists
     classes: Tensor = read(*lists, list(counts(mask.seq_lengths, mask.BLOCK_SIZE)))
     return classes
+
+
+def of_unread_lists(mask: Any) -> Tensor:
+    """The same for a call on a GPU, which the host must not wait for to check the lists."""
+    lists = mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
+    return _classes(*lists, list(counts(mask.seq_lengths, mask.BLOCK_SIZE)), False)
 
 
 def to_list(is_listed: Tensor) -> tuple[Tensor, Tensor]:
@@ -86,51 +95,68 @@ def _of_function(text: str, tables: list[Tensor], shape: list[int], size: list[i
     return of_built(built, (batch, heads, q_len, kv_len), (size[0], size[1]))
 
 
-def _of_lists(
+def _of_lists(*arguments: Any) -> Tensor:
+    numbers, indices, full_numbers, full_indices, grid = arguments
+    return _classes(numbers, indices, full_numbers, full_indices, grid, True)
+
+
+def _classes(
     numbers: Tensor,
     indices: Tensor,
     full_numbers: Tensor | None,
     full_indices: Tensor | None,
     grid: list[int],
+    may_read: bool,
 ) -> Tensor:
-    classes = _listed("", numbers, indices, *grid).to(torch.int8)
+    is_partial, is_faulty = _listed("", numbers, indices, grid, may_read)
+    classes = is_partial.to(torch.int8)
     if full_numbers is not None and full_indices is not None:
-        is_full = _listed("full_", full_numbers, full_indices, *grid)
+        is_full, is_full_faulty = _listed("full_", full_numbers, full_indices, grid, may_read)
         if is_full.shape != classes.shape:
             raise ArgumentError(
                 f"full_kv_num_blocks has shape {tuple(full_numbers.shape)}; "
                 f"expected that of kv_num_blocks, {tuple(numbers.shape)}"
             )
-        classes.masked_fill_(is_full, FULL)
-    return classes.contiguous()
+        classes, is_faulty = classes.masked_fill(is_full, FULL), is_faulty | is_full_faulty
+    return classes.masked_fill(is_faulty, FAULTY).contiguous()
 
 
-def _listed(prefix: str, numbers: Tensor, indices: Tensor, rows: int, columns: int) -> Tensor:
-    """Marks the blocks of one list. It may cover more than the grid, if the lengths were cut."""
+def _listed(
+    prefix: str, numbers: Tensor, indices: Tensor, grid: list[int], may_read: bool
+) -> tuple[Tensor, Tensor]:
+    """Marks the blocks of one list, and its wrong rows unless it `may_read` them and raise.
+
+    It may cover more than the grid, if the lengths were cut.
+    """
     check_list(prefix, numbers, indices)
+    rows, columns = grid
     *_, listed_rows, entries = indices.shape
     if listed_rows < rows:
         raise ArgumentError(
             f"{prefix}kv_indices has {listed_rows} rows of blocks; "
             f"expected the {rows} that seq_lengths and BLOCK_SIZE call for"
         )
-    if (is_bad := (numbers < 0) | (numbers > entries)).any():
+    is_miscounted = (numbers < 0) | (numbers > entries)
+    if may_read and is_miscounted.any():
         raise ArgumentError(
-            f"{prefix}kv_num_blocks holds {int(numbers[is_bad][0])}; "
+            f"{prefix}kv_num_blocks holds {int(numbers[is_miscounted][0])}; "
             f"expected 0 to {entries}, the entries in a row of {prefix}kv_indices"
         )
     limit = max(columns, entries)
     indices = indices.long()
     is_entry = torch.arange(entries, device=indices.device) < numbers[..., None]
-    if (is_bad := is_entry & ((indices < 0) | (indices >= limit))).any():
+    is_stray = is_entry & ((indices < 0) | (indices >= limit))
+    if may_read and is_stray.any():
         raise ArgumentError(
-            f"{prefix}kv_indices lists the block {int(indices[is_bad][0])}; "
+            f"{prefix}kv_indices lists the block {int(indices[is_stray][0])}; "
             f"expected 0 to {limit - 1}"
         )
     # What lies past a row's count means nothing, and goes to a spare column.
     marks = is_entry.new_zeros((*numbers.shape, limit + 1))
-    marks.scatter_(-1, torch.where(is_entry, indices, limit), True)
-    return marks[(None,) * (4 - marks.dim())][:, :, :rows, :columns]
+    marks.scatter_(-1, torch.where(is_entry & ~is_stray, indices, limit), True)
+    is_faulty = (is_miscounted | is_stray.any(-1))[..., None]
+    planes = (None,) * (4 - marks.dim())
+    return marks[planes][:, :, :rows, :columns], is_faulty[planes][:, :, :rows]
 
 
 def _shape_of_function(_text: str, _tables: object, shape: list[int], size: list[int]) -> Tensor:
@@ -147,7 +173,7 @@ _LIBRARY: Any = torch.library.Library("rapt", "FRAGMENT")  # type: ignore[no-unt
 
 
 def _operator(name: str, parameters: str, run: Any, fake: Any) -> Any:
-    _LIBRARY.define(f"{name}({parameters}) -> Tensor")
+    _LIBRARY.define(f"{name}({parameters}) -> Tensor", tags=schema.READS_ON_HOST)
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"rapt::{name}", fake, lib=_LIBRARY)
     return getattr(torch.ops.rapt, name).default

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -67,8 +68,15 @@ def create_mask(
         return mod_fn(b.new_zeros((), dtype=torch.float32), b, h, q_idx, kv_idx) != -math.inf
 
     mask_mod = keeps if _required_parameters(mod_fn) == 5 else mod_fn
-    pairs = _blocks.of_function(mask_mod, checked_shape(B, H, Q_LEN, KV_LEN), (1, 1))
+    shape = checked_shape(B, H, Q_LEN, KV_LEN)
+    pairs = _blocks.of_function(mask_mod, shape, (1, 1), gpu_or_none(device))
     return (pairs == _blocks.FULL).to(device)
+
+
+def gpu_or_none(device: Device | None) -> torch.device | None:
+    """What `trace_mask` takes as its device."""
+    named = torch.device("cpu" if device is None else device)
+    return named if named.type == "cuda" else None
 
 
 def checked_shape(B: object, H: object, Q_LEN: object, KV_LEN: object) -> _blocks.Shape:
@@ -85,7 +93,7 @@ def check_function(name: str, function: object) -> None:
         raise _scalars.wrong_type(name, function, "a function")
 
 
-def held(mask_mod: Mod) -> Mod:
+def held(mask_mod: Mod, gpu: torch.device | None) -> Mod:
     """The form in which a mask keeps its function, so as to follow the tensors that it captures.
 
     That is its trace, which refers to those tensors. But a trace would hold only today's value of
@@ -95,17 +103,20 @@ def held(mask_mod: Mod) -> Mod:
     check_function("mask_mod", mask_mod)
     if internals.is_intercepted():
         return mask_mod
-    traced = trace_mask(mask_mod)
-    if traced.tables and _addresses(traced) != _addresses(trace_mask(mask_mod)):
+    traced = trace_mask(mask_mod, device=gpu)
+    if traced.tables and _addresses(traced) != _addresses(trace_mask(mask_mod, device=gpu)):
         return mask_mod
     return traced
 
 
 def _addresses(traced: Traced) -> list[int]:
-    return [
-        table.data_ptr() if isinstance(table, Tensor) else table.ctypes.data
-        for table in traced.tables
-    ]
+    return [_address(table) for table in traced.tables]
+
+
+def _address(table: Any) -> int:
+    if isinstance(table, np.ndarray):
+        return table.ctypes.data
+    return table.data_ptr() if isinstance(table, Tensor) else id(table)
 
 
 def _check_functions(mask_mods: tuple[Mod, ...]) -> None:

@@ -1,4 +1,8 @@
-"""Turns a Flex mask, Rapt's or PyTorch's own, into the `mask` of `rapt.attention`."""
+"""Turns a Flex mask, Rapt's or PyTorch's own, into the `mask` of `rapt.attention`.
+
+A mask follows its tensors, by comparing them with those that it was built from. On a GPU the host
+would have to wait for that, so there a function with tensors is left to the kernels.
+"""
 
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -9,6 +13,7 @@ from torch.nn.attention import flex_attention as pytorch
 
 import rapt
 from rapt import _scalars
+from rapt._arrays import gpu_device
 from rapt._errors import ArgumentError
 from rapt._torch import internals
 from rapt._trace import has_been_traced, trace_mask
@@ -20,11 +25,11 @@ from rapt.compat.flex._functions import Mod
 _built_for_pytorchs: WeakKeyDictionary[pytorch.BlockMask, rapt.BlockMask] = WeakKeyDictionary()
 
 
-def mask_option(mask: object, batch: int, heads: int, q_len: int, kv_len: int) -> Any:
+def mask_option(mask: object, shape: _blocks.Shape, gpu: torch.device | None) -> Any:
+    batch, heads, q_len, kv_len = shape
     if not isinstance(mask, pytorch.BlockMask):
         raise _scalars.wrong_type("block_mask", mask, "the result of create_block_mask, or None")
     _check_lengths(mask, q_len, kv_len)
-    shape = batch, heads, q_len, kv_len
     classes = _deciding_classes(mask)
     function = mask.mask_mod if classes is None else _within_blocks(mask, classes, batch, heads)
 
@@ -32,12 +37,17 @@ def mask_option(mask: object, batch: int, heads: int, q_len: int, kv_len: int) -
         built = mask._built if classes is None and isinstance(mask, BlockMask) else None
         if built is None or not has_been_traced(function) or not covers(built, shape):
             return function
+        if gpu is not None and function.tables:
+            return function
         # The graph gets the mask as data, and so serves the next one whatever its function is.
         return built._following(function.tables)
+    traced = trace_mask(function, device=gpu)
+    if gpu is not None and traced.tables:
+        return traced
     if isinstance(mask, BlockMask):
-        built = mask._built = up_to_date(mask._built, trace_mask(function), shape)
+        built = mask._built = up_to_date(mask._built, traced, shape)
     else:
-        built = up_to_date(_built_for_pytorchs.get(mask), trace_mask(function), shape)
+        built = up_to_date(_built_for_pytorchs.get(mask), traced, shape)
         _built_for_pytorchs[mask] = built
     return built
 
@@ -55,18 +65,23 @@ def _check_lengths(mask: pytorch.BlockMask, q_len: int, kv_len: int) -> None:
     raise ArgumentError(message)
 
 
+def _classes_of(mask: pytorch.BlockMask) -> Tensor:
+    is_unread = gpu_device(mask.kv_indices) is not None
+    return _blocks.of_unread_lists(mask) if is_unread else _blocks.of_lists(mask)
+
+
 def _deciding_classes(mask: pytorch.BlockMask) -> Tensor | None:
     """The blocks that the mask's lists give it, or None if its function alone decides."""
     if not isinstance(mask, BlockMask) or mask._planes is None:
-        return _blocks.of_lists(mask)
+        return _classes_of(mask)
     if mask._first_listed is None:
         return None
     # Merely reading the lists changes nothing, but they may have been edited since.
-    classes = _blocks.of_lists(mask)
+    classes = _classes_of(mask)
     first = mask._first_listed[:, :, : classes.shape[2], : classes.shape[3]]
     if first.shape != classes.shape:
         return classes
-    if internals.is_intercepted():
+    if internals.is_intercepted() or classes.is_cuda:
         return torch.where((classes == first).all(), _blocks.PARTIAL, classes)
     return None if torch.equal(classes, first) else classes
 
@@ -82,12 +97,12 @@ def _within_blocks(mask: pytorch.BlockMask, classes: Tensor, batch: int, heads: 
 
     def visible(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
         # Leaving out an index that is not needed lets the sequences or heads share one plane.
-        block = classes[
-            b if classes.shape[0] > 1 else 0,
-            h if classes.shape[1] > 1 else 0,
-            q_idx // q_size,
-            kv_idx // kv_size,
-        ]
+        plane = b if classes.shape[0] > 1 else 0, h if classes.shape[1] > 1 else 0
+        row, column = q_idx // q_size, kv_idx // kv_size
+        block = classes[(*plane, row, column)]
+        if classes.is_cuda:
+            # A wrong list becomes a read that is out of range, which the kernels report.
+            block = classes[(*plane, row + (block == _blocks.FAULTY) * classes.shape[2], column)]
         is_kept = mask_mod(b, h, q_idx, kv_idx)
         return (block == _blocks.FULL) | ((block == _blocks.PARTIAL) & is_kept)
 

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from rapt import _scalars
 from rapt._errors import ArgumentError
@@ -64,10 +65,18 @@ def rotate_by_position(
         return rotate(x, cos[rows], sin[rows], interleaved)
     else:
         _, index, is_rotated = _locate(x, cu_seqlens)
-        # A graph cannot read the lengths; there, indexing the table finds the same fault.
-        if not torch.compiler.is_compiling() and is_rotated.any():
-            _rows(seqlen_offsets, int(index[is_rotated].max()) + 1, cos)
         positions = index + seqlen_offsets
+        if x.is_cuda:
+            # The host cannot read the lengths, and a stray index would stop the GPU. So a token
+            # past the tables finds a row of NaN.
+            _rows(seqlen_offsets, 0, cos)
+            positions = positions.clamp(max=cos.shape[0])
+            cos, sin = (
+                functional.pad(table, (0, 0, 0, 1), value=torch.nan) for table in (cos, sin)
+            )
+        # A graph cannot read the lengths; there, indexing the table finds the same fault.
+        elif not torch.compiler.is_compiling() and is_rotated.any():
+            _rows(seqlen_offsets, int(index[is_rotated].max()) + 1, cos)
 
     positions = torch.where(is_rotated, positions, 0)
     rotated = rotate(x, cos[positions], sin[positions], interleaved)

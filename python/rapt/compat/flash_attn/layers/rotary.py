@@ -63,7 +63,7 @@ def apply_rotary_emb(
         interleaved: Pair neighbouring channels.
         inplace: Write the result over `x`.
         seqlen_offsets: An int, for which a position past the tables is an error; or a (B,) tensor,
-            for which such a token stays as it is.
+            for which such a token stays as it is. With an int and `cu_seqlens` on a GPU, it is NaN.
         cu_seqlens: B + 1 offsets. Tokens that no sequence owns stay as they are.
         max_seqlen: Has no effect.
     """

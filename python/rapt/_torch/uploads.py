@@ -1,0 +1,94 @@
+"""Copies host memory to a GPU without waiting for it, in ways that a CUDA graph can hold.
+
+A graph cannot record a copy from ordinary memory. So a call that is being captured takes the copy
+that an earlier call made, and that copy is never freed, since nothing tells when the graph is.
+"""
+
+import weakref
+from collections import OrderedDict
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from rapt._errors import UnsupportedError
+from rapt._torch import internals
+
+# Together these hold what is remembered to 16 MiB. Lists are far smaller.
+_REMEMBERED_COPIES = 256
+_REMEMBERED_BYTES = 1 << 16
+
+
+@dataclass(frozen=True)
+class _KeptCopy:
+    tensor: torch.Tensor
+    arrival: Any  # An event on the stream that made the copy.
+    streams: set[int]  # Those that are known to come after it.
+
+
+_recent: OrderedDict[Hashable, torch.Tensor] = OrderedDict()
+_kept: weakref.WeakKeyDictionary[object, dict[Hashable, _KeptCopy]] = weakref.WeakKeyDictionary()
+_captured: dict[int, torch.Tensor] = {}
+
+
+def _is_capturing(device: torch.device) -> bool:
+    with torch.cuda.device(device):
+        return bool(torch.cuda.is_current_stream_capturing())
+
+
+def _for_graph(name: str, copy: torch.Tensor | None, remedy: str) -> torch.Tensor:
+    if copy is None:
+        raise UnsupportedError(
+            f"{name} is on the host, from where a CUDA graph cannot copy it; expected {remedy}"
+        )
+    return _captured.setdefault(id(copy), copy)
+
+
+def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """The driver has read ordinary memory by the time that this returns, so it may then change."""
+    ordinary = tensor.clone() if tensor.is_pinned() else tensor
+    return ordinary.to(device, non_blocking=True)
+
+
+def fresh_copy(name: str, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A copy of a constant, for one call on the current stream."""
+    key = None
+    if tensor.nbytes <= _REMEMBERED_BYTES:
+        flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
+        flat.view(tensor.shape).copy_(tensor)
+        key = device, tensor.dtype, tensor.shape, flat.view(torch.uint8).numpy().tobytes()
+    if _is_capturing(device):
+        remedy = f"a tensor on {device}"
+        if key is not None:
+            remedy += ", or a call with the same values just before the capture"
+        return _for_graph(name, _recent.get(key), remedy)
+    copy = send(tensor, device)
+    if key is not None:
+        _recent.pop(key, None)
+        _recent[key] = copy
+        if len(_recent) > _REMEMBERED_COPIES:
+            _recent.popitem(last=False)
+    return copy
+
+
+def kept_copy(data: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """The copy of a block mask's bytes, ready for the current stream. It lasts as they do."""
+    copies = _kept.setdefault(data.untyped_storage(), {})
+    # Saved-tensor hooks may bring one mask after another in the same buffer.
+    key = device, data.storage_offset(), data.numel(), internals.changes_to(data)
+    copy = copies.get(key)
+    if _is_capturing(device):
+        remedy = f"mask.to('{device}'), or a call with this mask, before the capture"
+        return _for_graph("mask", None if copy is None else copy.tensor, remedy)
+    stream = internals.current_stream(device.index)
+    if copy is None:
+        tensor = data.to(device, non_blocking=True)
+        arrival = torch.cuda.current_stream(device).record_event()
+        copy = copies[key] = _KeptCopy(tensor, arrival, {stream})
+    elif stream not in copy.streams:
+        other = torch.cuda.current_stream(device)
+        other.wait_event(copy.arrival)
+        copy.tensor.record_stream(other)
+        copy.streams.add(stream)
+    return copy.tensor
