@@ -100,10 +100,16 @@ test-sanitize: have-compiler $(VENV)/.build ## Run the C++ tests under ASan and 
 	$(CONFIGURE_SANITIZE)
 	$(call build-and-test,sanitize,--target rapt_tests,--label-exclude cuda)
 
-# In the folder of test-sanitize, so that the library is compiled once for both.
+# In the folder of test-sanitize, so that the library is compiled once for both. The stand-in
+# itself has no sanitizer, so Python can load it. It is built for x86-64 alone.
+STAND_IN = $(abspath $(BUILD))/sanitize/tests/cuda/stand_in/librapt_stand_in.so
+test-cuda: module $(VENV)/.transformers $(VENV)/.test
 test-cuda: have-compiler $(VENV)/.build $(VENV)/.test-cuda ## Test the CUDA back end, without a GPU
 	$(CONFIGURE_SANITIZE) $(WITH_CUDA_TESTS)
 	$(call build-and-test,sanitize,--target rapt_cuda_tests,--label-regex cuda)
+	test "$$(uname -m)" != x86_64 || RAPT_CUDA_DRIVER="$(STAND_IN)" RAPT_NVRTC="$(STAND_IN)" \
+	  RAPT_CACHE_DIR="$(abspath $(BUILD))/release/kernel-cache" \
+	  $(BIN)/python -m pytest tests/python/cuda $(PYTEST_ARGS)
 
 test-arm: have-arm $(VENV)/.build ## Run the C++ tests for 64-bit Arm, under QEMU
 	$(CONFIGURE_ARM)
