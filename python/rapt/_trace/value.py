@@ -10,7 +10,7 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
-from rapt._arrays import is_tensor
+from rapt._arrays import is_on_gpu, is_tensor
 from rapt._errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from rapt._trace import dtypes, names
 from rapt._trace.table import Table
@@ -303,7 +303,7 @@ def lift(tape: Tape, given: Any) -> Any:
         from rapt._torch import custom
 
         return custom.run_time_number(tape, given)
-    return given
+    return read_of(tape, given) if is_on_gpu(given) else given
 
 
 def _detached(x: Any) -> Any:

@@ -1,0 +1,73 @@
+"""What PyTorch's routes ask of the module, with the stand-in's arrays in place of tensors."""
+
+import pytest
+import torch
+from stand_in import GpuArray, count, side_stream
+
+import rapt
+from rapt import _native, _threads
+from rapt._arrays import kind_of, view
+from rapt._call import Call
+from rapt._forward import describe
+from support.accuracy import Expectation, GradientExpectation
+from support.arrays import map_arrays
+from support.calls import dense_call
+from support.gradients import normal_upstream
+
+
+def lend_queue(monkeypatch, array, stream, workspace):
+    queue = _native.Queue(stream, workspace, False)
+    monkeypatch.setattr(kind_of("q", array), "queue", lambda like: queue)
+
+
+def decoding():
+    """Its keys are split, which takes a workspace."""
+    call = dense_call((1, 2, 1, 16), (1, 1, 5000, 16))
+    arrays = map_arrays(GpuArray, call | {"out": torch.zeros(1, 2, 1, 16)})
+    rapt.attention(**arrays)
+    return call, arrays | {"out": GpuArray(torch.zeros(1, 2, 1, 16))}
+
+
+def test_a_call_takes_its_stream_and_its_workspace_from_the_queue(monkeypatch):
+    (call, arrays), lent = decoding(), []
+
+    def workspace(size):
+        lent.append(GpuArray(torch.empty(size, dtype=torch.uint8)))
+        return view("workspace", lent[-1])
+
+    with side_stream() as stream:
+        lend_queue(monkeypatch, arrays["q"], stream, workspace)
+        before = count("allocations"), count("synchronisations")
+        rapt.attention(**arrays)
+        assert (count("allocations"), count("synchronisations")) == before
+        assert not arrays["out"].fetch().any()  # That waits for the default stream alone.
+    assert lent
+    Expectation(call).check_output(arrays["out"].fetch())
+
+
+def test_the_allocators_own_error_reaches_the_caller(monkeypatch):
+    def workspace(size):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    _, arrays = decoding()
+    lend_queue(monkeypatch, arrays["q"], 0, workspace)
+    with pytest.raises(torch.OutOfMemoryError):
+        rapt.attention(**arrays)
+
+
+def test_the_backward_pass_takes_a_start_and_a_seed_from_the_gpu():
+    call = dense_call((2, 2, 9, 16), (2, 1, 12, 16), causal=True, q_start=2, dropout=0.5, seed=3)
+    arrays = map_arrays(GpuArray, call | {"q_start": torch.tensor(2), "seed": torch.tensor(3)})
+    normal = Call(**arrays)
+    normal.normalise()
+    problem, upstream = describe(normal, kind_of("q", normal.q)), normal_upstream(call)
+    shapes = problem.out_shape, problem.statistics_shape
+    out, statistics = (view("saved", GpuArray(torch.empty(shape))) for shape in shapes)
+    backend = problem.forward(out, None, statistics, None, None, _threads.current())
+
+    gradients = {name: GpuArray(call[name]) for name in "qkv"}
+    flowing, *results = (view("gradient", x) for x in (GpuArray(upstream.out), *gradients.values()))
+    problem.backward(
+        out, statistics, flowing, None, *results, [], None, [], backend, _threads.current()
+    )
+    GradientExpectation(call, upstream).check({name: x.fetch() for name, x in gradients.items()})
