@@ -35,9 +35,9 @@ def _clean_state(monkeypatch):
         torch.set_num_threads(torch_threads)
 
 
-@pytest.fixture(params=rapt.backends())
+@pytest.fixture(params=[name for name in rapt.backends() if not name.startswith("cuda")])
 def backend(request):
-    """Each back end that this machine can run."""
+    """Each back end that this machine can run on arrays in the CPU's memory."""
     return request.param
 
 
