@@ -57,7 +57,7 @@ $(VENV)/.transformers $(VENV)/.bench: $(VENV)/.%: pyproject.toml $(VENV)/.pip
 
 # Always run, so that MAX_JOBS and the free memory are read afresh. Ninja compiles only what changed.
 CONFIGURE = $(BIN)/cmake -S . -G Ninja -DCMAKE_MAKE_PROGRAM="$(abspath $(BIN)/ninja)" \
-            -DCMAKE_EXPORT_COMPILE_COMMANDS=ON $(CMAKE_ARGS)
+            -DCMAKE_EXPORT_COMPILE_COMMANDS=ON -DRAPT_JOIN_SOURCES=OFF $(CMAKE_ARGS)
 CONFIGURE_RELEASE = $(CONFIGURE) -B $(BUILD)/release $(WITH_PYTHON)
 CONFIGURE_SANITIZE = $(CONFIGURE) -B $(BUILD)/sanitize -DRAPT_TESTS=ON \
                      -DRAPT_SANITIZE=address,undefined -DCMAKE_BUILD_TYPE=Debug \
