@@ -35,9 +35,9 @@ struct Shape {
 
 template <class Call>
 CUresult launch(CUfunction function, const Shape& shape, Call call, void* stream = nullptr) {
-  void* parameter = &call;
+  void* parameters[] = {&call};  // NOLINT(misc-const-correctness)
   return RAPT_DRIVER(cuLaunchKernel)(function, shape.blocks, 1, 1, shape.threads, 1, 1,
-                                     shape.shared_bytes, static_cast<CUstream>(stream), &parameter,
+                                     shape.shared_bytes, static_cast<CUstream>(stream), parameters,
                                      nullptr);
 }
 

@@ -33,10 +33,6 @@ constexpr std::size_t lap = std::size_t{64} << 20;
 /// Tests of 64-bit offsets touch little of their arrays, and should not pay for the rest.
 constexpr std::size_t most_filled = std::size_t{64} << 20;
 
-void poison(const std::byte* first, std::size_t bytes) {
-  if (has_address_sanitizer()) __asan_poison_memory_region(first, bytes);
-}
-
 }  // namespace
 
 bool has_address_sanitizer() { return __asan_poison_memory_region != nullptr; }
@@ -59,7 +55,7 @@ std::size_t Arena::take_slot(std::size_t bytes) {
     for (; after != slots_.end() && after->first < begin + size; ++after) begin = after->second;
     if (begin + size > capacity) continue;
     next_ = slots_[begin] = begin + size;
-    if (next_ > used_) poison(base_ + used_, next_ - used_);
+    if (next_ > used_) rapt_stand_in_guard(base_ + used_, next_ - used_, true);
     used_ = std::max(used_, next_);
     return begin;
   }
@@ -83,13 +79,18 @@ Arena::Allocation::~Allocation() {
 std::byte* Arena::Allocation::data() const { return arena_.base_ + slot_ + margin + alignment; }
 
 void Arena::Allocation::begin_life() const {
-  if (has_address_sanitizer()) __asan_unpoison_memory_region(data(), bytes_);
+  rapt_stand_in_guard(data(), bytes_, false);
   std::memset(data(), 0xff, std::min(bytes_, most_filled));
 }
 
 void Arena::Allocation::end_life() const {
-  poison(data(), bytes_ + alignment);
+  rapt_stand_in_guard(data(), bytes_ + alignment, true);
   madvise(arena_.base_ + slot_ + margin, alignment + bytes_, MADV_DONTNEED);
 }
 
 }  // namespace rapt::stand_in
+
+void rapt_stand_in_guard(const void* first, std::size_t bytes, bool is_forbidden) {
+  if (!rapt::stand_in::has_address_sanitizer()) return;
+  (is_forbidden ? __asan_poison_memory_region : __asan_unpoison_memory_region)(first, bytes);
+}

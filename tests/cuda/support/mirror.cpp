@@ -1,5 +1,3 @@
-#include <sanitizer/asan_interface.h>
-
 #include <algorithm>
 #include <cstddef>
 #include <cstdlib>
@@ -9,6 +7,7 @@
 #include <string>
 #include <utility>
 
+#include "stand_in/inspection.hpp"
 #include "support/device.hpp"
 #include "support/driver.hpp"
 
@@ -32,6 +31,12 @@ struct Span {
 
 Byte* pointer_to(std::uintptr_t address) {
   return reinterpret_cast<Byte*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
+void guard(CUdeviceptr first, std::size_t bytes, bool is_forbidden) {
+  if (!is_stand_in()) return;
+  static const auto function = RAPT_DRIVER(rapt_stand_in_guard);
+  function(pointer_to(first), bytes, is_forbidden);
 }
 
 /// The runs of adjacent bytes that make up an array, which is not empty. The first begins lowest,
@@ -75,7 +80,7 @@ class Copy {
         stream_(stream),
         is_joined_(is_joined) {
     RAPT_CALL_DRIVER(cuMemAlloc, &memory_, size());
-    if (is_stand_in()) ASAN_POISON_MEMORY_REGION(pointer_to(memory_), size());
+    guard(memory_, size(), true);
   }
   Copy(const Copy&) = delete;
   Copy& operator=(const Copy&) = delete;
@@ -190,15 +195,14 @@ class Copy {
   /// ASan cannot guard a gap that ends within one of its granules of 8 bytes.
   void transfer(std::size_t start, FunctionRef<void(CUstream)> copy) const {
     const std::vector<Role>& roles = chunks_.at(start).roles;
-    [[maybe_unused]] const Byte* first = pointer_to(memory_ + start);
-    if (is_stand_in()) ASAN_UNPOISON_MEMORY_REGION(first, roles.size());
+    const CUdeviceptr first = memory_ + start;
+    guard(first, roles.size(), false);
     copy(static_cast<CUstream>(stream_.handle()));
     stream_.wait();
-    if (!is_stand_in()) return;
     for (auto at = roles.begin(); at != roles.end();) {
       const auto gap = std::find(at, roles.end(), Role::gap);
       at = std::find_if(gap, roles.end(), [](Role role) { return role != Role::gap; });
-      ASAN_POISON_MEMORY_REGION(first + (gap - roles.begin()), at - gap);
+      guard(first + (gap - roles.begin()), at - gap, true);
     }
   }
 
@@ -216,7 +220,7 @@ struct Mirror::State {
   explicit State(int gpu) : stream(gpu) {}
 
   Copy& copy_for(const std::vector<Span>& runs) {
-    Copy* found = nullptr;
+    Copy* found = nullptr;  // NOLINT(misc-const-correctness)
     for (Copy& copy : copies) {
       if (!copy.should_hold(runs)) continue;
       if (found != nullptr || !copy.span().holds(span_of(runs))) {
