@@ -85,6 +85,7 @@ def test_dropout_draws_from_the_gpus_generator(device):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_gives_the_plain_gradients(device, reentrant):
     attend, inputs = as_function(on(device, full_call("dense", seed=None)))
+    torch.manual_seed(0)
     expected = train(attend, inputs)
     torch.manual_seed(0)
     actual = train(lambda *x: checkpoint(attend, *x, use_reentrant=reentrant), inputs)

@@ -135,7 +135,7 @@ def test_the_compilers_cuda_graphs_train(device):
     graphed = compiled(attend, "inductor", mode="reduce-overhead")
     for x in torch.randn(4, 2, 128, 2, 64, device=device):  # It warms up, records, then replays.
         torch.compiler.cudagraph_mark_step_begin()
-        torch.testing.assert_close(gradient(graphed, x), gradient(attend, x))
+        assert_identical(gradient(graphed, x), gradient(attend, x))
 
 
 def test_the_compilers_cuda_graphs_follow_a_new_block_mask(device):

@@ -1,11 +1,11 @@
 """The same values in other kinds of array and other arrangements in memory."""
 
 import ctypes
+import importlib
 import math
 import mmap
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -13,12 +13,17 @@ import torch
 PROT_NONE = 0
 
 
+def _ml_dtypes():
+    """Imported late, since the tests for a GPU run on machines that may lack it."""
+    return importlib.import_module("ml_dtypes")
+
+
 def to_numpy(tensor):
     """A NumPy view of a tensor."""
     if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+        return tensor.view(torch.int16).numpy().view(_ml_dtypes().bfloat16)
     if tensor.dtype == torch.float8_e4m3fn:
-        return tensor.view(torch.uint8).numpy().view(ml_dtypes.float8_e4m3fn)
+        return tensor.view(torch.uint8).numpy().view(_ml_dtypes().float8_e4m3fn)
     return tensor.numpy()
 
 
@@ -26,7 +31,7 @@ def to_torch(array):
     """A tensor as it is, or a copy of a NumPy array."""
     if isinstance(array, torch.Tensor):
         return array
-    if array.dtype == ml_dtypes.bfloat16:
+    if array.dtype.name == "bfloat16":
         return to_torch(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array.copy())
 
