@@ -1,0 +1,168 @@
+// Cache writes, which must store the CPU's very bits, and merges.
+#include "base/text.hpp"
+#include "core/argument.hpp"
+#include "on_gpu.hpp"
+#include "support/accuracy.hpp"
+#include "support/fixtures.hpp"
+#include "support/views.hpp"
+
+namespace rapt::test {
+namespace {
+
+struct Write {
+  MutableTensorView k_cache;
+  MutableTensorView v_cache;
+  MutableTensorView k;
+  MutableTensorView v;
+  MutableTensorView slots;
+  WriteOptions options{};
+
+  void on_cpu() const { write_cache(k_cache, v_cache, k, v, slots, options); }
+
+  void on_gpu() const {
+    OnGpu gpu;
+    WriteOptions moved = options;
+    moved.stream.handle = gpu.stream().handle();
+    for (CacheScale* scale : {&moved.k_scale, &moved.v_scale}) {
+      if (auto* array = std::get_if<TensorView>(scale)) *array = gpu.input(*array);
+    }
+    const MutableTensorView keys = gpu.output(k_cache);
+    const MutableTensorView tokens = gpu.input(k);
+    write_cache(keys, gpu.output(v_cache), tokens, gpu.input(v), gpu.input(slots), moved);
+    gpu.finish();
+  }
+};
+
+/// 2 x 3 sequences of 4 tokens, for 5 pages of 6.
+Write random_write(Factory& make, DType stored, DType given, Strides strides) {
+  const std::vector<Index> order = make.random().permutation(30);
+  const auto slot = [&](const Dims& at) {
+    return at[2] == 1 ? -1 : order[at[0] * 12 + at[1] * 4 + at[2]];
+  };
+  const auto number = [&](const Dims&) {
+    if (make.random().chance(0.05))
+      return make.random().pick({infinity, -infinity, not_a_number, -0.0});
+    // Few digits, so that many are ties.
+    return std::ldexp(static_cast<double>(make.random().between(-600, 600)),
+                      static_cast<int>(make.random().between(-30, 8)));
+  };
+  return {make.poisoned(stored, {5, 6, 2, 48}, strides),
+          make.poisoned(stored, {5, 6, 2, 16}, strides),
+          make.array(given, {2, 3, 4, 2, 48}, number, strides),
+          make.array(given, {2, 3, 4, 2, 16}, number, strides),
+          make.array(DType::i32, {2, 3, 4}, slot, Strides::tangled)};
+}
+
+/// GPUs have one pattern for NaN.
+testing::AssertionResult same_numbers(const TensorView& got, const TensorView& wanted) {
+  const std::vector<double> a = values_of(got);
+  const std::vector<double> b = values_of(wanted);
+  for (std::size_t n = 0; n < a.size(); ++n) {
+    if (std::isnan(b[n]) ? std::isnan(a[n])
+                         : a[n] == b[n] && std::signbit(a[n]) == std::signbit(b[n]))
+      continue;
+    return testing::AssertionFailure() << "element " << n << " is " << a[n] << ", not " << b[n];
+  }
+  return testing::AssertionSuccess();
+}
+
+TEST(Writes, StoreWhatTheCpuStores) {
+  using enum DType;
+  Factory make;
+  for (const DType stored : {f32, bf16, f16, f64, i8, f8_e4m3}) {
+    for (const DType given : {f32, bf16, f16, f64}) {
+      for (const Strides strides : {Strides::contiguous, Strides::tangled}) {
+        SCOPED_TRACE(text(given, " into ", stored));
+        Write write = random_write(make, stored, given, strides);
+        if (stored == i8 || strides == Strides::tangled) {
+          write.options = {.k_scale = make.of(f32, {2}, {1, 0.3}), .v_scale = 0.5};
+        }
+        Write expected = write;
+        expected.k_cache = make.poisoned(stored, write.k_cache.shape);
+        expected.v_cache = make.poisoned(stored, write.v_cache.shape);
+        expected.on_cpu();
+        write.on_gpu();
+        const auto same = [&](const TensorView& a, const TensorView& b) {
+          return size_of(stored) == 1 ? same_bits(a, b) : same_numbers(a, b);
+        };
+        ASSERT_TRUE(same(write.k_cache, expected.k_cache));
+        ASSERT_TRUE(same(write.v_cache, expected.v_cache));
+      }
+    }
+  }
+}
+
+TEST(Writes, ThatAreFaultyStoreNothing) {
+  Factory make;
+  const auto refuses = [&](std::string_view words, const std::function<void(Write&)>& spoil) {
+    Write write = random_write(make, DType::bf16, DType::bf16, Strides::contiguous);
+    spoil(write);
+    EXPECT_TRUE(throws<ArgumentError>(words, [&] { write.on_gpu(); }));
+    EXPECT_TRUE(is_untouched(write.k_cache) && is_untouched(write.v_cache)) << words;
+  };
+  refuses("slots holds 30 for token 23", [](Write& w) { set(w.slots, {1, 2, 3}, 30); });
+  refuses("slots holds -2 for token 0", [](Write& w) { set(w.slots, {0, 0, 0}, -2); });
+  refuses("twice", [](Write& w) { set(w.slots, {1, 2, 3}, get(w.slots, {0, 0, 0})); });
+  refuses("to write_cache, which wrote nothing",
+          [&](Write& w) { w.options.k_scale = make.of(DType::f32, {2}, {1, 0}); });
+  const auto share = [](Write& w) { w.v_cache = narrow(w.k_cache, 3, {8, 24}); };
+  refuses("of v differs from k there", share);
+  refuses("v_scale differs from k_scale", [&](Write& w) {
+    share(w);
+    w.v = narrow(w.k, 4, {8, 24});
+    w.options.v_scale = make.of(DType::f32, {2}, {1, 2});
+  });
+}
+
+TEST(Writes, TakeValuesThatAreSomeChannelsOfTheKeys) {
+  Factory make;
+  Write write = random_write(make, DType::f32, DType::f32, Strides::contiguous);
+  write.k = make.normal(DType::f32, write.k.shape);
+  write.v = make.copy(narrow(write.k, 4, {8, 24}), DType::f32);
+  write.v_cache = narrow(write.k_cache, 3, {8, 24});
+  write.on_gpu();
+  const std::vector<std::byte> written = bytes_of(write.k_cache);
+  EXPECT_FALSE(is_untouched(write.v_cache));
+  write.on_cpu();
+  EXPECT_EQ(bytes_of(write.k_cache), written);
+}
+
+TEST(Merges, OfDisjointKeysGiveTheWholeCallEvenInPlace) {
+  for (const DType dtype : {DType::f32, DType::f64}) {
+    Factory make;
+    Call whole = plain_call(
+        make, {.batch = {2, 2}, .queries = 5, .keys = 30, .heads = {2, 2}, .head = {4, 130}},
+        dtype);
+    whole.options = {.causal = true, .q_start = Index{-1}, .backend = {}};
+    std::vector<Result> parts;
+    for (const Range keys : {Range{0, 2}, Range{2, 3}, Range{3, 30}}) {
+      Call part = whole;
+      part.k = narrow(whole.k, 2, keys);
+      part.v = narrow(whole.v, 2, keys);
+      part.options.q_start = -1 - keys.begin;
+      parts.push_back(outputs_for(make, part, Strides::tangled));
+      run_into(parts.back(), part, "reference");
+      // A row that saw nothing adds nothing, whatever it holds.
+      fill(narrow(parts.back().out, 2, {0, keys.begin + 1}), not_a_number);
+    }
+    OnGpu gpu;
+    std::vector<TensorView> outputs;
+    std::vector<TensorView> lses;
+    for (const Result& part : parts) {
+      outputs.emplace_back(gpu(part).out);
+      lses.emplace_back(gpu(part).lse);
+    }
+    const Result first = gpu(parts[0]);
+    merge(outputs, lses, first.out, {.lse = first.lse, .stream = {gpu.stream().handle()}});
+    gpu.finish();
+    EXPECT_TRUE(Expectation(whole).admits(parts[0]));
+
+    outputs.resize(300, outputs.back());
+    lses.resize(300, lses.back());
+    EXPECT_TRUE(
+        throws<UnsupportedError>("merge in steps", [&] { merge(outputs, lses, first.out); }));
+  }
+}
+
+}  // namespace
+}  // namespace rapt::test

@@ -1,0 +1,51 @@
+// The variants that are tested. Each costs a compile, so the list is fixed. What a variant leaves
+// open is drawn as for the CPU: lengths, heads, strides, pages, windows, sinks and so on.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "on_gpu.hpp"
+
+namespace rapt::test {
+
+struct Case {
+  const char* backend;
+  Card card;
+  DType dtype;
+  HeadSizes sizes;  ///< The largest. Those that are drawn pad to the same.
+  /// Words. Storage: `axes`, `packed`, `cache`, `paged`, and with the last two `chunks`, `tree`,
+  /// `int8` and `float8`. Masks: `key_mask`, and one of `array`, `function` and `blocks`. Scores:
+  /// `softcap`, `alibi`, `bias`, `score_mod` and `dropout`. Also `starts`, for q_start as an array,
+  /// and `mixed`, for other types than q's in k, v, out and the gradients.
+  std::string_view options;
+
+  bool has(std::string_view option) const;
+  bool is_cached() const { return has("cache") || has("paged"); }
+};
+
+std::span<const Case> cases();
+std::string name_of(const Case& each);
+
+/// A cached case has `cached`, and any other has `gradients`.
+struct Drawn {
+  Call call;
+  std::optional<CachedCall> cached{};
+  std::optional<Gradients> gradients{};
+};
+
+/// Even seeds have enough rows for the tiled kernel, and odd ones mostly decode.
+class Draw {
+ public:
+  Draw(const Case& each, int seed);
+
+  Factory make;
+  Drawn drawn;
+
+ private:
+  Factory tables_;  ///< Seeded by the case alone, since a table's type is part of a variant.
+};
+
+}  // namespace rapt::test

@@ -1,0 +1,206 @@
+// The real NVRTC on the variants that calls ask for. It needs no driver, as nothing runs.
+#include <gtest/gtest.h>
+
+#include <array>
+#include <cstdlib>
+#include <set>
+
+#include "base/text.hpp"
+#include "cases.hpp"
+#include "core/argument.hpp"
+#include "cuda/attention_call.hpp"
+#include "cuda/scripts.hpp"
+
+namespace rapt::test {
+namespace {
+
+using cuda::Limits;
+using cuda::Routine;
+using cuda::Variant;
+
+constexpr int kib = 1024;
+constexpr std::array<Limits, 7> gpus{{{75, 64 * kib, 64 * kib},
+                                      {80, 163 * kib, 164 * kib},
+                                      {86, 99 * kib, 100 * kib},
+                                      {89, 99 * kib, 100 * kib},
+                                      {90, 227 * kib, 228 * kib},
+                                      {100, 227 * kib, 228 * kib},
+                                      {120, 99 * kib, 100 * kib}}};
+
+/// With RAPT_TEST_MATRIX set, every variant is compiled for every GPU, and not only for one.
+bool is_whole_matrix() { return std::getenv("RAPT_TEST_MATRIX") != nullptr; }
+
+/// Planning reads no array on a GPU, so host arrays will do under its name.
+template <class View>
+View labelled(View array) {
+  array.device = {DeviceKind::cuda, 0};
+  return array;
+}
+
+Function labelled(const Function& function) {
+  std::vector<TensorView> tables;
+  for (const TensorView& table : function.tables()) tables.push_back(labelled(table));
+  return {function.text(), tables};
+}
+
+template <class... Arrays>
+void label(Arrays&... arrays) {
+  ((arrays ? void(arrays = labelled(*arrays)) : void()), ...);
+}
+
+Problem problem_for(const Drawn& drawn) {
+  Options options = drawn.call.options;
+  options.layout = Layout::bshd;
+  options.q_start = {};
+  label(options.key_mask, options.alibi, options.sinks, options.score_mod);
+  for (TensorView& bias : options.bias) bias = labelled(bias);
+  if (auto* array = std::get_if<TensorView>(&options.mask)) *array = labelled(*array);
+  if (auto* function = std::get_if<Function>(&options.mask)) *function = labelled(*function);
+  if (auto* blocks = std::get_if<BlockMask>(&options.mask)) {
+    *blocks = blocks->on_device({DeviceKind::cuda, 0}, blocks->bytes().data());
+    // Positions on the GPU are not checked against it.
+    options.q_start = TensorView(labelled(TensorView(blocks->bytes().data(), DType::i32, {}, {})));
+  }
+  Inputs inputs{labelled(drawn.call.q), labelled(drawn.call.k), labelled(drawn.call.v)};
+  if (drawn.cached) {
+    inputs = {inputs.q, labelled(drawn.cached->k_cache), labelled(drawn.cached->v_cache)};
+    CacheOptions cache = drawn.cached->cache;
+    cache.k_scale = cache.v_scale = 1.0;
+    label(cache.page_table, cache.cu_seqlens_q, cache.new_token_mask);
+    inputs.cached = {labelled(drawn.cached->lengths), cache};
+  } else if (const auto& offsets = drawn.call.offsets) {
+    inputs.offsets = {labelled(offsets->queries), labelled(offsets->keys)};
+  }
+  return describe(inputs, options);
+}
+
+std::vector<Variant> variants_for(Factory& make, const Drawn& drawn, const cuda::Target& target) {
+  const Problem problem = problem_for(drawn);
+  const Call& call = drawn.call;
+  const MutableTensorView out = labelled(outputs_for(make, call).out);
+  const Outputs outputs = describe_outputs(problem, out, {});
+  std::vector<Variant> all = rehearse(forward_script(problem, outputs, target)).variants;
+  if (!drawn.gradients) return all;
+
+  Gradients gradients = usual_gradients(make, call);
+  gradients.out = labelled(gradients.out);
+  label(gradients.lse, gradients.q, gradients.k, gradients.v, gradients.sinks);
+  for (auto& each : gradients.bias) label(each);
+  for (auto& each : gradients.tables) label(each);
+  const TensorView statistics = make.poisoned(call.sum_type(), problem.statistics_shape());
+  const BackwardArrays arrays = describe_backward(problem, {out, labelled(statistics)}, gradients);
+  for (Variant& each : rehearse(backward_script(problem, arrays, target)).variants) {
+    all.push_back(std::move(each));
+  }
+  return all;
+}
+
+/// Returns the assembler's log. A warning fails.
+std::string compiled(const Variant& variant, const Limits& gpu) {
+  const cuda::Source source = source_of(variant);
+  EXPECT_LE(variant.shared_bytes(), gpu.shared_per_block) << source.text;
+  const cuda::Compiled result = compile(source, gpu.architecture);
+  EXPECT_FALSE(result.cubin.empty());
+  EXPECT_EQ(result.log.find("warning"), std::string::npos) << result.log << source.text;
+  return result.log;
+}
+
+class Variants : public testing::TestWithParam<std::size_t> {};
+INSTANTIATE_TEST_SUITE_P(, Variants, testing::Range<std::size_t>(0, cases().size()),
+                         [](const auto& each) { return name_of(cases()[each.param]); });
+
+/// The cases take the GPUs in turn, and so do they their tiled kernels.
+TEST_P(Variants, Compile) {
+  const Case& each = cases()[GetParam()];
+  const bool has_tensor_cores = std::string_view(each.backend) == sm80;
+  const std::span suited = std::span(gpus).subspan(has_tensor_cores ? 1 : 0);
+  for (const Limits& gpu :
+       is_whole_matrix() ? suited : suited.subspan(GetParam() % suited.size(), 1)) {
+    Draw draw(each, 0);
+    std::vector<Variant> all = variants_for(draw.make, draw.drawn, {gpu, has_tensor_cores});
+    std::erase_if(all, [](const Variant& variant) { return variant.tiling.warps == 0; });
+    for (std::size_t n = 0; n < all.size(); ++n) {
+      if (is_whole_matrix() || n == GetParam() % all.size()) compiled(all[n], gpu);
+    }
+  }
+}
+
+TEST(SmallKernels, Compile) {
+  std::size_t turn = 0;
+  for (int routine = static_cast<int>(Routine::merge_splits);
+       routine <= static_cast<int>(Routine::write); ++routine) {
+    for (const Limits& gpu :
+         is_whole_matrix() ? gpus : std::span(gpus).subspan(turn++ % gpus.size(), 1)) {
+      const bool is_rare = routine % 2 == 0;
+      compiled({.routine = static_cast<Routine>(routine),
+                .sum_type = is_rare ? DType::f64 : DType::f32,
+                .has_batch_axes = is_rare,
+                .words = is_rare ? cuda::max_words + Dims::capacity : 32},
+               gpu);
+    }
+  }
+}
+
+struct Common {
+  int size;
+  int architecture;
+};
+
+std::vector<Common> common_variants() {
+  if (!is_whole_matrix()) return {{64, 80}, {128, 90}, {128, 86}, {256, 120}};
+  std::vector<Common> all;
+  for (const int size : {32, 64, 96, 128, 256}) {
+    for (const Limits& gpu : std::span(gpus).subspan(1)) all.push_back({size, gpu.architecture});
+  }
+  return all;
+}
+
+class CommonVariants : public testing::TestWithParam<Common> {};
+INSTANTIATE_TEST_SUITE_P(, CommonVariants, testing::ValuesIn(common_variants()),
+                         [](const auto& each) {
+                           return text("size_", each.param.size, "_sm_", each.param.architecture);
+                         });
+
+/// Causal masks, windows, groups and packing are no part of a variant, so these serve them all.
+TEST_P(CommonVariants, KeepEverythingInRegisters) {
+  const auto [size, architecture] = GetParam();
+  const Limits& gpu = *std::ranges::find(gpus, architecture, &Limits::architecture);
+  Factory make;
+  const Call call = ragged_call(make, {{70, 70}}, {1, 1}, {size, size}, DType::bf16);
+  std::set<Variant> all;
+  for (const Drawn& drawn :
+       {Drawn{call, {}, Gradients{}}, Drawn{call, CachedCall(make, call, {16})}}) {
+    for (const Variant& variant : variants_for(make, drawn, {gpu, true})) {
+      const bool is_paged = variant.features.is_paged;
+      if (variant.tiling.warps > 0 && is_paged == (variant.routine == Routine::decode))
+        all.insert(variant);
+    }
+  }
+  ASSERT_EQ(all.size(), 4U);
+  for (const Variant& variant : all) {
+    const std::string log = compiled(variant, gpu);
+    EXPECT_NE(log.find(" 0 bytes stack frame, 0 bytes spill stores"), std::string::npos) << log;
+  }
+}
+
+TEST(Tilings, FitEveryGpuAtEveryHeadSize) {
+  using cuda::Loop;
+  for (const Limits& gpu : gpus) {
+    for (const Loop loop :
+         {Loop::forward, Loop::decode, Loop::query_gradients, Loop::key_gradients}) {
+      for (int n = 0; n < 32 * 32 * 4; ++n) {
+        const HeadSizes sizes{8 * (n % 32 + 1), 8 * (n / 32 % 32 + 1)};
+        const cuda::Load load{n % 3 == 0 ? DType::f64 : DType::f32, (n & 1024) != 0,
+                              (n & 2048) != 0};
+        ASSERT_LE(
+            tiling_for(loop, {4 * sizes.key, 4 * sizes.value}, load, {gpu, false}).shared_bytes,
+            48 * kib);
+        if (gpu.architecture < 80) continue;
+        ASSERT_LE(tiling_for(loop, sizes, load, {gpu, true}).shared_bytes, gpu.shared_per_block);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace rapt::test
