@@ -82,6 +82,7 @@ class Plan {
 
   /// Call it after the last piece. If the score function was at fault for a visible pair, it throws
   /// for the first such pair in the order (b, h, p, j). Checking, binding and run() forget a fault.
+  /// On a GPU it does nothing: rapt::check() throws for faults there.
   void check() const;
 
  private:

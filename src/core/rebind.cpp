@@ -89,7 +89,7 @@ void rebind(Problem& problem, Outputs& outputs, const Arrays& arrays) {
   const std::size_t tables = problem.scoring.tables().size();
   if (!arrays.tables.empty() && arrays.tables.size() != tables) {
     fail("tables has ", arrays.tables.size(), " arrays; expected the ", tables,
-         " that score_mod reads. A mask function's tables were copied into the plan.");
+         " that score_mod reads. A mask function's tables cannot be replaced.");
   }
   check_new_scales("k_scale", arrays.k_scale, problem.k_scales, problem);
   check_new_scales("v_scale", arrays.v_scale, problem.v_scales, problem);

@@ -1,6 +1,7 @@
 #include "cuda/attention_call.hpp"
 
 #include <cstdlib>
+#include <cstring>
 
 #include "base/text.hpp"
 #include "cuda/function_text.hpp"
@@ -32,6 +33,16 @@ std::optional<expr::Graph> mask_of(const Unread& unread) {
   return function;
 }
 
+/// Points the function at copies of its single numbers on the host, which a plan may outlive.
+std::shared_ptr<const std::vector<Index>> copy_host_numbers(expr::Graph& function) {
+  const auto copies = std::make_shared<std::vector<Index>>(function.tables().size());
+  for (Index* copy = copies->data(); TensorView& table : function.tables()) {
+    if (table.empty() || !FunctionPlan::is_passed_by_value(table)) continue;
+    table.data = std::memcpy(copy++, table.data, size_of(table.dtype));
+  }
+  return copies;
+}
+
 gpu::Blocks blocks_of(const BlockMask& mask) {
   const mask::Lines& lines = mask.grid()->lines();
   const mask::Layout& layout = mask.grid()->layout();
@@ -40,6 +51,7 @@ gpu::Blocks blocks_of(const BlockMask& mask) {
           .patterns = in_copy<std::uint64_t>(mask, lines.patterns.data()),
           .run_count = static_cast<std::uint32_t>(lines.runs.size()),
           .pattern_count = static_cast<std::uint32_t>(lines.patterns.size()),
+          .rows = layout.plane(0, 0).rows(),
           .lines_per_sequence = layout.plane(1, 0).first_line,
           .lines_per_head = layout.plane(0, 1).first_line};
 }
@@ -90,7 +102,10 @@ AttentionCall::AttentionCall(const Problem& problem, const Target& target)
   has_wide_positions_ = (mask_ || problem.scoring.score_mod) &&
                         (problem.unread->starts ||
                          std::abs(problem.masking.common_start.value_or(0)) > gpu::max_count / 2);
-  if (mask_) mask_plan_.emplace(*mask_, 0, has_wide_positions_);
+  if (mask_) {
+    mask_numbers_ = copy_host_numbers(*mask_);
+    mask_plan_.emplace(*mask_, 0, has_wide_positions_);
+  }
   if (const auto& function = problem.scoring.score_mod) {
     score_plan_.emplace(function->graph, mask_plan_ ? mask_plan_->end_word() : 0,
                         has_wide_positions_);
@@ -133,15 +148,15 @@ Variant AttentionCall::variant(Loop loop, const std::vector<bool>* wanted_tables
   } else {
     f.functions += print_no_score();
   }
-  const Load load{.sum_type = problem_.sum_type(),
-                  .has_masks = f.has_key_mask || f.has_mask_array || f.has_new_token_mask ||
-                               f.has_blocks || f.has_mask_function,
-                  .has_score_terms = f.has_softcap || f.has_alibi || f.biases > 0 ||
-                                     f.has_score_function || f.has_dropout};
+  const Demands demands{.sum_type = problem_.sum_type(),
+                        .has_masks = f.has_key_mask || f.has_mask_array || f.has_new_token_mask ||
+                                     f.has_blocks || f.has_mask_function,
+                        .has_score_terms = f.has_softcap || f.has_alibi || f.biases > 0 ||
+                                           f.has_score_function || f.has_dropout};
   static_assert(static_cast<Routine>(Loop::key_gradients) == Routine::key_gradients);
   return {.routine = static_cast<Routine>(loop),
           .sum_type = problem_.sum_type(),
-          .tiling = tiling_for(loop, problem_.sizes, load, target_),
+          .tiling = tiling_for(loop, problem_.sizes, demands, target_),
           .features = std::move(f)};
 }
 

@@ -1,6 +1,7 @@
 // What the two passes share: a problem as the kernels' variant, and as their parameter.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -44,6 +45,7 @@ class AttentionCall {
   Target target_;
   bool has_wide_positions_;
   std::optional<expr::Graph> mask_;  ///< With its tables on the GPU.
+  std::shared_ptr<const std::vector<Index>> mask_numbers_;
   std::optional<FunctionPlan> mask_plan_;
   std::optional<FunctionPlan> score_plan_;
 };

@@ -8,7 +8,8 @@
 
 namespace rapt::cuda {
 
-/// The driver's functions, on behalf of one GPU. A failure throws BackendError.
+/// The driver's functions, on behalf of one GPU. A failure throws BackendError, or
+/// OutOfMemoryError, which says nothing against the back end.
 struct Caller {
   const DriverApi& api;
   int index;
@@ -18,6 +19,7 @@ struct Caller {
   }
 
   void check(Status status, const char* symbol) const {
+    if (status == Status::out_of_memory) fail<OutOfMemoryError>(failure(status, symbol), ".");
     if (status != Status::success) fail<BackendError>(failure(status, symbol), ".");
   }
 

@@ -72,10 +72,11 @@ std::string words_for(const gpu::Fault& fault) {
     case FaultKind::v_differs:
       return text("v_cache is some channels of k_cache, but token ", a,
                   " of v differs from k there; expected v to be those channels of k");
-    default:
+    case FaultKind::scales_differ:
       return "v_cache is some channels of k_cache, but v_scale differs from k_scale; expected the "
              "same scale";
   }
+  return "the record of a fault is damaged";
 }
 
 [[noreturn]] void throw_for(const gpu::Fault& fault, Device device) {

@@ -8,6 +8,9 @@ namespace {
 
 using gpu::Splits;
 
+/// Many times what any GPU runs at once.
+constexpr Index enough_blocks = 1 << 14;
+
 /// The most that any of a call's sequences can need for one KV head, whatever its lengths.
 struct SplitBounds {
   Index blocks = 0;
@@ -77,13 +80,16 @@ class Forward {
     call.states =
         queue.take<std::byte>(states * (call.value_size + 2) * size_of(problem.sum_type()));
     const int chunks = decoding.tiling.chunks(Loop::decode, problem.sizes);
-    queue.launch(decoding, AttentionCall::grid(call, is_packed, bounds.blocks, chunks), call,
-                 words);
+    // A cache may have room for far more keys than it holds, and even idle blocks take time.
+    const Index fair = std::max<Index>(enough_blocks / call.batch.count / call.kv_heads, 4);
+    const Index pieces = is_packed ? bounds.blocks : std::min(bounds.blocks, fair);
+    queue.launch(decoding, AttentionCall::grid(call, is_packed, pieces, chunks), call, words);
 
     // Among packed keys nearly all sequences have many rows, and their blocks only exit.
     const int slots = is_packed ? 1 : std::min(most_rows, Splits::strip_rows);
-    queue.launch({.routine = Routine::merge_splits, .sum_type = problem.sum_type()},
-                 states == 0 ? 0 : AttentionCall::grid(call, false, slots, 1), call, words);
+    queue.load_and_launch({.routine = Routine::merge_splits, .sum_type = problem.sum_type()},
+                          states == 0 ? 0 : AttentionCall::grid(call, false, slots, 1), call,
+                          words);
   }
 
   AttentionCall call_;

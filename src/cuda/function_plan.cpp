@@ -20,10 +20,10 @@ using expr::Op;
 /// The rest are written into the source, so that a long function cannot fill the parameter.
 constexpr std::size_t max_passed_constants = 64;
 
-/// Whether the compiler makes far better code for a second operand that it knows.
+/// Whether the compiler makes far better code for a second operand that it knows. It would for a
+/// divisor too, but that is often a length, such as a chunk's.
 bool wants_literal(const expr::Node& node) {
-  return expr::divides_integers(node) || node.op == Op::power || node.op == Op::shift_left ||
-         node.op == Op::shift_right;
+  return node.op == Op::power || node.op == Op::shift_left || node.op == Op::shift_right;
 }
 
 expr::Bounds anything_of(DType dtype) {

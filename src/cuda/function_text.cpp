@@ -143,7 +143,7 @@ class ValuePrinter : Printer {
     const bool is_wide = node.type == Type::f64 || plan_.is_decisive(id);
     if (is_long || (is_series && is_wide) || may_divide_by_zero(node, plan_)) return 100;
     if (node.op == Op::floor_divide || node.op == Op::remainder)
-      return is_real(node.type) ? 100 : 10;
+      return is_real(node.type) ? 100 : 20;
     return is_series || node.op == Op::divide ? 15 : node.op == Op::read ? 8 : 1;
   }
 
@@ -331,7 +331,8 @@ constexpr std::string_view score_signature =
     "[[maybe_unused]] Real score)";
 constexpr std::string_view derivative_signature =
     "Real score_derivative([[maybe_unused]] const Index* words, [[maybe_unused]] Point at, "
-    "[[maybe_unused]] Real score, [[maybe_unused]] Real upstream, [[maybe_unused]] bool in_charge)";
+    "[[maybe_unused]] Real score, [[maybe_unused]] Real upstream, [[maybe_unused]] bool in_charge, "
+    "[[maybe_unused]] TableSums& sums)";
 
 std::string no_derivative() {
   return text("RAPT_INLINE ", derivative_signature, " { return upstream; }\n");
@@ -342,9 +343,9 @@ std::string print_derivative(const expr::Graph& function, const FunctionPlan& pl
   const expr::Derivative derivative = differentiate(function, wanted);
   std::vector<Id> answers{derivative.by_score};
   std::string ending;
-  for (const auto& [read, gradient] : derivative.by_reads) {
+  for (int n = 0; const auto& [read, gradient] : derivative.by_reads) {
     answers.insert(answers.end(), {read, gradient});
-    ending += text("  if (in_charge) e", read, ".add_to_gradient(v", gradient, ");\n");
+    ending += text("  if (in_charge) sums.add<", n++, ">(e", read, ", v", gradient, ");\n");
   }
   ending += text("  return v", derivative.by_score, ";\n");
   return ValuePrinter(derivative.graph, plan, answers, derivative.upstream)

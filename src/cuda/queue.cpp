@@ -8,15 +8,37 @@
 
 #include "base/text.hpp"
 #include "cuda/faults.hpp"
+#include "cuda/nvrtc_search.hpp"
 
 namespace rapt::cuda {
 namespace {
 
-/// The words of a parameter, with the sizes of several batch axes. Few counts are allowed, so that
-/// calls share variants. The second fills the 4 KiB that drivers before 12.1 take.
+/// They fill the 4 KiB that a parameter could have before CUDA 12.1.
+constexpr int small_words = 248;
+
+/// The sizes that a parameter holds. One axis needs none.
+std::span<const Index> several_axes_of(const Words& words) {
+  const Dims& batch = words.batch();
+  return {batch.begin(), batch.size() > 1 ? batch.end() : batch.begin()};
+}
+
+/// Few counts are allowed, so that calls share variants.
 int word_count(const Words& words) {
-  const int needed = words.size() + (words.batch().size() > 1 ? words.batch().size() : 0);
-  return needed <= 32 ? 32 : needed <= 248 ? 248 : max_words + Dims::capacity;
+  const Index needed = words.size() + std::ssize(several_axes_of(words));
+  return needed <= 32 ? 32 : needed <= small_words ? small_words : max_words + Dims::capacity;
+}
+
+void check_parameter_size(const Variant& variant) {
+  const std::optional<Nvrtc>& nvrtc = found_nvrtc().nvrtc;
+  for (const auto& version : {driver().version, nvrtc ? nvrtc->version : driver().version}) {
+    if (variant.words <= small_words || !version || version->major > 12 || version->minor > 0) {
+      continue;
+    }
+    fail<UnsupportedError>(
+        "this call has so many tables or parts that it needs a driver and an "
+        "NVRTC for CUDA 12.1, and one is for 12.0. Stack the tables, or merge "
+        "in steps.");
+  }
 }
 
 class Rehearsal final : public Queue {
@@ -32,7 +54,7 @@ class Rehearsal final : public Queue {
   void launch(const Variant& variant, Index /*blocks*/, std::span<const std::byte> /*fixed*/,
               const Words& words) override {
     Variant& whole = variants.emplace_back(variant);
-    whole.has_batch_axes = words.batch().size() > 1;
+    whole.batch_axes = static_cast<int>(several_axes_of(words).size());
     whole.words = word_count(words);
   }
 };
@@ -58,8 +80,7 @@ class Performance final : public Queue {
     alignas(16) std::array<std::byte, max_fixed_bytes + (max_words + Dims::capacity) * word_bytes>
         memory;
     const std::span parameter(memory.data(), fixed.size() + word_count(words) * word_bytes);
-    const Dims& batch = words.batch();
-    const auto sizes = std::span(batch.begin(), batch.size() > 1 ? batch.end() : batch.begin());
+    const std::span sizes = several_axes_of(words);
     auto end = parameter.begin();
     for (const auto part : {fixed, std::as_bytes(words.all()), std::as_bytes(sizes)}) {
       end = std::copy(part.begin(), part.end(), end);
@@ -68,7 +89,6 @@ class Performance final : public Queue {
 
     constexpr Index max_grid = (Index{1} << 31) - 1;
     gpu::Launch start = common_;
-    start.batch_rank = batch.size();
     start.batch_sizes = words.size();
     const Kernel& kernel = *next_++;
     for (; start.first_block < blocks; start.first_block += max_grid) {
@@ -95,6 +115,7 @@ Kernel kernel_for(Gpu& gpu, const Variant& variant, const Stream& stream) {
     const std::map<Variant, Kernel>& own = (*loaded)[gpu.index()];
     if (const auto found = own.find(variant); found != own.end()) return found->second;
   }
+  check_parameter_size(variant);
   check_not_capturing(gpu, stream);
   const Kernel kernel = gpu.load(source_of(variant), variant.threads(), variant.shared_bytes());
   const std::scoped_lock lock(mutex);

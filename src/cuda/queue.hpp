@@ -31,8 +31,15 @@ class Queue {
   /// It sets the members of gpu::Launch. With no blocks it does nothing.
   template <class Fixed>
   void launch(const Variant& variant, Index blocks, const Fixed& fixed, const Words& words) {
+    if (blocks > 0) load_and_launch(variant, blocks, fixed, words);
+  }
+
+  /// Loads the kernel even for no blocks, so that a longer call of the same kind compiles nothing.
+  template <class Fixed>
+  void load_and_launch(const Variant& variant, Index blocks, const Fixed& fixed,
+                       const Words& words) {
     static_assert(std::is_base_of_v<gpu::Launch, Fixed> && sizeof(Fixed) <= max_fixed_bytes);
-    if (blocks > 0) launch(variant, blocks, std::as_bytes(std::span(&fixed, 1)), words);
+    launch(variant, blocks, std::as_bytes(std::span(&fixed, 1)), words);
   }
 
   virtual void fill_with_zeros(void* memory, std::size_t bytes) = 0;

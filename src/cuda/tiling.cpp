@@ -14,16 +14,22 @@ constexpr int round_up(int x, int unit) { return (x + unit - 1) / unit * unit; }
 /// The system's share of each block's shared memory.
 constexpr int reserved_bytes = 1024;
 
-/// Of a thread's 255 registers, those that sums and scores may take before ptxas spills.
-int register_budget(Loop loop, const Load& load) {
-  if (load.has_score_terms) return 160;
-  return load.has_masks || loop != Loop::forward ? 176 : 192;
+/// Of a thread's 255 registers, those that sums and scores may take before ptxas spills. The
+/// figures are NVRTC 13.0's, and tests/cuda/kernels/compile_test.cpp holds them to it.
+int register_budget(Loop loop, const Tiling& t, const Demands& demands, int architecture) {
+  if (loop == Loop::forward || loop == Loop::decode) {
+    return demands.has_score_terms ? 160 : demands.has_masks || architecture >= 90 ? 176 : 192;
+  }
+  // Wide heads have more addresses to keep.
+  const bool is_tight = t.key_width > 128 || (loop == Loop::key_gradients && architecture >= 100);
+  return is_tight ? 152 : 168;
 }
 
 int registers_of(Loop loop, const Tiling& t) {
   switch (loop) {
     case Loop::query_gradients: return t.strips * (t.key_chunk / 2 + t.tile);
-    case Loop::key_gradients: return t.strips * ((t.key_chunk + t.value_chunk) / 2 + t.tile);
+    case Loop::key_gradients:
+      return t.strips * ((t.key_chunk + t.value_chunk) / 2 + t.tile * 5 / 4);
     default: return t.strips * (t.value_chunk + t.tile) / 2;
   }
 }
@@ -36,7 +42,7 @@ int shared_bytes_of(Loop loop, const Tiling& t) {
   return t.block_rows() * (is_forward ? 2 * t.key_width : both) + 2 * t.tile * (both + terms);
 }
 
-Tiling for_tensor_cores(Loop loop, HeadSizes sizes, const Load& load, const Limits& limits) {
+Tiling for_tensor_cores(Loop loop, HeadSizes sizes, const Demands& demands, const Limits& limits) {
   Tiling t{.has_tensor_cores = true,
            .warps = loop == Loop::decode ? 1 : 4,
            .key_width = round_up(sizes.key, 32),
@@ -50,7 +56,7 @@ Tiling for_tensor_cores(Loop loop, HeadSizes sizes, const Load& load, const Limi
   constexpr std::array<std::pair<int, int>, 5> shapes{
       {{2, 64}, {2, 32}, {1, 64}, {1, 32}, {1, 16}}};
   const bool may_double =
-      !load.has_score_terms && (loop == Loop::forward || loop == Loop::query_gradients);
+      !demands.has_score_terms && (loop == Loop::forward || loop == Loop::query_gradients);
   // A second block has work for the tensor cores while the first is in its softmax. Decoding needs
   // enough lone warps to keep the memory busy.
   const int wanted_blocks = loop == Loop::decode ? 4 : 2;
@@ -59,7 +65,8 @@ Tiling for_tensor_cores(Loop loop, HeadSizes sizes, const Load& load, const Limi
     t.strips = strips;
     t.tile = tile;
     t.shared_bytes = shared_bytes_of(loop, t);
-    if ((strips > 1 && !may_double) || registers_of(loop, t) > register_budget(loop, load) ||
+    if ((strips > 1 && !may_double) ||
+        registers_of(loop, t) > register_budget(loop, t, demands, limits.architecture) ||
         t.shared_bytes > limits.shared_per_block) {
       continue;
     }
@@ -102,9 +109,9 @@ int Tiling::chunks(Loop loop, HeadSizes sizes) const {
   }
 }
 
-Tiling tiling_for(Loop loop, HeadSizes sizes, const Load& load, const Target& target) {
-  return target.has_tensor_cores ? for_tensor_cores(loop, sizes, load, target.limits)
-                                 : for_plain_arithmetic(loop, sizes, load.sum_type);
+Tiling tiling_for(Loop loop, HeadSizes sizes, const Demands& demands, const Target& target) {
+  return target.has_tensor_cores ? for_tensor_cores(loop, sizes, demands, target.limits)
+                                 : for_plain_arithmetic(loop, sizes, demands.sum_type);
 }
 
 }  // namespace rapt::cuda

@@ -38,12 +38,12 @@ struct Tiling {
 };
 
 /// What a kernel needs registers and shared memory for, beside its head sizes.
-struct Load {
+struct Demands {
   DType sum_type;
   bool has_masks;
   bool has_score_terms;
 };
 
-Tiling tiling_for(Loop loop, HeadSizes sizes, const Load& load, const Target& target);
+Tiling tiling_for(Loop loop, HeadSizes sizes, const Demands& demands, const Target& target);
 
 }  // namespace rapt::cuda

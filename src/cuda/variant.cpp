@@ -123,7 +123,7 @@ Source source_of(const Variant& variant) {
   out.line("using Real = ", variant.sum_type == DType::f64 ? "double;" : "float;");
   out.line("using Position = ", variant.features.has_wide_positions ? "Index;" : "int;");
   out.line("namespace variant {");
-  out.define("has_batch_axes", variant.has_batch_axes);
+  out.define("batch_axes", variant.batch_axes);
   out.define("words", variant.words);
   if (is_tiled) {
     out.define("owns_keys", variant.routine == Routine::key_gradients);

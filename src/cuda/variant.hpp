@@ -67,7 +67,7 @@ struct Variant {
   Features features{};
 
   // These follow from the parameter, so a Queue sets them.
-  bool has_batch_axes = false;  ///< More than one.
+  int batch_axes = 0;  ///< 0 unless there are several.
   int words = 0;
 
   int threads() const;

@@ -1,5 +1,6 @@
 // Each problem of a GPU's self-check costs a compile, which its first call must wait for. So a
-// family has one, whose kernels use every instruction that the others do.
+// family has one. It proves the compiler, the driver, the products and the softmax, which all the
+// variants share, and leaves their other code to the tests.
 #include "base/float_mode.hpp"
 #include "core/validate.hpp"
 #include "cuda/queue.hpp"

@@ -13,7 +13,7 @@ void merge(const std::vector<TensorView>& outputs, const std::vector<TensorView>
            int threads, ParallelFor parallel_for) {
   reporting_allocation([&] {
     const Merge parts = describe_merge(outputs, lses, out, options);
-    // Split decoding merges with the same kernel, so the forward self-check covers it.
+    // Split decoding merges with the same kernel, so it belongs to the forward family.
     const Backend& backend = choose(registry(), parts.call, forward_family(parts.call), overrides);
     run(*backend.plan_merge(parts, threads), parallel_for);
   });

@@ -48,6 +48,7 @@ RAPT_INLINE void query_gradients(const Call& call) {
     add_weighted(d_q, d_scores, seen, tiles.keys(), share.chunk);
   }
   Pipeline<KeyRows>::finish();
+  stage.flush_gradients();
   store_rows(d_q, stage.scale() * s.taint(),
              GroupRows<variant::result_type>(s, call.grad_q, call.key_size), rows, share.chunk);
 }

@@ -76,29 +76,28 @@ RAPT_INLINE T* pointer_in(Index word) {
   return reinterpret_cast<T*>(word);  // NOLINT(performance-no-int-to-ptr)
 }
 
-/// An element of a batch entry's part of an array.
-template <class Call>
-RAPT_INLINE char* address_in(const Call& call, const Array& array, Index entry, Index head = 0,
+/// An element of a batch entry's part of an array. It has no branch, so that all the uses of one
+/// entry share its divisions.
+template <class Call, class Count>
+RAPT_INLINE char* address_in(const Call& call, const Array& array, Count entry, Index head = 0,
                              Index row = 0, Index column = 0) {
-  Index offset = head * array.head_stride + row * array.row_stride + column * array.column_stride;
-  if constexpr (variant::has_batch_axes) {
-    RAPT_ROLLED
-    for (int axis = call.batch_rank - 1; axis >= 0 && array.data != nullptr; --axis) {
-      const Index size = call.words[call.batch_sizes + axis];
-      offset += entry % size * call.words[array.batch_strides + axis];
-      entry /= size;
-    }
-    return array.data + offset;
-  } else {
-    return array.data + (offset + entry * array.entry_stride);
+  Index offset = variant::batch_axes == 0 ? entry * array.entry_stride : 0;
+  RAPT_UNROLLED
+  for (int axis = variant::batch_axes - 1; axis >= 0; --axis) {
+    const auto size = static_cast<Count>(call.words[call.batch_sizes + axis]);
+    offset += entry % size * (array.data == nullptr ? 0 : call.words[array.batch_strides + axis]);
+    entry /= size;
   }
+  return array.data + (offset + head * array.head_stride + row * array.row_stride +
+                       column * array.column_stride);
 }
 
 /// Tells the host, unless an earlier fault is still waiting for it.
 RAPT_INLINE void report(const Launch& call, FaultKind kind, Index a = 0, Index b = 0, Index c = 0,
                         Index d = 0, Index e = 0) {
-  if (store_if_zero(&call.fault->is_claimed, 1) != 0) return;
   volatile Fault& fault = *call.fault;
+  // Reads cross the bus side by side, and atomic operations one after another.
+  if (fault.is_claimed != 0 || store_if_zero(&call.fault->is_claimed, 1) != 0) return;
   fault.call = call.call;
   fault.entry_point = call.entry_point;
   fault.kind = kind;

@@ -1,4 +1,4 @@
-// Lookups in a block mask's saved form, which docs/mask-format.md defines. Only its rows are read.
+// Lookups in a block mask's saved form, which docs/mask-format.md defines.
 #pragma once
 
 #include "cuda/kernels/interval.hpp"
@@ -11,17 +11,19 @@ inline constexpr int mask_block = 64;
 /// A bit for each of 64 keys.
 using KeySet = std::uint64_t;
 
-/// What one block of a mask holds.
-class Content {
+/// The like blocks around one, along a row or a column of a mask.
+class Run {
  public:
-  RAPT_INLINE Content(const Sequence& s, int head, Index row, int column) : blocks_(s.call.blocks) {
-    const Index line = s.number * blocks_.lines_per_sequence + head * blocks_.lines_per_head + row;
+  /// `line` counts within the plane, and `block` along the line.
+  RAPT_INLINE Run(const Sequence& s, int head, Index line, Index block) : blocks_(s.call.blocks) {
+    line += s.number * blocks_.lines_per_sequence + head * blocks_.lines_per_head;
     std::uint32_t end = lesser(blocks_.starts[line + 1], blocks_.run_count);
-    // The first run that ends after the column. Past the last, all is hidden.
+    // The first run that ends after the block. Past the last, all is hidden.
     for (std::uint32_t begin = blocks_.starts[line]; begin < end;) {
       const std::uint32_t middle = begin + (end - begin) / 2;
       const std::uint32_t* const run = blocks_.runs + 2 * Index{middle};
-      if (Index{run[0]} > column) {
+      if (Index{run[0]} > block) {
+        end_ = run[0];
         code_ = run[1];
         end = middle;
       } else {
@@ -30,13 +32,14 @@ class Content {
     }
   }
 
-  RAPT_INLINE Sight sight() const {
-    return code_ == hidden_block ? Sight::hidden
-           : code_ == full_block ? Sight::full
-                                 : Sight::partial;
+  /// Of all the blocks from that one to `last`.
+  RAPT_INLINE Sight sight_up_to(Index last) const {
+    if (last >= Index{end_}) return Sight::partial;
+    return sight_of(code_ != hidden_block, code_ == full_block);
   }
 
-  /// Whether only the mask's function can tell which pairs are seen.
+  /// These two are for a run along a row. Whether only the mask's function can tell which pairs are
+  /// seen.
   RAPT_INLINE bool is_unstored() const { return code_ == unstored_block; }
 
   RAPT_INLINE KeySet keys_of_row(int row) const {
@@ -51,20 +54,27 @@ class Content {
 
   const Blocks& blocks_;
   std::uint32_t code_ = hidden_block;
+  std::uint32_t end_ = ~std::uint32_t{0};
 };
 
-/// `key` stands for its column of blocks.
-RAPT_INLINE Sight sight_of_blocks(const Sequence& s, Range heads, Range tokens, int key) {
-  if (s.call.blocks.lines_per_head == 0) heads.end = heads.begin + 1;
-  const Index first = (s.first_position + tokens.begin) / mask_block;
-  const Index last = (s.first_position + tokens.end - 1) / mask_block;
+/// It looks along the axis that the block walks, where a region may be long.
+RAPT_INLINE Sight sight_of_blocks(const Sequence& s, Range heads, Range tokens, Range keys) {
+  const Blocks& blocks = s.call.blocks;
+  if (blocks.lines_per_head == 0) heads.end = heads.begin + 1;
+  const Interval rows{(s.first_position + tokens.begin) / mask_block,
+                      (s.first_position + tokens.end - 1) / mask_block};
+  const Interval columns{keys.begin / mask_block, (keys.end - 1) / mask_block};
+  const bool by_columns = variant::owns_keys && blocks.rows > 1;
+  const Interval lines =
+      by_columns ? Interval{blocks.rows + columns.low, blocks.rows + columns.high} : rows;
+  const Interval along = by_columns ? rows : columns;
   bool sees_some = false;
   bool sees_all = true;
   RAPT_ROLLED
   for (int head = heads.begin; head < heads.end; ++head) {
     RAPT_ROLLED
-    for (Index row = first; row <= last; ++row) {
-      const Sight sight = Content(s, head, row, key / mask_block).sight();
+    for (Index line = lines.low; line <= lines.high; ++line) {
+      const Sight sight = Run(s, head, line, along.low).sight_up_to(along.high);
       sees_some = sees_some || sight != Sight::hidden;
       sees_all = sees_all && sight == Sight::full;
     }

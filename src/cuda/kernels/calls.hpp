@@ -7,6 +7,9 @@ namespace rapt::gpu {
 
 inline constexpr int max_biases = 8;
 
+/// A multiple of every tile.
+inline constexpr int widest_tile = 64;
+
 enum class Health : std::int32_t {
   sound,
   padding,  ///< Packed tokens that no sequence owns. They see nothing, and are not seen.
@@ -46,6 +49,7 @@ struct Blocks {
   const std::uint64_t* patterns;
   std::uint32_t run_count;
   std::uint32_t pattern_count;
+  Index rows;                ///< Of blocks. If there are several, a plane's columns follow them.
   Index lines_per_sequence;  ///< 0 if all sequences share their lines, and likewise for heads.
   Index lines_per_head;
 };
@@ -72,7 +76,7 @@ struct Splits {
   static constexpr int keys_per_block = least_keys / 2;
 
   int strips;
-  int keys;  ///< In each split. It is a multiple of every tile.
+  int keys;  ///< In each split. It is a multiple of `widest_tile`.
   int count;
 
   static constexpr int strips_of(int rows) { return (rows + strip_rows - 1) / strip_rows; }
@@ -86,8 +90,8 @@ struct Splits {
   }
 
   static constexpr Splits of(int rows, int keys) {
-    const int each = keys / limit(rows, keys) / 64 * 64;
-    const int size = each * limit(rows, keys) < keys || each == 0 ? each + 64 : each;
+    const int each = keys / limit(rows, keys) / widest_tile * widest_tile;
+    const int size = each * limit(rows, keys) < keys || each == 0 ? each + widest_tile : each;
     return {strips_of(rows), size, keys == 0 ? 1 : (keys + size - 1) / size};
   }
 };

@@ -78,6 +78,25 @@ RAPT_INLINE void forward(const Call& call) {
                    [&](const auto&... row) { store_result(s, share.chunk, row...); });
 }
 
+/// A piece is one strip of rows against one split.
+RAPT_INLINE void decode_piece(const Sequence& s, const SplitKeys& splits, int piece, int chunk) {
+  const int split = piece / splits.strips();
+  const int first_row = piece % splits.strips() * block_rows;
+  const int channels = s.call.value_size;
+  const auto store = [&](const Output& out, int r, int row, Real factor, Real max, Real sum) {
+    if (splits.count() == 1) return store_result(s, chunk, out, r, row, factor, max, sum);
+    Real* const state = splits.state(split, row);
+    store_row<sum_type>(out, r, factor, reinterpret_cast<char*>(state), sizeof(Real),
+                        chunk * variant::value_chunk, channels);
+    if (!keeps_statistics(chunk)) return;
+    state[channels] = max;
+    state[channels + 1] = sum;
+  };
+  attend_and_store(s, {first_row, lesser(first_row + block_rows, s.rows())}, splits.keys(split),
+                   split == 0, chunk, store);
+}
+
+/// A KV head's pieces are dealt to its slots. Packed keys have a slot for each.
 RAPT_INLINE void decode(const Call& call) {
   const Share share = find_share(call, call.batch.has_packed_keys, [](const Placement& at, int n) {
     return at.first_key / Splits::keys_per_block + Index{n} * Splits::strips_of(Splits::most_rows);
@@ -85,21 +104,10 @@ RAPT_INLINE void decode(const Call& call) {
   const Sequence s(call, share.place, share.kv_head);
   if (!is_decoding(s)) return;
   const SplitKeys splits(s);
-  const int split = share.piece / splits.strips();
-  const int first_row = share.piece % splits.strips() * block_rows;
-  if (split >= splits.count()) return;
-
-  const auto store = [&](const Output& out, int r, int row, Real factor, Real max, Real sum) {
-    if (splits.count() == 1) return store_result(s, share.chunk, out, r, row, factor, max, sum);
-    Real* const state = splits.state(split, row);
-    store_row<sum_type>(out, r, factor, reinterpret_cast<char*>(state), sizeof(Real),
-                        share.chunk * variant::value_chunk, call.value_size);
-    if (!keeps_statistics(share.chunk)) return;
-    state[call.value_size] = max;
-    state[call.value_size + 1] = sum;
-  };
-  attend_and_store(s, {first_row, lesser(first_row + block_rows, s.rows())}, splits.keys(split),
-                   split == 0, share.chunk, store);
+  for (Index piece = share.piece; piece < splits.pieces(); piece += call.grid.slots) {
+    decode_piece(s, splits, static_cast<int>(piece), share.chunk);
+    sync_block();
+  }
 }
 
 }  // namespace rapt::gpu

@@ -7,12 +7,14 @@
 #pragma once
 
 #include "cuda/kernels/basics.hpp"
+#include "cuda/kernels/calls.hpp"
 
 namespace rapt::gpu {
 
 inline constexpr int threads = variant::warps * warp_size;
 inline constexpr int block_rows = variant::warps * variant::strips * 16;
 inline constexpr int tile_columns = variant::tile;
+static_assert(widest_tile % tile_columns == 0);
 
 /// How many rows each thread has a part of. It shares them with the three other lanes of its quad.
 inline constexpr int held_rows = 2 * variant::strips;

@@ -117,8 +117,7 @@ struct Fault {
 /// The start of every kernel's parameter.
 struct Launch {
   Index first_block;  ///< A grid holds fewer than 2^31 blocks, so more take several launches.
-  int batch_rank;
-  int batch_sizes;  ///< With several batch axes, the word at which their sizes begin.
+  Index batch_sizes;  ///< With several batch axes, the word at which their sizes begin.
 
   EntryPoint entry_point;
   Index call;

@@ -38,9 +38,9 @@ RAPT_INLINE Weight merge_row(int parts, const StateOf& state_of, int channels, c
     for (int n = 0; n < parts; ++n) {
       const State part = state_of(n);
       const Real x = read_float(part.out + channel * part.stride, part.type);
-      sum = fma(part.max == hidden() ? 0 : x, weight_of(part) / all.sum, sum);
+      sum = fma(part.max == hidden() ? 0 : x, weight_of(part), sum);
     }
-    write_float(to + channel * out.column_stride, out.type, all.sum == 0 ? 0 : sum);
+    write_float(to + channel * out.column_stride, out.type, all.sum == 0 ? 0 : sum / all.sum);
   }
   return all;
 }

@@ -12,7 +12,9 @@ struct Span {
   int first;
   Range present;
 
-  RAPT_INLINE bool has(int n) const { return present.has(first + n); }
+  RAPT_INLINE bool has(int n) const {
+    return static_cast<unsigned>(first - present.begin + n) < static_cast<unsigned>(present.size());
+  }
 
   /// The nth, or one that exists in its place.
   RAPT_INLINE int row(int n) const { return clamped(first + n, present.begin, present.end - 1); }
@@ -23,6 +25,7 @@ template <Element stored>
 class GroupRows {
  public:
   static constexpr Element type = stored;
+  static constexpr bool is_evenly_spaced = false;
 
   const Array& array;
   const int& channels;
@@ -48,6 +51,7 @@ template <Element stored, bool is_paged = false>
 class HeadRows {
  public:
   static constexpr Element type = stored;
+  static constexpr bool is_evenly_spaced = !is_paged;
 
   const Array& array;
   const int& channels;

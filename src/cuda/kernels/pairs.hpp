@@ -70,13 +70,15 @@ struct Query {
 struct Cell {
   const Sequence& s;
   int head;
-  int first_query;
+  int first_query;  ///< A row, or for a block that owns keys a token.
   int first_key;
   bool is_partial;  ///< If not, every pair exists and is visible.
 
+  /// Where a thread's kth key lies in the cell, and how far that is from its first.
   RAPT_INLINE static int key_offset(int k) {
     return variant::owns_keys ? row_offset(k) : column_offset(k);
   }
+  RAPT_INLINE static int key_step(int k) { return key_offset(k) - key_offset(0); }
 
   /// These may lie past the sequence's end.
   RAPT_INLINE int key(int k) const { return first_key + key_offset(k); }

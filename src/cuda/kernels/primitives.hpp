@@ -28,7 +28,8 @@ namespace rapt::gpu {
 
 inline constexpr std::uint32_t whole_warp = 0xffffffff;
 
-RAPT_INLINE int thread_index() { return static_cast<int>(threadIdx.x); }
+/// The remainder changes nothing. It tells the compiler that quotients of this are shifts.
+RAPT_INLINE int thread_index() { return static_cast<int>(threadIdx.x % 1024); }
 RAPT_INLINE std::uint32_t block_index() { return blockIdx.x; }
 RAPT_INLINE void sync_block() { __syncthreads(); }
 RAPT_INLINE void sync_warp() { __syncwarp(); }
@@ -117,12 +118,14 @@ template <bool is_bfloat16>
 RAPT_INLINE void multiply_add_matrices(float (&c)[4], const std::uint32_t (&a)[4], std::uint32_t b0,
                                        std::uint32_t b1) {
   if constexpr (is_bfloat16) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+    asm volatile(
+        "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
   } else {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+    asm volatile(
+        "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
@@ -165,13 +168,6 @@ RAPT_INLINE float fast_exp2(float x) {
   float power;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
   return power;
-}
-
-/// Good to one unit in the last place. Subnormal arguments and results are 0.
-RAPT_INLINE float fast_reciprocal(float x) {
-  float inverse;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(x));
-  return inverse;
 }
 
 /// The number of the lowest set bit, of which there is one.

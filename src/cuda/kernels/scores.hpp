@@ -89,8 +89,8 @@ class ScoreStage {
       if (variant::has_dropout) gradient *= is_kept ? value_of(call_.dropout_scale) : 0;
       gradient = is_seen ? weight * (gradient - row.delta) : 0;
       if constexpr (variant::has_score_function) {
-        gradient =
-            score_derivative(call_.words, cell.point(pair), plain.score, gradient, in_charge);
+        gradient = score_derivative(call_.words, cell.point(pair), plain.score, gradient, in_charge,
+                                    table_sums_);
       }
       if (in_charge && is_seen) add_to_biases(gradient, cell, pair);
       // A hidden key's slope may be NaN.
@@ -101,6 +101,9 @@ class ScoreStage {
     report_faults(cell, pairs.faulty, faulty);
     return may_hide_columns ? union_over_rows(seen) : all_columns;
   }
+
+  /// Ends the work of a block that was in charge.
+  RAPT_INLINE void flush_gradients() const { table_sums_.flush(); }
 
  private:
   static constexpr int held_heads = variant::owns_keys ? 1 : held_queries;
@@ -194,6 +197,7 @@ class ScoreStage {
   std::uint64_t seed_;
   Real slopes_[held_heads] = {};
   std::uint64_t head_hashes_[held_heads] = {};
+  TableSums table_sums_;
   bool has_reported_ = false;
 };
 

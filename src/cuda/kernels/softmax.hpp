@@ -36,11 +36,6 @@ class OnlineSoftmax {
       has_risen = has_risen || top != max_[r];
       max_[r] = top;
     }
-    // Rare after the first tiles.
-    if (ballot(has_risen) != 0) {
-      RAPT_UNROLLED
-      for (int r = 0; r < held_rows; ++r) out.scale_row(r, shrink[r]);
-    }
     RAPT_UNROLLED
     for (int r = 0; r < held_rows; ++r) {
       Real added = 0;
@@ -50,6 +45,12 @@ class OnlineSoftmax {
         added += scores.at(r, c);
       }
       sum_[r] = fma(sum_[r], shrink[r], added);
+    }
+    // Rare after the first tiles. The branch also keeps the compiler from starting the next product
+    // before the sums are done, which would cost more registers than there are.
+    if (ballot(has_risen) != 0) {
+      RAPT_UNROLLED
+      for (int r = 0; r < held_rows; ++r) out.scale_row(r, shrink[r]);
     }
   }
 

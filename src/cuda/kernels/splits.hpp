@@ -23,6 +23,7 @@ class SplitKeys {
 
   RAPT_INLINE int count() const { return splits_.count; }
   RAPT_INLINE int strips() const { return splits_.strips; }
+  RAPT_INLINE int pieces() const { return count() * strips(); }
 
   RAPT_INLINE Range keys(int split) const {
     return {keys_.begin + split * splits_.keys, keys_.begin + (split + 1) * splits_.keys};
@@ -39,7 +40,7 @@ class SplitKeys {
 
  private:
   RAPT_INLINE static Range aligned(Range keys) {
-    return keys.empty() ? Range{0, 0} : Range{keys.begin / 64 * 64, keys.end};
+    return keys.empty() ? Range{0, 0} : Range{keys.begin / widest_tile * widest_tile, keys.end};
   }
 
   const Sequence& s_;

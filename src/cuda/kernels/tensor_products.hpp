@@ -20,6 +20,7 @@ struct Matrix {
   static constexpr int line_bytes = 16 * pieces;
   static constexpr int slab_bytes = rows * line_bytes;
   static constexpr int bytes = 2 * rows * width;
+  static constexpr int step = threads / pieces;  ///< The rows that the block copies at once.
 
   Shared first;
 
@@ -29,17 +30,17 @@ struct Matrix {
   }
 
   /// A lane's row and piece, which is 0 or 1, in the square of 16 at (`row`, `channel`). All that
-  /// depends on the lane stays apart, so the rest becomes a constant of the instruction.
+  /// depends on the lane stays apart, so the rest becomes a constant of the instruction. `first` is
+  /// a multiple of a line, and goes inside the XOR so that one register serves every piece.
   RAPT_INLINE Shared place(int lane_row, int lane_piece, int row, int channel) const {
     const int piece = channel / 8;
-    return first + (offset(lane_row, lane_piece) ^ (piece % pieces * 16)) +
+    return ((first + offset(lane_row, lane_piece)) ^ (piece % pieces * 16)) +
            (piece / pieces * slab_bytes + row * line_bytes);
   }
 
   /// Calls visit(row, channel, offset) for the pieces that this thread copies.
   template <class Visit>
   RAPT_INLINE static void for_each_own_piece(const Visit& visit) {
-    constexpr int step = threads / pieces;
     const int piece = thread_index() % pieces;
     RAPT_UNROLLED
     for (int top = 0; top < rows; top += step) {
@@ -56,11 +57,14 @@ struct Matrix {
   template <class Rows>
   RAPT_INLINE void request(const Rows& from, const Span& span) const {
     constexpr int size = size_of(Rows::type);
-    // Every address comes before any copy, so that the reads of page numbers overlap.
-    const char* starts[(rows * pieces + threads - 1) / threads];
+    // Every address comes before any copy, so that the reads of page numbers overlap. That of a
+    // row that is not present is never read.
+    const int top = thread_index() / pieces;
+    const char* starts[(rows + step - 1) / step];
     RAPT_UNROLLED
-    for (int n = 0; n * threads < rows * pieces; ++n) {
-      starts[n] = from[span.row((n * threads + thread_index()) / pieces)];
+    for (int n = 0; n * step < rows; ++n) {
+      starts[n] = Rows::is_evenly_spaced ? from[span.first + top] + n * step * from.array.row_stride
+                                         : from[span.row(top + n * step)];
     }
     int visited = 0;
     for_each_own_piece([&](int row, int channel, int at) {

@@ -11,7 +11,7 @@ inline constexpr bool has_masks = variant::has_key_mask || variant::has_mask_arr
                                   variant::has_new_token_mask || variant::has_blocks ||
                                   variant::has_mask_function;
 
-/// Pairs that all exist. The keys lie within one column of a block mask.
+/// Pairs that all exist.
 struct Region {
   Range heads;
   Range tokens;
@@ -23,6 +23,7 @@ RAPT_INLINE bool has_key(const Sequence& s, int key) {
 }
 
 RAPT_INLINE Sight sight_of_key_mask(const Sequence& s, Range keys) {
+  if (keys.size() > widest_tile) return Sight::partial;
   int count = 0;
   for (int key = keys.begin; key < keys.end; ++key) count += has_key(s, key) ? 1 : 0;
   return sight_of(count > 0, count == keys.size());
@@ -37,7 +38,7 @@ RAPT_INLINE Sight sight_of(const Sequence& s, const Region& region) {
   Sight sight = sight_of(true, is_in_band && !has_array);
   if constexpr (variant::has_key_mask) sight = lesser(sight, sight_of_key_mask(s, keys));
   if constexpr (variant::has_blocks) {
-    sight = lesser(sight, sight_of_blocks(s, heads, tokens, keys.begin));
+    sight = lesser(sight, sight_of_blocks(s, heads, tokens, keys));
   } else if constexpr (variant::has_mask_function) {
     const Box box{{s.number, s.number},
                   {heads.begin, heads.end - 1},
@@ -88,16 +89,18 @@ RAPT_INLINE Visibility visibility_of(const Cell& cell) {
     bool asks_function = variant::has_mask_function;
     if constexpr (variant::has_blocks) {
       const Index position = s.first_position + query.token;
-      const Content content(s, query.head, position / mask_block, cell.first_key / mask_block);
-      keys &= content.keys_of_row(static_cast<int>(position % mask_block)) >>
-              cell.first_key % mask_block;
-      asks_function = asks_function && content.is_unstored();
+      const Run run(s, query.head, position / mask_block, cell.first_key / mask_block);
+      keys &=
+          run.keys_of_row(static_cast<int>(position % mask_block)) >> cell.first_key % mask_block;
+      asks_function = asks_function && run.is_unstored();
     }
+    // From this thread's first key on, so that its others are constant bits.
+    keys >>= Cell::key_offset(0);
     std::uint32_t seen = 0;
     std::uint32_t faulty = 0;
     RAPT_UNROLLED
     for (int k = 0; k < held_keys; ++k) {
-      bool is_seen = (keys >> Cell::key_offset(k) & 1) != 0 && arrays_show(cell, {q, k});
+      bool is_seen = (keys >> Cell::key_step(k) & 1) != 0 && arrays_show(cell, {q, k});
       if (variant::has_mask_function && asks_function) {
         const Answer<bool> answer = mask_function(s.call.words, cell.point({q, k}));
         faulty |= std::uint32_t{is_seen && answer.is_faulty} << k;

@@ -16,7 +16,8 @@ struct Tile {
 /// Tiles start at fixed multiples within their sequence, so their sums have one order.
 ///
 /// Under a mask, each lane judges one of the next 32 tiles. Every warp does the same, so that they
-/// agree with no barrier. Thus a mask needs no list of tiles, and no memory.
+/// agree with no barrier. Thus a mask needs no list of tiles, and no memory. If all 32 are hidden,
+/// the lanes judge stretches that double in length, and the walk leaps the longest hidden one.
 class Walk {
  public:
   /// For a block that owns `rows` of a KV head, and meets its share of the keys.
@@ -31,13 +32,9 @@ class Walk {
 
   RAPT_INLINE Tile next() {
     if constexpr (has_masks) {
-      while (shown_ == 0) {
+      for (bool is_leap = false; shown_ == 0; is_leap = may_leap && !is_leap) {
         if (unjudged_ >= met_.end) return {};
-        const int first = unjudged_ + lane() * tile_columns;
-        const Sight sight = first < met_.end ? sight_of_tile(first) : Sight::hidden;
-        shown_ = ballot(sight != Sight::hidden);
-        partial_ = ballot(sight == Sight::partial);
-        unjudged_ += warp_size * tile_columns;
+        judge(is_leap);
       }
       const int n = lowest_bit(shown_);
       shown_ &= shown_ - 1;
@@ -46,7 +43,7 @@ class Walk {
       const int first = unjudged_;
       if (first >= met_.end) return {};
       unjudged_ += tile_columns;
-      return {first, sight_of_tile(first) == Sight::partial};
+      return {first, sight_of_columns({first, unjudged_}) == Sight::partial};
     }
   }
 
@@ -58,6 +55,9 @@ class Walk {
   }
 
  private:
+  static constexpr int round = warp_size * tile_columns;
+  static constexpr bool may_leap = variant::has_blocks || variant::has_mask_function;
+
   RAPT_INLINE Walk(const Sequence& s, Range heads, Range own, Range met)
       : s_(s),
         heads_(heads),
@@ -65,8 +65,29 @@ class Walk {
         met_(met),
         unjudged_(met.empty() ? met.end : met.begin / tile_columns * tile_columns) {}
 
-  RAPT_INLINE Sight sight_of_tile(int first) const {
-    const Range columns = Range{first, first + tile_columns}.within(met_);
+  /// The nth of the stretches from `unjudged_`. The longest holds any sequence.
+  RAPT_INLINE static int stretch(int n) {
+    return static_cast<int>(lesser<Index>(Index{round} << n, max_count));
+  }
+
+  /// Both kinds of round share one call of the masks, whose code may be long.
+  RAPT_INLINE void judge(bool is_leap) {
+    const int first = unjudged_ + (is_leap ? 0 : lane() * tile_columns);
+    const int size = is_leap ? stretch(lane()) : tile_columns;
+    const Sight sight = first < met_.end ? sight_of_columns({first, first + size}) : Sight::hidden;
+    const std::uint32_t shown = ballot(sight != Sight::hidden);
+    if (is_leap) {
+      const int hidden = shown == 0 ? warp_size : lowest_bit(shown);
+      if (hidden > 0) unjudged_ += stretch(hidden - 1);
+    } else {
+      shown_ = shown;
+      partial_ = ballot(sight == Sight::partial);
+      unjudged_ += round;
+    }
+  }
+
+  RAPT_INLINE Sight sight_of_columns(Range columns) const {
+    columns = columns.within(met_);
     const bool is_whole = columns.size() == tile_columns && own_.size() == block_rows;
     const Region region = variant::owns_keys ? Region{heads_, columns, own_}
                                              : Region{heads_, s_.tokens_of(own_), columns};

@@ -37,6 +37,5 @@ std::uint16_t round_to_float16(float value) {
 float float16_value(std::uint16_t bits) noexcept { return value_of_float16(bits); }
 std::uint16_t float16_bits(float value) noexcept { return round_to_float16(value); }
 float fast_exp2(float x) noexcept { return flushed(std::exp2(x)); }
-float fast_reciprocal(float x) noexcept { return flushed(1 / flushed(x)); }
 
 }  // namespace rapt::emulator

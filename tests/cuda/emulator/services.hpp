@@ -48,7 +48,6 @@ std::uint32_t pack_halves(float low, float high, bool is_bfloat16, Line line) no
 float float16_value(std::uint16_t bits) noexcept;
 std::uint16_t float16_bits(float value) noexcept;
 float fast_exp2(float x) noexcept;
-float fast_reciprocal(float x) noexcept;
 int lowest_bit(std::uint32_t bits, Line line) noexcept;
 
 }  // namespace rapt::emulator

@@ -118,9 +118,9 @@ TEST(Emulator, ExchangesWithinEachWarp) {
 /// What `convert` makes of each.
 Words converted(const std::vector<float>& numbers) {
   const auto blocks = static_cast<unsigned>(numbers.size() / 32 + 1);
-  Words words(std::size_t{blocks} * 32 * 5);
+  Words words(std::size_t{blocks} * 32 * 4);
   for (std::size_t n = 0; n < numbers.size(); ++n) {
-    words[5 * n] = std::bit_cast<std::uint32_t>(numbers[n]);
+    words[4 * n] = std::bit_cast<std::uint32_t>(numbers[n]);
   }
   return run_small("convert", {blocks}, words);
 }
@@ -145,24 +145,21 @@ TEST(Emulator, RoundsAsTheLibraryDoes) {
       return word;
     };
     const std::uint32_t halves = packed(DType::f16);
-    ASSERT_EQ(got[5 * n], packed(DType::bf16)) << numbers[n];
-    ASSERT_EQ(got[5 * n + 1], halves) << numbers[n];
-    ASSERT_EQ(std::bit_cast<float>(got[5 * n + 2]),
+    ASSERT_EQ(got[4 * n], packed(DType::bf16)) << numbers[n];
+    ASSERT_EQ(got[4 * n + 1], halves) << numbers[n];
+    ASSERT_EQ(std::bit_cast<float>(got[4 * n + 2]),
               read_float(reinterpret_cast<const std::byte*>(&halves), DType::f16));
   }
 }
 
-TEST(Emulator, KeepsNaNAndFlushesTheFastFunctions) {
-  const Words got = converted({NAN, -126, -127, 0x1p127F, 0x1p-127F});
-  const auto number = [&](int n, int word) { return std::bit_cast<float>(got[5 * n + word]); };
+TEST(Emulator, KeepsNaNAndFlushesTheFastPower) {
+  const Words got = converted({NAN, -126, -127});
+  const auto number = [&](int n, int word) { return std::bit_cast<float>(got[4 * n + word]); };
   EXPECT_EQ(got[0] & 0xffff, 0x7fffU);
   EXPECT_EQ(got[1] & 0xffff, 0x7fffU);
   EXPECT_TRUE(std::isnan(number(0, 2)));
   EXPECT_EQ(number(1, 3), 0x1p-126F);
   EXPECT_EQ(number(2, 3), 0);
-  EXPECT_EQ(number(1, 4), 1 / -126.0F);
-  EXPECT_EQ(number(3, 4), 0);
-  EXPECT_EQ(number(4, 4), INFINITY);
 }
 
 TEST(BankConflicts, FollowThePhasesOfEachWidth) {

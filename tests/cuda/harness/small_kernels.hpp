@@ -49,16 +49,15 @@ RAPT_KERNEL(multiply, 32, 1, Small) {
   for (int n = 0; n < 4; ++n) own[6 + n] = bits_of(c[n]);
 }
 
-/// Each thread has five words, of which the first is a float to begin with.
+/// Each thread has four words, of which the first is a float to begin with.
 RAPT_KERNEL(convert, 32, 1, Small) {
-  const std::uint32_t first = 5 * (32 * block_index() + thread_index());
+  const std::uint32_t first = 4 * (32 * block_index() + thread_index());
   std::uint32_t* own = call.words + first;
   const float x = float_of_bits(own[0]);
   own[0] = pack_halves<true>(x, 1);
   own[1] = pack_halves<false>(x, 1);
   own[2] = bits_of(float16_value(float16_bits(x)));
   own[3] = bits_of(fast_exp2(x));
-  own[4] = bits_of(fast_reciprocal(x));
 }
 
 /// Each lane writes a ballot of every third lane, and what two others hold.

@@ -134,7 +134,7 @@ TEST(SmallKernels, Compile) {
       const bool is_rare = routine % 2 == 0;
       compiled({.routine = static_cast<Routine>(routine),
                 .sum_type = is_rare ? DType::f64 : DType::f32,
-                .has_batch_axes = is_rare,
+                .batch_axes = is_rare ? 3 : 0,
                 .words = is_rare ? cuda::max_words + Dims::capacity : 32},
                gpu);
     }
@@ -190,13 +190,13 @@ TEST(Tilings, FitEveryGpuAtEveryHeadSize) {
          {Loop::forward, Loop::decode, Loop::query_gradients, Loop::key_gradients}) {
       for (int n = 0; n < 32 * 32 * 4; ++n) {
         const HeadSizes sizes{8 * (n % 32 + 1), 8 * (n / 32 % 32 + 1)};
-        const cuda::Load load{n % 3 == 0 ? DType::f64 : DType::f32, (n & 1024) != 0,
-                              (n & 2048) != 0};
+        const cuda::Demands demands{n % 3 == 0 ? DType::f64 : DType::f32, (n & 1024) != 0,
+                                    (n & 2048) != 0};
         ASSERT_LE(
-            tiling_for(loop, {4 * sizes.key, 4 * sizes.value}, load, {gpu, false}).shared_bytes,
+            tiling_for(loop, {4 * sizes.key, 4 * sizes.value}, demands, {gpu, false}).shared_bytes,
             48 * kib);
         if (gpu.architecture < 80) continue;
-        ASSERT_LE(tiling_for(loop, sizes, load, {gpu, true}).shared_bytes, gpu.shared_per_block);
+        ASSERT_LE(tiling_for(loop, sizes, demands, {gpu, true}).shared_bytes, gpu.shared_per_block);
       }
     }
   }

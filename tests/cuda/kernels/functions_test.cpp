@@ -2,6 +2,7 @@
 // function holds many, and the head chooses among them.
 #include <algorithm>
 
+#include "base/element.hpp"
 #include "expr/signature.hpp"
 #include "expr/text_form.hpp"
 #include "mask/grid.hpp"

@@ -22,7 +22,7 @@ struct Pair {
 };
 
 // Each element that is loaded or stored has an address of its own, so the order of operands shows.
-constexpr std::array<Pair, 14> pairs{{
+constexpr std::array<Pair, 13> pairs{{
     {"copy_16", 80, "copy_async<16>(place, w, h[0] != 0);",
      "cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(*(uint4*)w, at<uint4>(place), h[0] != "
      "0);"},
@@ -49,9 +49,8 @@ constexpr std::array<Pair, 14> pairs{{
      "OPERANDS; w[0] = word_of(__floats2half2_rn(c[0], c[1]));"},
     {"widen", 75, "x[0] = float16_value(h[0]);", "x[0] = __half2float(__ushort_as_half(h[0]));"},
     {"narrow", 75, "h[0] = float16_bits(x[0]);", "h[0] = __half_as_ushort(__float2half_rn(x[0]));"},
-    // NVIDIA's way to these two instructions is --use_fast_math.
+    // NVIDIA's way to this instruction is --use_fast_math.
     {"power", 75, "x[1] = fast_exp2(x[0]);", "x[1] = exp2f(x[0]);"},
-    {"reciprocal", 75, "x[1] = fast_reciprocal(x[0]);", "x[1] = 1.0f / x[0];"},
 }};
 
 constexpr const char* common_preamble = R"(

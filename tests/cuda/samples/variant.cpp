@@ -9,7 +9,7 @@ using Position = int;
 
 namespace variant {
 
-constexpr bool has_batch_axes = true;
+constexpr int batch_axes = 2;
 constexpr int words = 8;
 constexpr bool owns_keys = false;
 
@@ -56,7 +56,8 @@ namespace rapt::gpu {
 Answer<bool> mask_function(const Index* words, Point at);
 Sight mask_sight(const Index* words, Box box);
 Answer<Real> score_function(const Index* words, Point at, Real score);
-Real score_derivative(const Index* words, Point at, Real score, Real upstream, bool in_charge);
+Real score_derivative(const Index* words, Point at, Real score, Real upstream, bool in_charge,
+                      TableSums& sums);
 // NOLINTEND(misc-use-internal-linkage)
 
 }  // namespace rapt::gpu

@@ -129,7 +129,6 @@ inline float float_of_bits(std::uint32_t bits) { return __builtin_bit_cast(float
 inline std::uint32_t bits_of(float value) { return __builtin_bit_cast(std::uint32_t, value); }
 inline double double_of_bits(std::int64_t bits) { return __builtin_bit_cast(double, bits); }
 inline float fast_exp2(float x) { return emulator::fast_exp2(x); }
-inline float fast_reciprocal(float x) { return emulator::fast_reciprocal(x); }
 
 inline int lowest_bit(std::uint32_t bits, emulator::Line line = emulator::here()) {
   return emulator::lowest_bit(bits, line);
