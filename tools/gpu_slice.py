@@ -82,9 +82,64 @@ def paged_decoding(device: str) -> Results:
     return [out, k_cache, v_cache]
 
 
+def wide_with_sinks(device: str) -> Results:
+    ids = indices(device, [0] * 30 + [1] * 45)
+    return train(
+        lambda q, k, v, sinks: rapt.attention(
+            q, k, v, mask=lambda b, h, p, j: ids[p] == ids[j], sinks=sinks
+        ),
+        *(normal(device, 1, 75, 1, 256).bfloat16() for _ in range(3)),
+        normal(device, 1).float(),
+    )
+
+
+def quantised(device: str) -> Results:
+    """Its tiles are widened in shared memory, between barriers of their own."""
+    k_cache, v_cache = ((normal(device, 2, 300, 1, 64) * 20).to(torch.int8) for _ in range(2))
+    q, offsets = normal(device, 71, 1, 64), indices(device, [0, 70, 71])
+    lengths = indices(device, [130, 300])
+    scales = {"k_scale": 0.05, "v_scale": 0.05}
+    return [rapt.attention_cached(q, k_cache, v_cache, lengths, cu_seqlens_q=offsets, **scales)]
+
+
+def bad_indices(device: str) -> Results:
+    """Each call points far outside its arrays, and must raise. The result says which did."""
+    far = 1 << 30
+    q, cache, table = normal(device, 1, 1, 1, 64), normal(device, 2, 16, 1, 64), normal(device, 3)
+    offsets, pages = indices(device, [0, far]), indices(device, [[0, far]])
+    calls: list[Callable[[], object]] = [
+        lambda: rapt.attention_packed(cache[0], cache[0], cache[0], offsets, offsets),
+        lambda: rapt.attention_cached(q, cache, cache, indices(device, [20]), page_table=pages),
+        lambda: rapt.attention_cached(q, cache, cache, indices(device, [far]), page_table=pages),
+        lambda: rapt.write_cache(cache, cache.clone(), q, q, indices(device, [[far]])),
+        lambda: rapt.attention(q, q, q, score_mod=lambda s, b, h, p, j: s + table[j + far]),
+    ]
+    raised = torch.zeros(len(calls))
+    for number, call in enumerate(calls):
+        try:
+            call()
+            rapt.check()
+        except (rapt.ArgumentError, IndexError):
+            raised[number] = 1
+    return [raised]
+
+
 def merged(device: str) -> Results:
     outputs = [normal(device, 1, 9, 2, 40) for _ in range(3)]
     return list(rapt.merge(outputs, [torch.randn(1, 2, 9).to(device) for _ in outputs]))
+
+
+CASES = (
+    grouped,
+    biased_with_dropout,
+    with_functions,
+    packed,
+    paged_decoding,
+    wide_with_sinks,
+    quantised,
+    bad_indices,
+    merged,
+)
 
 
 def run(case: Callable[[str], Results], device: str, backend: str) -> Results:
@@ -94,7 +149,7 @@ def run(case: Callable[[str], Results], device: str, backend: str) -> Results:
 
 
 def faults(device: str, backends: list[str]) -> Iterator[str]:
-    for case in (grouped, biased_with_dropout, with_functions, packed, paged_decoding, merged):
+    for case in CASES:
         expected = run(case, "cpu", "reference")
         for backend in backends:
             print(f"{case.__name__} on {backend}", flush=True)

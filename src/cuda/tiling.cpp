@@ -18,6 +18,7 @@ constexpr int reserved_bytes = 1024;
 /// figures are NVRTC 13.0's, and tests/cuda/kernels/compile_test.cpp holds them to it.
 int register_budget(Loop loop, const Tiling& t, const Demands& demands, int architecture) {
   if (loop == Loop::forward || loop == Loop::decode) {
+    if (t.strips > 1 && t.key_width % 64 != 0) return 152;  // Narrow slabs take more addresses.
     return demands.has_score_terms ? 160 : demands.has_masks || architecture >= 90 ? 176 : 192;
   }
   // Wide heads have more addresses to keep.

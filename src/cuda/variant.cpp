@@ -125,6 +125,7 @@ Source source_of(const Variant& variant) {
   out.line("namespace variant {");
   out.define("batch_axes", variant.batch_axes);
   out.define("words", variant.words);
+  out.define("has_chunks", variant.tiling.key_chunk != variant.tiling.key_width);
   if (is_tiled) {
     out.define("owns_keys", variant.routine == Routine::key_gradients);
     define_tiling(out, variant.tiling);

@@ -187,6 +187,16 @@ class HeldProblem {
     return types;
   }
 
+  /// For each bias, whether its gradient's elements are sums over several pairs.
+  std::vector<bool> shared_biases() const {
+    std::vector<bool> shared;
+    shared.reserve(problem_.scoring.biases.size());
+    for (const Operand& bias : problem_.scoring.biases) {
+      shared.push_back(sharing_of(problem_, bias).any());
+    }
+    return shared;
+  }
+
   std::string_view forward(const Array& out, const Array* lse, const Array* statistics,
                            Name argument, Name scoped, const Threads& threads) const {
     const Outputs outputs =
@@ -271,6 +281,7 @@ void bind_problem(const nb::module_& module) {
           "statistics_shape",
           [](const HeldProblem& self) { return to_tuple(self.problem().statistics_shape()); })
       .def_prop_ro("bias_gradient_types", &HeldProblem::bias_gradient_types)
+      .def_prop_ro("shared_biases", &HeldProblem::shared_biases)
       .def("explain", &HeldProblem::explain, maybe, maybe)
       .def("forward", &HeldProblem::forward, nb::arg(), maybe, maybe, maybe, maybe, nb::arg())
       .def("attend", &HeldProblem::attend, nb::arg(), nb::arg(), maybe, nb::arg(), maybe, maybe,

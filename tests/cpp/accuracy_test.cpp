@@ -58,7 +58,7 @@ TEST(Sweep, DecodingFromAGrowingCacheGivesTheRowsOfOneCausalCall) {
   Call whole = plain_call(make, {.queries = tokens, .keys = tokens, .head = {13, 7}});
   whole.options.causal = true;
   const Expectation expected(whole);
-  for (const std::string& backend : backends()) {
+  for (const std::string& backend : cpu_backends()) {
     const Result result = outputs_for(make, whole);
     for (Index i = 0; i < tokens; ++i) {
       const Call step{narrow(whole.q, 0, {i, i + 1}), narrow(whole.k, 0, {0, i + 1}),

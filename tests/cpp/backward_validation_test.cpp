@@ -34,7 +34,7 @@ class BackwardValidation : public testing::Test {
     return {const_cast<void*>(other.data), DType::f32, shape, contiguous_strides(shape)};
   }
 
-  const std::string backend = backends().front();
+  const std::string backend = cpu_backends().front();
   Factory make;
   Call call{.q = floats({3, 5, 4, 8}),
             .k = floats({3, 7, 2, 8}),

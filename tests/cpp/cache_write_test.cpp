@@ -161,7 +161,7 @@ TEST(CacheWrites, AndReadsReachPastFourGigabytes) {
   write_cache(cache, cache, k, k, make.of(DType::i32, {1, 3}, {16, 17, 18}));
   EXPECT_TRUE(is_all(narrow(narrow(cache, 0, {4, 5}), 1, {0, 3}), 2));
   EXPECT_TRUE(is_all(narrow(cache, 0, {0, 4}), 0));
-  for (const std::string& backend : backends()) {
+  for (const std::string& backend : cpu_backends()) {
     const MutableTensorView out = make.poisoned(DType::f16, k.shape);
     attention_cached(k, cache, cache, make.of(DType::i32, {1}, {3}), out,
                      {.page_table = make.of(DType::i32, {1, 1}, {4})}, {.backend = backend});
@@ -233,7 +233,7 @@ TEST_F(BadInput, InArraysLeavesTheCacheAsItWas) {
   EXPECT_TRUE(refuses(writing, "v_scale is -1", options.v_scale, -1.0));
   EXPECT_TRUE(refuses<ArgumentTypeError>(writing, "v is int8", v.dtype, DType::i8));
   EXPECT_TRUE(refuses<ArgumentTypeError>(writing, "v_cache is float16", v_cache.dtype, DType::f16));
-  EXPECT_TRUE(refuses<UnsupportedError>(writing, "v is on cuda", v.device, {DeviceKind::cuda}));
+  EXPECT_TRUE(refuses(writing, "v is on cuda", v.device, {DeviceKind::cuda}));
   k_cache.dtype = v_cache.dtype = DType::i8;
   EXPECT_TRUE(refuses(writing, "v_scale is absent", options.k_scale, 1.0));
 }

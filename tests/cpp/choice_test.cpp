@@ -281,7 +281,7 @@ TEST(BuiltInBackEnds, AreThoseThatTheProcessorCanRun) {
   expected.emplace_back("cpu-neon");
 #endif
   expected.insert(expected.end(), {"cpu-generic", "reference"});
-  EXPECT_EQ(backends(), expected);
+  EXPECT_EQ(cpu_backends(), expected);
 }
 
 class PublicChoice : public testing::Test {
@@ -295,7 +295,7 @@ class PublicChoice : public testing::Test {
   void attend() const { attention(call_.q, call_.k, call_.v, out); }
 
   const ScopedVariable variable{"RAPT_BACKEND", nullptr};
-  const std::string fastest = backends().front();
+  const std::string fastest = cpu_backends().front();
   Factory make;
   const MutableTensorView out = make.poisoned(DType::f32, {1, 1, 16});
 

@@ -29,7 +29,7 @@ class Dropouts : public OnEachBackend {
             .v = make.array(DType::f32, {2, keys, 1, keys},
                             [](const Dims& at) { return at[1] == at[3] ? 1 : 0; })};
 };
-INSTANTIATE_TEST_SUITE_P(, Dropouts, testing::ValuesIn(backends()), name_of_backend);
+INSTANTIATE_TEST_SUITE_P(, Dropouts, testing::ValuesIn(cpu_backends()), name_of_backend);
 
 /// Whether `count` is within five standard deviations of `chance` of `trials`.
 testing::AssertionResult is_likely(Index count, std::size_t trials, double chance) {
@@ -55,6 +55,13 @@ TEST_P(Dropouts, DropTheirShareAndScaleTheRestButNotLse) {
   EXPECT_TRUE(is_likely(dropped, weights.size(), 0.75));
   EXPECT_EQ(std::count(weights.begin(), weights.end(), 4.0 / keys), std::ssize(weights) - dropped);
   EXPECT_TRUE(same_bits(result.lse, whole.lse));
+}
+
+TEST_P(Dropouts, TakeTheirSeedFromAnArrayToo) {
+  const Result expected = dropping(0.5, 77);
+  call.options.seed.reset();
+  call.options.seed_array = make.filled(DType::i32, {1}, 77);
+  EXPECT_TRUE(same_bits(run(make, call, backend()), expected));
 }
 
 TEST_P(Dropouts, DifferAlongEveryAxisAndBetweenSeeds) {

@@ -77,7 +77,7 @@ TEST(Functions, NumberTheSequencesOfSeveralBatchAxesInRowMajorOrder) {
   fill(call.q, 0);
   call.options = {.mask = [](Arg b, Arg, Arg, Arg j) { return j == b; },
                   .score_mod = [](Arg, Arg b, Arg, Arg, Arg j) { return 10 * b + j; }};
-  for (const std::string& backend : backends()) {
+  for (const std::string& backend : cpu_backends()) {
     EXPECT_EQ(values_of(run(make, call, backend).lse), (std::vector{0., 11., 22., 33., 44., 55.}));
   }
 }
@@ -231,7 +231,7 @@ class FunctionPlans : public OnEachBackend {
   Call call = plain_call(make, {.queries = 60, .keys = 100, .heads = {2, 2}, .head = {4, 4}});
   const Result result = outputs_for(make, call);
 };
-INSTANTIATE_TEST_SUITE_P(, FunctionPlans, testing::ValuesIn(backends()), name_of_backend);
+INSTANTIATE_TEST_SUITE_P(, FunctionPlans, testing::ValuesIn(cpu_backends()), name_of_backend);
 
 TEST_P(FunctionPlans, CopyAMasksTablesButReadAScoreFunctionsAtEachRun) {
   const Plan plan = plan_into(result, call, backend(), 3);

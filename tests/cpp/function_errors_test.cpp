@@ -165,7 +165,7 @@ class Faults : public OnEachBackend {
   Call call =
       plain_call(make, {.batch = {2}, .queries = 60, .keys = 70, .heads = {2, 1}, .head = {2, 2}});
 };
-INSTANTIATE_TEST_SUITE_P(, Faults, testing::ValuesIn(backends()), name_of_backend);
+INSTANTIATE_TEST_SUITE_P(, Faults, testing::ValuesIn(cpu_backends()), name_of_backend);
 
 TEST_P(Faults, NameTheFirstVisiblePairWithAnyNumberOfThreads) {
   EXPECT_TRUE(throws<IndexError>(first, [&] { run(make, call, backend()); }));

@@ -132,7 +132,7 @@ TEST(SameGradients, OnRaptsOwnThreads) {
   const Gradients asked = all_gradients(make, call);
   const auto on_threads = [&](int count) {
     set_num_threads(count);
-    return differentiate(make, call, asked, backends().front());
+    return differentiate(make, call, asked, cpu_backends().front());
   };
   const Gradients expected = on_threads(1);
   EXPECT_TRUE(same_bits(call, on_threads(4), expected));

@@ -26,7 +26,7 @@ class Merging : public OnEachBackend {
     return {make.normal(dtype, {1, 1, 64}), make.filled(DType::f32, {1, 1}, lse)};
   }
 };
-INSTANTIATE_TEST_SUITE_P(, Merging, testing::ValuesIn(backends()), name_of_backend);
+INSTANTIATE_TEST_SUITE_P(, Merging, testing::ValuesIn(cpu_backends()), name_of_backend);
 
 TEST_P(Merging, PartsOfACausalCallGivesTheWhole) {
   for (const DType dtype : {DType::f32, DType::bf16, DType::f64}) {

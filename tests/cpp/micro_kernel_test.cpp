@@ -8,8 +8,8 @@
 #include <tuple>
 
 #include "base/float_mode.hpp"
-#include "rapt/backends.hpp"
 #include "support/accuracy.hpp"
+#include "support/call.hpp"
 #include "support/factory.hpp"
 #include "support/formats.hpp"
 #include "support/micro_kernels.hpp"
@@ -20,7 +20,7 @@ namespace {
 
 std::vector<const MicroKernels*> runnable_sets() {
   std::vector<const MicroKernels*> sets = {&generic::micro_kernels, &generic64::micro_kernels};
-  for ([[maybe_unused]] const std::string& backend : backends()) {
+  for ([[maybe_unused]] const std::string& backend : cpu_backends()) {
 #if defined(__x86_64__)
     if (backend == "cpu-avx2") sets.push_back(&avx2::micro_kernels);
     if (backend == "cpu-avx512") sets.push_back(&avx512::micro_kernels);

@@ -54,7 +54,7 @@ class Plans : public OnEachBackend {
   Plan plan = plan_into(result, call, backend(), threads);
   const std::span<std::byte> workspace = make.poisoned_bytes(plan.workspace_bytes());
 };
-INSTANTIATE_TEST_SUITE_P(, Plans, testing::ValuesIn(backends()), name_of_backend);
+INSTANTIATE_TEST_SUITE_P(, Plans, testing::ValuesIn(cpu_backends()), name_of_backend);
 
 TEST_P(Plans, WriteNothingUntilTheyRun) {
   EXPECT_EQ(plan.backend(), backend());

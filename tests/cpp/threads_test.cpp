@@ -99,7 +99,7 @@ class SharedCall : public testing::Test {
 
  private:
   Factory make_;
-  const std::string backend_ = backends().front();
+  const std::string backend_ = cpu_backends().front();
   const Call call_ =
       plain_call(make_, {.queries = 128, .keys = 128, .heads = {2, 2}, .head = {32, 32}});
   const Result expected_ = run_planned(make_, call_, backend_, 2);

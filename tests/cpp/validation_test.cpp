@@ -52,7 +52,7 @@ class Validation : public testing::Test {
   Result result = outputs_for(make, call);
 
  private:
-  const std::string backend_ = backends().front();
+  const std::string backend_ = cpu_backends().front();
   const Call good_call_ = call;
   const Result good_result_ = result;
 };
@@ -204,8 +204,8 @@ TEST_F(Validation, RefusesMemoryThatCannotBeRead) {
 TEST_F(Validation, RefusesOtherDevices) {
   call.v.device = {DeviceKind::cuda, 1};
   EXPECT_TRUE(refuses("v is on cuda:1, but q is on cpu"));
-  call.q.device = call.k.device = call.v.device = result.out.device = {DeviceKind::cuda};
-  EXPECT_TRUE(refuses<UnsupportedError>("q is on cuda:0"));
+  call.q.device = call.k.device = call.v.device = {DeviceKind::cuda};
+  EXPECT_TRUE(refuses("out is on cpu, but q is on cuda:0"));
 }
 
 TEST_F(Validation, RefusesOutputsThatOverlap) {

@@ -62,12 +62,14 @@ RAPT_INLINE void key_gradients(const Call& call) {
   const Range keys{share.piece * block_rows, lesser((share.piece + 1) * block_rows, s.keys)};
 
   using QueryRows = HeadRows<variant::query_type>;
+  using UpstreamRows = HeadRows<variant::upstream_type>;
+  using Tiles = Pipeline<QueryRows, UpstreamRows>;
   Arena arena;
   const KeyRows own_keys = keys_of(s);
   const KeyRows own_values = values_of(s);
   const auto k = own_rows<variant::key_width>(arena, own_keys, keys);
   const auto v = own_rows<variant::value_width>(arena, own_values, keys);
-  Pipeline<QueryRows> tiles(arena);
+  Tiles tiles(arena);
   const auto terms_of = [&](int c) { return tiles.terms(column_offset(c)); };
   ScoreStage stage(s);
   Fragment<variant::key_chunk> d_k{};
@@ -75,7 +77,7 @@ RAPT_INLINE void key_gradients(const Call& call) {
 
   for (int head = s.heads().begin; head < s.heads().end && call.q.data != nullptr; ++head) {
     const QueryRows q(s, call.q, call.key_size, head, s.first_query);
-    const QueryRows d_out(s, call.grad_out, call.value_size, head, s.first_query);
+    const UpstreamRows d_out(s, call.grad_out, call.value_size, head, s.first_query);
     const auto* const terms =
         reinterpret_cast<const RowTerms<Real>*>(s.element(call.row_terms, head, s.first_query));
     Walk walk = Walk::over_queries(s, keys, head);
@@ -96,7 +98,7 @@ RAPT_INLINE void key_gradients(const Call& call) {
       add_weighted(d_k, d_scores, seen, tiles.keys(), share.chunk);
     }
   }
-  Pipeline<QueryRows>::finish();
+  Tiles::finish();
   store_rows(d_k, stage.scale() * s.taint(),
              HeadRows<variant::result_type>(s, call.grad_k, call.key_size, s.kv_head, s.first_key),
              keys, share.chunk);

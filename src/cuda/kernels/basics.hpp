@@ -81,15 +81,15 @@ RAPT_INLINE T* pointer_in(Index word) {
 template <class Call, class Count>
 RAPT_INLINE char* address_in(const Call& call, const Array& array, Count entry, Index head = 0,
                              Index row = 0, Index column = 0) {
-  Index offset = variant::batch_axes == 0 ? entry * array.entry_stride : 0;
+  Index offset = head * array.head_stride + row * array.row_stride + column * array.column_stride;
+  if constexpr (variant::batch_axes == 0) offset += entry * array.entry_stride;
   RAPT_UNROLLED
   for (int axis = variant::batch_axes - 1; axis >= 0; --axis) {
     const auto size = static_cast<Count>(call.words[call.batch_sizes + axis]);
     offset += entry % size * (array.data == nullptr ? 0 : call.words[array.batch_strides + axis]);
     entry /= size;
   }
-  return array.data + (offset + head * array.head_stride + row * array.row_stride +
-                       column * array.column_stride);
+  return array.data + offset;
 }
 
 /// Tells the host, unless an earlier fault is still waiting for it.

@@ -64,12 +64,12 @@ RAPT_INLINE Operand<Rows> own_rows(Arena& /*arena*/, const Rows& from, Range row
 }
 
 /// Tiles of two arrays, K and V or else Q and dO. It only remembers where they lie.
-template <class Rows>
+template <class Rows, class ValueRows = Rows>
 class Pipeline {
  public:
   RAPT_INLINE explicit Pipeline(Arena& /*arena*/) {}
 
-  RAPT_INLINE void request(const Rows& keys, const Rows& values, const Span& span,
+  RAPT_INLINE void request(const Rows& keys, const ValueRows& values, const Span& span,
                            const RowTerms<Real>* terms = nullptr) {
     keys_ = &keys;
     values_ = &values;
@@ -81,12 +81,12 @@ class Pipeline {
   RAPT_INLINE static void finish() {}
 
   RAPT_INLINE Operand<Rows> keys() const { return {keys_, current_}; }
-  RAPT_INLINE Operand<Rows> values() const { return {values_, current_}; }
+  RAPT_INLINE Operand<ValueRows> values() const { return {values_, current_}; }
   RAPT_INLINE RowTerms<Real> terms(int column) const { return terms_[current_.row(column)]; }
 
  private:
   const Rows* keys_ = nullptr;
-  const Rows* values_ = nullptr;
+  const ValueRows* values_ = nullptr;
   const RowTerms<Real>* terms_ = nullptr;
   Span requested_{};
   Span current_{};

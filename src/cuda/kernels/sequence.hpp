@@ -88,13 +88,14 @@ RAPT_INLINE bool has_broken_offsets(const Batch& batch) {
 template <class FirstSlot>
 RAPT_INLINE Share find_share(const Call& call, bool is_packed, const FirstSlot& first_slot) {
   const Batch& batch = call.batch;
-  const Index cell = block_number(call) / call.grid.chunks;
+  const int chunks = variant::has_chunks ? call.grid.chunks : 1;
+  const Index cell = block_number(call) / chunks;
   const Index line = cell / call.grid.slots;
   const Index slot = cell % call.grid.slots;
   Share share{.place = static_cast<int>(line / call.kv_heads),
               .kv_head = static_cast<int>(line % call.kv_heads),
               .piece = static_cast<int>(slot),
-              .chunk = static_cast<int>(block_number(call) % call.grid.chunks)};
+              .chunk = static_cast<int>(block_number(call) % chunks)};
   if (has_broken_offsets(batch)) {
     share.place = batch.count;
   } else if (is_packed) {

@@ -118,8 +118,10 @@ RAPT_INLINE Matrix<block_rows, width> own_rows(Arena& arena, const Rows& from, R
 
 /// Tiles of two arrays, K and V or else Q and dO, in two stages with one barrier for each tile.
 /// With 8-bit numbers one stage receives them, and the other holds them widened.
-template <class Rows>
+template <class Rows, class ValueRows = Rows>
 class Pipeline {
+  static_assert(Rows::type == ValueRows::type);
+
   using Keys = Matrix<tile_columns, variant::key_width>;
   using Values = Matrix<tile_columns, variant::value_width>;
 
@@ -133,7 +135,7 @@ class Pipeline {
       : ready_(arena.take(stage_bytes)), filling_(arena.take(stage_bytes / (widens ? 2 : 1))) {}
 
   /// Starts to copy a tile. `terms` is for a pipeline of queries.
-  RAPT_INLINE void request(const Rows& keys, const Rows& values, const Span& span,
+  RAPT_INLINE void request(const Rows& keys, const ValueRows& values, const Span& span,
                            const RowTerms<float>* terms = nullptr) {
     Keys{filling_}.request(keys, span);
     Values{filling_ + Keys::bytes / (widens ? 2 : 1)}.request(values, span);

@@ -132,9 +132,15 @@ std::vector<std::string> backends_for(const Call& call) {
   return names;
 }
 
+std::vector<std::string> cpu_backends() {
+  std::vector<std::string> names = backends();
+  std::erase_if(names, [](const std::string& name) { return name.starts_with("cuda"); });
+  return names;
+}
+
 std::vector<std::string> kernels_for(DType dtype) {
   if (dtype == DType::f64) return {"cpu-generic"};
-  std::vector<std::string> names = backends();
+  std::vector<std::string> names = cpu_backends();
   std::erase(names, "reference");
   return names;
 }

@@ -98,6 +98,9 @@ Reach reach_of(const Call& call);
 /// the call needs. The call's positions must not be negative.
 void build_block_mask(Call& call, Index spare = 0);
 
+/// Those that run on this machine, without any for a GPU.
+std::vector<std::string> cpu_backends();
+
 /// The back ends that run on this machine and take this call.
 std::vector<std::string> backends_for(const Call& call);
 

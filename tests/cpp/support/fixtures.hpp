@@ -30,7 +30,7 @@ inline std::string name_of_backend(const testing::TestParamInfo<std::string>& in
 
 #define RAPT_TEST_ON_EACH_BACKEND(Suite) \
   struct Suite : OnEachBackend {};       \
-  INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(backends()), name_of_backend)
+  INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(cpu_backends()), name_of_backend)
 
 /// Whether `body` throws an `Expected` whose message holds `words`.
 template <class Expected>

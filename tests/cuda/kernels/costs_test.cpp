@@ -20,7 +20,8 @@ TEST_P(LaterCalls, NeitherCompileNorWaitWhateverTheirLengthsStridesAndTables) {
     const double least = -static_cast<double>(length) / 100;
     call.options = {
         .causal = length % 2 == 0,
-        .mask = [&](Arg, Arg, Arg p, Arg j) { return p - j < length && ids[j] > least; },
+        .mask = [&](Arg, Arg, Arg p,
+                    Arg j) { return p - j < length && ids[j] > least && p % length != 7; },
         .scale = least};
     if (length % 2 == 1) call.options.sinks = make.normal(DType::f16, {heads.query});
     OnGpu gpu;
@@ -37,6 +38,14 @@ TEST_P(LaterCalls, NeitherCompileNorWaitWhateverTheirLengthsStridesAndTables) {
   run(100, {1, 1}, Strides::contiguous);
   // It places, attends, decodes and merges.
   EXPECT_EQ(run(77, {6, 2}, Strides::tangled), (std::array<Index, 3>{0, 0, 4}));
+}
+
+TEST_P(LaterCalls, CompileNothingWhenTheirKeysAreFirstSplit) {
+  run_on_gpu(make, plain({.queries = 1, .keys = 20}), backend());
+  const Counts before = counts();
+  run_on_gpu(make, plain({.queries = 1, .keys = 600}), backend());
+  EXPECT_EQ(counts().launches - before.launches, 2);
+  EXPECT_EQ(counts().module_loads, before.module_loads);
 }
 
 TEST_P(LaterCalls, OfDenseArraysAreOneLaunchWithNoWorkspace) {

@@ -8,6 +8,7 @@
 #include "mask/grid.hpp"
 #include "on_gpu.hpp"
 #include "support/accuracy.hpp"
+#include "support/random_call.hpp"
 #include "support/random_function.hpp"
 #include "support/views.hpp"
 
@@ -184,6 +185,47 @@ TEST(Tables, OfOneNumberOnTheCpuArePassedByValue) {
     run_into(gpu(result), moved, generic);
     gpu.finish();
     EXPECT_TRUE(is_near(result.out, run(make, call, "reference").out, 1e-5));
+  }
+}
+
+TEST(Tables, OfAMaskOnTheCpuAreCopiedIntoAPlan) {
+  Factory make;
+  Call call = plain_call(make, {.queries = 3, .keys = 40});
+  const MutableTensorView reach = make.filled(DType::i16, {}, 5);
+  call.options.mask = [&](Arg, Arg, Arg, Arg j) { return j < Table(reach)(); };
+  const Result expected = run(make, call, "reference");
+  OnGpu gpu;
+  Call moved = gpu(Call{call.q, call.k, call.v});
+  moved.options.mask = call.options.mask;
+  const Result result = outputs_for(make, call);
+  const Plan plan = plan_into(gpu(result), moved, generic, 1);
+  fill(reach, 30);
+  const auto bytes = static_cast<Index>(plan.workspace_bytes());
+  const MutableTensorView workspace = gpu.output(make.poisoned(DType::u8, {bytes}));
+  plan.run({static_cast<std::byte*>(workspace.data), plan.workspace_bytes()});
+  gpu.finish();
+  EXPECT_TRUE(is_near(result.out, expected.out, 1e-5));
+}
+
+/// The stretches between the islands are longer than the 32 tiles that a warp judges at once.
+TEST(Walks, LeapToEachIslandOfALongMask) {
+  constexpr Index length = 14'000;
+  const auto is_on_island = [](Arg n) { return n % 6500 >= 3070 && n % 6500 < 3075; };
+  const auto function = [&](const TracedPair& at) {
+    return is_on_island(at.p) || is_on_island(at.j);
+  };
+  Factory make;
+  for (const Sizes& sizes : {Sizes{.queries = 66, .keys = length, .head = {8, 8}},
+                             Sizes{.queries = length, .keys = 3, .head = {8, 8}}}) {
+    Call call = plain_call(make, sizes, DType::bf16);
+    call.options = {.q_start = Index{0}};
+    call.set_mask({"islands", function, [](const Pair& at) {
+                     const auto is_on = [](Index n) { return n % 6500 / 5 == 614; };
+                     return is_on(at.p) || is_on(at.j);
+                   }});
+    EXPECT_TRUE(is_accurate_on_gpu(make, call, usual_gradients(make, call), sm80));
+    build_block_mask(call, 0);
+    EXPECT_TRUE(is_accurate_on_gpu(make, call, usual_gradients(make, call), sm80));
   }
 }
 

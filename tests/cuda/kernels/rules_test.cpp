@@ -66,6 +66,16 @@ TEST_P(Decoding, IsAccurateAtEachCountOfStrips) {
   }
 }
 
+/// So many sequences leave each too few blocks for all of its splits.
+TEST_P(Decoding, HasTheSameBitsWhenABlockTakesSeveralSplits) {
+  std::vector<Lengths> sequences(3000, {1, 0});
+  sequences.front().keys = 1900;
+  const Call packed = ragged(sequences, {1, 1});
+  const Result together = run_on_gpu(make, CachedCall(make, packed, {64}), backend());
+  const Result apart = run_on_gpu(make, alone(packed, members_of(packed).front()), backend());
+  EXPECT_TRUE(same_bits(apart, rows_of(together, {0, 1})));
+}
+
 RAPT_TEST_ON_EACH_GPU_BACKEND(Nan);
 
 TEST_P(Nan, InKeysThatNoQuerySeesReachesNothing) {

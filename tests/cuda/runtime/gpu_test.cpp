@@ -5,6 +5,7 @@
 
 #include "cuda/kernel_cache.hpp"
 #include "process.hpp"
+#include "rapt/error.hpp"
 #include "support/allocations.hpp"
 
 namespace rapt::test {
@@ -107,6 +108,14 @@ TEST(GpuCalls, AllocateAndFillInAStreamsOrder) {
     gpu.wait_for(&stream);
     EXPECT_TRUE(was_on_stream());
     EXPECT_EQ(script.allocations, 0);
+  });
+}
+
+/// A BackendError in a self-check would drop the back end for good.
+TEST(GpuCalls, BlameNoBackEndForWantOfMemory) {
+  on_scripted_machine([](Script& script) {
+    script.failures["cuMemHostAlloc"] = CUDA_ERROR_OUT_OF_MEMORY;
+    EXPECT_THROW(Gpu::at(0).mapped_memory(8), OutOfMemoryError);
   });
 }
 

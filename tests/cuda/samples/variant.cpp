@@ -11,6 +11,7 @@ namespace variant {
 
 constexpr int batch_axes = 2;
 constexpr int words = 8;
+constexpr bool has_chunks = true;
 constexpr bool owns_keys = false;
 
 constexpr bool has_tensor_cores = RAPT_HAS_TENSOR_CORES != 0;

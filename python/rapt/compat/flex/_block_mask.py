@@ -313,7 +313,7 @@ def create_block_mask(
             has no bearing on the speed of attention.
         _compile: It has no effect, as there is nothing to compile.
         separate_full_blocks: If false, the lists hold full blocks among the partial ones.
-        compute_dq_write_order: It has no effect: the backward pass is always deterministic.
+        compute_dq_write_order: It has no effect: the gradient of the query is deterministic.
         dq_kv_order: Likewise.
 
     Raises:
