@@ -36,9 +36,10 @@ std::optional<expr::Graph> mask_of(const Unread& unread) {
 /// Points the function at copies of its single numbers on the host, which a plan may outlive.
 std::shared_ptr<const std::vector<Index>> copy_host_numbers(expr::Graph& function) {
   const auto copies = std::make_shared<std::vector<Index>>(function.tables().size());
-  for (Index* copy = copies->data(); TensorView& table : function.tables()) {
+  for (std::size_t n = 0; n < copies->size(); ++n) {
+    TensorView& table = function.tables()[n];
     if (table.empty() || !FunctionPlan::is_passed_by_value(table)) continue;
-    table.data = std::memcpy(copy++, table.data, size_of(table.dtype));
+    table.data = std::memcpy(&(*copies)[n], table.data, size_of(table.dtype));
   }
   return copies;
 }

@@ -63,7 +63,7 @@ void FunctionPlan::fold_constants(const expr::Graph& function) {
     }
     const bool folds = !expr::is_argument(node.op) && node.op != Op::read &&
                        operands.size() == node.operands.size() &&
-                       !(expr::divides_integers(node) && operands[1].integer == 0);
+                       (!expr::divides_integers(node) || operands[1].integer != 0);
     const expr::Type type = node.operands.empty() ? node.type : function[node.operands.back()].type;
     constants_.emplace_back();
     if (folds) constants_.back() = Constant{expr::apply(node, type, operands), {}};

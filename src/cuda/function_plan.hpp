@@ -36,7 +36,9 @@ class FunctionPlan {
 
   // These also take the nodes that a derivative adds, of which nothing is known.
   const Constant* constant(expr::Id id) const {
-    return id < std::ssize(constants_) && constants_[id] ? &*constants_[id] : nullptr;
+    if (id >= std::ssize(constants_)) return nullptr;
+    const std::optional<Constant>& known = constants_[id];
+    return known ? &*known : nullptr;
   }
   bool is_narrow(expr::Id id) const { return id < std::ssize(is_narrow_) && is_narrow_[id]; }
   bool is_decisive(expr::Id id) const { return id < std::ssize(is_decisive_) && is_decisive_[id]; }

@@ -161,7 +161,7 @@ class ValuePrinter : Printer {
       case Op::convert: return converted(node);
       default: break;
     }
-    const std::string a = name(node.operands.front());
+    std::string a = name(node.operands.front());
     const std::string b = name(node.operands.back());
     switch (node.op) {
       case Op::detach: return a;
@@ -180,7 +180,7 @@ class ValuePrinter : Printer {
 
   std::string converted(const Node& node) const {
     const Id from = node.operands[0];
-    const std::string x = name(from);
+    std::string x = name(from);
     if (node.dtype == DType::boolean) return text(x, " != 0");
     if (node.dtype == DType::f16 || node.dtype == DType::bf16) {
       return text("op::to_", node.dtype, "(float(", x, "))");

@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "base/text.hpp"
+#include "cuda/driver.hpp"
 #include "cuda/faults.hpp"
 #include "cuda/nvrtc_search.hpp"
 

@@ -51,10 +51,10 @@ class Queue {
 
   explicit Queue(std::uintptr_t workspace) : workspace_(workspace) {}
 
+ private:
   virtual void launch(const Variant& variant, Index blocks, std::span<const std::byte> fixed,
                       const Words& words) = 0;
 
- private:
   std::uintptr_t workspace_;
   std::size_t used_ = 0;
 };

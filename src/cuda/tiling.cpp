@@ -15,7 +15,7 @@ constexpr int round_up(int x, int unit) { return (x + unit - 1) / unit * unit; }
 constexpr int reserved_bytes = 1024;
 
 /// Of a thread's 255 registers, those that sums and scores may take before ptxas spills. The
-/// figures are NVRTC 13.0's, and tests/cuda/kernels/compile_test.cpp holds them to it.
+/// figures are NVRTC 13.2's, and tests/cuda/kernels/compile_test.cpp holds them to it.
 int register_budget(Loop loop, const Tiling& t, const Demands& demands, int architecture) {
   if (loop == Loop::forward || loop == Loop::decode) {
     if (t.strips > 1 && t.key_width % 64 != 0) return 152;  // Narrow slabs take more addresses.

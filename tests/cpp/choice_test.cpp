@@ -313,7 +313,9 @@ TEST_F(PublicChoice, ReadsTheVariableAtEachCall) {
 
 TEST_F(PublicChoice, NamesTheVariableIfItCannotBeObeyed) {
   for (const Candidate& candidate : registry()) {
-    const std::string name = candidate.backend().obstacle() ? std::string(candidate.name()) : "x";
+    const Backend& backend = candidate.backend();
+    const bool is_lacking = backend.device_kind() == DeviceKind::cpu && backend.obstacle();
+    const std::string name = is_lacking ? std::string(candidate.name()) : "x";
     variable.set(name.c_str());
     EXPECT_TRUE(throws<BackendError>("RAPT_BACKEND asks for '" + name, [&] { attend(); }));
     EXPECT_TRUE(throws<BackendError>("These can run: " + fastest, [&] { attend(); }));

@@ -88,12 +88,12 @@ template <class T>
 RAPT_INLINE void write_float(char* to, Element type, T value) {
   const auto narrow = static_cast<float>(value);
   switch (type) {
-    case Element::i8: return store(to, nearest_int8(narrow));
-    case Element::f8_e4m3: return store(to, float8_bits(narrow));
-    case Element::f16: return store(to, float16_bits(narrow));
-    case Element::bf16: return store(to, bfloat16_bits(narrow));
-    case Element::f32: return store(to, narrow);
-    default: return store<double>(to, value);
+    case Element::i8: store(to, nearest_int8(narrow)); break;
+    case Element::f8_e4m3: store(to, float8_bits(narrow)); break;
+    case Element::f16: store(to, float16_bits(narrow)); break;
+    case Element::bf16: store(to, bfloat16_bits(narrow)); break;
+    case Element::f32: store(to, narrow); break;
+    default: store<double>(to, value); break;
   }
 }
 

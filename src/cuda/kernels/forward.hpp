@@ -84,7 +84,10 @@ RAPT_INLINE void decode_piece(const Sequence& s, const SplitKeys& splits, int pi
   const int first_row = piece % splits.strips() * block_rows;
   const int channels = s.call.value_size;
   const auto store = [&](const Output& out, int r, int row, Real factor, Real max, Real sum) {
-    if (splits.count() == 1) return store_result(s, chunk, out, r, row, factor, max, sum);
+    if (splits.count() == 1) {
+      store_result(s, chunk, out, r, row, factor, max, sum);
+      return;
+    }
     Real* const state = splits.state(split, row);
     store_row<sum_type>(out, r, factor, reinterpret_cast<char*>(state), sizeof(Real),
                         chunk * variant::value_chunk, channels);

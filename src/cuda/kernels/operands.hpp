@@ -102,7 +102,7 @@ RAPT_INLINE void store_row(const Fragment<columns>& sums, int r, Real factor, ch
       RAPT_UNROLLED
       for (int c = 0; c < columns / 4; c += 2) {
         if (column_offset(c) >= channels) continue;
-        store(row + 2 * column_offset(c),
+        store(row + Index{2} * column_offset(c),
               pack_halves<type == Element::bf16>(value(c), value(c + 1)));
       }
       return;

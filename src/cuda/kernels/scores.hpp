@@ -70,7 +70,7 @@ class ScoreStage {
   /// Turns Q·Kᵀ into the weights that survive, and dO·Vᵀ into the gradient of scale · Q·Kᵀ. The
   /// blocks that are `in_charge` also add to the gradients of biases and tables.
   template <class TermsOf>
-  RAPT_INLINE ColumnSet differentiate(Scores& scores, Scores& gradients, const Cell& cell,
+  RAPT_INLINE ColumnSet differentiate(Scores& weights, Scores& d_scores, const Cell& cell,
                                       const TermsOf& terms_of, bool in_charge) {
     const Visibility pairs = visibility_of(cell);
     PairSet faulty;
@@ -78,8 +78,8 @@ class ScoreStage {
     RowTerms<Real> row{};
     for_each_pair([&](Pair pair) {
       if (pair.k == 0) row = terms_of(pair.q);
-      Real& score = scores.at(pair.row(), pair.column());
-      Real& gradient = gradients.at(pair.row(), pair.column());
+      Real& score = weights.at(pair.row(), pair.column());
+      Real& gradient = d_scores.at(pair.row(), pair.column());
       const Plain plain = before_function(score, cell, pair, pairs);
       const Real x = logit(plain.score, cell, pair, pairs, faulty);
       const bool is_seen = pairs.seen.has(pair) && x != hidden();
@@ -187,7 +187,7 @@ class ScoreStage {
     if ((!is_mask && of_score.empty()) || has_reported_) return;
     const Point at = cell.point((is_mask ? of_mask : of_score).first());
     report(call_, is_mask ? FaultKind::mask_function : FaultKind::score_function, at.b, at.h, at.p,
-           at.j, is_mask ? variant::mask_reads_tables : variant::score_reads_tables);
+           at.j, Index{is_mask ? variant::mask_reads_tables : variant::score_reads_tables});
     has_reported_ = true;
   }
 

@@ -63,7 +63,7 @@ struct Matrix {
     const char* starts[(rows + step - 1) / step];
     RAPT_UNROLLED
     for (int n = 0; n * step < rows; ++n) {
-      starts[n] = Rows::is_evenly_spaced ? from[span.first + top] + n * step * from.array.row_stride
+      starts[n] = Rows::is_evenly_spaced ? from[span.first + top] + from.array.row_stride * n * step
                                          : from[span.row(top + n * step)];
     }
     int visited = 0;
@@ -227,7 +227,7 @@ RAPT_INLINE void add_weighted(Fragment<channels>& sums, const Scores& weights, C
     std::uint32_t a[variant::strips][4];
     RAPT_UNROLLED
     for (int n = 0; n < 4 * variant::strips; ++n) {
-      const float* const two = weights.blocks[n / 4][2 * step + n / 2 % 2] + n % 2 * 2;
+      const float* const two = &weights.blocks[n / 4][2 * step + n / 2 % 2][n % 2 == 0 ? 0 : 2];
       a[n / 4][n % 4] = pack_halves<is_bfloat16>(two[0], two[1]);
     }
     const std::uint32_t upper = halves_of(seen >> 4 * step);

@@ -77,6 +77,15 @@ class Drawing {
     return random_.pick<Index>({16, 32, 64, 64, 128, 192}) + random_.between(-1, 1);
   }
 
+  Lengths lengths(bool is_first) {
+    const bool is_long = is_first ? has_many_rows_ : random_.chance(0.2);
+    Lengths each{};
+    each.queries = is_long ? length() : random_.pick<Index>({1, 1, 1, 2, 5, 9});
+    each.keys = is_long || random_.chance(0.4) ? length() : random_.between(250, 700);
+    if (!is_first && random_.chance(0.15)) (random_.chance(0.5) ? each.queries : each.keys) = 0;
+    return each;
+  }
+
   void draw_sizes() {
     const auto channels = [&](int most) {
       const Index less = uses_tensor_cores() ? 8 * random_.between(0, 3) : random_.between(0, 31);
@@ -91,11 +100,7 @@ class Drawing {
       sequences_.resize(case_.has("axes") ? random_.pick({2, 4}) : random_.between(1, 3));
       Index work = 0;
       for (Lengths& each : sequences_) {
-        const bool is_first = &each == sequences_.data();
-        const bool is_long = is_first ? has_many_rows_ : random_.chance(0.2);
-        each.queries = is_long ? length() : random_.pick<Index>({1, 1, 1, 2, 5, 9});
-        each.keys = is_long || random_.chance(0.4) ? length() : random_.between(250, 700);
-        if (!is_first && random_.chance(0.15)) (random_.chance(0.5) ? each.queries : each.keys) = 0;
+        each = lengths(&each == sequences_.data());
         if (are_alike) each.queries = sequences_[0].queries;
         if (!is_ragged) each = sequences_[0];
         work += (each.queries * heads_.query + 4 * heads_.kv) * each.keys *
@@ -259,7 +264,7 @@ std::string name_of(const Case& each) {
 }
 
 Draw::Draw(const Case& each, int seed)
-    : make(1000 * seed + (&each - all_cases.data())), tables_(&each - all_cases.data()) {
+    : make(Index{1000} * seed + (&each - all_cases.data())), tables_(&each - all_cases.data()) {
   drawn = Drawing(each, seed, make, tables_).draw();
 }
 

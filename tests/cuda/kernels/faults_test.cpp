@@ -161,7 +161,7 @@ TEST_P(Faults, UnderRaptDebugTheCallItselfThrows) {
 }
 
 TEST_P(Faults, DamageToABlockMasksCopyLeadsNowhere) {
-  Call call = plain({.queries = 130, .keys = 200});
+  const Call call = plain({.queries = 130, .keys = 200});
   const BlockMask mask([](Arg, Arg, Arg p, Arg j) { return j <= p; }, 200, 200);
   const std::span bytes = mask.bytes();
   for (const Index most : {3, 255}) {

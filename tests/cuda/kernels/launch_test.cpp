@@ -221,7 +221,8 @@ TEST(Graphs, TakeABackwardPassButNoFirstUse) {
     run_into(result, moved, sm80);
     differentiate_into(gradients, {result.out, statistics}, moved, sm80);
     Call unheard_of = moved;
-    unheard_of.options.score_mod = [](auto s, auto, auto, auto, auto j) { return s + j % 12'345; };
+    unheard_of.options.score_mod = [](const auto& s, const auto&, const auto&, const auto&,
+                                      const auto& j) { return s + j % 12'345; };
     EXPECT_TRUE(throws<BackendError>("warm-up", [&] { run_into(result, unheard_of, sm80); }));
   });
   graph.replay();

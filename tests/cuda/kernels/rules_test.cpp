@@ -83,13 +83,13 @@ TEST_P(Nan, InKeysThatNoQuerySeesReachesNothing) {
     SCOPED_TRACE(way);
     Call call = plain({.queries = 70, .keys = 150});
     const auto is_seen = [&](Index j) { return way == 0 ? j >= 70 && j < 143 : j % 7 != 3; };
-    if (way == 0) call.options = {.window = {5, 0}, .q_start = Index{75}};
-    if (way == 0) call.q = narrow(call.q, 0, {0, 68});
-    if (way == 1) {
+    if (way == 0) {
+      call.options = {.window = {5, 0}, .q_start = Index{75}};
+      call.q = narrow(call.q, 0, {0, 68});
+    } else if (way == 1) {
       call.options.key_mask =
           make.array(DType::boolean, {150}, [&](const Dims& at) { return is_seen(at[0]); });
-    }
-    if (way == 2) {
+    } else {
       call.options.bias = {make.array(
           DType::f32, {1, 150}, [&](const Dims& at) { return is_seen(at[1]) ? 0 : -infinity; })};
     }
