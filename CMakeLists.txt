@@ -126,8 +126,8 @@ target_link_libraries(rapt PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 include(cmake/Cuda.cmake)
 rapt_join_folders(rapt
   FOLDERS src/base src/core src/cpu src/cuda src/dispatch src/expr src/mask src/reference
-  APART src/cpu/backward_schedule.cpp src/cpu/threads/pool.cpp src/expr/evaluate.cpp
-        src/expr/rewrite.cpp src/mask/saved_form.cpp)
+  APART src/cpu/backward_schedule.cpp src/cpu/features.cpp src/cpu/threads/pool.cpp
+        src/expr/evaluate.cpp src/expr/rewrite.cpp src/mask/saved_form.cpp)
 
 foreach(isa IN LISTS RAPT_ISAS)
   rapt_add_isa_objects(rapt_${isa} ${isa} src/cpu/kernel/kernels.cpp)

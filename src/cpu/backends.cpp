@@ -12,84 +12,106 @@
 namespace rapt::cpu {
 namespace {
 
+/// The kernels for each type of work. `single` is null in a build for another kind of processor.
+struct Offer {
+  const Kernels* single = nullptr;
+  const Kernels* bfloat16 = single;
+  const Kernels* twice = nullptr;
+};
+
+using Needs = std::vector<std::string_view>;
+
+std::optional<std::string> lack_of(std::string_view architecture, const Needs& needs,
+                                   const Offer& offer) {
+  if (offer.single == nullptr) return text("it needs an ", architecture, " processor");
+  std::string lacks;
+  for (const std::string_view feature : needs) {
+    if (std::find(features().begin(), features().end(), feature) != features().end()) continue;
+    lacks += text(lacks.empty() ? "" : ", ", feature);
+  }
+  if (!lacks.empty()) return text("this processor or its operating system lacks ", lacks);
+  return std::ranges::count(needs, "amx_tile") == 0 ? std::nullopt : ask_for_amx();
+}
+
 /// A CPU back end is the kernels of one instruction set, and the features that those use.
 class InstructionSet final : public Backend {
  public:
-  /// `single` is null if this build is for another kind of processor than `architecture`.
-  InstructionSet(std::string_view name, std::string_view architecture,
-                 std::initializer_list<std::string_view> needs, const Kernels* single,
-                 const Kernels* twice = nullptr)
-      : name_(name), single_(single), double_(twice) {
-    std::string lacks;
-    for (const std::string_view feature : needs) {
-      if (std::find(features().begin(), features().end(), feature) != features().end()) continue;
-      lacks += text(lacks.empty() ? "" : ", ", feature);
-    }
-    if (single == nullptr) {
-      obstacle_ = text("it needs an ", architecture, " processor");
-    } else if (!lacks.empty()) {
-      obstacle_ = text("this processor or its operating system lacks ", lacks);
-    }
-  }
+  InstructionSet(std::string_view name, std::string_view architecture, const Needs& needs,
+                 const Offer& offer)
+      : name_(name), offer_(offer), obstacle_(lack_of(architecture, needs, offer)) {}
 
   std::string_view name() const override { return name_; }
   DeviceKind device_kind() const override { return DeviceKind::cpu; }
   std::optional<std::string> obstacle() const override { return obstacle_; }
 
   std::optional<std::string> refusal(const Problem& problem) const override {
-    if (problem.sum_type() == DType::f64 && double_ == nullptr) return "it has no float64 kernels";
+    if (problem.sum_type() == DType::f64 && offer_.twice == nullptr) {
+      return "it has no float64 kernels";
+    }
     return {};
   }
 
   std::unique_ptr<Job> plan_forward(const Problem& problem, const Outputs& outputs,
                                     int threads) const override {
-    return std::make_unique<ForwardJob>(kernels(problem.sum_type()), problem, outputs, threads);
+    return std::make_unique<ForwardJob>(kernels(problem), problem, outputs, threads);
   }
 
   std::unique_ptr<Job> plan_backward(const Problem& problem, const BackwardArrays& arrays,
                                      int threads) const override {
-    return std::make_unique<BackwardJob>(kernels(problem.sum_type()), problem, arrays, threads);
+    return std::make_unique<BackwardJob>(kernels(problem), problem, arrays, threads);
   }
 
   std::unique_ptr<Job> plan_merge(const Merge& merge, int threads) const override {
     return cpu::plan_merge(kernels(merge.call.sum_type()), merge, threads);
   }
 
-  const Kernels& kernels(DType sum_type) const {
-    return sum_type == DType::f64 ? *double_ : *single_;
+  const Kernels& kernels(DType operands) const {
+    return operands == DType::f64 ? *offer_.twice : operands == DType::bf16 ? *offer_.bfloat16 : *offer_.single;
   }
 
  private:
+  const Kernels& kernels(const Problem& problem) const {
+    const DType type = problem.q.tensor.dtype;
+    return kernels(type == problem.k.tensor.dtype ? type : problem.sum_type());
+  }
+
   std::string_view name_;
-  const Kernels* single_;
-  const Kernels* double_;
+  Offer offer_;
   std::optional<std::string> obstacle_;
 };
 
+/// Fastest first.
+auto list_instruction_sets() {
+  // NOLINTBEGIN(misc-const-correctness)
+  Offer with_amx;
+  Offer with_avx512;
+  Offer with_avx2;
+  Offer with_neon;
+  // NOLINTEND(misc-const-correctness)
 #if defined(__x86_64__)
-constexpr const Kernels* avx512_kernels = &avx512::kernels;
-constexpr const Kernels* avx2_kernels = &avx2::kernels;
-#else
-constexpr const Kernels* avx512_kernels = nullptr;
-constexpr const Kernels* avx2_kernels = nullptr;
+  with_amx = {&avx512::kernels, &avx512::amx_kernels};
+  with_avx512 = {&avx512::kernels,
+                 multiplies_pairs_faster() ? &avx512::paired_kernels : &avx512::kernels};
+  with_avx2 = {&avx2::kernels};
+#elif defined(__aarch64__)
+  with_neon = {&neon::kernels};
 #endif
-
-#if defined(__aarch64__)
-constexpr const Kernels* neon_kernels = &neon::kernels;
-#else
-constexpr const Kernels* neon_kernels = nullptr;
-#endif
+  const Needs of_avx512 = {"avx512f", "avx512dq", "avx512bw", "avx512vl", "avx2", "fma", "f16c"};
+  Needs of_amx = of_avx512;
+  of_amx.insert(of_amx.end(), {"avx512_bf16", "amx_bf16", "amx_tile"});
+  return std::array{
+      InstructionSet("cpu-amx", "x86-64", of_amx, with_amx),
+      InstructionSet("cpu-avx512", "x86-64", of_avx512, with_avx512),
+      InstructionSet("cpu-avx2", "x86-64", {"avx2", "fma", "f16c"}, with_avx2),
+      InstructionSet("cpu-neon", "AArch64", {"neon"}, with_neon),
+      InstructionSet("cpu-generic", "", {},
+                     {.single = &generic::kernels, .twice = &generic64::kernels}),
+  };
+}
 
 /// Never destroyed, since other threads may still be in a call while the process exits.
 const auto& instruction_sets() {
-  static const auto* const sets = new std::array{
-      InstructionSet("cpu-avx512", "x86-64",
-                     {"avx512f", "avx512dq", "avx512bw", "avx512vl", "avx2", "fma", "f16c"},
-                     avx512_kernels),
-      InstructionSet("cpu-avx2", "x86-64", {"avx2", "fma", "f16c"}, avx2_kernels),
-      InstructionSet("cpu-neon", "AArch64", {"neon"}, neon_kernels),
-      InstructionSet("cpu-generic", "", {}, &generic::kernels, &generic64::kernels),
-  };
+  static const auto* const sets = new auto(list_instruction_sets());
   return *sets;
 }
 
@@ -101,10 +123,10 @@ std::vector<const Backend*> backends() {
   return all;
 }
 
-const Kernels& widest_kernels() {
+const Kernels& fastest_kernels(DType operands) {
   const auto& sets = instruction_sets();
   return std::find_if(sets.begin(), sets.end(), [](const auto& set) { return !set.obstacle(); })
-      ->kernels(DType::f32);
+      ->kernels(operands);
 }
 
 }  // namespace rapt::cpu

@@ -1,10 +1,17 @@
 #include "cpu/features.hpp"
 
+#include <algorithm>
 #include <array>
+#include <cerrno>
 #include <cstdint>
+#include <system_error>
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#endif
+#if defined(__linux__)
+#include <sys/syscall.h>
+#include <unistd.h>
 #endif
 
 namespace rapt::cpu {
@@ -44,6 +51,7 @@ constexpr std::array known = {
     Feature{"avx512dq", 7, 0, ebx, 17, zmm},    Feature{"avx512bw", 7, 0, ebx, 30, zmm},
     Feature{"avx512vl", 7, 0, ebx, 31, zmm},    Feature{"avx512_bf16", 7, 1, eax, 5, zmm},
     Feature{"avx512_fp16", 7, 0, edx, 23, zmm}, Feature{"amx_bf16", 7, 0, edx, 22, tiles},
+    Feature{"amx_tile", 7, 0, edx, 24, tiles},
 };
 
 std::vector<std::string_view> detect() {
@@ -73,6 +81,29 @@ std::vector<std::string_view> detect() { return {}; }
 const std::vector<std::string_view>& features() {
   static const std::vector<std::string_view> found = detect();
   return found;
+}
+
+bool multiplies_pairs_faster() {
+#if defined(__x86_64__)
+  unsigned vendor = 0;
+  __get_cpuid_max(0, &vendor);
+  return vendor == signature_AMD_ebx &&
+         std::find(features().begin(), features().end(), "avx512_bf16") != features().end();
+#else
+  return false;
+#endif
+}
+
+std::optional<std::string> ask_for_amx() {
+#if defined(__x86_64__) && defined(__linux__)
+  constexpr int request_permission = 0x1023;  // ARCH_REQ_XCOMP_PERM, from Linux 5.16 on.
+  constexpr int tile_data = 18;
+  if (syscall(SYS_arch_prctl, request_permission, tile_data) == 0) return {};
+  return "the operating system refuses AMX to this process: " +
+         std::generic_category().message(errno);
+#else
+  return "only Linux is asked for AMX";
+#endif
 }
 
 }  // namespace rapt::cpu

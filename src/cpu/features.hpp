@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -8,5 +10,13 @@ namespace rapt::cpu {
 /// The vector extensions that both this processor and its operating system support, by the names
 /// that Linux gives them.
 const std::vector<std::string_view>& features();
+
+/// Whether AVX512-BF16 multiplies faster than float32 does. On AMD it does twice the work in the
+/// same time. Intel issues it at half the rate or less, so there it gains nothing.
+bool multiplies_pairs_faster();
+
+/// Asks the operating system to let this process use AMX, which Linux does only on request. Returns
+/// why it will not.
+std::optional<std::string> ask_for_amx();
 
 }  // namespace rapt::cpu

@@ -22,8 +22,8 @@ double seconds_since(Clock::time_point start) {
 
 }  // namespace
 
-double measure_peak(int threads, ParallelFor parallel_for) {
-  const Kernels& kernels = widest_kernels();
+double measure_peak(DType operands, int threads, ParallelFor parallel_for) {
+  const Kernels& kernels = fastest_kernels(operands);
   std::vector<double> flops(threads);
   const auto rate_over = [&](double seconds) {
     const auto start = Clock::now();
@@ -55,7 +55,7 @@ double measure_bandwidth(int threads, ParallelFor parallel_for) {
 
   // Pages that were never written are all one page of zeros, which the cache would hold.
   rate_of([](std::byte* chunk) { std::memset(chunk, 1, sizeof(Chunk)); });
-  const auto read = widest_kernels().read_memory;
+  const auto read = fastest_kernels().read_memory;
   double best = 0;
   for (int pass = 0; pass < 5; ++pass) {
     best = std::max(best, rate_of([read](std::byte* chunk) { read(chunk, sizeof(Chunk)); }));

@@ -5,7 +5,10 @@
 
 #include <cstdint>
 
+#include "cpu/isa/amx.hpp"
 #include "cpu/isa/vector_type.hpp"
+
+#define RAPT_MULTIPLIES_PAIRS
 
 namespace rapt::cpu::avx512 {
 
@@ -67,6 +70,37 @@ inline bool any(Vector<std::int32_t, lanes> mask) {
 inline std::uint64_t nonzero_bytes(const unsigned char* bytes) {
   const __m512i all = _mm512_loadu_si512(bytes);
   return _mm512_test_epi8_mask(all, all);
+}
+
+// Pairs of bfloat16, the first in the low half of its word. The two instructions of AVX512-BF16 are
+// in assembly language for the reason that amx.hpp gives.
+
+using Words = Vector<std::uint32_t, lanes>;
+
+/// c + a.second · b.second + a.first · b.first.
+inline Vec multiply_add(Words a, Words b, Vec c) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+  return c;
+}
+
+/// The numbers of `first` and then those of `second`, rounded, so that neighbours form the pairs.
+inline Words pair_neighbours(Vec first, Vec second) {
+  Words both;
+  asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(both) : "v"(first), "v"(second));
+  return both;
+}
+
+/// The same, with a pair made of each lane.
+inline Words pair_lanes(Vec first, Vec second) {
+  constexpr Vector<std::uint16_t, 2 * lanes> order{0, 16, 1,  17, 2,  18, 3,  19, 4,  20, 5,
+                                                   21, 6, 22, 7,  23, 8,  24, 9,  25, 10, 26,
+                                                   11, 27, 12, 28, 13, 29, 14, 30, 15, 31};
+  return Words(_mm512_permutexvar_epi16(__m512i(order), __m512i(pair_neighbours(first, second))));
+}
+
+/// Reads `count` numbers, from 1 up, and no byte beyond them. The others are zero.
+inline Words load_pairs(const void* from, int count) {
+  return Words(_mm512_maskz_loadu_epi16(~__mmask32{0} >> (2 * lanes - count), from));
 }
 
 }  // namespace rapt::cpu::avx512

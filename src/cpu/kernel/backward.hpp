@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/kernel/backward_strip.hpp"
+#include "cpu/kernel/key_gradients.hpp"
 #include "cpu/kernel/streamed_products.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
@@ -20,6 +21,7 @@ struct KeySums {
       : k(arena, g.grad_k, s.keys, s.sizes.key), v(arena, g.grad_v, s.keys, s.sizes.value) {}
 };
 
+template <class Arithmetic>
 class BackwardCell {
  public:
   BackwardCell(Arena& arena, const Sequence& s, const Functions& functions,
@@ -32,12 +34,13 @@ class BackwardCell {
         streamed_(arena, s),
         weights_(arena.take<PerRow>(tile_keys)),
         grad_scores_(arena.take<PerRow>(tile_keys + lanes)),
-        spare_(arena.take<PerRow>(padded(s.sizes.value))),
+        outputs_(arena.take<PerRow>(padded(s.sizes.value))),
         strips_(arena.take_span<BackwardStrip>(ceil_div(cell.rows.size(), strip_rows))),
-        queries_(arena, strips_.size, padded(s.sizes.key)),
-        upstream_(arena, strips_.size, padded(s.sizes.value)),
-        query_rows_(arena, strips_.size, Chunks(s.sizes.key).count),
-        upstream_rows_(arena, strips_.size, Chunks(s.sizes.value).count),
+        queries_(arena, strips_.size, s.sizes.key),
+        upstream_(arena, strips_.size, s.sizes.value),
+        query_rows_(arena, strips_.size, s.sizes.key),
+        upstream_rows_(arena, strips_.size, s.sizes.value),
+        arithmetic_(arena),
         stage_(arena, s, functions, strips_.size, g),
         mask_scratch_(arena.take<std::byte>(functions.mask_scratch_bytes)) {
     for (int n = 0; n < s.bias_count; ++n)
@@ -54,12 +57,12 @@ class BackwardCell {
     for (TileWalk walk(s_, cell_.kv_head, cell_.rows, visible_keys()); walk.more();) {
       const KeyTile tile = walk.take();
       look_ahead(tile, walk, key_sums);
-      for (Index n = strips_.size - 1; n >= 0; --n) differentiate(n, tile, key_sums);
+      for (Index n = strips_.size - 1; n >= 0; --n) differentiate(n, tile, query_sums[n], key_sums);
     }
 
     if (cell_.keys.end == s_.keys && g_.grad_q) {
-      for (const BackwardStrip& strip : strips_) {
-        strip.rows.write_columns(g_.grad_q, s_.sizes.key, splat_rows(s_.scale), strip.grad_queries);
+      for (Index n = 0; n < strips_.size; ++n) {
+        strips_[n].rows.write_columns(g_.grad_q, s_.sizes.key, splat_rows(s_.scale), query_sums[n]);
       }
     }
     if (cell_.rows.begin == 0) {
@@ -71,8 +74,9 @@ class BackwardCell {
  private:
   /// The five products: S = Q Kᵀ, dP = dO Vᵀ, and then, with dS = P (dP - delta),
   /// dV += Pᵀ dO, dK += dSᵀ Q and dQ += dS K.
-  void differentiate(Index n, const KeyTile& tile, const KeySums& sums) {
+  void differentiate(Index n, const KeyTile& tile, PerRow* grad_queries, const KeySums& sums) {
     BackwardStrip& strip = strips_[n];
+    const int rows = strip.rows.rows;
     const Visibility visible(s_, strip.rows, strip.blocks, tile);
     if (visible.none()) return;
     const Scores p{weights_, visible.keys(), strip.rows.vectors};
@@ -81,40 +85,18 @@ class BackwardCell {
     if (s_.rows() <= few_rows) {
       streamed_.score(tile, p, streamed_.idle());
     } else {
-      dot_with_keys(k_.whole(tile), strip.queries, p, ahead_);
+      arithmetic_.dot(k_.whole(tile), queries_, n, p);
     }
     stage_.finish(p, n, strip.rows, tile, visible);
-    const Panels& keys = k_.seen_by(tile, p);
-    if (needs_grad_scores_) dot_with_keys(v_.whole(tile), strip.upstream, ds, ahead_);
-    through_softmax(strip, tile, p, ds);
-    if (sums.v.wanted()) sums.v.add(tile, p, strip.upstream_rows, strip.rows.rows, ahead_);
+    const auto& keys = k_.seen_by(tile, p);
+    if (needs_grad_scores_) arithmetic_.dot(v_.whole(tile), upstream_, n, ds);
+    strip.through_softmax(s_, tile, p, ds);
+    if (sums.v.wanted()) arithmetic_.add_over_rows(upstream_rows_, n, rows, p, sums.v.of(tile));
     if (!needs_grad_scores_) return;
 
     stage_.differentiate(ds, n, strip.rows, tile, visible, cell_.table_sums);
-    if (sums.k.wanted()) sums.k.add(tile, ds, strip.query_rows, strip.rows.rows, ahead_);
-    if (g_.grad_q) add_weighted_keys(keys, ds, splat_rows(1), strip.grad_queries, ahead_);
-  }
-
-  /// Turns scores into the weights that dropout left, and dP into dS. A hidden pair gets zeros
-  /// by selection, since its dP may be anything.
-  [[gnu::noinline]] void through_softmax(const BackwardStrip& strip, const KeyTile& tile,
-                                         const Scores& p, const Scores& ds) const {
-    const auto with = [&](const auto kept) {
-      p.update([kept, of_key = ds.of_key, offset = strip.offset, delta = strip.delta](
-                   int key, int v, Vec score) {
-        const auto is_kept = kept(key, v);
-        const auto is_hidden = score == -infinity;
-        const Vec weight = is_hidden ? Vec{} : exp(score - offset[v]);
-        const Vec dp = is_kept ? of_key[key][v] : Vec{};
-        of_key[key][v] = is_hidden ? Vec{} : weight * (dp - delta[v]);
-        return is_kept ? weight : Vec{};
-      });
-    };
-    if (s_.dropout.threshold == 0) {
-      with([](int /*key*/, int /*v*/) { return true; });
-    } else {
-      with(strip.survivors.of(s_, tile));
-    }
+    if (sums.k.wanted()) arithmetic_.add_over_rows(query_rows_, n, rows, ds, sums.k.of(tile));
+    if (g_.grad_q) arithmetic_.add_weighted(keys, ds, splat_rows(1), grad_queries);
   }
 
   Range visible_keys() const {
@@ -130,15 +112,43 @@ class BackwardCell {
       strip.rows.place(s_, cell_.kv_head, {cell_.rows.begin + n * strip_rows, cell_.rows.end});
       strip.blocks.prepare(s_, cell_.kv_head, strip.rows.tokens(), mask_scratch_);
       stage_.prepare(n, strip.rows);
-      strip.queries = queries_[n];
-      strip.upstream = upstream_[n];
-      strip.query_rows = query_rows_[n];
-      strip.upstream_rows = upstream_rows_[n];
-      strip.grad_queries = sums[n];
-      strip.load(s_, g_, spare_);
-      if (s_.rows() <= few_rows) streamed_.load_queries(strip.rows, s_.scale);
+      strip.survivors.prepare(s_, strip.rows);
+      load_queries(n, strip.rows);
+      load_upstream(n, strip);
       if (is_first && g_.sink_terms) strip.rows.write(g_.sink_terms, strip.sink_terms(s_));
     }
+  }
+
+  void load_queries(Index n, const Strip& rows) {
+    const PerRow scale = splat_rows(s_.scale);
+    if (s_.rows() <= few_rows) {
+      streamed_.load_queries(rows, s_.scale);
+    } else {
+      queries_.load(n, rows, s_.q, scale);
+    }
+    // A NaN query reaches the keys that it sees through dS, and must reach no others.
+    const auto is_finite = [](Vec /*factor*/, Vec q) { return q * 0 == 0; };
+    if (g_.grad_k) query_rows_.load(n, rows, s_.q, scale, is_finite);
+  }
+
+  /// An empty row takes no gradient, whatever arrives for it. delta is summed in the order of dP,
+  /// so that the two cancel in a row with one key.
+  void load_upstream(Index n, BackwardStrip& strip) {
+    const Strip& rows = strip.rows;
+    const OnlineSoftmax softmax = strip.load_statistics(g_.statistics);
+    const PerRow normaliser = softmax.normaliser(rows.vectors, 1);
+    const PerRow factor = softmax.normaliser(rows.vectors, s_.dropout.scale);
+    const PerRow grad_lse = g_.grad_lse ? rows.read(g_.grad_lse) : PerRow{};
+    const auto unscale = static_cast<Real>(s_.dropout.scale == 0 ? 0 : 1 / s_.dropout.scale);
+    upstream_.load(n, rows, g_.grad_out, factor);
+    rows.read_columns(g_.out, 0, s_.sizes.value, splat_rows(1), outputs_);
+    for (int v = 0; v < rows.vectors; ++v) {
+      const Mask is_empty = normaliser[v] == 0;
+      const Vec dot = upstream_.void_and_dot(n, v, is_empty, outputs_);
+      strip.delta[v] = is_empty ? Vec{} : dot * unscale - grad_lse[v] * normaliser[v];
+    }
+    const auto is_weighed = [](Vec by, Vec /*scaled*/) { return by != 0; };
+    if (g_.grad_v) upstream_rows_.load(n, rows, g_.grad_out, factor, is_weighed);
   }
 
   /// Queues the memory that is needed after `tile`: the next one, or else the gradients and, for a
@@ -146,24 +156,25 @@ class BackwardCell {
   void look_ahead(const KeyTile& tile, const TileWalk& walk, const KeySums& sums) {
     const Index head = cell_.kv_head;
     const Range next = walk.next();
-    ahead_.clear();
-    k_.expect(ahead_, head, next);
-    v_.expect(ahead_, head, next);
-    sums.k.expect_sums(ahead_, next);
-    sums.v.expect_sums(ahead_, next);
+    Prefetcher& ahead = arithmetic_.ahead;
+    ahead.clear();
+    k_.expect(ahead, head, next);
+    v_.expect(ahead, head, next);
+    sums.k.expect_sums(ahead, next);
+    sums.v.expect_sums(ahead, next);
     if (cell_.rows.begin == 0) {
-      sums.k.expect_store(ahead_, head, {tile.first, tile.first + tile.count});
-      sums.v.expect_store(ahead_, head, {tile.first, tile.first + tile.count});
+      sums.k.expect_store(ahead, head, {tile.first, tile.first + tile.count});
+      sums.v.expect_store(ahead, head, {tile.first, tile.first + tile.count});
     }
-    if (next.empty() && g_.grad_q) ahead_.add_group(g_.grad_q, s_, head, cell_.rows, s_.sizes.key);
+    if (next.empty() && g_.grad_q) ahead.add_group(g_.grad_q, s_, head, cell_.rows, s_.sizes.key);
     if (next.empty() && cell_.rows.size() == s_.rows() && head + 1 < s_.heads.kv) {
-      ahead_.add_group(s_.q, s_, head + 1, cell_.rows, s_.sizes.key);
-      ahead_.add_group(g_.grad_out, s_, head + 1, cell_.rows, s_.sizes.value);
-      ahead_.add_group(g_.out, s_, head + 1, cell_.rows, s_.sizes.value);
-      k_.expect(ahead_, head + 1, walk.first());
-      v_.expect(ahead_, head + 1, walk.first());
+      ahead.add_group(s_.q, s_, head + 1, cell_.rows, s_.sizes.key);
+      ahead.add_group(g_.grad_out, s_, head + 1, cell_.rows, s_.sizes.value);
+      ahead.add_group(g_.out, s_, head + 1, cell_.rows, s_.sizes.value);
+      k_.expect(ahead, head + 1, walk.first());
+      v_.expect(ahead, head + 1, walk.first());
     }
-    ahead_.spread_over(
+    ahead.spread_over(
         steps_for(cell_.rows.size(), tile.count, 3 * s_.sizes.key + 2 * s_.sizes.value));
   }
 
@@ -171,20 +182,21 @@ class BackwardCell {
   const SequenceGradients& g_;
   const Cell& cell_;
   bool needs_grad_scores_ = g_.grad_q || g_.grad_k || cell_.table_sums != nullptr;
-  TileOperand k_;
-  TileOperand v_;
+  TileOperand<typename Arithmetic::Tile> k_;
+  TileOperand<typename Arithmetic::Tile> v_;
   StreamedScores streamed_;
   PerRow* weights_;
   PerRow* grad_scores_;  ///< With room for a whole square from any key on.
-  PerRow* spare_;
+  PerRow* outputs_;      ///< The columns of O, for one strip.
   Span<BackwardStrip> strips_;
-  Table<PerRow> queries_;
-  Table<PerRow> upstream_;
-  Table<RowChunks> query_rows_;
-  Table<RowChunks> upstream_rows_;
+  // Q and dO enter two products each: by columns against K and V, and by rows against dS and P.
+  typename Arithmetic::Columns queries_;
+  typename Arithmetic::Columns upstream_;
+  typename Arithmetic::Rows query_rows_;
+  typename Arithmetic::Rows upstream_rows_;
+  Arithmetic arithmetic_;
   ScoreStage stage_;
   std::byte* mask_scratch_;
-  Prefetcher ahead_;
 };
 
 }  // namespace rapt::cpu::RAPT_ISA

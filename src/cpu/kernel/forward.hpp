@@ -32,7 +32,7 @@ class ForwardBlock {
         stage_(arena, s, functions, strips_.size),
         mask_scratch_(arena.take<std::byte>(functions.mask_scratch_bytes)) {}
 
-  void attend(Range kv_heads, Range keys) {
+  [[gnu::noinline]] void attend(Range kv_heads, Range keys) {
     const Range band = s_.keys_in_band(s_.tokens_of(rows_));
     for (Index head = kv_heads.begin; head < kv_heads.end; ++head) {
       load_queries(head);

@@ -4,8 +4,13 @@
 #include "cpu/kernel/backward.hpp"
 #include "cpu/kernel/forward.hpp"
 #include "cpu/kernel/merge.hpp"
+#include "cpu/kernel/plain_arithmetic.hpp"
 #include "cpu/kernel/probes.hpp"
 #include "cpu/kernel/streamed_products.hpp"
+
+#ifdef RAPT_MULTIPLIES_PAIRS
+#include "cpu/kernel/paired_arithmetic.hpp"
+#endif
 
 namespace rapt::cpu::RAPT_ISA {
 namespace {
@@ -26,13 +31,14 @@ std::size_t bytes_of(const Args&... args) {
   return arena.used();
 }
 
+template <class Arithmetic>
 std::size_t forward_scratch_bytes(HeadSizes sizes, const Functions& functions, Index most_rows) {
   const Sequence s = of_sizes(sizes);
   const SequenceOutputs none{};
   const std::size_t streamed =
       bytes_of<ForwardBlock<StreamedProducts>>(s, functions, Range{0, few_rows}, none);
   return max(streamed,
-             bytes_of<ForwardBlock<TiledProducts>>(s, functions, Range{0, most_rows}, none));
+             bytes_of<ForwardBlock<TiledProducts<Arithmetic>>>(s, functions, Range{0, most_rows}, none));
 }
 
 std::size_t query_sum_bytes(HeadSizes sizes, Index rows) {
@@ -43,21 +49,25 @@ std::size_t key_sum_bytes(HeadSizes sizes, Index keys) {
   return bytes_of<KeySums>(of_sizes(sizes, keys), SequenceGradients{});
 }
 
+template <class Arithmetic>
 std::size_t backward_scratch_bytes(HeadSizes sizes, const Functions& functions, Index most_rows) {
   Cell cell{};
   cell.rows.end = most_rows;
-  return bytes_of<BackwardCell>(of_sizes(sizes), functions, SequenceGradients{}, cell);
+  return bytes_of<BackwardCell<Arithmetic>>(of_sizes(sizes), functions, SequenceGradients{}, cell);
 }
 
+template <class Arithmetic>
 void forward(const Sequence& s, const Functions& functions, const Block& block,
              const SequenceOutputs& outputs, std::byte* scratch) {
   Arena arena(scratch);
-  const auto attend_with = [&]<class Products>() {
-    ForwardBlock<Products>(arena, s, functions, block.rows, outputs)
+  if (s.rows() <= few_rows) {
+    ForwardBlock<StreamedProducts>(arena, s, functions, block.rows, outputs)
         .attend(block.kv_heads, block.keys);
-  };
-  s.rows() <= few_rows ? attend_with.operator()<StreamedProducts>()
-                       : attend_with.operator()<TiledProducts>();
+    return;
+  }
+  [[maybe_unused]] const typename Arithmetic::Session session;
+  ForwardBlock<TiledProducts<Arithmetic>>(arena, s, functions, block.rows, outputs)
+      .attend(block.kv_heads, block.keys);
 }
 
 void merge(const Parts& parts, Range heads, Range tokens, int channels,
@@ -67,31 +77,43 @@ void merge(const Parts& parts, Range heads, Range tokens, int channels,
   }
 }
 
+template <class Arithmetic>
 void backward(const Sequence& s, const Functions& functions, const SequenceGradients& gradients,
               const Cell& cell, std::byte* scratch) {
   Arena arena(scratch);
   Arena of_rows(cell.query_sums);
   Arena of_keys(cell.key_sums);
-  BackwardCell(arena, s, functions, gradients, cell)
+  [[maybe_unused]] const typename Arithmetic::Session session;
+  BackwardCell<Arithmetic>(arena, s, functions, gradients, cell)
       .run(QuerySums(of_rows, s.sizes, cell.rows.size()), KeySums(of_keys, s, gradients));
+}
+
+template <class Arithmetic>
+constexpr Kernels kernels_with(double (*burn)(Index)) {
+  return {.shape = {.lanes = lanes,
+                    .strip_rows = strip_rows,
+                    .real_bytes = sizeof(Real),
+                    .few_rows = few_rows},
+          .forward_scratch_bytes = forward_scratch_bytes<Arithmetic>,
+          .forward = forward<Arithmetic>,
+          .merge = merge,
+          .query_sum_bytes = query_sum_bytes,
+          .key_sum_bytes = key_sum_bytes,
+          .backward_scratch_bytes = backward_scratch_bytes<Arithmetic>,
+          .backward = backward<Arithmetic>,
+          .burn_flops = burn,
+          .read_memory = read_memory};
 }
 
 }  // namespace
 
-constinit const Kernels kernels{
-    .shape = {.lanes = lanes,
-              .strip_rows = strip_rows,
-              .real_bytes = sizeof(Real),
-              .few_rows = few_rows},
-    .forward_scratch_bytes = forward_scratch_bytes,
-    .forward = forward,
-    .merge = merge,
-    .query_sum_bytes = query_sum_bytes,
-    .key_sum_bytes = key_sum_bytes,
-    .backward_scratch_bytes = backward_scratch_bytes,
-    .backward = backward,
-    .burn_flops = burn_flops,
-    .read_memory = read_memory,
-};
+constinit const Kernels kernels = kernels_with<PlainArithmetic>(burn_flops<Vec>);
+
+#ifdef RAPT_MULTIPLIES_PAIRS
+constinit const Kernels paired_kernels =
+    kernels_with<PairedArithmetic<VectorEngine>>(burn_flops<Words>);
+constinit const Kernels amx_kernels =
+    kernels_with<PairedArithmetic<TileEngine>>(TileEngine::burn_flops);
+#endif
 
 }  // namespace rapt::cpu::RAPT_ISA

@@ -1,7 +1,9 @@
 // dK and dV. They sum over rows, so here the channels lie across the lanes.
 #pragma once
 
-#include "cpu/kernel/products.hpp"
+#include "cpu/kernel/key_set.hpp"
+#include "cpu/kernel/prefetch.hpp"
+#include "cpu/kernel/strip.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
 
@@ -18,15 +20,9 @@ struct Chunks {
   int width(int chunk) const { return first(chunk + 1) - first(chunk); }
 };
 
-/// A strip's rows of Q or dO. Each chunk of each row fills the front of one PerRow.
-struct RowChunks {
-  PerRow rows[strip_rows];
-};
-
-/// Fills `to` with change(row, channels) of the strip's rows of an array.
-template <class Change>
-void read_rows(const Strip& strip, const Slice& from, int channels, const Change& change,
-               RowChunks* to) {
+/// Hands put(chunk, row, v, channels) each vector of the strip's rows of an array.
+template <class Put>
+void read_rows(const Strip& strip, const Slice& from, int channels, const Put put) {
   with_access(from, [&, chunks = Chunks(channels)](const auto access) {
     for (int chunk = 0; chunk < chunks.count; ++chunk) {
       const int first = chunks.first(chunk) * lanes;
@@ -34,13 +30,27 @@ void read_rows(const Strip& strip, const Slice& from, int channels, const Change
       for (int r = 0; r < strip.rows; ++r) {
         const std::byte* row = from.at(strip.head[r], strip.token[r], first);
         for (int c = 0; c < count; c += lanes) {
-          const Vec x = access.load(row + c * access.column_stride, min(lanes, count - c));
-          to[chunk].rows[r][c / lanes] = change(r, x);
+          put(chunk, r, c / lanes,
+              access.load(row + c * access.column_stride, min(lanes, count - c)));
         }
       }
     }
   });
 }
+
+/// The sums of one tile's keys.
+struct TileSums {
+  Vec* first;
+  Chunks chunks;
+
+  /// A function that adds to vector `v` of a key's chunk, unless the key lies outside `run`.
+  auto adder(int chunk, KeyRun run) const {
+    return [to = first + chunks.first(chunk), stride = Index{chunks.vectors}, run](int key, int v,
+                                                                                   Vec term) {
+      if (key >= run.begin && key < run.end) to[key * stride + v] += term;
+    };
+  }
+};
 
 /// The running sums of dK or dV for all the keys of one KV head. They outlive a cell.
 class KeyGradients {
@@ -57,26 +67,7 @@ class KeyGradients {
     if (wanted()) sums_.cleared(keys.begin, keys.size());
   }
 
-  /// sums[key] += Σ_row weights[key][row] · rows[row], as in Pᵀ dO and dSᵀ Q.
-  [[gnu::noinline]] void add(const KeyTile& tile, Scores weights, const RowChunks* rows, int depth,
-                             Prefetcher& ahead) const {
-    const KeyRun run = weights.keys;
-    for (int chunk = 0; chunk < chunks_.count; ++chunk) {
-      Vec* const first = sums_[tile.first] + chunks_.first(chunk);
-      with_width(chunks_.width(chunk), [=, &ahead, stride = Index{sums_.length()}]<int width>() {
-        for (int key = run.begin - run.begin % register_rows; key < run.end; key += register_rows) {
-          ahead.step(Index{width} * depth);
-          RegisterTile<width> sums;
-          sums.template add_products<strip_rows, 1>(weights.of_key[key].numbers(), rows[chunk].rows,
-                                                    depth);
-          sums.for_each([=](int row, int v, Vec sum) {
-            if (key + row >= run.begin && key + row < run.end)
-              first[(key + row) * stride + v] += sum;
-          });
-        }
-      });
-    }
-  }
+  TileSums of(const KeyTile& tile) const { return {sums_[tile.first], chunks_}; }
 
   void expect_sums(Prefetcher& ahead, Range keys) const {
     const Index row_bytes = sums_.length() * Index{sizeof(Vec)};

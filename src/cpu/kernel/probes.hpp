@@ -1,25 +1,28 @@
 // Loops that run at the machine's limits, for the benchmark to measure kernels against.
 #pragma once
 
-#include "cpu/kernel/products.hpp"
+#include "cpu/kernel/register_tile.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
 
 /// Runs `steps` rounds of independent multiply-adds on registers, and returns the FLOPs done.
-inline double burn_flops(Index steps) {
+/// `Operand` is Vec, or Words for pairs of bfloat16.
+template <class Operand>
+double burn_flops(Index steps) {
   // Volatile operands and results keep the compiler from working any of this out.
   volatile Real seed = 0;
-  const Vec factor = splat(seed);
+  const auto factor = Operand(splat(seed));
   RegisterTile<register_vectors> tile;
   tile.for_each([&](int /*row*/, int /*v*/, Vec& sum) { sum = splat(seed); });
   for (Index step = 0; step < steps; ++step) {
     tile.for_each(
-        [=](int /*row*/, int /*v*/, Vec& sum) { sum = multiply_add(sum, factor, factor); });
+        [=](int /*row*/, int /*v*/, Vec& sum) { sum = multiply_add(factor, factor, sum); });
   }
   Vec total{};
   tile.for_each([&](int /*row*/, int /*v*/, Vec sum) { total += sum; });
   seed = any(total != 0) ? 1 : 0;
-  return 2.0 * register_rows * strip_rows * static_cast<double>(steps);
+  constexpr double products = std::is_same_v<Operand, Vec> ? 1 : 2;
+  return 2 * products * register_rows * strip_rows * static_cast<double>(steps);
 }
 
 /// Reads every byte, in several streams at once, as one stream does not fill the memory pipeline.

@@ -124,7 +124,7 @@ class ScoreStage {
     derivative_.prepare(n, strip);
   }
 
-  void finish(const Scores& scores, Index n, const Strip& strip, const KeyTile& tile,
+  [[gnu::noinline]] void finish(const Scores& scores, Index n, const Strip& strip, const KeyTile& tile,
               const Visibility& visible) {
     if (s_.softcap != 0) cap(scores, s_.softcap, cap_slopes_);
     if (s_.alibi) add_alibi(scores, terms_[n], s_.diagonal(strip.token[0]) - tile.first);
@@ -141,7 +141,7 @@ class ScoreStage {
 
   /// The stage backwards: hands the logits' gradients to the tables and the biases, and turns them
   /// into those of scale · q·k.
-  void differentiate(const Scores& grads, Index n, const Strip& strip, const KeyTile& tile,
+  [[gnu::noinline]] void differentiate(const Scores& grads, Index n, const Strip& strip, const KeyTile& tile,
                      const Visibility& visible, double* table_sums) {
     if (derivative_) derivative_.run(n, {strip, tile, visible, inputs_, grads.of_key, table_sums});
     for (const MutableSlice& to : Span<const MutableSlice>{g_->grad_biases, s_.bias_count}) {

@@ -46,12 +46,6 @@ class Lookahead {
   std::uintptr_t end_;
 };
 
-template <int count>
-[[gnu::always_inline]] inline void unrolled(const auto& body) {
-#pragma GCC unroll 16
-  for (int n = 0; n < count; ++n) body(n);
-}
-
 /// Lane i of the result is the sum of the lanes of vectors[i], added in an order that is the same
 /// for every i.
 template <int block = lanes / 2>

@@ -113,6 +113,12 @@ struct Strip {
     put_columns<true>(to, first, count, splat_rows(1), from);
   }
 
+  /// Where the rows of vector `v` begin.
+  template <class Byte>
+  void find_rows(BasicSlice<Byte> slice, int v, Byte* (&row)[lanes]) const {
+    for (int r = 0; r < lanes; ++r) row[r] = slice.at(head[v * lanes + r], token[v * lanes + r]);
+  }
+
  private:
   template <bool adds>
   [[gnu::noinline]] void put_columns(const MutableSlice& to, Index first, int count,
@@ -134,11 +140,6 @@ struct Strip {
         });
       }
     }
-  }
-
-  template <class Byte>
-  void find_rows(BasicSlice<Byte> slice, int v, Byte* (&row)[lanes]) const {
-    for (int r = 0; r < lanes; ++r) row[r] = slice.at(head[v * lanes + r], token[v * lanes + r]);
   }
 };
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cpu/kernel/panels.hpp"
+#include "cpu/kernel/key_rows.hpp"
 #include "cpu/kernel/prefetch.hpp"
 #include "cpu/kernel/scores.hpp"
 
@@ -8,26 +8,27 @@ namespace rapt::cpu::RAPT_ISA {
 
 /// K or V, a tile at a time. A tile is copied when first asked for, so one that no strip
 /// sees is never read.
+template <class Copy>
 class TileOperand {
  public:
   TileOperand(Arena& arena, const KeySlice& source, int channels)
-      : source_(source), panels_(arena, channels) {}
+      : source_(source), copy_(arena, channels) {}
 
-  const Panels& whole(const KeyTile& tile) {
-    if (tile.kv_head != loaded_head_ || tile.first != loaded_first_) panels_.load(source_, tile);
+  const Copy& whole(const KeyTile& tile) {
+    if (tile.kv_head != loaded_head_ || tile.first != loaded_first_) copy_.load(source_, tile);
     loaded_head_ = tile.kv_head;
     loaded_first_ = tile.first;
-    return panels_;
+    return copy_;
   }
 
   /// The same, safe to weigh: a weight of zero does not stop a NaN, so if the tile holds one, the
   /// keys that `scores` hide from the whole strip are zeroed.
-  const Panels& seen_by(const KeyTile& tile, const Scores& scores) {
+  const Copy& seen_by(const KeyTile& tile, const Scores& scores) {
     if (!whole(tile).finite()) {
-      panels_.keep_only(scores.seen());
+      copy_.keep_only(scores.seen());
       loaded_first_ = nothing;
     }
-    return panels_;
+    return copy_;
   }
 
   void expect(Prefetcher& ahead, Index kv_head, Range keys) const {
@@ -35,7 +36,7 @@ class TileOperand {
     for_each_run(source_, kv_head, keys, [&](Range run, const std::byte* first) {
       Slice page = source_;
       page.data = first;
-      ahead.add(page, 0, {0, run.size()}, panels_.channels());
+      ahead.add(page, 0, {0, run.size()}, copy_.channels());
     });
   }
 
@@ -43,7 +44,7 @@ class TileOperand {
   static constexpr Index nothing = -1;
 
   const KeySlice& source_;
-  Panels panels_;
+  Copy copy_;
   Index loaded_head_ = nothing;
   Index loaded_first_ = nothing;
 };

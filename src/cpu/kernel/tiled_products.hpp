@@ -1,7 +1,8 @@
 // The forward pass's two products, for many rows: each tile is copied once and serves every strip.
 #pragma once
 
-#include "cpu/kernel/products.hpp"
+#include "cpu/kernel/panels.hpp"
+#include "cpu/kernel/register_tile.hpp"
 #include "cpu/kernel/tile_operand.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
@@ -14,7 +15,10 @@ struct Upcoming {
 };
 
 /// Queries and outputs are stored column by column, with a strip's rows across the lanes.
+template <class Arithmetic>
 class TiledProducts {
+  using Tile = typename Arithmetic::Tile;
+
  public:
   TiledProducts(Arena& arena, const Sequence& s, Range rows, const MutableSlice& out)
       : s_(s),
@@ -22,35 +26,37 @@ class TiledProducts {
         out_(out),
         k_(arena, s.k, s.sizes.key),
         v_(arena, s.v, s.sizes.value),
-        queries_(arena, ceil_div(rows.size(), strip_rows), padded(s.sizes.key)),
-        outputs_(arena, ceil_div(rows.size(), strip_rows), padded(s.sizes.value)) {}
+        queries_(arena, ceil_div(rows.size(), strip_rows), s.sizes.key),
+        outputs_(arena, ceil_div(rows.size(), strip_rows), padded(s.sizes.value)),
+        arithmetic_(arena) {}
 
   void load_queries(Index n, const Strip& strip, double scale) {
     outputs_.cleared(n);
-    strip.read_columns(s_.q, 0, s_.sizes.key, splat_rows(scale), queries_[n]);
+    queries_.load(n, strip, s_.q, splat_rows(scale));
   }
 
   void begin_tile(const KeyTile& tile, const Upcoming& next) {
-    ahead_.clear();
-    if (next.ends_head) ahead_.add_group(out_, s_, tile.kv_head, rows_, s_.sizes.value);
+    Prefetcher& ahead = arithmetic_.ahead;
+    ahead.clear();
+    if (next.ends_head) ahead.add_group(out_, s_, tile.kv_head, rows_, s_.sizes.value);
     if (next.kv_head != tile.kv_head && !next.keys.empty()) {
-      ahead_.add_group(s_.q, s_, next.kv_head, rows_, s_.sizes.key);
+      ahead.add_group(s_.q, s_, next.kv_head, rows_, s_.sizes.key);
     }
-    k_.expect(ahead_, next.kv_head, next.keys);
-    v_.expect(ahead_, next.kv_head, next.keys);
-    ahead_.spread_over(steps_for(rows_.size(), tile.count, s_.sizes.key + s_.sizes.value));
+    k_.expect(ahead, next.kv_head, next.keys);
+    v_.expect(ahead, next.kv_head, next.keys);
+    ahead.spread_over(steps_for(rows_.size(), tile.count, s_.sizes.key + s_.sizes.value));
   }
 
   void score(Index n, const KeyTile& tile, const Scores& scores) {
-    dot_with_keys(k_.whole(tile), queries_[n], scores, ahead_);
+    arithmetic_.dot(k_.whole(tile), queries_, n, scores);
   }
 
-  const Panels& values_seen(const KeyTile& tile, const Scores& scores, const Visibility& /*by*/) {
+  const Tile& values_seen(const KeyTile& tile, const Scores& scores, const Visibility& /*by*/) {
     return v_.seen_by(tile, scores);
   }
 
-  void add_weighted(Index n, const Panels& values, const Scores& weights, const PerRow& shrink) {
-    add_weighted_keys(values, weights, shrink, outputs_[n], ahead_);
+  void add_weighted(Index n, const Tile& values, const Scores& weights, const PerRow& shrink) {
+    arithmetic_.add_weighted(values, weights, shrink, outputs_[n]);
   }
 
   void store(Index n, const Strip& strip, const PerRow& factor) const {
@@ -61,11 +67,11 @@ class TiledProducts {
   const Sequence& s_;
   Range rows_;
   const MutableSlice& out_;
-  TileOperand k_;
-  TileOperand v_;
-  Table<PerRow> queries_;
+  TileOperand<Tile> k_;
+  TileOperand<Tile> v_;
+  typename Arithmetic::Columns queries_;
   Table<PerRow> outputs_;
-  Prefetcher ahead_;
+  Arithmetic arithmetic_;
 };
 
 }  // namespace rapt::cpu::RAPT_ISA

@@ -28,6 +28,7 @@ using Bytes = Vector<std::int8_t, lanes>;
 /// Unsigned integers as wide as Real, so that comparing them selects among Vecs.
 using Bit = std::conditional_t<is_single, std::uint32_t, std::uint64_t>;
 using Bits = Vector<Bit, lanes>;
+using Mask = decltype(Vec{} == Vec{});
 
 template <class T>
 constexpr T min(T a, T b) {
@@ -47,6 +48,12 @@ constexpr T ceil_div(T n, int step) {
 template <class T>
 constexpr T round_up(T n, int step) {
   return ceil_div(n, step) * step;
+}
+
+template <int count>
+[[gnu::always_inline]] inline void unrolled(const auto& body) {
+#pragma GCC unroll 16
+  for (int n = 0; n < count; ++n) body(n);
 }
 
 /// `x` in every lane. Subtracting zero, unlike adding it, changes no number and so costs nothing.

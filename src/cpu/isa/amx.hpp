@@ -1,0 +1,49 @@
+// The tile instructions of AMX: eight registers, each of 16 lines of 64 bytes.
+//
+// They are written in assembly language, so the object needs no flag that would let the compiler
+// use them elsewhere. GCC 12's intrinsics also hide their reads of memory from the optimiser.
+#pragma once
+
+#include <cstdint>
+
+namespace rapt::cpu::avx512::amx {
+
+/// Every register gets the full size. The thread must have done this before any other call here.
+inline void configure() {
+  struct alignas(64) Configuration {
+    std::uint8_t palette;
+    std::uint8_t reserved[15];
+    std::uint16_t line_bytes[16];
+    std::uint8_t lines[16];
+  };
+  static constexpr Configuration full{
+      1, {}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
+  asm volatile("ldtilecfg %0" ::"m"(full));
+}
+
+/// Spares the system from saving the registers at each switch of threads.
+inline void release() { asm volatile("tilerelease"); }
+
+template <int tile>
+void clear() {
+  asm volatile("tilezero %%tmm%c0" ::"i"(tile));
+}
+
+template <int tile>
+void load(const void* from, std::int64_t stride_bytes) {
+  asm volatile("tileloadd (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(stride_bytes), "i"(tile)
+               : "memory");
+}
+
+template <int tile>
+void store(void* to, std::int64_t stride_bytes) {
+  asm volatile("tilestored %%tmm%c2, (%0,%1,1)" ::"r"(to), "r"(stride_bytes), "i"(tile) : "memory");
+}
+
+/// c[m][n] += Σ_k a[m][k] · b[k][n], where a and b hold pairs of bfloat16 and c holds floats.
+template <int c, int a, int b>
+void multiply_add() {
+  asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(c), "i"(a), "i"(b));
+}
+
+}  // namespace rapt::cpu::avx512::amx
