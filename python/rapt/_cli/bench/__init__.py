@@ -17,9 +17,19 @@ from rapt._cli.bench.lineup import Lineup, assemble, open_device
 from rapt._cli.bench.masks import measure_mask
 from rapt._cli.bench.measure import measure_shape
 from rapt._cli.bench.memory import MemoryResult, measure_memory
-from rapt._cli.bench.results import Entry, MaskResult, ModelResult, Report, ShapeResult, summarise
+from rapt._cli.bench.plot_file import PlotFile
+from rapt._cli.bench.results import (
+    Entry,
+    MaskResult,
+    ModelResult,
+    Report,
+    ShapeResult,
+    SweepPoint,
+    summarise,
+)
 from rapt._cli.bench.shapes import Shape
-from rapt._cli.bench.work import FIRST_CALL, FORWARD, MASK, MEMORY, MODEL, Work
+from rapt._cli.bench.sweep import measure_sweep
+from rapt._cli.bench.work import FIRST_CALL, FORWARD, MASK, MEMORY, MODEL, SWEEP, Work
 
 
 def add_parser(subparsers: Subparsers) -> None:
@@ -37,6 +47,7 @@ def _run(arguments: argparse.Namespace) -> int:
     works = options.requested_works(arguments)
     device = open_device(arguments.device)
     jobs = [(work, shape) for work in works for shape in options.requested_shapes(arguments, work)]
+    plot = None if arguments.plot is None else PlotFile(arguments.plot)
     if arguments.backend is not None:
         _require_backend(arguments.backend)
     if arguments.threads is not None:
@@ -49,11 +60,13 @@ def _run(arguments: argparse.Namespace) -> int:
 
     report = _measure(jobs, lineup, options.requested_seconds(arguments))
     print(json.dumps(asdict(report), indent=2) if arguments.json else table.render(report))
+    if plot is not None:  # After the figures, which a full disk should not cost.
+        plot.draw(report)
     return 1 if _has_wrong_result(report) else 0
 
 
 def _has_wrong_result(report: Report) -> bool:
-    cases = _cases(report.results, report.masks, report.models)
+    cases = _cases(report.results, report.masks, report.models, report.sweep)
     entries = (entry for _, name, entry in cases if name in OWN)
     return any(entry.spellings.rejected for entry in entries) or any(
         result.fault for results in (report.memory, report.first_calls) for result in results
@@ -82,6 +95,13 @@ def _measure(jobs: list[tuple[Work, Shape]], lineup: Lineup, seconds: float) -> 
     masks = []
     models: list[ModelResult] = []
     first_calls: list[FirstCallResult] = []
+    sweep: list[SweepPoint] = []
+    notes = list(lineup.notes)
+    if lengths := [shape for work, shape in jobs if work is SWEEP]:
+        progress = partial(print, f"{SWEEP.name}:", file=sys.stderr)
+        sweep, sweep_notes = measure_sweep(lengths, lineup.on(lengths[0], SWEEP), seconds, progress)
+        notes += sweep_notes
+    jobs = [(work, shape) for work, shape in jobs if work is not SWEEP]
     for number, (work, shape) in enumerate(jobs, 1):
         label = shape.name if work is FORWARD else f"{shape.name}, {work.name}"
         progress = partial(print, f"[{number}/{len(jobs)}] {label}:", file=sys.stderr)
@@ -105,7 +125,7 @@ def _measure(jobs: list[tuple[Work, Shape]], lineup: Lineup, seconds: float) -> 
         else:
             results.append(measure_shape(shape, work, entrants, seconds, progress))
 
-    notes = [*lineup.notes, *_rejections(_cases(results, masks, models))]
+    notes += _rejections(_cases(results, masks, models, sweep))
     notes += _faults(MEMORY, memory)
     notes += _faults(FIRST_CALL, first_calls)
     notes += device.notes()
@@ -121,6 +141,7 @@ def _measure(jobs: list[tuple[Work, Shape]], lineup: Lineup, seconds: float) -> 
         masks=masks,
         models=models,
         first_calls=first_calls,
+        sweep=sweep,
         notes=notes,
     )
 
@@ -132,7 +153,10 @@ def _faults(work: Work, results: Iterable[MemoryResult | FirstCallResult]) -> It
 
 
 def _cases(
-    results: list[ShapeResult], masks: list[MaskResult], models: list[ModelResult]
+    results: list[ShapeResult],
+    masks: list[MaskResult],
+    models: list[ModelResult],
+    sweep: list[SweepPoint],
 ) -> Iterator[tuple[str, str, Entry]]:
     """Every timed entry, after the words for its case and the name of its contender."""
     for result in results:
@@ -145,6 +169,9 @@ def _cases(
     for model in models:
         for name, entry in model.contenders.items():
             yield f"{model.shape.name}, {model.phase}, {model.dtype}", name, entry
+    for point in sweep:
+        for name, entry in point.contenders.items():
+            yield f"{point.shape.name}, {point.dtype}", name, entry
 
 
 def _rejections(cases: Iterator[tuple[str, str, Entry]]) -> Iterator[str]:

@@ -62,6 +62,15 @@ class MaskBuilder(Protocol):
     def mask_spellings(self, shape: Shape) -> Iterator[Spelling]: ...
 
 
+@runtime_checkable
+class MayStoreScores(Protocol):
+    """A library that sits out a shape whose scores would not fit, unless it is vouched for."""
+
+    def has_room(self, workspace_bytes: float) -> bool: ...
+
+    def vouch_for(self, shape: Shape, spelling: str) -> None: ...
+
+
 @dataclass(frozen=True)
 class Binding:
     """q, k and v in a library's own arrays, and its call on them."""

@@ -10,7 +10,7 @@ from rapt._cli.bench.contender import PLAIN, Contender
 from rapt._cli.bench.inputs import Inputs
 from rapt._cli.bench.lineup import Lineup
 from rapt._cli.bench.paged import Paged
-from rapt._cli.bench.work import BACKWARD, FORWARD, PAGED, Work
+from rapt._cli.bench.work import BACKWARD, FORWARD, PAGED, SWEEP, Work
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Contest:
 
 
 def contests_of(work: Work, lineup: Lineup) -> list[Contest]:
-    if work is FORWARD:
+    if work in (FORWARD, SWEEP):
         return [Contest(Expected, lineup.contenders)]
     if work is PAGED:
         return [Contest(Expected, [Paged(lineup.rapt), lineup.rapt.variant(name=PLAIN)])]

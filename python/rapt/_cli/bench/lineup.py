@@ -11,7 +11,7 @@ from rapt._cli.bench.device import CPU, CUDA, Device, Processor
 from rapt._cli.bench.dtypes import BF16, DTYPES, FP16, FP32, DType
 from rapt._cli.bench.native import Arrays, NumPyArrays, Rapt
 from rapt._cli.bench.shapes import Shape
-from rapt._cli.bench.work import BACKWARD, FORWARD, MASK, MODEL, TRAINING, Work
+from rapt._cli.bench.work import BACKWARD, FORWARD, MASK, MODEL, SWEEP, TRAINING, Work
 from rapt._cli.text import one_line
 
 
@@ -34,7 +34,7 @@ def _load_flex(name: str, threads: int, place: str) -> Contender:
     return Flex(Tensors(threads, place))
 
 
-def _load_tensors(threads: int, place: str) -> Arrays:
+def load_tensors(threads: int, place: str) -> Arrays:
     from rapt._cli.bench.pytorch import Tensors
 
     return Tensors(threads, place)
@@ -43,7 +43,7 @@ def _load_tensors(threads: int, place: str) -> Arrays:
 def open_device(name: str) -> Device:
     if name == CPU:
         return Processor()
-    if obstacle := _import_obstacle("torch"):
+    if obstacle := import_obstacle("torch"):
         raise UsageError(f"--device {name} reaches the GPU through PyTorch: {obstacle}")
     from rapt._cli.bench import cuda, gpu
 
@@ -54,7 +54,7 @@ class Peer(NamedTuple):
     package: str
     load: Callable[[str, int, str], Contender]
     works: tuple[Work, ...]
-    is_programmable: bool = False  # It runs the shapes that have functions, and no others.
+    is_programmable: bool = False  # Outside a sweep, it runs only the shapes that have functions.
     devices: tuple[str, ...] = (CPU, CUDA)
 
     def takes(self, shape: Shape) -> bool:
@@ -62,9 +62,9 @@ class Peer(NamedTuple):
 
 
 PEERS = {
-    "sdpa": Peer("torch", _load_sdpa, (FORWARD, BACKWARD, MODEL)),
-    "onnxruntime": Peer("onnxruntime", _load_onnxruntime, (FORWARD,), devices=(CPU,)),
-    "flex": Peer("torch", _load_flex, (FORWARD, MASK), is_programmable=True),
+    "sdpa": Peer("torch", _load_sdpa, (FORWARD, BACKWARD, MODEL, SWEEP)),
+    "onnxruntime": Peer("onnxruntime", _load_onnxruntime, (FORWARD, SWEEP), devices=(CPU,)),
+    "flex": Peer("torch", _load_flex, (FORWARD, MASK, SWEEP), is_programmable=True),
     "sdpa-flash": Peer("torch", _load_sdpa, (FORWARD, BACKWARD), devices=(CUDA,)),
     "sdpa-cudnn": Peer("torch", _load_sdpa, (FORWARD, BACKWARD), devices=(CUDA,)),
 }
@@ -92,7 +92,7 @@ class Lineup:
         peers = [peer for peer in self.peers if work in PEERS[peer.name].works]
         return replace(
             self,
-            peers=[peer for peer in peers if PEERS[peer.name].takes(shape)],
+            peers=[peer for peer in peers if work is SWEEP or PEERS[peer.name].takes(shape)],
             backward_peers=[
                 pair for pair in self.backward_peers if PEERS[pair[0].name].takes(shape)
             ],
@@ -119,11 +119,9 @@ def assemble(
         notes.append(f"{name} is left out: {reason}")
 
     training = [work for work in works if work in TRAINING]
-    if training and (obstacle := _import_obstacle("torch")):
+    if training and (obstacle := import_obstacle("torch")):
         raise UsageError(f"--work {training[0].name} takes gradients through PyTorch: {obstacle}")
-    if MODEL in works and (
-        obstacle := _import_obstacle("torch") or _import_obstacle("transformers")
-    ):
+    if MODEL in works and (obstacle := import_obstacle("torch") or import_obstacle("transformers")):
         raise UsageError(f"--work model runs Transformers on PyTorch: {obstacle}")
 
     peers = {}
@@ -135,11 +133,11 @@ def assemble(
             if peer_names is not None:
                 listed = " or ".join(work.name for work in own_works)
                 raise UsageError(f"cannot time {name}: it takes part only in --work {listed}")
-        elif shapes and not any(map(PEERS[name].takes, shapes)):
+        elif shapes and SWEEP not in works and not any(map(PEERS[name].takes, shapes)):
             if peer_names is not None:
                 which = "with" if is_programmable else "without"
                 raise UsageError(f"cannot time {name}: it runs only shapes {which} functions")
-        elif obstacle := _import_obstacle(package):
+        elif obstacle := import_obstacle(package):
             leave_out(name, obstacle, asked_for=peer_names is not None)
         else:
             peers[name] = load(name, threads, device.place)
@@ -147,13 +145,20 @@ def assemble(
     # Beside PyTorch, Rapt takes tensors too, and so runs on the same thread pool.
     needs_torch = bool(training) or MODEL in works or kind == CUDA
     use_tensors = needs_torch or any(PEERS[name].package == "torch" for name in peers)
-    dtypes = [DTYPES[name] for name in dict.fromkeys(dtype_names or _DEFAULT_DTYPES[kind])]
-    if BF16 in dtypes and not use_tensors and _import_obstacle("ml_dtypes"):
-        use_tensors = _import_obstacle("torch") is None
+    default_dtypes = (FP32.name,) if SWEEP in works else _DEFAULT_DTYPES[kind]
+    dtypes = [DTYPES[name] for name in dict.fromkeys(dtype_names or default_dtypes)]
+    if BF16 in dtypes and not use_tensors and import_obstacle("ml_dtypes"):
+        use_tensors = import_obstacle("torch") is None
         if not use_tensors:
             reason = "NumPy has no such type; install ml_dtypes or torch"
             leave_out(BF16.name, reason, asked_for=dtype_names is not None)
             dtypes.remove(BF16)
+
+    if SWEEP in works:
+        for name in [name for name, peer in peers.items() if not any(map(peer.takes, dtypes))]:
+            reason = f"it takes no {' or '.join(dtype.name for dtype in dtypes)}"
+            leave_out(name, reason, asked_for=peer_names is not None)
+            del peers[name]
 
     differentiable = [peer for peer in peers.values() if isinstance(peer, Differentiable)]
     backward_dtypes = dtypes
@@ -169,12 +174,12 @@ def assemble(
     # On most processors, a 16-bit model spends minutes in PyTorch's matrix products.
     model_dtypes = dtypes if dtype_names else [FP32]
 
-    arrays = _load_tensors(threads, device.place) if use_tensors else NumPyArrays()
+    arrays = load_tensors(threads, device.place) if use_tensors else NumPyArrays()
     own = Rapt(arrays, backend)
     return Lineup(device, own, list(peers.values()), dtypes, backward_peers, model_dtypes, notes)
 
 
-def _import_obstacle(package: str) -> str | None:
+def import_obstacle(package: str) -> str | None:
     try:
         importlib.import_module(package)
     except (ImportError, OSError) as error:

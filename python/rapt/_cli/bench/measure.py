@@ -27,7 +27,9 @@ def measure_shape(
     lineup: Lineup,
     seconds: float,
     progress: Callable[[str], None],
+    settled: Mapping[tuple[str, str], str] | None = None,
 ) -> ShapeResult:
+    """`settled` holds, by the names of a type and a contender, the only spelling to try."""
     device, timer = lineup.device, lineup.device.timer
     backends: dict[DType, str] = {}
     selections: dict[tuple[DType, str], Selection] = {}
@@ -41,6 +43,8 @@ def measure_shape(
                 progress(f"checking the spellings of {contender.name} in {dtype.name}")
                 key = dtype, contender.name
                 spellings = {each.name: each for each in contender.spellings(inputs)}
+                if settled and (only := settled.get((dtype.name, contender.name))):
+                    spellings = {only: spellings[only]}
                 selections[key], call = select(
                     spellings.values(), judge, timer, seconds * SELECTION_SHARE
                 )

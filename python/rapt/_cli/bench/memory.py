@@ -10,7 +10,7 @@ from rapt._cli.bench.shapes import Shape
 
 # glibc then returns each large block to the system when it is freed. Otherwise the call could
 # reuse memory that is still resident from making the inputs, and seem to need none.
-_ALLOCATOR_SETTINGS = {"MALLOC_MMAP_THRESHOLD_": str(2**16)}
+ALLOCATOR_SETTINGS = {"MALLOC_MMAP_THRESHOLD_": str(2**16)}
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ def measure_memory(shape: Shape, dtype: DType, backend: str | None) -> MemoryRes
 
 
 def measure_apart(module: str, shape: Shape, request: dict[str, Any]) -> Any:
-    return run_child(module, f"the memory of '{shape.name}'", request, _ALLOCATOR_SETTINGS)
+    return run_child(module, f"the memory of '{shape.name}'", request, ALLOCATOR_SETTINGS)
 
 
 def restart_peak() -> int:
@@ -41,5 +41,9 @@ def restart_peak() -> int:
 
 
 def peak_bytes() -> int:
-    kibibytes = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
+    return status_bytes("VmHWM")
+
+
+def status_bytes(field: str) -> int:
+    kibibytes = Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0]
     return int(kibibytes) * 1024

@@ -22,12 +22,15 @@ class OnnxRuntime:
     name = "onnxruntime"
     version = str(onnxruntime.__version__)
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, *, with_arena: bool = True) -> None:
+        self._vouched_for: set[tuple[Shape, str]] = set()
         self._options = onnxruntime.SessionOptions()
         self._options.intra_op_num_threads = threads
         self._options.log_severity_level = _LOG_FATAL_ONLY  # Errors arrive as exceptions too.
-        _register_shared_arena()
-        self._options.add_session_config_entry("session.use_env_allocators", "1")
+        self._options.enable_cpu_mem_arena = with_arena
+        if with_arena:
+            _register_shared_arena()
+            self._options.add_session_config_entry("session.use_env_allocators", "1")
 
     def takes(self, dtype: DType) -> bool:
         return dtype is FP32
@@ -36,8 +39,18 @@ class OnnxRuntime:
         for statement in statements(inputs):
             yield Spelling(statement.name, partial(self._prepare, inputs, statement))
 
+    def has_room(self, workspace_bytes: float) -> bool:
+        """It gets a quarter of the memory, since the arena grows by doubling and never shrinks."""
+        return workspace_bytes <= system.memory_bytes() / 4
+
+    def vouch_for(self, shape: Shape, spelling: str) -> None:
+        self._vouched_for.add((shape, spelling))
+
     def _prepare(self, inputs: Inputs, statement: Statement) -> Call:
-        _require_room_for_scores(inputs.shape)
+        # Which operators store every score varies by release, and an overrun is killed.
+        scores_bytes = inputs.shape.scores * FP32.size_bytes
+        if not (self.has_room(scores_bytes) or (inputs.shape, statement.name) in self._vouched_for):
+            raise RefusedError(f"it may store all {scores_bytes / 1e9:.1f} GB of scores")
         node = statement.make_node()
         with _failure_as_refusal():
             run = self._bind(node)
@@ -72,16 +85,6 @@ def _register_shared_arena() -> None:
         "Cpu", onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, onnxruntime.OrtMemType.DEFAULT
     )
     onnxruntime.create_and_register_allocator(memory, onnxruntime.OrtArenaCfg({}))
-
-
-def _require_room_for_scores(shape: Shape) -> None:
-    """Which operators store every score varies by release, and the system kills one that overruns.
-
-    Only a quarter of the memory is offered, since the arena grows by doubling and never shrinks.
-    """
-    scores_bytes = shape.batch * shape.heads * shape.q_len * shape.kv_len * FP32.size_bytes
-    if scores_bytes > system.memory_bytes() / 4:
-        raise RefusedError(f"it may store all {scores_bytes / 1e9:.1f} GB of scores")
 
 
 @contextmanager

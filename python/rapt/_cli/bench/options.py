@@ -29,6 +29,7 @@ from rapt._cli.bench.work import (
     MEMORY,
     MODEL,
     PAGED,
+    SWEEP,
     WORKS,
     Work,
 )
@@ -60,11 +61,17 @@ _GPU_SURVEY = [FORWARD, BACKWARD, PAGED, FIRST_CALL]
 # A GPU's times are steadier, and its calls shorter.
 _DEFAULT_SECONDS = {CPU: 8.0, CUDA: 1.0}
 
+# With these, a sweep in fp32 beside every peer takes about three minutes on two cores.
+_SWEEP_SECONDS = 1.0
+_SWEEP_HEADS = 2
+_SWEEP_MIN_LEN, _SWEEP_MAX_LEN = 128, 32768
+_SWEEP_OPTIONS = ("--min-len", "--max-len", "--no-causal", "--plot")
+
 _SIZE_OPTIONS = {
     "--q-len": "queries in each sequence (required)",
     "--kv-len": "keys in each sequence (default: --q-len)",
     "--batch": "sequences (default: 1)",
-    "--heads": "query heads (default: 8)",
+    "--heads": f"query heads (default: 8; for sweep, {_SWEEP_HEADS})",
     "--kv-heads": "key and value heads (default: --heads)",
     "--head-size": "channels in each head (default: 64)",
 }
@@ -97,7 +104,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         choices=WORKS,
         help="what to measure: the forward pass, the backward pass, both with dropout, the "
         "memory of both, the building of a block mask, the forward pass over shuffled pages, "
-        "a whole model in Transformers, or the first call in a new process; may be repeated "
+        "a whole model in Transformers, the first call in a new process, or speed and memory "
+        "at doubling lengths; may be repeated, except that sweep runs alone "
         "(default: forward; on a GPU with no shape named, also backward, paged and first-call)",
     )
     parser.add_argument(
@@ -105,7 +113,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         action="append",
         choices=DTYPES,
         help="a type to time; may be repeated "
-        "(default: all; for model, fp32; on a GPU, bf16 and fp16)",
+        "(default: all; for model and sweep, fp32; on a GPU, bf16 and fp16)",
     )
     peers = parser.add_mutually_exclusive_group()
     peers.add_argument(
@@ -130,7 +138,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         type=duration,
         metavar="S",
         help=f"time each shape for this long, and at least {MIN_ROUNDS} rounds "
-        f"(default: {_DEFAULT_SECONDS[CPU]:g}; on a GPU, {_DEFAULT_SECONDS[CUDA]:g})",
+        f"(default: {_DEFAULT_SECONDS[CPU]:g}; for sweep, {_SWEEP_SECONDS:g}; "
+        f"on a GPU, {_DEFAULT_SECONDS[CUDA]:g})",
     )
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
@@ -143,13 +152,38 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--variant", choices=VARIANTS, help="the functions of this programmable shape"
     )
 
+    sweep = parser.add_argument_group(
+        "--work sweep", "It takes --batch, --heads, --kv-heads and --head-size too."
+    )
+    for option, meaning in (
+        ("--min-len", f"the first length (default: {_SWEEP_MIN_LEN})"),
+        ("--max-len", f"the last length (default: {_SWEEP_MAX_LEN})"),
+    ):
+        sweep.add_argument(option, type=positive_int, metavar="N", help=meaning)
+    sweep.add_argument("--no-causal", action="store_true", help="no mask (default: causal)")
+    sweep.add_argument(
+        "--plot",
+        metavar="FILE",
+        help="draw speed and memory in this .svg or .png file; implies --work sweep",
+    )
+
 
 def requested_seconds(arguments: argparse.Namespace) -> float:
     seconds: float | None = arguments.seconds
-    return _DEFAULT_SECONDS[arguments.device] if seconds is None else seconds
+    default = _SWEEP_SECONDS if _is_sweep(arguments) else _DEFAULT_SECONDS[arguments.device]
+    return default if seconds is None else seconds
 
 
 def requested_works(arguments: argparse.Namespace) -> list[Work]:
+    if _is_sweep(arguments):
+        if others := [name for name in arguments.work or () if name != SWEEP.name]:
+            raise UsageError(f"--work sweep runs alone; got --work {others[0]} too")
+        if arguments.device != CPU:
+            raise UsageError(f"--work sweep runs only with --device {CPU}")
+        return [SWEEP]
+    for option in _SWEEP_OPTIONS:
+        if _is_given(arguments, option):
+            raise UsageError(f"{option} applies only to --work sweep")
     if arguments.device == CUDA and not (arguments.work or arguments.shapes or arguments.q_len):
         return _GPU_SURVEY
     works = [WORKS[name] for name in dict.fromkeys(arguments.work or [FORWARD.name])]
@@ -162,6 +196,8 @@ def requested_works(arguments: argparse.Namespace) -> list[Work]:
 
 
 def requested_shapes(arguments: argparse.Namespace, work: Work) -> list[Shape]:
+    if work is SWEEP:
+        return _sweep_shapes(arguments)
     shapes = [shape for named in arguments.shapes for shape in named]
     if own := _own_shape(arguments):
         shapes.append(own)
@@ -171,6 +207,14 @@ def requested_shapes(arguments: argparse.Namespace, work: Work) -> list[Shape]:
             raise UsageError(f"--work {work.name}: the shape '{shape.name}' {misfit}")
         _require_room(shape, work, arguments.device)
     return shapes
+
+
+def _is_sweep(arguments: argparse.Namespace) -> bool:
+    return SWEEP.name in arguments.work if arguments.work else arguments.plot is not None
+
+
+def _is_given(arguments: argparse.Namespace, option: str) -> bool:
+    return getattr(arguments, option.removeprefix("--").replace("-", "_")) not in (None, False)
 
 
 def _misfit(shape: Shape, work: Work) -> str | None:
@@ -197,13 +241,10 @@ def _named_shapes(name: str) -> list[Shape]:
 def _own_shape(arguments: argparse.Namespace) -> Shape | None:
     if arguments.q_len is None:
         for option in (*_SIZE_OPTIONS, "--causal", "--variant"):
-            if getattr(arguments, option.removeprefix("--").replace("-", "_")):
+            if _is_given(arguments, option):
                 raise UsageError(f"{option} describes a shape of your own, which needs --q-len too")
         return None
-    heads = arguments.heads or 8
-    kv_heads = arguments.kv_heads or heads
-    if heads % kv_heads:
-        raise UsageError(f"--heads ({heads}) must be a multiple of --kv-heads ({kv_heads})")
+    heads, kv_heads = _head_counts(arguments, default=8)
     if arguments.variant and arguments.kv_len not in (None, arguments.q_len):
         raise UsageError(f"--variant needs a --kv-len equal to --q-len ({arguments.q_len})")
     return Shape(
@@ -217,6 +258,39 @@ def _own_shape(arguments: argparse.Namespace) -> Shape | None:
         causal=arguments.causal,
         variant=arguments.variant,
     )
+
+
+def _sweep_shapes(arguments: argparse.Namespace) -> list[Shape]:
+    if arguments.shapes or arguments.q_len or arguments.kv_len:
+        raise UsageError(
+            "--work sweep takes no named shape, --q-len or --kv-len; "
+            "its lengths run from --min-len to --max-len"
+        )
+    if arguments.variant:
+        raise UsageError("--work sweep takes no --variant, since its peers take no functions")
+    if arguments.causal and arguments.no_causal:
+        raise UsageError("--no-causal is not allowed with --causal")
+    lengths, last = [arguments.min_len or _SWEEP_MIN_LEN], arguments.max_len or _SWEEP_MAX_LEN
+    if lengths[0] > last:
+        raise UsageError(f"--min-len ({lengths[0]}) must not exceed --max-len ({last})")
+    while lengths[-1] < last:
+        lengths.append(min(2 * lengths[-1], last))
+    heads, kv_heads = _head_counts(arguments, default=_SWEEP_HEADS)
+    batch, head_size = arguments.batch or 1, arguments.head_size or 64
+    shapes = [
+        Shape(f"sweep-{n}", batch, heads, kv_heads, n, n, head_size, causal=not arguments.no_causal)
+        for n in lengths
+    ]
+    _require_room(shapes[-1], SWEEP, CPU)
+    return shapes
+
+
+def _head_counts(arguments: argparse.Namespace, default: int) -> tuple[int, int]:
+    heads = arguments.heads or default
+    kv_heads = arguments.kv_heads or heads
+    if heads % kv_heads:
+        raise UsageError(f"--heads ({heads}) must be a multiple of --kv-heads ({kv_heads})")
+    return heads, kv_heads
 
 
 def _require_room(shape: Shape, work: Work, device: str) -> None:

@@ -121,6 +121,39 @@ class ModelResult:
 
 
 @dataclass(frozen=True)
+class SweepEntry(Entry):
+    share_of_peak: float | None
+    peak_bytes: int | None  # Beyond the inputs and the output. None if it was not measured.
+
+
+@dataclass(frozen=True)
+class SweepPoint:
+    """One length of a sweep, in one type."""
+
+    shape: Shape
+    dtype: str
+    backend: str
+    flops: int
+    peak_flops_per_second: Samples
+    contenders: dict[str, SweepEntry]
+    speedup: float | None
+
+    @classmethod
+    def of(cls, result: ShapeResult, row: Row, peak_bytes: dict[str, int]) -> "SweepPoint":
+        peak, medians = result.peak_flops_per_second, _median_seconds(row.contenders)
+        entries = {
+            name: SweepEntry(
+                entry.spellings,
+                entry.seconds,
+                share_of_peak=_ratio(row.flops / peak.median, medians.get(name)),
+                peak_bytes=peak_bytes.get(name),
+            )
+            for name, entry in row.contenders.items()
+        }
+        return cls(result.shape, row.dtype, row.backend, row.flops, peak, entries, row.speedup)
+
+
+@dataclass(frozen=True)
 class Summary:
     """Geometric means over the shapes of one kind of work, in one type."""
 
@@ -147,6 +180,7 @@ class Report:
     masks: list[MaskResult]
     models: list[ModelResult]
     first_calls: list[FirstCallResult]
+    sweep: list[SweepPoint]
     notes: list[str]
 
 

@@ -61,6 +61,18 @@ class Shape:
         rows = self.heads * self.q_len + self.kv_heads * self.kv_len
         return 2 * self.batch * rows * self.head_size
 
+    @property
+    def scores(self) -> int:
+        """The size of the whole matrix of scores, hidden ones included."""
+        return self.batch * self.heads * self.q_len * self.kv_len
+
+    def without_lengths(self) -> str:
+        """In words, what the shapes of a sweep share."""
+        return (
+            f"batch {self.batch}, heads {self.heads}/{self.kv_heads}, head size {self.head_size}, "
+            + ("causal" if self.causal else "no mask")
+        )
+
     def __str__(self) -> str:
         return (
             f"{self.name}: batch {self.batch}, heads {self.heads}/{self.kv_heads}, "

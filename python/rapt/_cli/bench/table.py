@@ -15,6 +15,7 @@ from rapt._cli.bench.results import (
     Row,
     ShapeResult,
     Summary,
+    SweepPoint,
 )
 from rapt._cli.bench.shapes import Shape
 from rapt._cli.bench.work import FORWARD
@@ -34,16 +35,28 @@ _MEMORY_HEADINGS = ("type", "forward MB", "backward MB", "on")
 _MASK_HEADINGS = ("mask", "tokens", "library", "ms", "spread", "speed-up", "peak MB", "as")
 _MODEL_HEADINGS = ("type", "phase", "library", "ms", "spread", "speed-up")
 _FIRST_CALL_HEADINGS = ("type", "kernels", "opening ms", "new variant ms", "repeated ms", "on")
+_SWEEP_HEADINGS = (
+    "tokens",
+    "library",
+    "ms",
+    "spread",
+    "GFLOP/s",
+    "of peak",
+    "speed-up",
+    "peak MB",
+    "as",
+)
+
+
+def machine(report: Report) -> str:
+    host = f"{report.processor}, {report.threads} thread{'s' if report.threads > 1 else ''}"
+    return f"{report.gpu}, driven by {host}" if report.gpu else host
 
 
 def render(report: Report) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in report.versions.items())
-    threads = f"{report.threads} thread{'s' if report.threads > 1 else ''}"
-    machine = f"{report.processor}, {threads}"
-    if report.gpu:
-        machine = f"{report.gpu}, driven by {machine}"
     sections = [
-        f"{machine}\n{versions}; Rapt is given {report.arrays} arrays",
+        f"{machine(report)}\n{versions}; Rapt is given {report.arrays} arrays",
         *(_shape_section(result, on_gpu=bool(report.gpu)) for result in report.results),
     ]
     if report.summary:
@@ -61,6 +74,10 @@ def render(report: Report) -> str:
     sections += [
         _first_call_section(shape, results)
         for shape, results in groupby(report.first_calls, key=lambda result: result.shape)
+    ]
+    sections += [
+        _sweep_section(list(points))
+        for _, points in groupby(report.sweep, key=lambda point: point.dtype)
     ]
     if report.notes:
         sections.append(section("Notes", report.notes))
@@ -193,6 +210,39 @@ def _first_call_section(shape: Shape, results: Iterable[FirstCallResult]) -> str
     meaning = "a new process opens with another variant, and then calls this one twice"
     lines = columns([_FIRST_CALL_HEADINGS, *cells], right=(2, 3, 4))
     return section(f"{shape}; first-call", [meaning, *lines])
+
+
+def _sweep_section(points: list[SweepPoint]) -> str:
+    cells = [line for point in points for line in _sweep_cells(point)]
+    meaning = "peak MB is resident memory beyond the inputs and the output, in a new process"
+    lines = columns([_SWEEP_HEADINGS, *cells], right=(0, *range(2, 8)))
+    title = f"sweep: {points[0].shape.without_lengths()}; {points[0].dtype}"
+    return section(title, [meaning, *lines])
+
+
+def _sweep_cells(point: SweepPoint) -> list[tuple[str, ...]]:
+    peak = point.peak_flops_per_second
+    rate = f"{peak.spread:.0%}", f"{peak.median / 1e9:.1f}"
+    lines: list[tuple[str, ...]] = [(str(point.shape.q_len), "peak", "", *rate)]
+    for name, entry in point.contenders.items():
+        if entry.seconds is None:
+            lines.append(("", name, "-", "", "", "", "", "", "see the notes"))
+            continue
+        seconds, spelling = entry.seconds.median, str(entry.spellings.winner)
+        lines.append(
+            (
+                "",
+                name,
+                _milliseconds(seconds),
+                f"{entry.seconds.spread:.0%}",
+                f"{point.flops / 1e9 / seconds:.1f}",
+                _percent(entry.share_of_peak),
+                _times(point.speedup) if name == RAPT else "",
+                "-" if entry.peak_bytes is None else f"{entry.peak_bytes / 1e6:.1f}",
+                f"{point.backend}, {spelling}" if name == RAPT else spelling,
+            )
+        )
+    return lines
 
 
 def _spelling(entry: Entry, shape: Shape) -> str:

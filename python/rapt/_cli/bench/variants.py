@@ -31,12 +31,12 @@ class Functions(NamedTuple):
     score: Function | None = None
 
 
-def _is_causal(b: Any, h: Any, i: Any, j: Any) -> Any:
+def is_causal(b: Any, h: Any, i: Any, j: Any) -> Any:
     return i >= j
 
 
 def _causal(dialect: Dialect, heads: int, length: int) -> Functions:
-    return Functions(_is_causal)
+    return Functions(is_causal)
 
 
 def _window(dialect: Dialect, heads: int, length: int) -> Functions:
@@ -50,12 +50,12 @@ def _documents(dialect: Dialect, heads: int, length: int) -> Functions:
 
 def _alibi(dialect: Dialect, heads: int, length: int) -> Functions:
     slopes = dialect.table(np.exp2(-8 * np.arange(1, heads + 1) / heads).astype(np.float32))
-    return Functions(_is_causal, lambda score, b, h, i, j: score + slopes[h] * (j - i))
+    return Functions(is_causal, lambda score, b, h, i, j: score + slopes[h] * (j - i))
 
 
 def _softcap(dialect: Dialect, heads: int, length: int) -> Functions:
     tanh = dialect.math.tanh
-    return Functions(_is_causal, lambda score, b, h, i, j: SOFTCAP * tanh(score / SOFTCAP))
+    return Functions(is_causal, lambda score, b, h, i, j: SOFTCAP * tanh(score / SOFTCAP))
 
 
 # No mask among them uses b or h.

@@ -35,8 +35,10 @@ MASK = Work("mask", products=0, visits=0)  # Building the block mask, with no at
 PAGED = Work("paged", products=2, visits=1)  # A forward pass over a cache in pages.
 MODEL = Work("model", products=2, visits=1)  # A whole model whose attention has the shape.
 FIRST_CALL = Work("first-call", products=2, visits=1)  # A forward pass in a new process.
+SWEEP = Work("sweep", products=2, visits=1)  # A forward pass at doubling lengths, with its memory.
 
 WORKS = {
-    work.name: work for work in (FORWARD, BACKWARD, DROPOUT, MEMORY, MASK, PAGED, MODEL, FIRST_CALL)
+    work.name: work
+    for work in (FORWARD, BACKWARD, DROPOUT, MEMORY, MASK, PAGED, MODEL, FIRST_CALL, SWEEP)
 }
 TRAINING = (BACKWARD, DROPOUT, MEMORY)
