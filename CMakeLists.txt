@@ -61,6 +61,7 @@ add_library(rapt STATIC
   src/cpu/backward_job.cpp
   src/cpu/backward_schedule.cpp
   src/cpu/bias_gradients.cpp
+  src/cpu/caches.cpp
   src/cpu/features.cpp
   src/cpu/forward_job.cpp
   src/cpu/function/assembler.cpp

@@ -98,7 +98,7 @@ def quantised(device: str) -> Results:
     k_cache, v_cache = ((normal(device, 2, 300, 1, 64) * 20).to(torch.int8) for _ in range(2))
     q, offsets = normal(device, 71, 1, 64), indices(device, [0, 70, 71])
     lengths = indices(device, [130, 300])
-    scales = {"k_scale": 0.05, "v_scale": 0.05}
+    scales: dict[str, Any] = {"k_scale": 0.05, "v_scale": 0.05}
     return [rapt.attention_cached(q, k_cache, v_cache, lengths, cu_seqlens_q=offsets, **scales)]
 
 

@@ -46,7 +46,16 @@ def backend_reports() -> list[BackendReport]:
 
 def measure_peak() -> float:
     """Float32 FLOP/s of multiply-adds on the current threads. It takes about 30 ms."""
-    return _native.measure_peak(_threads.current())
+    return _native.measure_peak(_threads.current(), False)
+
+
+def measure_bfloat16_peak() -> float:
+    """The same with bfloat16 instructions, where Rapt uses any."""
+    return _native.measure_peak(_threads.current(), True)
+
+
+def multiplies_bfloat16() -> bool:
+    return _native.multiplies_bfloat16()
 
 
 def measure_bandwidth() -> float:

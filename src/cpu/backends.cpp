@@ -66,7 +66,9 @@ class InstructionSet final : public Backend {
   }
 
   const Kernels& kernels(DType operands) const {
-    return operands == DType::f64 ? *offer_.twice : operands == DType::bf16 ? *offer_.bfloat16 : *offer_.single;
+    return operands == DType::f64    ? *offer_.twice
+           : operands == DType::bf16 ? *offer_.bfloat16
+                                     : *offer_.single;
   }
 
  private:

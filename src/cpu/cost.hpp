@@ -4,18 +4,17 @@
 #include <algorithm>
 
 #include "core/sequence.hpp"
+#include "cpu/caches.hpp"
 #include "cpu/kernels.hpp"
 
 namespace rapt::cpu {
 
-/// A block's own matrices are read once for each tile, so they must stay in the L2 cache beside it.
-/// The smallest L2 in common use has 512 KiB.
-inline constexpr Index block_bytes = Index{320} * 1024;
-
 inline Index ceil_div(Index n, Index step) { return (n + step - 1) / step; }
 
-/// How many strips make a block, if each row brings this many numbers.
+/// How many strips make a block, if each row brings this many numbers. A block's own matrices are
+/// read once for each tile, so they must stay in the L2 cache beside it.
 inline Index strips_per_block(Index numbers, KernelShape shape) {
+  const Index block_bytes = level_two_bytes() * 5 / 8;
   return std::max<Index>(block_bytes / (numbers * shape.real_bytes * shape.strip_rows), 2);
 }
 

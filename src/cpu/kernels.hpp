@@ -69,7 +69,7 @@ struct Kernels {
                    const SequenceGradients& gradients, const Cell& cell, std::byte* scratch);
 
   double (*burn_flops)(Index steps);
-  bool (*read_memory)(const std::byte* memory, std::size_t bytes);
+  bool (*read_memory)(const std::byte* memory, std::size_t bytes, int streams);
 };
 
 // Each is defined only where the compiler targets its kind of processor.

@@ -57,8 +57,8 @@ double measure_bandwidth(int threads, ParallelFor parallel_for) {
   rate_of([](std::byte* chunk) { std::memset(chunk, 1, sizeof(Chunk)); });
   const auto read = fastest_kernels().read_memory;
   double best = 0;
-  for (int pass = 0; pass < 5; ++pass) {
-    best = std::max(best, rate_of([read](std::byte* chunk) { read(chunk, sizeof(Chunk)); }));
+  for (const int streams : {1, 2, 4, 8, 1, 2, 4, 8}) {
+    best = std::max(best, rate_of([=](std::byte* chunk) { read(chunk, sizeof(Chunk), streams); }));
   }
   return best;
 }

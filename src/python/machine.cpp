@@ -4,6 +4,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "cpu/backends.hpp"
 #include "cpu/features.hpp"
 #include "cpu/limits.hpp"
 #include "dispatch/choose.hpp"
@@ -46,8 +47,12 @@ void bind_machine(nb::module_& module) {
       Unlocked());
   module.def(
       "measure_peak",
-      [](const Threads& threads) { return cpu::measure_peak(threads.count(), threads); },
+      [](const Threads& threads, bool is_bfloat16) {
+        return cpu::measure_peak(is_bfloat16 ? DType::bf16 : DType::f32, threads.count(), threads);
+      },
       Unlocked());
+  module.def("multiplies_bfloat16",
+             [] { return &cpu::fastest_kernels(DType::bf16) != &cpu::fastest_kernels(); });
   module.def(
       "measure_bandwidth",
       [](const Threads& threads) { return cpu::measure_bandwidth(threads.count(), threads); },

@@ -92,8 +92,8 @@ inline Words pair_neighbours(Vec first, Vec second) {
 
 /// The same, with a pair made of each lane.
 inline Words pair_lanes(Vec first, Vec second) {
-  constexpr Vector<std::uint16_t, 2 * lanes> order{0, 16, 1,  17, 2,  18, 3,  19, 4,  20, 5,
-                                                   21, 6, 22, 7,  23, 8,  24, 9,  25, 10, 26,
+  constexpr Vector<std::uint16_t, 2 * lanes> order{0,  16, 1,  17, 2,  18, 3,  19, 4,  20, 5,
+                                                   21, 6,  22, 7,  23, 8,  24, 9,  25, 10, 26,
                                                    11, 27, 12, 28, 13, 29, 14, 30, 15, 31};
   return Words(_mm512_permutexvar_epi16(__m512i(order), __m512i(pair_neighbours(first, second))));
 }

@@ -79,8 +79,8 @@ class BackwardCell {
     const int rows = strip.rows.rows;
     const Visibility visible(s_, strip.rows, strip.blocks, tile);
     if (visible.none()) return;
-    const Scores p{weights_, visible.keys(), strip.rows.vectors};
-    const Scores ds{grad_scores_, p.keys, p.vectors};
+    const Scores p(weights_, strip.rows, visible);
+    const Scores ds(grad_scores_, strip.rows, visible);
 
     if (s_.rows() <= few_rows) {
       streamed_.score(tile, p, streamed_.idle());

@@ -40,15 +40,15 @@ struct BackwardStrip {
   [[gnu::noinline]] void through_softmax(const Sequence& s, const KeyTile& tile, const Scores& p,
                                          const Scores& ds) const {
     const auto with = [&](const auto kept) {
-      p.update([kept, of_key = ds.of_key, offsets = offset, deltas = delta](int key, int v,
-                                                                            Vec score) {
-        const auto is_kept = kept(key, v);
-        const Mask is_hidden = score == -infinity;
-        const Vec weight = is_hidden ? Vec{} : exp(score - offsets[v]);
-        const Vec dp = is_kept ? of_key[key][v] : Vec{};
-        of_key[key][v] = is_hidden ? Vec{} : weight * (dp - deltas[v]);
-        return is_kept ? weight : Vec{};
-      });
+      p.update(
+          [kept, of_key = ds.of_key, offsets = offset, deltas = delta](int key, int v, Vec score) {
+            const auto is_kept = kept(key, v);
+            const Mask is_hidden = score == -infinity;
+            const Vec weight = is_hidden ? Vec{} : exp(score - offsets[v]);
+            const Vec dp = is_kept ? of_key[key][v] : Vec{};
+            of_key[key][v] = is_hidden ? Vec{} : weight * (dp - deltas[v]);
+            return is_kept ? weight : Vec{};
+          });
     };
     if (s.dropout.threshold == 0) {
       with([](int /*key*/, int /*v*/) { return true; });

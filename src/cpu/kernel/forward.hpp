@@ -51,7 +51,7 @@ class ForwardBlock {
     ForwardStrip& strip = strips_[n];
     const Visibility visible(s_, strip.rows, strip.blocks, tile);
     if (visible.none()) return;
-    const Scores scores{scores_, visible.keys(), strip.rows.vectors};
+    const Scores scores(scores_, strip.rows, visible);
     products_.score(n, tile, scores);
     stage_.finish(scores, n, strip.rows, tile, visible);
     const auto& values = products_.values_seen(tile, scores, visible);

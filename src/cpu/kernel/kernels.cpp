@@ -37,8 +37,8 @@ std::size_t forward_scratch_bytes(HeadSizes sizes, const Functions& functions, I
   const SequenceOutputs none{};
   const std::size_t streamed =
       bytes_of<ForwardBlock<StreamedProducts>>(s, functions, Range{0, few_rows}, none);
-  return max(streamed,
-             bytes_of<ForwardBlock<TiledProducts<Arithmetic>>>(s, functions, Range{0, most_rows}, none));
+  return max(streamed, bytes_of<ForwardBlock<TiledProducts<Arithmetic>>>(
+                           s, functions, Range{0, most_rows}, none));
 }
 
 std::size_t query_sum_bytes(HeadSizes sizes, Index rows) {

@@ -24,6 +24,8 @@ inline KeySet keys_before(Index end) {
 struct KeyRun {
   int begin;
   int end;
+
+  int size() const { return end - begin; }
 };
 
 /// The shortest run that holds all of a set, which is not empty.

@@ -25,8 +25,9 @@ class PairedColumns {
       for (int panel = 0; panel * paired_lanes < channels_; ++panel) {
         Words loaded[lanes];
         for (int r = 0; r < lanes; ++r) loaded[r] = read_pairs(from, rows[r], panel, channels_);
-        transpose([&](int r) { return Vec(loaded[r]); },
-                  [to = pairs_[n] + Index{panel} * lanes, v](int i, Vec x) { to[i][v] = Words(x); });
+        transpose(
+            [&](int r) { return Vec(loaded[r]); },
+            [to = pairs_[n] + Index{panel} * lanes, v](int i, Vec x) { to[i][v] = Words(x); });
       }
     }
   }
@@ -62,8 +63,8 @@ class PairedRows {
   void load(Index n, const Strip& strip, const Slice& from, const PerRow& factor,
             const Keeps& keeps) {
     factors_[n] = factor;
-    const auto put = [to = chunks_.cleared(n), by = factor.numbers(), keeps](int chunk, int r, int v,
-                                                                             Vec x) {
+    const auto put = [to = chunks_.cleared(n), by = factor.numbers(), keeps](int chunk, int r,
+                                                                             int v, Vec x) {
       x = keeps(splat(by[r]), x * by[r]) ? x : Vec{};
       to[chunk].lines[r / 2][v] |= r % 2 == 0 ? pair_lanes(x, Vec{}) : pair_lanes(Vec{}, x);
     };
@@ -117,7 +118,10 @@ class PairedArithmetic {
                                        const TileSums& totals) {
     pair_rows(weights, rows.factor(n));
     for (int chunk = 0; chunk < totals.chunks.count; ++chunk) {
-      Engine::multiply({over_rows_, rows.of(n, chunk), weights.keys, {0, ceil_div(depth, 2)},
+      Engine::multiply({over_rows_,
+                        rows.of(n, chunk),
+                        weights.keys,
+                        {0, ceil_div(depth, 2)},
                         totals.chunks.width(chunk)},
                        ahead, totals.adder(chunk, weights.keys));
     }

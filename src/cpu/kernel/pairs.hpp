@@ -1,4 +1,5 @@
-// Operands in bfloat16, for instructions that multiply two neighbours along the summed axis at once.
+// Operands in bfloat16, for instructions that multiply two neighbours along the summed axis at
+// once.
 #pragma once
 
 #include "cpu/kernel/arena.hpp"

@@ -37,7 +37,7 @@ class Panels {
   /// Whether every number that was loaded last is finite.
   bool finite() const { return finite_; }
 
-  void load(const KeySlice& from, const KeyTile& tile) {
+  [[gnu::noinline]] void load(const KeySlice& from, const KeyTile& tile) {
     KeyRows rows;
     rows.locate(from, tile.kv_head, tile.keys());
     // Copies, since the compiler must assume that a store through Vec& changes anything else.
@@ -46,12 +46,15 @@ class Panels {
       const int whole = channels / lanes;
       Panel* const panels = panels_;
       Bits faults{};
-      for (int key = 0; key < tile.count; ++key) {
-        const std::byte* row = rows.of_key[key];
-        const auto copy = [&](int v, int width) {
-          const Vec x = access.load(row + v * lanes * access.column_stride, width);
-          faults |= Bits(x * 0);
-          vector_at(panels, key, v) = x;
+      for (int key = 0; key < tile.count; key += most_keys_per_step) {
+        const std::byte* row[most_keys_per_step];
+        unrolled<most_keys_per_step>([&](int n) { row[n] = rows.of_key[key + n]; });
+        const auto copy = [&](int v, int width) __attribute__((always_inline)) {
+          unrolled<most_keys_per_step>([&](int n) __attribute__((always_inline)) {
+            const Vec x = access.load(row[n] + v * lanes * access.column_stride, width);
+            faults |= Bits(x * 0);
+            vector_at(panels, key + n, v) = x;
+          });
         };
         for (int v = 0; v < whole; ++v) copy(v, lanes);
         if (channels % lanes != 0) copy(whole, channels % lanes);

@@ -81,9 +81,9 @@ class PlainArithmetic {
 
   /// dots[key] = Σ_c tile[key][c] · columns[c], as in Q Kᵀ. A few keys beside the run get junk.
   [[gnu::noinline]] void dot(const Tile& tile, const Columns& columns, Index n, Scores dots) {
-    with_width(dots.vectors, [=, this, first = columns[n]]<int width>() {
-      for (int key = dots.keys.begin - dots.keys.begin % register_rows; key < dots.keys.end;
-           key += register_rows) {
+    dots.for_each_part([=, this, all = columns[n]]<int width>(int part, KeyRun run) {
+      const PerRow* const first = from_vector(all, part);
+      for (int key = run.begin - run.begin % register_rows; key < run.end; key += register_rows) {
         ahead.step(Index{width} * tile.channels());
         RegisterTile<width> sums;
         const Panel* panel = tile.begin();
@@ -94,7 +94,9 @@ class PlainArithmetic {
           ++panel;
           column += panel_channels;
         }
-        sums.for_each([to = dots.of_key + key](int row, int v, Vec sum) { to[row][v] = sum; });
+        sums.for_each([to = from_vector(dots.of_key + key, part)](int row, int v, Vec sum) {
+          to[row][v] = sum;
+        });
       }
     });
   }
@@ -104,15 +106,15 @@ class PlainArithmetic {
   /// panels.
   [[gnu::noinline]] void add_weighted(const Tile& tile, Scores weights, const PerRow& shrink,
                                       PerRow* totals) {
-    with_width(weights.vectors, [=, this, &shrink]<int width>() {
-      const int first = weights.keys.begin;
-      const int depth = weights.keys.end - first;
+    weights.for_each_part([=, this, &shrink]<int width>(int part, KeyRun run) {
+      const PerRow* const first = from_vector(weights.of_key + run.begin, part);
+      Vec by[width];
+      unrolled<width>([&](int v) { by[v] = shrink[part + v]; });
       for (int c = 0; c < tile.channels(); c += register_rows) {
-        ahead.step(Index{width} * depth);
+        ahead.step(Index{width} * run.size());
         RegisterTile<width> sums;
-        sums.template add_products<1, panel_channels>(tile.at(first, c), weights.of_key + first,
-                                                      depth);
-        sums.for_each([to = totals + c, by = shrink](int row, int v, Vec sum) {
+        sums.template add_products<1, panel_channels>(tile.at(run.begin, c), first, run.size());
+        sums.for_each([&by, to = from_vector(totals + c, part)](int row, int v, Vec sum) {
           to[row][v] = multiply_add(to[row][v], by[v], sum);
         });
       }
@@ -127,9 +129,11 @@ class PlainArithmetic {
       with_width(totals.chunks.width(chunk), [=, this, lines = rows.of(n, chunk),
                                               add = totals.adder(chunk, run)]<int width>() {
         for (int key = run.begin - run.begin % register_rows; key < run.end; key += register_rows) {
-          ahead.step(Index{width} * depth);
+          const KeyRun seeing = weights.rows_that_see({key, key + register_rows}, depth);
+          ahead.step(Index{width} * seeing.size());
           RegisterTile<width> sums;
-          sums.template add_products<strip_rows, 1>(weights.of_key[key].numbers(), lines, depth);
+          sums.template add_products<strip_rows, 1>(weights.of_key[key].numbers() + seeing.begin,
+                                                    lines + seeing.begin, seeing.size());
           sums.for_each([=](int row, int v, Vec sum) { add(key + row, v, sum); });
         }
       });

@@ -5,8 +5,8 @@
 
 namespace rapt::cpu::RAPT_ISA {
 
-/// Brings rows that are needed next into the L2 cache, a few at a time, from inside the multiplies.
-/// The hardware does not see them coming, as nothing is read from memory in between.
+/// Brings rows that are needed next into the L2 cache, a few lines at a time, from inside the
+/// multiplies. The hardware does not see them coming, as nothing is read from memory in between.
 class Prefetcher {
  public:
   /// Forgets what is still queued.
@@ -17,8 +17,14 @@ class Prefetcher {
     // Columns that lie apart are copied one by one, which takes longer than fetching them.
     const bool is_dense = slice.column_stride > 0 && slice.column_stride <= 8;
     if (rows.empty() || count_ == capacity || !is_dense) return;
-    queue_[count_++] = {slice.at(head, rows.begin), slice.row_stride, rows.size(),
-                        columns * slice.column_stride};
+    const auto first = reinterpret_cast<Address>(slice.at(head, rows.begin));
+    const Index bytes = columns * slice.column_stride;
+    const bool is_one_run = slice.row_stride == bytes;
+    queue_[count_++] = {.next = first - first % cache_line_bytes,
+                        .first = first,
+                        .bytes = is_one_run ? bytes * rows.size() : bytes,
+                        .stride = slice.row_stride,
+                        .count = is_one_run ? 1 : rows.size()};
   }
 
   /// The same for some rows of a KV head, in an array that has the query heads.
@@ -32,46 +38,64 @@ class Prefetcher {
   }
 
   /// Paces the queue to end when the steps have reported this much work. A burst would stall the
-  /// multiplies behind it, as a core can wait for only a few lines at once.
+  /// multiplies behind it, as a core can wait for only a few lines at once. Where a mask left the
+  /// last queue less work than that, this one expects no more.
   void spread_over(Index work) {
-    Index rows = 1;
-    for (int i = 0; i < count_; ++i) rows += queue_[i].count;
-    work_per_row_ = max<Index>(work / rows, 1);
-    credit_ = 0;
+    if (done_ > 0) work = min(work, done_);
+    Index lines = 1;
+    for (const Runs& runs : Span<const Runs>{queue_, count_}) {
+      lines += runs.count * ceil_div(runs.first - runs.next + runs.bytes, cache_line_bytes);
+    }
+    work_per_line_ = max<Index>(work * 7 / 8 / lines, 1);
+    credit_ = done_ = 0;
   }
 
   [[gnu::always_inline]] void step(Index work) {
-    for (credit_ += work; credit_ > 0 && next_ != count_; credit_ -= work_per_row_) {
-      Rows& rows = queue_[next_];
-      // One byte of each line: the row's first, and then the first of each line that begins in it.
-      const auto into_line =
-          static_cast<Index>(reinterpret_cast<std::uintptr_t>(rows.first) % cache_line_bytes);
-      __builtin_prefetch(rows.first, 0, 2);
-      for (Index at = cache_line_bytes - into_line; at < rows.bytes; at += cache_line_bytes) {
-        __builtin_prefetch(rows.first + at, 0, 2);
-      }
-      if (--rows.count == 0) {
-        ++next_;
-      } else {
-        rows.first += rows.stride;
-      }
-    }
+    done_ += work;
+    credit_ += work;
+    if (credit_ > 0 && next_ != count_) spend();
   }
 
  private:
-  struct Rows {
-    const std::byte* first;
+  /// A number, since a run's first line may begin before its array.
+  using Address = std::uintptr_t;
+
+  /// Runs of bytes at even steps.
+  struct Runs {
+    Address next;  ///< A line of the first run.
+    Address first;
+    Index bytes;
     Index stride;
     Index count;
-    Index bytes;
   };
 
+  [[gnu::noinline]] void spend() {
+    Index credit = credit_;
+    for (const Index price = work_per_line_; credit > 0 && next_ != count_;) {
+      Runs& runs = queue_[next_];
+      const Address end = runs.first + runs.bytes;
+      Address line = runs.next;
+      for (; line < end && credit > 0; line += cache_line_bytes, credit -= price) {
+        // NOLINTNEXTLINE(performance-no-int-to-ptr)
+        __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
+      }
+      if (line >= end) {
+        runs.first += runs.stride;
+        line = runs.first - runs.first % cache_line_bytes;
+        if (--runs.count == 0) ++next_;
+      }
+      runs.next = line;
+    }
+    credit_ = credit;
+  }
+
   static constexpr int capacity = 18;
-  Rows queue_[capacity];
+  Runs queue_[capacity];
   int next_ = 0;
   int count_ = 0;
-  Index work_per_row_ = 1;
+  Index work_per_line_ = 1;
   Index credit_ = 0;
+  Index done_ = 0;
 };
 
 }  // namespace rapt::cpu::RAPT_ISA

@@ -25,16 +25,19 @@ double burn_flops(Index steps) {
   return 2 * products * register_rows * strip_rows * static_cast<double>(steps);
 }
 
-/// Reads every byte, in several streams at once, as one stream does not fill the memory pipeline.
-/// The address and the size are multiples of 4,096.
-inline bool read_memory(const std::byte* memory, std::size_t bytes) {
-  constexpr int streams = 8;
-  const auto* vectors = reinterpret_cast<const Bits*>(memory);
+/// Reads every byte, in some streams side by side. Which count fills the memory's pipeline depends
+/// on the processor. The address and the size are multiples of 4,096, and `streams` divides 8.
+inline bool read_memory(const std::byte* memory, std::size_t bytes, int streams) {
+  constexpr int per_step = 8;
   const std::size_t length = bytes / sizeof(Bits) / streams;
+  const Bits* from[per_step];
+  const int each = per_step / streams;
+  unrolled<per_step>([&](int n) {
+    from[n] = reinterpret_cast<const Bits*>(memory) + n / each * length + n % each;
+  });
   Bits seen{};
-  for (std::size_t i = 0; i < length; ++i) {
-#pragma GCC unroll 8
-    for (int stream = 0; stream < streams; ++stream) seen |= vectors[stream * length + i];
+  for (std::size_t i = 0; i < length; i += each) {
+    unrolled<per_step>([&](int n) { seen |= from[n][i]; });
   }
   return any(seen != 0);
 }

@@ -30,8 +30,9 @@ struct RegisterTile {
   /// Adds a[row · row_step] · b to each row.
   template <Index row_step, class Number, class Line>
   [[gnu::always_inline]] void add_product(const Number* a, const Line& b) {
-    for_each(
-        [&](int row, int v, Vec& sum) { sum = multiply_add(broadcast(a + row * row_step), b[v], sum); });
+    for_each([&](int row, int v, Vec& sum) {
+      sum = multiply_add(broadcast(a + row * row_step), b[v], sum);
+    });
   }
 
   /// The same for each of `depth` consecutive b, in order, with `a` moving on by depth_step. The

@@ -11,6 +11,36 @@ struct Scores {
   PerRow* of_key;
   KeyRun keys;
   int vectors;
+  const KeySet* of_vector;  ///< Null, or the keys that each vector of rows sees.
+
+  Scores(PerRow* memory, const Strip& strip, const Visibility& visible)
+      : of_key(memory),
+        keys(visible.keys()),
+        vectors(strip.vectors),
+        of_vector(visible.keys_if_staggered(vectors)) {}
+
+  /// Calls multiply<width>(first, keys) for parts, `width` vectors from `first` on, that hold every
+  /// pair that is seen. Their keys may be none.
+  template <class Multiply>
+  [[gnu::always_inline]] void for_each_part(const Multiply& multiply) const {
+    const bool is_whole = of_vector == nullptr;
+    for (int v = 0; v < (is_whole ? 1 : vectors); ++v) {
+      const KeyRun run = is_whole ? keys : of_vector[v] == 0 ? KeyRun{} : run_around(of_vector[v]);
+      with_width(is_whole ? vectors : 1,
+                 [&]<int width>() { multiply.template operator()<width>(v, run); });
+    }
+  }
+
+  /// Among `rows`, a run that holds all that see any of `some` keys.
+  KeyRun rows_that_see(KeyRun some, int rows) const {
+    if (of_vector == nullptr) return {0, rows};
+    const KeySet set = keys_before(some.end) & ~keys_before(some.begin);
+    int begin = 0;
+    int end = vectors;
+    while (begin < end && (of_vector[begin] & set) == 0) ++begin;
+    while (begin < end && (of_vector[end - 1] & set) == 0) --end;
+    return {min(begin * lanes, rows), min(end * lanes, rows)};
+  }
 
   /// Replaces each vector of scores with change(key, v, scores).
   template <class Change>
@@ -124,8 +154,8 @@ class ScoreStage {
     derivative_.prepare(n, strip);
   }
 
-  [[gnu::noinline]] void finish(const Scores& scores, Index n, const Strip& strip, const KeyTile& tile,
-              const Visibility& visible) {
+  [[gnu::noinline]] void finish(const Scores& scores, Index n, const Strip& strip,
+                                const KeyTile& tile, const Visibility& visible) {
     if (s_.softcap != 0) cap(scores, s_.softcap, cap_slopes_);
     if (s_.alibi) add_alibi(scores, terms_[n], s_.diagonal(strip.token[0]) - tile.first);
     if (s_.bias_count > 0) add_biases(scores, s_, strip, tile);
@@ -141,8 +171,9 @@ class ScoreStage {
 
   /// The stage backwards: hands the logits' gradients to the tables and the biases, and turns them
   /// into those of scale · q·k.
-  [[gnu::noinline]] void differentiate(const Scores& grads, Index n, const Strip& strip, const KeyTile& tile,
-                     const Visibility& visible, double* table_sums) {
+  [[gnu::noinline]] void differentiate(const Scores& grads, Index n, const Strip& strip,
+                                       const KeyTile& tile, const Visibility& visible,
+                                       double* table_sums) {
     if (derivative_) derivative_.run(n, {strip, tile, visible, inputs_, grads.of_key, table_sums});
     for (const MutableSlice& to : Span<const MutableSlice>{g_->grad_biases, s_.bias_count}) {
       if (to) add_bias_gradient(grads, to, strip, tile);

@@ -15,6 +15,8 @@ inline constexpr int few_rows = min(8, strip_rows);
 inline constexpr int sums_in_flight = 2 * register_rows;
 
 /// Fetches the memory that is needed next, in order, at the pace at which other memory is used.
+/// It fetches only as far as the L2 cache, which can wait for several times as many lines as the
+/// L1.
 class Lookahead {
  public:
   /// Addresses are numbers here, since the pace may carry them past an array's end.
@@ -29,10 +31,10 @@ class Lookahead {
 
   template <int bytes>
   [[gnu::always_inline]] void advance() {
-#pragma GCC unroll 16
+#pragma GCC unroll 1
     for (int done = 0; done < bytes; done += cache_line_bytes) {
       // NOLINTNEXTLINE(performance-no-int-to-ptr)
-      __builtin_prefetch(reinterpret_cast<const void*>(at_ + done));
+      __builtin_prefetch(reinterpret_cast<const void*>(at_ + done), 0, 2);
     }
     at_ += bytes;
     if (at_ < end_) [[likely]]
@@ -64,40 +66,45 @@ template <DType dtype, int rows>
                                    const Scores scores, int first_row, Lookahead ahead) {
   constexpr RowAccess<dtype, true> access{RowAccess<dtype, true>::element_bytes};
   constexpr Index vector_bytes = lanes * access.column_stride;
-  constexpr int step = min(sums_in_flight / rows, most_keys_per_step);
+  // A lone row outruns its prefetches, and then only reads in plain order get the hardware's help.
+  constexpr int step = rows == 1 ? 1 : min(sums_in_flight / rows, most_keys_per_step);
   const Index vectors = ceil_div(channels, lanes);
   const int count = scores.keys.end - scores.keys.begin;
 
-  Vec products[(tile_keys + lanes) * rows];
-  for (int n = 0; n < count; n += step) {
-    const std::byte* const* const row = keys.of_key + scores.keys.begin + n;
-    Vec sums[step * rows] = {};
-    const auto add = [&](Index v, int width) __attribute__((always_inline)) {
-      ahead.advance<step * vector_bytes>();
-      Vec k[step];
-      unrolled<step>([&](int i) __attribute__((always_inline)) {
-        k[i] = access.load(row[i] + v * vector_bytes, width);
-      });
-      unrolled<rows>([&](int r) {
-        const Vec q = queries[r * vectors + v];
-        unrolled<step>(
-            [&](int i) { sums[i * rows + r] = multiply_add(k[i], q, sums[i * rows + r]); });
-      });
-    };
-    for (Index v = 0; v < channels / lanes; ++v) add(v, lanes);
-    if (channels % lanes != 0) add(channels / lanes, channels % lanes);
-    unrolled<step * rows>([&](int i) { products[n * rows + i] = sums[i]; });
+  // Each vector of `dots` has a lane for each of `lanes` products, which may take several steps.
+  constexpr int per_step = step * rows;
+  constexpr int steps = ceil_div(lanes, per_step);
+  Vec dots[ceil_div(tile_keys * rows, lanes) + per_step + 1];
+  Vec* next = dots;
+  for (int first = 0; first < count; first += steps * step) {
+    Vec products[steps * per_step];
+    for (int n = 0; n < steps; ++n) {
+      const std::byte* const* const row =
+          keys.of_key + scores.keys.begin + min(first + n * step, count - 1);
+      Vec sums[per_step] = {};
+      const auto add = [&](Index v, int width) __attribute__((always_inline)) {
+        ahead.advance<step * vector_bytes>();
+        Vec k[step];
+        unrolled<step>([&](int i) __attribute__((always_inline)) {
+          k[i] = access.load(row[i] + v * vector_bytes, width);
+        });
+        unrolled<rows>([&](int r) {
+          const Vec q = queries[r * vectors + v];
+          unrolled<step>(
+              [&](int i) { sums[i * rows + r] = multiply_add(k[i], q, sums[i * rows + r]); });
+        });
+      };
+      for (Index v = 0; v < channels / lanes; ++v) add(v, lanes);
+      if (channels % lanes != 0) add(channels / lanes, channels % lanes);
+      unrolled<per_step>([&](int i) { products[n * per_step + i] = sums[i]; });
+    }
+    unrolled<steps * per_step / lanes>([&](int n) __attribute__((always_inline)) {
+      Vec group[lanes];
+      unrolled<lanes>([&](int i) { group[i] = products[n * lanes + i]; });
+      *next++ = sum_each(group);
+    });
   }
-  for (int n = count * rows; n % lanes != 0; ++n) products[n] = Vec{};
-
-  Vec dots[ceil_div(tile_keys * rows, lanes) + 1];
-  const int groups = ceil_div(count * rows, lanes);
-  for (int n = 0; n < groups; ++n) {
-    Vec group[lanes];
-    unrolled<lanes>([&](int i) { group[i] = products[n * lanes + i]; });
-    dots[n] = sum_each(group);
-  }
-  dots[groups] = Vec{};
+  *next = Vec{};
   for (int n = 0; n < count; ++n) {
     __builtin_memcpy(scores.of_key[scores.keys.begin + n].numbers() + first_row,
                      reinterpret_cast<const Real*>(dots) + Index{n} * rows,
@@ -140,9 +147,15 @@ template <DType dtype, int rows>
     });
   };
 
-  constexpr int wide = min(sums_in_flight / rows, 4);
+  constexpr int wide = min(sums_in_flight / rows, 8);
   Index v = 0;
   for (; (v + wide) * lanes <= channels; v += wide) add.template operator()<wide>(v, lanes);
+  if constexpr (wide >= 4) {
+    if ((v + wide / 2) * lanes <= channels) {
+      add.template operator()<wide / 2>(v, lanes);
+      v += wide / 2;
+    }
+  }
   for (; v < vectors; ++v) {
     add.template operator()<1>(v, min<int>(lanes, static_cast<int>(channels - v * lanes)));
   }

@@ -6,6 +6,7 @@
 
 #include "base/element.hpp"
 #include "core/sequence.hpp"
+#include "cpu/kernel/arena.hpp"
 #include "cpu/kernel/convert.hpp"
 #include "cpu/kernel/transpose.hpp"
 
@@ -25,6 +26,12 @@ struct PerRow {
   Real of_row(int row) const { return vectors[row / lanes][row % lanes]; }
   void set_row(int row, Real x) { vectors[row / lanes][row % lanes] = x; }
 };
+
+/// A list of lines as if each began at its vector `v`.
+template <class Line>
+Line* from_vector(Line* lines, int v) {
+  return reinterpret_cast<Line*>(&(*lines)[v]);
+}
 
 inline PerRow splat_rows(double x) {
   PerRow all;
@@ -88,6 +95,7 @@ struct Strip {
     for (int v = 0; v < vectors; ++v) {
       const std::byte* row[lanes];
       find_rows(from, v, row);
+      fetch(row, first * from.column_stride, from.column_stride, count);
       const Vec by = factor[v];
       for (int c = 0; c < count; c += lanes) {
         Vec loaded[lanes];
@@ -119,6 +127,18 @@ struct Strip {
     for (int r = 0; r < lanes; ++r) row[r] = slice.at(head[v * lanes + r], token[v * lanes + r]);
   }
 
+  /// Asks for the rows in the order of memory, which a walk by squares does not follow.
+  template <class Byte>
+  [[gnu::always_inline]] static void fetch(Byte* const (&row)[lanes], Index offset, Index stride,
+                                           int count) {
+    if (stride > 8) return;
+    for (Byte* const first : row) {
+      for (Index at = 0; at < count * stride; at += cache_line_bytes) {
+        __builtin_prefetch(first + offset + at);
+      }
+    }
+  }
+
  private:
   template <bool adds>
   [[gnu::noinline]] void put_columns(const MutableSlice& to, Index first, int count,
@@ -126,6 +146,7 @@ struct Strip {
     for (int v = 0; v < vectors; ++v) {
       std::byte* row[lanes];
       find_rows(to, v, row);
+      fetch(row, first * to.column_stride, to.column_stride, count);
       const Vec by = factor[v];
       const int real_rows = min(lanes, rows - v * lanes);
       for (int c = 0; c < count; c += lanes) {

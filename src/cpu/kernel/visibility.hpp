@@ -39,6 +39,7 @@ class Visibility {
     for (int r = 0; r < strip.vectors * lanes; ++r) {
       const KeySet keys = of_row[min(r, strip.rows - 1)];
       by_any_ |= keys;
+      by_vector_[r / lanes] |= keys;
       by_all_ &= keys;
       by_row_[0][r / lanes][r % lanes] = static_cast<std::uint32_t>(keys);
       by_row_[1][r / lanes][r % lanes] = static_cast<std::uint32_t>(keys >> 32);
@@ -49,6 +50,16 @@ class Visibility {
 
   /// The keys that are worth computing.
   KeyRun keys() const { return run_around(by_any_); }
+
+  /// The same for each vector of rows, if multiplying the vectors apart would save time, as it does
+  /// along a diagonal. Only a tall register tile is about as quick when it is one vector wide.
+  const KeySet* keys_if_staggered(int vectors) const {
+    if (register_rows < 8 || by_any_ == by_all_) return nullptr;
+    int apart = 0;
+    for (int v = 0; v < vectors; ++v)
+      apart += by_vector_[v] == 0 ? 0 : run_around(by_vector_[v]).size();
+    return 8 * apart < 7 * vectors * keys().size() ? by_vector_ : nullptr;
+  }
 
   KeySet seen_by_any() const { return by_any_; }
 
@@ -83,6 +94,7 @@ class Visibility {
 
   KeySet by_any_ = 0;
   KeySet by_all_ = 0;
+  KeySet by_vector_[register_vectors] = {};
   Bits by_row_[2][register_vectors];  ///< Each row's set in halves; unset if the rows agree.
 };
 

@@ -1,10 +1,12 @@
 """Where the calls run, which decides how they are timed and what limits them."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Protocol
 
 from rapt import _machine
 from rapt._cli import system
-from rapt._cli.bench.dtypes import DType
+from rapt._cli.bench.dtypes import BF16, DType
 from rapt._cli.bench.shapes import Shape
 from rapt._cli.bench.timing import Stopwatch, Timer
 from rapt._cli.bench.work import FORWARD
@@ -28,6 +30,9 @@ class Device(Protocol):
     def measure_peak(self) -> float:
         """In FLOP/s."""
 
+    def other_peaks(self) -> dict[DType, Callable[[], float]]:
+        """The same for each type that has instructions of its own."""
+
     def measure_bandwidth(self) -> float:
         """In bytes per second."""
 
@@ -50,6 +55,11 @@ class Processor:
 
     def measure_peak(self) -> float:
         return self.timer.probe(_machine.measure_peak)
+
+    def other_peaks(self) -> dict[DType, Callable[[], float]]:
+        if not _machine.multiplies_bfloat16():
+            return {}
+        return {BF16: partial(self.timer.probe, _machine.measure_bfloat16_peak)}
 
     def measure_bandwidth(self) -> float:
         return self.timer.probe(_machine.measure_bandwidth)

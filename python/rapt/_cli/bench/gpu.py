@@ -1,5 +1,6 @@
 """A GPU as the device. Importing this module imports PyTorch."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -33,6 +34,9 @@ class Gpu:
         with allocating():
             a, b = torch.randn(2, PRODUCT_SIZE, PRODUCT_SIZE, dtype=torch.half, device=self.place)
             return 2 * PRODUCT_SIZE**3 / self.timer.turn(partial(torch.mm, a, b.T))
+
+    def other_peaks(self) -> dict[DType, Callable[[], float]]:
+        return {}
 
     def measure_bandwidth(self) -> float:
         """Of a copy, counting the bytes read and those written."""

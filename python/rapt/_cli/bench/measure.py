@@ -57,6 +57,8 @@ def measure_shape(
     # The peak follows the clock, so it is taken in every round. The bandwidth is steadier, and
     # slower to measure.
     turns["peak"] = device.measure_peak
+    own_peaks = {dtype: f for dtype, f in device.other_peaks().items() if dtype in lineup.dtypes}
+    turns |= {(dtype, "peak"): measure for dtype, measure in own_peaks.items()}
     bandwidth_before = device.measure_bandwidth()
     values = interleave(turns, seconds=seconds, min_rounds=MIN_ROUNDS)
     bandwidth = Samples.of([bandwidth_before, device.measure_bandwidth()])
@@ -68,7 +70,8 @@ def measure_shape(
         entries[dtype][name] = Entry(selection, Samples.of(times) if times else None)
     rows = []
     for dtype, backend in backends.items():
-        limit = Limit.of(shape, work, dtype, peak.median, bandwidth.median)
+        own_peak = Samples.of(values[dtype, "peak"]) if dtype in own_peaks else peak
+        limit = Limit.of(shape, work, dtype, own_peak, bandwidth.median)
         rows.append(Row.of(shape, work, dtype, backend, limit, entries))
     return ShapeResult(shape, work.kind(shape), peak, bandwidth, rows)
 

@@ -28,12 +28,13 @@ class Limit:
 
     seconds: float
     set_by: str
+    peak_flops_per_second: Samples  # For this type.
 
     @classmethod
-    def of(cls, shape: Shape, work: Work, dtype: DType, peak: float, bandwidth: float) -> "Limit":
-        computing = work.flops(shape) / peak
+    def of(cls, shape: Shape, work: Work, dtype: DType, peak: Samples, bandwidth: float) -> "Limit":
+        computing = work.flops(shape) / peak.median
         reading = work.traffic_bytes(shape, dtype) / bandwidth
-        return cls(computing, "peak") if computing >= reading else cls(reading, "bandwidth")
+        return cls(max(computing, reading), "peak" if computing >= reading else "bandwidth", peak)
 
 
 @dataclass(frozen=True)
@@ -140,7 +141,7 @@ class SweepPoint:
 
     @classmethod
     def of(cls, result: ShapeResult, row: Row, peak_bytes: dict[str, int]) -> "SweepPoint":
-        peak, medians = result.peak_flops_per_second, _median_seconds(row.contenders)
+        peak, medians = row.limit.peak_flops_per_second, _median_seconds(row.contenders)
         entries = {
             name: SweepEntry(
                 entry.spellings,
