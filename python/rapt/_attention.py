@@ -142,6 +142,17 @@ def attention(
         rapt.Error: An argument is wrong. Nothing has been written, unless it is a
             `rapt.TableIndexError` from score_mod, or a fault of an earlier call on this GPU.
     """
+    if (
+        window is key_mask is mask is bias is softcap is alibi is sinks is score_mod is None
+        and seed is out is backend is None
+        and return_lse is False
+        and type(dropout) is float
+        and dropout == 0
+        and is_tensor(q)
+    ):
+        result = _lazy.route.attend_plainly(q, k, v, layout, causal, q_start, scale)
+        if result is not None:
+            return result
     call = Call(
         q, k, v, layout, causal, window, q_start, key_mask, mask, bias, scale, softcap, alibi,
         sinks, score_mod, dropout, seed, backend,

@@ -260,11 +260,26 @@ class HeldProblem {
   nb::object queue_;
 };
 
+/// A call with none but these options, in one crossing from Python.
+nb::object attend_plainly(const Lender& lender, nb::handle q, nb::handle k, nb::handle v,
+                          bool heads_first, bool causal, std::optional<Index> q_start,
+                          std::optional<double> scale, Name scoped, int torch_threads) {
+  HeldOptions held{};
+  held.options.layout = heads_first ? Layout::bhsd : Layout::bshd;
+  held.options.causal = causal;
+  held.options.scale = scale;
+  if (q_start) held.options.q_start = *q_start;
+  const HeldProblem problem(lender, q, k, v, held, true);
+  return problem.attend(lender, q, nullptr, false, {}, scoped, Threads(torch_threads))[0];
+}
+
 }  // namespace
 
-void bind_problem(const nb::module_& module) {
+void bind_problem(nb::module_& module) {
   bind_options(module);
   const auto maybe = nb::arg().none();
+  module.def("attend_plainly", attend_plainly, nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+             nb::arg(), nb::arg(), maybe, maybe, maybe, nb::arg());
   nb::class_<HeldProblem>(module, "Problem")
       .def(nb::init<const Lender&, nb::handle, nb::handle, nb::handle, HeldOptions&, bool>())
       .def(nb::init<const Array&, const Array&, const Array&, const HeldOptions&, bool>())

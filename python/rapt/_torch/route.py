@@ -4,8 +4,10 @@ from typing import Any
 
 import torch
 
+from rapt import _native, _threads
 from rapt._arrays import check_kind
 from rapt._arrays.torch import TORCH
+from rapt._backends import scoped_backend
 from rapt._call import Call
 from rapt._errors import ArgumentError, UnsupportedError
 from rapt._forward import forward
@@ -40,6 +42,32 @@ def deliver(result: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
             f"expected {tuple(result.shape)} on {result.device}"
         )
     return out.copy_(result)
+
+
+def attend_plainly(
+    q: Any, k: Any, v: Any, layout: object, causal: object, q_start: Any, scale: Any
+) -> torch.Tensor | None:
+    """What `attend` does with a call that has no other option, in half the time. None if the call
+    needs converting, recording or refusing, which is left to `attend`."""
+    if (
+        internals.is_intercepted()
+        or not type(q) is type(k) is type(v) is torch.Tensor
+        or not q.is_cpu
+        or (torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad))
+        or internals.is_any_autocast_enabled()
+        or internals.is_jit_tracing()
+        or type(layout) is not str
+        or layout not in ("bshd", "bhsd")
+        or type(causal) is not bool
+        or not (q_start is None or (type(q_start) is int and q_start.bit_length() < 64))
+        or not (scale is None or type(scale) is float)
+    ):
+        return None
+    result: torch.Tensor = _native.attend_plainly(
+        TORCH.lender, q, k, v, layout == "bhsd", causal, q_start, scale, scoped_backend.get(),
+        _threads.torch_count(),
+    )  # fmt: skip
+    return result
 
 
 def attend(call: Call, return_lse: bool, out: Any) -> Any:

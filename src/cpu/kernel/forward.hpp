@@ -55,7 +55,7 @@ class ForwardBlock {
     products_.score(n, tile, scores);
     stage_.finish(scores, n, strip.rows, tile, visible);
     const auto& values = products_.values_seen(tile, scores, visible);
-    const PerRow shrink = strip.softmax.weigh(scores);
+    const PerRow shrink = strip.softmax.weigh(scores, strip.rows.rows);
     strip.survivors.drop(scores, s_, tile);
     products_.add_weighted(n, values, scores, shrink);
   }

@@ -22,35 +22,19 @@ struct OnlineSoftmax {
     }
   }
 
-  /// Turns scores into weights. Returns the factor by which all earlier weights have shrunk.
-  [[gnu::noinline]] PerRow weigh(const Scores& scores) {
+  /// Turns the scores of a strip's `rows` into weights. Returns the factor by which all earlier
+  /// weights have shrunk.
+  [[gnu::noinline]] PerRow weigh(const Scores& scores, int rows) {
+    PerRow* const keys = scores.of_key + scores.keys.begin;
     PerRow shrink{};
-    PerRow* const begin = scores.of_key + scores.keys.begin;
-    PerRow* const end = scores.of_key + scores.keys.end;
-    with_width(scores.vectors, [&]<int width>() {
-      PerRow top = max;
-      for (const PerRow* key = begin; key != end; ++key) {
-#pragma GCC unroll 16
-        for (int v = 0; v < width; ++v) top[v] = greater_of((*key)[v], top[v]);
-      }
-      PerRow offset;
-      PerRow added{};
-#pragma GCC unroll 16
-      for (int v = 0; v < width; ++v) offset[v] = offset_for(top[v]);
-      for (PerRow* key = begin; key != end; ++key) {
-#pragma GCC unroll 16
-        for (int v = 0; v < width; ++v) {
-          (*key)[v] = exp((*key)[v] - offset[v]);
-          added[v] += (*key)[v];
-        }
-      }
-#pragma GCC unroll 16
-      for (int v = 0; v < width; ++v) {
-        shrink[v] = exp(max[v] - offset[v]);
-        sum[v] = multiply_add(sum[v], shrink[v], added[v]);
-        max[v] = top[v];
-      }
-    });
+    if (lanes > few_lanes && rows <= few_lanes) {
+      shrink[0] = weigh_few(keys, scores.keys.size());
+    } else {
+      with_width(scores.vectors, [&]<int width>() {
+        weigh_lines<width>(keys, scores.keys.size(), shrink,
+                           [](Vec x, auto /*join*/) { return x; });
+      });
+    }
     return shrink;
   }
 
@@ -80,6 +64,67 @@ struct OnlineSoftmax {
       lse.set_row(r, static_cast<Real>(max.of_row(r) + __builtin_log(sum.of_row(r))));
     }
     return lse;
+  }
+
+ private:
+  static constexpr int few_lanes = 4;
+
+  /// A row may have several lanes in each line. gather(x, join) gives all of them their total.
+  template <int width, class Line, class Gather>
+  [[gnu::always_inline]] void weigh_lines(Line* lines, int count, PerRow& shrink,
+                                          const Gather& gather) {
+    PerRow top = max;
+    for (const Line* line = lines; line != lines + count; ++line) {
+      unrolled<width>([&](int v) { top[v] = greater_of((*line)[v], top[v]); });
+    }
+    PerRow offset;
+    PerRow added{};
+    unrolled<width>([&](int v) {
+      top[v] = gather(top[v], [](Vec a, Vec b) { return greater_of(a, b); });
+      offset[v] = offset_for(top[v]);
+    });
+    for (Line* line = lines; line != lines + count; ++line) {
+      unrolled<width>([&](int v) __attribute__((always_inline)) {
+        (*line)[v] = exp((*line)[v] - offset[v]);
+        added[v] += (*line)[v];
+      });
+    }
+    unrolled<width>([&](int v) __attribute__((always_inline)) {
+      shrink[v] = exp(max[v] - offset[v]);
+      sum[v] =
+          multiply_add(sum[v], shrink[v], gather(added[v], [](Vec a, Vec b) { return a + b; }));
+      max[v] = top[v];
+    });
+  }
+
+  /// Joins the blocks of `few_lanes` lanes, and leaves the result in each.
+  template <int block = lanes / 2, class Join>
+  [[gnu::always_inline]] static Vec join_blocks(Vec x, const Join& join) {
+    if constexpr (block < few_lanes) {
+      return x;
+    } else {
+      Vec other = x;
+      swap_blocks<block>(x, other, std::make_integer_sequence<int, lanes>{});
+      return join_blocks<block / 2>(join(x, other), join);
+    }
+  }
+
+  /// In decoding most lanes would be idle, so several keys share a vector here.
+  Vec weigh_few(PerRow* keys, int count) {
+    constexpr int bytes = min(few_lanes, lanes) * sizeof(Real);
+    const int vectors = ceil_div(count * bytes, sizeof(Vec));
+    Vec shared[tile_keys * bytes / sizeof(Vec)][1];
+    auto* const parts = reinterpret_cast<std::byte*>(shared);
+    shared[vectors - 1][0] = splat(-infinity);
+    for (Index n = 0; n < count; ++n) __builtin_memcpy(parts + n * bytes, &keys[n], bytes);
+    // Each block takes the first one's maximum.
+    const Vec own = max[0];
+    unrolled<lanes>([&](int lane) { max[0][lane] = own[lane % few_lanes]; });
+    PerRow shrink;
+    weigh_lines<1>(shared, vectors, shrink,
+                   [](Vec x, const auto& join) { return join_blocks(x, join); });
+    for (Index n = 0; n < count; ++n) __builtin_memcpy(&keys[n], parts + n * bytes, bytes);
+    return shrink[0];
   }
 };
 
