@@ -8,12 +8,12 @@ BIN := $(VENV)/bin
 CUDA := $(VENV)/cuda
 PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
 JOBS := $(or $(MAX_JOBS),$(shell getconf _NPROCESSORS_ONLN))
-CXX_FILES = $(sort $(shell find include src tests examples -name '*.cpp' -o -name '*.hpp'))
+CXX_FILES = $(sort $(shell find include src tests bench examples -name '*.cpp' -o -name '*.hpp'))
 
 # The steps share one environment, and each runs its own jobs in parallel.
 .NOTPARALLEL:
 .PHONY: help demo module test test-cpp test-python test-sanitize test-cuda test-arm \
-        test-install lint lint-style lint-types lint-cpp lint-arm format clean \
+        test-install bench-kernels lint lint-style lint-types lint-cpp lint-arm format clean \
         have-compiler have-toolchain have-arm
 
 help: ## List the targets
@@ -118,6 +118,11 @@ test-arm: have-arm $(VENV)/.build ## Run the C++ tests for 64-bit Arm, under QEM
 test-install: ## Install from a source distribution into a bare environment
 	tools/check-install.sh $(PYTHON)
 
+bench-kernels: have-compiler $(VENV)/.build ## Time the CPU's micro-kernels alone
+	$(CONFIGURE) -B $(BUILD)/bench -DRAPT_BENCHMARKS=ON
+	$(BIN)/cmake --build $(BUILD)/bench --target rapt_bench_kernels
+	$(BUILD)/bench/bench/rapt_bench_kernels $(BENCH_ARGS)
+
 # Linting
 
 TIDY = xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy --quiet
@@ -136,9 +141,11 @@ lint-types: $(VENV)/.lint $(VENV)/.transformers $(VENV)/.bench
 # static analyser would spend minutes on the branches inside GoogleTest's macros. CUDA kernels are
 # reached through tests/cuda/samples. Nothing is compiled in this folder.
 lint-cpp: have-toolchain $(VENV)/.build $(VENV)/.lint $(VENV)/.test-cuda
-	$(CONFIGURE) -B $(BUILD)/lint $(WITH_PYTHON) -DRAPT_TESTS=ON $(WITH_CUDA_TESTS)
+	$(CONFIGURE) -B $(BUILD)/lint $(WITH_PYTHON) -DRAPT_TESTS=ON -DRAPT_BENCHMARKS=ON \
+	  $(WITH_CUDA_TESTS)
 	@echo $(filter src/%.cpp,$(CXX_FILES)) | $(TIDY) -p $(BUILD)/lint
-	@echo $(filter tests/%.cpp,$(CXX_FILES)) | $(TIDY) -p $(BUILD)/lint --checks='-clang-analyzer-*'
+	@echo $(filter tests/%.cpp bench/%.cpp,$(CXX_FILES)) | \
+	  $(TIDY) -p $(BUILD)/lint --checks='-clang-analyzer-*'
 
 lint-arm: have-arm $(VENV)/.build $(VENV)/.lint ## Run clang-tidy on the code that differs on Arm
 	$(CONFIGURE_ARM)
@@ -151,4 +158,4 @@ format: $(VENV)/.lint ## Format the C++ and Python sources
 	@$(BIN)/clang-format -i $(CXX_FILES)
 
 clean: ## Remove what was compiled, and keep the downloaded packages
-	rm -rf $(addprefix $(BUILD)/,release sanitize arm lint) python/rapt/_native.*.so
+	rm -rf $(addprefix $(BUILD)/,release sanitize arm lint bench) python/rapt/_native.*.so

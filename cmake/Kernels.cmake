@@ -14,16 +14,21 @@ endif()
 set(RAPT_FLAGS_avx2 -mavx2 -mfma -mf16c)
 set(RAPT_FLAGS_avx512 ${RAPT_FLAGS_avx2} -mavx512f -mavx512dq -mavx512bw -mavx512vl)
 
-function(rapt_add_isa_objects target isa)
+# The kernels go in the namespace `isa`, over the primitives in `header`.
+function(rapt_add_kernel_objects target isa header)
   add_library(${target} OBJECT ${ARGN})
   rapt_configure(${target})
-  target_compile_definitions(${target} PRIVATE RAPT_ISA=${isa}
-                                               RAPT_ISA_HEADER="cpu/isa/${isa}.hpp")
+  target_compile_definitions(${target} PRIVATE RAPT_ISA=${isa} RAPT_ISA_HEADER="${header}")
   # No contraction, so that the source alone decides which operations are fused. No exceptions,
   # whose support code would be shared between instruction sets. Vectors wider than the baseline's
   # never cross the object's boundary, so GCC's note on their ABI does not apply. Link-time
   # optimisation could move instructions across that boundary. Without errno, square roots are vectors.
-  target_compile_options(${target} PRIVATE ${RAPT_FLAGS_${isa}} -ffp-contract=off -fno-exceptions
-                                           -fno-math-errno -Wno-psabi)
+  target_compile_options(${target} PRIVATE -ffp-contract=off -fno-exceptions -fno-math-errno
+                                           -Wno-psabi)
   set_target_properties(${target} PROPERTIES INTERPROCEDURAL_OPTIMIZATION OFF)
+endfunction()
+
+function(rapt_add_isa_objects target isa)
+  rapt_add_kernel_objects(${target} ${isa} cpu/isa/${isa}.hpp ${ARGN})
+  target_compile_options(${target} PRIVATE ${RAPT_FLAGS_${isa}})
 endfunction()

@@ -98,7 +98,7 @@ auto list_instruction_sets() {
 #elif defined(__aarch64__)
   with_neon = {&neon::kernels};
 #endif
-  const Needs of_avx512 = {"avx512f", "avx512dq", "avx512bw", "avx512vl", "avx2", "fma", "f16c"};
+  const Needs of_avx512 = {"avx512f", "avx512dq", "avx512bw", "avx512vl"};  // These imply AVX2.
   Needs of_amx = of_avx512;
   of_amx.insert(of_amx.end(), {"avx512_bf16", "amx_bf16", "amx_tile"});
   return std::array{

@@ -4,15 +4,17 @@
 
 #include "base/element.hpp"
 #include "base/float_mode.hpp"
+#include "cpu/caches.hpp"
 #include "cpu/cost.hpp"
 
 namespace rapt::cpu {
 namespace {
 
 /// A row brings Q and dO twice each, and dQ. Half of that is read at a time, so a block may be
-/// larger than a forward one.
+/// larger than a forward one. Five products repay a tile's copy even in the smallest cache.
 Index block_rows_for(const Problem& problem, KernelShape shape) {
-  const Index strips = strips_per_block(2 * problem.sizes.key + problem.sizes.value, shape);
+  const Index strips =
+      strips_per_block(2 * problem.sizes.key + problem.sizes.value, shape, least_level_two_bytes);
   const Index rows = problem.batch.longest_query() * problem.heads.group();
   return std::clamp<Index>(ceil_div(rows, shape.strip_rows), 1, strips) * shape.strip_rows;
 }

@@ -4,7 +4,6 @@
 #include <algorithm>
 
 #include "core/sequence.hpp"
-#include "cpu/caches.hpp"
 #include "cpu/kernels.hpp"
 
 namespace rapt::cpu {
@@ -13,8 +12,8 @@ inline Index ceil_div(Index n, Index step) { return (n + step - 1) / step; }
 
 /// How many strips make a block, if each row brings this many numbers. A block's own matrices are
 /// read once for each tile, so they must stay in the L2 cache beside it.
-inline Index strips_per_block(Index numbers, KernelShape shape) {
-  const Index block_bytes = level_two_bytes() * 5 / 8;
+inline Index strips_per_block(Index numbers, KernelShape shape, Index cache_bytes) {
+  const Index block_bytes = cache_bytes * 5 / 8;
   return std::max<Index>(block_bytes / (numbers * shape.real_bytes * shape.strip_rows), 2);
 }
 

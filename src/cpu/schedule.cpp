@@ -4,6 +4,7 @@
 #include <cmath>
 #include <utility>
 
+#include "cpu/caches.hpp"
 #include "cpu/cost.hpp"
 
 namespace rapt::cpu {
@@ -84,7 +85,8 @@ class Planner {
     const auto heads = static_cast<Index>(
         std::clamp<double>(joined_cost_ / head_cost, 1, static_cast<double>(s.heads.kv)));
     const Index strips = ceil_div(rows.size(), shape_.strip_rows);
-    const Index fewest = ceil_div(strips, strips_per_block(s.sizes.key + s.sizes.value, shape_));
+    const Index fewest =
+        ceil_div(strips, strips_per_block(s.sizes.key + s.sizes.value, shape_, level_two_bytes()));
 
     SplitSequence split = splits_of(s);
     const bool is_split = split.splits > 1;

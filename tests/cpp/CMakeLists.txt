@@ -49,34 +49,43 @@ target_link_libraries(rapt_test_support PUBLIC rapt::rapt GTest::gtest_main Thre
 # The linker must be free to leave out allocations.cpp, which replaces the allocator.
 rapt_join_folders(rapt_test_support FOLDERS support APART support/allocations.cpp support/twins.cpp)
 
-add_executable(rapt_tests ${tests})
-rapt_configure(rapt_tests)
-target_link_libraries(rapt_tests PRIVATE rapt_test_support)
+add_library(rapt_test_cases OBJECT ${tests})
+rapt_configure(rapt_test_cases)
+target_link_libraries(rapt_test_cases PUBLIC rapt_test_support)
 # The time goes to the library and to support/, so optimising these would only slow the build.
-target_compile_options(rapt_tests PRIVATE -O0)
+target_compile_options(rapt_test_cases PRIVATE -O0)
 # A file that is in no group is compiled alone.
-rapt_join(rapt_tests results
+rapt_join(rapt_test_cases results
   accuracy_test.cpp backward_schedule_test.cpp cache_write_test.cpp cached_test.cpp
   function_calls_test.cpp gradients_same_bits_test.cpp merge_test.cpp reference_test.cpp
   rules_test.cpp same_bits_test.cpp)
-rapt_join(rapt_tests masks
+rapt_join(rapt_test_cases masks
   block_mask_test.cpp bounds_test.cpp gradients_test.cpp hidden_work_test.cpp mask_build_test.cpp
   micro_kernel_test.cpp schedule_test.cpp score_operations_test.cpp threads_test.cpp)
-rapt_join(rapt_tests errors
+rapt_join(rapt_test_cases errors
   backward_validation_test.cpp choice_test.cpp expr_test.cpp function_errors_test.cpp
   memory_test.cpp plan_test.cpp validation_test.cpp)
 
-set(flags --gtest_shuffle --gtest_brief=1)
+add_executable(rapt_tests)
+rapt_configure(rapt_tests)
+target_link_libraries(rapt_tests PRIVATE rapt_test_cases)
+
+# In shards, so that CTest can run them side by side: under an emulator the suite takes minutes.
+# rapt_add_shards(PROGRAM COUNT FILTER [VARIABLE=VALUE...])
+function(rapt_add_shards program count filter)
+  math(EXPR last "${count} - 1")
+  foreach(shard RANGE ${last})
+    add_test(NAME ${program}_${shard} COMMAND ${program} --gtest_shuffle --gtest_brief=1 ${filter})
+    set_tests_properties(${program}_${shard} PROPERTIES
+                         ENVIRONMENT "GTEST_TOTAL_SHARDS=${count};GTEST_SHARD_INDEX=${shard};${ARGN}")
+  endforeach()
+endfunction()
+
 if(CMAKE_CROSSCOMPILING_EMULATOR)
   # QEMU 7.2 itself aborts when the forked child of a threaded program starts a thread.
-  list(APPEND flags --gtest_filter=-*Forked*)
+  set(filter --gtest_filter=-*Forked*)
 endif()
-# In shards, so that CTest can run them side by side: under an emulator the suite takes minutes.
-foreach(shard RANGE 3)
-  add_test(NAME rapt_tests_${shard} COMMAND rapt_tests ${flags})
-  set_tests_properties(rapt_tests_${shard} PROPERTIES
-                       ENVIRONMENT "GTEST_TOTAL_SHARDS=4;GTEST_SHARD_INDEX=${shard}")
-endforeach()
+rapt_add_shards(rapt_tests 4 "${filter}")
 
 function(rapt_add_symbol_test name isa)
   list(TRANSFORM ARGN REPLACE ".+" "$<TARGET_OBJECTS:\\0>" OUTPUT_VARIABLE objects)
@@ -104,3 +113,14 @@ endforeach()
 rapt_add_symbol_test(foreign_symbols_are_noticed generic rapt_generic rapt_generic64)
 set_tests_properties(foreign_symbols_are_noticed PROPERTIES PASS_REGULAR_EXPRESSION
                                                             "outside rapt::cpu::generic")
+
+if(RAPT_TARGETS_X86_64 AND NOT RAPT_SANITIZE)
+  add_subdirectory(lowered)
+  # QEMU traps on any instruction that the processor it plays would lack.
+  find_program(RAPT_QEMU qemu-x86_64)
+  if(RAPT_QEMU)
+    add_test(NAME runs_without_avx
+             COMMAND ${RAPT_QEMU} -cpu qemu64 $<TARGET_FILE:rapt_tests> --gtest_brief=1
+                     --gtest_filter=BuiltIn*:PublicChoice*:Sweep*InEveryType)
+  endif()
+endif()

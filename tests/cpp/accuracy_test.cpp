@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include "support/fixtures.hpp"
+#include "support/gradients.hpp"
 #include "support/random_call.hpp"
 #include "support/slice.hpp"
 #include "support/views.hpp"
@@ -49,6 +50,18 @@ TEST(Sweep, EveryWindowUpToTwoTiles) {
     Call call = plain_call(make, {.queries = 26, .keys = 140, .head = {3, 2}});
     call.options.window = {.left = left, .right = left % 7};
     ASSERT_TRUE(is_accurate_everywhere(make, call)) << summary_of(call);
+  }
+}
+
+/// Some processors multiply them two at a time, or in squares of 16 by 32.
+TEST(Sweep, EveryEdgeOfThePairsOfBfloat16) {
+  for (Index n = 1; n <= 100; ++n) {
+    if (!is_in_slice(n)) continue;
+    Factory make(n);
+    const HeadSizes head{static_cast<int>(n), static_cast<int>(101 - n)};
+    Call call = plain_call(make, {.queries = 8 + n, .keys = 131 - n, .head = head}, DType::bf16);
+    call.options.window = {.left = n * 7 % 67, .right = n % 5};
+    ASSERT_TRUE(is_accurate_everywhere(make, call, all_gradients(make, call))) << summary_of(call);
   }
 }
 

@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "base/text.hpp"
+#include "cpu/features.hpp"
 #include "dispatch/choose.hpp"
 #include "reference/reference.hpp"
 #include "support/call.hpp"
@@ -271,6 +272,10 @@ TEST(BuiltInBackEnds, PassTheirSelfChecks) {
 TEST(BuiltInBackEnds, AreThoseThatTheProcessorCanRun) {
   Names expected;
 #if defined(__x86_64__)
+  // The compilers do not agree on a name for AMX, and only Linux gives it out.
+  if (std::ranges::count(cpu::features(), "amx_bf16") > 0 && !cpu::ask_for_amx()) {
+    expected.emplace_back("cpu-amx");
+  }
   if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw")) {
     expected.emplace_back("cpu-avx512");
   }

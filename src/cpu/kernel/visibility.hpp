@@ -52,9 +52,9 @@ class Visibility {
   KeyRun keys() const { return run_around(by_any_); }
 
   /// The same for each vector of rows, if multiplying the vectors apart would save time, as it does
-  /// along a diagonal. Only a tall register tile is about as quick when it is one vector wide.
+  /// along a diagonal. Narrower vectors make shorter strips, which waste too little to repay it.
   const KeySet* keys_if_staggered(int vectors) const {
-    if (register_rows < 8 || by_any_ == by_all_) return nullptr;
+    if (lanes < 16 || by_any_ == by_all_) return nullptr;
     int apart = 0;
     for (int v = 0; v < vectors; ++v)
       apart += by_vector_[v] == 0 ? 0 : run_around(by_vector_[v]).size();
