@@ -13,6 +13,8 @@ endif()
 # src/cpu/backends.cpp checks for the same features at run time.
 set(RAPT_FLAGS_avx2 -mavx2 -mfma -mf16c)
 set(RAPT_FLAGS_avx512 ${RAPT_FLAGS_avx2} -mavx512f -mavx512dq -mavx512bw -mavx512vl)
+# GCC's early scheduler hoists the loads of several steps, and then spills the register tile.
+set(RAPT_FLAGS_neon $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
 
 # The kernels go in the namespace `isa`, over the primitives in `header`.
 function(rapt_add_kernel_objects target isa header)

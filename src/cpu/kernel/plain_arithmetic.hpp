@@ -108,13 +108,12 @@ class PlainArithmetic {
                                       PerRow* totals) {
     weights.for_each_part([=, this, &shrink]<int width>(int part, KeyRun run) {
       const PerRow* const first = from_vector(weights.of_key + run.begin, part);
-      Vec by[width];
-      unrolled<width>([&](int v) { by[v] = shrink[part + v]; });
+      const Vec* const by = &shrink[part];
       for (int c = 0; c < tile.channels(); c += register_rows) {
         ahead.step(Index{width} * run.size());
         RegisterTile<width> sums;
         sums.template add_products<1, panel_channels>(tile.at(run.begin, c), first, run.size());
-        sums.for_each([&by, to = from_vector(totals + c, part)](int row, int v, Vec sum) {
+        sums.for_each([by, to = from_vector(totals + c, part)](int row, int v, Vec sum) {
           to[row][v] = multiply_add(to[row][v], by[v], sum);
         });
       }

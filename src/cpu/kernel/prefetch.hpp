@@ -41,17 +41,17 @@ class Prefetcher {
   /// multiplies behind it, as a core can wait for only a few lines at once. Where a mask left the
   /// last queue less work than that, this one expects no more.
   void spread_over(Index work) {
-    if (done_ > 0) work = min(work, done_);
+    if (const Index done = credit_ + spent_; done > 0) work = min(work, done);
     Index lines = 1;
     for (const Runs& runs : Span<const Runs>{queue_, count_}) {
       lines += runs.count * ceil_div(runs.first - runs.next + runs.bytes, cache_line_bytes);
     }
     work_per_line_ = max<Index>(work * 7 / 8 / lines, 1);
-    credit_ = done_ = 0;
+    credit_ = spent_ = 0;
   }
 
+  /// It keeps one count. GCC would add to two in a vector register, and AVX2 has none to spare.
   [[gnu::always_inline]] void step(Index work) {
-    done_ += work;
     credit_ += work;
     if (credit_ > 0 && next_ != count_) spend();
   }
@@ -86,6 +86,7 @@ class Prefetcher {
       }
       runs.next = line;
     }
+    spent_ += credit_ - credit;
     credit_ = credit;
   }
 
@@ -95,7 +96,7 @@ class Prefetcher {
   int count_ = 0;
   Index work_per_line_ = 1;
   Index credit_ = 0;
-  Index done_ = 0;
+  Index spent_ = 0;
 };
 
 }  // namespace rapt::cpu::RAPT_ISA

@@ -12,7 +12,7 @@ namespace rapt::test {
 
 inline constexpr std::array kernel_shapes = {
     cpu::KernelShape{.lanes = 2, .strip_rows = 4, .real_bytes = 8},
-    cpu::KernelShape{.lanes = 4, .strip_rows = 16, .real_bytes = 4},
+    cpu::KernelShape{.lanes = 4, .strip_rows = 24, .real_bytes = 4},
     cpu::KernelShape{.lanes = 8, .strip_rows = 24, .real_bytes = 4},
     cpu::KernelShape{.lanes = 16, .strip_rows = 48, .real_bytes = 4}};
 
