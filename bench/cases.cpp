@@ -39,7 +39,7 @@ struct Workplace {
   }
 
   KeyTile tile() const { return {s, 0, 0}; }
-  Scores scores() { return {arena.take<PerRow>(tile_keys), strip, {s, strip, blocks, tile()}}; }
+  Visibility visibility() { return {s, strip, blocks, tile()}; }
 };
 
 template <class Step>
@@ -61,7 +61,8 @@ double tiled(int channels, long count, std::byte* memory) {
   typename Arithmetic::Tile tile(at.arena, channels);
   typename Arithmetic::Columns columns(at.arena, 1, channels);
   const typename Arithmetic::Rows rows(at.arena, 1, channels);
-  const Scores scores = at.scores();
+  const Visibility visible = at.visibility();
+  const Scores scores(at.arena.take<PerRow>(tile_keys), at.strip, visible);
   auto* const outputs = at.arena.take<PerRow>(padded(channels));
   const Chunks chunks(channels);
   const TileSums sums{at.arena.take<Vec>(Index{tile_keys} * chunks.vectors), chunks};
@@ -82,7 +83,8 @@ double tiled(int channels, long count, std::byte* memory) {
 
 double softmax(int channels, long count, std::byte* memory) {
   Workplace at(channels, DType::f32, memory);
-  const Scores scores = at.scores();
+  const Visibility visible = at.visibility();
+  const Scores scores(at.arena.take<PerRow>(tile_keys), at.strip, visible);
   OnlineSoftmax state{};
   state.start(at.s, at.strip);
   return repeat(count, strip_rows * tile_keys, [&] { state.weigh(scores, strip_rows); });
@@ -92,7 +94,8 @@ double softmax(int channels, long count, std::byte* memory) {
 template <DType dtype, int rows>
 double streamed(int channels, long count, std::byte* memory) {
   Workplace at(channels, dtype, memory);
-  const Scores scores = at.scores();
+  const Visibility visible = at.visibility();
+  const Scores scores(at.arena.take<PerRow>(tile_keys), at.strip, visible);
   KeyRows keys;
   keys.locate(at.s.k, 0, {0, tile_keys});
   auto* const vectors = at.arena.take<Vec>(Index{rows} * ceil_div(channels, lanes));

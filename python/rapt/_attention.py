@@ -143,13 +143,11 @@ def attention(
             `rapt.TableIndexError` from score_mod, or a fault of an earlier call on this GPU.
     """
     if (
-        window is key_mask is mask is bias is softcap is alibi is sinks is score_mod is None
-        and seed is out is backend is None
-        and return_lse is False
-        and type(dropout) is float
-        and dropout == 0
+        window is None and key_mask is None and mask is None and bias is None and softcap is None
+        and alibi is None and sinks is None and score_mod is None and seed is None and out is None
+        and backend is None and return_lse is False and type(dropout) is float and dropout == 0
         and is_tensor(q)
-    ):
+    ):  # fmt: skip
         result = _lazy.route.attend_plainly(q, k, v, layout, causal, q_start, scale)
         if result is not None:
             return result

@@ -29,8 +29,8 @@ std::optional<std::string> lack_of(std::string_view architecture, const Needs& n
     if (std::find(features().begin(), features().end(), feature) != features().end()) continue;
     lacks += text(lacks.empty() ? "" : ", ", feature);
   }
-  if (!lacks.empty()) return text("this processor or its operating system lacks ", lacks);
-  return std::ranges::count(needs, "amx_tile") == 0 ? std::nullopt : ask_for_amx();
+  if (lacks.empty()) return {};
+  return text("this processor or its operating system lacks ", lacks);
 }
 
 /// A CPU back end is the kernels of one instruction set, and the features that those use.
@@ -38,11 +38,20 @@ class InstructionSet final : public Backend {
  public:
   InstructionSet(std::string_view name, std::string_view architecture, const Needs& needs,
                  const Offer& offer)
-      : name_(name), offer_(offer), obstacle_(lack_of(architecture, needs, offer)) {}
+      : name_(name),
+        offer_(offer),
+        lack_(lack_of(architecture, needs, offer)),
+        uses_amx_(std::ranges::count(needs, "amx_tile") > 0) {}
 
   std::string_view name() const override { return name_; }
   DeviceKind device_kind() const override { return DeviceKind::cpu; }
-  std::optional<std::string> obstacle() const override { return obstacle_; }
+
+  /// The request changes the whole process, so one that names another back end never makes it.
+  std::optional<std::string> obstacle() const override {
+    if (lack_ || !uses_amx_) return lack_;
+    static const auto* const refusal = new auto(ask_for_amx());
+    return *refusal;
+  }
 
   std::optional<std::string> refusal(const Problem& problem) const override {
     if (problem.sum_type() == DType::f64 && offer_.twice == nullptr) {
@@ -53,12 +62,14 @@ class InstructionSet final : public Backend {
 
   std::unique_ptr<Job> plan_forward(const Problem& problem, const Outputs& outputs,
                                     int threads) const override {
-    return std::make_unique<ForwardJob>(kernels(problem), problem, outputs, threads);
+    return std::make_unique<ForwardJob>(kernels(problem, outputs.out.tensor.dtype), problem,
+                                        outputs, threads);
   }
 
   std::unique_ptr<Job> plan_backward(const Problem& problem, const BackwardArrays& arrays,
                                      int threads) const override {
-    return std::make_unique<BackwardJob>(kernels(problem), problem, arrays, threads);
+    return std::make_unique<BackwardJob>(kernels(problem, arrays.out.tensor.dtype), problem, arrays,
+                                         threads);
   }
 
   std::unique_ptr<Job> plan_merge(const Merge& merge, int threads) const override {
@@ -72,14 +83,16 @@ class InstructionSet final : public Backend {
   }
 
  private:
-  const Kernels& kernels(const Problem& problem) const {
-    const DType type = problem.q.tensor.dtype;
-    return kernels(type == problem.k.tensor.dtype ? type : problem.sum_type());
+  /// The kernels for bfloat16 round the weights to it, which a finer result would show.
+  const Kernels& kernels(const Problem& problem, DType result) const {
+    const bool is_one_type = problem.q.tensor.dtype == result && problem.k.tensor.dtype == result;
+    return kernels(is_one_type ? result : problem.sum_type());
   }
 
   std::string_view name_;
   Offer offer_;
-  std::optional<std::string> obstacle_;
+  std::optional<std::string> lack_;
+  bool uses_amx_;
 };
 
 /// Fastest first.

@@ -80,7 +80,7 @@ namespace avx2      { extern const Kernels kernels; }
 namespace avx512    { extern const Kernels kernels; }
 namespace neon      { extern const Kernels kernels; }
 
-// For q, k and v in bfloat16. These also need AVX512-BF16, and the second needs AMX.
+// For q, k, v and out in bfloat16. These also need AVX512-BF16, and the second needs AMX.
 namespace avx512    { extern const Kernels paired_kernels; }
 namespace avx512    { extern const Kernels amx_kernels; }
 // clang-format on

@@ -93,8 +93,8 @@ std::optional<std::string> check_both_loops(const Backend& backend, const Proble
 
 std::optional<std::string> check_backward(const Backend& backend, const Problem& problem,
                                           Sample& sample, double tolerance) {
-  const Outputs saved = run_forward(reference::backend(), problem, sample, problem.sum_type());
   const DType dtype = problem.q.tensor.dtype;
+  const Outputs saved = run_forward(reference::backend(), problem, sample, dtype);
   Gradients gradients{.out = sample.array(dtype, problem.out_shape()),
                       .lse = sample.array(problem.sum_type(), problem.lse_shape())};
   const auto results_of = [&](const Backend& which) {

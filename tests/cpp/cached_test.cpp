@@ -245,6 +245,24 @@ TEST_P(Decoding, GivesTheWholeGradientToOneKeyAtHugeScores) {
   }
 }
 
+/// The lanes beside a few rows hold other scores, whose weights may be anything.
+TEST_P(Decoding, KeepsGradientsFiniteBesideLowScoresAndAHiddenNan) {
+  for (const DType dtype : {DType::f32, DType::bf16}) {
+    for (const Index rows : {1, 2, 3, 5, 8}) {
+      Call call = plain_call(make, {.queries = rows, .keys = 9}, dtype);
+      fill(call.q, 6);
+      fill(call.k, -6);
+      fill(narrow(call.k, 0, {4, 5}), not_a_number);
+      call.options.key_mask =
+          make.array(DType::boolean, {9}, [](const Dims& at) { return at[0] != 4; });
+      const Gradients got = differentiate(make, call, all_gradients(make, call), backend());
+      for (const auto& gradient : {got.q, got.k, got.v}) {
+        for (const double x : values_of(present(gradient))) ASSERT_TRUE(std::isfinite(x)) << rows;
+      }
+    }
+  }
+}
+
 TEST_P(Decoding, HasTheSameBitsForAnyThreadsPagesAndBatchMates) {
   Call call = ragged_call(make, {{1, 2100}, {9, 70}, {2, 130}}, {4, 2}, {9, 5}, DType::bf16);
   call.options = {.causal = true, .sinks = make.normal(DType::f32, {4})};

@@ -250,6 +250,15 @@ TEST_P(LargeNumbers, AsScoresPickOneValueExactly) {
   }
 }
 
+/// Some processors sum unscaled pairs of bfloat16.
+TEST_P(LargeNumbers, AsProductsMayOverflowUnlessTheirScoresDo) {
+  const Call call = plain_call(make, {.queries = 20, .keys = 3, .head = {64, 2}}, DType::bf16);
+  fill(call.q, 4e18);
+  fill(call.k, 4e18);
+  fill(call.v, 3);
+  EXPECT_TRUE(is_all(run(make, call, backend()).out, 3));
+}
+
 TEST_P(LargeNumbers, AsScoresAreTamedByASoftcap) {
   Call call = plain_call(make, {.keys = 1, .head = {1, 16}});
   fill(call.q, 1e19);

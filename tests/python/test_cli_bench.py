@@ -31,6 +31,7 @@ def _no_waiting(monkeypatch):
     monkeypatch.setattr(timing, "TURN_SECONDS", 0)
     monkeypatch.setattr(timing, "_other_threads_are_busy", lambda: False)
     monkeypatch.setattr(_machine, "measure_peak", lambda: 100e9)
+    monkeypatch.setattr(_machine, "multiplies_bfloat16", lambda: False)
     monkeypatch.setattr(_machine, "measure_bandwidth", lambda: 10e9)
 
 
@@ -50,6 +51,14 @@ def rows_of(output):
 def uninstall(monkeypatch, *packages):
     for package in packages:
         monkeypatch.setitem(sys.modules, package, None)
+
+
+def test_bf16_is_set_against_the_peak_of_its_own_instructions(bench, monkeypatch):
+    monkeypatch.setattr(_machine, "multiplies_bfloat16", lambda: True)
+    monkeypatch.setattr(_machine, "measure_bfloat16_peak", lambda: 300e9)
+    rows = rows_of(bench(f"{TINY} --no-peers --json").out)
+    peaks = {row["dtype"]: row["limit"]["peak_flops_per_second"]["median"] for row in rows}
+    assert peaks == {"fp32": 100e9, "bf16": 300e9, "fp16": 100e9}
 
 
 def test_every_type_is_timed_beside_every_peer(bench):

@@ -33,6 +33,7 @@ def _no_waiting(monkeypatch):
     monkeypatch.setattr(timing, "TURN_SECONDS", 0)
     monkeypatch.setattr(timing, "_other_threads_are_busy", lambda: False)
     monkeypatch.setattr(_machine, "measure_peak", lambda: 100e9)
+    monkeypatch.setattr(_machine, "multiplies_bfloat16", lambda: False)
     monkeypatch.setattr(_machine, "measure_bandwidth", lambda: 10e9)
     monkeypatch.setattr(flex, "_compiled", lambda function, dynamic: function)
     monkeypatch.setattr(sweep, "_HAS_PROCFS", True)

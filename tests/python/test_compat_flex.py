@@ -11,6 +11,7 @@ from torch.testing import assert_close
 import rapt
 from rapt.compat import flex
 from rapt.compat.flex import AuxRequest, create_block_mask, flex_attention
+from support.accuracy import Expectation
 from support.errors import assert_names
 from support.flex import assert_matches, assert_near, causal, dense_flex, flex_inputs, on_every_pair
 from support.processes import needs_procfs, peak_growth_megabytes
@@ -151,7 +152,8 @@ def test_autocast_unifies_the_types_before_they_are_checked():
     q = torch.randn(1, 4, 36, 16, dtype=torch.bfloat16, requires_grad=True)
     with torch.autocast("cpu"):
         out = flex_attention(q, k, v)
-    assert_close(out, dense_flex(q, k.bfloat16(), v.bfloat16())[0].bfloat16())
+    assert torch.equal(out, flex_attention(q, k.bfloat16(), v.bfloat16()))
+    Expectation({"q": q, "k": k.bfloat16(), "v": v.bfloat16(), "layout": "bhsd"}).check_output(out)
     gradients = torch.autograd.grad(out.sum(), (q, k, v))
     assert [x.dtype for x in gradients] == [torch.bfloat16, torch.float32, torch.float32]
     with pytest.raises(rapt.ArgumentTypeError, match="bfloat16"):

@@ -8,21 +8,38 @@
 
 namespace rapt::cpu::avx512::amx {
 
-/// Every register gets the full size. The thread must have done this before any other call here.
-inline void configure() {
+/// While it lives, this thread's registers all have the full size, and the calls below may be made.
+/// A host may configure its threads once for good, so it gets its own configuration back.
+class Configured {
+ public:
+  Configured() {
+    static constexpr Configuration full{
+        1, {}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
+    asm volatile("sttilecfg %0" : "=m"(before_));
+    asm volatile("ldtilecfg %0" ::"m"(full));
+  }
+  Configured(const Configured&) = delete;
+  Configured& operator=(const Configured&) = delete;
+
+  /// Released registers spare the system from saving them at each switch of threads.
+  ~Configured() {
+    if (before_.palette == 0) {
+      asm volatile("tilerelease");
+    } else {
+      asm volatile("ldtilecfg %0" ::"m"(before_));
+    }
+  }
+
+ private:
   struct alignas(64) Configuration {
-    std::uint8_t palette;
+    std::uint8_t palette;  ///< 0 for none.
     std::uint8_t reserved[15];
     std::uint16_t line_bytes[16];
     std::uint8_t lines[16];
   };
-  static constexpr Configuration full{
-      1, {}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
-  asm volatile("ldtilecfg %0" ::"m"(full));
-}
 
-/// Spares the system from saving the registers at each switch of threads.
-inline void release() { asm volatile("tilerelease"); }
+  Configuration before_;
+};
 
 template <int tile>
 void clear() {

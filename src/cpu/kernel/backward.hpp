@@ -132,7 +132,7 @@ class BackwardCell {
   }
 
   /// An empty row takes no gradient, whatever arrives for it. delta is summed in the order of dP,
-  /// so that the two cancel in a row with one key.
+  /// so that the two cancel in a row with one key; on AMX they only nearly do.
   void load_upstream(Index n, BackwardStrip& strip) {
     const Strip& rows = strip.rows;
     const OnlineSoftmax softmax = strip.load_statistics(g_.statistics);

@@ -35,7 +35,8 @@ struct VectorEngine {
         for (unsigned pair = p.pairs.begin, end = p.pairs.end; pair < end;) {
           const unsigned depth = min(lanes - pair % lanes, end - pair);
           const auto* a = reinterpret_cast<const std::uint32_t*>(&p.a.at(row, pair / lanes));
-          sums.template add_products<lanes, 1>(a + pair % lanes, p.b + pair, depth);
+          sums.template add_products<lanes, 1>(a + pair % lanes, p.b + pair,
+                                               static_cast<int>(depth));
           pair += depth;
         }
         sums.for_each([=](int r, int v, Vec sum) { take(row + r, v, sum); });
@@ -48,12 +49,7 @@ struct VectorEngine {
 struct TileEngine {
   static constexpr int step = lanes;
 
-  struct Session {
-    Session() { amx::configure(); }
-    Session(const Session&) = delete;
-    Session& operator=(const Session&) = delete;
-    ~Session() { amx::release(); }
-  };
+  using Session = amx::Configured;
 
   /// A tile's store is slow to reach a load, so each square is taken while the next is multiplied.
   template <class Take>

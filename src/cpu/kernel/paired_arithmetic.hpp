@@ -8,8 +8,8 @@
 
 namespace rapt::cpu::RAPT_ISA {
 
-/// The inputs go in unchanged, and only weights are rounded. So the factors of an operand's rows
-/// are kept apart, for the sums or the weights.
+/// Only weights are rounded. So a row takes just the power of two in its factor, which is exact and
+/// keeps its sums in range, and the rest is left for those sums.
 class PairedColumns {
  public:
   PairedColumns(Arena& arena, Index strips, int channels)
@@ -18,16 +18,20 @@ class PairedColumns {
         factors_(arena.take<PerRow>(strips)) {}
 
   [[gnu::noinline]] void load(Index n, const Strip& strip, const Slice from, const PerRow& factor) {
-    factors_[n] = factor;
     for (int v = 0; v < strip.vectors; ++v) {
+      constexpr std::uint32_t exponent = 0x7f800000;
+      const Vec power = Vec(Words(factor[v]) & exponent);
+      factors_[n][v] = Vec((Words(factor[v]) & ~exponent) | Words(splat(1)));
       const std::byte* rows[lanes];
       strip.find_rows(from, v, rows);
       for (int panel = 0; panel * paired_lanes < channels_; ++panel) {
         Words loaded[lanes];
         for (int r = 0; r < lanes; ++r) loaded[r] = read_pairs(from, rows[r], panel, channels_);
-        transpose(
-            [&](int r) { return Vec(loaded[r]); },
-            [to = pairs_[n] + Index{panel} * lanes, v](int i, Vec x) { to[i][v] = Words(x); });
+        transpose([&](int r) { return Vec(loaded[r]); },
+                  [to = pairs_[n] + Index{panel} * lanes, v, power](int i, Vec x) {
+                    to[i][v] = Words(first_of(Words(x)) * power) >> 16 |
+                               (Words(second_of(Words(x)) * power) & second_half);
+                  });
       }
     }
   }
@@ -37,8 +41,8 @@ class PairedColumns {
     Vec sum{};
     for (int c = 0; c < channels_; c += 2) {
       const Words pair = own[c / 2][v] = is_void ? Words{} : own[c / 2][v];
-      sum = multiply_add(other[c + 1][v], Vec(pair & second_half), sum);
-      sum = multiply_add(other[c][v], Vec(pair << 16), sum);
+      sum = multiply_add(other[c + 1][v], second_of(pair), sum);
+      sum = multiply_add(other[c][v], first_of(pair), sum);
     }
     return sum * factors_[n][v];
   }
@@ -52,6 +56,7 @@ class PairedColumns {
   PerRow* factors_;
 };
 
+/// Its factors are left for the weights.
 class PairedRows {
  public:
   PairedRows(Arena& arena, Index strips, int channels)
@@ -116,7 +121,7 @@ class PairedArithmetic {
 
   [[gnu::noinline]] void add_over_rows(const Rows& rows, Index n, int depth, Scores weights,
                                        const TileSums& totals) {
-    pair_rows(weights, rows.factor(n));
+    pair_rows(weights, rows.factor(n), depth);
     for (int chunk = 0; chunk < totals.chunks.count; ++chunk) {
       Engine::multiply({over_rows_,
                         rows.of(n, chunk),
@@ -145,12 +150,17 @@ class PairedArithmetic {
     return {whole.begin / 2, whole.end / 2};
   }
 
-  /// Fills the run's keys in `over_rows_`.
-  void pair_rows(const Scores weights, const PerRow factor) const {
+  /// Fills the run's keys in `over_rows_`. The lanes past `rows` may hold any weight, even NaN.
+  void pair_rows(const Scores weights, const PerRow factor, int rows) const {
+    Vec lane_numbers{};
+    unrolled<lanes>([&](int lane) { lane_numbers[lane] = static_cast<Real>(lane); });
+    const Mask is_row = lane_numbers < static_cast<Real>(rows - (weights.vectors - 1) * lanes);
     with_width(weights.vectors, [=, to = over_rows_]<int width>() {
       for (int key = weights.keys.begin; key < weights.keys.end; ++key) {
         const auto weight = [=](int v) {
-          return v < width ? weights.of_key[key][v] * factor[v] : Vec{};
+          if (v >= width) return Vec{};
+          const Vec x = weights.of_key[key][v] * factor[v];
+          return v < width - 1 ? x : is_row ? x : Vec{};
         };
         unrolled<ceil_div(width, 2)>([=](int panel) {
           to.at(key, panel) = pair_neighbours(weight(2 * panel), weight(2 * panel + 1));

@@ -13,6 +13,9 @@ inline constexpr int paired_lanes = 2 * lanes;
 
 inline constexpr std::uint32_t second_half = 0xffff0000;
 
+inline Vec first_of(Words pairs) { return Vec(pairs << 16); }
+inline Vec second_of(Words pairs) { return Vec(pairs & second_half); }
+
 /// The right operand of a product is a list of these: one pair for each lane of a register tile.
 struct PairLine {
   Words vectors[register_vectors];

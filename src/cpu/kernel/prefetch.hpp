@@ -44,7 +44,8 @@ class Prefetcher {
     if (const Index done = credit_ + spent_; done > 0) work = min(work, done);
     Index lines = 1;
     for (const Runs& runs : Span<const Runs>{queue_, count_}) {
-      lines += runs.count * ceil_div(runs.first - runs.next + runs.bytes, cache_line_bytes);
+      const auto before = static_cast<Index>(runs.first - runs.next);
+      lines += runs.count * ceil_div(before + runs.bytes, cache_line_bytes);
     }
     work_per_line_ = max<Index>(work * 7 / 8 / lines, 1);
     credit_ = spent_ = 0;

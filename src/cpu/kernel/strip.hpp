@@ -127,19 +127,19 @@ struct Strip {
     for (int r = 0; r < lanes; ++r) row[r] = slice.at(head[v * lanes + r], token[v * lanes + r]);
   }
 
+ private:
   /// Asks for the rows in the order of memory, which a walk by squares does not follow.
   template <class Byte>
   [[gnu::always_inline]] static void fetch(Byte* const (&row)[lanes], Index offset, Index stride,
                                            int count) {
     if (stride > 8) return;
-    for (Byte* const first : row) {
+    for (const std::byte* const first : row) {
       for (Index at = 0; at < count * stride; at += cache_line_bytes) {
         __builtin_prefetch(first + offset + at);
       }
     }
   }
 
- private:
   template <bool adds>
   [[gnu::noinline]] void put_columns(const MutableSlice& to, Index first, int count,
                                      const PerRow& factor, const PerRow* from) const {

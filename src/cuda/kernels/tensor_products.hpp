@@ -69,7 +69,7 @@ struct Matrix {
     int visited = 0;
     for_each_own_piece([&](int row, int channel, int at) {
       const char* const start = starts[visited++ / (width / 8 / pieces)];
-      copy_async<8 * size>(first + at / (2 / size), start + channel * size,
+      copy_async<8 * size>(first + at / (2 / size), start + Index{channel} * size,
                            span.has(row) && channel < from.channels);
     });
   }

@@ -19,12 +19,12 @@ inline constexpr int register_vectors = 3;
 using Vec = Vector<Real, lanes>;
 using Words = Vector<std::uint32_t, lanes>;
 
-inline Vec first_of(Words pairs) { return Vec(pairs << 16); }
-inline Vec second_of(Words pairs) { return Vec(pairs & 0xffff0000); }
+inline Vec low_half(Words pairs) { return Vec(pairs << 16); }
+inline Vec high_half(Words pairs) { return Vec(pairs & 0xffff0000); }
 
 /// The products are exact, so it makes no difference that nothing is fused.
 inline Vec multiply_add(Words a, Words b, Vec c) {
-  return first_of(a) * first_of(b) + (second_of(a) * second_of(b) + c);
+  return low_half(a) * low_half(b) + (high_half(a) * high_half(b) + c);
 }
 
 inline std::uint32_t to_bfloat16(float x) {
@@ -63,8 +63,16 @@ struct Registers {
 
 inline thread_local Registers registers{};
 
-inline void configure() { registers = {true, {}}; }
-inline void release() { registers.is_configured = false; }
+class Configured {
+ public:
+  Configured() : was_configured_(registers.is_configured) { registers = {true, {}}; }
+  Configured(const Configured&) = delete;
+  Configured& operator=(const Configured&) = delete;
+  ~Configured() { registers = {was_configured_, {}}; }
+
+ private:
+  bool was_configured_;
+};
 
 /// The processor traps likewise.
 template <int tile>
@@ -101,8 +109,8 @@ void multiply_add() {
     Vec firsts{};
     Vec seconds{};
     for (int k = 0; k < 16; ++k) {
-      firsts += first_of(lines_of<a>()[m])[k] * first_of(lines_of<b>()[k]);
-      seconds += second_of(lines_of<a>()[m])[k] * second_of(lines_of<b>()[k]);
+      firsts += low_half(lines_of<a>()[m])[k] * low_half(lines_of<b>()[k]);
+      seconds += high_half(lines_of<a>()[m])[k] * high_half(lines_of<b>()[k]);
     }
     lines_of<c>()[m] = Words(Vec(lines_of<c>()[m]) + (firsts + seconds));
   }
