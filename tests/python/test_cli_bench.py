@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import rapt
-from rapt import _machine, _scalars
+from rapt import _machine
 from rapt._cli import main, system
 from rapt._cli.bench import flex, measure, memory, model, options, timing
 from rapt._cli.bench.dtypes import FP32
@@ -338,7 +338,10 @@ def test_a_whole_model_is_checked_and_timed_beside_sdpa(bench, monkeypatch):
     ]
     assert min(each["speedup"] for each in results) > 0
 
-    monkeypatch.setattr(_scalars, "real", lambda name, value: 100.0 if name == "scale" else value)
+    attention = rapt.attention
+    monkeypatch.setattr(
+        rapt, "attention", lambda *qkv, **kw: attention(*qkv, **kw | {"scale": 100.0})
+    )
     output = bench(f"{TINY} --work model", status=1).out
     assert 'generation, fp32: rapt (attn_implementation="rapt") is out: its output' in output
 

@@ -249,8 +249,9 @@ def test_an_outlier_moves_neither_the_median_nor_the_spread():
 
 def test_the_limit_is_the_slower_of_computing_and_reading():
     shape = SHAPES[0]
-    assert Limit.of(shape, FORWARD, FP32, shape.flops / 3, shape.elements) == Limit(4, "bandwidth")
-    assert Limit.of(shape, FORWARD, FP16, shape.flops / 3, shape.elements) == Limit(3, "peak")
+    peak = Samples.of([shape.flops / 3] * 2)
+    assert Limit.of(shape, FORWARD, FP32, peak, shape.elements) == Limit(4, "bandwidth", peak)
+    assert Limit.of(shape, FORWARD, FP16, peak, shape.elements) == Limit(3, "peak", peak)
 
 
 def result_of(shape, seconds):
@@ -262,9 +263,8 @@ def result_of(shape, seconds):
         }
         for dtype, times in seconds.items()
     }
-    rows = [
-        Row.of(shape, FORWARD, dtype, "cpu-generic", Limit(1, "peak"), entries) for dtype in entries
-    ]
+    limit = Limit(1, "peak", None)
+    rows = [Row.of(shape, FORWARD, dtype, "cpu-generic", limit, entries) for dtype in entries]
     return ShapeResult(shape, FORWARD.kind(shape), None, None, rows)
 
 

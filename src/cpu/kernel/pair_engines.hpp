@@ -34,7 +34,8 @@ struct VectorEngine {
         RegisterTile<width> sums;
         for (unsigned pair = p.pairs.begin, end = p.pairs.end; pair < end;) {
           const unsigned depth = min(lanes - pair % lanes, end - pair);
-          const auto* a = reinterpret_cast<const std::uint32_t*>(&p.a.at(row, pair / lanes));
+          const auto panel = static_cast<int>(pair / lanes);
+          const auto* a = reinterpret_cast<const std::uint32_t*>(&p.a.at(row, panel));
           sums.template add_products<lanes, 1>(a + pair % lanes, p.b + pair,
                                                static_cast<int>(depth));
           pair += depth;
