@@ -17,7 +17,7 @@ LARGEST_WHEEL_BYTES = 10_000_000
 SDIST_FILE = re.compile(
     r"[^/]+/(LICENSE|Makefile|PKG-INFO|\.gitignore|src/cuda/kernels/cstdint"
     r"|(\w+/)*(CMakeLists\.txt|\.clang-\w+"
-    r"|[\w-]+\.(cmake|cpp|hpp|md|py|pyi|sh|toml|typed)))"
+    r"|[\w-]+\.(cmake|cpp|hpp|md|py|pyi|sh|svg|toml|typed)))"
 )
 WHEEL_FILE = re.compile(r"rapt/([\w/]+\.(py|pyi|typed)|_native\.[\w-]+\.so)|[^/]+\.dist-info/.+")
 BARE_ENVIRONMENT = {"numpy", "pip", "rapt-attention", "setuptools"}
