@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import rapt
+from rapt._cli import main
 
 pytest.register_assert_rewrite("support")
 
@@ -51,3 +52,14 @@ def dtype(request):
 def queries(request):
     """One query, as in generation, and enough to fill more than one strip."""
     return request.param
+
+
+@pytest.fixture
+def bench(capsys):
+    """Runs `rapt bench`, checks its exit status and returns what it printed."""
+
+    def run(arguments, status=0):
+        assert main(["bench", *arguments.split()]) == status
+        return capsys.readouterr()
+
+    return run

@@ -14,11 +14,12 @@ import torch
 
 import rapt
 from rapt import _machine
-from rapt._cli import main, system
+from rapt._cli import system
 from rapt._cli.bench import flex, measure, memory, model, options, timing
 from rapt._cli.bench.dtypes import FP32
 from rapt._cli.bench.shapes import NAMED_SHAPES, Shape
 from rapt._cli.bench.variants import VARIANTS
+from support.bench import assert_refused_in_one_line, skip_waiting
 from support.processes import needs_procfs
 
 TINY = "--q-len 9 --heads 4 --kv-heads 2 --head-size 16 --causal --seconds 0"
@@ -27,21 +28,7 @@ TINY_FP32 = f"{TINY} --no-peers --dtype fp32"
 
 @pytest.fixture(autouse=True)
 def _no_waiting(monkeypatch):
-    monkeypatch.delenv("RAPT_BACKEND", raising=False)
-    monkeypatch.setattr(timing, "TURN_SECONDS", 0)
-    monkeypatch.setattr(timing, "_other_threads_are_busy", lambda: False)
-    monkeypatch.setattr(_machine, "measure_peak", lambda: 100e9)
-    monkeypatch.setattr(_machine, "multiplies_bfloat16", lambda: False)
-    monkeypatch.setattr(_machine, "measure_bandwidth", lambda: 10e9)
-
-
-@pytest.fixture
-def bench(capsys):
-    def run(arguments, status=0):
-        assert main(["bench", *arguments.split()]) == status
-        return capsys.readouterr()
-
-    return run
+    skip_waiting(monkeypatch)
 
 
 def rows_of(output):
@@ -407,10 +394,7 @@ def test_a_bad_override_ends_in_one_line(bench, monkeypatch):
     ],
 )
 def test_a_bad_argument_gets_one_line(bench, arguments, words):
-    output = bench(arguments, status=2)
-    (line,) = output.err.splitlines()
-    assert words in line
-    assert output.out == ""
+    assert_refused_in_one_line(bench, arguments, words)
 
 
 def shapes_for(arguments):

@@ -15,12 +15,12 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
 import rapt
-from rapt import _machine
-from rapt._cli import main, system
+from rapt._cli import system
 from rapt._cli.bench import flex, options, sweep, timing
 from rapt._cli.bench.children import run_child
 from rapt._cli.bench.memory import ALLOCATOR_SETTINGS
 from rapt._cli.bench.shapes import Shape
+from support.bench import assert_refused_in_one_line, skip_waiting
 from support.processes import needs_procfs
 
 TINY = "--min-len 8 --max-len 32 --head-size 16 --seconds 0"
@@ -30,11 +30,7 @@ SWEEP = f"--work sweep {TINY}"
 @pytest.fixture(autouse=True)
 def _no_waiting(monkeypatch):
     """Starting a process with PyTorch takes seconds, and compiling FlexAttention far longer."""
-    monkeypatch.setattr(timing, "TURN_SECONDS", 0)
-    monkeypatch.setattr(timing, "_other_threads_are_busy", lambda: False)
-    monkeypatch.setattr(_machine, "measure_peak", lambda: 100e9)
-    monkeypatch.setattr(_machine, "multiplies_bfloat16", lambda: False)
-    monkeypatch.setattr(_machine, "measure_bandwidth", lambda: 10e9)
+    skip_waiting(monkeypatch)
     monkeypatch.setattr(flex, "_compiled", lambda function, dynamic: function)
     monkeypatch.setattr(sweep, "_HAS_PROCFS", True)
     monkeypatch.setattr(sweep, "_SETTLING_SECONDS", float("inf"))
@@ -46,15 +42,6 @@ def pretend_memory(monkeypatch, size_of):
         return [size_of(request["name"], sizes["q_len"]) for sizes, _ in request["calls"]]
 
     monkeypatch.setattr(sweep, "run_child", child)
-
-
-@pytest.fixture
-def bench(capsys):
-    def run(arguments, status=0):
-        assert main(["bench", *arguments.split()]) == status
-        return capsys.readouterr()
-
-    return run
 
 
 def shapes_for(arguments):
@@ -279,7 +266,4 @@ def test_a_missing_matplotlib_is_refused_before_any_timing(bench, monkeypatch, t
     ],
 )
 def test_a_bad_argument_gets_one_line(bench, arguments, words):
-    output = bench(arguments, status=2)
-    (line,) = output.err.splitlines()
-    assert words in line
-    assert output.out == ""
+    assert_refused_in_one_line(bench, arguments, words)
