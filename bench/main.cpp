@@ -24,8 +24,7 @@ bool can_run(std::string_view backend) {
 bool can_run(const Case& each) {
   if (each.feature == nullptr) return true;
   const std::string_view feature = each.feature;
-  return feature == "amx_tile" ? can_run("cpu-amx")
-                               : std::ranges::count(cpu::features(), feature) > 0;
+  return feature == "amx_tile" ? can_run("cpu-amx") : cpu::has_feature(feature);
 }
 
 void measure(benchmark::State& state, const Case& each) {

@@ -26,7 +26,7 @@ std::optional<std::string> lack_of(std::string_view architecture, const Needs& n
   if (offer.single == nullptr) return text("it needs an ", architecture, " processor");
   std::string lacks;
   for (const std::string_view feature : needs) {
-    if (std::find(features().begin(), features().end(), feature) != features().end()) continue;
+    if (has_feature(feature)) continue;
     lacks += text(lacks.empty() ? "" : ", ", feature);
   }
   if (lacks.empty()) return {};

@@ -1,6 +1,5 @@
 #include "cpu/features.hpp"
 
-#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <cstdint>
@@ -87,8 +86,7 @@ bool multiplies_pairs_faster() {
 #if defined(__x86_64__)
   unsigned vendor = 0;
   __get_cpuid_max(0, &vendor);
-  return vendor == signature_AMD_ebx &&
-         std::find(features().begin(), features().end(), "avx512_bf16") != features().end();
+  return vendor == signature_AMD_ebx && has_feature("avx512_bf16");
 #else
   return false;
 #endif

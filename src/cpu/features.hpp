@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -10,6 +11,8 @@ namespace rapt::cpu {
 /// The vector extensions that both this processor and its operating system support, by the names
 /// that Linux gives them.
 const std::vector<std::string_view>& features();
+
+inline bool has_feature(std::string_view name) { return std::ranges::count(features(), name) > 0; }
 
 /// Whether AVX512-BF16 multiplies faster than float32 does. On AMD it does twice the work in the
 /// same time. Intel issues it at half the rate or less, so there it gains nothing.

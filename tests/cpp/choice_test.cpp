@@ -273,7 +273,7 @@ TEST(BuiltInBackEnds, AreThoseThatTheProcessorCanRun) {
   Names expected;
 #if defined(__x86_64__)
   // The compilers do not agree on a name for AMX, and only Linux gives it out.
-  if (std::ranges::count(cpu::features(), "amx_bf16") > 0 && !cpu::ask_for_amx()) {
+  if (cpu::has_feature("amx_bf16") && !cpu::ask_for_amx()) {
     expected.emplace_back("cpu-amx");
   }
   if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw")) {
