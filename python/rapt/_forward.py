@@ -10,11 +10,16 @@ from rapt._call import Call
 
 
 def describe(
-    call: Call, kind: Kind, will_run: bool = True, blocks: _native.BlockMask | None = None
+    call: Call,
+    kind: Kind,
+    will_run: bool = True,
+    blocks: _native.BlockMask | None = None,
+    first_key: int | None = None,
 ) -> _native.Problem:
     """Check the call and, if it will run, build its mask function. `kind` is that of its q.
 
-    `blocks` is the mask of a call that has none of its own.
+    `blocks` is the mask of a call that has none of its own. `first_key` makes k and v a stretch of
+    a longer sequence's keys, which starts there.
     """
     if not type(call.q) is type(call.k) is type(call.v):
         check_kind("k", call.k, kind)
@@ -22,6 +27,8 @@ def describe(
     options = call.native_options(view if kind.is_differentiable else constant_view)
     if blocks is not None:
         options.set_block_mask(blocks)
+    if first_key is not None:
+        options.set_first_key(first_key)
     return _native.Problem(kind.lender, call.q, call.k, call.v, options, will_run)
 
 

@@ -36,7 +36,7 @@ def merge_now(outputs: Sequence[Any], lses: Sequence[Any], layout: str) -> tuple
     out, out_view = kind.allocate(first, tuple(first.shape), views[0].dtype)
     lse, lse_view = kind.allocate(lses[0], lse_shape(first, layout), views[len(outputs)].dtype)
     _native.merge(
-        views[: len(outputs)], views[len(outputs) :], out_view, lse_view, layout == "bhsd",
+        views[: len(outputs)], views[len(outputs) :], out_view, lse_view, None, layout == "bhsd",
         scoped_backend.get(), _threads.current(), kind.queue(first),
     )  # fmt: skip
     return kind.adopt(first, out, out_view), kind.adopt(first, lse, lse_view)

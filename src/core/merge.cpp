@@ -34,7 +34,7 @@ bool is_same_view(const TensorView& a, const TensorView& b) {
 /// Each row is read whole before it is written, so a result may take the place of its like.
 void check_part(std::string_view name, const TensorView& part, const MutableOperand& like,
                 const Outputs& outputs) {
-  for (const MutableOperand* result : {&outputs.out, &outputs.lse}) {
+  for (const MutableOperand* result : {&outputs.out, &outputs.lse, &outputs.statistics}) {
     if (!*result || !may_overlap(result->tensor, part)) continue;
     if (result == &like && is_same_view(like.tensor, part)) continue;
     fail(result->name, " overlaps ", name,
@@ -44,25 +44,26 @@ void check_part(std::string_view name, const TensorView& part, const MutableOper
 
 }  // namespace
 
-Merge describe_merge(const std::vector<TensorView>& outputs, const std::vector<TensorView>& lses,
-                     const MutableTensorView& out, const MergeOptions& options) {
-  if (outputs.empty() || lses.size() != outputs.size()) {
-    fail("outputs has ", outputs.size(), " arrays and lses has ", lses.size(),
+Merge describe_merge(const MergeArrays& arrays, const MergeOptions& options) {
+  const auto& [outputs, weights, out, statistics] = arrays;
+  if (outputs.empty() || weights.size() != outputs.size()) {
+    fail("outputs has ", outputs.size(), " arrays and lses has ", weights.size(),
          "; expected one of each for each part, and at least one part");
   }
-  Merge merge{.call = call_of(outputs[0], lses[0], options.layout), .parts = {}, .outputs = {}};
+  Merge merge{.call = call_of(outputs[0], weights[0], options.layout), .parts = {}, .outputs = {}};
   merge.call.stream = options.stream;
   const Problem& call = merge.call;
-  merge.outputs = describe_outputs(call, out, options.lse);
+  const Outputs& results = merge.outputs = describe_outputs(call, out, options.lse, statistics);
   merge.parts.reserve(outputs.size());
   for (std::size_t n = 0; n < outputs.size(); ++n) {
     const std::string out_name = text("outputs[", n, "]");
-    const std::string lse_name = text("lses[", n, "]");
+    const std::string weight_name = text(statistics ? "statistics[" : "lses[", n, "]");
     Merge::Part part{describe_like_out(out_name, outputs[n], call),
-                     describe_lse(lse_name, lses[n], call)};
-    check_part(out_name, outputs[n], merge.outputs.out, merge.outputs);
-    check_part(lse_name, lses[n], merge.outputs.lse, merge.outputs);
-    part.out.name = part.lse.name = "a part";  // An operand does not own its name.
+                     statistics ? describe_statistics(weights[n], call)
+                                : describe_lse(weight_name, weights[n], call)};
+    check_part(out_name, outputs[n], results.out, results);
+    check_part(weight_name, weights[n], statistics ? results.statistics : results.lse, results);
+    part.out.name = part.weight.name = "a part";  // An operand does not own its name.
     merge.parts.push_back(part);
   }
   return merge;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+#include <span>
 #include <vector>
 
 #include "core/problem.hpp"
@@ -11,7 +13,7 @@ namespace rapt {
 struct Merge {
   struct Part {
     Operand out;
-    Operand lse;
+    Operand weight;  ///< Its lse, or its statistics, which have two columns.
   };
 
   /// What the parts tell of the call that they answer: its batch, query heads, value size, type
@@ -21,14 +23,24 @@ struct Merge {
   Outputs outputs;
 
   State state(const Part& part, Index entry) const {
-    return {part.out.slice(call.batch.shape, entry), part.lse.slice(call.batch.shape, entry), {}};
+    const Slice max = part.weight.slice(call.batch.shape, entry);
+    Slice sum = outputs.statistics ? max : Slice{};
+    if (sum) sum.data += sum.column_stride;
+    return {part.out.slice(call.batch.shape, entry), max, sum};
   }
   SequenceOutputs outputs_of(Index entry) const {
     return outputs.sequence(call.batch, call.batch.placement(entry));
   }
 };
 
-Merge describe_merge(const std::vector<TensorView>& outputs, const std::vector<TensorView>& lses,
-                     const MutableTensorView& out, const MergeOptions& options);
+/// What is merged, and where to.
+struct MergeArrays {
+  std::span<const TensorView> outputs;
+  std::span<const TensorView> weights;  ///< Their statistics if `statistics` is given, else lses.
+  MutableTensorView out;
+  std::optional<MutableTensorView> statistics{};
+};
+
+Merge describe_merge(const MergeArrays& arrays, const MergeOptions& options);
 
 }  // namespace rapt

@@ -4,6 +4,8 @@
 #include <functional>
 #include <numeric>
 
+#include "mask/lookup.hpp"
+
 namespace rapt {
 namespace {
 
@@ -103,6 +105,8 @@ Sequence Problem::sequence(const Placement& placement) const {
   s.number = b;
   s.dropout = dropout;
   s.first_position = masking.first_position(placement);
+  s.first_key = first_key.value_or(0);
+  s.lacks_keys = first_key.has_value();
   s.band = masking.band;
   s.key_mask = masking.key_mask.slice(batch.shape, b);
   s.mask = masking.mask.slice(batch.shape, b);
@@ -115,6 +119,21 @@ Sequence Problem::sequence(const Placement& placement) const {
   s.score_mod = scoring.score_mod.get();
   s.sinks = scoring.sinks.slice(batch.shape, b);
   return s;
+}
+
+bool Problem::may_see_keys() const {
+  if (q.tensor.empty() || k.tensor.empty()) return false;
+  if (unread && (batch.ragged() || unread->starts)) return true;
+  for (Index b = 0; b < batch.entries(); ++b) {
+    const Sequence s = sequence(batch.placement(b));
+    const Range band = s.keys_in_band({0, s.queries});
+    if (s.queries == 0 || band.empty()) continue;
+    if (s.blocks == nullptr) return true;
+    const mask::Rows rows{b, {0, heads.query}, {s.first_position, s.first_position + s.queries}};
+    const Range keys{s.first_key + band.begin, s.first_key + band.end};
+    if (mask::count_keys(*s.blocks, rows, keys) > 0) return true;
+  }
+  return false;
 }
 
 void Problem::raise_fault() const {

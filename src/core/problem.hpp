@@ -115,6 +115,10 @@ struct Problem {
   Dropout dropout{.seed = 0, .threshold = 0, .scale = 1};
   Stream stream{};
   std::shared_ptr<Unread> unread{};  ///< Null on the CPU.
+  /// Given if k and v are only a stretch of each sequence's keys: the number j of the first. Arrays
+  /// over keys cover the stretch alone. The forward pass then gives a state, which is to be merged
+  /// and rounded to q's type, and the backward pass is given the merged one.
+  std::optional<Index> first_key{};
 
   Device device() const { return q.tensor.device; }
 
@@ -126,6 +130,9 @@ struct Problem {
   Dims statistics_shape() const;
 
   Sequence sequence(const Placement& placement) const;
+
+  /// False only if the band and the block mask hide every key from every query.
+  bool may_see_keys() const;
 
   /// Throws if kernels have met a fault of the score function since it was last forgotten.
   void raise_fault() const;

@@ -86,6 +86,7 @@ struct Sequence {
   Index number;
   Index first_position;
   Index first_key;
+  bool lacks_keys;  ///< Others lie elsewhere, and the backward pass gets the state over them all.
 
   Slice q;
   KeySlice k;

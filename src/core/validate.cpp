@@ -108,6 +108,13 @@ Batch describe_batch(const Tokens& q, const Tokens& k, const Inputs& inputs, Unr
   return batch;
 }
 
+void check_first_key(Index first_key, const Batch& batch) {
+  if (batch.ragged()) fail("a stretch of keys is packed or cached; expected dense k and v");
+  if (first_key < 0 || first_key > max_position - batch.key_tokens) {
+    fail("a stretch of keys starts at ", first_key, "; expected numbers from 0 to 2^56");
+  }
+}
+
 /// q, k and v, and how their tokens divide into sequences.
 Problem describe_inputs(const Inputs& inputs, Layout layout) {
   const Device device = inputs.q.device;
@@ -128,7 +135,9 @@ Problem describe_inputs(const Inputs& inputs, Layout layout) {
                   .q = q,
                   .k = k,
                   .v = v,
-                  .unread = unread};
+                  .unread = unread,
+                  .first_key = inputs.first_key};
+  if (inputs.first_key) check_first_key(*inputs.first_key, problem.batch);
   if (inputs.cached) {
     problem.k_scales = describe_scales("k_scale", inputs.cached->options.k_scale, k);
     problem.v_scales = describe_scales("v_scale", inputs.cached->options.v_scale, v);

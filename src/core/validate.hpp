@@ -24,13 +24,14 @@ struct Cached {
   CacheOptions options{};
 };
 
-/// The arrays that every call has. At most one of `offsets` and `cached` is given.
+/// The arrays that every call has. At most one of `offsets`, `cached` and `first_key` is given.
 struct Inputs {
   TensorView q;
   TensorView k;
   TensorView v;
   std::optional<Offsets> offsets{};
   std::optional<Cached> cached{};
+  std::optional<Index> first_key{};  ///< See Problem::first_key.
 };
 
 /// A problem that is only to be explained must never run: its mask function is left unbuilt.
@@ -45,6 +46,7 @@ Outputs describe_outputs(const Problem& problem, const MutableTensorView& out,
 /// Results of such a problem that are to be read.
 Operand describe_like_out(std::string_view name, const TensorView& tensor, const Problem& problem);
 Operand describe_lse(std::string_view name, const TensorView& tensor, const Problem& problem);
+Operand describe_statistics(const TensorView& tensor, const Problem& problem);
 
 BackwardArrays describe_backward(const Problem& problem, const Saved& saved,
                                  const Gradients& gradients);

@@ -29,7 +29,8 @@ std::vector<mask::Extent> extents_of(const Problem& problem) {
     const Placement placement = batch.placement(b);
     if (!placement.has_pairs()) continue;
     const Index first = problem.masking.first_position(placement);
-    extents[b] = {{first, first + placement.queries.size()}, placement.keys.size()};
+    extents[b] = {{first, first + placement.queries.size()},
+                  problem.first_key.value_or(0) + placement.keys.size()};
   }
   if (std::ranges::all_of(extents, [](const mask::Extent& each) { return each.keys == 0; })) {
     return {};

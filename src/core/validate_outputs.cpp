@@ -35,8 +35,8 @@ void check_sum_type(std::string_view name, DType dtype, const Problem& problem) 
 }
 
 template <class Void>
-BasicOperand<Void> describe_statistics(const BasicTensorView<Void>& tensor,
-                                       const Problem& problem) {
+BasicOperand<Void> describe_like_statistics(const BasicTensorView<Void>& tensor,
+                                            const Problem& problem) {
   check_sum_type("statistics", tensor.dtype, problem);
   const int rank = problem.q.axes.batch_rank;
   return describe_result("statistics", tensor, problem.statistics_shape(),
@@ -102,6 +102,10 @@ Operand describe_lse(std::string_view name, const TensorView& tensor, const Prob
   return describe_like_lse(name, tensor, problem);
 }
 
+Operand describe_statistics(const TensorView& tensor, const Problem& problem) {
+  return describe_like_statistics(tensor, problem);
+}
+
 void check_apart(const Problem& problem, const Outputs& outputs) {
   check_apart(problem, std::array{&outputs.out, &outputs.lse, &outputs.statistics});
 }
@@ -115,7 +119,7 @@ Outputs describe_outputs(const Problem& problem, const MutableTensorView& out,
     check_sum_type("lse", lse->dtype, problem);
     outputs.lse = describe_like_lse("lse", *lse, problem);
   }
-  if (statistics) outputs.statistics = describe_statistics(*statistics, problem);
+  if (statistics) outputs.statistics = describe_like_statistics(*statistics, problem);
   check_apart(problem, outputs);
   return outputs;
 }

@@ -84,7 +84,8 @@ class InstructionSet final : public Backend {
 
  private:
   /// The kernels for bfloat16 round the weights to it, which a finer result would show.
-  const Kernels& kernels(const Problem& problem, DType result) const {
+  const Kernels& kernels(const Problem& problem, DType out) const {
+    const DType result = problem.first_key ? problem.q.tensor.dtype : out;
     const bool is_one_type = problem.q.tensor.dtype == result && problem.k.tensor.dtype == result;
     return kernels(is_one_type ? result : problem.sum_type());
   }

@@ -17,7 +17,7 @@ Script merge_script(const Merge& merge) {
 
     std::vector<gpu::Array> arrays;
     for (const Merge::Part& part : merge.parts) {
-      arrays.insert(arrays.end(), {words.array(part.out), words.array(part.lse)});
+      arrays.insert(arrays.end(), {words.array(part.out), words.array(part.weight)});
     }
     call.first_part = words.size();
     for (const gpu::Array& array : arrays) {

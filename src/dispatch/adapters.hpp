@@ -13,8 +13,7 @@ void write_cache(const MutableTensorView& k_cache, const MutableTensorView& v_ca
                  const WriteOptions& options, int threads, ParallelFor parallel_for);
 
 /// `overrides` stands in for `options.backend`.
-void merge(const std::vector<TensorView>& outputs, const std::vector<TensorView>& lses,
-           const MutableTensorView& out, const MergeOptions& options, const Overrides& overrides,
+void merge(const MergeArrays& arrays, const MergeOptions& options, const Overrides& overrides,
            int threads, ParallelFor parallel_for);
 
 }  // namespace rapt

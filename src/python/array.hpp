@@ -2,6 +2,7 @@
 
 #include <nanobind/ndarray.h>
 
+#include <optional>
 #include <string_view>
 
 #include "python/bindings.hpp"
@@ -23,6 +24,10 @@ struct Array {
   /// For what the host is about to read. It throws for an array on a GPU.
   const TensorView& on_host(std::string_view name) const;
 };
+
+inline std::optional<MutableTensorView> writable(const Array* array) {
+  return array == nullptr ? std::nullopt : std::optional(array->writable());
+}
 
 /// Of the types that DLPack carries.
 DType dtype_named(std::string_view name);

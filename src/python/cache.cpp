@@ -42,12 +42,12 @@ std::vector<TensorView> views_of(const std::vector<Array>& arrays) {
   return views;
 }
 
-void merge_held(const std::vector<Array>& outputs, const std::vector<Array>& lses, const Array& out,
-                const Array& lse, bool heads_first, std::optional<std::string_view> scoped,
-                const Threads& threads, Queue* queue) {
+void merge_held(const std::vector<Array>& outputs, const std::vector<Array>& weights,
+                const Array& out, const Array& lse, const Array* statistics, bool heads_first,
+                std::optional<std::string_view> scoped, const Threads& threads, Queue* queue) {
   const Overrides overrides{std::nullopt, scoped, backend_from_environment()};
   const nb::gil_scoped_release unlocked;
-  merge(views_of(outputs), views_of(lses), out.writable(),
+  merge({views_of(outputs), views_of(weights), out.writable(), writable(statistics)},
         {.layout = layout_of(heads_first), .lse = lse.writable(), .stream = stream_of(queue)},
         overrides, threads.count(), threads);
   if (queue != nullptr) queue->finish(out.view.device);
@@ -60,7 +60,7 @@ void bind_cache(nb::module_& module) {
   const auto maybe = nb::arg().none();
   module.def("as_float8", as_float8);
   module.def("write_cache", write_held, any, any, any, any, any, any, maybe, maybe, any, maybe);
-  module.def("merge", merge_held, any, any, any, any, any, maybe, any, maybe);
+  module.def("merge", merge_held, any, any, any, any, maybe, any, maybe, any, maybe);
 }
 
 }  // namespace rapt::python

@@ -27,6 +27,7 @@ struct HeldOptions {
   Options options;
   std::optional<Offsets> offsets;
   std::optional<Cached> cached;
+  std::optional<Index> first_key;
   std::vector<Array> held;
   nb::object mask_lender;
   nb::object queue;  ///< Null on the CPU.
@@ -89,6 +90,7 @@ void bind_options(const nb::module_& module) {
              self.offsets = {self.hold(queries), self.hold(keys)};
            })
       .def("set_cache", set_cache, nb::arg(), maybe, maybe, maybe, maybe, maybe)
+      .def("set_first_key", [](HeldOptions& self, Index j) { self.first_key = j; })
       .def("set_window",
            [](HeldOptions& self, std::pair<Side, Side> sides) {
              self.options.window = {sides.first, sides.second};
@@ -123,10 +125,7 @@ void bind_options(const nb::module_& module) {
       .def("set_sinks", set_array<&Options::sinks>);
 }
 
-std::optional<MutableTensorView> writable(const Array* array) {
-  return array == nullptr ? std::nullopt : std::optional(array->writable());
-}
-
+using python::writable;
 using MaybeArrays = std::vector<std::optional<Array>>;
 
 std::vector<std::optional<MutableTensorView>> writable(const MaybeArrays& arrays) {
@@ -147,8 +146,9 @@ class HeldProblem {
  public:
   HeldProblem(const Array& q, const Array& k, const Array& v, const HeldOptions& options,
               bool will_run)
-      : problem_(describe_held({q.view, k.view, v.view, options.offsets, options.cached},
-                               options.options, will_run)),
+      : problem_(describe_held(
+            {q.view, k.view, v.view, options.offsets, options.cached, options.first_key},
+            options.options, will_run)),
         inputs_{q, k, v},
         option_arrays_(options.held),
         mask_lender_(options.mask_lender),
@@ -284,6 +284,8 @@ void bind_problem(nb::module_& module) {
       .def(nb::init<const Lender&, nb::handle, nb::handle, nb::handle, HeldOptions&, bool>())
       .def(nb::init<const Array&, const Array&, const Array&, const HeldOptions&, bool>())
       .def_prop_ro("block_mask", &HeldProblem::block_mask)
+      .def_prop_ro("may_see_keys",
+                   [](const HeldProblem& self) { return self.problem().may_see_keys(); })
       .def_prop_ro("out_shape",
                    [](const HeldProblem& self) { return to_tuple(self.problem().out_shape()); })
       .def_prop_ro("lse_shape",

@@ -99,6 +99,13 @@ struct Row {
     }
     for (int c = 0; c < s.sizes.value && sum != 0; ++c) out[c] /= sum;
   }
+
+  /// Takes the row as it was saved, over keys that the sequence lacks too.
+  void restore(const Sequence& s, const SequenceGradients& g, Index h, Index i) {
+    max = read(g.statistics, h, i, 0);
+    sum = read(g.statistics, h, i, 1);
+    for (int c = 0; c < s.sizes.value; ++c) out[c] = read(g.out, h, i, c);
+  }
 };
 
 }  // namespace
@@ -114,7 +121,8 @@ void attend_row(const Sequence& s, Functions& functions, Index h, Index i,
 
 double differentiate_row(const Sequence& s, Functions& functions, Index h, Index i,
                          const SequenceGradients& g) {
-  const Row row(s, functions, h, i);
+  Row row(s, functions, h, i);
+  if (s.lacks_keys) row.restore(s, g, h, i);
   if (row.sum == 0) return 0;
   const Index kv_head = h / s.heads.group();
 
@@ -142,23 +150,28 @@ double differentiate_row(const Sequence& s, Functions& functions, Index h, Index
 }
 
 void merge_row(const Merge& merge, Index b, Index h, Index i) {
-  const auto lse_of = [&](const Merge::Part& part) { return read(merge.state(part, b).max, h, i); };
   double max = hidden;
-  for (const Merge::Part& part : merge.parts) max = std::fmax(max, lse_of(part));
+  for (const Merge::Part& part : merge.parts) {
+    max = std::fmax(max, read(merge.state(part, b).max, h, i));
+  }
 
   const int channels = merge.call.sizes.value;
   std::array<double, max_head_size> out{};
   double sum = 0;
   for (const Merge::Part& part : merge.parts) {
-    if (lse_of(part) == hidden) continue;
-    const double weight = std::exp(lse_of(part) - max);
-    const Slice own = merge.state(part, b).out;
+    const State own = merge.state(part, b);
+    const double own_max = read(own.max, h, i);
+    const double own_sum = own.sum ? read(own.sum, h, i) : 1;
+    if (own_max == hidden && !std::isnan(own_sum)) continue;
+    const double weight = own_sum * std::exp(own_max - max);
     sum += weight;
-    for (int c = 0; c < channels; ++c) out[c] += weight * read(own, h, i, c);
+    for (int c = 0; c < channels; ++c) out[c] += weight * read(own.out, h, i, c);
   }
   const SequenceOutputs outputs = merge.outputs_of(b);
   for (int c = 0; c < channels; ++c) write(outputs.out, h, i, c, sum == 0 ? 0 : out[c] / sum);
   write(outputs.lse, h, i, 0, max + std::log(sum));
+  write(outputs.statistics, h, i, 0, max);
+  write(outputs.statistics, h, i, 1, sum);
 }
 
 }  // namespace rapt::reference

@@ -10,8 +10,8 @@ namespace rapt::reference {
 void attend_row(const Sequence& s, Functions& functions, Index h, Index i,
                 const SequenceOutputs& outputs);
 
-/// Adds that row's share to each gradient, and returns its share of its sink's. It recomputes the
-/// forward pass, so that no rounding of a saved result reaches it.
+/// Adds that row's share to each gradient, and returns its share of its sink's. Given all the keys,
+/// it recomputes the forward pass, so that no rounding of a saved result reaches it.
 double differentiate_row(const Sequence& s, Functions& functions, Index h, Index i,
                          const SequenceGradients& g);
 

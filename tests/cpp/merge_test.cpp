@@ -86,10 +86,11 @@ TEST_P(Merging, InPlaceAndOnThreadsChangesNoBit) {
   const Result more = part();
   const Result expected = part();
   merge_into(expected, {more, sum});
-  merge({more.out, sum.out}, {more.lse, sum.lse}, sum.out, {.lse = sum.lse}, {backend()}, 3,
-        [](int count, Task task) {
-          while (count > 0) task(--count);
-        });
+  const std::array<TensorView, 2> outputs{more.out, sum.out};
+  const std::array<TensorView, 2> lses{more.lse, sum.lse};
+  merge({outputs, lses, sum.out}, {.lse = sum.lse}, {backend()}, 3, [](int count, Task task) {
+    while (count > 0) task(--count);
+  });
   EXPECT_TRUE(same_bits(sum, expected));
 }
 

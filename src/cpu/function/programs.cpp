@@ -22,7 +22,7 @@ Setting setting_of(const Problem& problem, KernelShape shape) {
   return {.region = {.batches = up_to(problem.batch.entries()),
                      .heads = up_to(problem.heads.query),
                      .queries = positions,
-                     .keys = up_to(problem.batch.longest_key())},
+                     .keys = up_to(problem.first_key.value_or(0) + problem.batch.longest_key())},
           .group = problem.heads.group(),
           .shape = shape};
 }
