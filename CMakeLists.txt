@@ -58,6 +58,7 @@ add_library(rapt STATIC
   src/core/validate_functions.cpp
   src/core/validate_options.cpp
   src/core/validate_outputs.cpp
+  src/core/weights.cpp
   src/cpu/backends.cpp
   src/cpu/backward_job.cpp
   src/cpu/backward_schedule.cpp
@@ -89,6 +90,7 @@ add_library(rapt STATIC
   src/dispatch/run.cpp
   src/dispatch/sample.cpp
   src/dispatch/self_check.cpp
+  src/dispatch/weights.cpp
   src/expr/bounds.cpp
   src/expr/decisive.cpp
   src/expr/derivative.cpp

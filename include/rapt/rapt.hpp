@@ -17,3 +17,4 @@
 #include "rapt/tensor.hpp"
 #include "rapt/threads.hpp"
 #include "rapt/version.hpp"
+#include "rapt/weights.hpp"

@@ -12,6 +12,7 @@
 #include "core/backward.hpp"
 #include "core/merge.hpp"
 #include "core/problem.hpp"
+#include "core/weights.hpp"
 
 namespace rapt {
 
@@ -73,6 +74,12 @@ class Backend {
   virtual std::unique_ptr<Job> plan_backward(const Problem& problem, const BackwardArrays& arrays,
                                              int threads) const = 0;
   virtual std::unique_ptr<Job> plan_merge(const Merge& merge, int threads) const = 0;
+
+  /// These are given a problem from describe_without_values, and write every element of `out`.
+  virtual std::unique_ptr<Job> plan_weights(const Problem& problem, const ChosenWeights& chosen,
+                                            int threads) const = 0;
+  virtual std::unique_ptr<Job> plan_key_weights(const Problem& problem, const KeyWeights& totals,
+                                                int threads) const = 0;
 };
 
 }  // namespace rapt

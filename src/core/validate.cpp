@@ -18,6 +18,10 @@ void check_types(const Tokens& q, const Tokens& k, const Tokens& v) {
   const DType stored = k.tensor.dtype;
   if (of_q == stored || (of_q == DType::f32 && size_of(stored) == 2)) return;
   if (is_quantised(stored) && of_q != DType::f64) return;
+  if (v.name == k.name) {
+    fail<ArgumentTypeError>("q is ", of_q, ", but k is ", stored,
+                            "; expected one type, or a float32 q over a 16-bit k");
+  }
   fail<ArgumentTypeError>("q is ", of_q, ", but ", k.name, " and ", v.name, " are ", stored,
                           is_quantised(stored)
                               ? "; expected a float32, bfloat16 or float16 q over an 8-bit cache"
@@ -124,7 +128,9 @@ Problem describe_inputs(const Inputs& inputs, Layout layout) {
   const Reading of_keys{layout, cached ? Front::cache_rows : of_queries.front};
   const Tokens q = describe_tokens("q", inputs.q, device, of_queries);
   const Tokens k = describe_tokens(cached ? "k_cache" : "k", inputs.k, device, of_keys);
-  const Tokens v = describe_tokens(cached ? "v_cache" : "v", inputs.v, device, of_keys);
+  const Tokens v = inputs.lacks_values
+                       ? k
+                       : describe_tokens(cached ? "v_cache" : "v", inputs.v, device, of_keys);
   check_types(q, k, v);
   check_shapes(q, k, v);
 

@@ -32,6 +32,7 @@ struct Inputs {
   std::optional<Offsets> offsets{};
   std::optional<Cached> cached{};
   std::optional<Index> first_key{};  ///< See Problem::first_key.
+  bool lacks_values = false;         ///< Then v is k again, and no error speaks of it.
 };
 
 /// A problem that is only to be explained must never run: its mask function is left unbuilt.
@@ -42,6 +43,10 @@ Problem describe(const Inputs& inputs, const Options& options, Purpose purpose =
 Outputs describe_outputs(const Problem& problem, const MutableTensorView& out,
                          const std::optional<MutableTensorView>& lse,
                          const std::optional<MutableTensorView>& statistics = {});
+
+/// `out` of a pass that writes nothing else, and gives it a shape of its own.
+MutableOperand describe_sole_output(const Problem& problem, const MutableTensorView& out,
+                                    const Dims& shape, const Axes& axes);
 
 /// Results of such a problem that are to be read.
 Operand describe_like_out(std::string_view name, const TensorView& tensor, const Problem& problem);

@@ -124,6 +124,13 @@ Outputs describe_outputs(const Problem& problem, const MutableTensorView& out,
   return outputs;
 }
 
+MutableOperand describe_sole_output(const Problem& problem, const MutableTensorView& out,
+                                    const Dims& shape, const Axes& axes) {
+  const MutableOperand checked = describe_result("out", out, shape, axes, problem.device());
+  check_apart(problem, std::array{&checked});
+  return checked;
+}
+
 BackwardArrays describe_backward(const Problem& problem, const Saved& saved,
                                  const Gradients& gradients) {
   BackwardArrays arrays;

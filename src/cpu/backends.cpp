@@ -76,6 +76,16 @@ class InstructionSet final : public Backend {
     return cpu::plan_merge(kernels(merge.call.sum_type()), merge, threads);
   }
 
+  std::unique_ptr<Job> plan_weights(const Problem& /*problem*/, const ChosenWeights& /*chosen*/,
+                                    int /*threads*/) const override {
+    fail<UnsupportedError>(name(), " has no kernels for weights");
+  }
+
+  std::unique_ptr<Job> plan_key_weights(const Problem& /*problem*/, const KeyWeights& /*totals*/,
+                                        int /*threads*/) const override {
+    fail<UnsupportedError>(name(), " has no kernels for key_weights");
+  }
+
   const Kernels& kernels(DType operands) const {
     return operands == DType::f64    ? *offer_.twice
            : operands == DType::bf16 ? *offer_.bfloat16

@@ -64,6 +64,16 @@ class Kernels final : public Backend {
     return make_job(merge_script(merge), {}, merge.call.device(), merge.call.stream);
   }
 
+  std::unique_ptr<Job> plan_weights(const Problem& /*problem*/, const ChosenWeights& /*chosen*/,
+                                    int /*threads*/) const override {
+    fail<UnsupportedError>(name(), " has no kernels for weights");
+  }
+
+  std::unique_ptr<Job> plan_key_weights(const Problem& /*problem*/, const KeyWeights& /*totals*/,
+                                        int /*threads*/) const override {
+    fail<UnsupportedError>(name(), " has no kernels for key_weights");
+  }
+
  private:
   std::optional<std::string> obstacle_on(Device device) const {
     if (auto found = absence_of(device)) return found;

@@ -149,6 +149,15 @@ double differentiate_row(const Sequence& s, Functions& functions, Index h, Index
   return -row.weight(row.sink) / row.sum * delta;
 }
 
+void weigh_row(const Sequence& s, Functions& functions, Index h, Index i, double* totals) {
+  const Row row(s, functions, h, i);
+  for (Index j = 0; j < s.keys; ++j) {
+    const double logit = score(s, functions, h, i, j).logit;
+    const double kept = survival(s, h, i, j);
+    if (logit != hidden && kept != 0) totals[j] += row.weight(logit) / row.sum * kept;
+  }
+}
+
 void merge_row(const Merge& merge, Index b, Index h, Index i) {
   double max = hidden;
   for (const Merge::Part& part : merge.parts) {

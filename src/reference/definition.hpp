@@ -15,6 +15,9 @@ void attend_row(const Sequence& s, Functions& functions, Index h, Index i,
 double differentiate_row(const Sequence& s, Functions& functions, Index h, Index i,
                          const SequenceGradients& g);
 
+/// Adds that row's weight for each key to `totals`.
+void weigh_row(const Sequence& s, Functions& functions, Index h, Index i, double* totals);
+
 /// Joins the parts' results for query `i` of head `h` in batch entry `b`.
 void merge_row(const Merge& merge, Index b, Index h, Index i);
 

@@ -85,6 +85,16 @@ class MadeUp final : public Backend {
     return reference::backend().plan_merge(merge, threads);
   }
 
+  std::unique_ptr<Job> plan_weights(const Problem& problem, const ChosenWeights& chosen,
+                                    int threads) const override {
+    return reference::backend().plan_weights(problem, chosen, threads);
+  }
+
+  std::unique_ptr<Job> plan_key_weights(const Problem& problem, const KeyWeights& totals,
+                                        int threads) const override {
+    return reference::backend().plan_key_weights(problem, totals, threads);
+  }
+
   int plans() const { return plans_; }
 
  private:

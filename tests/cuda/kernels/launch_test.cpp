@@ -74,6 +74,16 @@ class Miscompiled final : public Backend {
     return real_.plan_merge(merge, threads);
   }
 
+  std::unique_ptr<Job> plan_weights(const Problem& problem, const ChosenWeights& chosen,
+                                    int threads) const override {
+    return real_.plan_weights(problem, chosen, threads);
+  }
+
+  std::unique_ptr<Job> plan_key_weights(const Problem& problem, const KeyWeights& totals,
+                                        int threads) const override {
+    return real_.plan_key_weights(problem, totals, threads);
+  }
+
  private:
   const Backend& real_ = *cuda::backends().front();
   mutable Problem wrong_;
