@@ -63,7 +63,7 @@ __all__ = [
 ]
 
 # These serve PyTorch programs, so they wait until they are asked for.
-_LAZY_MODULES = ("compat", "transformers")
+_LAZY_MODULES = ("compat", "distributed", "transformers")
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -63,3 +63,12 @@ def bench(capsys):
         return capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def ranks(tmp_path_factory):
+    """Four processes, some of which also make groups of one, two and three."""
+    from support.ranks import SUBGROUPS, Ranks
+
+    with Ranks(4, tmp_path_factory.mktemp("ranks"), SUBGROUPS) as started:
+        yield started

@@ -22,7 +22,7 @@ def _record(ctx: Any, call: Call, saved: passes.Saved) -> None:
     ctx.set_materialize_grads(False)
 
 
-def _check_differentiable(call: Call) -> None:
+def check_differentiable(call: Call) -> None:
     if call.alibi is not None and call.alibi.requires_grad and torch.is_grad_enabled():
         raise UnsupportedError(
             "alibi requires a gradient, which Rapt does not give its slopes; "
@@ -37,14 +37,20 @@ def _plain(gradient: torch.Tensor | None) -> torch.Tensor | None:
     return gradient.resolve_neg() if gradient.layout is torch.strided else gradient.to_dense()
 
 
+def upstream(
+    out: torch.Tensor, grad_out: torch.Tensor | None, grad_lse: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The gradients of out and lse, as the backward pass can read them."""
+    of_out = _plain(grad_out)
+    return out.new_zeros(()).expand_as(out) if of_out is None else of_out, _plain(grad_lse)
+
+
 def _backward(ctx: Any, grad_out: Any, grad_lse: Any, *_: Any) -> tuple[Any, ...]:
-    grad_out, grad_lse = _plain(grad_out), _plain(grad_lse)
     # Under a checkpoint, the saved tensors may be read only once.
     out, statistics, ran_on, *tensors = ctx.saved_tensors
     saved = passes.Saved(out, statistics, ran_on)
     call = ctx.call.with_arrays(dict(zip(ctx.names, tensors, strict=True)))
-    if grad_out is None:
-        grad_out = out.new_zeros(()).expand_as(out)
+    grad_out, grad_lse = upstream(out, grad_out, grad_lse)
     flags = list(ctx.needs_input_grad[_LEADING:])
 
     # Grad mode is on if a graph of this pass is wanted, and the operator's refuses to be used.
@@ -121,7 +127,7 @@ class AttentionGradients(internals.KernelFunction):  # type: ignore[misc]
 
 def record_eager(call: Call, return_lse: bool) -> Any:
     """The result, and the lse or None. The call holds no array but tensors."""
-    _check_differentiable(call)
+    check_differentiable(call)
     return Attention.apply(call, return_lse, *call.arrays().values())
 
 
@@ -135,7 +141,7 @@ def record_forward(*arguments: Any) -> Any:
     proceed = internals.below_autograd(schema.forward_for(call), arguments)
     if not _is_recording():
         return proceed()
-    _check_differentiable(call)
+    check_differentiable(call)
     if call.dropout > 0 and call.needs_gradient():
         seeds.keep_replayable()
     with internals.allow_kernel_functions():

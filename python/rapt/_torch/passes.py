@@ -2,7 +2,7 @@
 
 import warnings
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import torch
@@ -37,7 +37,7 @@ class Saved(NamedTuple):
     ran_on: torch.Tensor
 
 
-def _encode(backend: str, q: torch.Tensor) -> torch.Tensor:
+def encode_backend(backend: str, q: torch.Tensor) -> torch.Tensor:
     if q.is_cuda:
         ran_on = q.new_empty(0, dtype=torch.uint8)
         _gpu_backends[ran_on.untyped_storage()] = backend
@@ -56,7 +56,7 @@ def type_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _may_build(call: Call) -> bool:
+def may_build(call: Call) -> bool:
     return (call.mask_text is not None or len(call.mask_tables) > 0) and not call.q.is_cuda
 
 
@@ -71,8 +71,8 @@ def forward(
     backend = problem.forward(
         out_view, lse_view, statistics_view, call.backend, scoped_backend.get(), _threads.current()
     )
-    ran_on = _encode(backend, q)
-    if _may_build(call) and (blocks := problem.block_mask) is not None:
+    ran_on = encode_backend(backend, q)
+    if may_build(call) and (blocks := problem.block_mask) is not None:
         _built[ran_on.untyped_storage()] = blocks
     return Saved(out, statistics, ran_on), lse
 
@@ -105,22 +105,17 @@ def refuse_varying_sums(call: Call, problem: _native.Problem, wanted: Collection
     warnings.warn(message, stacklevel=1)
 
 
-def backward(
+def differentiate(
     call: Call,
+    problem: _native.Problem,
     saved: Saved,
     grad_out: torch.Tensor,
     grad_lse: torch.Tensor | None,
-    wanted: Collection[str],
-) -> list[torch.Tensor]:
-    """The gradients of the arrays that `wanted` names, in that order."""
-    blocks = _built.get(saved.ran_on.untyped_storage()) if _may_build(call) else None
-    problem = describe(call if blocks is None else call.without_mask(), TORCH, blocks=blocks)
+    gradients: Mapping[str, torch.Tensor],
+) -> None:
+    """Overwrites `gradients`, which are named as the call's arrays are."""
     if call.q.is_cuda:
-        refuse_varying_sums(call, problem, wanted)
-    inputs = call.arrays()
-    biases = [name for name, _ in call.named("bias")]
-    types = dict(zip(biases, problem.bias_gradient_types, strict=True))
-    gradients = {name: _gradient_for(inputs[name], types.get(name)) for name in wanted}
+        refuse_varying_sums(call, problem, gradients)
 
     def lend(name: str) -> _native.Array | None:
         return TORCH.view(name, gradients[name]) if name in gradients else None
@@ -133,10 +128,27 @@ def backward(
         lend("q"),
         lend("k"),
         lend("v"),
-        [lend(name) for name in biases],
+        [lend(name) for name, _ in call.named("bias")],
         lend("sinks"),
         [lend(name) for name, _ in call.named("score_tables")],
         backend_of(saved.ran_on) or problem.explain(call.backend, scoped_backend.get())[0],
         _threads.current(),
     )
+
+
+def backward(
+    call: Call,
+    saved: Saved,
+    grad_out: torch.Tensor,
+    grad_lse: torch.Tensor | None,
+    wanted: Collection[str],
+) -> list[torch.Tensor]:
+    """The gradients of the arrays that `wanted` names, in that order."""
+    blocks = _built.get(saved.ran_on.untyped_storage()) if may_build(call) else None
+    problem = describe(call if blocks is None else call.without_mask(), TORCH, blocks=blocks)
+    inputs = call.arrays()
+    biases = [name for name, _ in call.named("bias")]
+    types = dict(zip(biases, problem.bias_gradient_types, strict=True))
+    gradients = {name: _gradient_for(inputs[name], types.get(name)) for name in wanted}
+    differentiate(call, problem, saved, grad_out, grad_lse, gradients)
     return [gradient.to(inputs[name].dtype) for name, gradient in gradients.items()]

@@ -14,7 +14,7 @@ from rapt._forward import forward
 from rapt._torch import autograd, inputs, internals, operators, seeds
 
 
-def _check_untracked(out: Any, call: Call) -> None:
+def check_untracked(out: Any, call: Call) -> None:
     if torch.is_grad_enabled() and (call.needs_gradient() or getattr(out, "requires_grad", False)):
         arrays = {**call.arrays(), "out": out}
         name = next(name for name in arrays if getattr(arrays[name], "requires_grad", False))
@@ -82,7 +82,7 @@ def attend(call: Call, return_lse: bool, out: Any) -> Any:
     if is_intercepted or internals.is_any_autocast_enabled():
         inputs.apply_autocast(call)
     if out is not None:
-        _check_untracked(out, call)
+        check_untracked(out, call)
     if call.needs_seed():
         call.seed = seeds.draw(inputs.home(call.q))
 

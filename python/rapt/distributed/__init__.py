@@ -1,0 +1,11 @@
+"""Attention over a sequence that is spread over the ranks of a `torch.distributed` group.
+
+>>> q, k, v = (rapt.distributed.shard(x) for x in (q, k, v))
+>>> out = rapt.distributed.gather(rapt.distributed.attention(q, k, v, causal=True))
+"""
+
+from ._attention import attention
+from ._group import CommunicationError
+from ._shards import gather, positions, shard
+
+__all__ = ["CommunicationError", "attention", "gather", "positions", "shard"]
