@@ -170,6 +170,6 @@ def attention(
     if call.needs_seed():
         call.seed = draws[0]
     tensors = tensors_of(call).values()
-    result, lse = _Attention.apply(call, ranks, spread, *tensors)  # type: ignore[no-untyped-call]
+    result, lse = _Attention.apply(call, ranks, spread, *tensors)
     result = route.deliver(result, out)
     return (result, lse) if wants_lse else result

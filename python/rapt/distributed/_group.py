@@ -20,7 +20,7 @@ class CommunicationError(Error, RuntimeError):
 
 
 class Group:
-    def __init__(self, handle: "dist.ProcessGroup | None") -> None:
+    def __init__(self, handle: object) -> None:
         if not dist.is_available():
             raise UnsupportedError("this build of PyTorch has no torch.distributed")
         if not dist.is_initialized():

@@ -157,5 +157,5 @@ def gather(
         terms.alike["x"] = shape_in_words(x, axis)
         terms.own = (x.shape[axis],)
     shards = Shards.with_parts("x", [length for (length,) in terms.everyones])
-    whole: torch.Tensor = _Gather.apply(x, axis, ranks, shards)  # type: ignore[no-untyped-call]
+    whole: torch.Tensor = _Gather.apply(x, axis, ranks, shards)
     return whole
