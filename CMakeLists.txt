@@ -78,6 +78,7 @@ add_library(rapt STATIC
   src/cpu/threads/count.cpp
   src/cpu/threads/openmp.cpp
   src/cpu/threads/pool.cpp
+  src/cpu/weights_job.cpp
   src/cpu/write_job.cpp
   src/dispatch/backends.cpp
   src/dispatch/backward.cpp

@@ -175,7 +175,7 @@ Problem describe(const Inputs& inputs, const Options& options, Purpose purpose) 
       function != nullptr && problem.unread) {
     problem.unread->mask_function = *function;
   } else if (function != nullptr && purpose == Purpose::run) {
-    problem.masking.blocks = build_blocks(*function, problem);
+    problem.masking.blocks = build_blocks(function->graph(), problem);
   }
   return problem;
 }

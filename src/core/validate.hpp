@@ -35,7 +35,7 @@ struct Inputs {
   bool lacks_values = false;         ///< Then v is k again, and no error speaks of it.
 };
 
-/// A problem that is only to be explained must never run: its mask function is left unbuilt.
+/// A problem that is only to be explained cannot run as it is: its mask function is left unbuilt.
 enum class Purpose : std::uint8_t { run, explain };
 
 Problem describe(const Inputs& inputs, const Options& options, Purpose purpose = Purpose::run);

@@ -45,10 +45,11 @@ void check_mask_function(const Function& function, const Problem& problem) {
   check_tables("mask", function, problem.device());
 }
 
-std::shared_ptr<const mask::Grid> build_blocks(const Function& function, const Problem& problem) {
+std::shared_ptr<const mask::Grid> build_blocks(const expr::Graph& function,
+                                               const Problem& problem) {
   const std::vector<mask::Extent> extents = extents_of(problem);
   if (extents.empty()) return {};
-  return mask::build(function.graph(), problem.batch.entries(), problem.heads.query, extents);
+  return mask::build(function, problem.batch.entries(), problem.heads.query, extents);
 }
 
 std::shared_ptr<const mask::Grid> describe_blocks(const BlockMask& blocks, const Problem& problem) {

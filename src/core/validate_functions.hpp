@@ -12,7 +12,7 @@ namespace rapt {
 void check_mask_function(const Function& function, const Problem& problem);
 
 /// These need the problem's positions, and give null for a problem without a single pair.
-std::shared_ptr<const mask::Grid> build_blocks(const Function& function, const Problem& problem);
+std::shared_ptr<const mask::Grid> build_blocks(const expr::Graph& function, const Problem& problem);
 std::shared_ptr<const mask::Grid> describe_blocks(const BlockMask& blocks, const Problem& problem);
 
 std::shared_ptr<ScoreMod> describe_score_mod(const Function& function, const Problem& problem);

@@ -22,7 +22,9 @@ struct KeyWeights {
 };
 
 /// A dense problem that has no values. k stands in for v, so that it is valid for any back end.
-Problem describe_without_values(const TensorView& q, const TensorView& k, const Options& options);
+/// A mask function is built only as far as `selection` needs, so run it for no other.
+Problem describe_without_values(const TensorView& q, const TensorView& k, const Options& options,
+                                const Selection& selection = {});
 
 /// Throws if the selection is out of range.
 Dims weights_shape(const Problem& problem, const Selection& selection);

@@ -8,6 +8,7 @@
 #include "cpu/features.hpp"
 #include "cpu/forward_job.hpp"
 #include "cpu/merge_job.hpp"
+#include "cpu/weights_job.hpp"
 
 namespace rapt::cpu {
 namespace {
@@ -76,14 +77,16 @@ class InstructionSet final : public Backend {
     return cpu::plan_merge(kernels(merge.call.sum_type()), merge, threads);
   }
 
-  std::unique_ptr<Job> plan_weights(const Problem& /*problem*/, const ChosenWeights& /*chosen*/,
-                                    int /*threads*/) const override {
-    fail<UnsupportedError>(name(), " has no kernels for weights");
+  // These two form no product but Q Kᵀ, which rounds nothing to bfloat16, so `out` has no say.
+  std::unique_ptr<Job> plan_weights(const Problem& problem, const ChosenWeights& chosen,
+                                    int threads) const override {
+    return cpu::plan_weights(kernels(problem, problem.q.tensor.dtype), problem, chosen, threads);
   }
 
-  std::unique_ptr<Job> plan_key_weights(const Problem& /*problem*/, const KeyWeights& /*totals*/,
-                                        int /*threads*/) const override {
-    fail<UnsupportedError>(name(), " has no kernels for key_weights");
+  std::unique_ptr<Job> plan_key_weights(const Problem& problem, const KeyWeights& totals,
+                                        int threads) const override {
+    return cpu::plan_key_weights(kernels(problem, problem.q.tensor.dtype), problem, totals,
+                                 threads);
   }
 
   const Kernels& kernels(DType operands) const {

@@ -8,6 +8,12 @@
 
 namespace rapt::cpu {
 
+/// With pieces this much smaller than a worker's share, workers end close together.
+inline constexpr int pieces_per_worker = 8;
+
+/// One token of 128 query heads over one latent head is still decoding.
+inline constexpr Index most_split_rows = 128;
+
 inline Index ceil_div(Index n, Index step) { return (n + step - 1) / step; }
 
 /// How many strips make a block, if each row brings this many numbers. A block's own matrices are

@@ -41,6 +41,41 @@ struct Cell {
   double* table_sums;     ///< The gradients of the score function's tables, or null.
 };
 
+/// Chosen rows of a KV head: each of `tokens` through each of `heads`.
+struct RowList {
+  const Index* tokens;  ///< Null if the rows are all those of the head.
+  const Index* heads;
+  Index head_count;
+
+  [[gnu::always_inline]] explicit operator bool() const { return tokens != nullptr; }
+
+  /// For tokens that never fall.
+  [[gnu::always_inline]] Range tokens_of(Range rows) const {
+    return {tokens[rows.begin / head_count], tokens[(rows.end - 1) / head_count] + 1};
+  }
+};
+
+/// The first comes before either of the others, which need what it leaves.
+enum class WeightsGoal : std::uint8_t { statistics, weights, key_sums };
+
+/// What to make of one KV head's scores for some keys, which begin at a whole tile.
+struct WeightsTask {
+  WeightsGoal goal;
+  Index kv_head;
+  Index all_rows;
+  RowList chosen;  ///< Its tokens never fall.
+
+  /// For each strip and then each split of the keys: a strip of maxima, and one of sums.
+  std::byte* statistics;
+  Index splits;
+  Index split;
+  Range keys;
+
+  MutableSlice out;
+  RowList places;    ///< Those of `chosen` in `out`.
+  double* key_sums;  ///< Of `keys`. They are added to.
+};
+
 /// Some tokens of some KV heads, as a block mask knows them.
 [[gnu::always_inline]] inline mask::Rows mask_rows(const Sequence& s, Range kv_heads,
                                                    Range tokens) {
@@ -60,6 +95,11 @@ struct Kernels {
 
   void (*merge)(const Parts& parts, Range heads, Range tokens, int channels,
                 const SequenceOutputs& outputs);
+
+  std::size_t (*weights_scratch_bytes)(HeadSizes sizes, const Functions& functions,
+                                       Index most_rows);
+  void (*weights)(const Sequence& sequence, const Functions& functions, const WeightsTask& task,
+                  Range rows, std::byte* scratch);
 
   std::size_t (*query_sum_bytes)(HeadSizes sizes, Index rows);
   std::size_t (*key_sum_bytes)(HeadSizes sizes, Index keys);

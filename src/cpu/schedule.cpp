@@ -10,12 +10,6 @@
 namespace rapt::cpu {
 namespace {
 
-/// With pieces this much smaller than a worker's share, workers end close together.
-constexpr int pieces_per_worker = 8;
-
-/// One token of 128 query heads over one latent head is still decoding.
-constexpr Index most_split_rows = 128;
-
 /// Calls `visit` with each sequence that has rows, its placement's number and its rows.
 template <class Visit>
 void for_each_sequence(const Problem& problem, const Visit& visit) {

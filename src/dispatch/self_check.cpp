@@ -42,8 +42,8 @@ Problem small_problem(Sample& sample, DType dtype) {
     return score + tanh(score) * table(h, (p - j) % 8);
   };
   Problem problem = describe(inputs, options);
-  problem.masking.blocks =
-      build_blocks([](Arg /*b*/, Arg h, Arg p, Arg j) { return (h + p + j) % 5 != 0; }, problem);
+  const Function mask = [](Arg /*b*/, Arg h, Arg p, Arg j) { return (h + p + j) % 5 != 0; };
+  problem.masking.blocks = build_blocks(mask.graph(), problem);
   return problem;
 }
 
@@ -79,10 +79,30 @@ std::optional<std::string> check_forward(const Backend& backend, const Problem& 
   return difference(got, results_of(reference::backend()), tolerance);
 }
 
+/// Of their code, only what follows the score stage is not attention's, and it never sees q's type.
+std::optional<std::string> check_weights(const Backend& backend, const Problem& problem,
+                                         Sample& sample, double tolerance) {
+  const Selection selection{.rows = {{25, 0, 7}}};
+  const auto results_of = [&](const Backend& which) {
+    const DType dtype = problem.sum_type();
+    const ChosenWeights chosen = describe_weights(
+        problem, selection, sample.array(dtype, weights_shape(problem, selection)));
+    const KeyWeights totals =
+        describe_key_weights(problem, sample.array(dtype, key_weights_shape(problem)));
+    run_alone(*which.plan_weights(problem, chosen, 1));
+    run_alone(*which.plan_key_weights(problem, totals, 1));
+    return Results{{"weights", chosen.out.tensor, {}}, {"key_weights", totals.out.tensor, {}}};
+  };
+  const Results got = results_of(backend);
+  return difference(got, results_of(reference::backend()), tolerance);
+}
+
 std::optional<std::string> check_both_loops(const Backend& backend, const Problem& problem,
                                             Sample& sample, double tolerance) {
   const DType dtype = problem.q.tensor.dtype;
   std::optional<std::string> failure = check_forward(backend, problem, sample, tolerance);
+  if (!failure && dtype == problem.sum_type())
+    failure = check_weights(backend, problem, sample, tolerance);
   for (const DType stored : {dtype, DType::i8, DType::f8_e4m3}) {
     if (failure || (stored != dtype && dtype != DType::f32)) break;
     failure = check_forward(backend, decoding_problem(sample, dtype, stored), sample, tolerance);

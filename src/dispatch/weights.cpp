@@ -17,7 +17,7 @@ const Backend& backend_for_weights(const Problem& problem, const Options& option
 void weights(const TensorView& q, const TensorView& k, const MutableTensorView& out,
              const Selection& selection, const Options& options) {
   reporting_allocation([&] {
-    const Problem problem = describe_without_values(q, k, options);
+    const Problem problem = describe_without_values(q, k, options, selection);
     const ChosenWeights chosen = describe_weights(problem, selection, out);
     const Backend& backend = backend_for_weights(problem, options);
     run(*backend.plan_weights(problem, chosen, get_num_threads()), &cpu::run_on_pool);

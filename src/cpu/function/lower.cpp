@@ -307,7 +307,7 @@ class Lowering {
   /// follows from it alone: a tile has far fewer diagonals than pairs.
   void look_for_distance(Id id, Lowered& lowered) {
     const std::optional<Linear> sum = lowered.linear = linear_form(id, lowered.value);
-    if (!sum || sum->query * sum->key != -1) return;
+    if (!sum || sum->query * sum->key != -1 || setting_.order == RowOrder::scattered) return;
     // Each diagonal is stored once for every head of a group.
     if (2 * setting_.group > setting_.shape.strip_rows) return;
     const Lane lane = lane_of(id);

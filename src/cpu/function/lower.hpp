@@ -8,11 +8,15 @@
 
 namespace rapt::cpu {
 
+/// Regular rows run through consecutive tokens, and through all the heads of a group.
+enum class RowOrder : std::uint8_t { regular, scattered };
+
 /// What a program may take for granted. None of it changes a bit of the result but `shape`.
 struct Setting {
   expr::Region region;
   Index group;
   KernelShape shape;
+  RowOrder order = RowOrder::regular;
 };
 
 /// A program that turns scores into answers, and reports faults.

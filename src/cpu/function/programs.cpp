@@ -29,7 +29,7 @@ Setting setting_of(const Problem& problem, KernelShape shape) {
 
 }  // namespace
 
-Programs::Programs(const Problem& problem, KernelShape shape) {
+Programs::Programs(const Problem& problem, KernelShape shape, RowOrder order) {
   if (const auto& grid = problem.masking.blocks) {
     functions_.mask_scratch_bytes = static_cast<Index>(mask::scratch_bytes(*grid));
   }
@@ -37,7 +37,8 @@ Programs::Programs(const Problem& problem, KernelShape shape) {
   const FloatMode mode(Subnormals::keep);  // Lowering computes bounds and constants.
   const expr::Graph& function = problem.scoring.score_mod->graph;
   for (const TensorView& table : function.tables()) tables_.push_back(place_of(table, {}));
-  const Setting setting = setting_of(problem, shape);
+  Setting setting = setting_of(problem, shape);
+  setting.order = order;
   functions_.score = keep(score_, lower(function, setting), setting.group);
 }
 

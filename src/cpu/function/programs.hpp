@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "core/problem.hpp"
-#include "cpu/function/assembler.hpp"
+#include "cpu/function/lower.hpp"
 #include "cpu/kernels.hpp"
 
 namespace rapt::cpu {
@@ -13,7 +13,7 @@ namespace rapt::cpu {
 class Programs {
  public:
   /// For a forward pass.
-  Programs(const Problem& problem, KernelShape shape);
+  Programs(const Problem& problem, KernelShape shape, RowOrder order = RowOrder::regular);
   /// For a backward pass. `sums` has each table's part of the gradients' sums, which is empty if
   /// its gradient is not wanted.
   Programs(const Problem& problem, KernelShape shape, std::span<const Range> sums);

@@ -54,7 +54,8 @@ class BackwardCell {
       key_sums.v.clear(cell_.keys);
     }
 
-    for (TileWalk walk(s_, cell_.kv_head, cell_.rows, visible_keys()); walk.more();) {
+    const Range tokens = s_.tokens_of(cell_.rows);
+    for (TileWalk walk(s_, cell_.kv_head, tokens, visible_keys()); walk.more();) {
       const KeyTile tile = walk.take();
       look_ahead(tile, walk, key_sums);
       for (Index n = strips_.size - 1; n >= 0; --n) differentiate(n, tile, query_sums[n], key_sums);

@@ -37,8 +37,12 @@ class BlockSight {
 
   /// Takes from each row's `keys` those that the mask hides.
   void narrow(const Sequence& s, const Strip& strip, const KeyTile& tile, KeySet* keys) const {
-    const Index kinds = mask::varies_with_head(*s.blocks) ? s.heads.group() : 1;
+    const Index kinds = mask::varies_with_head(*s.blocks) ? strip.heads_per_token : 1;
     const Range tokens = strip.tokens();
+    if (tokens.size() > strip_rows) {
+      narrow_scattered(s, strip, tile, keys);
+      return;
+    }
     for (int kind = 0; kind < min<Index>(kinds, strip.rows); ++kind) {
       KeySet seen[strip_rows];
       mask::read_rows(*s.blocks, s.number, strip.head[kind], rows_.positions,
@@ -49,6 +53,18 @@ class BlockSight {
   }
 
  private:
+  [[gnu::noinline]] void narrow_scattered(const Sequence& s, const Strip& strip,
+                                          const KeyTile& tile, KeySet* keys) const {
+    for (int r = 0; r < strip.rows; ++r) {
+      if (keys[r] == 0) continue;
+      const Index position = s.first_position + strip.token[r];
+      KeySet seen = 0;
+      mask::read_rows(*s.blocks, s.number, strip.head[r], {position, position + 1},
+                      s.first_key + tile.first, &seen, scratch_);
+      keys[r] &= seen;
+    }
+  }
+
   void advance_to(const Sequence& s, Index key) {
     if (s.first_key + key < stretch_.end) return;
     stretch_ = mask::stretch_from(*s.blocks, rows_, s.first_key + key);
@@ -59,12 +75,12 @@ class BlockSight {
   std::byte* scratch_;
 };
 
-/// The tiles that a block of rows may see among some keys, from first to last.
+/// The tiles that some tokens of a KV head may see among some keys, from first to last.
 class TileWalk {
  public:
-  TileWalk(const Sequence& s, Index kv_head, Range rows, Range keys)
+  TileWalk(const Sequence& s, Index kv_head, Range tokens, Range keys)
       : s_(s), kv_head_(kv_head), end_(keys.end) {
-    sight_.prepare(s, kv_head, s.tokens_of(rows), nullptr);
+    sight_.prepare(s, kv_head, tokens, nullptr);
     first_ = next_ = sight_.skip_hidden(s, tiles_around(keys).begin, end_);
   }
 

@@ -1,4 +1,4 @@
-// The forward pass over one block of query rows.
+// The forward tile loop over one block of query rows, and attention's pass through it.
 #pragma once
 
 #include "cpu/kernel/dropout.hpp"
@@ -12,73 +12,57 @@ struct ForwardStrip {
   Strip rows;
   BlockSight blocks;
   Survivors survivors;
-  OnlineSoftmax softmax;
 };
 
-/// The same block of rows in each of some KV heads, one head after another. `Products` is
-/// TiledProducts, or for decoding StreamedProducts. It keeps the scaled queries, and the outputs
-/// that are not yet divided by the softmax's sum.
-template <class Products>
+/// The same block of rows in each of some KV heads, one head after another. `Pass` says which
+/// queries the rows are, forms Q Kᵀ, and consumes the finished scores: it is AttentionPass or
+/// WeightsPass.
+template <class Pass>
 class ForwardBlock {
  public:
   ForwardBlock(Arena& arena, const Sequence& s, const Functions& functions, Range rows,
-               const SequenceOutputs& outputs)
+               const typename Pass::Target& target)
       : s_(s),
         rows_(rows),
-        outputs_(outputs),
-        products_(arena, s, rows, outputs.out),
-        scores_(arena.take<PerRow>(tile_keys)),
+        pass_(arena, s, rows, target),
+        scores_(arena.take<PerRow>(tile_keys + lanes)),
         strips_(arena.take_span<ForwardStrip>(ceil_div(rows.size(), strip_rows))),
         stage_(arena, s, functions, strips_.size),
         mask_scratch_(arena.take<std::byte>(functions.mask_scratch_bytes)) {}
 
-  [[gnu::noinline]] void attend(Range kv_heads, Range keys) {
-    const Range band = s_.keys_in_band(s_.tokens_of(rows_));
+  [[gnu::noinline]] void run(Range kv_heads, Range keys) {
+    const Range tokens = pass_.tokens();
+    const Range band = s_.keys_in_band(tokens);
     for (Index head = kv_heads.begin; head < kv_heads.end; ++head) {
-      load_queries(head);
-      for (TileWalk walk(s_, head, rows_, band.within(keys)); walk.more();) {
+      load_strips(head);
+      for (TileWalk walk(s_, head, tokens, band.within(keys)); walk.more();) {
         const KeyTile tile = walk.take();
-        products_.begin_tile(tile, after(tile, walk, band, head + 1 < kv_heads.end));
-        for (Index n = 0; n < strips_.size; ++n) attend(n, tile);
+        pass_.begin_tile(tile, after(tile, walk, band, head + 1 < kv_heads.end));
+        for (Index n = 0; n < strips_.size; ++n) step(n, tile);
       }
-      for (Index n = 0; n < strips_.size; ++n) store(n, head);
+      for (Index n = 0; n < strips_.size; ++n) pass_.finish(n, strips_[n].rows, head);
     }
   }
 
  private:
-  /// One step of online softmax: S = Q Kᵀ, P = e^(S - max), O = shrink · O + P V.
-  void attend(Index n, const KeyTile& tile) {
+  void step(Index n, const KeyTile& tile) {
     ForwardStrip& strip = strips_[n];
     const Visibility visible(s_, strip.rows, strip.blocks, tile);
     if (visible.none()) return;
     const Scores scores(scores_, strip.rows, visible);
-    products_.score(n, tile, scores);
+    pass_.score(n, tile, scores);
     stage_.finish(scores, n, strip.rows, tile, visible);
-    const auto& values = products_.values_seen(tile, scores, visible);
-    const PerRow shrink = strip.softmax.weigh(scores, strip.rows.rows);
-    strip.survivors.drop(scores, s_, tile);
-    products_.add_weighted(n, values, scores, shrink);
+    pass_.consume(n, strip, tile, scores, visible);
   }
 
-  void load_queries(Index kv_head) {
+  void load_strips(Index kv_head) {
     for (Index n = 0; n < strips_.size; ++n) {
       ForwardStrip& strip = strips_[n];
-      strip.rows.place(s_, kv_head, {rows_.begin + n * strip_rows, rows_.end});
+      pass_.start(n, strip.rows, kv_head, {rows_.begin + n * strip_rows, rows_.end});
       strip.blocks.prepare(s_, kv_head, strip.rows.tokens(), mask_scratch_);
       strip.survivors.prepare(s_, strip.rows);
-      strip.softmax.start(s_, strip.rows);
       stage_.prepare(n, strip.rows);
-      products_.load_queries(n, strip.rows, s_.scale * scale_of(s_.k, kv_head));
     }
-  }
-
-  void store(Index n, Index kv_head) const {
-    const Strip& rows = strips_[n].rows;
-    const OnlineSoftmax& softmax = strips_[n].softmax;
-    const double scale = s_.dropout.scale * scale_of(s_.v, kv_head);
-    products_.store(n, rows, softmax.normaliser(rows.vectors, scale));
-    if (outputs_.lse) rows.write(outputs_.lse, softmax.log_sum_exp(rows.rows));
-    if (outputs_.statistics) softmax.store(rows, outputs_.statistics);
   }
 
   /// The next tile, or else the first of the next head, or else that of the next split.
@@ -91,12 +75,64 @@ class ForwardBlock {
 
   const Sequence& s_;
   Range rows_;
-  const SequenceOutputs& outputs_;
-  Products products_;
-  PerRow* scores_;
+  Pass pass_;
+  PerRow* scores_;  ///< With room for a whole square from any key on.
   Span<ForwardStrip> strips_;
   ScoreStage stage_;
   std::byte* mask_scratch_;
+};
+
+/// `Products` is TiledProducts, or for decoding StreamedProducts. It keeps the scaled queries, and
+/// the outputs that are not yet divided by the softmax's sum.
+template <class Products>
+class AttentionPass {
+ public:
+  using Target = SequenceOutputs;
+
+  AttentionPass(Arena& arena, const Sequence& s, Range rows, const SequenceOutputs& outputs)
+      : s_(s),
+        rows_(rows),
+        outputs_(outputs),
+        products_(arena, s, rows, outputs.out),
+        softmaxes_(arena.take<OnlineSoftmax>(ceil_div(rows.size(), strip_rows))) {}
+
+  Range tokens() const { return s_.tokens_of(rows_); }
+
+  void start(Index n, Strip& strip, Index kv_head, Range wanted) {
+    strip.place(s_, kv_head, wanted);
+    softmaxes_[n].start(s_, strip);
+    products_.load_queries(n, strip, s_.scale * scale_of(s_.k, kv_head));
+  }
+
+  void begin_tile(const KeyTile& tile, const Upcoming& next) { products_.begin_tile(tile, next); }
+
+  void score(Index n, const KeyTile& tile, const Scores& scores) {
+    products_.score(n, tile, scores);
+  }
+
+  /// One step of online softmax: P = e^(S - max), O = shrink · O + P V.
+  void consume(Index n, const ForwardStrip& strip, const KeyTile& tile, const Scores& scores,
+               const Visibility& visible) {
+    const auto& values = products_.values_seen(tile, scores, visible);
+    const PerRow shrink = softmaxes_[n].weigh(scores, strip.rows.rows);
+    strip.survivors.drop(scores, s_, tile);
+    products_.add_weighted(n, values, scores, shrink);
+  }
+
+  void finish(Index n, const Strip& strip, Index kv_head) const {
+    const OnlineSoftmax& softmax = softmaxes_[n];
+    const double scale = s_.dropout.scale * scale_of(s_.v, kv_head);
+    products_.store(n, strip, softmax.normaliser(strip.vectors, scale));
+    if (outputs_.lse) strip.write(outputs_.lse, softmax.log_sum_exp(strip.rows));
+    if (outputs_.statistics) softmax.store(strip, outputs_.statistics);
+  }
+
+ private:
+  const Sequence& s_;
+  Range rows_;
+  const SequenceOutputs& outputs_;
+  Products products_;
+  OnlineSoftmax* softmaxes_;
 };
 
 }  // namespace rapt::cpu::RAPT_ISA

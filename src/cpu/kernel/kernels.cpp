@@ -7,6 +7,7 @@
 #include "cpu/kernel/plain_arithmetic.hpp"
 #include "cpu/kernel/probes.hpp"
 #include "cpu/kernel/streamed_products.hpp"
+#include "cpu/kernel/weights.hpp"
 
 #ifdef RAPT_MULTIPLIES_PAIRS
 #include "cpu/kernel/paired_arithmetic.hpp"
@@ -14,6 +15,14 @@
 
 namespace rapt::cpu::RAPT_ISA {
 namespace {
+
+using StreamedAttention = ForwardBlock<AttentionPass<StreamedProducts>>;
+template <class Arithmetic>
+using TiledAttention = ForwardBlock<AttentionPass<TiledProducts<Arithmetic>>>;
+
+using StreamedWeights = ForwardBlock<WeightsPass<StreamedDots>>;
+template <class Arithmetic>
+using TiledWeights = ForwardBlock<WeightsPass<TiledDots<Arithmetic>>>;
 
 /// A sequence that is good only for sizing memory.
 Sequence of_sizes(HeadSizes sizes, Index keys = 0) {
@@ -35,10 +44,17 @@ template <class Arithmetic>
 std::size_t forward_scratch_bytes(HeadSizes sizes, const Functions& functions, Index most_rows) {
   const Sequence s = of_sizes(sizes);
   const SequenceOutputs none{};
-  const std::size_t streamed =
-      bytes_of<ForwardBlock<StreamedProducts>>(s, functions, Range{0, few_rows}, none);
-  return max(streamed, bytes_of<ForwardBlock<TiledProducts<Arithmetic>>>(
-                           s, functions, Range{0, most_rows}, none));
+  const std::size_t streamed = bytes_of<StreamedAttention>(s, functions, Range{0, few_rows}, none);
+  return max(streamed,
+             bytes_of<TiledAttention<Arithmetic>>(s, functions, Range{0, most_rows}, none));
+}
+
+template <class Arithmetic>
+std::size_t weights_scratch_bytes(HeadSizes sizes, const Functions& functions, Index most_rows) {
+  const Sequence s = of_sizes(sizes);
+  const WeightsTask none{};
+  return max(bytes_of<StreamedWeights>(s, functions, Range{0, few_rows}, none),
+             bytes_of<TiledWeights<Arithmetic>>(s, functions, Range{0, most_rows}, none));
 }
 
 std::size_t query_sum_bytes(HeadSizes sizes, Index rows) {
@@ -61,13 +77,25 @@ void forward(const Sequence& s, const Functions& functions, const Block& block,
              const SequenceOutputs& outputs, std::byte* scratch) {
   Arena arena(scratch);
   if (s.rows() <= few_rows) {
-    ForwardBlock<StreamedProducts>(arena, s, functions, block.rows, outputs)
-        .attend(block.kv_heads, block.keys);
+    StreamedAttention(arena, s, functions, block.rows, outputs).run(block.kv_heads, block.keys);
     return;
   }
   [[maybe_unused]] const typename Arithmetic::Session session;
-  ForwardBlock<TiledProducts<Arithmetic>>(arena, s, functions, block.rows, outputs)
-      .attend(block.kv_heads, block.keys);
+  TiledAttention<Arithmetic>(arena, s, functions, block.rows, outputs)
+      .run(block.kv_heads, block.keys);
+}
+
+template <class Arithmetic>
+void weights(const Sequence& s, const Functions& functions, const WeightsTask& task, Range rows,
+             std::byte* scratch) {
+  Arena arena(scratch);
+  const Range head{task.kv_head, task.kv_head + 1};
+  if (task.all_rows <= few_rows) {
+    StreamedWeights(arena, s, functions, rows, task).run(head, task.keys);
+    return;
+  }
+  [[maybe_unused]] const typename Arithmetic::Session session;
+  TiledWeights<Arithmetic>(arena, s, functions, rows, task).run(head, task.keys);
 }
 
 void merge(const Parts& parts, Range heads, Range tokens, int channels,
@@ -97,6 +125,8 @@ constexpr Kernels kernels_with(double (*burn)(Index)) {
           .forward_scratch_bytes = forward_scratch_bytes<Arithmetic>,
           .forward = forward<Arithmetic>,
           .merge = merge,
+          .weights_scratch_bytes = weights_scratch_bytes<Arithmetic>,
+          .weights = weights<Arithmetic>,
           .query_sum_bytes = query_sum_bytes,
           .key_sum_bytes = key_sum_bytes,
           .backward_scratch_bytes = backward_scratch_bytes<Arithmetic>,

@@ -109,10 +109,13 @@ class StreamedScores {
   }
 
   void score(const KeyTile& tile, const Scores& scores, Lookahead ahead) {
+    multiply(k_.turn_to(tile), scores, ahead);
+  }
+
+  /// Where no V is read in between, the next tile's K is fetched while this one's is used.
+  void score_before(const Upcoming& next, const KeyTile& tile, const Scores& scores) {
     const KeyRows& keys = k_.turn_to(tile);
-    for_each_row_group(s_.k.dtype, rows_, [&]<DType dtype, int rows>(int first) {
-      stream_dots<dtype, rows>(keys, s_.sizes.key, queries_[first], scores, first, ahead);
-    });
+    multiply(keys, scores, k_.expect(next.kv_head, next.keys));
   }
 
   Lookahead expect(Index kv_head, Range keys) { return k_.expect(kv_head, keys); }
@@ -120,6 +123,12 @@ class StreamedScores {
   int rows() const { return rows_; }
 
  private:
+  void multiply(const KeyRows& keys, const Scores& scores, Lookahead ahead) const {
+    for_each_row_group(s_.k.dtype, rows_, [&]<DType dtype, int rows>(int first) {
+      stream_dots<dtype, rows>(keys, s_.sizes.key, queries_[first], scores, first, ahead);
+    });
+  }
+
   const Sequence& s_;
   StreamedOperand k_;
   Table<Vec> queries_;

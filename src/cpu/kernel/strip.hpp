@@ -9,6 +9,7 @@
 #include "cpu/kernel/arena.hpp"
 #include "cpu/kernel/convert.hpp"
 #include "cpu/kernel/transpose.hpp"
+#include "cpu/kernels.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
 
@@ -52,6 +53,7 @@ template <int most = register_vectors, class Body>
 struct Strip {
   int rows;
   int vectors;
+  Index heads_per_token;
   Index token[strip_rows];
   Index head[strip_rows];
 
@@ -60,6 +62,7 @@ struct Strip {
     const Index group = s.heads.group();
     rows = static_cast<int>(min<Index>(wanted.size(), strip_rows));
     vectors = ceil_div(rows, lanes);
+    heads_per_token = group;
     Index next_token = wanted.begin / group;
     Index member = wanted.begin % group;
     for (int r = 0; r < vectors * lanes; ++r) {
@@ -69,6 +72,18 @@ struct Strip {
         member = 0;
         ++next_token;
       }
+    }
+  }
+
+  /// The same for chosen rows, whose tokens may have gaps and repeats.
+  [[gnu::noinline]] void place(const RowList& list, Range wanted) {
+    rows = static_cast<int>(min<Index>(wanted.size(), strip_rows));
+    vectors = ceil_div(rows, lanes);
+    heads_per_token = list.head_count;
+    for (int r = 0; r < vectors * lanes; ++r) {
+      const Index row = wanted.begin + min(r, rows - 1);
+      token[r] = list.tokens[row / list.head_count];
+      head[r] = list.heads[row % list.head_count];
     }
   }
 
@@ -114,6 +129,11 @@ struct Strip {
   void write_columns(const MutableSlice& to, int count, const PerRow& factor,
                      const PerRow* from) const {
     put_columns<false>(to, 0, count, factor, from);
+  }
+
+  /// Writes `count` columns as they are, from `first` on.
+  void write_columns(const MutableSlice& to, Index first, int count, const PerRow* from) const {
+    put_columns<false>(to, first, count, splat_rows(1), from);
   }
 
   /// Adds to `count` columns, from `first` on. Rows may be one row of the array; columns may not.
