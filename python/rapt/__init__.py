@@ -26,11 +26,13 @@ from rapt._merge import merge
 from rapt._paged import CacheStep, PagedCache
 from rapt._threads import get_num_threads, set_num_threads
 from rapt._trace.table import table
+from rapt._weights import key_weights, weights
 
 # torch.export.load needs the operators, and may precede any call.
 if _has_torch():
     importlib.import_module("rapt._torch.caches")
     importlib.import_module("rapt._torch.merge")
+    importlib.import_module("rapt._torch.weights")
 
 __version__: str = _native.version
 
@@ -54,11 +56,13 @@ __all__ = [
     "check",
     "explain",
     "get_num_threads",
+    "key_weights",
     "masks",
     "merge",
     "set_num_threads",
     "table",
     "use_backend",
+    "weights",
     "write_cache",
 ]
 

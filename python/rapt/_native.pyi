@@ -233,6 +233,20 @@ def attend_plainly(
     torch_threads: int,
     /,
 ) -> Any: ...
+def weigh(
+    lender: Lender,
+    q: Any,
+    k: Any,
+    options: Options,
+    per_key: bool,
+    rows: slice | Sequence[int] | None,
+    heads: slice | Sequence[int] | None,
+    out: Array | None,
+    argument: str | None,
+    scoped: str | None,
+    threads: Threads,
+    /,
+) -> Any: ...
 def cpu_features() -> list[str]: ...
 def measure_bandwidth(threads: Threads, /) -> float: ...
 def measure_peak(threads: Threads, is_bfloat16: bool, /) -> float: ...

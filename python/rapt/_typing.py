@@ -18,6 +18,7 @@ ScoreFunction = Callable[[Any, Any, Any, Any, Any], Any]
 Offsets = AnyArray | Sequence[int]
 PageTable = AnyArray | Sequence[Sequence[int]]
 CacheScale = float | Sequence[float] | AnyArray
+Choice = int | slice | Sequence[int] | AnyArray
 Window = tuple[int | None, int | None]
 
 

@@ -142,6 +142,21 @@ Problem describe_held(const Inputs& inputs, const Options& options, bool will_ru
   return describe(inputs, options, will_run ? Purpose::run : Purpose::explain);
 }
 
+/// Runs the job that `plan(backend, threads)` gives, on the back end that suits a forward pass.
+template <class PlanFor>
+std::string_view run_forward(const Problem& problem, const nb::object& held_queue, Name argument,
+                             Name scoped, const Threads& threads, const PlanFor& plan) {
+  const Overrides overrides{argument, scoped, backend_from_environment()};
+  const Queue* const queue = held_queue ? nb::cast<const Queue*>(held_queue) : nullptr;
+  // A GPU's first choice compiles the kernels of its self-check.
+  const nb::gil_scoped_release unlocked;
+  const Backend& backend = choose(registry(), problem, forward_family(problem), overrides);
+  run(*threads.plan([&](int count) { return plan(backend, count); }), threads);
+  if (queue != nullptr) queue->finish(problem.device());
+  problem.raise_fault();
+  return backend.name();
+}
+
 class HeldProblem {
  public:
   HeldProblem(const Array& q, const Array& k, const Array& v, const HeldOptions& options,
@@ -201,16 +216,10 @@ class HeldProblem {
                            Name argument, Name scoped, const Threads& threads) const {
     const Outputs outputs =
         describe_outputs(problem_, out.writable(), writable(lse), writable(statistics));
-    const Overrides overrides{argument, scoped, backend_from_environment()};
-    const Queue* const queue = this->queue();
-    // A GPU's first choice compiles the kernels of its self-check.
-    const nb::gil_scoped_release unlocked;
-    const Backend& backend = choose(registry(), problem_, forward_family(problem_), overrides);
-    run(*threads.plan([&](int count) { return backend.plan_forward(problem_, outputs, count); }),
-        threads);
-    if (queue != nullptr) queue->finish(problem_.device());
-    problem_.raise_fault();
-    return backend.name();
+    return run_forward(problem_, queue_, argument, scoped, threads,
+                       [&](const Backend& backend, int count) {
+                         return backend.plan_forward(problem_, outputs, count);
+                       });
   }
 
   /// `forward` into new arrays of the library of `q`, unless `out` is given. Returns those that it
@@ -251,8 +260,6 @@ class HeldProblem {
   }
 
  private:
-  const Queue* queue() const { return queue_ ? nb::cast<const Queue*>(queue_) : nullptr; }
-
   Problem problem_;
   std::array<Array, 3> inputs_;
   std::vector<Array> option_arrays_;
@@ -273,6 +280,55 @@ nb::object attend_plainly(const Lender& lender, nb::handle q, nb::handle k, nb::
   return problem.attend(lender, q, nullptr, false, {}, scoped, Threads(torch_threads))[0];
 }
 
+/// `choice` is None, a slice, or an iterable of integers, and `axis` counts from q's last.
+std::optional<std::vector<Index>> numbers_of(nb::handle choice, const TensorView& q, int axis) {
+  if (choice.is_none()) return std::nullopt;
+  const Index count = q.rank() < axis ? 0 : q.shape[q.rank() - axis];
+  std::vector<Index> numbers;
+  if (nb::isinstance<nb::slice>(choice)) {
+    const auto [start, stop, step, size] = nb::borrow<nb::slice>(choice).compute(count);
+    for (Index n = 0; n < static_cast<Index>(size); ++n) numbers.push_back(start + n * step);
+    return numbers;
+  }
+  for (const nb::handle item : choice) {
+    const Index number = numbers.emplace_back(nb::cast<Index>(item));
+    if (number < -count || number >= count) break;  // It will be refused, and a range may be vast.
+  }
+  return numbers;
+}
+
+/// rapt::key_weights if `per_key`, and otherwise rapt::weights. Unless `out` is given, it returns a
+/// new array of the library of `q`.
+nb::object weigh(const Lender& lender, nb::handle q, nb::handle k, HeldOptions& held, bool per_key,
+                 nb::handle rows, nb::handle heads, const Array* out, Name argument, Name scoped,
+                 const Threads& threads) {
+  const Array queries = held.view_query(lender, q);
+  const Array keys = lender.view("k", k);
+  const bool heads_first = held.options.layout == Layout::bhsd;
+  const Selection selection{numbers_of(rows, queries.view, heads_first ? 2 : 3),
+                            numbers_of(heads, queries.view, heads_first ? 3 : 2)};
+  const Problem problem = [&] {
+    const nb::gil_scoped_release unlocked;
+    return describe_without_values(queries.view, keys.view, held.options, selection);
+  }();
+  std::optional<Lender::Result> result;
+  if (out == nullptr) {
+    const Dims shape = per_key ? key_weights_shape(problem) : weights_shape(problem, selection);
+    out = &result.emplace(lender.allocate(q, queries.view.dtype, shape, problem.sum_type())).view;
+  }
+  const auto run_with = [&](const auto plan, const auto& target) {
+    run_forward(
+        problem, held.queue, argument, scoped, threads,
+        [&](const Backend& backend, int count) { return (backend.*plan)(problem, target, count); });
+  };
+  if (per_key) {
+    run_with(&Backend::plan_key_weights, describe_key_weights(problem, out->writable()));
+  } else {
+    run_with(&Backend::plan_weights, describe_weights(problem, selection, out->writable()));
+  }
+  return result ? lender.adopt(q, *result) : nb::none();
+}
+
 }  // namespace
 
 void bind_problem(nb::module_& module) {
@@ -280,6 +336,8 @@ void bind_problem(nb::module_& module) {
   const auto maybe = nb::arg().none();
   module.def("attend_plainly", attend_plainly, nb::arg(), nb::arg(), nb::arg(), nb::arg(),
              nb::arg(), nb::arg(), maybe, maybe, maybe, nb::arg());
+  module.def("weigh", weigh, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), maybe, maybe,
+             maybe, maybe, maybe, nb::arg());
   nb::class_<HeldProblem>(module, "Problem")
       .def(nb::init<const Lender&, nb::handle, nb::handle, nb::handle, HeldOptions&, bool>())
       .def(nb::init<const Array&, const Array&, const Array&, const HeldOptions&, bool>())
