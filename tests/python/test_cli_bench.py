@@ -296,6 +296,17 @@ def test_shuffled_pages_are_timed_against_the_dense_call(bench, monkeypatch):
     assert "pages of 16) is out: its output is off" in bench(arguments, status=1).out
 
 
+def test_key_weights_are_timed_against_a_forward_pass(bench, monkeypatch):
+    arguments = "--work key-weights --q-len 30 --kv-len 20 --kv-heads 2 --causal --seconds 0"
+    for row in rows_of(bench(f"{arguments} --json").out):
+        own, plain = (row["contenders"][x]["seconds"]["median"] for x in ("rapt", "rapt-plain"))
+        assert row["time_over_plain"] == own / plain
+
+    totals = rapt.key_weights
+    monkeypatch.setattr(rapt, "key_weights", lambda q, k, **rest: totals(-q, k, **rest))
+    assert "its total weight is off" in bench(arguments, status=1).out
+
+
 def test_decoding_goes_round_enough_inputs_to_overflow_the_caches(bench, monkeypatch):
     shape = Shape("cold", 1, 1, 1, 1, 63, 8, causal=False, from_memory=True)  # 4 KiB in all.
     monkeypatch.setitem(options._SHAPES_BY_NAME, "cold", [shape])

@@ -76,7 +76,7 @@ def sampled_heads(inputs: Inputs) -> Iterator[SampledHead]:
             pairs = b, *np.ix_(np.arange(shape.heads)[heads], queries, np.arange(shape.kv_len))
             above, below = (score_mod(scores + step, *pairs) for step in (_STEP, -_STEP))
             scores, slopes = score_mod(scores, *pairs), (above - below) / (2 * _STEP)
-        yield SampledHead(b, kv_head, heads, q, k, v, _weights(scores, visible), slopes)
+        yield SampledHead(b, kv_head, heads, q, k, v, softmax(scores, visible), slopes)
 
 
 def compare(name: str, actual: Array, exact: Array, noise: Array, tolerance: float) -> str | None:
@@ -93,7 +93,7 @@ def compare(name: str, actual: Array, exact: Array, noise: Array, tolerance: flo
     return None
 
 
-def _weights(scores: Array, visible: Array) -> Array:
+def softmax(scores: Array, visible: Array) -> Array:
     # Scores of unit-normal inputs are far too small to overflow a float64 exponential.
     weights = np.exp(np.where(visible, scores, -np.inf))
     totals = weights.sum(axis=-1, keepdims=True)

@@ -10,7 +10,7 @@ from rapt._cli.bench.inputs import Form, Inputs
 from rapt._cli.bench.shapes import Shape
 
 RAPT = "rapt"  # The contender that the others are peers of.
-PLAIN = "rapt-plain"  # Rapt without the dropout or the paging whose cost is measured.
+PLAIN = "rapt-plain"  # Rapt's plain call, against which dropout, pages or key weights are timed.
 OWN = (RAPT, PLAIN)
 
 MASK_BLOCK = 128  # The size of the blocks by which a built mask is checked.

@@ -8,9 +8,10 @@ from rapt._cli.bench.check import Expected, Judge
 from rapt._cli.bench.check_gradients import ExpectedGradients
 from rapt._cli.bench.contender import PLAIN, Contender
 from rapt._cli.bench.inputs import Inputs
+from rapt._cli.bench.key_weights import ExpectedTotals, KeyWeights
 from rapt._cli.bench.lineup import Lineup
 from rapt._cli.bench.paged import Paged
-from rapt._cli.bench.work import BACKWARD, FORWARD, PAGED, SWEEP, Work
+from rapt._cli.bench.work import BACKWARD, FORWARD, KEY_WEIGHTS, PAGED, SWEEP, Work
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,11 @@ def contests_of(work: Work, lineup: Lineup) -> list[Contest]:
         return [Contest(Expected, lineup.contenders)]
     if work is PAGED:
         return [Contest(Expected, [Paged(lineup.rapt), lineup.rapt.variant(name=PLAIN)])]
+    if work is KEY_WEIGHTS:
+        return [
+            Contest(ExpectedTotals, [KeyWeights(lineup.rapt)]),
+            Contest(Expected, [lineup.rapt.variant(name=PLAIN)]),
+        ]
 
     from rapt._cli.bench.training import Training
 

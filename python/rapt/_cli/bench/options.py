@@ -25,6 +25,7 @@ from rapt._cli.bench.work import (
     DROPOUT,
     FIRST_CALL,
     FORWARD,
+    KEY_WEIGHTS,
     MASK,
     MEMORY,
     MODEL,
@@ -45,6 +46,7 @@ _DEFAULT_SHAPES = {
         MEMORY: [ONE_HEAD],
         MASK: LONG_MASKS,
         PAGED: SHAPE_SETS["decode"],
+        KEY_WEIGHTS: SHAPE_SETS["forward"],
         MODEL: SHAPE_SETS["models"],
         FIRST_CALL: NEW_VARIANTS,
     },
@@ -53,6 +55,7 @@ _DEFAULT_SHAPES = {
         BACKWARD: _GPU_TRAINING_SHAPES,
         DROPOUT: _GPU_TRAINING_SHAPES,
         PAGED: [LARGE_DECODE, *SHAPE_SETS["decode"]],
+        KEY_WEIGHTS: _GPU_TRAINING_SHAPES,
         FIRST_CALL: NEW_VARIANTS,
     },
 }
@@ -104,8 +107,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         choices=WORKS,
         help="what to measure: the forward pass, the backward pass, both with dropout, the "
         "memory of both, the building of a block mask, the forward pass over shuffled pages, "
-        "a whole model in Transformers, the first call in a new process, or speed and memory "
-        "at doubling lengths; may be repeated, except that sweep runs alone "
+        "the keys' total weights, a whole model in Transformers, the first call in a new "
+        "process, or speed and memory at doubling lengths; may be repeated, except that sweep "
+        "runs alone "
         "(default: forward; on a GPU with no shape named, also backward, paged and first-call)",
     )
     parser.add_argument(
@@ -222,7 +226,7 @@ def _misfit(shape: Shape, work: Work) -> str | None:
         return (
             "has no mask function; expected a programmable shape, or one of your own with --variant"
         )
-    if work is PAGED and shape.variant is not None:
+    if work in (PAGED, KEY_WEIGHTS) and shape.variant is not None:
         return "has functions; expected a shape without them"
     is_decoder = shape.causal and shape.q_len == shape.kv_len and shape.head_size % 2 == 0
     if work is MODEL and not is_decoder:

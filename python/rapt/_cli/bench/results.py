@@ -52,7 +52,7 @@ class Row:
     speedup: float | None  # The fastest peer's time over Rapt's.
     speedups: dict[str, float]  # Each peer's.
     time_over_fp32: float | None  # Rapt's time over its own in fp32.
-    time_over_plain: float | None  # Rapt's time with dropout or paging over its own without.
+    time_over_plain: float | None  # Rapt's time over that of its own plain call.
 
     @classmethod
     def of(

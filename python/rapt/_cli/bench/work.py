@@ -33,12 +33,24 @@ DROPOUT = Work("dropout", products=7, visits=3)  # A forward and a backward pass
 MEMORY = Work("memory", products=7, visits=3)  # Likewise, measured in bytes and not timed.
 MASK = Work("mask", products=0, visits=0)  # Building the block mask, with no attention.
 PAGED = Work("paged", products=2, visits=1)  # A forward pass over a cache in pages.
+KEY_WEIGHTS = Work("key-weights", products=2, visits=1)  # Two passes over q and k.
 MODEL = Work("model", products=2, visits=1)  # A whole model whose attention has the shape.
 FIRST_CALL = Work("first-call", products=2, visits=1)  # A forward pass in a new process.
 SWEEP = Work("sweep", products=2, visits=1)  # A forward pass at doubling lengths, with its memory.
 
 WORKS = {
     work.name: work
-    for work in (FORWARD, BACKWARD, DROPOUT, MEMORY, MASK, PAGED, MODEL, FIRST_CALL, SWEEP)
+    for work in (
+        FORWARD,
+        BACKWARD,
+        DROPOUT,
+        MEMORY,
+        MASK,
+        PAGED,
+        KEY_WEIGHTS,
+        MODEL,
+        FIRST_CALL,
+        SWEEP,
+    )
 }
 TRAINING = (BACKWARD, DROPOUT, MEMORY)
