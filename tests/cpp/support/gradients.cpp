@@ -119,13 +119,13 @@ void differentiate_into(const Gradients& gradients, const Saved& saved, const Ca
                         const std::string& backend) {
   Options options = call.options;
   options.backend = backend;
-  const auto [q, k, v, offsets, cached] = inputs_of(call);
+  const Inputs in = inputs_of(call);
   const Saved passed{in_layout(saved.out, options.layout), saved.statistics};
-  if (offsets) {
-    attention_packed_backward(q, k, v, offsets->queries, offsets->keys, passed,
+  if (in.offsets) {
+    attention_packed_backward(in.q, in.k, in.v, in.offsets->queries, in.offsets->keys, passed,
                               in_layout(gradients, options.layout), options);
   } else {
-    attention_backward(q, k, v, passed, in_layout(gradients, options.layout), options);
+    attention_backward(in.q, in.k, in.v, passed, in_layout(gradients, options.layout), options);
   }
 }
 
