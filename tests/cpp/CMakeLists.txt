@@ -25,7 +25,8 @@ set(tests
   schedule_test.cpp
   score_operations_test.cpp
   threads_test.cpp
-  validation_test.cpp)
+  validation_test.cpp
+  weights_test.cpp)
 
 # The tests of the CUDA back end use it too.
 add_library(rapt_test_support STATIC
