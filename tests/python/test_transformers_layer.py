@@ -237,12 +237,6 @@ def test_a_keyword_that_is_not_applied_is_refused(attend, name):
     assert_close(weights(attend, Layer(), **{name: None}), uniform_over(EVERYTHING))
 
 
-def test_asking_for_the_weights_is_refused(attend):
-    with pytest.raises(rapt.UnsupportedError, match="never forms the attention weights"):
-        weights(attend, Layer(), output_attentions=True)
-    assert_close(weights(attend, Layer(), output_attentions=False), uniform_over(EVERYTHING))
-
-
 @pytest.mark.parametrize("mask", [torch.ones(1, 1, 8, 8, dtype=torch.int64), [[True] * 8] * 8])
 def test_a_mask_that_is_neither_bool_nor_additive_is_refused(attend, mask):
     with pytest.raises(rapt.ArgumentTypeError, match=r"attention_mask is of type .*(int64|list)"):

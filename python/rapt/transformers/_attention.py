@@ -1,12 +1,15 @@
 """The attention function: turns one layer's call into a call of `rapt.attention`."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
 import rapt
+from rapt._torch import inputs, seeds
 
-from . import _batching
+from . import _batching, _weights
 from ._keywords import refuse_unhandled
 from ._mask import pattern_of, with_values
 from ._packed import attend_packed, split_pattern
@@ -29,8 +32,9 @@ def attention_forward(
     position_bias: torch.Tensor | None = None,
     cu_seq_lens_q: Any = None,
     cu_seq_lens_k: Any = None,
+    output_attentions: bool | None = None,
     **others: Any,
-) -> tuple[torch.Tensor, None]:
+) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Attend over (batch, head, token, channel) inputs; the result has tokens before heads.
 
     As in eager attention, a mask is the whole pattern. `is_causal` and `sliding_window` repeat
@@ -47,6 +51,7 @@ def attention_forward(
             key, value = _batching.update_cache(module, key, value, others)
     refuse_unhandled(module, others)
     query, key, value = _unify(query, key, value)
+    wants_weights = _weights.are_wanted(output_attentions)
 
     biases = [] if position_bias is None else [_with_four_axes(position_bias)]
     options: Options = {"scale": scaling, "softcap": softcap, "sinks": s_aux, "dropout": dropout}
@@ -61,6 +66,11 @@ def attention_forward(
                 "expected both, or neither."
             )
         if attention_mask is None and not biases:
+            if wants_weights:
+                raise rapt.UnsupportedError(
+                    f"{type(module).__name__} passed cu_seq_lens_q with no mask, and such packed "
+                    "sequences have no one array of weights. Leave output_attentions out."
+                )
             options |= _without_mask(module, is_causal, sliding_window)
             return attend_packed(query, key, value, (cu_seq_lens_q, cu_seq_lens_k), options), None
         if pattern is None or visible is None:
@@ -75,13 +85,22 @@ def attention_forward(
     elif visible is None:
         visible = _from_array(with_values(attention_mask), biases)
 
-    options["bias"] = biases or None
-    if queries == 1:
+    options |= {"bias": biases or None, **visible}
+    if not wants_weights:
+        return _attend(query, key, value, options), None
+    if dropout > 0:
+        options["seed"] = seeds.draw(inputs.home(query))  # Both calls must drop the same pairs.
+    return _attend(query, key, value, options), _weights.weights_of(query, key, options)
+
+
+def _attend(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: Options
+) -> torch.Tensor:
+    attention: Callable[..., torch.Tensor] = partial(rapt.attention, **options)
+    if query.shape[2] == 1:
         # With one token the two layouts share their memory, which saves making two views.
-        output = rapt.attention(query, key, value, layout="bhsd", **options, **visible)
-        return output.transpose(1, 2), None
-    query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    return rapt.attention(query, key, value, **options, **visible), None
+        return attention(query, key, value, layout="bhsd").transpose(1, 2)
+    return attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2))
 
 
 def _unify(

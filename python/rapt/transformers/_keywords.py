@@ -48,14 +48,8 @@ def refuse_unhandled(module: torch.nn.Module, keywords: dict[str, Any]) -> None:
     for name, value in keywords.items():
         if name in _HARMLESS or value is None:
             continue
-        if name == "output_attentions" and not value:
-            continue
-        reason = (
-            "Rapt never forms the attention weights"
-            if name == "output_attentions"
-            else "Rapt does not apply it, and ignoring it could change the result"
-        )
         raise rapt.UnsupportedError(
-            f"{type(module).__name__} passed {name} to its attention, but {reason}. "
-            f'Leave {name} out, or use attn_implementation="eager".'
+            f"{type(module).__name__} passed {name} to its attention, but Rapt does not apply it, "
+            f"and ignoring it could change the result. Leave {name} out, or use "
+            'attn_implementation="eager".'
         )

@@ -1,0 +1,81 @@
+"""The attention weights that a model returns for `output_attentions=True`."""
+
+import sys
+from typing import Any
+
+import torch
+from torch.autograd.function import once_differentiable
+from transformers.utils import output_capturing
+
+import rapt
+
+from ._pattern import Options
+
+# The most channels that a value may have.
+_KEYS_AT_ONCE = 1024
+
+
+def are_wanted(output_attentions: bool | None) -> bool:
+    """For the attention function to ask. Eager attention always returns its weights, so not every
+    model passes the keyword on: GPT-2 tells only the hooks that collect its layers' results, and
+    Falcon only the layer."""
+    if output_attentions:
+        return True
+    collector: Any = output_capturing._active_collector
+    if torch.compiler.is_compiling():
+        return _collects_weights(collector.global_var)
+    layer = sys._getframe(2)
+    if "output_attentions" in layer.f_code.co_varnames and layer.f_locals.get("output_attentions"):
+        return True
+    return _collects_weights(collector.get())
+
+
+def _collects_weights(collected: dict[str, Any] | None) -> bool:
+    return any(name.endswith("attentions") for name in collected or ())
+
+
+def weights_of(query: torch.Tensor, key: torch.Tensor, options: Options) -> torch.Tensor:
+    """(batch, heads, queries, keys) in the query's type, from inputs with heads before tokens."""
+    tensors = query, key, options["sinks"], *(options["bias"] or ())
+    if not (torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)):
+        return _constant(query, key, options)
+    if torch.compiler.is_compiling():
+        return _differentiable(query, key, options)
+    weights: torch.Tensor = _Weights.apply(options, *tensors)
+    return weights
+
+
+def _constant(query: torch.Tensor, key: torch.Tensor, options: Options) -> torch.Tensor:
+    return rapt.weights(query, key, layout="bhsd", **options).to(query.dtype)
+
+
+def _differentiable(query: torch.Tensor, key: torch.Tensor, options: Options) -> torch.Tensor:
+    """The weights are what attention makes of one-hot values. That takes cubic time."""
+    keys = torch.arange(key.shape[2], device=key.device)
+    parts = []
+    for some in torch.split(keys, _KEYS_AT_ONCE):
+        values = (keys[:, None] == some).to(key.dtype).expand(*key.shape[:2], -1, -1)
+        parts.append(rapt.attention(query, key, values, layout="bhsd", **options))
+    return torch.cat(parts, -1)
+
+
+class _Weights(torch.autograd.Function):
+    """Puts off the costly form until a loss, as in distillation, does use the weights."""
+
+    @staticmethod
+    def forward(ctx: Any, options: Options, *tensors: Any) -> torch.Tensor:
+        # Not saved with autograd: a checkpoint runs the layer again with nothing collecting.
+        ctx.tensors = [x if x is None else x.detach() for x in tensors]
+        ctx.options = options
+        return _constant(tensors[0], tensors[1], options)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        flags = ctx.needs_input_grad[1:]
+        wanted = [x.requires_grad_() for x, flag in zip(ctx.tensors, flags, strict=True) if flag]
+        query, key, sinks, *biases = ctx.tensors
+        with torch.enable_grad():
+            weights = _differentiable(query, key, ctx.options | {"sinks": sinks, "bias": biases})
+        found = iter(torch.autograd.grad(weights, wanted, gradient))
+        return (None, *[next(found) if flag else None for flag in flags])
