@@ -29,6 +29,9 @@ function(rapt_configure target)
                                            $<$<BOOL:${RAPT_WERROR}>:-Werror>)
   set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_EXTENSIONS OFF
                                              CXX_SCAN_FOR_MODULES OFF)
+  # The public headers make what they declare visible.
+  set_target_properties(${target} PROPERTIES CXX_VISIBILITY_PRESET hidden
+                                             VISIBILITY_INLINES_HIDDEN ON)
   if(RAPT_SANITIZE)
     target_compile_options(${target} PRIVATE -fsanitize=${RAPT_SANITIZE} -fno-sanitize-recover=all
                                              -fno-omit-frame-pointer)
@@ -42,6 +45,7 @@ find_package(Threads REQUIRED)
 add_library(rapt STATIC
   src/base/element.cpp
   src/base/float_mode.cpp
+  src/base/interrupt.cpp
   src/base/memory.cpp
   src/base/tensor.cpp
   src/base/text.cpp

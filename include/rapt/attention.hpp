@@ -3,6 +3,7 @@
 #include "rapt/options.hpp"
 #include "rapt/tensor.hpp"
 
+#pragma GCC visibility push(default)
 namespace rapt {
 
 /// Writes softmax(scale · QKᵀ) V to `out`, using memory linear in the lengths.
@@ -21,3 +22,4 @@ void attention_packed(const TensorView& q, const TensorView& k, const TensorView
                       const MutableTensorView& out, const Options& options = {});
 
 }  // namespace rapt
+#pragma GCC visibility pop

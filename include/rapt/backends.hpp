@@ -7,6 +7,7 @@
 #include "rapt/options.hpp"
 #include "rapt/tensor.hpp"
 
+#pragma GCC visibility push(default)
 namespace rapt {
 
 /// The names of the back ends that can run on this machine, fastest first.
@@ -44,3 +45,4 @@ class [[nodiscard]] UseBackend {
 };
 
 }  // namespace rapt
+#pragma GCC visibility pop

@@ -6,6 +6,7 @@
 #include "rapt/options.hpp"
 #include "rapt/tensor.hpp"
 
+#pragma GCC visibility push(default)
 namespace rapt {
 
 /// What the forward pass wrote. It has one form on every back end, but run both passes on the same
@@ -47,3 +48,4 @@ void attention_packed_backward(const TensorView& q, const TensorView& k, const T
                                const Options& options = {});
 
 }  // namespace rapt
+#pragma GCC visibility pop

@@ -10,12 +10,13 @@
 
 #include "rapt/function.hpp"
 
-namespace rapt {
-
-namespace mask {
+namespace rapt::mask {
 class Grid;
 class SavedForm;
-}  // namespace mask
+}  // namespace rapt::mask
+
+#pragma GCC visibility push(default)
+namespace rapt {
 
 struct BlockMaskOptions {
   /// How many sequences and query heads to cover. A function that does not use b, or h, serves any
@@ -89,3 +90,4 @@ class BlockMask {
 };
 
 }  // namespace rapt
+#pragma GCC visibility pop

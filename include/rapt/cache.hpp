@@ -10,6 +10,7 @@
 #include "rapt/options.hpp"
 #include "rapt/tensor.hpp"
 
+#pragma GCC visibility push(default)
 namespace rapt {
 
 /// What a cache's stored numbers are multiplied by: one positive number, or a float array (Hk).
@@ -59,3 +60,4 @@ void write_cache(const MutableTensorView& k_cache, const MutableTensorView& v_ca
                  const WriteOptions& options = {});
 
 }  // namespace rapt
+#pragma GCC visibility pop

@@ -4,6 +4,7 @@
 #include <string_view>
 #include <type_traits>
 
+#pragma GCC visibility push(default)
 namespace rapt {
 
 /// The type of an array's elements.
@@ -80,3 +81,4 @@ constexpr DType dtype_of() noexcept {
 }
 
 }  // namespace rapt
+#pragma GCC visibility pop

@@ -2,6 +2,7 @@
 
 #include <stdexcept>
 
+#pragma GCC visibility push(default)
 namespace rapt {
 
 /// The base of everything that Rapt throws. An error comes before anything is written, unless only
@@ -50,3 +51,4 @@ class OutOfMemoryError : public Error {
 };
 
 }  // namespace rapt
+#pragma GCC visibility pop

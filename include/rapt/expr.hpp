@@ -12,14 +12,17 @@
 
 #include "rapt/tensor.hpp"
 
+namespace rapt::expr {
+struct Term;
+}
+
+#pragma GCC visibility push(default)
 namespace rapt {
 
 class Function;
 
 // Call the functions below without a namespace: their arguments lead the compiler here.
 namespace expr {
-
-struct Term;
 
 /// A value that depends on a function's arguments. It is cheap to copy, and an Expr that is used
 /// twice is computed once. It has no one value for `if`, `?:` or std::min, which do not compile:
@@ -172,3 +175,4 @@ using expr::Expr;
 using expr::Table;
 
 }  // namespace rapt
+#pragma GCC visibility pop

@@ -10,11 +10,12 @@
 #include "rapt/expr.hpp"
 #include "rapt/tensor.hpp"
 
-namespace rapt {
-
-namespace expr {
+namespace rapt::expr {
 class Graph;
 }
+
+#pragma GCC visibility push(default)
+namespace rapt {
 
 /// A mask function, (b, h, p, j) -> bool, or a score function, (score, b, h, p, j) -> number. It
 /// never changes, is cheap to copy, and refers to its tables without owning them.
@@ -49,3 +50,4 @@ class Function {
 };
 
 }  // namespace rapt
+#pragma GCC visibility pop

@@ -7,6 +7,7 @@
 #include "rapt/options.hpp"
 #include "rapt/tensor.hpp"
 
+#pragma GCC visibility push(default)
 namespace rapt {
 
 struct MergeOptions {
@@ -26,3 +27,4 @@ void merge(const std::vector<TensorView>& outputs, const std::vector<TensorView>
            const MutableTensorView& out, const MergeOptions& options = {});
 
 }  // namespace rapt
+#pragma GCC visibility pop

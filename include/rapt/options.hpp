@@ -12,6 +12,7 @@
 #include "rapt/stream.hpp"
 #include "rapt/tensor.hpp"
 
+#pragma GCC visibility push(default)
 namespace rapt {
 
 /// The order of the axes of q, k, v and out. "b" stands for any number of batch axes.
@@ -98,3 +99,4 @@ struct Options {
 };
 
 }  // namespace rapt
+#pragma GCC visibility pop

@@ -12,6 +12,7 @@
 #include "rapt/tensor.hpp"
 #include "rapt/threads.hpp"
 
+#pragma GCC visibility push(default)
 namespace rapt {
 
 /// Other arrays for a plan to work on. Each has the type, shape and strides of the one that it
@@ -49,7 +50,7 @@ struct Arrays {
 /// run. It has one piece, which queues them, and its workspace is memory of that GPU.
 class Plan {
  public:
-  class Impl;
+  class [[gnu::visibility("hidden")]] Impl;
 
   explicit Plan(std::unique_ptr<Impl> impl) noexcept;
   Plan(Plan&&) noexcept;
@@ -108,3 +109,4 @@ Plan plan_attention_cached(const TensorView& q, const TensorView& k_cache,
                            const Options& options = {}, int threads = get_num_threads());
 
 }  // namespace rapt
+#pragma GCC visibility pop

@@ -5,6 +5,7 @@
 
 #include "rapt/tensor.hpp"
 
+#pragma GCC visibility push(default)
 namespace rapt {
 
 /// A host's source of scratch memory on a GPU.
@@ -34,3 +35,4 @@ struct Stream {
 void check();
 
 }  // namespace rapt
+#pragma GCC visibility pop

@@ -9,6 +9,7 @@
 
 #include "rapt/dtype.hpp"
 
+#pragma GCC visibility push(default)
 namespace rapt {
 
 /// One number for each axis of an array: its shape or its strides. It never allocates.
@@ -91,3 +92,4 @@ using TensorView = BasicTensorView<const void>;
 using MutableTensorView = BasicTensorView<void>;
 
 }  // namespace rapt
+#pragma GCC visibility pop

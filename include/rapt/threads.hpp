@@ -4,6 +4,7 @@
 #include <optional>
 #include <type_traits>
 
+#pragma GCC visibility push(default)
 namespace rapt {
 
 template <class Signature>
@@ -41,3 +42,4 @@ void set_num_threads(std::optional<int> count);
 int get_num_threads();
 
 }  // namespace rapt
+#pragma GCC visibility pop

@@ -7,6 +7,7 @@
 #include "rapt/options.hpp"
 #include "rapt/tensor.hpp"
 
+#pragma GCC visibility push(default)
 namespace rapt {
 
 /// Which queries and query heads are wanted. A list may have any order and repeats, and a negative
@@ -32,3 +33,4 @@ void key_weights(const TensorView& q, const TensorView& k, const MutableTensorVi
                  const Options& options = {});
 
 }  // namespace rapt
+#pragma GCC visibility pop

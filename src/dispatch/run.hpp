@@ -9,7 +9,8 @@
 
 namespace rapt {
 
-/// Allocates nothing. `workspace` is aligned, and as large as the job asks.
+/// Allocates nothing. `workspace` is aligned, and as large as the job asks. Under a Watch it may
+/// throw Interrupted.
 void run(const Job& job, std::byte* workspace, ParallelFor parallel_for);
 
 /// The same with a workspace that the job allocates.

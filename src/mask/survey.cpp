@@ -8,6 +8,7 @@
 #include <memory>
 
 #include "base/float_mode.hpp"
+#include "base/interrupt.hpp"
 #include "expr/evaluate.hpp"
 #include "mask/evaluator.hpp"
 #include "mask/pattern_cache.hpp"
@@ -101,6 +102,7 @@ class Survey {
 
   /// Leaves nothing undecided that is wider than it is high, or that is a single block.
   void judge(Range rows, Range columns, std::vector<Run>& line) {
+    if (++judged_ % 64 == 0 && is_interrupted()) throw Interrupted();
     const auto& [positions, keys] = plane_.extent;
     const expr::Region region{
         {batch_, batch_ + 1},
@@ -175,6 +177,7 @@ class Survey {
   /// A line for each time that a 32-bit number of rows can be halved.
   std::array<std::vector<Run>, 33> known_;
 
+  Index judged_ = 0;
   Index batch_ = 0;
   Index head_ = 0;
   Plane plane_{};

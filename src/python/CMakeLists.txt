@@ -12,6 +12,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN rapt
   cuda.cpp
   function.cpp
   gpu_memory.cpp
+  interrupt.cpp
   machine.cpp
   module.cpp
   problem.cpp

@@ -10,6 +10,7 @@
 #include "base/text.hpp"
 #include "python/array.hpp"
 #include "python/function.hpp"
+#include "python/interrupt.hpp"
 
 namespace rapt::python {
 namespace {
@@ -28,7 +29,8 @@ std::span<const std::byte> bytes_of(const Array& array) {
 HeldBlockMask build(const HeldFunction& held, const Sizes& sizes) {
   for (const Array& table : held.tables) table.on_host("a table of a block mask");
   const nb::gil_scoped_release unlocked;
-  return {BlockMask(held.function, sizes[0], sizes[1], {.batch = sizes[2], .heads = sizes[3]})};
+  const BlockMaskOptions options{.batch = sizes[2], .heads = sizes[3]};
+  return {interruptibly([&] { return BlockMask(held.function, sizes[0], sizes[1], options); })};
 }
 
 HeldBlockMask load(const Array& bytes) {

@@ -2,6 +2,7 @@
 
 #include "dispatch/registry.hpp"
 #include "python/bindings.hpp"
+#include "python/interrupt.hpp"
 #include "rapt/error.hpp"
 #include "rapt/version.hpp"
 
@@ -48,6 +49,7 @@ NB_MODULE(_native, module) {
   nb::register_exception_translator(translate);
   rapt::set_warning_handler(warn);
   module.attr("version") = nb::str(rapt::version.data(), rapt::version.size());
+  note_main_thread();
   bind_array(module);
   bind_block_mask(module);
   bind_cache(module);

@@ -13,6 +13,7 @@
 #include "python/block_mask.hpp"
 #include "python/cache.hpp"
 #include "python/function.hpp"
+#include "python/interrupt.hpp"
 #include "python/lender.hpp"
 #include "python/queue.hpp"
 #include "python/threads.hpp"
@@ -137,9 +138,11 @@ std::vector<std::optional<MutableTensorView>> writable(const MaybeArrays& arrays
 
 Problem describe_held(const Inputs& inputs, const Options& options, bool will_run) {
   // Only building a mask takes long enough to be worth giving up the GIL.
-  std::optional<nb::gil_scoped_release> unlocked;
-  if (will_run && std::holds_alternative<Function>(options.mask)) unlocked.emplace();
-  return describe(inputs, options, will_run ? Purpose::run : Purpose::explain);
+  if (!will_run || !std::holds_alternative<Function>(options.mask)) {
+    return describe(inputs, options, will_run ? Purpose::run : Purpose::explain);
+  }
+  const nb::gil_scoped_release unlocked;
+  return interruptibly([&] { return describe(inputs, options); });
 }
 
 /// Runs the job that `plan(backend, threads)` gives, on the back end that suits a forward pass.
@@ -151,7 +154,8 @@ std::string_view run_forward(const Problem& problem, const nb::object& held_queu
   // A GPU's first choice compiles the kernels of its self-check.
   const nb::gil_scoped_release unlocked;
   const Backend& backend = choose(registry(), problem, forward_family(problem), overrides);
-  run(*threads.plan([&](int count) { return plan(backend, count); }), threads);
+  const auto job = threads.plan([&](int count) { return plan(backend, count); });
+  interruptibly([&] { run(*job, threads); });
   if (queue != nullptr) queue->finish(problem.device());
   problem.raise_fault();
   return backend.name();
@@ -255,7 +259,8 @@ class HeldProblem {
         describe_backward(problem_, {out.view, statistics.view}, gradients);
     const nb::gil_scoped_release unlocked;
     const Backend& backend = choose(registry(), problem_, backward_family(problem_), {name});
-    run(*backend.plan_backward(problem_, arrays, threads.count()), threads);
+    const auto job = backend.plan_backward(problem_, arrays, threads.count());
+    interruptibly([&] { run(*job, threads); });
     problem_.raise_fault();
   }
 

@@ -5,6 +5,7 @@
 
 #include "base/element.hpp"
 #include "base/float_mode.hpp"
+#include "base/interrupt.hpp"
 #include "base/walk.hpp"
 #include "reference/definition.hpp"
 
@@ -33,7 +34,7 @@ class ForwardJob final : public Job {
     const Sequence sequence = problem_.sequence(placement);
     const SequenceOutputs outputs = outputs_.sequence(problem_.batch, placement);
     Functions functions(problem_, workspace + worker * scratch_bytes_);
-    for (Index i = 0; i < sequence.queries; ++i) {
+    for (Index i = 0; i < sequence.queries && !is_interrupted(); ++i) {
       attend_row(sequence, functions, piece % problem_.heads.query, i, outputs);
     }
   }
@@ -86,7 +87,7 @@ class BackwardJob final : public Job {
     const SequenceGradients gradients = sums_.sequence(problem_.batch, placement);
     auto* const sinks = static_cast<double*>(sums_.grad_sinks.tensor.data);
     for (Index h = 0; h < problem_.heads.query; ++h) {
-      for (Index i = 0; i < sequence.queries; ++i) {
+      for (Index i = 0; i < sequence.queries && !is_interrupted(); ++i) {
         const double share = differentiate_row(sequence, functions, h, i, gradients);
         if (sinks != nullptr) sinks[h] += share;
       }
@@ -174,7 +175,7 @@ class WeightsJob final : public WeighingJob {
  private:
   void weigh(const Sequence& s, Functions& functions, Index head, const MutableSlice& out,
              double* line) const override {
-    for (Index row = 0; row < std::ssize(chosen_.rows); ++row) {
+    for (Index row = 0; row < std::ssize(chosen_.rows) && !is_interrupted(); ++row) {
       std::fill_n(line, s.keys, 0);
       weigh_row(s, functions, chosen_.heads[head], chosen_.rows[row], line);
       for (Index j = 0; j < s.keys; ++j) write_float(out.at(head, row, j), out.dtype, line[j]);
@@ -194,7 +195,7 @@ class KeyWeightsJob final : public WeighingJob {
              double* line) const override {
     const Index group = s.heads.group();
     std::fill_n(line, s.keys, 0);
-    for (Index row = 0; row < s.rows(); ++row) {
+    for (Index row = 0; row < s.rows() && !is_interrupted(); ++row) {
       weigh_row(s, functions, head * group + row % group, row / group, line);
     }
     for (Index j = 0; j < s.keys; ++j) write_float(out.at(head, j), out.dtype, line[j]);

@@ -1,6 +1,7 @@
 // What a block mask shows to some rows, tile after tile.
 #pragma once
 
+#include "base/interrupt.hpp"
 #include "cpu/kernel/key_set.hpp"
 #include "cpu/kernel/strip.hpp"
 #include "mask/lookup.hpp"
@@ -75,13 +76,15 @@ class BlockSight {
   std::byte* scratch_;
 };
 
-/// The tiles that some tokens of a KV head may see among some keys, from first to last.
+/// The tiles that some tokens of a KV head may see among some keys, from first to last. It ends
+/// early if the call is interrupted.
 class TileWalk {
  public:
   TileWalk(const Sequence& s, Index kv_head, Range tokens, Range keys)
       : s_(s), kv_head_(kv_head), end_(keys.end) {
     sight_.prepare(s, kv_head, tokens, nullptr);
-    first_ = next_ = sight_.skip_hidden(s, tiles_around(keys).begin, end_);
+    first_ = next_ =
+        is_interrupted() ? end_ : sight_.skip_hidden(s, tiles_around(keys).begin, end_);
   }
 
   bool more() const { return next_ < end_; }
@@ -89,6 +92,7 @@ class TileWalk {
   KeyTile take() {
     const KeyTile tile(s_, kv_head_, next_);
     next_ = sight_.skip_hidden(s_, next_ + tile_keys, end_);
+    if (++taken_ % 16 == 0 && is_interrupted()) next_ = end_;
     return tile;
   }
 
@@ -102,6 +106,7 @@ class TileWalk {
   Index end_;
   Index first_;
   Index next_;
+  Index taken_ = 0;
   BlockSight sight_;
 };
 

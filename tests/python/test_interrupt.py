@@ -1,0 +1,105 @@
+"""Ctrl-C during a call that would otherwise run for hours. A call that goes on hits the deadline."""
+
+import pytest
+
+from support.processes import run_python
+
+PRELUDE = """
+    import os, signal, threading
+    import numpy as np
+
+    def press_soon():
+        threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
+
+    def assert_interrupted(call):
+        press_soon()
+        try:
+            call()
+        except KeyboardInterrupt:
+            return
+        raise AssertionError("the call returned")
+
+    def tokens(length):
+        return np.broadcast_to(np.ones(8, np.float32), (1, length, 1, 8))
+
+    def assert_usable():
+        assert (rapt.attention(*[tokens(300)] * 3) == 1).all()
+
+    # Not p + j or the like, which bounds would settle without evaluating a block.
+    def noise(b, h, p, j):
+        return (p * j) % 1009 < 500
+"""
+
+NUMPY_CALLS = """
+    import rapt
+    q, k = tokens(500), tokens(2**40)
+    half = [0, 1, 500], [0, 1, 2**40]
+    for threads in (1, 3):
+        rapt.set_num_threads(threads)
+        assert_interrupted(lambda: rapt.attention(q, k, k))
+        assert_usable()
+    assert_interrupted(lambda: rapt.attention_packed(q[0], k[0], k[0], *half))
+    long = tokens(2**20)
+    assert_interrupted(lambda: rapt.attention(long, long, long, backend="reference"))
+    longer = tokens(2**22)
+    assert_interrupted(lambda: rapt.key_weights(longer, longer))
+    assert_interrupted(lambda: rapt.block_mask(noise, 2**22, 2**22))
+    assert_interrupted(lambda: rapt.attention(longer, longer, longer, mask=noise))
+    assert_usable()
+"""
+
+TORCH_CALLS = """
+    import torch, rapt
+    from rapt._call import Call
+    from rapt._torch import passes
+
+    torch.set_num_threads(2)
+    q, k = torch.ones(1, 500, 1, 8), torch.ones(8).expand(1, 2**40, 1, 8)
+    assert_interrupted(lambda: rapt.attention(q, k, k))
+
+    # The forward pass of so long a call would never end, so what it saves is made up.
+    x = torch.ones(8).expand(1, 2**21, 1, 8)
+    call = Call(x, x, x)
+    call.normalise()
+    ran_on = passes.encode_backend(rapt.explain(x, x, x).backend, x)
+    saved = passes.Saved(x, torch.ones(2).expand(1, 1, 2**21, 2), ran_on)
+    assert_interrupted(lambda: passes.backward(call, saved, x, None, ["q", "k"]))
+    assert_usable()
+"""
+
+IN_A_FORKED_THREAD = """
+    import rapt
+
+    def fork():
+        if (child := os.fork()) == 0:
+            assert_interrupted(lambda: rapt.attention(tokens(500), *[tokens(2**40)] * 2))
+            os._exit(42)
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+
+    threading.Thread(target=fork).start()
+"""
+
+
+@pytest.mark.parametrize("calls", [NUMPY_CALLS, TORCH_CALLS], ids=["numpy", "torch"])
+def test_long_calls_stop_and_later_ones_work(calls):
+    run_python(PRELUDE, calls)
+
+
+def test_the_thread_that_forks_becomes_the_one_that_hears():
+    assert run_python(PRELUDE, IN_A_FORKED_THREAD) == "42"
+
+
+def test_a_handler_that_raises_nothing_runs_once_and_the_result_is_whole():
+    source = """
+        import rapt
+        q, k = np.zeros((1, 512, 1, 8), np.float32), np.zeros((1, 2048, 1, 8), np.float32)
+        v = np.arange(2048, dtype=np.float32).reshape(1, -1, 1, 1)
+        heard = []
+        signal.signal(signal.SIGINT, lambda number, frame: heard.append(number))
+        press_soon()
+        while not heard:
+            out = rapt.attention(q, k, v, alibi=[0.0], softcap=5.0, backend="reference")
+            assert (out == 1023.5).all()
+        assert heard == [signal.SIGINT]
+    """
+    run_python(PRELUDE, source)
