@@ -6,6 +6,7 @@ import signal
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
 
 import rapt
 from rapt import distributed
@@ -17,6 +18,11 @@ TOKENS = 8  # On each rank.
 
 def ones(tokens=TOKENS, heads=2, dim=4, **options):
     return torch.ones(1, tokens, heads, dim, **options)
+
+
+@torch.inference_mode()
+def for_inference():
+    return ones()
 
 
 def documents(first):
@@ -51,6 +57,8 @@ DISAGREEMENTS = {
     "one bad shape": lambda: ({}, {"k": ones(dim=5)}, WRONG, ["rank 1", "k"]),
     "one bad type": lambda: ({}, {"q": ones().numpy()}, rapt.ArgumentTypeError, ["rank 1", "q"]),
     "one bad out": lambda: ({}, {"out": ones(3)}, WRONG, ["rank 1", "out"]),
+    "one broadcast out": lambda: ({}, {"out": ones(1).expand_as(ones())}, WRONG, ["rank 1", "out"]),
+    "one frozen out": lambda: ({}, {"out": for_inference()}, WRONG, ["rank 1", "out"]),
     "one bad function": lambda: ({}, {"mask": lambda *_: 1 // 0}, rapt.Error, ["rank 1"]),
     "part of a key mask": lambda: ({"key_mask": torch.ones(1, 8) > 0}, {}, WRONG, ["key_mask", 24]),
     "small block mask": lambda: (
@@ -111,6 +119,22 @@ def test_gather_refuses_parts_of_different_shapes(ranks):
     assert_same_error(ranks.run(gather_other_shapes), WRONG, "x", "rank 1")
 
 
+def gather_without_memory(group):
+    def no_memory(*_):
+        raise MemoryError("it is all gone")
+
+    with pytest.MonkeyPatch.context() as patch:
+        if dist.get_rank(group) == 1:
+            patch.setattr(torch.Tensor, "new_empty", no_memory)
+        raised = outcome(distributed.gather, ones(), group)
+    assert_still_usable(group)
+    return raised
+
+
+def test_a_whole_that_does_not_fit_on_one_rank_is_an_error_on_all(ranks):
+    assert_same_error(ranks.run(gather_without_memory), rapt.Error, "rank 1", "gone")
+
+
 def make_other_calls(group):
     out = attend(group, q=ones(requires_grad=True))
     if dist.get_rank(group) == 0:
@@ -120,6 +144,49 @@ def make_other_calls(group):
 
 def test_ranks_in_different_calls_are_told_so(ranks):
     assert_same_error(ranks.run(make_other_calls), WRONG, "backward", "gather")
+
+
+def differentiate_other_calls(group):
+    outs = [attend(group, k=ones(requires_grad=True)) for _ in range(2)]
+    return outcome(outs[dist.get_rank(group) % 2].sum().backward)
+
+
+def test_the_backward_passes_of_two_calls_are_not_mixed(ranks):
+    assert_same_error(ranks.run(differentiate_other_calls), WRONG, "differentiated", "rank 1")
+
+
+def lose_saved_tensors(group, how):
+    is_odd, k, runs = dist.get_rank(group) == 1, ones(requires_grad=True), []
+
+    def layer(k):
+        if is_odd and runs:
+            raise MemoryError("it is all gone")
+        runs.append(k)
+        return attend(group, k=k)
+
+    if how == "recomputation fails":
+        out = checkpoint(layer, k, use_reentrant=False)
+    else:
+        out = layer(k).mul_(2) if is_odd else layer(k)
+    raised = outcome(out.sum().backward)
+    assert_still_usable(group)
+    return raised
+
+
+@pytest.mark.parametrize("how", ["changed in place", "recomputation fails"])
+def test_saved_tensors_that_one_rank_has_lost_are_an_error_on_all(ranks, how):
+    assert_same_error(ranks.run(lose_saved_tensors, how, members=GROUPS[3]), rapt.Error, "rank 1")
+
+
+def differentiate_twice(group):
+    q = ones(requires_grad=True)
+    (gradient,) = torch.autograd.grad(attend(group, q=q).sum(), q, create_graph=True)
+    return outcome((gradient.square().sum() + q.sum()).backward)
+
+
+def test_a_second_derivative_is_refused(ranks):
+    raised = ranks.run(differentiate_twice, members=GROUPS[2])
+    assert_same_error(raised, rapt.UnsupportedError, "second derivative")
 
 
 def fail_in_the_backward_ring(group):
@@ -147,6 +214,7 @@ def refusals_of_one_rank(group):
         outcome(distributed.shard, [1, 2]),
         outcome(distributed.shard, ones(), dim=4),
         outcome(distributed.shard, ones(), "world"),
+        outcome(distributed.shard, ones(), ones()),
         outcome(distributed.shard, ones(), outside),
         outcome(distributed.positions, -1),
         outcome(distributed.gather, ones(device="meta"), group),
@@ -155,7 +223,7 @@ def refusals_of_one_rank(group):
 
 def test_bad_arguments_are_named(ranks):
     (raised,) = ranks.run(refusals_of_one_rank, members=GROUPS[1])
-    for each, name in zip(raised, ["x", "dim", "group", "group", "length", "meta"], strict=True):
+    for each, name in zip(raised, ["x", "dim", *["group"] * 3, "length", "meta"], strict=True):
         assert issubclass(each.kind, rapt.Error)
         assert_names(each.message, name)
 

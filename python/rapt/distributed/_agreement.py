@@ -14,12 +14,13 @@ import torch
 
 from rapt import _errors
 
-from ._group import Group
+from ._group import CommunicationError, Group
 
 # Every agreement begins with a message of one size, so ranks in different calls still meet.
-_NUMBERS = 3
+_NUMBERS = 4
 # Of a larger array, an even sample is compared.
 _MOST_COMPARED = 1 << 22
+_SHARED = "_raised_on_every_rank"
 
 
 @dataclass
@@ -63,10 +64,20 @@ def agreement(group: Group, step: str) -> Iterator[Terms]:
     gathered = group.all_gather(torch.tensor(header, device=group.message_device))
     digests, sizes, *_ = zip(*(headers := torch.stack(gathered).tolist()), strict=True)
     if len(set(digests)) > 1:
-        raise _common_error(_exchange(group, statement, max(sizes))) from error
+        raise _shared(_common_error(_exchange(group, statement, max(sizes)))) from error
     if error is not None:
-        raise error
+        raise _shared(error)
     terms.everyones = [numbers[2 : 2 + len(terms.own)] for numbers in headers]
+
+
+def _shared(error: Exception) -> Exception:
+    setattr(error, _SHARED, True)
+    return error
+
+
+def is_shared(error: Exception) -> bool:
+    """Whether the other ranks have an error already, so that none of them waits to hear of it."""
+    return isinstance(error, CommunicationError) or hasattr(error, _SHARED)
 
 
 def _words_of(error: Exception) -> tuple[str, str]:

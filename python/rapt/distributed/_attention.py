@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.autograd.function import once_differentiable
 
 from rapt import _scalars
 from rapt._arrays.torch import TORCH
 from rapt._call import Call
 from rapt._errors import ArgumentError
 from rapt._forward import describe
-from rapt._torch import autograd, inputs, passes, route, seeds
+from rapt._torch import autograd, inputs, internals, passes, route, seeds
 from rapt._typing import AnyArray, Layout, MaskFunction, ScoreFunction, Window
 
 from . import _ring
-from ._agreement import agreement, summary
+from ._agreement import agreement, is_shared, summary
 from ._group import Group
 from ._pairs import Pairs, Spread, build_masks, check_whole, tensors_of, token_axis
 from ._shards import Shards, shape_in_words
@@ -26,11 +26,14 @@ from ._sums import Gradients
 
 _SCALARS = ("layout", "causal", "window", "scale", "softcap", "dropout", "backend")
 _FUNCTIONS = {"mask_text": "the function of mask", "score_text": "the function of score_mod"}
+_call_numbers = itertools.count(1)  # Rank 0's number names a call on every rank.
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Call, group: Group, spread: Spread, *_: torch.Tensor) -> Any:
+    def forward(
+        ctx: Any, call: Call, group: Group, spread: Spread, number: int, *_: torch.Tensor
+    ) -> Any:
         def make_pairs() -> Pairs:
             check_whole(call, spread)
             if call.q_start is None:
@@ -43,15 +46,15 @@ class _Attention(torch.autograd.Function):
         ran_on = passes.encode_backend(state.backend or "", call.q)
         ctx.save_for_backward(state.out, state.statistics, ran_on, *tensors.values())
         ctx.call = call.with_arrays(dict.fromkeys(tensors))
-        ctx.names, ctx.group, ctx.spread = list(tensors), group, spread
+        # Saved-tensor hooks may copy `ran_on`, and a copy on a GPU leads nowhere.
+        ctx.call.backend = state.backend
+        ctx.names, ctx.group, ctx.spread, ctx.number = list(tensors), group, spread, number
         ctx.set_materialize_grads(False)
         return state.out, state.lse
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad_out: Any, grad_lse: Any) -> tuple[torch.Tensor | None, ...]:
-        # Under a checkpoint this runs the forward pass again, so it is outside any agreement.
-        out, statistics, ran_on, *tensors = ctx.saved_tensors
+        out, statistics, ran_on, *tensors = _saved_tensors(ctx)
         flags = ctx.needs_input_grad[-len(tensors) :]
 
         def prepare() -> tuple[Call, Pairs, Gradients]:
@@ -62,38 +65,70 @@ class _Attention(torch.autograd.Function):
             gradients = Gradients(call, passes.Saved(out, statistics, ran_on), *upstream, wanted)
             return call, Pairs(call, ctx.spread, ctx.masks), gradients
 
-        found = _ring.backward(ctx.group, ctx.spread, prepare)
-        return (None, None, None, *(found.get(name) for name in ctx.names))
+        with torch.no_grad():
+            by_name = _ring.backward(ctx.group, ctx.spread, ctx.number, prepare)
+        found = [by_name.get(name) for name in ctx.names]
+        if torch.is_grad_enabled():
+            # A graph of this pass is wanted. Left out of it, a second derivative would be zero.
+            with internals.allow_kernel_functions():
+                found = autograd.AttentionGradients.apply(found.copy, grad_out, grad_lse, *tensors)
+        return (None, None, None, None, *found)
 
 
-def _prepare(call: Call, group: Group, out: Any) -> Call:
-    """Checks what one rank can, and gives it a tensor for each array."""
+def _saved_tensors(ctx: Any) -> tuple[torch.Tensor, ...]:
+    """Under a checkpoint this runs the forward pass again, so it cannot be inside an agreement."""
+    try:
+        tensors: tuple[torch.Tensor, ...] = ctx.saved_tensors
+    except Exception as error:
+        if is_shared(error):
+            raise
+        with agreement(ctx.group, "the backward pass of attention"):
+            raise
+    return tensors
+
+
+def _prepare(call: Call, group: Group, out: Any) -> tuple[Call, dict[str, str]]:
+    """Checks what one rank can. Gives a call with a tensor for each array, and its terms."""
     if not isinstance(call.q, torch.Tensor):
         raise _scalars.wrong_type("q", call.q, "a PyTorch tensor")
     call.normalise()
     inputs.apply_autocast(call)
     own = describe(Call(call.q, call.k, call.v, call.layout), TORCH, will_run=False)
     group.check_carries("q", call.q)
-    if call.q.is_cuda:
-        call.move_arrays(inputs.mover_to(call.q))
     if out is not None:
         route.check_untracked(out, call)
         _check_out(out, route.type_for(out, call), own.out_shape, call.q.device)
         if out.dtype != call.q.dtype and call.q.itemsize == 2:
             call.q = call.q.float()  # The result is rounded to q's type.
     call.k, call.v = call.k.contiguous(), call.v.contiguous()
+    prepared = _with_tensors(call)
+    # Before the host's arrays go to a GPU, since reading them back would wait for it.
+    terms = _terms_of(prepared)
+    if call.q.is_cuda:
+        call.move_arrays(inputs.mover_to(call.q))
+        prepared = _with_tensors(call)
+    autograd.check_differentiable(prepared)
+    return prepared, terms
+
+
+def _with_tensors(call: Call) -> Call:
     arrays = call.arrays().items()
-    call = call.with_arrays({n: x if type(x) is int else inputs.as_tensor(n, x) for n, x in arrays})
-    autograd.check_differentiable(call)
-    return call
+    return call.with_arrays({n: x if type(x) is int else inputs.as_tensor(n, x) for n, x in arrays})
 
 
 def _check_out(out: Any, dtype: torch.dtype, shape: tuple[int, ...], device: torch.device) -> None:
+    """It is written after the last agreement, when a rank would fail alone."""
     if not dtype.is_floating_point or out.shape != shape or out.device != device:
         raise ArgumentError(
             f"out is {dtype} {tuple(out.shape)} on {out.device}; "
             f"expected a float type and {shape} on {device}"
         )
+    TORCH.writable_view("out", out)
+    steps = zip(shape, out.stride(), strict=True)
+    if out.numel() > 0 and any(size > 1 and stride == 0 for size, stride in steps):
+        raise ArgumentError(f"out has strides {out.stride()}; expected memory for each element")
+    if out.is_inference() and not torch.is_inference_mode_enabled():
+        raise ArgumentError("out was made in inference mode; expected that mode, or another tensor")
 
 
 def _terms_of(call: Call) -> dict[str, str]:
@@ -159,17 +194,18 @@ def attention(
             sinks, score_mod, dropout, seed, backend,
         )  # fmt: skip
         wants_lse = _scalars.flag("return_lse", return_lse)
-        call = _prepare(call, ranks, out)
-        terms.alike |= _terms_of(call)
+        call, alike = _prepare(call, ranks, out)
+        terms.alike |= alike
         # Every rank draws, so that generators which were in step stay so.
         drawn = int(seeds.draw(inputs.home(q))) if call.needs_seed() else 0
-        terms.own = q.shape[token_axis(call)], k.shape[token_axis(call)], drawn
+        axis = token_axis(call)
+        terms.own = q.shape[axis], k.shape[axis], drawn, next(_call_numbers)
 
-    queries, keys, draws = zip(*terms.everyones, strict=True)
+    queries, keys, draws, numbers = zip(*terms.everyones, strict=True)
     spread = Spread(Shards.with_parts("q", queries), Shards.with_parts("k", keys), ranks.rank)
     if call.needs_seed():
         call.seed = draws[0]
     tensors = tensors_of(call).values()
-    result, lse = _Attention.apply(call, ranks, spread, *tensors)
+    result, lse = _Attention.apply(call, ranks, spread, numbers[0], *tensors)
     result = route.deliver(result, out)
     return (result, lse) if wants_lse else result

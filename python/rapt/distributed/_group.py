@@ -27,7 +27,7 @@ class Group:
             raise ArgumentError(
                 "there is no process group; expected torch.distributed.init_process_group() first"
             )
-        if handle == dist.GroupMember.NON_GROUP_MEMBER:
+        if isinstance(handle, int) and handle == dist.GroupMember.NON_GROUP_MEMBER:
             raise ArgumentError(f"group does not hold rank {dist.get_rank()}; expected its own")
         if handle is not None and not isinstance(handle, dist.ProcessGroup):
             raise _scalars.wrong_type("group", handle, "a torch.distributed.ProcessGroup, or None")
@@ -50,9 +50,14 @@ class Group:
                 f"{', '.join(sorted(self._devices))}; expected gloo for CPUs, or NCCL for GPUs"
             )
 
-    def all_gather(self, own: torch.Tensor) -> list[torch.Tensor]:
+    def room_for_all(self, own: torch.Tensor) -> list[torch.Tensor]:
+        return [torch.empty_like(own) for _ in range(self.size)]
+
+    def all_gather(
+        self, own: torch.Tensor, room: list[torch.Tensor] | None = None
+    ) -> list[torch.Tensor]:
         """Each rank's tensor. They have one shape."""
-        parts = [torch.empty_like(own) for _ in range(self.size)]
+        parts = room or self.room_for_all(own)
         with self._reporting():
             dist.all_gather(parts, own, group=self._handle)
         return parts

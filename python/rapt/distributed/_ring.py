@@ -85,10 +85,12 @@ def forward(group: Group, call: Call, spread: Spread, make_pairs: Callable[[], P
 
 
 def backward(
-    group: Group, spread: Spread, prepare: Callable[[], tuple[Call, Pairs, Gradients]]
+    group: Group, spread: Spread, number: int, prepare: Callable[[], tuple[Call, Pairs, Gradients]]
 ) -> dict[str, torch.Tensor]:
     """The gradients of k and v follow their keys one step behind, and one step further, home."""
-    with agreement(group, "the backward pass of attention"):
+    with agreement(group, "the backward pass of attention") as terms:
+        # Ranks whose graphs differ may take two calls in different orders, and would mix them.
+        terms.alike["the call of attention that is being differentiated"] = f"number {number}"
         call, pairs, gradients = prepare()
         walk, trail = _Walk(group, call, spread), _Trail(group, call, spread, gradients.wanted)
         for pair in pairs.without_keys():

@@ -118,13 +118,15 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, axis: int, group: Group, shards: Shards) -> torch.Tensor:
         ctx.place = shards, axis, group.rank
-        whole = x.new_empty(shape_with(x, axis, shards.length))
+        with agreement(group, "gather"):  # The whole sequence may not fit on every rank.
+            whole = x.new_empty(shape_with(x, axis, shards.length))
+            padded = x.new_zeros(shape_with(x, axis, shards.longest_part()))
+            padded.narrow(axis, 0, x.shape[axis]).copy_(x)
+            own = padded.view(-1).view(torch.uint8)  # No back end sends every type.
+            room = group.room_for_all(own)
         if whole.numel() == 0:
             return whole
-        padded = x.new_zeros(shape_with(x, axis, shards.longest_part()))
-        padded.narrow(axis, 0, x.shape[axis]).copy_(x)
-        # As bytes, since no back end sends every type.
-        for rank, data in enumerate(group.all_gather(padded.view(-1).view(torch.uint8))):
+        for rank, data in enumerate(group.all_gather(own, room)):
             part = data.view(x.dtype).view(padded.shape)
             for chunk in shards.chunks(rank):
                 chunk.of_whole(whole, axis).copy_(chunk.of_part(part, axis))
