@@ -110,6 +110,36 @@ def test_dropout_drops_the_same_pairs_from_both_and_from_the_gradients(attend, k
     assert_close(*(torch.autograd.grad(x.square().sum(), q) for x in (again, out)), **TOLERANCE)
 
 
+def weights_of(attend, q, k):
+    return attend(torch.nn.Module(), q, k, k, None, output_attentions=True)[1]
+
+
+def test_a_second_derivative_of_the_weights_is_refused(attend):
+    q, k = torch.randn(1, 2, 5, 8, requires_grad=True), torch.randn(1, 2, 5, 8)
+    (gradient,) = torch.autograd.grad(weights_of(attend, q, k)[..., 0].sum(), q, create_graph=True)
+    with pytest.raises(rapt.UnsupportedError, match="second derivative"):
+        (gradient.square().sum() + q.sum()).backward()
+
+
+def test_keys_that_changed_before_the_backward_pass_are_refused(attend):
+    q, k = torch.randn(1, 2, 5, 8, requires_grad=True), torch.randn(1, 2, 5, 8)
+    weights = weights_of(attend, q, k)
+    k.zero_()
+    with pytest.raises(rapt.ArgumentError, match="in place"):
+        weights.square().sum().backward()
+
+
+def test_autograd_and_torch_func_differentiate_weights_whose_keys_come_from_the_queries(attend):
+    q = torch.randn(1, 2, 5, 8, requires_grad=True)
+
+    def loss(q):
+        return weights_of(attend, q, q.cos()).square().sum()
+
+    (expected,) = torch.autograd.grad((q @ q.cos().mT / 8**0.5).softmax(-1).square().sum(), q)
+    assert_close(torch.autograd.grad(loss(q), q)[0], expected, **TOLERANCE)
+    assert_close(torch.func.grad(loss)(q), expected, **TOLERANCE)
+
+
 def test_packed_sequences_with_no_mask_are_refused(attend):
     heads, offsets = torch.zeros(1, 1, 4, 8), torch.tensor([0, 1, 4])
     packed = {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}

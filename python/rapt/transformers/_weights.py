@@ -4,10 +4,10 @@ import sys
 from typing import Any
 
 import torch
-from torch.autograd.function import once_differentiable
 from transformers.utils import output_capturing
 
 import rapt
+from rapt._torch import internals
 
 from ._pattern import Options
 
@@ -39,7 +39,7 @@ def weights_of(query: torch.Tensor, key: torch.Tensor, options: Options) -> torc
     tensors = query, key, options["sinks"], *(options["bias"] or ())
     if not (torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)):
         return _constant(query, key, options)
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or internals.is_transforming():
         return _differentiable(query, key, options)
     weights: torch.Tensor = _Weights.apply(options, *tensors)
     return weights
@@ -59,23 +59,33 @@ def _differentiable(query: torch.Tensor, key: torch.Tensor, options: Options) ->
     return torch.cat(parts, -1)
 
 
+def _changes(tensors: tuple[torch.Tensor | None, ...]) -> list[int]:
+    return [internals.changes_to(x) for x in tensors if x is not None]
+
+
 class _Weights(torch.autograd.Function):
     """Puts off the costly form until a loss, as in distillation, does use the weights."""
 
     @staticmethod
     def forward(ctx: Any, options: Options, *tensors: Any) -> torch.Tensor:
         # Not saved with autograd: a checkpoint runs the layer again with nothing collecting.
-        ctx.tensors = [x if x is None else x.detach() for x in tensors]
+        ctx.tensors, ctx.changes = tensors, _changes(tensors)
         ctx.options = options
         return _constant(tensors[0], tensors[1], options)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        flags = ctx.needs_input_grad[1:]
-        wanted = [x.requires_grad_() for x, flag in zip(ctx.tensors, flags, strict=True) if flag]
-        query, key, sinks, *biases = ctx.tensors
+        if _changes(ctx.tensors) != ctx.changes:
+            raise rapt.ArgumentError(
+                "an input of the attention weights, such as a static cache's keys, was changed in "
+                "place after they were computed; expected it to last until their backward pass"
+            )
+        flags, wants_graph = ctx.needs_input_grad[1:], torch.is_grad_enabled()
         with torch.enable_grad():
+            # Views keep the inputs' gradients apart, even if one was computed from another.
+            views: list[Any] = [x if x is None else x.view_as(x) for x in ctx.tensors]
+            query, key, sinks, *biases = views
             weights = _differentiable(query, key, ctx.options | {"sinks": sinks, "bias": biases})
-        found = iter(torch.autograd.grad(weights, wanted, gradient))
+        wanted = [x for x, flag in zip(views, flags, strict=True) if flag]
+        found = iter(torch.autograd.grad(weights, wanted, gradient, create_graph=wants_graph))
         return (None, *[next(found) if flag else None for flag in flags])
