@@ -6,6 +6,7 @@
 #include "base/text.hpp"
 #include "mask/kinds.hpp"
 #include "mask/saved_form.hpp"
+#include "mask/snapshot.hpp"
 #include "mask/survey.hpp"
 
 namespace rapt {
@@ -34,6 +35,8 @@ std::shared_ptr<const mask::SavedForm> build(const Function& function, Index q_l
   const expr::Graph& graph = function.graph();
   mask::check_is_mask(graph);
   for (const TensorView& table : graph.tables()) {
+    // One that is too large to copy is refused before the survey has read it all.
+    [[maybe_unused]] const mask::Snapshot size(table);
     if (table.device.kind == DeviceKind::cpu) continue;
     fail("a table of the mask is on ", table.device,
          "; expected cpu, where block masks are built. A call on a GPU also takes the function.");

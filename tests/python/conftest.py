@@ -22,6 +22,12 @@ def pytest_addoption(parser):
         default=400,
         help="how many seeds the property test draws (default: %(default)s)",
     )
+    parser.addoption(
+        "--repeated-calls",
+        type=int,
+        default=1000,
+        help="how often the test for leaks calls each entry point (default: %(default)s)",
+    )
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""Ctrl-C during a call that would otherwise run for hours. A call that goes on hits the deadline."""
+"""Ctrl-C during a call that would otherwise run for hours. One that goes on hits the deadline."""
 
 import pytest
 
