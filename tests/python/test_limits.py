@@ -66,6 +66,6 @@ def test_a_call_past_a_limit_is_refused_at_once(name):
 
 @pytest.mark.parametrize("entry", ["attention", "weights"])
 def test_a_result_that_no_machine_could_hold_is_refused_at_once(entry):
-    x = ones(2**55 if entry == "attention" else 2**27, 1, 8)
+    x = ones(2**50 if entry == "attention" else 2**27, 1, 8)
     with pytest.raises(rapt.OutOfMemoryError):
         rapt.attention(x, x, x) if entry == "attention" else rapt.weights(x, x)
