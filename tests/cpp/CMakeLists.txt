@@ -70,6 +70,7 @@ rapt_join(rapt_test_cases errors
 add_executable(rapt_tests)
 rapt_configure(rapt_tests)
 target_link_libraries(rapt_tests PRIVATE rapt_test_cases)
+add_subdirectory(../docs docs)
 
 # In shards, so that CTest can run them side by side: under an emulator the suite takes minutes.
 # rapt_add_shards(PROGRAM COUNT FILTER [VARIABLE=VALUE...])

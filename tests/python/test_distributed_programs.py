@@ -1,28 +1,9 @@
 """The example and the benchmark of the ring, under torchrun."""
 
-import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 
-from support.processes import DEADLINE_SECONDS, needs_procfs
-from support.ranks import LOOPBACK
-
-ROOT = Path(__file__).parents[2]
-
-
-def torchrun(ranks, script, *arguments):
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    finished = subprocess.run(
-        [sys.executable, *launcher, f"--nproc-per-node={ranks}", ROOT / script, *arguments],
-        env=os.environ | LOOPBACK,
-        capture_output=True,
-        text=True,
-        timeout=DEADLINE_SECONDS,
-    )
-    assert finished.returncode == 0, finished.stderr
-    return finished.stdout
+from support.processes import needs_procfs
+from support.ranks import torchrun
 
 
 def test_the_example_starts_at_the_loss_of_one_process_and_learns():

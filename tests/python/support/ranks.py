@@ -3,8 +3,10 @@
 import datetime
 import multiprocessing
 import os
+import subprocess
 import sys
 import traceback
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -12,6 +14,7 @@ import torch.distributed as dist
 
 from support.processes import DEADLINE_SECONDS
 
+ROOT = Path(__file__).parents[3]
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 SUBGROUPS = ((2,), (1, 3), (0, 2, 3))
 # By their size. None is the default group.
@@ -83,3 +86,17 @@ class Ranks:
         for process in self.processes:
             process.kill()
             process.join()
+
+
+def torchrun(ranks, script, *arguments):
+    """Runs a script, named from the repository's root, and returns what it printed."""
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    finished = subprocess.run(
+        [sys.executable, *launcher, f"--nproc-per-node={ranks}", ROOT / script, *arguments],
+        env=os.environ | LOOPBACK,
+        capture_output=True,
+        text=True,
+        timeout=DEADLINE_SECONDS,
+    )
+    assert finished.returncode == 0, finished.stderr
+    return finished.stdout
