@@ -66,7 +66,8 @@ bool has_dropout(const Problem& problem) {
 std::optional<std::string> size_refusal(const Problem& problem) {
   const Batch& batch = problem.batch;
   // A cache may have room for more. The kernels check its lengths.
-  const Index keys = batch.cached ? problem.k.size(0) : batch.key_tokens;
+  const Index keys =
+      batch.cached ? problem.k.size(0) : problem.first_key.value_or(0) + batch.key_tokens;
   for (const Index count :
        {batch.entries(), problem.heads.query, problem.heads.kv, keys,
         problem.q.tensor.empty() ? batch.query_tokens

@@ -14,6 +14,7 @@ Script merge_script(const Merge& merge) {
     call.parts = static_cast<int>(merge.parts.size());
     call.out = words.array(merge.outputs.out);
     call.lse = words.array(merge.outputs.lse);
+    call.statistics = words.array(merge.outputs.statistics);
 
     std::vector<gpu::Array> arrays;
     for (const Merge::Part& part : merge.parts) {

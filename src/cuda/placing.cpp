@@ -11,14 +11,15 @@ gpu::Batch batch_of(const Problem& problem) {
   const auto keys = static_cast<int>(std::min<Index>(batch.key_tokens, gpu::max_count));
   gpu::Batch result{};
   result.alike = {.first_position = problem.masking.common_start.value_or(keys - queries),
-                  .first_query = 0,
+                  .query_slot = 0,
                   .queries = queries,
-                  .first_key = 0,
+                  .key_slot = 0,
                   .keys = keys,
                   .health = gpu::Health::sound};
   result.count = static_cast<int>(batch.placements());
   result.has_packed_queries = batch.packed();
   result.has_packed_keys = static_cast<bool>(problem.unread->key_offsets);
+  result.key_origin = static_cast<int>(problem.first_key.value_or(0));
   return result;
 }
 

@@ -53,7 +53,7 @@ Tiling for_tensor_cores(Loop loop, HeadSizes sizes, const Demands& demands, cons
   t.value_chunk = t.value_width / chunks;
 
   // Best first. Two strips halve the loads from shared memory for each product, and wide tiles
-  // spread the cost of a barrier. A block's keys must lie in one column of a block mask.
+  // spread the cost of a barrier.
   constexpr std::array<std::pair<int, int>, 5> shapes{
       {{2, 64}, {2, 32}, {1, 64}, {1, 32}, {1, 16}}};
   const bool may_double =

@@ -55,7 +55,7 @@ RAPT_INLINE void query_gradients(const Call& call) {
 
 RAPT_INLINE void key_gradients(const Call& call) {
   const Share share = find_share(call, call.batch.has_packed_keys, [](const Placement& at, int n) {
-    return at.first_key / block_rows + n;
+    return at.key_slot / block_rows + n;
   });
   const Sequence s(call, share.place, share.kv_head);
   if (share.piece >= (s.keys + block_rows - 1) / block_rows) return;
@@ -76,10 +76,10 @@ RAPT_INLINE void key_gradients(const Call& call) {
   Fragment<variant::value_chunk> d_v{};
 
   for (int head = s.heads().begin; head < s.heads().end && call.q.data != nullptr; ++head) {
-    const QueryRows q(s, call.q, call.key_size, head, s.first_query);
-    const UpstreamRows d_out(s, call.grad_out, call.value_size, head, s.first_query);
+    const QueryRows q(s, call.q, call.key_size, head, s.query_slot);
+    const UpstreamRows d_out(s, call.grad_out, call.value_size, head, s.query_slot);
     const auto* const terms =
-        reinterpret_cast<const RowTerms<Real>*>(s.element(call.row_terms, head, s.first_query));
+        reinterpret_cast<const RowTerms<Real>*>(s.element(call.row_terms, head, s.query_slot));
     Walk walk = Walk::over_queries(s, keys, head);
 
     Tile next = walk.next();
@@ -100,12 +100,12 @@ RAPT_INLINE void key_gradients(const Call& call) {
   }
   Tiles::finish();
   store_rows(d_k, stage.scale() * s.taint(),
-             HeadRows<variant::result_type>(s, call.grad_k, call.key_size, s.kv_head, s.first_key),
+             HeadRows<variant::result_type>(s, call.grad_k, call.key_size, s.kv_head, s.key_slot),
              keys, share.chunk);
-  store_rows(d_v, value_of(call.dropout_scale) * s.taint(),
-             HeadRows<variant::second_result_type>(s, call.grad_v, call.value_size, s.kv_head,
-                                                   s.first_key),
-             keys, share.chunk);
+  store_rows(
+      d_v, value_of(call.dropout_scale) * s.taint(),
+      HeadRows<variant::second_result_type>(s, call.grad_v, call.value_size, s.kv_head, s.key_slot),
+      keys, share.chunk);
 }
 
 }  // namespace rapt::gpu

@@ -57,13 +57,36 @@ class Run {
   std::uint32_t end_ = ~std::uint32_t{0};
 };
 
+/// What a block mask says of one query's keys.
+struct BlockRow {
+  KeySet shown;
+  KeySet unstored;  ///< Those for which the mask's function has the last word.
+};
+
+/// For at most 64 keys, from bit 0 on. A stretch's may straddle two blocks.
+RAPT_INLINE BlockRow row_of_blocks(const Sequence& s, int head, int token, Range keys) {
+  const Index position = s.first_position + token;
+  const int first = s.key_number(keys.begin);
+  BlockRow row{};
+  RAPT_ROLLED
+  for (int done = 0; done < keys.size();) {
+    const int skipped = (first + done) % mask_block;
+    const Run run(s, head, position / mask_block, (first + done) / mask_block);
+    row.shown |= run.keys_of_row(static_cast<int>(position % mask_block)) >> skipped << done;
+    if (run.is_unstored()) row.unstored |= ~KeySet{0} >> skipped << done;
+    done += mask_block - skipped;
+  }
+  return row;
+}
+
 /// It looks along the axis that the block walks, where a region may be long.
 RAPT_INLINE Sight sight_of_blocks(const Sequence& s, Range heads, Range tokens, Range keys) {
   const Blocks& blocks = s.call.blocks;
   if (blocks.lines_per_head == 0) heads.end = heads.begin + 1;
   const Interval rows{(s.first_position + tokens.begin) / mask_block,
                       (s.first_position + tokens.end - 1) / mask_block};
-  const Interval columns{keys.begin / mask_block, (keys.end - 1) / mask_block};
+  const Interval columns{s.key_number(keys.begin) / mask_block,
+                         s.key_number(keys.end - 1) / mask_block};
   const bool by_columns = variant::owns_keys && blocks.rows > 1;
   const Interval lines =
       by_columns ? Interval{blocks.rows + columns.low, blocks.rows + columns.high} : rows;

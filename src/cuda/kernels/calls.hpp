@@ -19,9 +19,9 @@ enum class Health : std::int32_t {
 /// Where a sequence's tokens lie, once that has been checked.
 struct Placement {
   Index first_position;
-  int first_query;
+  int query_slot;  ///< Where the first query lies along its array's tokens.
   int queries;
-  int first_key;
+  int key_slot;
   int keys;
   Health health;
 };
@@ -35,6 +35,7 @@ struct Batch {
   int count;  ///< Of placements, without that one.
   bool has_packed_queries;
   bool has_packed_keys;
+  int key_origin;  ///< The number j of each sequence's first key. Only a stretch's is not 0.
 
   /// Checked copies of the pages that the lengths reach, or null for a dense cache.
   int* pages;
@@ -221,9 +222,10 @@ struct Merge : Launch {
   int tokens;
   int channels;
   int parts;
-  int first_part;  ///< The word at which the parts lie: an Array for out, then one for lse.
+  int first_part;  ///< The word at which the parts lie: an Array for out, then one for its weight.
   Array out;
   Array lse;
+  Array statistics;  ///< If it is given, the parts' weights are statistics too, and otherwise lses.
 };
 
 struct Write : Launch {

@@ -102,7 +102,7 @@ RAPT_INLINE void decode_piece(const Sequence& s, const SplitKeys& splits, int pi
 /// A KV head's pieces are dealt to its slots. Packed keys have a slot for each.
 RAPT_INLINE void decode(const Call& call) {
   const Share share = find_share(call, call.batch.has_packed_keys, [](const Placement& at, int n) {
-    return at.first_key / Splits::keys_per_block + Index{n} * Splits::strips_of(Splits::most_rows);
+    return at.key_slot / Splits::keys_per_block + Index{n} * Splits::strips_of(Splits::most_rows);
   });
   const Sequence s(call, share.place, share.kv_head);
   if (!is_decoding(s)) return;

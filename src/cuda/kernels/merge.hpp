@@ -81,16 +81,17 @@ RAPT_INLINE void merge_parts(const Parameter<Merge>& call) {
                  static_cast<Element>(words[5]),
                  static_cast<int>(words[6])};
   };
+  const bool has_statistics = call.statistics.data != nullptr;
   const auto state_of = [&](int part) {
     const Array out = array_at(2 * part);
-    return State{row_of(out), out.column_stride, out.type,
-                 load<Real>(row_of(array_at(2 * part + 1))), 1};
+    const Array weight = array_at(2 * part + 1);
+    const char* const max = row_of(weight);
+    return State{row_of(out), out.column_stride, out.type, load<Real>(max),
+                 has_statistics ? load<Real>(max + weight.column_stride) : 1};
   };
   const Weight all = merge_row(call.parts, state_of, call.channels, call.out, row_of(call.out));
-  sync_block();  // `lse` may be a part's.
-  if (thread_index() == 0 && call.lse.data != nullptr) {
-    store<Real>(row_of(call.lse), all.max + log(all.sum));
-  }
+  sync_block();  // `lse` or `statistics` may be a part's.
+  if (thread_index() == 0) store_statistics(call, row_of, all.max, all.sum);
 }
 
 }  // namespace rapt::gpu

@@ -34,7 +34,7 @@ class GroupRows {
       : array(of),
         channels(size),
         group_(s.call.group),
-        first_(s.element(of, s.first_head(), s.first_query)) {}
+        first_(s.element(of, s.first_head(), s.query_slot)) {}
 
   RAPT_INLINE char* operator[](int row) const {
     const int token = group_.quotient(row);
@@ -82,11 +82,11 @@ class HeadRows {
 using KeyRows = HeadRows<variant::key_type, variant::is_paged>;
 
 RAPT_INLINE KeyRows keys_of(const Sequence& s) {
-  return {s, s.call.k, s.call.key_size, s.kv_head, s.first_key};
+  return {s, s.call.k, s.call.key_size, s.kv_head, s.key_slot};
 }
 
 RAPT_INLINE KeyRows values_of(const Sequence& s) {
-  return {s, s.call.v, s.call.value_size, s.kv_head, s.first_key};
+  return {s, s.call.v, s.call.value_size, s.kv_head, s.key_slot};
 }
 
 /// Writes a thread's part of row `r` of `sums`, whose columns are the channels from `first` on. A

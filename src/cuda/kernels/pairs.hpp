@@ -93,7 +93,8 @@ struct Cell {
 
   RAPT_INLINE Point point(Pair pair) const {
     const Query of = query(pair.q);
-    return {s.number, of.head, static_cast<Position>(s.first_position + of.token), key(pair.k)};
+    return {s.number, of.head, static_cast<Position>(s.first_position + of.token),
+            s.key_number(key(pair.k))};
   }
 
   RAPT_INLINE char* element(const Array& array, Pair pair) const {

@@ -67,9 +67,9 @@ class Placer {
       count = is_sound ? static_cast<int>(end - begin) : 0;
       return is_sound;
     };
-    return read(call_.query_offsets, call_.query_tokens, at.first_query, at.queries) &&
+    return read(call_.query_offsets, call_.query_tokens, at.query_slot, at.queries) &&
            (!batch_.has_packed_keys ||
-            read(call_.key_offsets, call_.key_tokens, at.first_key, at.keys));
+            read(call_.key_offsets, call_.key_tokens, at.key_slot, at.keys));
   }
 
   RAPT_INLINE void place_sequence(int n, Placement& at) {
@@ -102,9 +102,10 @@ class Placer {
     require(at.keys <= columns.size, FaultKind::too_few_columns, columns.argument, columns.size, b,
             at.keys);
     if (call_.block_positions < 0 || at.queries == 0 || at.keys == 0) return;
+    const int keys = batch_.key_origin + at.keys;
     require(at.first_position >= 0 && at.first_position + at.queries <= call_.block_positions &&
-                at.keys <= call_.block_keys,
-            FaultKind::uncovered, b, at.first_position, at.queries, at.keys);
+                keys <= call_.block_keys,
+            FaultKind::uncovered, b, at.first_position, at.queries, keys);
   }
 
   RAPT_INLINE void check_key_mask(int b, int keys) {

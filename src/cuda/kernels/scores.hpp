@@ -130,7 +130,7 @@ class ScoreStage {
       plain.slope = fma(-squashed, squashed, Real{1});
     }
     if constexpr (variant::has_alibi) {
-      const Index lead = s_.first_position + cell.query(pair.q).token - cell.first_key;
+      const Index lead = s_.diagonal(cell.query(pair.q).token) - cell.first_key;
       const Real distance = static_cast<Real>(lead) - static_cast<Real>(Cell::key_offset(pair.k));
       x = fma(-slopes_[pair.q % held_heads], fabs(distance), x);
     }
@@ -161,7 +161,7 @@ class ScoreStage {
     const Index position = s_.first_position + cell.query(pair.q).token;
     const std::uint64_t row = absorb(head_hashes_[pair.q % held_heads], position);
     return draw(static_cast<std::uint32_t>(row), static_cast<std::uint32_t>(row >> 32),
-                key_hash(seed_, cell.key(pair.k))) >= call_.dropout_threshold;
+                key_hash(seed_, s_.key_number(cell.key(pair.k)))) >= call_.dropout_threshold;
   }
 
   /// They have been zeroed. One that several pairs share is a float32 or a float64.

@@ -15,7 +15,7 @@ struct Sequence : Placement {
   int place;   ///< Among the placements.
   int number;  ///< b, which is 0 for padding.
   int kv_head;
-  Range ahead;  ///< The band: query i sees key j if j - i lies here.
+  Range ahead;  ///< The band: query i sees a key if key - i lies here.
 
   RAPT_INLINE Sequence(const Call& of, int n, int head)
       : Placement(of.batch.placements == nullptr ? of.batch.alike : of.batch.placements[n]),
@@ -23,8 +23,14 @@ struct Sequence : Placement {
         place(n),
         number(number_of(of.batch, n)),
         kv_head(head),
-        ahead{bounded(first_position - of.band_left), bounded(first_position + of.band_right + 1)} {
-  }
+        ahead{bounded(diagonal(0) - of.band_left), bounded(diagonal(0) + of.band_right + 1)} {}
+
+  /// The number j by which functions, block masks and dropout know a key. All else counts from the
+  /// first key that the call holds.
+  RAPT_INLINE int key_number(int key) const { return call.batch.key_origin + key; }
+
+  /// The key that is level with a query, so that p - j is diagonal(token) - key. It need not exist.
+  RAPT_INLINE Index diagonal(int token) const { return first_position - key_number(0) + token; }
 
   RAPT_INLINE int rows() const { return queries * call.group.value; }
   RAPT_INLINE int first_head() const { return kv_head * call.group.value; }
@@ -54,7 +60,7 @@ struct Sequence : Placement {
 
   /// A row of an array that is laid out as q or lse is.
   RAPT_INLINE char* query_row(const Array& array, int row) const {
-    return element(array, head_of(row), first_query + token_of(row));
+    return element(array, head_of(row), query_slot + token_of(row));
   }
 
   /// What results are multiplied by, to show a fault.
@@ -115,7 +121,7 @@ RAPT_INLINE Share find_share(const Call& call, bool is_packed, const FirstSlot& 
 /// For a grid over blocks of `size` rows.
 RAPT_INLINE Share find_share_of_rows(const Call& call, int size) {
   return find_share(call, call.batch.has_packed_queries, [&](const Placement& at, int n) {
-    return at.first_query * call.group.value / size + n;
+    return at.query_slot * call.group.value / size + n;
   });
 }
 

@@ -33,7 +33,7 @@ class SplitKeys {
   RAPT_INLINE Real* state(int split, int row) const {
     const Call& call = s_.call;
     const Index first = call.batch.has_packed_keys
-                            ? s_.kv_head * call.state_count + s_.first_key / Splits::keys_per_state
+                            ? s_.kv_head * call.state_count + s_.key_slot / Splits::keys_per_state
                             : (Index{s_.place} * call.kv_heads + s_.kv_head) * call.state_count;
     return static_cast<Real*>(call.states) + (first + (split * s_.rows() + row)) * state_size(call);
   }
@@ -48,14 +48,18 @@ class SplitKeys {
   Splits splits_;
 };
 
-/// Writes what a row keeps beside its output.
-RAPT_INLINE void store_statistics(const Sequence& s, int row, Real max, Real sum) {
-  const Call& call = s.call;
-  if (call.lse.data != nullptr) store<Real>(s.query_row(call.lse, row), max + log(sum));
+/// Writes what a row keeps beside its output. `row_of` finds the row in an array.
+template <class AnyCall, class RowOf>
+RAPT_INLINE void store_statistics(const AnyCall& call, const RowOf& row_of, Real max, Real sum) {
+  if (call.lse.data != nullptr) store<Real>(row_of(call.lse), max + log(sum));
   if (call.statistics.data == nullptr) return;
-  char* const both = s.query_row(call.statistics, row);
+  char* const both = row_of(call.statistics);
   store(both, max);
   store(both + call.statistics.column_stride, sum);
+}
+
+RAPT_INLINE void store_statistics(const Sequence& s, int row, Real max, Real sum) {
+  store_statistics(s.call, [&](const Array& array) { return s.query_row(array, row); }, max, sum);
 }
 
 }  // namespace rapt::gpu

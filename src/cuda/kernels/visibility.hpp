@@ -43,7 +43,7 @@ RAPT_INLINE Sight sight_of(const Sequence& s, const Region& region) {
     const Box box{{s.number, s.number},
                   {heads.begin, heads.end - 1},
                   {s.first_position + tokens.begin, s.first_position + tokens.end - 1},
-                  {keys.begin, keys.end - 1}};
+                  {s.key_number(keys.begin), s.key_number(keys.end - 1)}};
     sight = lesser(sight, mask_sight(s.call.words, box));
   }
   return sight;
@@ -85,23 +85,23 @@ RAPT_INLINE Visibility visibility_of(const Cell& cell) {
     const Query query = cell.query(q);
     if (query.token >= s.queries) break;
     const Range band = s.keys_in_band({query.token, query.token + 1});
-    KeySet keys = first_bits(band.end - cell.first_key) & ~first_bits(band.begin - cell.first_key);
-    bool asks_function = variant::has_mask_function;
-    if constexpr (variant::has_blocks) {
-      const Index position = s.first_position + query.token;
-      const Run run(s, query.head, position / mask_block, cell.first_key / mask_block);
-      keys &=
-          run.keys_of_row(static_cast<int>(position % mask_block)) >> cell.first_key % mask_block;
-      asks_function = asks_function && run.is_unstored();
-    }
     // From this thread's first key on, so that its others are constant bits.
-    keys >>= Cell::key_offset(0);
+    const int first = cell.key(0);
+    KeySet keys = first_bits(band.end - first) & ~first_bits(band.begin - first);
+    KeySet unstored = 0;
+    if constexpr (variant::has_blocks) {
+      const BlockRow row =
+          row_of_blocks(s, query.head, query.token, {first, cell.key(held_keys - 1) + 1});
+      keys &= row.shown;
+      unstored = row.unstored;
+    }
     std::uint32_t seen = 0;
     std::uint32_t faulty = 0;
     RAPT_UNROLLED
     for (int k = 0; k < held_keys; ++k) {
       bool is_seen = (keys >> Cell::key_step(k) & 1) != 0 && arrays_show(cell, {q, k});
-      if (variant::has_mask_function && asks_function) {
+      if (variant::has_mask_function &&
+          (!variant::has_blocks || (unstored >> Cell::key_step(k) & 1) != 0)) {
         const Answer<bool> answer = mask_function(s.call.words, cell.point({q, k}));
         faulty |= std::uint32_t{is_seen && answer.is_faulty} << k;
         is_seen = is_seen && (answer.value || answer.is_faulty);

@@ -1,6 +1,6 @@
 # The kernels and their launch code, through the public API.
 
-add_library(rapt_cuda_cases OBJECT cases.cpp on_gpu.cpp)
+add_library(rapt_cuda_cases OBJECT cases.cpp on_gpu.cpp stretch.cpp)
 rapt_configure(rapt_cuda_cases)
 target_link_libraries(rapt_cuda_cases PUBLIC rapt_cuda_test_support)
 
@@ -18,7 +18,8 @@ rapt_add_kernel_tests(rapt_cuda_kernel_tests
   functions_test.cpp
   launch_test.cpp
   property_test.cpp
-  rules_test.cpp)
+  rules_test.cpp
+  stretches_test.cpp)
 rapt_add_stand_in_test(cuda_kernels rapt_cuda_kernel_tests SHARDS 4)
 
 rapt_add_kernel_tests(rapt_cuda_cost_tests costs_test.cpp)

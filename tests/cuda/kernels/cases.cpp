@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 
 #include "base/text.hpp"
 #include "core/argument.hpp"
@@ -20,9 +21,13 @@ constexpr auto all_cases = std::to_array<Case>({
     {sm80, consumer, bf16, {256, 256}, "key_mask"},
     {sm80, consumer, f16, {192, 128}, "packed function starts"},
     {sm80, h100, bf16, {96, 32}, "axes blocks mixed"},
-    {sm80, h100, f16, {32, 64}, "axes key_mask array softcap alibi bias score_mod dropout starts"},
+    {sm80,
+     h100,
+     f16,
+     {32, 64},
+     "axes key_mask array softcap alibi bias score_mod dropout starts mixed"},
     {sm80, a100, bf16, {32, 32}, "packed key_mask blocks softcap alibi bias score_mod dropout"},
-    {sm80, h100, bf16, {64, 64}, "function score_mod"},
+    {sm80, h100, bf16, {64, 64}, "function score_mod mixed"},
     {sm80, h100, bf16, {128, 128}, "paged"},
     {sm80, a100, f16, {64, 96}, "paged chunks int8 tree key_mask array softcap bias dropout"},
     {sm80, consumer, bf16, {160, 64}, "cache float8 tree function alibi score_mod starts mixed"},
@@ -261,6 +266,11 @@ std::string name_of(const Case& each) {
       text(each.backend + sizeof "cuda", " ", each.dtype, " ", each.sizes.key, " ", each.options);
   std::ranges::replace(name, ' ', '_');
   return name;
+}
+
+int seeds() {
+  const char* const asked = std::getenv("RAPT_TEST_SEEDS");
+  return asked == nullptr ? 4 : std::stoi(asked);
 }
 
 Draw::Draw(const Case& each, int seed)

@@ -29,6 +29,9 @@ struct Case {
 std::span<const Case> cases();
 std::string name_of(const Case& each);
 
+/// How many draws of each case are tested. RAPT_TEST_SEEDS asks for a longer run.
+int seeds();
+
 /// A cached case has `cached`, and any other has `gradients`.
 struct Drawn {
   Call call;

@@ -7,6 +7,7 @@
 #include "expr/text_form.hpp"
 #include "mask/grid.hpp"
 #include "on_gpu.hpp"
+#include "stretch.hpp"
 #include "support/accuracy.hpp"
 #include "support/random_call.hpp"
 #include "support/random_function.hpp"
@@ -244,6 +245,16 @@ TEST(BlockMasks, WithUnstoredBlocksEvaluateTheirFunction) {
     EXPECT_TRUE(
         is_near(run_on_gpu(make, call, generic).out, run(make, call, "reference").out, 1e-5));
   }
+  // The room runs out in these rows, so a stretch's tile has a stored and an unstored part.
+  call.options.q_start = Index{16'250};
+  const PartialResult expected = partial_result_for(make, call);
+  Stretch{call, 165}.attend_into(expected, "reference");
+  OnGpu gpu;
+  const PartialResult result = partial_result_for(make, call);
+  Stretch{gpu(call), 165}.attend_into({gpu.output(result.out), gpu.output(result.statistics)},
+                                      generic);
+  gpu.finish();
+  EXPECT_TRUE(is_near(result.out, expected.out, 1e-5));
 }
 
 }  // namespace

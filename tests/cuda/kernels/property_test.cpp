@@ -1,7 +1,6 @@
 // Each case through the public API, against the reference and under the CPU's bounds.
 #include <algorithm>
 #include <array>
-#include <cstdlib>
 
 #include "base/text.hpp"
 #include "cases.hpp"
@@ -9,12 +8,6 @@
 
 namespace rapt::test {
 namespace {
-
-/// RAPT_TEST_SEEDS asks for a longer run.
-int seeds() {
-  const char* const asked = std::getenv("RAPT_TEST_SEEDS");
-  return asked == nullptr ? 4 : std::stoi(asked);
-}
 
 class Cases : public testing::TestWithParam<std::size_t> {};
 INSTANTIATE_TEST_SUITE_P(, Cases, testing::Range<std::size_t>(0, cases().size()),
