@@ -129,6 +129,14 @@ def merged(device: str) -> Results:
     return list(rapt.merge(outputs, [torch.randn(1, 2, 9).to(device) for _ in outputs]))
 
 
+def weighed(device: str) -> Results:
+    q, k = normal(device, 1, 131, 4, 64), normal(device, 1, 197, 2, 64)
+    return [
+        rapt.weights(q, k, rows=slice(None, None, -2), heads=[3, 0], window=(40, 0)),
+        rapt.key_weights(q, k, window=(40, 0)),
+    ]
+
+
 CASES = (
     grouped,
     biased_with_dropout,
@@ -139,6 +147,7 @@ CASES = (
     quantised,
     bad_indices,
     merged,
+    weighed,
 )
 
 

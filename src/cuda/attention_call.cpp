@@ -98,8 +98,11 @@ std::optional<std::string> tensor_core_refusal(const Problem& problem) {
   return {};
 }
 
-AttentionCall::AttentionCall(const Problem& problem, const Target& target)
-    : problem_(problem), target_(target), mask_(mask_of(*problem.unread)) {
+AttentionCall::AttentionCall(const Problem& problem, const Target& target, Values values)
+    : problem_(problem),
+      target_(target),
+      sizes_{problem.sizes.key, values == Values::used ? problem.sizes.value : 0},
+      mask_(mask_of(*problem.unread)) {
   // Only functions take p in fewer than 64 bits.
   has_wide_positions_ = (mask_ || problem.scoring.score_mod) &&
                         (problem.unread->starts ||
@@ -155,10 +158,10 @@ Variant AttentionCall::variant(Loop loop, const std::vector<bool>* wanted_tables
                                      f.has_blocks || f.has_mask_function,
                         .has_score_terms = f.has_softcap || f.has_alibi || f.biases > 0 ||
                                            f.has_score_function || f.has_dropout};
-  static_assert(static_cast<Routine>(Loop::key_gradients) == Routine::key_gradients);
+  static_assert(static_cast<Routine>(Loop::key_weights) == Routine::key_weights);
   return {.routine = static_cast<Routine>(loop),
           .sum_type = problem_.sum_type(),
-          .tiling = tiling_for(loop, problem_.sizes, demands, target_),
+          .tiling = tiling_for(loop, sizes_, demands, target_),
           .features = std::move(f)};
 }
 
@@ -179,8 +182,8 @@ gpu::Attention AttentionCall::begin(Queue& queue, Words& words,
   call.batch = place_sequences(queue, problem_);
   call.kv_heads = static_cast<int>(problem_.heads.kv);
   call.group = gpu::Divisor::of(static_cast<int>(problem_.heads.group()));
-  call.key_size = problem_.sizes.key;
-  call.value_size = problem_.sizes.value;
+  call.key_size = sizes_.key;
+  call.value_size = sizes_.value;
   call.q = words.array(problem_.q);
   call.k = words.array(problem_.k);
   call.v = words.array(problem_.v);
@@ -217,6 +220,16 @@ Index AttentionCall::grid_over_rows(gpu::Attention& call, int block_rows, int ch
   return grid(
       call, is_packed,
       is_packed ? rows / block_rows + call.batch.count : (rows + block_rows - 1) / block_rows,
+      chunks);
+}
+
+Index AttentionCall::grid_over_keys(gpu::Attention& call, int block_rows, int chunks) const {
+  if (problem_.k.tensor.empty()) return 0;
+  const Index keys = problem_.batch.key_tokens;
+  const bool is_packed = call.batch.has_packed_keys;
+  return grid(
+      call, is_packed,
+      is_packed ? keys / block_rows + call.batch.count : (keys + block_rows - 1) / block_rows,
       chunks);
 }
 

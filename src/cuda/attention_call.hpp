@@ -19,13 +19,17 @@ std::optional<std::string> size_refusal(const Problem& problem);
 /// Why the tensor-core kernels cannot read this problem's q, k and v, if they cannot.
 std::optional<std::string> tensor_core_refusal(const Problem& problem);
 
+/// A call for weights ignores what stands in for v.
+enum class Values : std::uint8_t { used, ignored };
+
 /// It refers to its problem, and reads the addresses there each time that it is used.
 class AttentionCall {
  public:
-  AttentionCall(const Problem& problem, const Target& target);
+  AttentionCall(const Problem& problem, const Target& target, Values values = Values::used);
 
   const Problem& problem() const { return problem_; }
   const Target& target() const { return target_; }
+  HeadSizes sizes() const { return sizes_; }  ///< Values that are ignored have no channels.
 
   /// The types of the results are the caller's to set. `wanted_tables` is for a backward pass.
   Variant variant(Loop loop, const std::vector<bool>* wanted_tables = nullptr) const;
@@ -37,12 +41,16 @@ class AttentionCall {
   /// Sets the grid for blocks that own `block_rows` rows each, and returns their number.
   Index grid_over_rows(gpu::Attention& call, int block_rows, int chunks) const;
 
+  /// The same for blocks that own keys.
+  Index grid_over_keys(gpu::Attention& call, int block_rows, int chunks) const;
+
   /// The same for `slots` pieces of each KV head. They are those of all sequences if `is_packed`.
   static Index grid(gpu::Attention& call, bool is_packed, Index slots, int chunks);
 
  private:
   const Problem& problem_;
   Target target_;
+  HeadSizes sizes_;
   bool has_wide_positions_;
   std::optional<expr::Graph> mask_;  ///< With its tables on the GPU.
   std::shared_ptr<const std::vector<Index>> mask_numbers_;

@@ -64,14 +64,16 @@ class Kernels final : public Backend {
     return make_job(merge_script(merge), {}, merge.call.device(), merge.call.stream);
   }
 
-  std::unique_ptr<Job> plan_weights(const Problem& /*problem*/, const ChosenWeights& /*chosen*/,
+  std::unique_ptr<Job> plan_weights(const Problem& problem, const ChosenWeights& chosen,
                                     int /*threads*/) const override {
-    fail<UnsupportedError>(name(), " has no kernels for weights");
+    return make_job(weights_script(problem, chosen, target_of(problem)), EntryPoint::weights,
+                    problem.device(), problem.stream);
   }
 
-  std::unique_ptr<Job> plan_key_weights(const Problem& /*problem*/, const KeyWeights& /*totals*/,
+  std::unique_ptr<Job> plan_key_weights(const Problem& problem, const KeyWeights& totals,
                                         int /*threads*/) const override {
-    fail<UnsupportedError>(name(), " has no kernels for key_weights");
+    return make_job(key_weights_script(problem, totals, target_of(problem)),
+                    EntryPoint::key_weights, problem.device(), problem.stream);
   }
 
  private:

@@ -1,8 +1,9 @@
+// The scripts that start from each row's statistics: the backward pass, and the weights of keys.
 #include <algorithm>
 #include <functional>
 #include <numeric>
 
-#include "cuda/attention_call.hpp"
+#include "cuda/forward_kernels.hpp"
 #include "cuda/scripts.hpp"
 
 namespace rapt::cuda {
@@ -40,6 +41,38 @@ void fill(Queue& queue, const MutableTensorView& to, const double* sums) {
 Operand take_array(Queue& queue, DType dtype, const Dims& shape, const Axes& axes) {
   const std::byte* const memory = queue.take<std::byte>(count_of(shape) * size_of(dtype));
   return {"workspace", {memory, dtype, shape, contiguous_strides(shape)}, axes};
+}
+
+/// A row-major array in the workspace, with `columns` sums for each row of q.
+Operand take_rows(Queue& queue, const Problem& problem, Index columns) {
+  Dims shape = problem.lse_shape();
+  shape.push_back(columns);
+  const int rank = problem.q.axes.batch_rank;
+  return take_array(queue, problem.sum_type(), shape,
+                    {.batch_rank = rank, .head = rank, .row = rank + 1, .column = rank + 2});
+}
+
+Operand take_terms(Queue& queue, const Problem& problem) {
+  return take_rows(queue, problem, sizeof(gpu::RowTerms<float>) / sizeof(float));
+}
+
+/// With no channels, and so as yet no gradient.
+gpu::RowCall row_call(const Problem& problem, const Operand& statistics, const Operand& terms,
+                      Words& words) {
+  gpu::RowCall call{};
+  call.entries = problem.batch.packed() ? 1 : problem.batch.entries();
+  call.heads = static_cast<int>(problem.heads.query);
+  call.tokens = static_cast<int>(problem.batch.query_tokens);
+  call.statistics = words.array(statistics);
+  call.row_terms = words.array(terms);
+  return call;
+}
+
+void find_terms(Queue& queue, const Problem& problem, const gpu::RowCall& call,
+                const Words& words) {
+  queue.launch({.routine = Routine::prepare_rows, .sum_type = problem.sum_type()},
+               blocks_for(count_of(problem.lse_shape()), gpu::simple_threads / gpu::warp_size),
+               call, words);
 }
 
 class Backward {
@@ -89,14 +122,11 @@ class Backward {
       const Index blocks = call_.grid_over_rows(call, tiling.block_rows(), chunks);
       queue.launch(*for_queries_, blocks, call, words);
     }
-    if (for_keys_ && !problem.k.tensor.empty()) {
+    if (for_keys_) {
       const Tiling& tiling = for_keys_->tiling;
-      const bool is_packed = call.batch.has_packed_keys;
-      const Index keys = problem.batch.key_tokens;
-      const Index slots = is_packed ? keys / tiling.block_rows() + call.batch.count
-                                    : blocks_for(keys, tiling.block_rows());
-      const int chunks = tiling.chunks(Loop::key_gradients, problem.sizes);
-      queue.launch(*for_keys_, AttentionCall::grid(call, is_packed, slots, chunks), call, words);
+      const Index blocks = call_.grid_over_keys(call, tiling.block_rows(),
+                                                tiling.chunks(Loop::key_gradients, problem.sizes));
+      queue.launch(*for_keys_, blocks, call, words);
     }
     for (std::size_t n = 0; n < table_sums.size(); ++n) {
       if (table_sums[n] != nullptr) fill(queue, arrays_.grad_tables[n].tensor, table_sums[n]);
@@ -138,11 +168,7 @@ class Backward {
   /// Queues the terms of each row, and the gradient of the sinks, which needs nothing else.
   void prepare_rows(Queue& queue, gpu::Attention& attention, Words& attention_words) const {
     const Problem& problem = call_.problem();
-    const DType sum_type = problem.sum_type();
-    Dims shape = problem.lse_shape();
-    const Index rows = count_of(shape);
-    shape.push_back(sizeof(gpu::RowTerms<float>) / sizeof(float));
-    const Operand terms = take_array(queue, sum_type, shape, arrays_.statistics.axes);
+    const Operand terms = take_terms(queue, problem);
     const Operand copy = copies_upstream_ ? take_array(queue, problem.q.tensor.dtype,
                                                        problem.out_shape(), problem.q.axes)
                                           : Operand{};
@@ -150,22 +176,16 @@ class Backward {
     attention.grad_out = attention_words.array(copies_upstream_ ? copy : arrays_.grad_out);
 
     Words words(problem.batch.shape);
-    gpu::RowCall call{};
-    call.entries = problem.batch.packed() ? 1 : problem.batch.entries();
-    call.heads = static_cast<int>(problem.heads.query);
-    call.tokens = static_cast<int>(problem.batch.query_tokens);
+    gpu::RowCall call = row_call(problem, arrays_.statistics, terms, words);
     call.channels = problem.sizes.value;
     call.out = words.array(arrays_.out);
-    call.statistics = words.array(arrays_.statistics);
     call.grad_out = words.array(arrays_.grad_out);
     call.grad_lse = words.array(arrays_.grad_lse);
     call.sinks = words.array(problem.scoring.sinks);
-    call.row_terms = words.array(terms);
     call.grad_out_copy = words.array(copy);
     call.grad_sinks = words.array(arrays_.grad_sinks);
-    queue.launch({.routine = Routine::prepare_rows, .sum_type = sum_type},
-                 blocks_for(rows, gpu::simple_threads / gpu::warp_size), call, words);
-    queue.launch({.routine = Routine::sum_sinks, .sum_type = sum_type},
+    find_terms(queue, problem, call, words);
+    queue.launch({.routine = Routine::sum_sinks, .sum_type = problem.sum_type()},
                  arrays_.grad_sinks ? call.heads : 0, call, words);
   }
 
@@ -176,10 +196,49 @@ class Backward {
   std::optional<Variant> for_keys_;
 };
 
+/// Two products, as a forward pass has: one for the statistics, and one for the totals.
+class SummedWeights {
+ public:
+  SummedWeights(const Problem& problem, const KeyWeights& totals, const Target& target)
+      : call_(problem, target, Values::ignored),
+        out_(totals.out),
+        for_statistics_(call_, problem.sum_type()),
+        for_keys_(call_.variant(Loop::key_weights)) {}
+
+  void operator()(Queue& queue) const {
+    if (out_.tensor.empty()) return;
+    const Problem& problem = call_.problem();
+    const Operand statistics = take_rows(queue, problem, 2);
+    const Operand terms = take_terms(queue, problem);
+    Words words(problem.batch.shape);
+    gpu::Attention call = call_.begin(queue, words);
+    call.statistics = words.array(statistics);
+    call.row_terms = words.array(terms);
+    for_statistics_.launch(queue, call_, call, words);
+
+    Words row_words(problem.batch.shape);
+    find_terms(queue, problem, row_call(problem, statistics, terms, row_words), row_words);
+
+    call.out = words.array(out_);
+    const Index blocks = call_.grid_over_keys(call, for_keys_.tiling.block_rows(), 1);
+    queue.launch(for_keys_, blocks, call, words);
+  }
+
+ private:
+  AttentionCall call_;
+  const MutableOperand& out_;
+  ForwardKernels for_statistics_;
+  Variant for_keys_;
+};
+
 }  // namespace
 
 Script backward_script(const Problem& problem, const BackwardArrays& arrays, const Target& target) {
   return Backward(problem, arrays, target);
+}
+
+Script key_weights_script(const Problem& problem, const KeyWeights& totals, const Target& target) {
+  return SummedWeights(problem, totals, target);
 }
 
 }  // namespace rapt::cuda

@@ -80,9 +80,14 @@ std::string words_for(const gpu::Fault& fault) {
 }
 
 [[noreturn]] void throw_for(const gpu::Fault& fault, Device device) {
-  constexpr std::array names = {
-      "attention",          "attention_packed",          "attention_cached",
-      "attention_backward", "attention_packed_backward", "write_cache"};
+  constexpr std::array names = {"attention",
+                                "attention_packed",
+                                "attention_cached",
+                                "attention_backward",
+                                "attention_packed_backward",
+                                "weights",
+                                "key_weights",
+                                "write_cache"};
   const bool is_write = fault.entry_point == gpu::EntryPoint::write_cache;
   const std::string words =
       text(words_for(fault), ".\n  A kernel found this in call ", fault.call, " on ", device,

@@ -9,6 +9,7 @@
 #include "base/text.hpp"
 #include "cuda/driver.hpp"
 #include "cuda/faults.hpp"
+#include "cuda/kernels/calls.hpp"
 #include "cuda/nvrtc_search.hpp"
 
 namespace rapt::cuda {
@@ -189,6 +190,19 @@ class QueuedJob final : public Job {
 };
 
 }  // namespace
+
+const int* Queue::send(std::span<const int> numbers) {
+  int* const copy = take<int>(std::ssize(numbers));
+  for (std::size_t first = 0; first < numbers.size(); first += gpu::List::capacity) {
+    gpu::List part{};
+    part.to = copy + first;
+    part.count =
+        static_cast<int>(std::min<std::size_t>(numbers.size() - first, gpu::List::capacity));
+    std::copy_n(numbers.data() + first, part.count, part.numbers);
+    launch({.routine = Routine::store_list}, 1, part, Words({}));
+  }
+  return copy;
+}
 
 Needs rehearse(const Script& script) {
   Rehearsal queue;

@@ -28,6 +28,9 @@ class Queue {
     return reinterpret_cast<T*>(first);  // NOLINT(performance-no-int-to-ptr)
   }
 
+  /// Workspace that holds these numbers for the launches that follow.
+  const int* send(std::span<const int> numbers);
+
   /// It sets the members of gpu::Launch. With no blocks it does nothing.
   template <class Fixed>
   void launch(const Variant& variant, Index blocks, const Fixed& fixed, const Words& words) {

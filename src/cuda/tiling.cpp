@@ -39,7 +39,7 @@ int registers_of(Loop loop, const Tiling& t) {
 int shared_bytes_of(Loop loop, const Tiling& t) {
   const int both = 2 * (t.key_width + t.value_width);
   const bool is_forward = loop == Loop::forward || loop == Loop::decode;
-  const int terms = loop == Loop::key_gradients ? sizeof(gpu::RowTerms<float>) : 0;
+  const int terms = owns_keys(loop) ? sizeof(gpu::RowTerms<float>) : 0;
   return t.block_rows() * (is_forward ? 2 * t.key_width : both) + 2 * t.tile * (both + terms);
 }
 
@@ -57,7 +57,8 @@ Tiling for_tensor_cores(Loop loop, HeadSizes sizes, const Demands& demands, cons
   constexpr std::array<std::pair<int, int>, 5> shapes{
       {{2, 64}, {2, 32}, {1, 64}, {1, 32}, {1, 16}}};
   const bool may_double =
-      !demands.has_score_terms && (loop == Loop::forward || loop == Loop::query_gradients);
+      !demands.has_score_terms &&
+      (loop == Loop::forward || loop == Loop::query_gradients || loop == Loop::key_weights);
   // A second block has work for the tensor cores while the first is in its softmax. Decoding needs
   // enough lone warps to keep the memory busy.
   const int wanted_blocks = loop == Loop::decode ? 4 : 2;
@@ -89,10 +90,12 @@ Tiling for_plain_arithmetic(Loop loop, HeadSizes sizes, DType sum_type) {
   };
   Tiling t{.warps = loop == Loop::decode ? 1 : 4, .strips = 1, .tile = 32};
   const bool is_forward = loop == Loop::forward || loop == Loop::decode;
-  t.key_chunk = t.value_chunk =
-      chunk(is_forward                      ? sizes.value
-            : loop == Loop::query_gradients ? sizes.key
-                                            : std::max(sizes.key, sizes.value));
+  if (sizes.value > 0) {
+    t.key_chunk = t.value_chunk =
+        chunk(is_forward                      ? sizes.value
+              : loop == Loop::query_gradients ? sizes.key
+                                              : std::max(sizes.key, sizes.value));
+  }
   const auto panel = [&](int rows, int channels) { return rows * (channels * number + 16); };
   t.shared_bytes = std::max(panel(t.block_rows() + t.tile, 32), panel(t.tile, t.value_chunk));
   return t;
@@ -101,6 +104,7 @@ Tiling for_plain_arithmetic(Loop loop, HeadSizes sizes, DType sum_type) {
 }  // namespace
 
 int Tiling::chunks(Loop loop, HeadSizes sizes) const {
+  if (sizes.value == 0) return 1;
   const int of_keys = round_up(sizes.key, key_chunk) / key_chunk;
   const int of_values = round_up(sizes.value, value_chunk) / value_chunk;
   switch (loop) {

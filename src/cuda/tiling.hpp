@@ -15,7 +15,18 @@ struct Target {
   bool has_tensor_cores;
 };
 
-enum class Loop : std::uint8_t { forward, decode, query_gradients, key_gradients };
+enum class Loop : std::uint8_t {
+  forward,
+  decode,
+  query_gradients,
+  key_gradients,
+  chosen_weights,
+  key_weights
+};
+
+constexpr bool owns_keys(Loop loop) {
+  return loop == Loop::key_gradients || loop == Loop::key_weights;
+}
 
 /// kernels/fragment.hpp explains the terms.
 struct Tiling {
@@ -44,6 +55,7 @@ struct Demands {
   bool has_score_terms;
 };
 
+/// A value size of 0 gives a kernel without values.
 Tiling tiling_for(Loop loop, HeadSizes sizes, const Demands& demands, const Target& target);
 
 }  // namespace rapt::cuda

@@ -16,24 +16,27 @@ struct Home {
 };
 
 const Home& home_of(Routine routine) {
-  static constexpr std::array<Home, 12> homes{{
+  static constexpr std::array<Home, 15> homes{{
       {"forward", "forward", "Attention"},
       {"decode", "forward", "Attention"},
       {"query_gradients", "backward", "Attention"},
       {"key_gradients", "backward", "Attention"},
+      {"chosen_weights", "weights", "Attention"},
+      {"key_weights", "weights", "Attention"},
       {"merge_splits", "merge", "Attention"},
       {"merge_parts", "merge", "Merge"},
       {"place", "place", "Place"},
       {"prepare_rows", "rows", "RowCall"},
       {"sum_sinks", "rows", "RowCall"},
       {"fill", "rows", "Fill"},
+      {"store_list", "lists", "List"},
       {"check_write", "write", "Write"},
       {"write", "write", "Write"},
   }};
   return homes[static_cast<std::size_t>(routine)];
 }
 
-bool has_tiles(Routine routine) { return routine <= Routine::key_gradients; }
+bool has_tiles(Routine routine) { return routine <= Routine::key_weights; }
 
 bool sums_over_its_block(Routine routine) {
   return routine == Routine::place || routine == Routine::sum_sinks;
@@ -126,8 +129,9 @@ Source source_of(const Variant& variant) {
   out.define("batch_axes", variant.batch_axes);
   out.define("words", variant.words);
   out.define("has_chunks", variant.tiling.key_chunk != variant.tiling.key_width);
+  out.define("has_chosen_rows", variant.routine == Routine::chosen_weights);
   if (is_tiled) {
-    out.define("owns_keys", variant.routine == Routine::key_gradients);
+    out.define("owns_keys", owns_keys(static_cast<Loop>(variant.routine)));
     define_tiling(out, variant.tiling);
     define_features(out, variant.features);
   }

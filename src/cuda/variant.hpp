@@ -17,12 +17,15 @@ enum class Routine : std::uint8_t {
   decode,
   query_gradients,
   key_gradients,
+  chosen_weights,
+  key_weights,
   merge_splits,
   merge_parts,
   place,
   prepare_rows,
   sum_sinks,
   fill,
+  store_list,
   check_write,
   write
 };
@@ -32,7 +35,7 @@ struct Features {
   DType query_type = DType::f32;
   DType key_type = DType::f32;  ///< And the values'.
   DType upstream_type = DType::f32;
-  DType result_type = DType::f32;         ///< Of out, dQ or dK.
+  DType result_type = DType::f32;         ///< Of out, dQ, dK or weights.
   DType second_result_type = DType::f32;  ///< Of dV.
   bool is_paged = false;
 

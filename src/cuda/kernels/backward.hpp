@@ -3,15 +3,14 @@
 // five would do, but no block adds to another's sums, so their bits never vary.
 #pragma once
 
-#include "cuda/kernels/scores.hpp"
-#include "cuda/kernels/walk.hpp"
+#include "cuda/kernels/loops.hpp"
 
 namespace rapt::gpu {
 
 RAPT_INLINE void query_gradients(const Call& call) {
   const Share share = find_share_of_rows(call, block_rows);
   const Sequence s(call, share.place, share.kv_head);
-  const Range rows = rows_of(s, share, block_rows);
+  const Range rows = rows_of(s, share.piece, block_rows);
   if (rows.empty()) return;
 
   Arena arena;
@@ -54,51 +53,24 @@ RAPT_INLINE void query_gradients(const Call& call) {
 }
 
 RAPT_INLINE void key_gradients(const Call& call) {
-  const Share share = find_share(call, call.batch.has_packed_keys, [](const Placement& at, int n) {
-    return at.key_slot / block_rows + n;
-  });
+  const Share share = find_share_of_keys(call);
   const Sequence s(call, share.place, share.kv_head);
-  if (share.piece >= (s.keys + block_rows - 1) / block_rows) return;
-  const Range keys{share.piece * block_rows, lesser((share.piece + 1) * block_rows, s.keys)};
+  const Range keys = keys_of(s, share);
+  if (keys.empty()) return;
 
-  using QueryRows = HeadRows<variant::query_type>;
-  using UpstreamRows = HeadRows<variant::upstream_type>;
-  using Tiles = Pipeline<QueryRows, UpstreamRows>;
   Arena arena;
-  const KeyRows own_keys = keys_of(s);
   const KeyRows own_values = values_of(s);
-  const auto k = own_rows<variant::key_width>(arena, own_keys, keys);
   const auto v = own_rows<variant::value_width>(arena, own_values, keys);
-  Tiles tiles(arena);
-  const auto terms_of = [&](int c) { return tiles.terms(column_offset(c)); };
   ScoreStage stage(s);
   Fragment<variant::key_chunk> d_k{};
   Fragment<variant::value_chunk> d_v{};
-
-  for (int head = s.heads().begin; head < s.heads().end && call.q.data != nullptr; ++head) {
-    const QueryRows q(s, call.q, call.key_size, head, s.query_slot);
-    const UpstreamRows d_out(s, call.grad_out, call.value_size, head, s.query_slot);
-    const auto* const terms =
-        reinterpret_cast<const RowTerms<Real>*>(s.element(call.row_terms, head, s.query_slot));
-    Walk walk = Walk::over_queries(s, keys, head);
-
-    Tile next = walk.next();
-    if (next) tiles.request(q, d_out, walk.span(next), terms);
-    stage.start(walk.cell(next));
-    while (next) {
-      const Cell cell = walk.cell(next);
-      next = walk.next();
-      tiles.advance();
-      if (next) tiles.request(q, d_out, walk.span(next), terms);
-
-      Scores weights = dot(k, tiles.keys());
-      Scores d_scores = dot(v, tiles.values());
-      const ColumnSet seen = stage.differentiate(weights, d_scores, cell, terms_of, false);
-      add_weighted(d_v, weights, seen, tiles.values(), share.chunk);
-      add_weighted(d_k, d_scores, seen, tiles.keys(), share.chunk);
-    }
-  }
-  Tiles::finish();
+  meet_queries(s, arena, keys, stage, [&](Scores& weights, const Cell& cell, const auto& tiles) {
+    const auto terms_of = [&](int c) { return tiles.terms(column_offset(c)); };
+    Scores d_scores = dot(v, tiles.values());
+    const ColumnSet seen = stage.differentiate(weights, d_scores, cell, terms_of, false);
+    add_weighted(d_v, weights, seen, tiles.values(), share.chunk);
+    add_weighted(d_k, d_scores, seen, tiles.keys(), share.chunk);
+  });
   store_rows(d_k, stage.scale() * s.taint(),
              HeadRows<variant::result_type>(s, call.grad_k, call.key_size, s.kv_head, s.key_slot),
              keys, share.chunk);

@@ -85,6 +85,8 @@ RAPT_INLINE Sight sight_of_blocks(const Sequence& s, Range heads, Range tokens, 
   if (blocks.lines_per_head == 0) heads.end = heads.begin + 1;
   const Interval rows{(s.first_position + tokens.begin) / mask_block,
                       (s.first_position + tokens.end - 1) / mask_block};
+  // Chosen rows may lie far apart, and to judge those between them would cost more than their own.
+  if (variant::has_chosen_rows && rows.high - rows.low > 1) return Sight::partial;
   const Interval columns{s.key_number(keys.begin) / mask_block,
                          s.key_number(keys.end - 1) / mask_block};
   const bool by_columns = variant::owns_keys && blocks.rows > 1;

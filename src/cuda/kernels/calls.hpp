@@ -106,7 +106,16 @@ struct alignas(16) RowTerms {
   Real sink;        ///< Its share of the sink's gradient.
 };
 
-/// For both passes.
+/// The rows and heads whose weights are stored.
+struct Chosen {
+  const int* tokens;  ///< In rising order, so that a block's rows lie close.
+  const int* places;  ///< For each of those, its row of `out`.
+  const int* heads;   ///< In the order of `out`.
+  int row_count;
+  int head_count;
+};
+
+/// For both passes, and for weights.
 struct Attention : Launch {
   Batch batch;
   Grid grid;
@@ -140,6 +149,7 @@ struct Attention : Launch {
   std::uint32_t dropout_threshold;
   Number dropout_scale;
 
+  Chosen chosen;
   Array out;
   Array lse;
   Array statistics;
@@ -213,6 +223,15 @@ struct Fill : Launch {
   Index strides[max_rank];
   Index count;
   const double* sums;
+};
+
+/// A part of a list.
+struct List : Launch {
+  static constexpr int capacity = 512;
+
+  int* to;
+  int count;
+  int numbers[capacity];
 };
 
 struct Merge : Launch {

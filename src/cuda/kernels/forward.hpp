@@ -1,11 +1,11 @@
 // The forward pass. A block owns some rows of a KV head, so grouped heads share each read of K and
-// V. For decoding it is one warp, and meets one split of the keys.
+// V. For decoding it is one warp, and meets one split of the keys. Without values it gives only
+// each row's statistics.
 #pragma once
 
-#include "cuda/kernels/scores.hpp"
+#include "cuda/kernels/loops.hpp"
 #include "cuda/kernels/softmax.hpp"
 #include "cuda/kernels/splits.hpp"
-#include "cuda/kernels/walk.hpp"
 
 namespace rapt::gpu {
 
@@ -13,32 +13,18 @@ using Output = Fragment<variant::value_chunk>;
 
 RAPT_INLINE Output attend(const Sequence& s, Range rows, Range keys, int chunk,
                           OnlineSoftmax& softmax) {
-  Arena arena;
   const GroupRows<variant::query_type> queries(s, s.call.q, s.call.key_size);
-  const KeyRows k = keys_of(s);
-  const KeyRows v = values_of(s);
-  const auto q = own_rows<variant::key_width>(arena, queries, rows);
-  Pipeline<KeyRows> tiles(arena);
-  Walk walk = Walk::over_keys(s, rows, keys);
   ScoreStage stage(s);
   Output out{};
-
-  Tile next = walk.next();
-  if (next) tiles.request(k, v, walk.span(next));
-  stage.start(walk.cell(next));
-  while (next) {
-    const Cell cell = walk.cell(next);
-    next = walk.next();
-    tiles.advance();
-    if (next) tiles.request(k, v, walk.span(next));
-
-    Scores scores = dot(q, tiles.keys());
-    const ColumnSet seen = stage.finish(scores, cell);
-    softmax.weigh(scores, out);
-    stage.drop(scores, cell);
-    add_weighted(out, scores, seen, tiles.values(), chunk);
-  }
-  Pipeline<KeyRows>::finish();
+  meet_keys(s, queries, rows, keys, stage,
+            [&](Scores& scores, const Cell& cell, [[maybe_unused]] const auto& tiles) {
+              [[maybe_unused]] const ColumnSet seen = stage.finish(scores, cell);
+              softmax.weigh(scores, out);
+              if constexpr (has_values) {
+                stage.drop(scores, cell);
+                add_weighted(out, scores, seen, tiles.values(), chunk);
+              }
+            });
   return out;
 }
 
@@ -72,7 +58,7 @@ RAPT_INLINE void store_result(const Sequence& s, int chunk, const Output& out, i
 RAPT_INLINE void forward(const Call& call) {
   const Share share = find_share_of_rows(call, block_rows);
   const Sequence s(call, share.place, share.kv_head);
-  const Range rows = rows_of(s, share, block_rows);
+  const Range rows = rows_of(s, share.piece, block_rows);
   if (rows.empty() || is_decoding(s)) return;
   attend_and_store(s, rows, {0, max_count}, true, share.chunk,
                    [&](const auto&... row) { store_result(s, share.chunk, row...); });

@@ -16,6 +16,9 @@ inline constexpr int block_rows = variant::warps * variant::strips * 16;
 inline constexpr int tile_columns = variant::tile;
 static_assert(widest_tile % tile_columns == 0);
 
+/// A call for weights has none, and its kernels neither copy nor multiply any.
+inline constexpr bool has_values = variant::value_chunk > 0;
+
 /// How many rows each thread has a part of. It shares them with the three other lanes of its quad.
 inline constexpr int held_rows = 2 * variant::strips;
 
@@ -29,7 +32,7 @@ template <int columns>
 struct Fragment {
   static constexpr int held_columns = columns / 4;
 
-  Real blocks[variant::strips][columns / 8][4];
+  Real blocks[variant::strips][greater(columns / 8, 1)][4];  // C++ has no empty array.
 
   RAPT_INLINE Real& at(int r, int c) { return blocks[r / 2][c / 2][r % 2 * 2 + c % 2]; }
   RAPT_INLINE Real at(int r, int c) const { return blocks[r / 2][c / 2][r % 2 * 2 + c % 2]; }
@@ -37,6 +40,14 @@ struct Fragment {
   RAPT_INLINE void scale_row(int r, Real factor) {
     RAPT_UNROLLED
     for (int c = 0; c < held_columns; ++c) at(r, c) *= factor;
+  }
+
+  /// Of this thread's part.
+  RAPT_INLINE Real sum_of_row(int r) const {
+    Real sum = 0;
+    RAPT_UNROLLED
+    for (int c = 0; c < held_columns; ++c) sum += at(r, c);
+    return sum;
   }
 };
 

@@ -101,6 +101,8 @@ enum class EntryPoint : std::int32_t {
   attention_cached,
   attention_backward,
   attention_packed_backward,
+  weights,
+  key_weights,
   write_cache
 };
 

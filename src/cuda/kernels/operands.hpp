@@ -98,7 +98,9 @@ RAPT_INLINE void store_row(const Fragment<columns>& sums, int r, Real factor, ch
   row += first * stride;
   channels -= first;
   if constexpr (variant::has_tensor_cores && size_of(type) == 2) {
-    if (stride == 2 && reinterpret_cast<std::uint64_t>(row) % 4 == 0) {
+    // Head sizes are even, but the columns of weights are keys.
+    const bool has_pairs = !variant::has_chosen_rows || channels >= columns;
+    if (stride == 2 && reinterpret_cast<std::uint64_t>(row) % 4 == 0 && has_pairs) {
       RAPT_UNROLLED
       for (int c = 0; c < columns / 4; c += 2) {
         if (column_offset(c) >= channels) continue;

@@ -6,9 +6,9 @@
 
 namespace rapt::gpu {
 
-/// Whether a column within the band may be hidden from every row.
+/// Whether a product with values may meet a column within the band that is hidden from every row.
 inline constexpr bool may_hide_columns =
-    has_masks || variant::biases > 0 || variant::has_score_function;
+    has_values && (has_masks || variant::biases > 0 || variant::has_score_function);
 
 /// The nth of a list of types, which has four bits for each.
 constexpr Element type_in(std::uint32_t list, int n) {
@@ -67,6 +67,19 @@ class ScoreStage {
     });
   }
 
+  /// Turns products into the weights that survive. The others are 0 even in a row of NaN.
+  template <class TermsOf>
+  RAPT_INLINE void weigh(Scores& scores, const Cell& cell, const TermsOf& terms_of) {
+    finish(scores, cell);
+    RowTerms<Real> row{};
+    for_each_pair([&](Pair pair) {
+      if (pair.k == 0) row = terms_of(pair.q);
+      Real& x = scores.at(pair.row(), pair.column());
+      const Real weight = exponential(x - row.offset) * row.normaliser;
+      x = x != hidden() && survives(cell, pair) ? weight : 0;
+    });
+  }
+
   /// Turns Q·Kᵀ into the weights that survive, and dO·Vᵀ into the gradient of scale · Q·Kᵀ. The
   /// blocks that are `in_charge` also add to the gradients of biases and tables.
   template <class TermsOf>
@@ -106,7 +119,8 @@ class ScoreStage {
   RAPT_INLINE void flush_gradients() const { table_sums_.flush(); }
 
  private:
-  static constexpr int held_heads = variant::owns_keys ? 1 : held_queries;
+  static constexpr int held_heads =
+      variant::owns_keys || variant::has_chosen_rows ? 1 : held_queries;
 
   /// What a score function is given.
   struct Plain {

@@ -1,5 +1,6 @@
 // One sequence of a call, as every attention kernel sees it, whatever the layout and the storage.
-// A KV head's rows are numbered token · group + (the query head's place in its group).
+// A KV head's rows are numbered token · group + (the query head's place in its group). With chosen
+// rows they are instead the chosen tokens of one query head, in rising order.
 #pragma once
 
 #include "cuda/kernels/calls.hpp"
@@ -15,14 +16,16 @@ struct Sequence : Placement {
   int place;   ///< Among the placements.
   int number;  ///< b, which is 0 for padding.
   int kv_head;
+  int chosen_head;
   Range ahead;  ///< The band: query i sees a key if key - i lies here.
 
-  RAPT_INLINE Sequence(const Call& of, int n, int head)
+  RAPT_INLINE Sequence(const Call& of, int n, int head, int chosen = 0)
       : Placement(of.batch.placements == nullptr ? of.batch.alike : of.batch.placements[n]),
         call(of),
         place(n),
         number(number_of(of.batch, n)),
         kv_head(head),
+        chosen_head(chosen),
         ahead{bounded(diagonal(0) - of.band_left), bounded(diagonal(0) + of.band_right + 1)} {}
 
   /// The number j by which functions, block masks and dropout know a key. All else counts from the
@@ -32,11 +35,23 @@ struct Sequence : Placement {
   /// The key that is level with a query, so that p - j is diagonal(token) - key. It need not exist.
   RAPT_INLINE Index diagonal(int token) const { return first_position - key_number(0) + token; }
 
-  RAPT_INLINE int rows() const { return queries * call.group.value; }
-  RAPT_INLINE int first_head() const { return kv_head * call.group.value; }
-  RAPT_INLINE Range heads() const { return {first_head(), first_head() + call.group.value}; }
-  RAPT_INLINE int token_of(int row) const { return call.group.quotient(row); }
+  RAPT_INLINE int rows() const {
+    return variant::has_chosen_rows ? call.chosen.row_count : queries * call.group.value;
+  }
+  RAPT_INLINE int first_head() const {
+    return variant::has_chosen_rows ? chosen_head : kv_head * call.group.value;
+  }
+  RAPT_INLINE Range heads() const {
+    return {first_head(), first_head() + (variant::has_chosen_rows ? 1 : call.group.value)};
+  }
+
+  /// A row past the last has a token past the last, and one of the heads.
+  RAPT_INLINE int token_of(int row) const {
+    if (variant::has_chosen_rows) return row < rows() ? call.chosen.tokens[row] : queries;
+    return call.group.quotient(row);
+  }
   RAPT_INLINE int head_of(int row) const {
+    if (variant::has_chosen_rows) return chosen_head;
     return first_head() + row - token_of(row) * call.group.value;
   }
   RAPT_INLINE Range tokens_of(Range own) const {
@@ -126,8 +141,8 @@ RAPT_INLINE Share find_share_of_rows(const Call& call, int size) {
 }
 
 /// The last rows come first, since under a causal mask they take longest. Empty if none are left.
-RAPT_INLINE Range rows_of(const Sequence& s, const Share& share, int size) {
-  const int block = (s.rows() + size - 1) / size - 1 - share.piece;
+RAPT_INLINE Range rows_of(const Sequence& s, int piece, int size) {
+  const int block = (s.rows() + size - 1) / size - 1 - piece;
   return block < 0 ? Range{0, 0} : Range{block * size, lesser((block + 1) * size, s.rows())};
 }
 

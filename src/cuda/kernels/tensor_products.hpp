@@ -8,7 +8,7 @@ namespace rapt::gpu {
 
 inline constexpr bool is_bfloat16 = variant::query_type == Element::bf16;
 
-/// e^x, for x <= 0. The weights are about to be rounded to 16 bits.
+/// e^x, for x <= 0. It errs about as much as the rounding of a score of that size.
 RAPT_INLINE float exponential(float x) { return fast_exp2(x * 1.44269504F); }
 
 /// 16-bit numbers in shared memory. A piece is 8 channels, and a slab is up to 8 pieces of every
@@ -135,10 +135,11 @@ class Pipeline {
       : ready_(arena.take(stage_bytes)), filling_(arena.take(stage_bytes / (widens ? 2 : 1))) {}
 
   /// Starts to copy a tile. `terms` is for a pipeline of queries.
-  RAPT_INLINE void request(const Rows& keys, const ValueRows& values, const Span& span,
-                           const RowTerms<float>* terms = nullptr) {
+  RAPT_INLINE void request(const Rows& keys, [[maybe_unused]] const ValueRows& values,
+                           const Span& span, const RowTerms<float>* terms = nullptr) {
     Keys{filling_}.request(keys, span);
-    Values{filling_ + Keys::bytes / (widens ? 2 : 1)}.request(values, span);
+    if constexpr (has_values)
+      Values{filling_ + Keys::bytes / (widens ? 2 : 1)}.request(values, span);
     if (const int n = thread_index(); variant::owns_keys && n < tile_columns) {
       copy_async<term_bytes>(place_of_terms(filling_, n), terms + span.row(n), span.has(n));
     }
@@ -151,7 +152,7 @@ class Pipeline {
     sync_block();
     if constexpr (widens) {
       keys().template widen<Rows::type>({filling_});
-      values().template widen<Rows::type>({filling_ + Keys::bytes / 2});
+      if constexpr (has_values) values().template widen<Rows::type>({filling_ + Keys::bytes / 2});
       sync_block();
     } else {
       const Shared used = ready_;

@@ -23,7 +23,7 @@ RAPT_INLINE bool has_key(const Sequence& s, int key) {
 }
 
 RAPT_INLINE Sight sight_of_key_mask(const Sequence& s, Range keys) {
-  if (keys.size() > widest_tile) return Sight::partial;
+  if (!variant::owns_keys && keys.size() > widest_tile) return Sight::partial;
   int count = 0;
   for (int key = keys.begin; key < keys.end; ++key) count += has_key(s, key) ? 1 : 0;
   return sight_of(count > 0, count == keys.size());

@@ -19,7 +19,8 @@ rapt_add_kernel_tests(rapt_cuda_kernel_tests
   launch_test.cpp
   property_test.cpp
   rules_test.cpp
-  stretches_test.cpp)
+  stretches_test.cpp
+  weights_test.cpp)
 rapt_add_stand_in_test(cuda_kernels rapt_cuda_kernel_tests SHARDS 4)
 
 rapt_add_kernel_tests(rapt_cuda_cost_tests costs_test.cpp)

@@ -273,6 +273,19 @@ int seeds() {
   return asked == nullptr ? 4 : std::stoi(asked);
 }
 
+bool is_whole_matrix() { return std::getenv("RAPT_TEST_MATRIX") != nullptr; }
+
+std::vector<std::size_t> cases_of_weights() {
+  std::vector<std::size_t> numbers;
+  for (std::size_t n = 0; n < all_cases.size(); ++n) {
+    const Case& each = all_cases[n];
+    if (each.is_cached() || each.has("packed")) continue;
+    // These few have every option between them.
+    if (is_whole_matrix() || each.has("axes") || each.has("blocks")) numbers.push_back(n);
+  }
+  return numbers;
+}
+
 Draw::Draw(const Case& each, int seed)
     : make(Index{1000} * seed + (&each - all_cases.data())), tables_(&each - all_cases.data()) {
   drawn = Drawing(each, seed, make, tables_).draw();

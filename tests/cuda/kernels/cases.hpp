@@ -6,6 +6,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "on_gpu.hpp"
 
@@ -31,6 +32,12 @@ std::string name_of(const Case& each);
 
 /// How many draws of each case are tested. RAPT_TEST_SEEDS asks for a longer run.
 int seeds();
+
+/// With RAPT_TEST_MATRIX set, tests take every variant and every GPU, and not only a sample.
+bool is_whole_matrix();
+
+/// The numbers of the cases whose weights are tested.
+std::vector<std::size_t> cases_of_weights();
 
 /// A cached case has `cached`, and any other has `gradients`.
 struct Drawn {

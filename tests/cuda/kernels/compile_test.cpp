@@ -2,7 +2,6 @@
 #include <gtest/gtest.h>
 
 #include <array>
-#include <cstdlib>
 #include <set>
 
 #include "base/text.hpp"
@@ -26,9 +25,6 @@ constexpr std::array<Limits, 7> gpus{{{75, 64 * kib, 64 * kib},
                                       {90, 227 * kib, 228 * kib},
                                       {100, 227 * kib, 228 * kib},
                                       {120, 99 * kib, 100 * kib}}};
-
-/// With RAPT_TEST_MATRIX set, every variant is compiled for every GPU, and not only for one.
-bool is_whole_matrix() { return std::getenv("RAPT_TEST_MATRIX") != nullptr; }
 
 /// Planning reads no array on a GPU, so host arrays will do under its name.
 template <class View>
@@ -95,6 +91,22 @@ std::vector<Variant> variants_for(Factory& make, const Drawn& drawn, const cuda:
   return all;
 }
 
+/// Those of both calls, for a dense problem.
+std::vector<Variant> variants_for_weights(Factory& make, const Drawn& drawn,
+                                          const cuda::Target& target) {
+  const Problem problem = problem_for(drawn);
+  const auto out = [&](const Dims& shape) {
+    return labelled(make.poisoned(drawn.call.q.dtype, shape));
+  };
+  const ChosenWeights chosen = describe_weights(problem, {}, out(weights_shape(problem, {})));
+  const KeyWeights totals = describe_key_weights(problem, out(key_weights_shape(problem)));
+  std::vector<Variant> all = rehearse(weights_script(problem, chosen, target)).variants;
+  for (Variant& each : rehearse(key_weights_script(problem, totals, target)).variants) {
+    all.push_back(std::move(each));
+  }
+  return all;
+}
+
 /// Returns the assembler's log. A warning fails.
 std::string compiled(const Variant& variant, const Limits& gpu) {
   const cuda::Source source = source_of(variant);
@@ -105,25 +117,37 @@ std::string compiled(const Variant& variant, const Limits& gpu) {
   return result.log;
 }
 
+void expect_no_spills(const Variant& variant, const Limits& gpu) {
+  const std::string log = compiled(variant, gpu);
+  EXPECT_NE(log.find(" 0 bytes stack frame, 0 bytes spill stores"), std::string::npos) << log;
+}
+
+/// The cases take the GPUs in turn, and so do they their tiled kernels.
+void compile_case(std::size_t number, decltype(&variants_for) variants_of) {
+  const Case& each = cases()[number];
+  const bool has_tensor_cores = std::string_view(each.backend) == sm80;
+  const std::span suited = std::span(gpus).subspan(has_tensor_cores ? 1 : 0);
+  for (const Limits& gpu : is_whole_matrix() ? suited : suited.subspan(number % suited.size(), 1)) {
+    Draw draw(each, 0);
+    std::vector<Variant> all = variants_of(draw.make, draw.drawn, {gpu, has_tensor_cores});
+    std::erase_if(all, [](const Variant& variant) { return variant.tiling.warps == 0; });
+    for (std::size_t n = 0; n < all.size(); ++n) {
+      if (is_whole_matrix() || n == number % all.size()) compiled(all[n], gpu);
+    }
+  }
+}
+
 class Variants : public testing::TestWithParam<std::size_t> {};
 INSTANTIATE_TEST_SUITE_P(, Variants, testing::Range<std::size_t>(0, cases().size()),
                          [](const auto& each) { return name_of(cases()[each.param]); });
 
-/// The cases take the GPUs in turn, and so do they their tiled kernels.
-TEST_P(Variants, Compile) {
-  const Case& each = cases()[GetParam()];
-  const bool has_tensor_cores = std::string_view(each.backend) == sm80;
-  const std::span suited = std::span(gpus).subspan(has_tensor_cores ? 1 : 0);
-  for (const Limits& gpu :
-       is_whole_matrix() ? suited : suited.subspan(GetParam() % suited.size(), 1)) {
-    Draw draw(each, 0);
-    std::vector<Variant> all = variants_for(draw.make, draw.drawn, {gpu, has_tensor_cores});
-    std::erase_if(all, [](const Variant& variant) { return variant.tiling.warps == 0; });
-    for (std::size_t n = 0; n < all.size(); ++n) {
-      if (is_whole_matrix() || n == GetParam() % all.size()) compiled(all[n], gpu);
-    }
-  }
-}
+TEST_P(Variants, Compile) { compile_case(GetParam(), variants_for); }
+
+class WeightVariants : public testing::TestWithParam<std::size_t> {};
+INSTANTIATE_TEST_SUITE_P(, WeightVariants, testing::ValuesIn(cases_of_weights()),
+                         [](const auto& each) { return name_of(cases()[each.param]); });
+
+TEST_P(WeightVariants, Compile) { compile_case(GetParam(), variants_for_weights); }
 
 TEST(SmallKernels, Compile) {
   std::size_t turn = 0;
@@ -144,6 +168,8 @@ TEST(SmallKernels, Compile) {
 struct Common {
   int size;
   int architecture;
+
+  bool operator==(const Common&) const = default;
 };
 
 std::vector<Common> common_variants() {
@@ -177,19 +203,38 @@ TEST_P(CommonVariants, KeepEverythingInRegisters) {
     }
   }
   ASSERT_EQ(all.size(), 4U);
+  for (const Variant& variant : all) expect_no_spills(variant, gpu);
+}
+
+/// Each size takes one of the four kernels.
+TEST_P(CommonVariants, OfWeightsKeepEverythingInRegisters) {
+  const auto [size, architecture] = GetParam();
+  const Limits& gpu = *std::ranges::find(gpus, architecture, &Limits::architecture);
+  Factory make;
+  std::set<Variant> all;
+  for (const Index queries : {1, 70}) {
+    const Call call = plain_call(make, {.queries = queries, .head = {size, size}}, DType::bf16);
+    for (const Variant& variant : variants_for_weights(make, {call}, {gpu, true})) {
+      if (variant.tiling.warps > 0) all.insert(variant);
+    }
+  }
+  ASSERT_EQ(all.size(), 4U);
+  const std::vector<Common> common = common_variants();
+  std::ptrdiff_t turn = std::ranges::find(common, GetParam()) - common.begin();
   for (const Variant& variant : all) {
-    const std::string log = compiled(variant, gpu);
-    EXPECT_NE(log.find(" 0 bytes stack frame, 0 bytes spill stores"), std::string::npos) << log;
+    EXPECT_EQ(variant.tiling.value_width, 0);
+    if (is_whole_matrix() || turn-- == 0) expect_no_spills(variant, gpu);
   }
 }
 
 TEST(Tilings, FitEveryGpuAtEveryHeadSize) {
   using cuda::Loop;
   for (const Limits& gpu : gpus) {
-    for (const Loop loop :
-         {Loop::forward, Loop::decode, Loop::query_gradients, Loop::key_gradients}) {
+    for (const Loop loop : {Loop::forward, Loop::decode, Loop::query_gradients, Loop::key_gradients,
+                            Loop::chosen_weights, Loop::key_weights}) {
       for (int n = 0; n < 32 * 32 * 4; ++n) {
-        const HeadSizes sizes{8 * (n % 32 + 1), 8 * (n / 32 % 32 + 1)};
+        const HeadSizes sizes{8 * (n % 32 + 1),
+                              loop > Loop::key_gradients ? 0 : 8 * (n / 32 % 32 + 1)};
         const cuda::Demands demands{n % 3 == 0 ? DType::f64 : DType::f32, (n & 1024) != 0,
                                     (n & 2048) != 0};
         ASSERT_LE(

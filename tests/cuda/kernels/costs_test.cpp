@@ -57,16 +57,21 @@ TEST_P(LaterCalls, OfDenseArraysAreOneLaunchWithNoWorkspace) {
   EXPECT_EQ(counts().allocations, before.allocations);
 }
 
-/// Both passes' accesses of shared memory, which the tiles that are met account for.
+/// The accesses of shared memory, which the tiles that are met account for.
+Index take_phases() {
+  Index phases = 0;
+  for (const BankUse& use : take_bank_use()) phases += use.phases;
+  return phases;
+}
+
+/// Of both passes.
 Index work_of(Factory& make, const Call& call) {
   const Gradients asked = usual_gradients(make, call);
   train_on_gpu(make, plain_call(make, {}, DType::bf16),
                usual_gradients(make, plain_call(make, {}, DType::bf16)), sm80);
   take_bank_use();
   train_on_gpu(make, call, asked, sm80);
-  Index phases = 0;
-  for (const BankUse& use : take_bank_use()) phases += use.phases;
-  return phases;
+  return take_phases();
 }
 
 TEST(HiddenTiles, CostNothing) {
@@ -87,6 +92,20 @@ TEST(HiddenTiles, CostNothing) {
     // An eighth is seen. The blocks' own rows, and the edges of a window, add to that.
     EXPECT_LT(work_of(make, call), all * 3 / 10) << summary_of(call);
   }
+}
+
+TEST(KeyWeights, UseSharedMemoryUnderTwiceAsMuchAsAForwardPass) {
+  Factory make;
+  const Call call = plain_call(make, {.queries = 256, .keys = 256}, DType::bf16);
+  run_on_gpu(make, plain_call(make, {}, DType::bf16), sm80);
+  take_bank_use();
+  run_on_gpu(make, call, sm80);
+  const Index forward = take_phases();
+  OnGpu gpu;
+  const Call moved = gpu(call);
+  key_weights(moved.q, moved.k, gpu.output(make.poisoned(DType::f32, {1, 256})), moved.options);
+  gpu.finish();
+  EXPECT_LT(take_phases(), 2 * forward);
 }
 
 testing::AssertionResult has_no_conflicts() {

@@ -12,6 +12,7 @@ namespace variant {
 constexpr int batch_axes = 2;
 constexpr int words = 8;
 constexpr bool has_chunks = true;
+constexpr bool has_chosen_rows = true;
 constexpr bool owns_keys = false;
 
 constexpr bool has_tensor_cores = RAPT_HAS_TENSOR_CORES != 0;
@@ -72,7 +73,9 @@ Real score_derivative(const Index* words, Point at, Real score, Real upstream, b
 #include "cuda/kernels/forward.hpp"
 
 #include "cuda/kernels/backward.hpp"
+#include "cuda/kernels/lists.hpp"
 #include "cuda/kernels/merge.hpp"
 #include "cuda/kernels/place.hpp"
 #include "cuda/kernels/rows.hpp"
+#include "cuda/kernels/weights.hpp"
 #include "cuda/kernels/write.hpp"

@@ -43,6 +43,8 @@ def routes(device, x):
         "gradient": gradient,
         "decode": decode,
         "merge": merged,
+        "weights": lambda: rapt.weights(x, x, rows=[100, 3], heads=1, causal=True),
+        "key weights": lambda: rapt.key_weights(x, x, causal=True),
         "sdpa": lambda: sdpa.scaled_dot_product_attention(*[heads_first] * 3),
         "flex": lambda: flex.flex_attention(*[heads_first] * 3, block_mask=same),
         "kvcache": lambda: flash_attn.flash_attn_with_kvcache(
@@ -55,7 +57,7 @@ def routes(device, x):
     "name",
     [
         "lists", "packed", "function", "block mask", "gradient", "decode", "merge", "sdpa", "flex",
-        "kvcache",
+        "kvcache", "weights", "key weights",
     ],
 )  # fmt: skip
 def test_a_route_never_waits_and_its_graph_follows_its_inputs(device, name):
