@@ -8,26 +8,26 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from support.processes import run_python
+from support.processes import DEADLINE_SECONDS, run_python
 from support.workloads import workloads
 
 needs_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="asks glibc's allocator")
 
 
-def trial(call, **environment):
+def trial(call, **settings):
     source = f"""
         import json, sys
         sys.path.insert(0, {str(Path(__file__).parent)!r})
         from support import endurance
         print(json.dumps(endurance.{call}))
     """
-    return json.loads(run_python(source, **environment))
+    return json.loads(run_python(source, **settings))
 
 
 @needs_glibc
 def test_calls_do_not_grow_memory(request):
     calls = request.config.getoption("--repeated-calls")
-    growth = trial(f"growth_over({calls})")
+    growth = trial(f"growth_over({calls})", deadline_seconds=DEADLINE_SECONDS + calls / 10)
     print(f"Heap bytes and Python blocks gained in {calls} calls of each: {growth}")
     # The least leak, of 32 bytes or one block a call, passes these limits within 600 calls.
     assert {name: x for name, x in growth.items() if x[0] > 16_384 or x[1] > 50} == {}

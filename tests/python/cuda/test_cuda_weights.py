@@ -9,7 +9,7 @@ from support.accuracy import assert_same_bits
 from support.arrays import map_arrays
 from support.calls import dense_call
 from support.training import full_call
-from test_weights import totals_checker, weights_checker, without_values
+from support.weights import totals_checker, weights_checker, without_values
 
 
 def plain_call():

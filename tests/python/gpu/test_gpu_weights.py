@@ -6,7 +6,7 @@ import torch
 from support.calls import dense_call
 from support.devices import on
 from support.training import full_call, functions_for
-from test_weights import key_weights, totals_checker, weights, weights_checker
+from support.weights import key_weights, totals_checker, weights, weights_checker
 
 
 def check_both_calls(device, call, rows, backend=None):

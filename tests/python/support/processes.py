@@ -15,7 +15,7 @@ DEADLINE_SECONDS = 300
 needs_procfs = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's /proc")
 
 
-def run_python(*sources, **environment):
+def run_python(*sources, deadline_seconds=DEADLINE_SECONDS, **environment):
     """Runs the sources, one after another, in a new interpreter, and returns what it printed."""
     inherited = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
     finished = subprocess.run(
@@ -23,7 +23,7 @@ def run_python(*sources, **environment):
         env=inherited | environment,
         capture_output=True,
         text=True,
-        timeout=DEADLINE_SECONDS,
+        timeout=deadline_seconds,
         check=False,
     )
     assert finished.returncode == 0, finished.stderr
