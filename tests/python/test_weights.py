@@ -15,7 +15,7 @@ from support.errors import UNTOUCHED, assert_names
 from support.graphs import Recorder, compiled
 from support.processes import needs_procfs, peak_growth_megabytes
 from support.random_calls import describe, draw_call, draw_dropout, store_at_random
-from support.weights import key_weights, totals_checker, weights, weights_checker
+from support.weights import key_weights, totals_checker, weights, weights_checker, with_values
 
 
 def draw_choice(rng, count):
