@@ -43,6 +43,7 @@ include(cmake/Kernels.cmake)
 find_package(Threads REQUIRED)
 
 add_library(rapt STATIC
+  src/base/allocation.cpp
   src/base/element.cpp
   src/base/float_mode.cpp
   src/base/interrupt.cpp

@@ -1,5 +1,6 @@
 #include "rapt/tensor.hpp"
 
+#include "base/allocation.hpp"
 #include "base/text.hpp"
 
 namespace rapt {
@@ -9,7 +10,9 @@ Dims::Dims(std::span<const std::int64_t> values) {
 }
 
 void Dims::push_back(std::int64_t value) {
-  if (size_ == capacity) fail("an array may have at most ", capacity, " axes");
+  if (size_ == capacity) {
+    reporting_allocation([] { fail("an array may have at most ", capacity, " axes"); });
+  }
   (*this)[size_++] = value;
 }
 
@@ -19,7 +22,7 @@ Dims contiguous_strides(const Dims& shape) {
   for (int axis = shape.size() - 1; axis >= 0; --axis) {
     strides[axis] = stride;
     if (__builtin_mul_overflow(stride, std::max<std::int64_t>(shape[axis], 1), &stride)) {
-      fail("the shape ", shape, " has too many elements to address");
+      reporting_allocation([&] { fail("the shape ", shape, " has too many elements to address"); });
     }
   }
   return strides;

@@ -31,7 +31,7 @@ Explanation explain(const TensorView& q, const TensorView& k, const TensorView& 
   });
 }
 
-void check() { cuda::Faults::wait_and_raise(); }
+void check() { reporting_allocation("to check the GPUs", cuda::Faults::wait_and_raise); }
 
 UseBackend::UseBackend(std::string name) : name_(std::move(name)), outer_(scoped_backend) {
   reporting_allocation([this] { check_scoped_backend(registry(), name_); });

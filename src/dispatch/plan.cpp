@@ -71,15 +71,16 @@ std::size_t Plan::workspace_bytes() const noexcept {
   return impl_->job->workspace_bytes() + workspace_alignment;
 }
 
-void Plan::bind(const Arrays& arrays) { rebind(impl_->problem, impl_->outputs, arrays); }
-
-void Plan::run(std::span<std::byte> workspace) const {
-  reporting_allocation([&] { run(workspace, &cpu::run_on_pool); });
+void Plan::bind(const Arrays& arrays) {
+  reporting_allocation([&] { rebind(impl_->problem, impl_->outputs, arrays); });
 }
+
+void Plan::run(std::span<std::byte> workspace) const { run(workspace, &cpu::run_on_pool); }
 
 void Plan::run(std::span<std::byte> workspace, ParallelFor parallel_for) const {
   impl_->problem.forget_fault();
-  rapt::run(*impl_->job, checked_workspace(*this, workspace), parallel_for);
+  reporting_allocation(
+      [&] { rapt::run(*impl_->job, checked_workspace(*this, workspace), parallel_for); });
   check();
 }
 
@@ -88,15 +89,17 @@ void Plan::check() const {
 }
 
 std::int64_t Plan::pieces(int phase) const {
-  check_index("phase", phase, phases());
+  reporting_allocation([&] { check_index("phase", phase, phases()); });
   return impl_->job->pieces(phase);
 }
 
 void Plan::run_piece(int phase, std::int64_t piece, int worker,
                      std::span<std::byte> workspace) const {
-  check_index("piece", piece, pieces(phase));
-  check_index("worker", worker, workers());
-  impl_->job->run_piece(phase, piece, worker, checked_workspace(*this, workspace));
+  reporting_allocation([&] {
+    check_index("piece", piece, pieces(phase));
+    check_index("worker", worker, workers());
+    impl_->job->run_piece(phase, piece, worker, checked_workspace(*this, workspace));
+  });
 }
 
 Plan plan_attention(const TensorView& q, const TensorView& k, const TensorView& v,

@@ -1,10 +1,8 @@
 // Runs a planned job. The caller then raises its problem's fault, if there is one.
 #pragma once
 
-#include <new>
-
+#include "base/allocation.hpp"
 #include "core/backend.hpp"
-#include "rapt/error.hpp"
 #include "rapt/threads.hpp"
 
 namespace rapt {
@@ -18,15 +16,5 @@ void run(const Job& job, ParallelFor parallel_for);
 
 /// The same on this thread alone.
 void run_alone(const Job& job);
-
-/// Calls `body`, and reports a failed allocation as one of Rapt's errors.
-template <class Body>
-decltype(auto) reporting_allocation(const Body& body) {
-  try {
-    return body();
-  } catch (const std::bad_alloc&) {
-    throw OutOfMemoryError("there is not enough memory to plan this call");
-  }
-}
 
 }  // namespace rapt

@@ -1,6 +1,7 @@
 // The public operators. They add the conversions that PyTorch's promotion of types implies.
 #include "rapt/expr.hpp"
 
+#include "base/allocation.hpp"
 #include "base/element.hpp"
 #include "expr/term.hpp"
 
@@ -48,8 +49,8 @@ Expr operand(const Expr& x, DType dtype) {
   return cast(x, is_plain_number(x) ? computed_as(dtype) : dtype);
 }
 
-Expr held_to(DType dtype, Op op, std::vector<Expr> operands) {
-  return cast(Term::make(op, computed_as(dtype), std::move(operands)), dtype);
+Expr held_to(DType dtype, Op op, std::initializer_list<Expr> operands) {
+  return cast(Term::make(op, computed_as(dtype), operands), dtype);
 }
 
 Expr unary(Op op, const Expr& x, DType dtype) { return held_to(dtype, op, {operand(x, dtype)}); }
@@ -80,23 +81,16 @@ Expr compare(Op op, const Expr& a, const Expr& b) {
 
 Expr truth_of(const Expr& x) { return cast(x, DType::boolean); }
 
-std::shared_ptr<Term> constant_term(DType dtype, Value value) {
-  auto term = std::make_shared<Term>();
-  term->dtype = dtype;
-  term->value = value;
-  return term;
-}
-
 }  // namespace
 
 std::shared_ptr<Term> Expr::constant(bool value) {
-  return constant_term(DType::boolean, {.integer = value ? 1 : 0});
+  return Term::constant(DType::boolean, {.integer = value ? 1 : 0});
 }
 std::shared_ptr<Term> Expr::constant(std::int64_t value) {
-  return constant_term(DType::i64, {.integer = value});
+  return Term::constant(DType::i64, {.integer = value});
 }
 std::shared_ptr<Term> Expr::constant(double value) {
-  return constant_term(DType::f64, {.real = value});
+  return Term::constant(DType::f64, {.real = value});
 }
 
 Expr Expr::score() { return Term::make(Op::score, DType::f32); }
@@ -118,13 +112,14 @@ Expr& Expr::operator^=(const Expr& other) { return *this = *this ^ other; }
 Expr& Expr::operator<<=(const Expr& other) { return *this = *this << other; }
 Expr& Expr::operator>>=(const Expr& other) { return *this = *this >> other; }
 
-Table::Table(const TensorView& array) : array_(std::make_shared<const TensorView>(array)) {
-  type_of(array.dtype);
+Table::Table(const TensorView& array) {
+  reporting_allocation(for_a_function, [&] {
+    type_of(array.dtype);
+    array_ = std::make_shared<const TensorView>(array);
+  });
 }
 
-Expr Table::at(std::span<const Expr> indices) const {
-  return Term::make(Op::read, array_->dtype, {indices.begin(), indices.end()}, array_);
-}
+Expr Table::at(std::span<const Expr> indices) const { return Term::read(array_, indices); }
 
 Expr operator-(const Expr& x) { return unary(Op::negate, x); }
 Expr operator+(const Expr& a, const Expr& b) { return binary_or_logical(Op::add, a, b); }
@@ -165,7 +160,7 @@ Expr clamp(const Expr& x, const Expr& low, const Expr& high) {
 }
 
 Expr cast(const Expr& x, DType dtype) {
-  type_of(dtype);
+  reporting_allocation(for_a_function, [&] { type_of(dtype); });
   // A plain number that has been cast no longer adapts to other operands.
   return x.dtype() == dtype && !is_plain_number(x) ? x : Term::make(Op::convert, dtype, {x});
 }

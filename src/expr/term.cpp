@@ -4,6 +4,8 @@
 #include <unordered_map>
 #include <utility>
 
+#include "base/allocation.hpp"
+
 namespace rapt::expr {
 namespace {
 
@@ -16,26 +18,39 @@ int number_of(const TensorView& table, Graph& graph) {
   return found == known.end() ? graph.add_table(table) : static_cast<int>(found - known.begin());
 }
 
-}  // namespace
-
-Term::~Term() {
-  std::vector<Expr> orphans = std::move(operands);
-  while (!orphans.empty()) {
-    const Expr last = std::move(orphans.back());
-    orphans.pop_back();
-    if (last.term_.use_count() != 1) continue;
-    // The copies keep its operands alive, so its own destructor frees none of them.
-    orphans.insert(orphans.end(), last.term_->operands.begin(), last.term_->operands.end());
-  }
+/// Frees a chain of any length without recursion, and without allocating.
+void free_term(Term* term) noexcept {
+  thread_local Term* waiting = nullptr;
+  thread_local bool is_freeing = false;
+  term->next_to_free = std::exchange(waiting, term);
+  if (std::exchange(is_freeing, true)) return;
+  while (waiting != nullptr) delete std::exchange(waiting, waiting->next_to_free);
+  is_freeing = false;
 }
 
-Expr Term::make(Op op, DType dtype, std::vector<Expr> operands,
-                std::shared_ptr<const TensorView> table) {
-  auto term = std::make_shared<Term>();
-  term->op = op;
-  term->dtype = dtype;
+std::shared_ptr<Term> new_term(Op op, DType dtype, std::span<const Expr> operands) {
+  return reporting_allocation(for_a_function, [&] {
+    std::shared_ptr<Term> term(new Term{.op = op, .dtype = dtype}, free_term);
+    term->operands.assign(operands.begin(), operands.end());
+    return term;
+  });
+}
+
+}  // namespace
+
+std::shared_ptr<Term> Term::constant(DType dtype, Value value) {
+  std::shared_ptr<Term> term = new_term(Op::constant, dtype, {});
+  term->value = value;
+  return term;
+}
+
+Expr Term::make(Op op, DType dtype, std::initializer_list<Expr> operands) {
+  return Expr(new_term(op, dtype, operands));
+}
+
+Expr Term::read(std::shared_ptr<const TensorView> table, std::span<const Expr> indices) {
+  std::shared_ptr<Term> term = new_term(Op::read, table->dtype, indices);
   term->table = std::move(table);
-  term->operands = std::move(operands);
   return Expr(std::move(term));
 }
 

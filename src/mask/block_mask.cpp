@@ -1,7 +1,6 @@
 #include "rapt/block_mask.hpp"
 
-#include <new>
-
+#include "base/allocation.hpp"
 #include "base/memory.hpp"
 #include "base/text.hpp"
 #include "mask/kinds.hpp"
@@ -14,13 +13,6 @@ namespace {
 
 constexpr Index max_kinds = Index{1} << 33;
 constexpr int max_cells = 1024;
-
-template <class Make>
-auto with_memory_for(std::string_view what, const Make& make) try {
-  return make();
-} catch (const std::bad_alloc&) {
-  fail<OutOfMemoryError>("there is not enough memory for ", what, ".");
-}
 
 void check_at_least(std::string_view name, Index value, Index least) {
   if (value < least) fail(name, " is ", value, ", but must be at least ", least, ".");
@@ -42,11 +34,9 @@ std::shared_ptr<const mask::SavedForm> build(const Function& function, Index q_l
          "; expected cpu, where block masks are built. A call on a GPU also takes the function.");
   }
   const mask::Extent extent{{0, q_len}, kv_len};
-  return with_memory_for("the block mask", [&] {
-    const mask::Layout layout(graph.result().uses, options.batch, options.heads, {&extent, 1});
-    const mask::OwnedLines lines = mask::survey(graph, layout, mask::default_cache_bytes);
-    return std::make_shared<const mask::SavedForm>(mask::save(function, layout, lines.view()));
-  });
+  const mask::Layout layout(graph.result().uses, options.batch, options.heads, {&extent, 1});
+  const mask::OwnedLines lines = mask::survey(graph, layout, mask::default_cache_bytes);
+  return std::make_shared<const mask::SavedForm>(mask::save(function, layout, lines.view()));
 }
 
 }  // namespace
@@ -56,10 +46,11 @@ BlockMask::BlockMask(std::shared_ptr<const mask::SavedForm> form) noexcept
 
 BlockMask::BlockMask(const Function& function, Index q_len, Index kv_len,
                      const BlockMaskOptions& options)
-    : BlockMask(build(function, q_len, kv_len, options)) {}
+    : BlockMask(reporting_allocation("for the block mask",
+                                     [&] { return build(function, q_len, kv_len, options); })) {}
 
 BlockMask BlockMask::load(std::span<const std::byte> bytes) {
-  return with_memory_for("a copy of the block mask", [&] {
+  return reporting_allocation("for a copy of the block mask", [&] {
     std::vector<std::byte> copy(bytes.begin(), bytes.end());
     mask::check_intact(copy);
     return BlockMask(std::make_shared<const mask::SavedForm>(std::move(copy)));
@@ -67,10 +58,12 @@ BlockMask BlockMask::load(std::span<const std::byte> bytes) {
 }
 
 BlockMask BlockMask::view(std::span<const std::byte> bytes) {
-  return BlockMask(std::make_shared<const mask::SavedForm>(bytes));
+  return reporting_allocation("for the block mask", [&] {
+    return BlockMask(std::make_shared<const mask::SavedForm>(bytes));
+  });
 }
 
-BlockMask BlockMask::on_device(Device device, const void* copy) const {
+BlockMask BlockMask::on_device(Device device, const void* copy) const try {
   if (device.kind == DeviceKind::cpu) fail("a block mask's copy is on cpu; expected a GPU");
   check_memory("a block mask's copy", {copy, DType::u64, {std::ssize(bytes()) / 8}, {1}, device},
                device);
@@ -78,6 +71,8 @@ BlockMask BlockMask::on_device(Device device, const void* copy) const {
   moved.device_ = device;
   moved.copy_ = static_cast<const std::byte*>(copy);
   return moved;
+} catch (const std::bad_alloc&) {
+  fail_for_memory("for the block mask");
 }
 
 std::span<const std::byte> BlockMask::bytes() const noexcept {
@@ -91,7 +86,7 @@ Index BlockMask::kv_len() const noexcept { return grid_->layout().plane(0, 0).ex
 Index BlockMask::batch() const noexcept { return grid_->layout().batch(); }
 Index BlockMask::heads() const noexcept { return grid_->layout().heads(); }
 
-std::vector<BlockKind> BlockMask::blocks(Index queries, Index keys) const {
+std::vector<BlockKind> BlockMask::blocks(Index queries, Index keys) const try {
   check_at_least("a block's number of queries", queries, 1);
   check_at_least("a block's number of keys", keys, 1);
   const Dims shape{batch(), heads(), mask::blocks_in(q_len(), queries),
@@ -105,27 +100,27 @@ std::vector<BlockKind> BlockMask::blocks(Index queries, Index keys) const {
     }
     count *= size;
   }
-  return with_memory_for("the array of blocks", [&] {
-    std::vector<BlockKind> kinds(count);
-    const auto plane = [&](Index b, Index h) {
-      return std::span(kinds).subspan((b * heads() + h) * shape[2] * shape[3], shape[2] * shape[3]);
-    };
-    for (Index b = 0; b < batch(); ++b) {
-      for (Index h = 0; h < heads(); ++h) {
-        const std::span<BlockKind> first_alike = plane(grid_->layout().varies_with_batch() ? b : 0,
-                                                       grid_->layout().varies_with_head() ? h : 0);
-        if (first_alike.data() == plane(b, h).data()) {
-          mask::find_kinds(*grid_, b, h, queries, keys, first_alike);
-        } else {
-          std::copy(first_alike.begin(), first_alike.end(), plane(b, h).begin());
-        }
+  std::vector<BlockKind> kinds(count);
+  const auto plane = [&](Index b, Index h) {
+    return std::span(kinds).subspan((b * heads() + h) * shape[2] * shape[3], shape[2] * shape[3]);
+  };
+  for (Index b = 0; b < batch(); ++b) {
+    for (Index h = 0; h < heads(); ++h) {
+      const std::span<BlockKind> first_alike = plane(grid_->layout().varies_with_batch() ? b : 0,
+                                                     grid_->layout().varies_with_head() ? h : 0);
+      if (first_alike.data() == plane(b, h).data()) {
+        mask::find_kinds(*grid_, b, h, queries, keys, first_alike);
+      } else {
+        std::copy(first_alike.begin(), first_alike.end(), plane(b, h).begin());
       }
     }
-    return kinds;
-  });
+  }
+  return kinds;
+} catch (const std::bad_alloc&) {
+  fail_for_memory("for the array of blocks");
 }
 
-std::string BlockMask::picture(Index sequence, Index head, int cells) const {
+std::string BlockMask::picture(Index sequence, Index head, int cells) const try {
   if (sequence < 0 || sequence >= batch() || head < 0 || head >= heads()) {
     fail("there is no sequence ", sequence, " and head ", head, " in a mask of ", batch(),
          " sequences and ", heads(), " heads.");
@@ -134,6 +129,8 @@ std::string BlockMask::picture(Index sequence, Index head, int cells) const {
     fail("cells is ", cells, ", but must be from 1 to ", max_cells, ".");
   }
   return mask::draw(*grid_, sequence, head, cells);
+} catch (const std::bad_alloc&) {
+  fail_for_memory("for the picture");
 }
 
 }  // namespace rapt

@@ -1,7 +1,6 @@
 #include "mask/build.hpp"
 
-#include <new>
-
+#include "base/allocation.hpp"
 #include "base/text.hpp"
 #include "mask/grid.hpp"
 #include "mask/snapshot.hpp"
@@ -51,7 +50,7 @@ std::shared_ptr<const Grid> build(const expr::Graph& function, Index batch, Inde
       function, Layout(function.result().uses, batch, heads, extents), cache_bytes);
   return {built, &built->grid()};
 } catch (const std::bad_alloc&) {
-  fail<OutOfMemoryError>("there is not enough memory for the blocks of mask.");
+  fail_for_memory("for the blocks of mask");
 }
 
 void check_is_mask(const expr::Graph& function) {

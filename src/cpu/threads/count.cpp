@@ -10,6 +10,7 @@
 #include <cstdlib>
 #include <thread>
 
+#include "base/allocation.hpp"
 #include "base/text.hpp"
 #include "cpu/threads/small_file.hpp"
 #include "rapt/threads.hpp"
@@ -95,10 +96,12 @@ void check_thread_count(std::string_view name, long long count) {
 }  // namespace cpu
 
 void set_num_threads(std::optional<int> count) {
-  if (count) cpu::check_thread_count("the thread count", *count);
+  if (count) reporting_allocation([&] { cpu::check_thread_count("the thread count", *count); });
   cpu::chosen_count = count.value_or(0);
 }
 
-int get_num_threads() { return cpu::thread_count().count; }
+int get_num_threads() {
+  return reporting_allocation("to count the CPUs", [] { return cpu::thread_count().count; });
+}
 
 }  // namespace rapt
