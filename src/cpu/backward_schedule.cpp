@@ -111,8 +111,9 @@ class Planner {
     Index rest = unit.placement;
     Index own = 0;
     for (int axis = batch.size() - 1; axis >= 0 && sharing_.batch_axes != 0; --axis) {
-      if ((sharing_.batch_axes >> axis & 1) == 0) own = own * batch[axis] + rest % batch[axis];
-      rest /= batch[axis];
+      const Index size = std::max<Index>(batch[axis], 1);  // Padding needs no sequences.
+      if ((sharing_.batch_axes >> axis & 1) == 0) own = own * size + rest % size;
+      rest /= size;
     }
     return {sharing_.batch_axes == 0 ? unit.placement : own, sharing_.heads ? 0 : unit.kv_head};
   }

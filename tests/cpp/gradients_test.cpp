@@ -136,6 +136,21 @@ TEST(GradientSweep, SeveralBlocksOfRows) {
   EXPECT_TRUE(has_accurate_gradients(make, call));
 }
 
+TEST(GradientSweep, PackedTokensWithoutSequencesGiveEveryBiasZeros) {
+  Factory make;
+  Call call = plain_call(make, {.queries = 3, .keys = 4, .heads = {2, 1}});
+  const TensorView none = make.of(DType::i32, {1}, {0});
+  call.offsets = {none, none};
+  call.options.bias = {make.normal(DType::f32, {3, 4}), make.normal(DType::f32, {1, 2, 1, 4})};
+  for (const std::string& backend : backends_for(call)) {
+    const Gradients got = differentiate(make, call, all_gradients(make, call), backend);
+    for (const Wanted& wanted : wanted_of(call, got)) {
+      EXPECT_TRUE(is_all(present(wanted.gradient), 0))
+          << " in " << wanted.name << " on " << backend;
+    }
+  }
+}
+
 TEST(GradientSweep, NoSequencesQueriesKeysOrHeads) {
   for (const Sizes& sizes :
        {Sizes{.batch = {0}}, Sizes{.queries = 0, .keys = 70}, Sizes{.queries = 30, .keys = 0},
