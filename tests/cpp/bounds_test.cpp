@@ -14,6 +14,7 @@
 #include "base/text.hpp"
 #include "expr/evaluate.hpp"
 #include "expr/signature.hpp"
+#include "support/bounds.hpp"
 #include "support/random_function.hpp"
 
 namespace rapt::test {
@@ -32,16 +33,6 @@ using X = const Expr&;
 
 constexpr double inf = std::numeric_limits<double>::infinity();
 constexpr double nan = std::numeric_limits<double>::quiet_NaN();
-
-bool holds(const Bounds& bounds, Type type, const Outcome& outcome) {
-  const Value value = outcome.value;
-  if (outcome.fault != Outcome::sound) return bounds.may_fault;
-  if (!expr::is_real(type)) {
-    return bounds.low.integer <= value.integer && value.integer <= bounds.high.integer;
-  }
-  if (std::isnan(value.real)) return bounds.may_be_nan && bounds.low.real <= bounds.high.real;
-  return bounds.low.real <= value.real && value.real <= bounds.high.real;
-}
 
 Range random_range(Random& random) {
   const Index begin = random.chance(0.9)
