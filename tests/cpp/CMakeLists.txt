@@ -1,3 +1,12 @@
+# The kernels are most of a sanitizer's build, and every instruction set runs the same loops.
+set(RAPT_UNSANITIZED_ISAS "" CACHE STRING
+    "Instruction sets whose kernels get neither RAPT_SANITIZE nor optimisation")
+foreach(isa IN LISTS RAPT_UNSANITIZED_ISAS)
+  if(TARGET rapt_${isa})
+    target_compile_options(rapt_${isa} PRIVATE -O0 -fno-sanitize=all)
+  endif()
+endforeach()
+
 set(tests
   accuracy_test.cpp
   backward_schedule_test.cpp
@@ -32,8 +41,10 @@ set(tests
 add_library(rapt_test_support STATIC
   support/accuracy.cpp
   support/allocations.cpp
+  support/cache_writes.cpp
   support/cached_call.cpp
   support/call.cpp
+  support/entry_points.cpp
   support/factory.cpp
   support/formats.cpp
   support/formula.cpp
@@ -42,8 +53,10 @@ add_library(rapt_test_support STATIC
   support/random_call.cpp
   support/random_function.cpp
   support/schedules.cpp
+  support/stretches.cpp
   support/twins.cpp
-  support/views.cpp)
+  support/views.cpp
+  support/weights.cpp)
 rapt_configure(rapt_test_support)
 target_include_directories(rapt_test_support PUBLIC .)
 target_link_libraries(rapt_test_support PUBLIC rapt::rapt GTest::gtest_main Threads::Threads)
@@ -89,6 +102,27 @@ if(CMAKE_CROSSCOMPILING_EMULATOR)
 endif()
 rapt_add_shards(rapt_tests 4 "${filter}")
 
+# These are programs of their own, so that a long run or another sanitizer builds no more than it
+# needs. Their first-use tests need a process in which Rapt has not yet been called.
+# rapt_add_program(PROGRAM SOURCE...)
+function(rapt_add_program program)
+  add_executable(${program} ${ARGN})
+  rapt_configure(${program})
+  target_link_libraries(${program} PRIVATE rapt_test_support)
+  target_compile_options(${program} PRIVATE -O0)
+  add_dependencies(rapt_tests ${program})
+endfunction()
+
+rapt_add_program(rapt_properties property_test.cpp)
+rapt_add_shards(rapt_properties 4 "")
+
+rapt_add_program(rapt_stress concurrency_test.cpp interrupt_test.cpp out_of_memory_test.cpp)
+rapt_join(rapt_stress stress concurrency_test.cpp interrupt_test.cpp out_of_memory_test.cpp)
+foreach(suite FirstUseByManyThreads ManyThreads Interruption FirstUseOutOfMemory OutOfMemory)
+  add_test(NAME rapt_stress_${suite}
+           COMMAND rapt_stress --gtest_shuffle --gtest_brief=1 --gtest_filter=${suite}.*)
+endforeach()
+
 function(rapt_add_symbol_test name isa)
   list(TRANSFORM ARGN REPLACE ".+" "$<TARGET_OBJECTS:\\0>" OUTPUT_VARIABLE objects)
   add_test(NAME ${name}
@@ -126,3 +160,5 @@ if(RAPT_TARGETS_X86_64 AND NOT RAPT_SANITIZE)
                      --gtest_filter=BuiltIn*:PublicChoice*:Sweep*InEveryType)
   endif()
 endif()
+
+add_subdirectory(fuzz)

@@ -12,7 +12,6 @@
 #include "mask/lookup.hpp"
 #include "mask/saved_form.hpp"
 #include "mask/survey.hpp"
-#include "support/allocations.hpp"
 #include "support/fixtures.hpp"
 #include "support/pages.hpp"
 #include "support/random.hpp"
@@ -113,19 +112,6 @@ TEST(BlockMask, RefusesBadArguments) {
       "score", [] { BlockMask([](E score, E, E, E, E) { return score > 0; }, 4, 4); }));
 }
 
-TEST(BlockMask, ReportsALackOfMemory) {
-  const Function function = causal();
-  for (int successes = 0;; ++successes) {
-    const FailingAllocation failing(successes);
-    try {
-      const BlockMask blocks(function, 200, 200);
-      if (!failing.happened()) break;
-    } catch (const OutOfMemoryError&) {
-      EXPECT_TRUE(failing.happened());
-    }
-  }
-}
-
 TEST(BlockMask, SaysWhatItDoesNotCover) {
   const BlockMask blocks([](E b, E, E p, E j) { return j <= p + b; }, 100, 120, {.batch = 2});
   const auto check = [&](Index batch, const std::vector<mask::Extent>& extents) {
@@ -179,16 +165,27 @@ TEST(SavedMask, ANewerVersionIsRefused) {
   EXPECT_TRUE(throws<ArgumentError>("Upgrade Rapt", [&] { BlockMask::view(bytes); }));
 }
 
-TEST(SavedMask, EveryChangeAndTruncationIsRefused) {
-  Bytes bytes = version_1();
-  for (std::size_t n = 0; n < bytes.size(); n += n < 128 ? 1 : 7) {
-    const auto bit = static_cast<std::byte>(1 << (n % 8));
-    bytes[n] ^= bit;
+TEST(SavedMask, EveryTruncationIsRefused) {
+  const Bytes intact = version_1();
+  for (std::size_t n = 0; n < intact.size(); ++n) {
+    const Bytes bytes = copy_of(std::span(intact).first(n));
     ASSERT_TRUE(throws<ArgumentError>("saved block mask", [&] { BlockMask::load(bytes); })) << n;
-    bytes[n] ^= bit;
-    ASSERT_TRUE(throws<ArgumentError>("saved block mask", [&] {
-      BlockMask::view(std::span(bytes).first(n));
-    })) << n;
+    ASSERT_TRUE(throws<ArgumentError>("saved block mask", [&] { BlockMask::view(bytes); })) << n;
+  }
+}
+
+TEST(SavedMask, EveryDamagedByteIsRefused) {
+  Bytes bytes = version_1();
+  for (std::size_t n = 0; n < bytes.size(); ++n) {
+    for (const std::byte change : {static_cast<std::byte>(1 << (n % 8)), std::byte{0xff}}) {
+      bytes[n] ^= change;
+      ASSERT_TRUE(throws<ArgumentError>("saved block mask", [&] { BlockMask::load(bytes); })) << n;
+      if (n < saved_mask_description_bytes) {
+        ASSERT_TRUE(throws<ArgumentError>("saved block mask", [&] { BlockMask::view(bytes); }))
+            << n;
+      }
+      bytes[n] ^= change;
+    }
   }
 }
 

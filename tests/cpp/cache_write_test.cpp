@@ -4,12 +4,12 @@
 #include <algorithm>
 #include <cmath>
 #include <memory>
-#include <tuple>
 #include <utility>
 
 #include "core/argument.hpp"
 #include "dispatch/adapters.hpp"
 #include "support/accuracy.hpp"
+#include "support/cache_writes.hpp"
 #include "support/fixtures.hpp"
 #include "support/formats.hpp"
 #include "support/random_call.hpp"
@@ -17,28 +17,6 @@
 
 namespace rapt::test {
 namespace {
-
-double stored_value(TensorView cache, const Dims& index) {
-  if (cache.dtype != DType::f8_e4m3) return get(cache, index);
-  cache.dtype = DType::u8;
-  return float8_value(static_cast<int>(get(cache, index)));
-}
-
-/// For float8 it searches the patterns for the last whose lower tie `x` has passed.
-double rounded_to(DType dtype, double x) {
-  if (dtype == DType::i8) return std::clamp(std::nearbyint(x), -128.0, 127.0);
-  if (dtype == DType::f16) return static_cast<float>(Float16::from(static_cast<float>(x)));
-  if (dtype == DType::bf16) return static_cast<float>(BFloat16::from(static_cast<float>(x)));
-  if (dtype != DType::f8_e4m3) return dtype == DType::f32 ? static_cast<float>(x) : x;
-  int best = 0;
-  for (int step = 64; step > 0; step /= 2) {
-    const int next = best + step;
-    if (next > 126) continue;
-    const double tie = (float8_value(next - 1) + float8_value(next)) / 2;
-    if (std::abs(x) > tie || (std::abs(x) == tie && next % 2 == 0)) best = next;
-  }
-  return std::copysign(float8_value(best), x);
-}
 
 TEST(Float8, WidensExactlyRoundsToNearestEvenAndSaturates) {
   const auto through = [](float x) { return static_cast<float>(Float8E4M3::from(x)); };
@@ -59,63 +37,10 @@ TEST(Float8, WidensExactlyRoundsToNearestEvenAndSaturates) {
   }
 }
 
-/// Whether each token is in its slot, and every other slot is untouched.
-testing::AssertionResult holds(const TensorView& cache, const TensorView& tokens,
-                               const TensorView& slots, const TensorView& scales) {
-  const Index size = cache.shape[1];
-  std::vector<bool> written(cache.shape[0] * size);
-  testing::AssertionResult verdict = testing::AssertionSuccess();
-  for_each_index(tokens.shape, [&](const Dims& at) {
-    const auto slot = static_cast<Index>(get(slots, {at[0], at[1]}));
-    if (slot < 0 || !verdict) return;
-    written[slot] = true;
-    const double x = get(tokens, at) / get(scales, {at[2]});
-    const bool is_exact = cache.dtype == DType::f64;
-    const double wanted = rounded_to(cache.dtype, is_exact ? x : static_cast<float>(x));
-    const double got = stored_value(cache, {slot / size, slot % size, at[2], at[3]});
-    if (got != wanted) verdict = testing::AssertionFailure() << got << " is not " << wanted;
-  });
-  for (Index slot = 0; slot < std::ssize(written); ++slot) {
-    const TensorView row = narrow(cache, 0, {slot / size, slot / size + 1});
-    if (written[slot] || is_untouched(narrow(row, 1, {slot % size, slot % size + 1}))) continue;
-    return testing::AssertionFailure() << "slot " << slot << " was written";
-  }
-  return verdict;
-}
-
 TEST(CacheWrites, PutEachTokenInItsSlotInAnyTypeAndLayout) {
   for (int seed = 0; seed < 120; ++seed) {
     Factory make(seed);
-    Random& random = make.random();
-    const DType stored =
-        random.pick({DType::i8, DType::f8_e4m3, float_type(random), float_type(random)});
-    const Index size = random.pick({1, 3, 8});
-    const Dims front{random.between(1, 2), random.between(0, 4)};
-    const Index heads = random.between(1, 3);
-    const std::vector<Index> order = random.permutation(8 * size);
-    const auto slot = [&](const Dims& at) {
-      return random.chance(0.2) ? -1 : order[at[0] * 4 + at[1]];
-    };
-    const TensorView slots =
-        make.array(random.pick({DType::i8, DType::i64}), front, slot, Strides::tangled);
-
-    const bool scaled = size_of(stored) == 1 || random.chance(0.2);
-    const auto side = [&](Index channels) {
-      const auto scale = [&](const Dims&) { return scaled ? random.pick({0.003, 0.25, 30.0}) : 1; };
-      return std::tuple(
-          make.poisoned(stored, {8, size, heads, channels}, Strides::tangled),
-          make.normal(float_type(random), joined(front, {heads, channels}), Strides::broadcast),
-          TensorView(make.array(DType::f32, {heads}, scale)));
-    };
-    const auto [k_cache, k, k_scale] = side(random.between(1, 20));
-    const auto [v_cache, v, v_scale] = side(random.between(1, 20));
-    const Layout layout = random.pick({Layout::bshd, Layout::bhsd});
-    write_cache(in_layout(k_cache, layout), in_layout(v_cache, layout), in_layout(k, layout),
-                in_layout(v, layout), slots,
-                scaled ? WriteOptions{layout, k_scale, v_scale} : WriteOptions{layout});
-    ASSERT_TRUE(holds(k_cache, k, slots, k_scale)) << "seed " << seed;
-    ASSERT_TRUE(holds(v_cache, v, slots, v_scale)) << "seed " << seed;
-    ASSERT_TRUE(make.gaps_are_untouched(k_cache) && make.gaps_are_untouched(v_cache));
+    ASSERT_TRUE(random_write_is_exact(make)) << "seed " << seed;
   }
 }
 

@@ -236,24 +236,5 @@ TEST_P(Plans, ReportEachFailedAllocationBeforeWritingAnything) {
   EXPECT_GE(errors, 3);
 }
 
-TEST(OutOfMemory, IsReportedByEveryEntryPointThatAllocates) {
-  Factory make;
-  const Call call = plain_call(make, {});
-  const MutableTensorView out = outputs_for(make, call).out;
-  const TensorView offsets = make.of(DType::i32, {2}, {0, 1});
-  const auto expect_reported = [](FunctionRef<void()> body) {
-    EXPECT_TRUE(throws<OutOfMemoryError>("not enough memory", [&] {
-      const FailingAllocation failure(0);
-      body();
-    }));
-  };
-  expect_reported([&] { attention_packed(call.q, call.k, call.v, offsets, offsets, out); });
-  expect_reported([&] { plan_attention(call.q, call.k, call.v, out, {}, 1); });
-  expect_reported(
-      [&] { plan_attention_packed(call.q, call.k, call.v, offsets, offsets, out, {}, 1); });
-  expect_reported([&] { explain(call.q, call.k, call.v); });
-  expect_reported([] { backends(); });
-}
-
 }  // namespace
 }  // namespace rapt::test

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "base/text.hpp"
 #include "core/argument.hpp"
@@ -14,8 +15,8 @@ namespace rapt::test {
 namespace {
 
 /// Multiply-adds in a call. The reference takes a few milliseconds over this many.
-constexpr Index most_work = 1'500'000;
-constexpr Index most_elements = 60'000;
+constexpr double most_work = 1'500'000;
+constexpr double most_elements = 60'000;
 
 DType signed_type(Random& random) { return random.pick({DType::i16, DType::i32, DType::i64}); }
 
@@ -33,7 +34,7 @@ int head_size(Random& random) {
 }
 
 /// Sizes that are not too costly. For packed sequences, the lengths are those of all together.
-Sizes draw_sizes(Random& random, bool packed) {
+Sizes draw_sizes(Random& random, bool packed, double share) {
   while (true) {
     Sizes sizes;
     Index entries = 1;
@@ -51,8 +52,9 @@ Sizes draw_sizes(Random& random, bool packed) {
 
     const Index token = entries * (sizes.head.key + sizes.head.value + 32);
     const Index rows = sizes.queries * sizes.heads.query;
-    if (token * rows * sizes.keys <= most_work &&
-        token * (rows + sizes.keys * sizes.heads.kv) <= most_elements) {
+    if (static_cast<double>(token * rows * sizes.keys) <= share * most_work &&
+        static_cast<double>(token * (rows + sizes.keys * sizes.heads.kv)) <=
+            std::sqrt(share) * most_elements) {
       return sizes;
     }
   }
@@ -224,10 +226,13 @@ void add_random_dropout(Factory& make, Call& call, double chance) {
   call.options.seed = static_cast<std::uint64_t>(random.fraction() * 0x1p64);
 }
 
-Call random_call(Factory& make) {
+Call random_call(Factory& make, double share) {
+  const bool packed = make.random().chance(0.2);
+  return random_call(make, draw_sizes(make.random(), packed, share), packed);
+}
+
+Call random_call(Factory& make, const Sizes& sizes, bool packed) {
   Random& random = make.random();
-  const bool packed = random.chance(0.2);
-  const Sizes sizes = draw_sizes(random, packed);
   const DType kv_type = float_type(random);
   const DType q_type = size_of(kv_type) == 2 && random.chance(0.3) ? DType::f32 : kv_type;
   const auto tokens = [&](DType dtype, Index count, Index heads, Index channels) {

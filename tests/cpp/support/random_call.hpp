@@ -10,7 +10,11 @@ namespace rapt::test {
 
 DType float_type(Random& random);
 
-Call random_call(Factory& make);
+/// Its work is at most `share` of the usual limit.
+Call random_call(Factory& make, double share = 1);
+
+/// Draws all but the sizes. For packed sequences, the lengths are those of all together.
+Call random_call(Factory& make, const Sizes& sizes, bool packed);
 
 /// Adds each option by chance. With a chance of 1, the call gets them all.
 void add_random_options(Factory& make, Call& call, double chance);
