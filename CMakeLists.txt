@@ -2,8 +2,14 @@ cmake_minimum_required(VERSION 3.21)
 
 file(STRINGS include/rapt/version.hpp rapt_version REGEX " version = ")
 string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" rapt_version "${rapt_version}")
-project(rapt VERSION ${rapt_version} LANGUAGES CXX)
+if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
+  project(rapt VERSION ${rapt_version} LANGUAGES CXX)
+else()
+  # A host that has no version would take this one for its own.
+  project(rapt LANGUAGES CXX)
+endif()
 
+option(RAPT_INSTALL "Install the C++ library and its headers" ${PROJECT_IS_TOP_LEVEL})
 option(RAPT_PYTHON "Build the Python module" OFF)
 option(RAPT_TESTS "Build the C++ tests" OFF)
 option(RAPT_CUDA_TESTS "With RAPT_TESTS, also build the tests of the CUDA back end" OFF)
@@ -11,11 +17,19 @@ option(RAPT_BENCHMARKS "Build the benchmark of the micro-kernels" OFF)
 option(RAPT_WERROR "Treat warnings as errors" OFF)
 set(RAPT_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
-if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
-  set(CMAKE_BUILD_TYPE Release CACHE STRING "The kind of build" FORCE)
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  if(PROJECT_IS_TOP_LEVEL)
+    set(CMAKE_BUILD_TYPE Release CACHE STRING "The kind of build" FORCE)
+  elseif(NOT CMAKE_CXX_FLAGS MATCHES "(^| )-O")
+    # The kernels rely on inlining. This variable reaches only Rapt's own folders.
+    string(APPEND CMAKE_CXX_FLAGS " ${CMAKE_CXX_FLAGS_RELEASE}")
+  endif()
 endif()
+# Only the groups of cmake/Join.cmake are free of clashing names.
+set(CMAKE_UNITY_BUILD OFF)
 
 include(cmake/Compiler.cmake)
+include(cmake/Exports.cmake)
 include(cmake/Jobs.cmake)
 include(cmake/Join.cmake)
 
@@ -42,6 +56,7 @@ endfunction()
 include(cmake/Kernels.cmake)
 find_package(Threads REQUIRED)
 
+# The tests, benchmarks and Python module reach into this form. Users link rapt::rapt.
 add_library(rapt STATIC
   src/base/allocation.cpp
   src/base/element.cpp
@@ -129,7 +144,6 @@ add_library(rapt STATIC
   src/reference/derivative.cpp
   src/reference/functions.cpp
   src/reference/reference.cpp)
-add_library(rapt::rapt ALIAS rapt)
 rapt_configure(rapt)
 target_include_directories(rapt INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(rapt PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
@@ -143,6 +157,17 @@ foreach(isa IN LISTS RAPT_ISAS)
   rapt_add_isa_objects(rapt_${isa} ${isa} src/cpu/kernel/kernels.cpp)
   target_sources(rapt PRIVATE $<TARGET_OBJECTS:rapt_${isa}>)
 endforeach()
+
+if(BUILD_SHARED_LIBS)
+  include(cmake/Shared.cmake)
+  set(rapt_library rapt_shared)
+else()
+  set(rapt_library rapt)
+endif()
+add_library(rapt::rapt ALIAS ${rapt_library})
+if(RAPT_INSTALL)
+  include(cmake/Install.cmake)
+endif()
 
 if(RAPT_PYTHON)
   add_subdirectory(src/python)

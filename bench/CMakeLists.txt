@@ -6,7 +6,7 @@ endif()
 
 add_executable(rapt_bench_kernels main.cpp)
 rapt_configure(rapt_bench_kernels)
-target_link_libraries(rapt_bench_kernels PRIVATE rapt::rapt benchmark::benchmark)
+target_link_libraries(rapt_bench_kernels PRIVATE rapt benchmark::benchmark)
 
 set(isas ${RAPT_ISAS})
 list(REMOVE_ITEM isas generic64)

@@ -20,8 +20,6 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN rapt
   threads.cpp)
 rapt_configure(_native)
 target_link_libraries(_native PRIVATE rapt)
-if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
-  # Keeps the library's symbols from meeting those of another copy in the same process.
-  target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
-endif()
+# Keeps the library's symbols from meeting those of another copy in the same process.
+rapt_export_only(_native PyInit__native)
 install(TARGETS _native LIBRARY DESTINATION rapt)

@@ -59,7 +59,7 @@ add_library(rapt_test_support STATIC
   support/weights.cpp)
 rapt_configure(rapt_test_support)
 target_include_directories(rapt_test_support PUBLIC .)
-target_link_libraries(rapt_test_support PUBLIC rapt::rapt GTest::gtest_main Threads::Threads)
+target_link_libraries(rapt_test_support PUBLIC rapt GTest::gtest_main Threads::Threads)
 # The linker must be free to leave out allocations.cpp, which replaces the allocator.
 rapt_join_folders(rapt_test_support FOLDERS support APART support/allocations.cpp support/twins.cpp)
 

@@ -1,11 +1,13 @@
-"""Configuring the build: the limit on jobs, the compiler check, and finding GoogleTest.
+"""Configuring the build: the limit on jobs, the compiler check, host projects and GoogleTest.
 
 The files in cmake/ are included in a project of a few lines, so that the library is not compiled.
 """
 
 import hashlib
+import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -220,6 +222,73 @@ class TestJobs:
         )
         assert result.returncode == 0, result.stderr
         assert "Taken over: []" in result.stdout
+
+
+class TestInAHostProject:
+    @staticmethod
+    def configure(project, *settings, included=True):
+        """A host with one program. Returns the arguments that compile each file, by its name."""
+        write(project.folder, {"host.cpp": "int main() {}"})
+        result = project.configure(
+            "set(CMAKE_EXPORT_COMPILE_COMMANDS ON)",
+            "enable_testing()",
+            *settings,
+            f'add_subdirectory("{ROOT}" rapt)' if included else "add_library(rapt INTERFACE)",
+            "" if included else "add_library(rapt::rapt ALIAS rapt)",
+            "add_executable(host host.cpp)",
+            "target_link_libraries(host PRIVATE rapt::rapt)",
+            language="CXX",
+            CXXFLAGS="",
+        )
+        assert result.returncode == 0, result.stderr
+        commands = json.loads((project.folder / "build/compile_commands.json").read_text())
+        return {Path(each["file"]).name: shlex.split(each["command"]) for each in commands}
+
+    def test_the_hosts_settings_stay_as_they_were(self, project):
+        def settings():
+            lines = (project.folder / "build/CMakeCache.txt").read_text().splitlines()
+            ours = r"rapt_|RAPT_|CMAKE_NUMBER_OF_MAKEFILES|CMAKE_HAVE_|FIND_PACKAGE_MESSAGE|//"
+            return {line for line in lines if not re.match(ours, line)}
+
+        alone = self.configure(project, included=False)["host.cpp"], settings()
+        with_rapt = self.configure(project)["host.cpp"], settings()
+
+        assert with_rapt[1] == alone[1]
+        assert set(alone[0]) <= set(with_rapt[0])
+        assert set(with_rapt[0]) - set(alone[0]) <= {f"-I{ROOT / 'include'}", "-std=gnu++20"}
+
+    def test_it_gets_no_tests_and_no_install_rules(self, project):
+        self.configure(project)
+        tests = project.cmake("-E", "chdir", "build", "ctest", "--show-only")
+        installed = project.cmake("--install", "build", "--prefix", "prefix")
+
+        assert "Total Tests: 0" in tests.stdout
+        assert installed.returncode == 0, installed.stderr
+        assert not (project.folder / "prefix").exists()
+
+    def test_a_host_that_exports_a_library_can_install_rapt_too(self, project):
+        self.configure(
+            project,
+            "set(RAPT_INSTALL ON)",
+            "add_library(engine STATIC host.cpp)",
+            "target_link_libraries(engine PUBLIC rapt::rapt)",
+            "install(TARGETS engine EXPORT engine)",
+            "install(EXPORT engine DESTINATION cmake)",
+        )
+        (exported,) = project.folder.glob("build/CMakeFiles/Export/**/engine.cmake")
+        assert 'INTERFACE_LINK_LIBRARIES "rapt::rapt"' in exported.read_text()
+
+    @pytest.mark.parametrize(
+        ("setting", "levels"),
+        [("", ["-O3"]), ("set(CMAKE_BUILD_TYPE Debug)", []), ("set(CMAKE_CXX_FLAGS -O1)", ["-O1"])],
+    )
+    def test_rapt_is_optimised_unless_the_host_chooses(self, project, setting, levels):
+        command = self.configure(project, setting)["kernels.cpp"]
+        assert [argument for argument in command if argument.startswith("-O")] == levels
+
+    def test_the_hosts_unity_build_joins_none_of_rapts_files(self, project):
+        commands = self.configure(project, "set(CMAKE_UNITY_BUILD ON)")
+        assert {"kernels.cpp", "validate.cpp"} <= commands.keys()
 
 
 class TestCompiler:

@@ -98,3 +98,10 @@ class TestTheModuleLinksNoPyTorchCudaOrOpenMP:
         foreign = r"GOMP_|omp_|__kmpc_|cu[A-Z]|cuda|nvrtc|aoti_|_ZNK?(2at|3c10|5torch)"
         assert any(name.startswith("Py") for name in undefined)
         assert [name for name in undefined if re.match(foreign, name)] == []
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads an ELF file")
+def test_the_module_exports_only_its_entry_point():
+    command = ["nm", "--dynamic", "--defined-only", _native.__file__]
+    symbols = subprocess.check_output(command, text=True).splitlines()
+    assert [line.split()[-1] for line in symbols] == ["PyInit__native"]

@@ -36,7 +36,7 @@ target_compile_definitions(rapt_cuda_runtime_tests PRIVATE
   RAPT_NVRTC_LIBRARY="${RAPT_NVRTC_LIBRARY}"
   RAPT_CUDA_INCLUDE_DIR="${RAPT_CUDA_INCLUDE_DIR}"
   RAPT_CUTLASS_INCLUDE_DIR="${RAPT_CUTLASS_INCLUDE_DIR}")
-target_link_libraries(rapt_cuda_runtime_tests PRIVATE rapt::rapt GTest::gtest_main
+target_link_libraries(rapt_cuda_runtime_tests PRIVATE rapt GTest::gtest_main
                                                       Threads::Threads ${CMAKE_DL_LIBS})
 
 rapt_add_scripted(rapt_scripted_driver scripted_driver.cpp driver/libscripted.so)
