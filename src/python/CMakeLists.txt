@@ -14,10 +14,13 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN rapt
   gpu_memory.cpp
   interrupt.cpp
   machine.cpp
+  merge.cpp
   module.cpp
+  options.cpp
   problem.cpp
   queue.cpp
-  threads.cpp)
+  threads.cpp
+  weights.cpp)
 rapt_configure(_native)
 target_link_libraries(_native PRIVATE rapt)
 # Keeps the library's symbols from meeting those of another copy in the same process.

@@ -4,6 +4,7 @@
 
 #include <optional>
 #include <string_view>
+#include <vector>
 
 #include "python/bindings.hpp"
 #include "rapt/tensor.hpp"
@@ -27,6 +28,13 @@ struct Array {
 
 inline std::optional<MutableTensorView> writable(const Array* array) {
   return array == nullptr ? std::nullopt : std::optional(array->writable());
+}
+
+inline std::vector<TensorView> views_of(const std::vector<Array>& arrays) {
+  std::vector<TensorView> views;
+  views.reserve(arrays.size());
+  for (const Array& array : arrays) views.push_back(array.view);
+  return views;
 }
 
 /// Of the types that DLPack carries.

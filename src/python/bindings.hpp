@@ -14,8 +14,11 @@ void bind_cuda(nb::module_& module);
 void bind_function(nb::module_& module);
 void bind_gpu_memory(nb::module_& module);
 void bind_machine(nb::module_& module);
+void bind_merge(nb::module_& module);
+void bind_options(const nb::module_& module);
 void bind_problem(nb::module_& module);
 void bind_queue(const nb::module_& module);
 void bind_threads(nb::module_& module);
+void bind_weights(nb::module_& module);
 
 }  // namespace rapt::python

@@ -1,21 +1,14 @@
-// Writes to a KV cache, and the merging of partial results. A Problem does the reading.
+// Writes to a KV cache. A Problem does the reading.
 #include "python/cache.hpp"
-
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string_view.h>
-#include <nanobind/stl/vector.h>
 
 #include "base/text.hpp"
 #include "dispatch/adapters.hpp"
+#include "python/options.hpp"
 #include "python/queue.hpp"
 #include "python/threads.hpp"
 
 namespace rapt::python {
 namespace {
-
-Layout layout_of(bool heads_first) { return heads_first ? Layout::bhsd : Layout::bshd; }
-
-Stream stream_of(Queue* queue) { return queue == nullptr ? Stream{} : queue->stream(); }
 
 /// Older libraries cannot lend float8 by DLPack, so it crosses as bytes.
 Array as_float8(Array bytes) {
@@ -35,24 +28,6 @@ void write_held(const Array& k_cache, const Array& v_cache, const Array& k, cons
   if (queue != nullptr) queue->finish(k_cache.view.device);
 }
 
-std::vector<TensorView> views_of(const std::vector<Array>& arrays) {
-  std::vector<TensorView> views;
-  views.reserve(arrays.size());
-  for (const Array& array : arrays) views.push_back(array.view);
-  return views;
-}
-
-void merge_held(const std::vector<Array>& outputs, const std::vector<Array>& weights,
-                const Array& out, const Array& lse, const Array* statistics, bool heads_first,
-                std::optional<std::string_view> scoped, const Threads& threads, Queue* queue) {
-  const Overrides overrides{std::nullopt, scoped, backend_from_environment()};
-  const nb::gil_scoped_release unlocked;
-  merge({views_of(outputs), views_of(weights), out.writable(), writable(statistics)},
-        {.layout = layout_of(heads_first), .lse = lse.writable(), .stream = stream_of(queue)},
-        overrides, threads.count(), threads);
-  if (queue != nullptr) queue->finish(out.view.device);
-}
-
 }  // namespace
 
 void bind_cache(nb::module_& module) {
@@ -60,7 +35,6 @@ void bind_cache(nb::module_& module) {
   const auto maybe = nb::arg().none();
   module.def("as_float8", as_float8);
   module.def("write_cache", write_held, any, any, any, any, any, any, maybe, maybe, any, maybe);
-  module.def("merge", merge_held, any, any, any, any, maybe, any, maybe, any, maybe);
 }
 
 }  // namespace rapt::python

@@ -16,13 +16,6 @@
 namespace rapt::python {
 namespace {
 
-std::vector<TensorView> views_of(const std::vector<Array>& arrays) {
-  std::vector<TensorView> views;
-  views.reserve(arrays.size());
-  for (const Array& array : arrays) views.push_back(array.view);
-  return views;
-}
-
 /// The element that is number `flat` in row-major order.
 const std::byte* element(const TensorView& array, Index flat) {
   Index offset = 0;

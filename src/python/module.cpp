@@ -57,7 +57,10 @@ NB_MODULE(_native, module) {
   bind_function(module);
   bind_gpu_memory(module);
   bind_machine(module);
+  bind_merge(module);
+  bind_options(module);
   bind_problem(module);
   bind_queue(module);
   bind_threads(module);
+  bind_weights(module);
 }

@@ -1,130 +1,15 @@
 // A checked call, which Python can ask for the shapes of its results before it allocates them.
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
-#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
-#include "core/validate.hpp"
-#include "dispatch/choose.hpp"
-#include "dispatch/run.hpp"
-#include "python/array.hpp"
 #include "python/block_mask.hpp"
-#include "python/cache.hpp"
-#include "python/function.hpp"
-#include "python/interrupt.hpp"
-#include "python/lender.hpp"
-#include "python/queue.hpp"
-#include "python/threads.hpp"
+#include "python/options.hpp"
+#include "python/run.hpp"
 
 namespace rapt::python {
 namespace {
-
-using Name = std::optional<std::string_view>;
-
-/// Options, and the arrays that they view.
-struct HeldOptions {
-  Options options;
-  std::optional<Offsets> offsets;
-  std::optional<Cached> cached;
-  std::optional<Index> first_key;
-  std::vector<Array> held;
-  nb::object mask_lender;
-  nb::object queue;  ///< Null on the CPU.
-
-  TensorView hold(const Array& array) { return held.emplace_back(array).view; }
-
-  void set_queue(nb::object held_queue) {
-    queue = std::move(held_queue);
-    options.stream = nb::cast<Queue&>(queue).stream();
-  }
-
-  /// Views q. Only a call on a GPU goes back to Python, for its queue.
-  Array view_query(const Lender& lender, nb::handle q) {
-    Array array = lender.view("q", q);
-    if (array.view.device.kind != DeviceKind::cpu) set_queue(lender.queue(q));
-    return array;
-  }
-};
-
-template <auto option>
-void set_array(HeldOptions& self, const Array& array) {
-  self.options.*option = self.hold(array);
-}
-
-template <auto option, class Value>
-void set_value(HeldOptions& self, Value value) {
-  self.options.*option = value;
-}
-
-template <auto option>
-void set_function(HeldOptions& self, const HeldFunction& function) {
-  self.options.*option = function.function;
-  self.held.insert(self.held.end(), function.tables.begin(), function.tables.end());
-}
-
-void set_cache(HeldOptions& self, const Array& lengths, const Array* page_table,
-               const Array* cu_seqlens_q, const HeldScale& k_scale, const HeldScale& v_scale,
-               const Array* new_token_mask) {
-  const auto hold = [&](const Array* array) {
-    return array == nullptr ? std::nullopt : std::optional(self.hold(*array));
-  };
-  for (const HeldScale* scale : {&k_scale, &v_scale}) hold(std::get_if<Array>(scale));
-  self.cached = {self.hold(lengths),
-                 {hold(page_table), hold(cu_seqlens_q), scale_of(k_scale), scale_of(v_scale),
-                  hold(new_token_mask)}};
-}
-
-void bind_options(const nb::module_& module) {
-  using Side = std::optional<Index>;
-  const auto maybe = nb::arg().none();
-  nb::class_<HeldOptions>(module, "Options")
-      .def("__init__",
-           [](HeldOptions* self, bool heads_first, bool causal) {
-             new (self) HeldOptions{};
-             self->options.layout = heads_first ? Layout::bhsd : Layout::bshd;
-             self->options.causal = causal;
-           })
-      .def("set_offsets",
-           [](HeldOptions& self, const Array& queries, const Array& keys) {
-             self.offsets = {self.hold(queries), self.hold(keys)};
-           })
-      .def("set_cache", set_cache, nb::arg(), maybe, maybe, maybe, maybe, maybe)
-      .def("set_first_key", [](HeldOptions& self, Index j) { self.first_key = j; })
-      .def("set_window",
-           [](HeldOptions& self, std::pair<Side, Side> sides) {
-             self.options.window = {sides.first, sides.second};
-           })
-      .def("set_q_start", set_value<&Options::q_start, Index>)
-      .def("set_q_starts", set_array<&Options::q_start>)
-      .def("set_key_mask", set_array<&Options::key_mask>)
-      .def("set_mask", set_array<&Options::mask>)
-      .def("set_mask_function", set_function<&Options::mask>)
-      .def("set_block_mask",
-           [](HeldOptions& self, const HeldBlockMask& blocks) {
-             self.options.mask = blocks.mask;
-             self.mask_lender = blocks.lender;
-           })
-      .def("set_score_function", set_function<&Options::score_mod>)
-      .def("add_bias", [](HeldOptions& self,
-                          const Array& bias) { self.options.bias.push_back(self.hold(bias)); })
-      .def("set_dropout",
-           [](HeldOptions& self, double chance, std::int64_t seed) {
-             self.options.dropout = chance;
-             self.options.seed = static_cast<std::uint64_t>(seed);
-           })
-      .def("set_unread_dropout",
-           [](HeldOptions& self, double chance, const Array& seed) {
-             self.options.dropout = chance;
-             self.options.seed_array = self.hold(seed);
-           })
-      .def("set_queue", &HeldOptions::set_queue)
-      .def("set_scale", set_value<&Options::scale, double>)
-      .def("set_softcap", set_value<&Options::softcap, double>)
-      .def("set_alibi", set_array<&Options::alibi>)
-      .def("set_sinks", set_array<&Options::sinks>);
-}
 
 using python::writable;
 using MaybeArrays = std::vector<std::optional<Array>>;
@@ -143,22 +28,6 @@ Problem describe_held(const Inputs& inputs, const Options& options, bool will_ru
   }
   const nb::gil_scoped_release unlocked;
   return interruptibly([&] { return describe(inputs, options); });
-}
-
-/// Runs the job that `plan(backend, threads)` gives, on the back end that suits a forward pass.
-template <class PlanFor>
-std::string_view run_forward(const Problem& problem, const nb::object& held_queue, Name argument,
-                             Name scoped, const Threads& threads, const PlanFor& plan) {
-  const Overrides overrides{argument, scoped, backend_from_environment()};
-  const Queue* const queue = held_queue ? nb::cast<const Queue*>(held_queue) : nullptr;
-  // A GPU's first choice compiles the kernels of its self-check.
-  const nb::gil_scoped_release unlocked;
-  const Backend& backend = choose(registry(), problem, forward_family(problem), overrides);
-  const auto job = threads.plan([&](int count) { return plan(backend, count); });
-  interruptibly([&] { run(*job, threads); });
-  if (queue != nullptr) queue->finish(problem.device());
-  problem.raise_fault();
-  return backend.name();
 }
 
 class HeldProblem {
@@ -187,7 +56,7 @@ class HeldProblem {
   }
 
   nb::tuple explain(Name argument, Name scoped) const {
-    const Overrides overrides{argument, scoped, backend_from_environment()};
+    const Overrides overrides = overrides_of(argument, scoped);
     const Explanation why = [&] {
       const nb::gil_scoped_release unlocked;
       return explain_choice(registry(), problem_, forward_family(problem_), overrides);
@@ -276,73 +145,19 @@ class HeldProblem {
 nb::object attend_plainly(const Lender& lender, nb::handle q, nb::handle k, nb::handle v,
                           bool heads_first, bool causal, std::optional<Index> q_start,
                           std::optional<double> scale, Name scoped, int torch_threads) {
-  HeldOptions held{};
-  held.options.layout = heads_first ? Layout::bhsd : Layout::bshd;
-  held.options.causal = causal;
+  HeldOptions held(heads_first, causal);
   held.options.scale = scale;
   if (q_start) held.options.q_start = *q_start;
   const HeldProblem problem(lender, q, k, v, held, true);
   return problem.attend(lender, q, nullptr, false, {}, scoped, Threads(torch_threads))[0];
 }
 
-/// `choice` is None, a slice, or an iterable of integers, and `axis` counts from q's last.
-std::optional<std::vector<Index>> numbers_of(nb::handle choice, const TensorView& q, int axis) {
-  if (choice.is_none()) return std::nullopt;
-  const Index count = q.rank() < axis ? 0 : q.shape[q.rank() - axis];
-  std::vector<Index> numbers;
-  if (nb::isinstance<nb::slice>(choice)) {
-    const auto [start, stop, step, size] = nb::borrow<nb::slice>(choice).compute(count);
-    for (Index n = 0; n < static_cast<Index>(size); ++n) numbers.push_back(start + n * step);
-    return numbers;
-  }
-  for (const nb::handle item : choice) {
-    const Index number = numbers.emplace_back(nb::cast<Index>(item));
-    if (number < -count || number >= count) break;  // It will be refused, and a range may be vast.
-  }
-  return numbers;
-}
-
-/// rapt::key_weights if `per_key`, and otherwise rapt::weights. Unless `out` is given, it returns a
-/// new array of the library of `q`.
-nb::object weigh(const Lender& lender, nb::handle q, nb::handle k, HeldOptions& held, bool per_key,
-                 nb::handle rows, nb::handle heads, const Array* out, Name argument, Name scoped,
-                 const Threads& threads) {
-  const Array queries = held.view_query(lender, q);
-  const Array keys = lender.view("k", k);
-  const bool heads_first = held.options.layout == Layout::bhsd;
-  const Selection selection{numbers_of(rows, queries.view, heads_first ? 2 : 3),
-                            numbers_of(heads, queries.view, heads_first ? 3 : 2)};
-  const Problem problem = [&] {
-    const nb::gil_scoped_release unlocked;
-    return describe_without_values(queries.view, keys.view, held.options, selection);
-  }();
-  std::optional<Lender::Result> result;
-  if (out == nullptr) {
-    const Dims shape = per_key ? key_weights_shape(problem) : weights_shape(problem, selection);
-    out = &result.emplace(lender.allocate(q, queries.view.dtype, shape, problem.sum_type())).view;
-  }
-  const auto run_with = [&](const auto plan, const auto& target) {
-    run_forward(
-        problem, held.queue, argument, scoped, threads,
-        [&](const Backend& backend, int count) { return (backend.*plan)(problem, target, count); });
-  };
-  if (per_key) {
-    run_with(&Backend::plan_key_weights, describe_key_weights(problem, out->writable()));
-  } else {
-    run_with(&Backend::plan_weights, describe_weights(problem, selection, out->writable()));
-  }
-  return result ? lender.adopt(q, *result) : nb::none();
-}
-
 }  // namespace
 
 void bind_problem(nb::module_& module) {
-  bind_options(module);
   const auto maybe = nb::arg().none();
   module.def("attend_plainly", attend_plainly, nb::arg(), nb::arg(), nb::arg(), nb::arg(),
              nb::arg(), nb::arg(), maybe, maybe, maybe, nb::arg());
-  module.def("weigh", weigh, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), maybe, maybe,
-             maybe, maybe, maybe, nb::arg());
   nb::class_<HeldProblem>(module, "Problem")
       .def(nb::init<const Lender&, nb::handle, nb::handle, nb::handle, HeldOptions&, bool>())
       .def(nb::init<const Array&, const Array&, const Array&, const HeldOptions&, bool>())
