@@ -140,10 +140,14 @@ add_library(rapt STATIC
   src/mask/survey.cpp
   src/mask/table_read.cpp
   src/mask/variation.cpp
+  src/reference/backward_job.cpp
   src/reference/definition.cpp
   src/reference/derivative.cpp
+  src/reference/forward_job.cpp
   src/reference/functions.cpp
-  src/reference/reference.cpp)
+  src/reference/merge_job.cpp
+  src/reference/reference.cpp
+  src/reference/weights_job.cpp)
 rapt_configure(rapt)
 target_include_directories(rapt INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(rapt PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
