@@ -3,7 +3,10 @@
 
 #include "cpu/kernel/backward_strip.hpp"
 #include "cpu/kernel/key_gradients.hpp"
+#include "cpu/kernel/register_tile.hpp"
 #include "cpu/kernel/streamed_products.hpp"
+#include "cpu/kernel/tile_operand.hpp"
+#include "cpu/kernel/tile_walk.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
 
@@ -43,8 +46,9 @@ class BackwardCell {
         arithmetic_(arena),
         stage_(arena, s, functions, strips_.size, g),
         mask_scratch_(arena.take<std::byte>(functions.mask_scratch_bytes)) {
-    for (int n = 0; n < s.bias_count; ++n)
+    for (int n = 0; n < s.bias_count; ++n) {
       needs_grad_scores_ |= static_cast<bool>(g.grad_biases[n]);
+    }
   }
 
   void run(const QuerySums& query_sums, const KeySums& key_sums) {
@@ -164,8 +168,8 @@ class BackwardCell {
     sums.k.expect_sums(ahead, next);
     sums.v.expect_sums(ahead, next);
     if (cell_.rows.begin == 0) {
-      sums.k.expect_store(ahead, head, {tile.first, tile.first + tile.count});
-      sums.v.expect_store(ahead, head, {tile.first, tile.first + tile.count});
+      sums.k.expect_store(ahead, head, tile.keys());
+      sums.v.expect_store(ahead, head, tile.keys());
     }
     if (next.empty() && g_.grad_q) ahead.add_group(g_.grad_q, s_, head, cell_.rows, s_.sizes.key);
     if (next.empty() && cell_.rows.size() == s_.rows() && head + 1 < s_.heads.kv) {

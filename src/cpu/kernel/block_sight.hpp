@@ -1,7 +1,6 @@
 // What a block mask shows to some rows, tile after tile.
 #pragma once
 
-#include "base/interrupt.hpp"
 #include "cpu/kernel/key_set.hpp"
 #include "cpu/kernel/strip.hpp"
 #include "mask/lookup.hpp"
@@ -48,8 +47,9 @@ class BlockSight {
       KeySet seen[strip_rows];
       mask::read_rows(*s.blocks, s.number, strip.head[kind], rows_.positions,
                       s.first_key + tile.first, seen, scratch_);
-      for (Index r = kind; r < strip.rows; r += kinds)
+      for (Index r = kind; r < strip.rows; r += kinds) {
         keys[r] &= seen[strip.token[r] - tokens.begin];
+      }
     }
   }
 
@@ -74,40 +74,6 @@ class BlockSight {
   mask::Rows rows_;
   mask::Stretch stretch_;
   std::byte* scratch_;
-};
-
-/// The tiles that some tokens of a KV head may see among some keys, from first to last. It ends
-/// early if the call is interrupted.
-class TileWalk {
- public:
-  TileWalk(const Sequence& s, Index kv_head, Range tokens, Range keys)
-      : s_(s), kv_head_(kv_head), end_(keys.end) {
-    sight_.prepare(s, kv_head, tokens, nullptr);
-    first_ = next_ =
-        is_interrupted() ? end_ : sight_.skip_hidden(s, tiles_around(keys).begin, end_);
-  }
-
-  bool more() const { return next_ < end_; }
-
-  KeyTile take() {
-    const KeyTile tile(s_, kv_head_, next_);
-    next_ = sight_.skip_hidden(s_, next_ + tile_keys, end_);
-    if (++taken_ % 16 == 0 && is_interrupted()) next_ = end_;
-    return tile;
-  }
-
-  /// The keys of the first tile, and of the one that `take` gives next, if there is one.
-  Range first() const { return Range{first_, first_ + tile_keys}.within({0, end_}); }
-  Range next() const { return Range{next_, next_ + tile_keys}.within({0, end_}); }
-
- private:
-  const Sequence& s_;
-  Index kv_head_;
-  Index end_;
-  Index first_;
-  Index next_;
-  Index taken_ = 0;
-  BlockSight sight_;
 };
 
 }  // namespace rapt::cpu::RAPT_ISA

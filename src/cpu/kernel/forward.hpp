@@ -3,7 +3,7 @@
 
 #include "cpu/kernel/dropout.hpp"
 #include "cpu/kernel/softmax.hpp"
-#include "cpu/kernel/tiled_products.hpp"
+#include "cpu/kernel/tile_walk.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
 

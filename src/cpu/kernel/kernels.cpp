@@ -7,6 +7,7 @@
 #include "cpu/kernel/plain_arithmetic.hpp"
 #include "cpu/kernel/probes.hpp"
 #include "cpu/kernel/streamed_products.hpp"
+#include "cpu/kernel/tiled_products.hpp"
 #include "cpu/kernel/weights.hpp"
 
 #ifdef RAPT_MULTIPLIES_PAIRS

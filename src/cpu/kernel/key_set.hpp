@@ -28,6 +28,8 @@ struct KeyRun {
   int size() const { return end - begin; }
 };
 
+inline KeySet keys_in(KeyRun run) { return keys_before(run.end) & ~keys_before(run.begin); }
+
 /// The shortest run that holds all of a set, which is not empty.
 inline KeyRun run_around(KeySet set) {
   return {__builtin_ctzll(set), tile_keys - __builtin_clzll(set)};

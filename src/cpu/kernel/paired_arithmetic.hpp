@@ -152,9 +152,7 @@ class PairedArithmetic {
 
   /// Fills the run's keys in `over_rows_`. The lanes past `rows` may hold any weight, even NaN.
   void pair_rows(const Scores weights, const PerRow factor, int rows) const {
-    Vec lane_numbers{};
-    unrolled<lanes>([&](int lane) { lane_numbers[lane] = static_cast<Real>(lane); });
-    const Mask is_row = lane_numbers < static_cast<Real>(rows - (weights.vectors - 1) * lanes);
+    const Mask is_row = weights.rows_in_last_vector(rows);
     with_width(weights.vectors, [=, to = over_rows_]<int width>() {
       for (int key = weights.keys.begin; key < weights.keys.end; ++key) {
         const auto weight = [=](int v) {

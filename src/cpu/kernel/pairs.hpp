@@ -1,5 +1,4 @@
-// Operands in bfloat16, for instructions that multiply two neighbours along the summed axis at
-// once.
+// Operands in bfloat16, for instructions that take two neighbours along the summed axis at once.
 #pragma once
 
 #include "cpu/kernel/arena.hpp"

@@ -8,11 +8,7 @@ namespace rapt::cpu::RAPT_ISA {
 inline constexpr int panel_channels = 16;
 static_assert(panel_channels % lanes == 0 && panel_channels % register_rows == 0);
 
-/// Channels in whole panels, which are also whole squares and whole register tiles.
-inline int padded(int channels) { return round_up(channels, panel_channels); }
-
-/// A few channels of every key in a tile. The spare row keeps panels out of each other's cache
-/// sets.
+/// A few channels of every key. The spare row keeps panels out of each other's cache sets.
 struct Panel {
   Vec rows[tile_keys + 1][panel_channels / lanes];
 

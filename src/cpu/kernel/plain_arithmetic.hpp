@@ -102,8 +102,7 @@ class PlainArithmetic {
   }
 
   /// totals[c] = totals[c] · shrink + Σ_key weights[key] · tile[key][c], as in P V. Summing each
-  /// tile from zero keeps the rounding error of a long sequence low. `totals` has room for whole
-  /// panels.
+  /// tile from zero keeps the rounding error of a long sequence low. `totals` is `padded`.
   [[gnu::noinline]] void add_weighted(const Tile& tile, Scores weights, const PerRow& shrink,
                                       PerRow* totals) {
     weights.for_each_part([=, this, &shrink]<int width>(int part, KeyRun run) {

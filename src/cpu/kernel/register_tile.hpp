@@ -5,6 +5,14 @@
 
 namespace rapt::cpu::RAPT_ISA {
 
+/// Products and transposes run past the last channel, to the end of a register tile, an AMX tile
+/// or a square. This is room enough for each.
+inline int padded(int channels) {
+  constexpr int step = 16;
+  static_assert(step % lanes == 0 && step % register_rows == 0);
+  return round_up(channels, step);
+}
+
 inline Vec broadcast(const Real* x) { return splat(*x); }
 inline Words broadcast(const std::uint32_t* pair) { return Words{} + *pair; }
 

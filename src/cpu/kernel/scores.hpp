@@ -34,12 +34,19 @@ struct Scores {
   /// Among `rows`, a run that holds all that see any of `some` keys.
   KeyRun rows_that_see(KeyRun some, int rows) const {
     if (of_vector == nullptr) return {0, rows};
-    const KeySet set = keys_before(some.end) & ~keys_before(some.begin);
+    const KeySet set = keys_in(some);
     int begin = 0;
     int end = vectors;
     while (begin < end && (of_vector[begin] & set) == 0) ++begin;
     while (begin < end && (of_vector[end - 1] & set) == 0) --end;
     return {min(begin * lanes, rows), min(end * lanes, rows)};
+  }
+
+  /// The lanes of the last vector that are among a strip's `rows`, and so are not spare.
+  [[gnu::always_inline]] Mask rows_in_last_vector(int rows) const {
+    Vec lane_numbers{};
+    unrolled<lanes>([&](int lane) { lane_numbers[lane] = static_cast<Real>(lane); });
+    return lane_numbers < static_cast<Real>(rows - (vectors - 1) * lanes);
   }
 
   /// Replaces each vector of scores with change(key, v, scores).

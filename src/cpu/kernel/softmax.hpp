@@ -41,8 +41,9 @@ struct OnlineSoftmax {
   /// scale / sum, and 0 for a row that saw nothing.
   PerRow normaliser(int vectors, double scale) const {
     PerRow factor{};
-    for (int v = 0; v < vectors; ++v)
+    for (int v = 0; v < vectors; ++v) {
       factor[v] = sum[v] == 0 ? Vec{} : static_cast<Real>(scale) / sum[v];
+    }
     return factor;
   }
 

@@ -2,12 +2,11 @@
 #pragma once
 
 #include "cpu/kernel/streaming.hpp"
-#include "cpu/kernel/tiled_products.hpp"
+#include "cpu/kernel/tile_walk.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
 
-/// K or V, a tile at a time, where it lies. Only channels that lie apart are first brought
-/// together.
+/// K or V, a tile at a time, where it lies. Only channels that lie apart are copied.
 class StreamedOperand {
  public:
   StreamedOperand(Arena& arena, const KeySlice& source, int channels)

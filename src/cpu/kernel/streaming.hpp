@@ -15,8 +15,7 @@ inline constexpr int few_rows = min(8, strip_rows);
 inline constexpr int sums_in_flight = 2 * register_rows;
 
 /// Fetches the memory that is needed next, in order, at the pace at which other memory is used.
-/// It fetches only as far as the L2 cache, which can wait for several times as many lines as the
-/// L1.
+/// It stops at the L2 cache, which can wait for several times as many lines as the L1.
 class Lookahead {
  public:
   /// Addresses are numbers here, since the pace may carry them past an array's end.

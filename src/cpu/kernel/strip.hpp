@@ -99,8 +99,9 @@ struct Strip {
   }
 
   void write(const MutableSlice& to, const PerRow& values) const {
-    for (int r = 0; r < rows; ++r)
+    for (int r = 0; r < rows; ++r) {
       write_float(to.at(head[r], token[r]), to.dtype, values.of_row(r));
+    }
   }
 
   /// Reads `count` columns, from `first` on, each row times its factor. `to` has room for whole

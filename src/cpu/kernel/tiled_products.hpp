@@ -1,18 +1,11 @@
 // The forward pass's two products, for many rows: each tile is copied once and serves every strip.
 #pragma once
 
-#include "cpu/kernel/panels.hpp"
 #include "cpu/kernel/register_tile.hpp"
 #include "cpu/kernel/tile_operand.hpp"
+#include "cpu/kernel/tile_walk.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
-
-/// What a forward pass reads and writes after the tile at hand.
-struct Upcoming {
-  Index kv_head;
-  Range keys;  ///< Empty if nothing follows.
-  bool ends_head;
-};
 
 /// Queries and outputs are stored column by column, with a strip's rows across the lanes.
 template <class Arithmetic>

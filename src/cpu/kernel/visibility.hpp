@@ -56,8 +56,9 @@ class Visibility {
   const KeySet* keys_if_staggered(int vectors) const {
     if (lanes < 16 || by_any_ == by_all_) return nullptr;
     int apart = 0;
-    for (int v = 0; v < vectors; ++v)
+    for (int v = 0; v < vectors; ++v) {
       apart += by_vector_[v] == 0 ? 0 : run_around(by_vector_[v]).size();
+    }
     return 8 * apart < 7 * vectors * keys().size() ? by_vector_ : nullptr;
   }
 
@@ -71,9 +72,7 @@ class Visibility {
 
   /// Sets the scores of hidden pairs to -inf. It selects, since adding would keep a NaN.
   void hide(PerRow* scores, int vectors) const {
-    const KeyRun run = keys();
-    KeySet rest = ~by_all_ & keys_before(run.end) & ~keys_before(run.begin);
-    for (; rest != 0; rest &= rest - 1) {
+    for (KeySet rest = ~by_all_ & keys_in(keys()); rest != 0; rest &= rest - 1) {
       const int key = __builtin_ctzll(rest);
       const Bit bit = Bit{1} << key % 32;
       for (int v = 0; v < vectors; ++v) {

@@ -2,7 +2,9 @@
 #pragma once
 
 #include "cpu/kernel/forward.hpp"
+#include "cpu/kernel/register_tile.hpp"
 #include "cpu/kernel/streamed_products.hpp"
+#include "cpu/kernel/tile_operand.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
 
@@ -119,9 +121,7 @@ class WeighedStrip {
   /// Only one strip is summed in Real, so a total's error does not grow with the rows.
   static void add_over_rows(const Scores& weights, int rows, double* totals) {
     const KeyRun run = weights.keys;
-    Vec lane_numbers{};
-    unrolled<lanes>([&](int lane) { lane_numbers[lane] = static_cast<Real>(lane); });
-    const Mask is_row = lane_numbers < static_cast<Real>(rows - (weights.vectors - 1) * lanes);
+    const Mask is_row = weights.rows_in_last_vector(rows);
     with_width(weights.vectors, [&]<int width>() {
       for (int first = run.begin; first < run.end; first += lanes) {
         const int count = min(lanes, run.end - first);

@@ -1,0 +1,50 @@
+// The order in which the tile loops meet their keys.
+#pragma once
+
+#include "base/interrupt.hpp"
+#include "cpu/kernel/block_sight.hpp"
+
+namespace rapt::cpu::RAPT_ISA {
+
+/// The tiles that some tokens of a KV head may see among some keys, from first to last. It ends
+/// early if the call is interrupted.
+class TileWalk {
+ public:
+  TileWalk(const Sequence& s, Index kv_head, Range tokens, Range keys)
+      : s_(s), kv_head_(kv_head), end_(keys.end) {
+    sight_.prepare(s, kv_head, tokens, nullptr);
+    first_ = next_ =
+        is_interrupted() ? end_ : sight_.skip_hidden(s, tiles_around(keys).begin, end_);
+  }
+
+  bool more() const { return next_ < end_; }
+
+  KeyTile take() {
+    const KeyTile tile(s_, kv_head_, next_);
+    next_ = sight_.skip_hidden(s_, next_ + tile_keys, end_);
+    if (++taken_ % 16 == 0 && is_interrupted()) next_ = end_;
+    return tile;
+  }
+
+  /// The keys of the first tile, and of the one that `take` gives next, if there is one.
+  Range first() const { return Range{first_, first_ + tile_keys}.within({0, end_}); }
+  Range next() const { return Range{next_, next_ + tile_keys}.within({0, end_}); }
+
+ private:
+  const Sequence& s_;
+  Index kv_head_;
+  Index end_;
+  Index first_;
+  Index next_;
+  Index taken_ = 0;
+  BlockSight sight_;
+};
+
+/// What a forward pass reads and writes after the tile at hand.
+struct Upcoming {
+  Index kv_head;
+  Range keys;  ///< Empty if nothing follows.
+  bool ends_head;
+};
+
+}  // namespace rapt::cpu::RAPT_ISA
