@@ -53,11 +53,9 @@ class Words {
 };
 
 DType dtype_from(Words& words) {
-  const std::string_view name = words.word();
-  for (int n = 0; n <= static_cast<int>(DType::f64); ++n) {
-    if (name_of(static_cast<DType>(n)) == name) return static_cast<DType>(n);
-  }
-  words.refuse("no type has that name");
+  const std::optional<DType> dtype = dtype_named(words.word());
+  if (!dtype) words.refuse("no type has that name");
+  return *dtype;
 }
 
 /// All of a node that comes before its operands.
@@ -97,6 +95,13 @@ std::string heading_of(const Node& node) {
 }
 
 }  // namespace
+
+std::optional<DType> dtype_named(std::string_view name) noexcept {
+  for (int n = 0; n <= static_cast<int>(DType::f64); ++n) {
+    if (name_of(static_cast<DType>(n)) == name) return static_cast<DType>(n);
+  }
+  return std::nullopt;
+}
 
 Graph parse(std::string_view words, std::span<const TensorView> tables) {
   Graph graph;

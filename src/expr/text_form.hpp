@@ -9,6 +9,7 @@
 //   read T I J              the table's number, then the indices
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -16,6 +17,9 @@
 #include "expr/graph.hpp"
 
 namespace rapt::expr {
+
+/// The inverse of name_of, for the types that saved functions and tables may name.
+std::optional<DType> dtype_named(std::string_view name) noexcept;
 
 /// Any text is safe: it gives a graph with at least one node, ArgumentError or ArgumentTypeError.
 Graph parse(std::string_view words, std::span<const TensorView> tables);

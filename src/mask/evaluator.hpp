@@ -22,8 +22,7 @@ class Evaluator {
     const Word* faults;  ///< Null if the bounds rule them out, or there are no bounds.
   };
 
-  /// For the pairs of `hull`. The function must outlive it; `extremes`, which may be null, need
-  /// not.
+  /// For the pairs of `hull`. The function must outlive it. `extremes` need not, and may be null.
   Evaluator(const expr::Graph& function, const expr::Region& hull, expr::TableExtremes* extremes);
 
   std::size_t scratch_bytes() const noexcept { return scratch_bytes_; }
@@ -41,9 +40,8 @@ class Evaluator {
   /// What it does for one node.
   struct Step {
     Variation variation;
-    bool is_read_by_row =
-        false;              ///< Whether it is the answer, or feeds a node that varies by pair.
-    std::size_t lanes = 0;  ///< Where a number's values lie in the scratch memory.
+    bool is_read_by_row = false;  ///< It is the answer, or feeds a node that varies by pair.
+    std::size_t lanes = 0;        ///< Where a number's values lie in the scratch memory.
   };
 
   /// Lays out the nodes' values, and marks those that the answer needs.

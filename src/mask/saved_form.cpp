@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "base/text.hpp"
+#include "expr/text_form.hpp"
 #include "mask/hash.hpp"
 #include "mask/snapshot.hpp"
 
@@ -129,12 +130,9 @@ TableEntry entry_for(const TensorView& table) {
 Snapshot snapshot_for(const TableEntry& entry) {
   if (entry.rank > entry.shape.size()) refuse("a table has ", entry.rank, " axes");
   const std::string_view name(entry.dtype.data(), strnlen(entry.dtype.data(), entry.dtype.size()));
-  for (int number = 0; number <= static_cast<int>(DType::f64); ++number) {
-    const auto dtype = static_cast<DType>(number);
-    if (name_of(dtype) != name) continue;
-    return {dtype, Dims(std::span(entry.shape).first(entry.rank)), entry.broadcast};
-  }
-  refuse("a table has an unknown type");
+  const std::optional<DType> dtype = expr::dtype_named(name);
+  if (!dtype) refuse("a table has an unknown type");
+  return {*dtype, Dims(std::span(entry.shape).first(entry.rank)), entry.broadcast};
 }
 
 template <class T>
