@@ -28,10 +28,12 @@ from rapt._threads import get_num_threads, set_num_threads
 from rapt._trace.table import table
 from rapt._weights import key_weights, weights
 
-# torch.export.load needs the operators, and may precede any call.
+# torch.export.load needs the operators, and torch.load BlockMask. Either may precede any call.
 if _has_torch():
+    importlib.import_module("rapt._torch.block_masks")
     importlib.import_module("rapt._torch.caches")
     importlib.import_module("rapt._torch.merge")
+    importlib.import_module("rapt._torch.operators")
     importlib.import_module("rapt._torch.weights")
 
 __version__: str = _native.version

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import importlib
-import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-import numpy as np
-
 from rapt import _lazy, _scalars
-from rapt._arrays import has_torch, is_on_gpu, is_tensor, kind_of, mover_to
+from rapt._arrays import is_on_gpu, is_tensor, kind_of, mover_to
 from rapt._backends import Explanation, scoped_backend
 from rapt._call import Call
 from rapt._forward import describe, forward
@@ -28,21 +24,13 @@ from rapt._typing import (
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-# torch.export.load needs the operators, and torch.load BlockMask. Either may precede any call.
-if has_torch():
-    importlib.import_module("rapt._torch.operators")
-    importlib.import_module("rapt._torch.block_masks")
-
 
 def _attend(call: Call, return_lse: object, out: AnyArray | None) -> Any:
     call.normalise()
     wants_lse = return_lse is not False and _scalars.flag("return_lse", return_lse)
     if is_tensor(call.q):
         return _lazy.route.attend(call, wants_lse, out)
-    if type(call.q) is not np.ndarray and is_on_gpu(call.q):
-        call.move_arrays(mover_to(call.q))
-    if call.needs_seed():
-        call.seed = int.from_bytes(os.urandom(8), "little", signed=True)
+    call.complete()
     return forward(call, wants_lse, out)
 
 

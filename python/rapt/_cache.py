@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, overload
 
@@ -130,10 +129,7 @@ def attention_cached(
         import rapt._torch.caches as caches
 
         return caches.attend(call, wants_lse, out)
-    if is_on_gpu(q):
-        call.move_arrays(mover_to(q))
-    if call.needs_seed():
-        call.seed = int.from_bytes(os.urandom(8), "little", signed=True)
+    call.complete()
     return forward(call, wants_lse, out, _cached_call.describe)
 
 

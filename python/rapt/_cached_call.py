@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from rapt import _native, _scalars, _threads
-from rapt._arrays import Kind, Mover, check_kind, constant_view, from_list, is_array, kind_of, view
+from rapt._arrays import Kind, Mover, Viewer, check_kind, from_list, is_array, kind_of, viewer_for
 from rapt._call import Call
-
-Lender = Callable[[str, Any], _native.Array]
 
 # What a CachedCall has beyond a Call.
 CACHE_FIELDS = ("kv_lengths", "page_table", "cu_seqlens_q", "k_scale", "v_scale", "new_token_mask")
@@ -24,11 +21,11 @@ def normal_scale(name: str, scale: Any) -> Any:
     return scale if is_array(scale) else _scalars.real(name, scale)
 
 
-def _lend_scale(name: str, scale: Any, lend: Lender) -> float | _native.Array | None:
+def _lend_scale(name: str, scale: Any, lend: Viewer) -> float | _native.Array | None:
     return scale if scale is None or isinstance(scale, float) else lend(name, scale)
 
 
-def _lend_stored(name: str, array: Any, kind: Kind, lend: Lender) -> _native.Array:
+def _lend_stored(name: str, array: Any, kind: Kind, lend: Viewer) -> _native.Array:
     """For the arrays that may hold float8."""
     bits = kind.float8_bits(name, array)
     return lend(name, array) if bits is None else _native.as_float8(lend(name, bits))
@@ -70,11 +67,11 @@ class CachedCall(Call):
         return {**arrays, **self.cache_arrays()}
 
 
-def describe(call: Any, kind: Kind, will_run: bool = True) -> _native.Problem:
+def describe(call: Any, kind: Kind) -> _native.Problem:
     """`rapt._forward.describe` for a CachedCall."""
     check_kind("k_cache", call.k, kind)
     check_kind("v_cache", call.v, kind)
-    lend = view if kind.is_differentiable else constant_view
+    lend = viewer_for(kind)
     options = call.native_options(lend)
     options.set_cache(
         lend("kv_lengths", call.kv_lengths),
@@ -89,7 +86,7 @@ def describe(call: Any, kind: Kind, will_run: bool = True) -> _native.Problem:
     q = kind.view("q", call.q)
     if (queue := kind.queue(call.q)) is not None:
         options.set_queue(queue)
-    return _native.Problem(q, k_cache, v_cache, options, will_run)
+    return _native.Problem(q, k_cache, v_cache, options, True)
 
 
 def write(
@@ -99,7 +96,7 @@ def write(
     kind = kind_of("k_cache", k_cache)
     for name, array in (("v_cache", v_cache), ("k", k), ("v", v)):
         check_kind(name, array, kind, "k_cache")
-    lend = view if kind.is_differentiable else constant_view
+    lend = viewer_for(kind)
     _native.write_cache(
         _lend_stored("k_cache", k_cache, kind, kind.writable_view),
         _lend_stored("v_cache", v_cache, kind, kind.writable_view),

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+import numpy as np
+
 from rapt import _functions, _native, _scalars
-from rapt._arrays import Mover, from_list, is_array, is_on_gpu
+from rapt._arrays import Mover, Viewer, from_list, is_array, is_on_gpu, mover_to
 from rapt._errors import ArgumentError
 
 _ARRAYS = ("q", "k", "v")
@@ -20,7 +23,8 @@ _READERS = {"mask_tables": "mask", "score_tables": "score_mod"}
 class Call:
     """Made from what the caller passed, and then normalised.
 
-    torch.compile traces all of this but `native_options`, so it keeps to plain Python.
+    torch.compile traces all of this but `complete` and `native_options`, so it keeps to plain
+    Python.
 
     The fields begin with the parameters of `attention`, in their order. It passes them by
     position, as that many keywords would add a microsecond to each call.
@@ -93,6 +97,16 @@ class Call:
     def needs_seed(self) -> bool:
         return self.dropout > 0.0 and self.seed is None
 
+    def complete(self) -> None:
+        """Draws a seed if one is needed, and brings the arrays to q's GPU, if it lies on one.
+
+        A call on tensors does both in PyTorch's way, with `rapt._torch.inputs.complete`.
+        """
+        if self.needs_seed():
+            self.seed = int.from_bytes(os.urandom(8), "little", signed=True)
+        if type(self.q) is not np.ndarray and is_on_gpu(self.q):
+            self.move_arrays(mover_to(self.q))
+
     def needs_gradient(self) -> bool:
         # Spelled out, since a loop over all would add a twentieth to the time of a small call.
         if (
@@ -149,7 +163,7 @@ class Call:
     def without_mask(self) -> Call:
         return replace(self, mask=None, mask_is_blocks=False, mask_text=None, mask_tables=())
 
-    def native_options(self, view: Callable[[str, Any], _native.Array]) -> _native.Options:
+    def native_options(self, view: Viewer) -> _native.Options:
         options = _native.Options(self.layout == "bhsd", self.causal)
         if self.offsets:
             options.set_offsets(*(view(name, array) for name, array in self.named("offsets")))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rapt import _native, _threads
-from rapt._arrays import Kind, check_kind, constant_view, kind_of, view
+from rapt._arrays import Kind, check_kind, kind_of, viewer_for
 from rapt._backends import scoped_backend
 from rapt._call import Call
 
@@ -24,7 +24,7 @@ def describe(
     if not type(call.q) is type(call.k) is type(call.v):
         check_kind("k", call.k, kind)
         check_kind("v", call.v, kind)
-    options = call.native_options(view if kind.is_differentiable else constant_view)
+    options = call.native_options(viewer_for(kind))
     if blocks is not None:
         options.set_block_mask(blocks)
     if first_key is not None:

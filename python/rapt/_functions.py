@@ -13,11 +13,11 @@ of the host, by which their copy on the GPU is found.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from rapt import _native, _scalars
-from rapt._arrays import gpu_device, is_on_gpu, is_tensor, kind_of
+from rapt._arrays import Viewer, gpu_device, is_on_gpu, is_tensor, kind_of
 from rapt._block_mask import BlockMask, has_tables
 from rapt._trace import trace_mask, trace_score
 
@@ -58,9 +58,7 @@ def normalise_mask(call: Call) -> None:
         call.mask_tables = _detached(mask._live_tables)
 
 
-def set_mask(
-    options: _native.Options, call: Call, view: Callable[[str, Any], _native.Array]
-) -> None:
+def set_mask(options: _native.Options, call: Call, view: Viewer) -> None:
     tables = [view(name, table) for name, table in call.named("mask_tables")]
     text, on_gpu = call.mask_text, is_on_gpu(call.q)
     if text is None:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from typing import Any, cast
 
 from rapt import _weighing
-from rapt._arrays import is_on_gpu, is_tensor, mover_to
+from rapt._arrays import is_tensor
 from rapt._call import Call
 from rapt._typing import AnyArray, ArrayT, Choice, Layout, MaskFunction, ScoreFunction, Window
 
@@ -19,10 +18,7 @@ def _weigh(call: Call, per_key: bool, rows: Any, heads: Any, out: AnyArray | Non
         import rapt._torch.weights as under_torch
 
         return under_torch.weigh(call, per_key, rows, heads, out)
-    if is_on_gpu(call.q):
-        call.move_arrays(mover_to(call.q))
-    if call.needs_seed():
-        call.seed = int.from_bytes(os.urandom(8), "little", signed=True)
+    call.complete()
     return _weighing.weigh(call, per_key, rows, heads, out)
 
 

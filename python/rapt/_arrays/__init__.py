@@ -17,8 +17,8 @@ from rapt._scalars import wrong_type
 __all__ = [
     "Kind",
     "Mover",
+    "Viewer",
     "check_kind",
-    "constant_view",
     "from_list",
     "gpu_device",
     "has_torch",
@@ -31,11 +31,14 @@ __all__ = [
     "kind_of",
     "mover_to",
     "view",
+    "viewer_for",
 ]
 
 # Brings an argument to the GPU of its call: (name, argument, whether it is a function's table). A
 # table is moved whatever its kind, and any other array if it is NumPy's, as a list has become.
 Mover = Callable[[str, Any, bool], Any]
+# Lends an argument's memory to C++, as `view` does: (name, argument).
+Viewer = Callable[[str, Any], _native.Array]
 
 _NUMPY = NumPyKind()
 _DLPACK = DLPackKind()
@@ -120,6 +123,11 @@ def constant_view(name: str, array: object) -> _native.Array:
     kind = kind_of(name, array)
     kind.check_constant(name, array)
     return kind.view(name, array)
+
+
+def viewer_for(kind: Kind) -> Viewer:
+    """For the options of a call whose q is of this kind."""
+    return view if kind.is_differentiable else constant_view
 
 
 def host_view(name: str, array: Any) -> _native.Array:

@@ -10,7 +10,7 @@ from rapt._arrays.torch import TORCH
 from rapt._cached_call import CACHE_FIELDS, CachedCall
 from rapt._call import Call
 from rapt._forward import forward
-from rapt._torch import constant, inputs, route, schema, seeds, shapes, vmap
+from rapt._torch import constant, inputs, route, schema, shapes, vmap
 
 _ATTEND_PARAMETERS = {
     "out_type": "ScalarType",
@@ -95,10 +95,7 @@ def attend(call: CachedCall, return_lse: bool, out: Any) -> Any:
     if torch.is_grad_enabled():
         constant.check_untracked((*call.named_arrays().items(), ("out", out)))
     _apply_autocast(call)
-    if call.needs_seed():
-        call.seed = seeds.draw(inputs.home(call.q))
-    if call.q.is_cuda:
-        call.move_arrays(inputs.mover_to(call.q))
+    inputs.complete(call)
     if not constant.needs_operator(call.q):
         return forward(call, return_lse, out, _cached_call.describe)
 

@@ -9,7 +9,7 @@ from torch.utils import dlpack
 from rapt._arrays import Mover, check_kind, is_array, is_on_gpu, view
 from rapt._arrays.torch import TORCH
 from rapt._call import Call
-from rapt._torch import internals, schema, uploads
+from rapt._torch import internals, schema, seeds
 
 
 def _distinct(strides: tuple[int, ...]) -> tuple[slice, ...]:
@@ -128,3 +128,11 @@ def mover_to(first: Any) -> Mover:
         return uploads.fresh_copy(name, distinct, device).expand(value.shape)
 
     return move
+
+
+def complete(call: Call) -> None:
+    """`Call.complete` for a call on tensors. Its seed is a tensor too."""
+    if call.needs_seed():
+        call.seed = seeds.draw(home(call.q))
+    if call.q.is_cuda:
+        call.move_arrays(mover_to(call.q))

@@ -11,7 +11,7 @@ from rapt._backends import scoped_backend
 from rapt._call import Call
 from rapt._errors import ArgumentError, UnsupportedError
 from rapt._forward import forward
-from rapt._torch import autograd, inputs, internals, operators, seeds
+from rapt._torch import autograd, inputs, internals, operators
 
 
 def check_untracked(out: Any, call: Call) -> None:
@@ -83,16 +83,9 @@ def attend(call: Call, return_lse: bool, out: Any) -> Any:
         inputs.apply_autocast(call)
     if out is not None:
         check_untracked(out, call)
-    if call.needs_seed():
-        call.seed = seeds.draw(inputs.home(call.q))
+    inputs.complete(call)
 
-    is_meta = False
-    if not call.q.is_cpu:
-        is_meta = call.q.is_meta and getattr(call.k, "is_meta", False)
-        if call.q.is_cuda:
-            call.move_arrays(inputs.mover_to(call.q))
-
-    if is_intercepted or is_meta:
+    if is_intercepted or (call.q.is_meta and getattr(call.k, "is_meta", False)):
         result, lse, _ = operators.attend(call, type_for(out, call))
         result = deliver(result, out)
     elif internals.is_jit_tracing():
@@ -107,9 +100,6 @@ def attend(call: Call, return_lse: bool, out: Any) -> Any:
 def attend_with_maxima(call: Call) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Only the operator returns the statistics, which begin with the maxima."""
     inputs.apply_autocast(call)
-    if call.needs_seed():
-        call.seed = seeds.draw(inputs.home(call.q))
-    if call.q.is_cuda:
-        call.move_arrays(inputs.mover_to(call.q))
+    inputs.complete(call)
     out, lse, statistics = operators.attend(call, call.q.dtype)
     return out, lse, statistics[..., 0].masked_fill(statistics[..., 1] == 0, -torch.inf)

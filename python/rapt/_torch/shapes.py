@@ -14,6 +14,15 @@ from rapt._torch import internals
 from rapt._torch.passes import BACKEND_BYTES, type_name
 
 
+def sum_type(call: Call) -> torch.dtype:
+    return torch.float64 if call.q.dtype is torch.float64 else torch.float32
+
+
+def tokens_and_heads(tensor: torch.Tensor, layout: str) -> tuple[int, int]:
+    outer, inner = tensor.shape[-3], tensor.shape[-2]
+    return (inner, outer) if layout == "bhsd" else (outer, inner)
+
+
 def _zeros_like(name: str, tensor: torch.Tensor) -> _native.Array:
     """An array of that shape and type, in the memory of one element."""
     if tensor.dtype is torch.bfloat16:
@@ -53,14 +62,12 @@ def forward(call: Call, out_type: torch.dtype) -> tuple[torch.Tensor, ...]:
 
 def results(call: Call, out_type: torch.dtype) -> tuple[torch.Tensor, ...]:
     q = call.q
-    *batch, tokens, heads, _ = q.shape
-    if call.layout == "bhsd":
-        tokens, heads = heads, tokens
-    sum_type = torch.float64 if q.dtype is torch.float64 else torch.float32
+    tokens, heads = tokens_and_heads(q, call.layout)
+    rows = (*q.shape[:-3], heads, tokens)
     return (
         q.new_empty((*q.shape[:-1], call.v.shape[-1]), dtype=out_type),
-        q.new_empty((*batch, heads, tokens), dtype=sum_type),
-        q.new_empty((*batch, heads, tokens, 2), dtype=sum_type),
+        q.new_empty(rows, dtype=sum_type(call)),
+        q.new_empty((*rows, 2), dtype=sum_type(call)),
         q.new_empty(0 if q.is_cuda else BACKEND_BYTES, dtype=torch.uint8),
     )
 

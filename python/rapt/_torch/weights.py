@@ -7,7 +7,7 @@ import torch
 from rapt import _weighing
 from rapt._call import Call
 from rapt._errors import UnsupportedError
-from rapt._torch import constant, inputs, route, schema, seeds, shapes, vmap
+from rapt._torch import constant, inputs, route, schema, shapes, vmap
 
 _PARAMETERS = {
     "out_type": "ScalarType",
@@ -18,19 +18,10 @@ _PARAMETERS = {
 }
 
 
-def _sum_type(call: Call) -> torch.dtype:
-    return torch.float64 if call.q.dtype is torch.float64 else torch.float32
-
-
-def _tokens_and_heads(tensor: torch.Tensor, layout: str) -> tuple[int, int]:
-    outer, inner = tensor.shape[-3], tensor.shape[-2]
-    return (inner, outer) if layout == "bhsd" else (outer, inner)
-
-
 def _allocate(call: Call, dtype: torch.dtype, per_key: bool, rows: Any, heads: Any) -> Any:
     shapes.check_fake(call)
-    queries, query_heads = _tokens_and_heads(call.q, call.layout)
-    keys, kv_heads = _tokens_and_heads(call.k, call.layout)
+    queries, query_heads = shapes.tokens_and_heads(call.q, call.layout)
+    keys, kv_heads = shapes.tokens_and_heads(call.k, call.layout)
     chosen = (
         query_heads if heads is None else heads.numel(),
         queries if rows is None else rows.numel(),
@@ -41,7 +32,11 @@ def _allocate(call: Call, dtype: torch.dtype, per_key: bool, rows: Any, heads: A
 
 def _run(out_type: torch.dtype, per_key: bool, rows: Any, heads: Any, *arguments: Any) -> Any:
     call = schema.to_call(arguments)
-    out = None if out_type is _sum_type(call) else _allocate(call, out_type, per_key, rows, heads)
+    out = (
+        None
+        if out_type is shapes.sum_type(call)
+        else _allocate(call, out_type, per_key, rows, heads)
+    )
     return _weighing.weigh(call, per_key, rows, heads, out)
 
 
@@ -83,11 +78,12 @@ def _through_operator(call: Call, per_key: bool, rows: Any, heads: Any, out: Any
     call = inputs.as_tensors(call)
     call = call.with_arrays({name: x.detach() for name, x in call.arrays().items()})
     # With too few axes, the operator will refuse q.
-    queries, query_heads = _tokens_and_heads(call.q, call.layout) if call.q.ndim >= 3 else (0, 0)
+    has_axes = call.q.ndim >= 3
+    queries, query_heads = shapes.tokens_and_heads(call.q, call.layout) if has_axes else (0, 0)
     has_lists = call.q.is_cuda and (rows is not None or heads is not None)
     operator = _WEIGH_TWIN if has_lists or schema.reads_on_host(call) else _WEIGH
     result = operator(
-        _sum_type(call) if out is None else route.type_for(out, call),
+        shapes.sum_type(call) if out is None else route.type_for(out, call),
         per_key,
         _as_tensor("rows", rows, queries),
         _as_tensor("heads", heads, query_heads),
@@ -105,9 +101,6 @@ def weigh(call: Call, per_key: bool, rows: Any, heads: Any, out: Any) -> Any:
         call.v = None  # So that k is cast only once.
         inputs.apply_autocast(call)
         call.v = call.k
-        if call.needs_seed():
-            call.seed = seeds.draw(inputs.home(call.q))
-        if call.q.is_cuda:
-            call.move_arrays(inputs.mover_to(call.q))
+        inputs.complete(call)
         run = _through_operator if constant.needs_operator(call.q) else _weighing.weigh
         return run(call, per_key, rows, heads, out)
