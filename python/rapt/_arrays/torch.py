@@ -4,6 +4,7 @@ import torch
 from torch.autograd import forward_ad
 
 from rapt import _cuda, _native
+from rapt._arrays import uploads
 from rapt._arrays.kind import Kind, no_memory, wrong_device
 from rapt._errors import (
     ArgumentError,
@@ -13,7 +14,7 @@ from rapt._errors import (
     OutOfMemoryError,
     UnsupportedError,
 )
-from rapt._torch import internals, uploads
+from rapt._torch import internals
 
 _TO_CAPSULE = torch.to_dlpack  # type: ignore[attr-defined]
 _EXCHANGE_API = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)

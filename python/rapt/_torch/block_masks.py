@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 from torch.utils import dlpack
 
 from rapt import _native, _scalars
+from rapt._arrays import uploads
 from rapt._block_mask import BlockMask
 from rapt._errors import ArgumentError
-from rapt._torch import internals, uploads
+from rapt._torch import internals
 
 # Unpickling one checks its bytes and runs nothing from them, so torch.load may do it.
 torch.serialization.add_safe_globals([BlockMask])

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.utils import dlpack
 
-from rapt._arrays import Mover, check_kind, is_array, is_on_gpu, view
+from rapt._arrays import Mover, check_kind, is_array, is_on_gpu, uploads, view
 from rapt._arrays.torch import TORCH
 from rapt._call import Call
 from rapt._torch import internals, schema, seeds

@@ -1,4 +1,7 @@
-"""What Rapt needs from PyTorch that has no public name."""
+"""What Rapt needs from PyTorch that has no public name.
+
+It imports nothing from Rapt, so any part that has met a tensor may import it.
+"""
 
 import functools
 import importlib.util

@@ -9,7 +9,8 @@ import torch
 import rapt
 from rapt._arrays.torch import TORCH
 from rapt._torch import passes
-from rapt.compat.flash_attn import _kvcache, _kvcache_gpu
+from rapt.compat.flash_attn import _kvcache_cpu, _kvcache_gpu
+from rapt.compat.flash_attn._kvcache_arguments import Arguments
 from rapt.compat.flex import _blocks
 
 TABLE = torch.tensor([[7, 1, -1], [0, 5, 2], [3, -1, -1]])
@@ -39,7 +40,7 @@ def arguments(**changes):
         "cache_leftpad": torch.tensor([2, 9, 0]),
         "rotary_cos": torch.empty(12, 2),
     }
-    return _kvcache.Arguments(**dict.fromkeys(_kvcache.Arguments._fields) | given | changes)
+    return Arguments(**dict.fromkeys(Arguments._fields) | given | changes)
 
 
 def answers(places):
@@ -55,7 +56,7 @@ def answers(places):
 @pytest.mark.parametrize("case", SOUND)
 def test_a_kvcache_call_goes_where_it_does_on_the_cpu(case):
     call = arguments(**SOUND[case])
-    pairs = zip(answers(_kvcache_gpu.Places(call)), answers(_kvcache._Places(call)), strict=True)
+    pairs = zip(answers(_kvcache_gpu.Places(call)), answers(_kvcache_cpu.Places(call)), strict=True)
     for actual, expected in pairs:
         np.testing.assert_array_equal(actual.numpy(), np.asarray(expected))
 

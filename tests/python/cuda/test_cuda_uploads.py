@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import rapt
-from rapt._torch import internals, uploads
+from rapt._arrays import uploads
+from rapt._torch import internals
 
 DEVICE = torch.device("meta", 0)
 

@@ -4,18 +4,12 @@ A stray index would stop the GPU with an assertion. So each is held to its range
 that had one gets the length -1, which Rapt's kernels report. Nothing is appended then.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 
 from rapt._errors import ArgumentError, ArgumentTypeError
 from rapt.compat._tensors import check_axes
-
-if TYPE_CHECKING:
-    from rapt.compat.flash_attn._kvcache import Arguments
+from rapt.compat.flash_attn._kvcache_arguments import Arguments
 
 
 def _integers(name: str, tensor: Tensor, q: Tensor) -> Tensor:
@@ -29,7 +23,7 @@ def _integers(name: str, tensor: Tensor, q: Tensor) -> Tensor:
 
 
 class Places:
-    """The counterpart of `_kvcache._Places`."""
+    """The counterpart of `_kvcache_cpu.Places`."""
 
     def __init__(self, call: Arguments) -> None:
         self._call = call

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rapt import _scalars
 from rapt.compat.flash_attn import _kvcache
+from rapt.compat.flash_attn._kvcache_arguments import Arguments
 from rapt.compat.flash_attn._translate import (
     DENSE,
     PACKED,
@@ -270,7 +271,7 @@ def flash_attn_with_kvcache(
     """
     keywords = options(0.0, softmax_scale, causal, window_size, softcap, alibi_slopes)
     is_local = any(side is not None for side in keywords["window"])
-    call = _kvcache.Arguments(
+    call = Arguments(
         q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, _kvcache.as_lengths(cache_seqlens, q),
         cache_batch_idx, cache_leftpad, block_table, keywords["alibi"],
         None if softmax_scale is None else _scalars.real("softmax_scale", softmax_scale),

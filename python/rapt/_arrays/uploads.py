@@ -1,4 +1,4 @@
-"""Copies host memory to a GPU without waiting for it, in ways that a CUDA graph can hold.
+"""Copies tensors to a GPU without waiting for it, in ways that a CUDA graph can hold.
 
 A graph cannot record a copy from ordinary memory. So a call that is being captured takes the copy
 that an earlier call made, and that copy is never freed, since nothing tells when the graph is.
