@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "base/text.hpp"
+#include "cuda/counts.hpp"
 #include "cuda/function_text.hpp"
 #include "cuda/placing.hpp"
 #include "mask/grid.hpp"
@@ -34,11 +35,14 @@ std::optional<expr::Graph> mask_of(const Unread& unread) {
 }
 
 /// Points the function at copies of its single numbers on the host, which a plan may outlive.
+/// Null if it has none.
 std::shared_ptr<const std::vector<Index>> copy_host_numbers(expr::Graph& function) {
-  const auto copies = std::make_shared<std::vector<Index>>(function.tables().size());
-  for (std::size_t n = 0; n < copies->size(); ++n) {
-    TensorView& table = function.tables()[n];
+  const std::span<TensorView> tables = function.tables();
+  std::shared_ptr<std::vector<Index>> copies;
+  for (std::size_t n = 0; n < tables.size(); ++n) {
+    TensorView& table = tables[n];
     if (table.empty() || !FunctionPlan::is_passed_by_value(table)) continue;
+    if (!copies) copies = std::make_shared<std::vector<Index>>(tables.size());
     table.data = std::memcpy(&(*copies)[n], table.data, size_of(table.dtype));
   }
   return copies;
@@ -59,6 +63,13 @@ gpu::Blocks blocks_of(const BlockMask& mask) {
 
 bool has_dropout(const Problem& problem) {
   return problem.dropout.threshold != 0 || problem.dropout.scale != 1;
+}
+
+/// Each packed sequence may end in a block that it does not fill.
+Index grid_over(gpu::Attention& call, bool is_packed, Index rows, int block_rows, int chunks) {
+  const Index slots =
+      is_packed ? rows / block_rows + call.batch.count : blocks_for(rows, block_rows);
+  return AttentionCall::grid(call, is_packed, slots, chunks);
 }
 
 }  // namespace
@@ -215,22 +226,12 @@ gpu::Attention AttentionCall::begin(Queue& queue, Words& words,
 
 Index AttentionCall::grid_over_rows(gpu::Attention& call, int block_rows, int chunks) const {
   if (problem_.q.tensor.empty()) return 0;
-  const Index rows = problem_.batch.query_tokens * problem_.heads.group();
-  const bool is_packed = call.batch.has_packed_queries;
-  return grid(
-      call, is_packed,
-      is_packed ? rows / block_rows + call.batch.count : (rows + block_rows - 1) / block_rows,
-      chunks);
+  return grid_over(call, call.batch.has_packed_queries, rows(), block_rows, chunks);
 }
 
 Index AttentionCall::grid_over_keys(gpu::Attention& call, int block_rows, int chunks) const {
   if (problem_.k.tensor.empty()) return 0;
-  const Index keys = problem_.batch.key_tokens;
-  const bool is_packed = call.batch.has_packed_keys;
-  return grid(
-      call, is_packed,
-      is_packed ? keys / block_rows + call.batch.count : (keys + block_rows - 1) / block_rows,
-      chunks);
+  return grid_over(call, call.batch.has_packed_keys, problem_.batch.key_tokens, block_rows, chunks);
 }
 
 Index AttentionCall::grid(gpu::Attention& call, bool is_packed, Index slots, int chunks) {

@@ -1,4 +1,4 @@
-// What the two passes share: a problem as the kernels' variant, and as their parameter.
+// What all the passes share: a problem as the kernels' variant, and as their parameter.
 #pragma once
 
 #include <memory>
@@ -30,6 +30,11 @@ class AttentionCall {
   const Problem& problem() const { return problem_; }
   const Target& target() const { return target_; }
   HeadSizes sizes() const { return sizes_; }  ///< Values that are ignored have no channels.
+
+  /// Of one KV head, in one sequence or in all that are packed.
+  Index rows() const {
+    return problem_.q.tensor.empty() ? 0 : problem_.batch.query_tokens * problem_.heads.group();
+  }
 
   /// The types of the results are the caller's to set. `wanted_tables` is for a backward pass.
   Variant variant(Loop loop, const std::vector<bool>* wanted_tables = nullptr) const;

@@ -1,19 +1,12 @@
 // The scripts that start from each row's statistics: the backward pass, and the weights of keys.
 #include <algorithm>
-#include <functional>
-#include <numeric>
 
+#include "cuda/counts.hpp"
 #include "cuda/forward_kernels.hpp"
 #include "cuda/scripts.hpp"
 
 namespace rapt::cuda {
 namespace {
-
-Index count_of(const Dims& shape) {
-  return std::accumulate(shape.begin(), shape.end(), Index{1}, std::multiplies{});
-}
-
-Index blocks_for(Index count, Index per_block) { return (count + per_block - 1) / per_block; }
 
 /// Sets `to` to row-major sums, or to zeros if there are none.
 void fill(Queue& queue, const MutableTensorView& to, const double* sums) {

@@ -144,8 +144,7 @@ void Faults::raise_if_debugging(void* stream) {
 void Faults::raise() {
   const std::scoped_lock lock(mutex_);
   if (!is_ready()) return;
-  // Or the kernel's other threads would claim the record again, and one fault would be thrown
-  // twice.
+  // Or the kernel's other threads would claim the record again, and throw one fault twice.
   gpu_.wait_for_all();
   const gpu::Fault fault = *record();
   __atomic_store_n(&record()->is_ready, 0, __ATOMIC_RELEASE);

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "base/text.hpp"
+#include "cuda/counts.hpp"
 #include "cuda/forward_kernels.hpp"
 #include "cuda/scripts.hpp"
 
@@ -36,16 +37,11 @@ SplitBounds bound_splits(const gpu::Batch& batch, int most_rows) {
   return bounds;
 }
 
-/// Of one KV head, in one sequence or in all that are packed.
-Index rows_of(const Problem& problem) {
-  return problem.q.tensor.empty() ? 0 : problem.batch.query_tokens * problem.heads.group();
-}
-
 void decode(Queue& queue, const AttentionCall& attention, const Variant& decoding,
             gpu::Attention& call, const Words& words) {
   const Problem& problem = attention.problem();
   const bool is_packed = call.batch.has_packed_keys;
-  const int most_rows = static_cast<int>(std::min<Index>(rows_of(problem), Splits::most_rows));
+  const int most_rows = static_cast<int>(std::min<Index>(attention.rows(), Splits::most_rows));
   const SplitBounds bounds = bound_splits(call.batch, most_rows);
   const Index states = (is_packed ? 1 : Index{call.batch.count}) * call.kv_heads * bounds.states;
   call.state_count = bounds.states;
@@ -117,8 +113,7 @@ class StoredWeights {
                    .heads = tokens + Index{2} * row_count_,
                    .row_count = row_count_,
                    .head_count = head_count_};
-    const int block_rows = variant_.tiling.block_rows();
-    call.grid = {.chunks = 1, .slots = (row_count_ + block_rows - 1) / block_rows};
+    call.grid = {.chunks = 1, .slots = blocks_for(row_count_, variant_.tiling.block_rows())};
     queue.launch(variant_, Index{call.batch.count} * head_count_ * call.grid.slots, call, words);
   }
 
@@ -139,7 +134,7 @@ ForwardKernels::ForwardKernels(const AttentionCall& attention, DType result_type
     made.features.result_type = result_type;
     return made;
   };
-  const Index rows = rows_of(attention.problem());
+  const Index rows = attention.rows();
   // Even with few rows in all, broken offsets leave them to the first kernel.
   const bool is_packed = attention.problem().batch.packed();
   if (rows > (is_packed ? 0 : Splits::most_rows)) tiled_ = variant(Loop::forward);

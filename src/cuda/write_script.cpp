@@ -1,9 +1,8 @@
 #include <algorithm>
 #include <bit>
-#include <functional>
-#include <numeric>
 
 #include "base/text.hpp"
+#include "cuda/counts.hpp"
 #include "cuda/kernels/calls.hpp"
 #include "cuda/scripts.hpp"
 
@@ -35,8 +34,7 @@ void queue_write(Queue& queue, const CacheWrite& write, const CacheWrite::Unread
   call.v_in_k = unread.v_in_k ? static_cast<int>(unread.first_channel) : -1;
   call.heads = static_cast<int>(heads);
   call.tokens = write.tokens;
-  call.count =
-      std::accumulate(write.batch.begin(), write.batch.end(), write.tokens, std::multiplies{});
+  call.count = count_of(write.batch) * write.tokens;
   call.slots = words.array(unread.slots);
   call.slots_per_row = cache.size(cache.axes.row);
   call.capacity = cache.size(0) * call.slots_per_row;
@@ -47,7 +45,7 @@ void queue_write(Queue& queue, const CacheWrite& write, const CacheWrite::Unread
   call.is_faulty = queue.take<std::uint64_t>(static_cast<Index>(set_words) + 1);
   queue.fill_with_zeros(call.is_faulty, (set_words + 1) * sizeof(std::uint64_t));
   queue.launch({.routine = Routine::check_write},
-               (std::max(call.count, heads) - 1) / gpu::simple_threads + 1, call, words);
+               blocks_for(std::max(call.count, heads), gpu::simple_threads), call, words);
   queue.launch({.routine = Routine::write}, call.count, call, words);
 }
 
