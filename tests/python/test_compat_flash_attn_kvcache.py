@@ -196,7 +196,10 @@ def test_varlen_reads_pages_through_a_block_table():
     assert_close(attend(call["q"]), expected)
     assert _count.counts()["flash_attn"] == served + 1
     assert_close(compiled(attend)(call["q"]), expected)
-    with pytest.raises(rapt.UnsupportedError, match="return_attn_probs"):
-        attend(call["q"], dropout_p=0.5)
+    torch.manual_seed(1)
+    dropping = flash_attn_varlen_func(call["q"], call["k"], call["v"], *rest, 0.5, **options)
+    assert (dropping[2] < 0).any()
+    torch.manual_seed(1)
+    assert_close(attend(call["q"], dropout_p=0.5), dropping)
     with pytest.raises(rapt.UnsupportedError, match="q requires a gradient"):
         attend(call["q"].requires_grad_())

@@ -1,50 +1,80 @@
 """`S_dmask`, flash-attn's aid to testing dropout: the attention weights, with dropped ones negated.
 
-Rapt stores neither weights nor the dropout pattern. But attention over one-hot values returns
-the weights themselves, so they are read from the very kernel that made the output.
+Each function takes the call's keywords, with its seed, and returns (B, H, Lq, Lk) with both lengths
+rounded up. `rapt.weights` takes only a batch, so ragged sequences are padded into one. That keeps
+their b, h, p and j, which are all that dropout hashes.
 """
 
-import itertools
-from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-# flash-attn rounds both lengths up to this. It is also how many keys one call reads.
+from rapt._weights import weights
+
+# flash-attn rounds both lengths up to this.
 _BLOCK = 128
 
 
-@torch.no_grad()
-def signed_weights(
-    kernel: Callable[..., Tensor], q: Tensor, k: Tensor, offsets: tuple[Tensor, Tensor] | None
+def of_batch(q: Tensor, k: Tensor, keywords: dict[str, Any]) -> Tensor:
+    is_dropped = weights(q, k, **keywords) == 0
+    without_dropout: dict[str, Any] = keywords | {"dropout": 0.0}
+    whole = weights(q, k, **without_dropout).to(q.dtype)
+    signed = torch.where(is_dropped, -whole, whole)
+    return functional.pad(signed, (0, -k.shape[1] % _BLOCK, 0, -q.shape[1] % _BLOCK))
+
+
+def of_packed(
+    q: Tensor, k: Tensor, offsets: tuple[Tensor, Tensor], keywords: dict[str, Any]
 ) -> Tensor:
-    """(B, H, Lq, Lk), both lengths rounded up. `kernel(v)` repeats the call with other values."""
-    rows: list[tuple[slice | int, ...]]
-    if offsets is None:
-        rows = [(b,) for b in range(len(q))]
-        longest_query, longest_key = q.shape[1], k.shape[1]
-        key_numbers = torch.arange(longest_key, device=k.device)
-    else:
-        queries, keys = ([*itertools.pairwise(map(int, edges))] for edges in offsets)
-        rows = [(slice(first, end),) for first, end in queries]
-        longest_query, longest_key = (
-            max((end - first for first, end in spans), default=0) for spans in (queries, keys)
-        )
-        key_numbers = torch.zeros(len(k), dtype=torch.int64, device=k.device)
-        for first, end in keys:
-            key_numbers[first:end] = torch.arange(end - first, device=k.device)
-
-    result = q.new_zeros(len(rows), q.shape[-2], _round_up(longest_query), _round_up(longest_key))
-    for first in range(0, longest_key, _BLOCK):
-        columns = torch.arange(first, first + _BLOCK, device=k.device)
-        one_hot = (key_numbers[:, None, None] == columns).to(k.dtype).expand(*k.shape[:-1], -1)
-        weights = kernel(one_hot, dropout=0.0)
-        signed = torch.where(kernel(one_hot) == 0, -weights, weights)
-        for b, own in enumerate(rows):
-            block = signed[own].transpose(0, 1)
-            result[b, :, : block.shape[1], first : first + _BLOCK] = block
-    return result
+    return _of_ragged(_padded(q, offsets[0]), _padded(k, offsets[1]), keywords)
 
 
-def _round_up(length: int) -> int:
-    return -(-length // _BLOCK) * _BLOCK
+def of_paged(
+    q: Tensor,
+    k: Tensor,
+    offsets: tuple[Tensor, Tensor],
+    block_table: Tensor,
+    keywords: dict[str, Any],
+) -> Tensor:
+    lengths = offsets[1].long().diff()
+    longest = _longest(lengths)
+    reached = block_table[:, : -(-longest // max(k.shape[1], 1))]
+    keys = _rows_of(k, reached.long()).flatten(1, 2)[:, :longest]
+    # An 8-bit cache has no scale here, and its numbers are exact in any wider type.
+    keys = keys.to(q.dtype) if keys.dtype.itemsize == 1 else keys
+    return _of_ragged(_padded(q, offsets[0]), (keys, lengths), keywords)
+
+
+def _of_ragged(
+    queries: tuple[Tensor, Tensor], keys: tuple[Tensor, Tensor], keywords: dict[str, Any]
+) -> Tensor:
+    """Each side is a batch, whose padding may hold anything, and the lengths of its sequences."""
+    (q, query_lengths), (k, key_lengths) = queries, keys
+    keywords = keywords | {"key_mask": _is_within(key_lengths, k.shape[1])}
+    if keywords["q_start"] is None:
+        keywords["q_start"] = key_lengths - query_lengths
+    signed = of_batch(q, k, keywords)
+    is_query = _is_within(query_lengths, signed.shape[2])
+    return signed.masked_fill_(~is_query[:, None, :, None], 0)
+
+
+def _padded(tokens: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+    edges = torch.as_tensor(offsets, device=tokens.device).long()
+    lengths = edges.diff()
+    places = edges[:-1, None] + torch.arange(_longest(lengths), device=tokens.device)
+    return _rows_of(tokens, places), lengths
+
+
+def _rows_of(array: Tensor, numbers: Tensor) -> Tensor:
+    """Padding may name any row, and a stray index would stop a GPU with an assertion."""
+    return array.detach()[numbers.clamp(0, max(len(array) - 1, 0))]
+
+
+def _longest(lengths: Tensor) -> int:
+    return max([0, *lengths.tolist()])
+
+
+def _is_within(lengths: Tensor, size: int) -> Tensor:
+    return torch.arange(size, device=lengths.device) < lengths[:, None]

@@ -11,11 +11,10 @@ from torch import Tensor
 from rapt import _scalars
 from rapt._attention import attention, attention_packed
 from rapt._cache import attention_cached
-from rapt._errors import UnsupportedError
 from rapt._torch import inputs, seeds
 from rapt.compat import _count
 from rapt.compat._tensors import check_axes, is_autocast
-from rapt.compat.flash_attn._signed_weights import signed_weights
+from rapt.compat.flash_attn import _signed_weights
 from rapt.compat.flash_attn._version import presented_before
 
 Result = Tensor | tuple[Tensor, Tensor, Tensor]
@@ -65,7 +64,14 @@ def attend(
     for name, tensor in zip("qkv", qkv, strict=True):
         check_axes(name, tensor, *(DENSE if offsets is None else PACKED), "heads", "channels")
     q, k, v = qkv
-    result: Result = serve(q, lambda: _run(q, k, v, offsets, keywords, return_probs))
+    kernel: Callable[..., Any]
+    if offsets is None:
+        kernel = functools.partial(attention, q, k, v)
+        signed = functools.partial(_signed_weights.of_batch, q, k)
+    else:
+        kernel = functools.partial(attention_packed, q, k, v, *offsets)
+        signed = functools.partial(_signed_weights.of_packed, q, k, offsets)
+    result: Result = serve(q, lambda: _run(q, kernel, signed, keywords, return_probs))
     return result
 
 
@@ -84,14 +90,11 @@ def attend_paged(
     check_axes("block_table", block_table, "batch", "pages")
     queries, keys = offsets
     check_axes("cu_seqlens_k", keys, block_table.shape[0] + 1)
-    if return_probs and keywords["dropout"] != 0:
-        raise UnsupportedError(
-            "return_attn_probs asks for the dropout pattern, which Rapt does not give with a "
-            "block_table; expected a dropout_p of 0, or packed keys"
-        )
-    keywords = {**keywords, "page_table": block_table, "cu_seqlens_q": queries}
-    out, lse = serve(q, lambda: attention_cached(q, k, v, keys.diff(), return_lse=True, **keywords))
-    result: Result = (out, mark_empty_rows(lse), q.new_empty(0)) if return_probs else out
+    kernel = functools.partial(
+        attention_cached, q, k, v, keys.diff(), page_table=block_table, cu_seqlens_q=queries
+    )
+    signed = functools.partial(_signed_weights.of_paged, q, k, offsets, block_table)
+    result: Result = serve(q, lambda: _run(q, kernel, signed, keywords, return_probs))
     return result
 
 
@@ -113,32 +116,19 @@ def mark_empty_rows(lse: Tensor) -> Tensor:
 
 def _run(
     q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    offsets: Offsets | None,
+    kernel: Callable[..., Any],
+    signed_weights: Callable[[dict[str, Any]], Tensor],
     keywords: dict[str, Any],
     return_probs: bool,
 ) -> Result:
-    kernel: functools.partial[Any]
-    if offsets is None:
-        kernel = functools.partial(attention, q, k, **keywords)
-    else:
-        queries, keys = offsets
-        kernel = functools.partial(
-            attention_packed, q, k, cu_seqlens_q=queries, cu_seqlens_k=keys, **keywords
-        )
+    """`kernel` and `signed_weights` have their arrays already, and lack only the keywords."""
     if not return_probs:
-        out: Tensor = kernel(v)
+        out: Tensor = kernel(**keywords)
         return out
-
-    if keywords["dropout"] == 0:
-        out, lse = kernel(v, return_lse=True)
-        weights = q.new_empty(0)
-    else:
+    if drops := keywords["dropout"] != 0:
         # Reading the dropout pattern takes further calls, which must share this one's seed.
         # It is drawn as Rapt draws it, so that asking for the pattern does not change it.
         seed = seeds.draw(inputs.home(q))
-        kernel = functools.partial(kernel, seed=seed if seed.is_cuda else int(seed))
-        out, lse = kernel(v, return_lse=True)
-        weights = signed_weights(kernel, q, k, offsets)
-    return out, mark_empty_rows(lse), weights
+        keywords = {**keywords, "seed": seed if seed.is_cuda else int(seed)}
+    out, lse = kernel(return_lse=True, **keywords)
+    return out, mark_empty_rows(lse), signed_weights(keywords) if drops else q.new_empty(0)
