@@ -3,7 +3,6 @@
 import ast
 import graphlib
 import re
-from importlib.util import resolve_name
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -87,8 +86,8 @@ def imports():
             for alias in node.names:
                 name = alias.name
                 if isinstance(node, ast.ImportFrom):
-                    source = "." * node.level + (node.module or "")
-                    name = f"{resolve_name(source, importer.rpartition('.')[0])}.{name}"
+                    assert node.level == 0, f"{importer} has a relative import"
+                    name = f"{node.module}.{name}"
                 # The name is that of a module or a package, or else of something in one.
                 outer = name.rpartition(".")[0]
                 for candidate in (name, f"{name}.__init__", outer, f"{outer}.__init__"):

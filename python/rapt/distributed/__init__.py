@@ -4,8 +4,8 @@
 >>> out = rapt.distributed.gather(rapt.distributed.attention(q, k, v, causal=True))
 """
 
-from ._attention import attention
-from ._group import CommunicationError
-from ._shards import gather, positions, shard
+from rapt.distributed._attention import attention
+from rapt.distributed._group import CommunicationError
+from rapt.distributed._shards import gather, positions, shard
 
 __all__ = ["CommunicationError", "attention", "gather", "positions", "shard"]

@@ -13,8 +13,7 @@ from typing import Any
 import torch
 
 from rapt import _errors
-
-from ._group import CommunicationError, Group
+from rapt.distributed._group import CommunicationError, Group
 
 # Every agreement begins with a message of one size, so ranks in different calls still meet.
 _NUMBERS = 4

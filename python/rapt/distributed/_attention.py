@@ -16,13 +16,12 @@ from rapt._errors import ArgumentError
 from rapt._forward import describe
 from rapt._torch import autograd, inputs, internals, passes, route, seeds
 from rapt._typing import AnyArray, Layout, MaskFunction, ScoreFunction, Window
-
-from . import _ring
-from ._agreement import agreement, is_shared, summary
-from ._group import Group
-from ._pairs import Pairs, Spread, build_masks, check_whole, tensors_of, token_axis
-from ._shards import Shards, shape_in_words
-from ._sums import Gradients
+from rapt.distributed import _ring
+from rapt.distributed._agreement import agreement, is_shared, summary
+from rapt.distributed._group import Group
+from rapt.distributed._pairs import Pairs, Spread, build_masks, check_whole, tensors_of, token_axis
+from rapt.distributed._shards import Shards, shape_in_words
+from rapt.distributed._sums import Gradients
 
 _SCALARS = ("layout", "causal", "window", "scale", "softcap", "dropout", "backend")
 _FUNCTIONS = {"mask_text": "the function of mask", "score_text": "the function of score_mod"}

@@ -11,8 +11,7 @@ from rapt._arrays.torch import TORCH
 from rapt._call import Call
 from rapt._forward import describe
 from rapt._torch import passes
-
-from ._shards import Chunk, Shards, shape_with
+from rapt.distributed._shards import Chunk, Shards, shape_with
 
 Tensors = Mapping[str, torch.Tensor]
 _NO_KEYS = Chunk(0, 0, 0)

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 
 from rapt._call import Call
-
-from ._agreement import agreement
-from ._group import Group
-from ._pairs import Pair, Pairs, Spread, token_axis
-from ._shards import shape_with
-from ._sums import Gradients, State, sum_type
+from rapt.distributed._agreement import agreement
+from rapt.distributed._group import Group
+from rapt.distributed._pairs import Pair, Pairs, Spread, token_axis
+from rapt.distributed._shards import shape_with
+from rapt.distributed._sums import Gradients, State, sum_type
 
 _KEYS_CHANNEL, _GRADIENTS_CHANNEL = range(2)
 

@@ -13,9 +13,8 @@ import torch.distributed as dist
 
 from rapt import _scalars
 from rapt._errors import ArgumentError
-
-from ._agreement import agreement
-from ._group import Group
+from rapt.distributed._agreement import agreement
+from rapt.distributed._group import Group
 
 
 class Chunk(NamedTuple):

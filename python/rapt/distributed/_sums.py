@@ -10,8 +10,7 @@ from rapt._backends import scoped_backend
 from rapt._call import Call
 from rapt._merge import lse_shape
 from rapt._torch import passes
-
-from ._pairs import Pair, Tensors, cut, token_axis
+from rapt.distributed._pairs import Pair, Tensors, cut, token_axis
 
 
 def sum_type(call: Call) -> torch.dtype:

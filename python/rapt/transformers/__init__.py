@@ -19,10 +19,10 @@ def register() -> None:
     # Imported here, so that looking at this module needs neither Transformers nor PyTorch.
     from transformers import AttentionInterface, AttentionMaskInterface
 
-    from ._attention import attention_forward
-    from ._batching import admit_to_continuous_batching
-    from ._mask import make_mask
-    from ._models import NAMES, guard_model_classes
+    from rapt.transformers._attention import attention_forward
+    from rapt.transformers._batching import admit_to_continuous_batching
+    from rapt.transformers._mask import make_mask
+    from rapt.transformers._models import NAMES, guard_model_classes
 
     guard_model_classes()
     admit_to_continuous_batching()

@@ -8,12 +8,11 @@ import torch
 
 import rapt
 from rapt._torch import inputs, seeds
-
-from . import _batching, _weights
-from ._keywords import refuse_unhandled
-from ._mask import pattern_of, with_values
-from ._packed import attend_packed, split_pattern
-from ._pattern import Options
+from rapt.transformers import _batching, _weights
+from rapt.transformers._keywords import refuse_unhandled
+from rapt.transformers._mask import pattern_of, with_values
+from rapt.transformers._packed import attend_packed, split_pattern
+from rapt.transformers._pattern import Options
 
 
 def attention_forward(

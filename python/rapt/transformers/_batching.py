@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers.generation.continuous_batching import ContinuousBatchingManager
 
-from ._models import NAMES
+from rapt.transformers._models import NAMES
 
 
 @functools.cache  # Wraps once, however often it is called.

@@ -8,8 +8,7 @@ from transformers import masking_utils
 
 import rapt
 from rapt._torch import internals
-
-from ._pattern import Pattern
+from rapt.transformers._pattern import Pattern
 
 _ALIASES = (torch.ops.aten.alias.default, torch.ops.aten.detach.default)
 _SLICE_DEFAULTS: tuple[Any, ...] = (0, None, None, 1)  # The axis, start, stop and step.

@@ -5,8 +5,7 @@ from typing import Any
 import torch
 
 import rapt
-
-from ._pattern import Options, Pattern, Rule
+from rapt.transformers._pattern import Options, Pattern, Rule
 
 
 def attend_packed(

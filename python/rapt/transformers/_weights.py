@@ -8,8 +8,7 @@ from transformers.utils import output_capturing
 
 import rapt
 from rapt._torch import internals
-
-from ._pattern import Options
+from rapt.transformers._pattern import Options
 
 # The most channels that a value may have.
 _KEYS_AT_ONCE = 1024
