@@ -30,7 +30,8 @@ class Cost(NamedTuple):
 def cost_of(action: Callable[[], Sequence[Any]], seconds: float) -> Cost:
     """The best time of the calls that fit in `seconds`. `action` returns what it made."""
     ctypes.CDLL(None).malloc_trim(0)  # Memory that was freed but kept would hide the peak.
-    before, times, extra = restart_peak(), [], 0
+    before, extra = restart_peak(), 0
+    times: list[float] = []
     while not times or sum(times) < seconds:
         start = time.perf_counter()
         made = sum(array.nbytes for array in action())

@@ -2,6 +2,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string_view.h>
 
+#include "python/interrupt.hpp"
 #include "python/options.hpp"
 #include "python/run.hpp"
 
@@ -37,7 +38,8 @@ nb::object weigh(const Lender& lender, nb::handle q, nb::handle k, HeldOptions& 
                             numbers_of(heads, queries.view, heads_first ? 3 : 2)};
   const Problem problem = [&] {
     const nb::gil_scoped_release unlocked;
-    return describe_without_values(queries.view, keys.view, held.options, selection);
+    return interruptibly(
+        [&] { return describe_without_values(queries.view, keys.view, held.options, selection); });
   }();
   std::optional<Lender::Result> result;
   if (out == nullptr) {

@@ -43,6 +43,7 @@ NUMPY_CALLS = """
     assert_interrupted(lambda: rapt.attention(long, long, long, backend="reference"))
     longer = tokens(2**22)
     assert_interrupted(lambda: rapt.key_weights(longer, longer))
+    assert_interrupted(lambda: rapt.key_weights(longer, longer, mask=noise))
     assert_interrupted(lambda: rapt.block_mask(noise, 2**22, 2**22))
     assert_interrupted(lambda: rapt.attention(longer, longer, longer, mask=noise))
     assert_usable()
