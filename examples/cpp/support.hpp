@@ -22,7 +22,7 @@ struct Array {
 
   explicit Array(const rapt::Dims& sizes)
       : shape(sizes),
-        values(std::accumulate(sizes.begin(), sizes.end(), std::size_t{1}, std::multiplies())) {}
+        values(std::accumulate(sizes.begin(), sizes.end(), std::int64_t{1}, std::multiplies())) {}
 
   rapt::TensorView view() const { return {values.data(), shape}; }
   rapt::MutableTensorView mutable_view() { return {values.data(), shape}; }
