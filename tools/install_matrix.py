@@ -7,6 +7,7 @@ ccache on the PATH, the optimised library is compiled once for each compiler.
 import argparse
 import itertools
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -19,8 +20,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 TOOLS = ROOT / "tools"
 COMPILERS = {"gcc": "g++", "clang": "clang++"}
-# All that the build of the Python package may find beside the compiler.
-PROGRAMS = ["ar", "as", "git", "ld", "ranlib", "strip", "uname"]
+# All that the build of the Python package may find beside the compiler and git.
+PROGRAMS = ["ar", "as", "ld", "ranlib", "strip", "uname"]
 SOURCE_BUILDS = [
     ("pip", "sdist", "gcc"),
     ("uv", "git", "gcc"),
@@ -67,6 +68,10 @@ class Workshop:
             (folder / compiler).mkdir()
             for link, program in [("c++", name), *((each, each) for each in PROGRAMS)]:
                 (folder / compiler / link).symlink_to(find(program))
+            # Parts of git are shell scripts, which need the usual programs.
+            git = shlex.join([find("env"), f"PATH={os.environ['PATH']}", find("git")])
+            (folder / compiler / "git").write_text(f'#!/bin/sh\nexec {git} "$@"\n')
+            (folder / compiler / "git").chmod(0o755)
 
     def run(self, *command: str | Path, **variables: str) -> str:
         result = subprocess.run(
