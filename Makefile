@@ -14,14 +14,15 @@ CXX_FILES = $(sort $(shell find include src tests bench examples -name '*.cpp' -
 .NOTPARALLEL:
 .PHONY: help demo module test test-cpp test-python test-sanitize test-cuda test-arm \
         test-install bench-kernels lint lint-style lint-types lint-cpp lint-arm format clean \
-        have-compiler have-toolchain have-arm
+        test-long test-properties test-fuzz test-threads test-endurance test-tables \
+        test-installs test-nvrtc have-compiler have-toolchain have-arm have-clang
 
 help: ## List the targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1:/p' Makefile | awk -F: '{ printf "make %-14s %s\n", $$1, $$2 }'
+	@sed -n 's/^\([a-z-]*\):.*## /\1:/p' Makefile | awk -F: '{ printf "make %-16s %s\n", $$1, $$2 }'
 
 # Prerequisites and packages
 
-have-compiler have-arm: have-%:
+have-compiler have-arm have-clang: have-%:
 	@tools/require.sh $(PYTHON) $*
 
 # Asked for together, so that one run names all that is missing.
@@ -123,6 +124,48 @@ bench-kernels: have-compiler $(VENV)/.build ## Time the CPU's micro-kernels alon
 	$(BIN)/cmake --build $(BUILD)/bench --target rapt_bench_kernels
 	$(BUILD)/bench/bench/rapt_bench_kernels $(BENCH_ARGS)
 
+# The long checks, which CI leaves out. See docs/testing.md.
+
+PROBLEMS ?= 100000
+FUZZ_SECONDS ?= 600
+CALLS ?= 100000
+
+test-long: test-properties test-fuzz test-threads test-endurance test-tables test-installs
+test-long: test-nvrtc ## Run the long checks, which take hours
+
+test-properties: export RAPT_TEST_PROBLEMS = $(PROBLEMS)
+test-properties: have-toolchain $(VENV)/.build
+	$(CONFIGURE_RELEASE) -DRAPT_TESTS=ON
+	$(call build-and-test,release,--target rapt_properties,--tests-regex rapt_properties)
+
+test-fuzz: have-clang $(VENV)/.build
+	$(CONFIGURE) -B $(BUILD)/fuzz -DRAPT_TESTS=ON -DCMAKE_CXX_COMPILER=clang++ \
+	  -DRAPT_SANITIZE=address,undefined,fuzzer-no-link -DRAPT_UNSANITIZED_ISAS=avx512 \
+	  -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG="-O1 -gline-tables-only -D_GLIBCXX_ASSERTIONS"
+	$(BIN)/cmake --build $(BUILD)/fuzz --target rapt_fuzzers
+	tools/fuzz.sh $(BUILD)/fuzz $(FUZZ_SECONDS)
+
+test-threads: have-compiler $(VENV)/.build
+	$(CONFIGURE) -B $(BUILD)/tsan -DRAPT_TESTS=ON -DRAPT_SANITIZE=thread \
+	  -DRAPT_UNSANITIZED_ISAS="generic64;avx512" -DCMAKE_BUILD_TYPE=Debug \
+	  -DCMAKE_CXX_FLAGS_DEBUG="-O1 -g1"
+	$(call build-and-test,tsan,--target rapt_stress,--tests-regex 'ManyThreads|Interruption')
+
+test-endurance: module $(VENV)/.transformers $(VENV)/.test
+	$(BIN)/python -m pytest -rP --repeated-calls=$(CALLS) \
+	  $(patsubst %,tests/python/test_%.py,endurance interrupt limits threads)
+
+test-tables: module $(VENV)/.transformers
+	$(BIN)/python bench/accuracy.py
+	$(BIN)/python bench/scaling.py
+
+test-installs: have-clang $(VENV)/.transformers
+	$(BIN)/python tools/install_matrix.py \
+	  --torch-site "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')"
+
+test-nvrtc:
+	RAPT_TEST_MATRIX=1 $(MAKE) test-cuda
+
 # Linting
 
 TIDY = xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy --quiet
@@ -144,7 +187,7 @@ lint-cpp: have-toolchain $(VENV)/.build $(VENV)/.lint $(VENV)/.test-cuda
 	$(CONFIGURE) -B $(BUILD)/lint $(WITH_PYTHON) -DRAPT_TESTS=ON -DRAPT_BENCHMARKS=ON \
 	  $(WITH_CUDA_TESTS)
 	@echo $(filter src/%.cpp,$(CXX_FILES)) | $(TIDY) -p $(BUILD)/lint
-	@echo $(filter tests/%.cpp bench/%.cpp,$(CXX_FILES)) | \
+	@echo $(filter tests/%.cpp bench/%.cpp examples/%.cpp,$(CXX_FILES)) | \
 	  $(TIDY) -p $(BUILD)/lint --checks='-clang-analyzer-*'
 
 lint-arm: have-arm $(VENV)/.build $(VENV)/.lint ## Run clang-tidy on the code that differs on Arm
@@ -158,4 +201,4 @@ format: $(VENV)/.lint ## Format the C++ and Python sources
 	@$(BIN)/clang-format -i $(CXX_FILES)
 
 clean: ## Remove what was compiled, and keep the downloaded packages
-	rm -rf $(addprefix $(BUILD)/,release sanitize arm lint bench) python/rapt/_native.*.so
+	rm -rf $(addprefix $(BUILD)/,release sanitize arm lint bench fuzz tsan) python/rapt/_native.*.so

@@ -1,7 +1,7 @@
 #!/bin/sh
 # Names each missing prerequisite, with the line that installs it.
 #
-#   tools/require.sh PYTHON [venv] [headers] [compiler] [arm]
+#   tools/require.sh PYTHON [venv] [headers] [compiler] [clang] [arm]
 
 set -u
 python=$1
@@ -56,6 +56,9 @@ for prerequisite in "$@"; do
       else
         has c++ || has g++ || has clang++ || missing "A C++ compiler" g++ gcc-c++
       fi
+      ;;
+    clang)
+      has clang++ || missing "Clang, with libFuzzer," "clang libclang-rt-dev" "clang compiler-rt"
       ;;
     arm)
       has aarch64-linux-gnu-g++ || missing "The Arm cross-compiler" g++-aarch64-linux-gnu
