@@ -115,7 +115,7 @@ TEST(ManyThreads, EachHearOfTheirOwnFaultInASharedFunction) {
   on_callers([&](int caller) {
     Factory own;
     Call shifted = call;
-    shifted.options.q_start = Index{caller % 2 * 50};
+    shifted.options.q_start = Index{50} * (caller % 2);
     const auto attend = [&] { run_planned(own, shifted, "cpu-generic", 3); };
     if (caller % 2 == 0) {
       EXPECT_NO_THROW(attend());

@@ -33,13 +33,12 @@ constexpr int parts = 4;
 using Tally = std::map<std::string, Index>;
 
 bool has_coarse_out(const Call& call) {
-  return epsilon_of(call.out_type.value_or(call.q.dtype)) > epsilon_of(call.q.dtype);
+  return epsilon_of(call.out_type.value_or(call.q.dtype)) > epsilon_of(call.sum_type());
 }
 
-/// The gradients that follow from `out` as it was stored. The usual bound allows for a typical
-/// rounding of a coarse out, and among so many problems a few have the worst. But that rounding
-/// only shifts each row's dO · out, as a gradient of its lse would, so here it needs no allowance
-/// at all.
+/// The gradients that follow from `out` as it was stored. The bound allows for a typical rounding
+/// of a coarse out, and among so many problems a few have the worst. That rounding only shifts each
+/// row's dO · out, as a gradient of its lse would, so the reference can be told of it exactly.
 Expectation expectation_given(Factory& make, Call call, Gradients asked, const TensorView& out) {
   const TensorView exact = run(make, widened(make, call), "reference").out;
   const int rank = out.rank() - 3;
@@ -54,6 +53,27 @@ Expectation expectation_given(Factory& make, Call call, Gradients asked, const T
   call.out_type.reset();
   return Expectation(call, asked);
 }
+
+/// What each back end's backward pass should give. Most store the same out, and share one answer.
+class BackwardOracle {
+ public:
+  BackwardOracle(Factory& make, const Call& call, const Gradients& asked)
+      : make_(make), call_(call), asked_(asked) {}
+
+  const Expectation& given(const TensorView& out) {
+    if (!has_coarse_out(call_)) return expected_ ? *expected_ : expected_.emplace(call_, asked_);
+    if (expected_ && same_bits(out, out_)) return *expected_;
+    out_ = out;
+    return expected_.emplace(expectation_given(make_, call_, asked_, out));
+  }
+
+ private:
+  Factory& make_;
+  const Call& call_;
+  const Gradients& asked_;
+  TensorView out_;
+  std::optional<Expectation> expected_;
+};
 
 /// One seed's problem.
 class Trial {
@@ -121,12 +141,9 @@ class Trial {
 
   void backward() {
     const Call call = any_call();
-    if (has_coarse_out(call)) {
-      check_backward_plans(call);
-      return;
-    }
-    EXPECT_TRUE(is_accurate_everywhere(make_, call, random_gradients(make_, call)))
-        << ": " << summary_of(call);
+    check_backward(call, [&](const Gradients& got, const Saved& saved, const std::string& backend) {
+      differentiate_into(got, saved, call, backend);
+    });
   }
 
   /// One head, with rows and keys enough for a wavefront.
@@ -134,28 +151,33 @@ class Trial {
     const Sizes sizes{.queries = random_.between(48, 100),
                       .keys = random_.between(256, 290),
                       .head = small_heads(7)};
-    check_backward_plans(finished(random_call(make_, sizes, false)));
-  }
-
-  void check_backward_plans(const Call& call) {
-    const Gradients asked = random_gradients(make_, call);
-    std::optional<Expectation> expected;
+    const Call call = finished(random_call(make_, sizes, false));
     bool is_wavefront = false;
-    for (const std::string& backend : kernels_for(call.q.dtype)) {
-      const Saved saved = save(make_, call, backend);
-      if (has_coarse_out(call)) expected = expectation_given(make_, call, asked, saved.out);
-      if (!expected) expected.emplace(call, asked);
-      const Gradients got = renewed(make_, asked);
+    check_backward(call, [&](const Gradients& got, const Saved& saved, const std::string& backend) {
       const BackwardPlan plan(got, saved, call, backend, random_.pick({2, 3, 16}));
       plan.run_shuffled(make_);
       is_wavefront |=
           plan.job().phases() > BackwardPlan(got, saved, call, backend, 1).job().phases();
-      EXPECT_TRUE(expected->admits_gradients(got)) << " on " << backend << ": " << summary_of(call);
+    });
+    note("with a wavefront", is_wavefront);
+  }
+
+  void check_backward(const Call& call,
+                      FunctionRef<void(const Gradients&, const Saved&, const std::string&)> pass) {
+    const Gradients asked = random_gradients(make_, call);
+    BackwardOracle oracle(make_, call, asked);
+    for (const std::string& backend : kernels_for(call.q.dtype)) {
+      SCOPED_TRACE(text("on ", backend, ": ", summary_of(call)));
+      const Saved saved = save(make_, call, backend);
+      const Gradients got = renewed(make_, asked);
+      pass(got, saved, backend);
+      const Expectation& expected = oracle.given(saved.out);
+      EXPECT_TRUE(expected.out().admits(saved.out));
+      EXPECT_TRUE(expected.admits_gradients(got));
       for (const Wanted& wanted : wanted_of(call, got)) {
         EXPECT_TRUE(!wanted.gradient || make_.gaps_are_untouched(*wanted.gradient)) << wanted.name;
       }
     }
-    note("with a wavefront", is_wavefront);
   }
 
   void merged() {
@@ -174,11 +196,12 @@ class Trial {
     SCOPED_TRACE(summary_of(call));
     const Stretches parts_of_call(make_, call);
     const Gradients asked = all_gradients(make_, call);
-    const Expectation expected(call, asked);
+    BackwardOracle oracle(make_, call, asked);
     for (const std::string& backend : backends_for(call)) {
       const MutableTensorView statistics =
           make_.poisoned(call.sum_type(), joined(call.lse_shape(), {2}), Strides::tangled);
       const Result result = parts_of_call.merged_as_states(backend, statistics);
+      const Expectation& expected = oracle.given(result.out);
       EXPECT_TRUE(is_right(expected, result)) << " on " << backend;
       const Gradients got = parts_of_call.differentiate(asked, {result.out, statistics}, backend);
       EXPECT_TRUE(expected.admits_gradients(got)) << " on " << backend;
@@ -255,6 +278,12 @@ class Trial {
   }
 
   Call finished(Call call) {
+    // If q and k both repeat one channel, a score is a sum of equal terms, whose roundings all lean
+    // one way. The stable bound is for roundings that do not, and hundreds of them can exceed it.
+    const auto repeats = [](const TensorView& x) { return x.strides[x.rank() - 1] == 0; };
+    if (repeats(call.q) && repeats(call.k) && call.key_size() > 16) {
+      call.k = make_.normal(call.k.dtype, call.k.shape, Strides::tangled);
+    }
     add_random_dropout(make_, call, 0.25);
     note("packed", call.offsets.has_value());
     note_options(call);

@@ -6,7 +6,7 @@ add_library(rapt_fuzz_support STATIC EXCLUDE_FROM_ALL
   ../support/pages.cpp ../support/random_function.cpp ../support/views.cpp)
 set_target_properties(rapt_fuzz_support PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 target_include_directories(rapt_fuzz_support PUBLIC ..)
-target_link_libraries(rapt_fuzz_support PUBLIC rapt::rapt)
+target_link_libraries(rapt_fuzz_support PUBLIC rapt)
 add_library(rapt_fuzz_driver OBJECT EXCLUDE_FROM_ALL driver.cpp hostile_arrays.cpp)
 target_link_libraries(rapt_fuzz_driver PUBLIC rapt_fuzz_support)
 rapt_configure(rapt_fuzz_support)

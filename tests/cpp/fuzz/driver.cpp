@@ -51,7 +51,7 @@ Bytes random_bytes(Random& random, Index count, double plain) {
 
 }  // namespace rapt::test
 
-// NOLINTBEGIN(readability-identifier-naming, readability-non-const-parameter)
+// NOLINTBEGIN(misc-const-correctness, readability-non-const-parameter)
 extern "C" int LLVMFuzzerInitialize(int* count, char*** arguments) {
   rapt::set_num_threads(1);  // Coverage must follow from the input alone.
   constexpr std::string_view option = "--seed-corpus=";
@@ -65,4 +65,4 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   rapt::test::try_input(rapt::test::Choices(std::as_bytes(std::span(data, size))));
   return 0;
 }
-// NOLINTEND(readability-identifier-naming, readability-non-const-parameter)
+// NOLINTEND(misc-const-correctness, readability-non-const-parameter)

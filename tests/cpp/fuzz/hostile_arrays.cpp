@@ -35,6 +35,7 @@ enum class Kind : std::uint8_t {
   misalign,
   alias,
 };
+constexpr int dtypes = static_cast<int>(DType::f8_e4m3) + 1;
 constexpr int kinds = static_cast<int>(Kind::alias) + 1;
 
 void twist_shape(Dims& shape, Kind kind, int place, Index value) {
@@ -127,7 +128,7 @@ MutableTensorView HostileArrays::make(DType dtype, const Dims& shape, Use use,
   MutableTensorView& view = array.view;
   for (const auto& [number, kind, place, value] : twists) {
     twist_shape(view.shape, Kind(kind), place, value);
-    if (Kind(kind) == Kind::dtype) view.dtype = DType(place % (int(DType::f8_e4m3) + 1));
+    if (Kind(kind) == Kind::dtype) view.dtype = DType(place % dtypes);
     if (Kind(kind) == Kind::device) view.device = {DeviceKind(place % 2), place / 2 % 2};
   }
   view.strides = row_major_strides(view.shape);
