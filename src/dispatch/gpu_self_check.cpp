@@ -7,6 +7,7 @@
 #include "dispatch/run.hpp"
 #include "dispatch/sample.hpp"
 #include "dispatch/self_check.hpp"
+#include "rapt/error.hpp"
 #include "reference/reference.hpp"
 
 namespace rapt {
