@@ -8,6 +8,9 @@ PRELUDE = """
     import os, signal, threading
     import numpy as np
 
+    # A shell starts its background jobs with the signal ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
     def press_soon():
         threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
 
