@@ -10,7 +10,8 @@ function(rapt_add_scripted target source file)
   cmake_path(GET file PARENT_PATH folder)
   cmake_path(GET file FILENAME name)
   set_target_properties(${target} PROPERTIES PREFIX "" OUTPUT_NAME ${name} SUFFIX ""
-                        LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/${folder})
+                        LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/${folder}
+                        CXX_VISIBILITY_PRESET default)
   add_dependencies(rapt_cuda_runtime_tests ${target})
 endfunction()
 
