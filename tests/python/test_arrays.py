@@ -11,24 +11,15 @@ import torch
 
 import rapt
 from support.accuracy import Expectation, assert_same_bits, check
-from support.arrays import map_arrays, to_numpy, to_torch
+from support.arrays import Foreign, map_arrays, to_numpy, to_torch
 from support.calls import dense_call, entry_point, packed_call, run
 from support.errors import assert_names
 
 DLPACK_DEVICES = {"cuda": 2, "metal": 8, "rocm": 10}
 
 
-class ForeignArray:
-    """An array of some other library, which offers DLPack and the array API's namespace."""
-
-    def __init__(self, array):
-        self.array = array
-
-    def __dlpack__(self, **options):
-        return self.array.__dlpack__(**options)
-
-    def __dlpack_device__(self):
-        return self.array.__dlpack_device__()
+class ForeignArray(Foreign):
+    """One that also offers the array API's namespace."""
 
     def __array_namespace__(self, api_version=None):
         return type(self)

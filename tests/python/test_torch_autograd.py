@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import rapt
+from support.arrays import Foreign
 from support.calls import entry_point
 from support.training import as_function, assert_identical, full_call, leaves, loss_of, train
 
@@ -128,19 +129,6 @@ def test_a_tensor_changed_between_the_passes_is_an_error(name):
     call[name].zero_()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         out.sum().backward()
-
-
-class Foreign:
-    """An array of some other library."""
-
-    def __init__(self, array):
-        self.array = array
-
-    def __dlpack__(self, **options):
-        return self.array.__dlpack__(**options)
-
-    def __dlpack_device__(self):
-        return self.array.__dlpack_device__()
 
 
 @pytest.mark.parametrize("name", READ_AGAIN)

@@ -10,6 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import rapt
 from support.accuracy import assert_same_bits
+from support.arrays import Foreign
 from support.calls import backends_for, dense_call, token_axis
 from support.errors import UNTOUCHED, assert_names
 from support.graphs import Recorder, compiled
@@ -109,16 +110,6 @@ class TestBoth:
         assert own.keys() <= {"rows", "heads"}
 
     def test_it_answers_in_kind_or_in_out(self, function):
-        class Foreign:
-            def __init__(self, array):
-                self.array = array
-
-            def __dlpack__(self, **options):
-                return self.array.__dlpack__(**options)
-
-            def __dlpack_device__(self):
-                return self.array.__dlpack_device__()
-
         q = torch.randn(2, 9, 2, 8).half()
         expected = function(q, q)
         assert expected.dtype == torch.float32

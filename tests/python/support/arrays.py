@@ -13,6 +13,19 @@ import torch
 PROT_NONE = 0
 
 
+class Foreign:
+    """An array of some other library, which offers DLPack alone."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
+
+
 def _ml_dtypes():
     """Imported late, since the tests for a GPU run on machines that may lack it."""
     return importlib.import_module("ml_dtypes")
