@@ -135,6 +135,24 @@ def test_a_whole_that_does_not_fit_on_one_rank_is_an_error_on_all(ranks):
     assert_same_error(ranks.run(gather_without_memory), rapt.Error, "rank 1", "gone")
 
 
+def largest_collected(group):
+    sizes, all_gather = [], dist.all_gather
+
+    def noted(parts, own, **options):
+        sizes.append(own.nbytes)
+        all_gather(parts, own, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dist, "all_gather", noted)
+        distributed.gather(ones(tokens=1000), group)
+    return max(sizes)
+
+
+def test_the_whole_is_not_sent_by_a_collective_that_allocates(ranks):
+    """all_gather makes a copy of its own, where a failure would reach no other rank."""
+    assert max(ranks.run(largest_collected)) < 100
+
+
 def make_other_calls(group):
     out = attend(group, q=ones(requires_grad=True))
     if dist.get_rank(group) == 0:

@@ -58,7 +58,7 @@ class _Attention(torch.autograd.Function):
 
         def prepare() -> tuple[Call, Pairs, Gradients]:
             call = ctx.call.with_arrays(dict(zip(ctx.names, tensors, strict=True)))
-            call.k, call.v = call.k.contiguous(), call.v.contiguous()
+            call.k, call.v = _like_a_buffer(call.k), _like_a_buffer(call.v)
             wanted = [name for name, flag in zip(ctx.names, flags, strict=True) if flag]
             upstream = autograd.upstream(out, grad_out, grad_lse)
             gradients = Gradients(call, passes.Saved(out, statistics, ran_on), *upstream, wanted)
@@ -99,7 +99,7 @@ def _prepare(call: Call, group: Group, out: Any) -> tuple[Call, dict[str, str]]:
         _check_out(out, route.type_for(out, call), own.out_shape, call.q.device)
         if out.dtype != call.q.dtype and call.q.itemsize == 2:
             call.q = call.q.float()  # The result is rounded to q's type.
-    call.k, call.v = call.k.contiguous(), call.v.contiguous()
+    call.k, call.v = _like_a_buffer(call.k), _like_a_buffer(call.v)
     prepared = _with_tensors(call)
     # Before the host's arrays go to a GPU, since reading them back would wait for it.
     terms = _terms_of(prepared)
@@ -108,6 +108,13 @@ def _prepare(call: Call, group: Group, out: Any) -> tuple[Call, dict[str, str]]:
         prepared = _with_tensors(call)
     autograd.check_differentiable(prepared)
     return prepared, terms
+
+
+def _like_a_buffer(x: torch.Tensor) -> torch.Tensor:
+    """One back end runs every step, so a rank's own part must lie as those that arrive do. Tensor
+    cores need rows that start on 16 bytes."""
+    x = x.contiguous()
+    return x.clone() if x.is_cuda and x.data_ptr() % 16 else x
 
 
 def _with_tensors(call: Call) -> Call:

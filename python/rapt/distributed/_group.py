@@ -1,4 +1,4 @@
-"""A process group, and the only two ways in which its ranks talk."""
+"""A process group, and the only three ways in which its ranks talk."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -50,17 +50,19 @@ class Group:
                 f"{', '.join(sorted(self._devices))}; expected gloo for CPUs, or NCCL for GPUs"
             )
 
-    def room_for_all(self, own: torch.Tensor) -> list[torch.Tensor]:
-        return [torch.empty_like(own) for _ in range(self.size)]
-
-    def all_gather(
-        self, own: torch.Tensor, room: list[torch.Tensor] | None = None
-    ) -> list[torch.Tensor]:
-        """Each rank's tensor. They have one shape."""
-        parts = room or self.room_for_all(own)
+    def all_gather(self, own: torch.Tensor) -> list[torch.Tensor]:
+        """Each rank's tensor. They have one shape, and are small: the back ends allocate a second
+        copy of them all, and a rank that could not would fail alone."""
+        parts = [torch.empty_like(own) for _ in range(self.size)]
         with self._reporting():
             dist.all_gather(parts, own, group=self._handle)
         return parts
+
+    def broadcast(self, tensor: torch.Tensor, rank: int) -> None:
+        """Overwrites a contiguous tensor with that rank's. It allocates nothing."""
+        data = tensor.view(-1).view(torch.uint8)  # No back end sends every type.
+        with self._reporting():
+            dist.broadcast(data, self._global_rank(rank), group=self._handle)
 
     def pass_on(
         self, leaving: Sequence[torch.Tensor], arriving: Sequence[torch.Tensor], channel: int
@@ -85,7 +87,9 @@ class Group:
         return wait
 
     def _neighbour(self, way: int) -> int:
-        rank = (self.rank + way) % self.size
+        return self._global_rank((self.rank + way) % self.size)
+
+    def _global_rank(self, rank: int) -> int:
         return rank if self._handle is None else dist.get_global_rank(self._handle, rank)
 
     @contextlib.contextmanager
@@ -94,6 +98,7 @@ class Group:
             yield
         except RuntimeError as error:
             raise CommunicationError(
-                f"rank {self.rank} of {self.size} has lost touch with its group. Another rank has "
-                f"died, or did not make this call within the group's timeout.\n  {error}"
+                f"rank {self.rank} of {self.size} has lost touch with its group. Most often "
+                "another rank has died, or did not make this call within the group's timeout. "
+                f"torch.distributed says:\n  {error}"
             ) from error

@@ -4,6 +4,7 @@ A sequence is cut into two chunks for each rank, and a rank takes one from each 
 mask the early chunk sees as much less as the late one sees more, at every step of the ring.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -119,14 +120,14 @@ class _Gather(torch.autograd.Function):
         ctx.place = shards, axis, group.rank
         with agreement(group, "gather"):  # The whole sequence may not fit on every rank.
             whole = x.new_empty(shape_with(x, axis, shards.length))
-            padded = x.new_zeros(shape_with(x, axis, shards.longest_part()))
-            padded.narrow(axis, 0, x.shape[axis]).copy_(x)
-            own = padded.view(-1).view(torch.uint8)  # No back end sends every type.
-            room = group.room_for_all(own)
-        if whole.numel() == 0:
-            return whole
-        for rank, data in enumerate(group.all_gather(own, room)):
-            part = data.view(x.dtype).view(padded.shape)
+            room = x.new_empty(math.prod(shape_with(x, axis, shards.longest_part())))
+        for rank in range(group.size):
+            shape = shape_with(x, axis, shards.part_length(rank))
+            part = room[: math.prod(shape)].view(shape)
+            if rank == group.rank:
+                part.copy_(x)
+            if part.numel() > 0:
+                group.broadcast(part, rank)
             for chunk in shards.chunks(rank):
                 chunk.of_whole(whole, axis).copy_(chunk.of_part(part, axis))
         return whole
