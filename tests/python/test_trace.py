@@ -240,6 +240,16 @@ def test_an_autograd_function_that_computes_nothing():
     assert_same_gradients(lambda k: Reversed.apply(x[k]), 5, [x])
 
 
+def test_an_autograd_function_may_keep_anything_in_its_context():
+    class Noted(Reversed):
+        @staticmethod
+        def setup_context(ctx, inputs, output):
+            ctx.is_constant = False
+
+    x = torch.randn(5, dtype=torch.float64, requires_grad=True)
+    assert_same_gradients(lambda k: Noted.apply(x[k]), 5, [x])
+
+
 ARRAY, TENSOR = np.arange(6), torch.arange(6)
 TYPE, VALUE, UNSUPPORTED = rapt.ArgumentTypeError, rapt.ArgumentError, rapt.UnsupportedError
 REFUSED = [
@@ -268,6 +278,11 @@ REFUSED = [
     (lambda s, b, h, q, k: s * (rapt.table(ARRAY) != 3)[k], TYPE, "indexed"),
     (lambda s, b, h, q, k: s * (k in TENSOR), UNSUPPORTED, "isin"),
     (lambda s, b, h, q, k: s * np.isin(k, [1, 2], True), UNSUPPORTED, "keywords"),
+    (lambda s, b, h, q, k: np.nan_to_num(s, True, 5.0), UNSUPPORTED, "keywords"),
+    (lambda s, b, h, q, k: s * ((s + TENSOR).max(axis=-1) != 0), TYPE, "amax"),
+    (lambda s, b, h, q, k: s * ((s + TENSOR).min(0) > 0), TYPE, "amin"),
+    (lambda s, b, h, q, k: s * ((s + TENSOR).size != 3), TYPE, "method"),
+    (lambda s, b, h, q, k: s * np.searchsorted([1, 3], k), TYPE, "rapt.table"),
     (lambda s, b, h, q, k: torch.lgamma(s), UNSUPPORTED, "lgamma"),
     (lambda s, b, h, q, k: s.digamma(), UNSUPPORTED, "digamma"),
     (lambda s, b, h, q, k: np.cbrt(s), UNSUPPORTED, "cbrt"),

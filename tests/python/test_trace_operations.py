@@ -160,6 +160,10 @@ IN_NUMPY = [
     "np.expand_dims(row, 0).transpose(1, 0)[2, 0]",
     "x.astype(np.int32)",
     "np.isin(y, [2, 5])",
+    "np.isin(y, [])",
+    "np.isin(1, row)",
+    "np.isin([1, 2], row, invert=True).all()",
+    "x * np.size(row)",
     "divmod(x, y)[1]",
 ]
 

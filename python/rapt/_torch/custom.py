@@ -73,6 +73,7 @@ class _Context:
     def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
         self.needs_input_grad = needs_input_grad
         self.saved_tensors: tuple[Any, ...] = ()
+        self._rapt_is_constant = False  # Users keep attributes of their own here.
 
     def save_for_backward(self, *tensors: Any) -> None:
         self.saved_tensors = tensors
@@ -84,7 +85,7 @@ class _Context:
         """The one output always has a gradient."""
 
     def mark_non_differentiable(self, *tensors: Any) -> None:
-        self.is_constant = True
+        self._rapt_is_constant = True
 
     def mark_dirty(self, *tensors: Any) -> None:
         raise UnsupportedError("an autograd.Function changes its input; expected a new value")
@@ -114,7 +115,7 @@ def _apply_function(tape: Tape, function: Any, *given: Any) -> Any:
         return output
 
     def backward(gradient: Value) -> Sequence[Any]:
-        if hasattr(context, "is_constant"):
+        if context._rapt_is_constant:
             return [None] * len(inputs)
         found = function.backward(context, gradient)
         return found if isinstance(found, tuple) else (found,)

@@ -46,13 +46,13 @@ _SHARED = _spellings(
     unsqueeze="expand_dims",
 )
 # Here the two libraries use one name for different things.
-_NUMPY = _SHARED | _spellings(amax="max", amin="min", eq="equal", permute="transpose")
+_NUMPY = _SHARED | _spellings(amax="max", amin="min", eq="equal", numel="size", permute="transpose")
 _METHODS = _SHARED | {"where": "keep_where"}
 _KEYWORDS = _spellings(dim="axis", keepdim="keepdims", max="a_max", min="a_min")
 
-# After two arguments, NumPy's order of these functions' parameters is not PyTorch's.
-ORDERED_OTHERWISE = frozenset(
-    {"all", "amax", "amin", "any", "argmax", "argmin", "isin", "mean", "prod", "sum"}
+# After so many arguments, NumPy's order of these functions' parameters is not PyTorch's.
+ORDERED_ALIKE = {"nan_to_num": 1} | dict.fromkeys(
+    ("all", "amax", "amin", "any", "argmax", "argmin", "isin", "mean", "prod", "sum"), 2
 )
 PROPERTIES = {"T": "permute", "data": "detach", "real": "clone"}
 

@@ -5,16 +5,16 @@ import itertools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
-from rapt._errors import ArgumentError, UnsupportedError
+from rapt._errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from rapt._trace import dtypes
 from rapt._trace.arithmetic import detach, is_float, maximum, minimum, where
 from rapt._trace.formulas import exp, log, sqrt
 from rapt._trace.nodes import cast, constant, float_type, pair
 from rapt._trace.shapes import axes_of, stack, unsqueeze
 from rapt._trace.tape import MAX_NODES, too_large
-from rapt._trace.value import Index, Operand, Shape, Value, count_of, rule
+from rapt._trace.value import Index, Operand, Shape, Value, count_of, rule, tape_of
 
 Dim = int | Shape | None
 Fold = Callable[[list[Value]], Value]
@@ -78,6 +78,15 @@ def _mean(input: Value, dim: Dim = None, keepdim: bool = False, dtype: Any = Non
 class _Extreme(NamedTuple):
     values: Value
     indices: Value
+
+    def _compare(self, _: object) -> NoReturn:
+        """NumPy's method gives the values alone, and a tuple would compare as a constant."""
+        raise ArgumentTypeError(
+            "max or min along an axis gives (values, indices), as in PyTorch, and that pair is "
+            "compared; expected its .values, or amax or amin"
+        )
+
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _compare  # type: ignore[misc]
 
 
 def _extreme(name: str, choose: Callable[[Operand, Operand], Value], beats: Any) -> Any:
@@ -199,12 +208,17 @@ rule("vecdot")(lambda x, y, dim=-1: _sum_of_products(x, y, dim))
 
 
 @rule("isin")
-def _isin(elements: Value, test_elements: Any, invert: bool = False) -> Value:
+def _isin(elements: Any, test_elements: Any, invert: bool = False) -> Value:
+    if isinstance(elements, tuple):
+        return stack([_isin(each, test_elements, invert) for each in elements])
     if isinstance(test_elements, tuple):
-        test_elements = stack([elements == each for each in test_elements], -1)
-        found = _any(test_elements, -1)
+        tape = tape_of((elements, test_elements))
+        found: Value = constant(tape, False, "bool").expand(getattr(elements, "shape", ()))
+        for each in test_elements:
+            found |= elements == each
     elif isinstance(test_elements, Value):
-        found = _any(unsqueeze(elements, -1) == test_elements.flatten(), -1)
+        column = unsqueeze(elements, -1) if isinstance(elements, Value) else elements
+        found = _any(test_elements.flatten() == column, -1)
     else:
         found = elements == test_elements
     return ~found if invert else found
@@ -212,13 +226,15 @@ def _isin(elements: Value, test_elements: Any, invert: bool = False) -> Value:
 
 @rule("searchsorted")
 def _searchsorted(
-    sorted_sequence: Value,
+    sorted_sequence: Value | tuple[Any, ...],
     input: Operand,
     side: str | None = None,
     right: bool = False,
     out_int32: bool = False,
 ) -> Value:
     """A binary search, so that the sequence may be long."""
+    if not isinstance(sorted_sequence, Value):
+        raise ArgumentTypeError("searchsorted is given a list; expected an array, or rapt.table")
     if sorted_sequence.ndim != 1 or side not in (None, "left", "right"):
         raise UnsupportedError("searchsorted expects a vector, and a side of 'left' or 'right'")
     length = int(sorted_sequence.shape[0])

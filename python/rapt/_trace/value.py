@@ -211,7 +211,7 @@ class Value:
         known_as = names.of_method(name)
         if known_as not in _RULES:
             raise unknown(name)
-        return lambda *args, **kwargs: call(self.tape, known_as, (self, *args), kwargs)
+        return _Method(self, known_as)
 
     @classmethod
     def __torch_function__(
@@ -231,12 +231,28 @@ class Value:
 
     def __array_function__(self, function: Any, _types: Any, args: Any, kwargs: Any) -> Any:
         name = names.of_numpy(function)
-        if name in names.ORDERED_OTHERWISE and len(args) > 2:
+        if len(args) > (most := names.ORDERED_ALIKE.get(name, len(args))):
             raise UnsupportedError(
                 f"{function.__name__} is given {len(args)} arguments by position; "
-                "expected keywords after the second"
+                f"expected keywords after the {'first' if most == 1 else 'second'}"
             )
         return call(self.tape, name, args, kwargs)
+
+
+class _Method:
+    __slots__ = ("_name", "_value")
+
+    def __init__(self, value: Value, name: str) -> None:
+        self._value, self._name = value, name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return call(self._value.tape, self._name, (self._value, *args), kwargs)
+
+    def __eq__(self, _: object) -> NoReturn:
+        """NumPy's `size` is a number. Compared with one, a method would give a constant."""
+        raise ArgumentTypeError(
+            f"{self._name} is a method, as in PyTorch, and is compared; expected a call of it"
+        )
 
 
 Index = tuple[int | Value, ...]
