@@ -213,6 +213,12 @@ def test_create_mask_knows_a_score_function_by_its_required_parameters():
     expected = torch.ones(1, 1, 5, 7, dtype=torch.bool).tril()
     assert_close(flex.create_mask(hides, None, None, 5, 7), expected)
     assert_close(flex.create_mask(lambda b, h, i, j, k=0: i + k >= j, None, None, 5, 7), expected)
+    assert_close(flex.create_mask(lambda b, h, i, j, **_: i >= j, None, None, 5, 7), expected)
+
+    class Hides(torch.nn.Module):
+        forward = staticmethod(hides)
+
+    assert_close(flex.create_mask(Hides(), None, None, 5, 7), expected)
 
 
 def zeros(*shape):

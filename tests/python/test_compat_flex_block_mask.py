@@ -149,6 +149,26 @@ def test_cropping_keeps_the_meaning_of_lists():
     check(mask._adjust(40, 70), lambda b, h, q_idx, kv_idx: q_idx // 32 >= kv_idx // 32)
 
 
+def test_a_mask_whose_lists_were_only_read_is_cropped_as_its_function():
+    lengths = torch.tensor([100, 256])
+
+    def is_there(b, h, q_idx, kv_idx):
+        return kv_idx < lengths[b]
+
+    mask = create_block_mask(is_there, None, None, 256, 256)
+    assert mask.kv_num_blocks.tolist() == [[[1, 1]]]
+    cropped, qkv = mask._adjust(200, 200), flex_inputs(2, 1, 200)
+    for _ in range(2):
+        assert_near(flex_attention(*qkv, block_mask=cropped), dense_flex(*qkv, mask=is_there)[0])
+        lengths.copy_(torch.tensor([180, 10]))
+
+
+def test_cropping_keeps_an_edit_that_was_made_in_place():
+    mask = create_block_mask(causal, None, None, 96, 96, BLOCK_SIZE=32)
+    mask.full_kv_num_blocks.zero_()
+    check(mask._adjust(70, 70), lambda b, h, i, j: (i >= j) & (i // 32 == j // 32))
+
+
 def test_decoding_with_a_slice_and_an_offset_that_changes_in_place(library):
     whole = library.create_block_mask(causal, None, None, 96, 96, "cpu", 32)
     (q, k, v), offset = flex_inputs(q_len=96), torch.tensor(0)

@@ -218,7 +218,12 @@ class BlockMask(pytorch.BlockMask):
             cropped.seq_lengths = lengths
             return cropped
         rows, columns = _blocks.counts(lengths, self.BLOCK_SIZE)
-        return self._of_classes(self._classes()[:, :, :rows, :columns], lengths, self._function)
+        cropped = self._of_classes(self._classes()[:, :, :rows, :columns], lengths, self._function)
+        if self._first_listed is not None:
+            # The lists may only have been read, and then the function still decides.
+            cropped._planes, cropped._built = self._planes, self._built
+            cropped._first_listed = self._first_listed[:, :, :rows, :columns]
+        return cropped
 
     def __repr__(self) -> str:
         return f"BlockMask(shape={self.shape}, BLOCK_SIZE={self.BLOCK_SIZE})"

@@ -169,13 +169,10 @@ def _shape_of_lists(numbers: Tensor, *arguments: Any) -> Tensor:
 
 
 # Both read their tensors' values, which a compiler can only leave to an operator.
-_LIBRARY: Any = torch.library.Library("rapt", "FRAGMENT")  # type: ignore[no-untyped-call]
-
-
 def _operator(name: str, parameters: str, run: Any, fake: Any) -> Any:
-    _LIBRARY.define(f"{name}({parameters}) -> Tensor", tags=schema.READS_ON_HOST)
-    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"rapt::{name}", fake, lib=_LIBRARY)
+    schema.LIBRARY.define(f"{name}({parameters}) -> Tensor", tags=schema.READS_ON_HOST)
+    schema.LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"rapt::{name}", fake, lib=schema.LIBRARY)
     return getattr(torch.ops.rapt, name).default
 
 

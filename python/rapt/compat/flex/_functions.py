@@ -125,5 +125,8 @@ def _check_functions(mask_mods: tuple[Mod, ...]) -> None:
 
 
 def _required_parameters(function: Mod) -> int:
-    parameters = inspect.signature(function).parameters.values()
-    return len([each for each in parameters if each.default is inspect.Parameter.empty])
+    parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
+    return sum(
+        each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD
+        for each in parameters
+    )
