@@ -3,8 +3,8 @@
 Importing this package imports no PyTorch, starts no thread and touches no GPU.
 """
 
-import importlib
-from types import ModuleType
+from importlib import import_module as _import_module
+from types import ModuleType as _ModuleType
 
 from rapt import _native, masks
 from rapt._arrays import has_torch as _has_torch
@@ -30,11 +30,11 @@ from rapt._weights import key_weights, weights
 
 # torch.export.load needs the operators, and torch.load BlockMask. Either may precede any call.
 if _has_torch():
-    importlib.import_module("rapt._torch.block_masks")
-    importlib.import_module("rapt._torch.caches")
-    importlib.import_module("rapt._torch.merge")
-    importlib.import_module("rapt._torch.operators")
-    importlib.import_module("rapt._torch.weights")
+    _import_module("rapt._torch.block_masks")
+    _import_module("rapt._torch.caches")
+    _import_module("rapt._torch.merge")
+    _import_module("rapt._torch.operators")
+    _import_module("rapt._torch.weights")
 
 __version__: str = _native.version
 
@@ -72,7 +72,7 @@ __all__ = [
 _LAZY_MODULES = ("compat", "distributed", "transformers")
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> _ModuleType:
     if name in _LAZY_MODULES:
-        return importlib.import_module(f"rapt.{name}")
+        return _import_module(f"rapt.{name}")
     raise AttributeError(f"module 'rapt' has no attribute {name!r}")

@@ -7,7 +7,6 @@ import os
 import sys
 import textwrap
 from dataclasses import asdict
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -214,14 +213,12 @@ def test_a_png_is_drawn_even_with_one_length_and_no_figures(bench, monkeypatch, 
 
 
 def test_a_full_disk_leaves_the_old_plot_and_the_printed_figures(bench, monkeypatch, folder):
-    write_bytes = Path.write_bytes
-
-    def write_half(path, content):
-        if write_bytes(path, content[: len(content) // 2]):
-            raise OSError(errno.ENOSPC, "No space left on device")
+    def keep_half(descriptor):
+        os.ftruncate(descriptor, os.fstat(descriptor).st_size // 2)
+        raise OSError(errno.ENOSPC, "No space left on device")
 
     (folder / "a.svg").write_text("old")
-    monkeypatch.setattr(Path, "write_bytes", write_half)
+    monkeypatch.setattr(os, "fsync", keep_half)
     output = bench(f"{TINY} --no-peers --plot a.svg", status=2)
     assert output.err.endswith("cannot write 'a.svg': No space left on device\n")
     assert "sweep: batch 1" in output.out

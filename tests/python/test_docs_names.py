@@ -32,6 +32,10 @@ def members(kind):
     return list(filter(kind, found))
 
 
+def test_each_public_module_says_what_it_exports():
+    assert [m.__name__ for m in MODULES if m not in PUBLIC and not hasattr(m, "__path__")] == []
+
+
 @pytest.mark.parametrize("module", PUBLIC, ids=lambda module: module.__name__)
 def test_the_reference_names_all_that_a_module_exports(module):
     spans = DOCS["api.md"].spans()

@@ -5,8 +5,8 @@
 imports no PyTorch and reroutes nothing.
 """
 
-import importlib
-from types import ModuleType
+from importlib import import_module as _import_module
+from types import ModuleType as _ModuleType
 
 from rapt.compat._reroute.install import install
 
@@ -16,7 +16,7 @@ __all__ = ["install"]
 _LAZY_MODULES = ("flash_attn", "flex", "sdpa")
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> _ModuleType:
     if name in _LAZY_MODULES:
-        return importlib.import_module(f"{__name__}.{name}")
+        return _import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -4,6 +4,7 @@ import torch
 
 from rapt import _scalars
 from rapt._errors import ArgumentError
+from rapt._torch import inputs
 
 
 def check_tensor(name: str, value: object) -> None:
@@ -27,9 +28,9 @@ def is_autocast(tensor: torch.Tensor) -> bool:
 
 
 def autocast(tensor: torch.Tensor) -> torch.Tensor:
-    if not tensor.is_floating_point() or tensor.dtype == torch.float64:
-        return tensor
-    return tensor.to(torch.get_autocast_dtype(tensor.device.type))
+    device = tensor.device.type
+    cast: torch.Tensor = inputs.autocast(tensor, torch.get_autocast_dtype(device), device)
+    return cast
 
 
 def has_tokens_outside_heads(tensor: torch.Tensor) -> bool:

@@ -108,8 +108,9 @@ def _unify(
     """Do what the matrix products of eager attention do unasked: autocast and broadcast."""
     # Under autocast, rotary embeddings and norms leave some of the three in float32.
     if not query.dtype == key.dtype == value.dtype and torch.is_autocast_enabled(query.device.type):
-        dtype = torch.get_autocast_dtype(query.device.type)
-        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+        device = query.device.type
+        dtype = torch.get_autocast_dtype(device)
+        query, key, value = (inputs.autocast(x, dtype, device) for x in (query, key, value))
     # Learned queries are shared by the whole batch.
     if query.shape[0] == 1 and key.shape[0] != 1:
         query = query.expand(key.shape[0], -1, -1, -1)

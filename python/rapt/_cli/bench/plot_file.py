@@ -2,12 +2,15 @@
 
 import errno
 import os
-import secrets
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from rapt._cli.arguments import UsageError
 from rapt._cli.bench.lineup import import_obstacle
 from rapt._cli.bench.results import Report
+from rapt._files import write_atomically
 
 _FORMATS = {".svg": "svg", ".png": "png"}
 
@@ -22,23 +25,21 @@ class PlotFile:
         self._format = _FORMATS[suffix]
         if obstacle := import_obstacle("matplotlib"):
             raise UsageError(f"--plot cannot draw: {obstacle}; Rapt's 'bench' extra installs it")
-        self._write(b"", is_trial=True)
+        with self._writing():
+            tempfile.TemporaryFile(dir=self._path.parent).close()
 
     def draw(self, report: Report) -> None:
         from rapt._cli.bench import plot
 
-        self._write(plot.render(report, self._format), is_trial=False)
+        content = plot.render(report, self._format)
+        with self._writing():
+            write_atomically(self._path, content)
 
-    def _write(self, content: bytes, *, is_trial: bool) -> None:
-        draft = self._path.with_name(f".rapt-plot-{secrets.token_hex(8)}")
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
         try:
             self._require_replaceable()
-            try:
-                draft.write_bytes(content)
-                if not is_trial:
-                    draft.replace(self._path)
-            finally:
-                draft.unlink(missing_ok=True)
+            yield
         except OSError as error:
             raise UsageError(f"--plot: cannot write {self._name!r}: {error.strerror}") from error
 

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 
-from rapt._errors import ArgumentError, ArgumentTypeError
+from rapt._errors import ArgumentError
+from rapt._scalars import wrong_type
 from rapt.compat._reroute import flash_attn, flex, sdpa, transformers
 
-# The drop-in's own version, which cannot be read from it without importing PyTorch.
+# The drop-in's own version. It is kept here, since importing the drop-in imports PyTorch.
 DEFAULT_VERSION = "2.8.4"
 _VERSION_PATTERN = re.compile(r"[0-9]+(\.[0-9]+)+[a-z0-9.+]*")
 
@@ -73,7 +74,7 @@ class Request:
 
 def _check_type(name: str, value: object, kind: type, expected: str) -> None:
     if not isinstance(value, kind):
-        raise ArgumentTypeError(f"{name} is of type {type(value).__name__}; expected {expected}")
+        raise wrong_type(name, value, expected)
 
 
 class _Installation(AbstractContextManager[None]):
