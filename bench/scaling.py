@@ -17,8 +17,13 @@ import torch
 import rapt
 from rapt._cli.bench.memory import peak_bytes, restart_peak
 from rapt._cli.bench.shapes import SHAPE_SETS, Shape
+from rapt._cli.bench.variants import Dialect
 
-SHAPES = {shape.name: shape for shape in SHAPE_SETS["forward"] + SHAPE_SETS["decode"]}
+SHAPES = {
+    shape.name: shape
+    for kind in ("forward", "programmable", "decode")
+    for shape in SHAPE_SETS[kind]
+}
 MASK_TOKENS = 2**20
 
 
@@ -29,10 +34,12 @@ class Cost(NamedTuple):
 
 def cost_of(action: Callable[[], Sequence[Any]], seconds: float) -> Cost:
     """The best time of the calls that fit in `seconds`. `action` returns what it made."""
-    ctypes.CDLL(None).malloc_trim(0)  # Memory that was freed but kept would hide the peak.
-    before, extra = restart_peak(), 0
+    extra = 0
     times: list[float] = []
     while not times or sum(times) < seconds:
+        # Memory that was freed but kept would hide the peak, and spare small calls their faults.
+        ctypes.CDLL(None).malloc_trim(0)
+        before = restart_peak()
         start = time.perf_counter()
         made = sum(array.nbytes for array in action())
         times.append(time.perf_counter() - start)
@@ -46,10 +53,13 @@ def passes_of(shape: Shape, seconds: float) -> Iterator[Cost]:
     trains = shape.q_len > 1
     sizes = shape.q_shape, shape.kv_shape, shape.kv_shape
     inputs = [torch.empty(size).uniform_(-1, 1).requires_grad_(trains) for size in sizes]
+    options: dict[str, Any] = {"causal": shape.causal}
+    if shape.variant is not None:
+        options["mask"], options["score_mod"] = shape.functions(Dialect(torch.from_numpy, torch))
     kept: list[torch.Tensor] = []
 
     def forward() -> list[torch.Tensor]:
-        kept[:] = [rapt.attention(*inputs, layout="bhsd", causal=shape.causal)]
+        kept[:] = [rapt.attention(*inputs, layout="bhsd", **options)]
         return kept
 
     yield cost_of(forward, seconds)

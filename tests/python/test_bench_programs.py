@@ -32,3 +32,11 @@ def test_scaling_gives_the_growth_of_the_work_for_each_pass(program, monkeypatch
     rows = [cells_of(line)[:2] for line in capsys.readouterr().out.splitlines()[4:]]
     assert rows[:2] == [["`short`, forward", "4x"], ["`short`, backward", "4x"]]
     assert [work for _, work in rows[2:]] == ["2x", "2x"]
+
+
+@needs_procfs
+def test_scaling_counts_only_the_work_that_a_mask_leaves(program, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["scaling.py", "window", "--factor=2", "--seconds=0"])
+    program("scaling").main()
+    rows = [cells_of(line)[:2] for line in capsys.readouterr().out.splitlines()[4:6]]
+    assert rows == [["`window`, forward", "2x"], ["`window`, backward", "2x"]]
