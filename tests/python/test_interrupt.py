@@ -5,7 +5,7 @@ import pytest
 from support.processes import run_python
 
 PRELUDE = """
-    import os, signal, threading
+    import os, signal, threading, time
     import numpy as np
 
     # A shell starts its background jobs with the signal ignored.
@@ -14,11 +14,15 @@ PRELUDE = """
     def press_soon():
         threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
 
+    delays = []
+
     def assert_interrupted(call):
+        pressed = time.perf_counter() + 0.2
         press_soon()
         try:
             call()
         except KeyboardInterrupt:
+            delays.append(time.perf_counter() - pressed)
             return
         raise AssertionError("the call returned")
 
@@ -86,7 +90,8 @@ IN_A_FORKED_THREAD = """
 
 @pytest.mark.parametrize("calls", [NUMPY_CALLS, TORCH_CALLS], ids=["numpy", "torch"])
 def test_long_calls_stop_and_later_ones_work(calls):
-    run_python(PRELUDE, calls)
+    # Only shown, since a busy machine would break any bound.
+    print(run_python(PRELUDE, calls, "print(f'The slowest stopped after {max(delays):.3f} s.')"))
 
 
 def test_the_thread_that_forks_becomes_the_one_that_hears():
