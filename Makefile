@@ -134,36 +134,36 @@ test-long: test-properties test-fuzz test-threads test-endurance test-tables tes
 test-long: test-nvrtc ## Run the long checks, which take hours
 
 test-properties: export RAPT_TEST_PROBLEMS = $(PROBLEMS)
-test-properties: have-toolchain $(VENV)/.build
+test-properties: have-toolchain $(VENV)/.build ## Check many random problems
 	$(CONFIGURE_RELEASE) -DRAPT_TESTS=ON
 	$(call build-and-test,release,--target rapt_properties,--tests-regex rapt_properties)
 
-test-fuzz: have-clang $(VENV)/.build
+test-fuzz: have-clang $(VENV)/.build ## Fuzz validation, expressions and saved masks
 	$(CONFIGURE) -B $(BUILD)/fuzz -DRAPT_TESTS=ON -DCMAKE_CXX_COMPILER=clang++ \
 	  -DRAPT_SANITIZE=address,undefined,fuzzer-no-link -DRAPT_UNSANITIZED_ISAS=avx512 \
 	  -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG="-O1 -gline-tables-only -D_GLIBCXX_ASSERTIONS"
 	$(BIN)/cmake --build $(BUILD)/fuzz --target rapt_fuzzers
 	tools/fuzz.sh $(BUILD)/fuzz $(FUZZ_SECONDS)
 
-test-threads: have-compiler $(VENV)/.build
+test-threads: have-compiler $(VENV)/.build ## Call from many threads, under TSan
 	$(CONFIGURE) -B $(BUILD)/tsan -DRAPT_TESTS=ON -DRAPT_SANITIZE=thread \
 	  -DRAPT_UNSANITIZED_ISAS="generic64;avx512" -DCMAKE_BUILD_TYPE=Debug \
 	  -DCMAKE_CXX_FLAGS_DEBUG="-O1 -g1"
 	$(call build-and-test,tsan,--target rapt_stress,--tests-regex 'ManyThreads|Interruption')
 
-test-endurance: module $(VENV)/.transformers $(VENV)/.test
+test-endurance: module $(VENV)/.transformers $(VENV)/.test ## Check leaks, limits and Ctrl-C
 	$(BIN)/python -m pytest -rP --repeated-calls=$(CALLS) \
 	  $(patsubst %,tests/python/test_%.py,endurance interrupt limits threads)
 
-test-tables: module $(VENV)/.transformers
+test-tables: module $(VENV)/.transformers ## Measure error, and growth with the length
 	$(BIN)/python bench/accuracy.py
 	$(BIN)/python bench/scaling.py
 
-test-installs: have-clang $(VENV)/.transformers
+test-installs: have-clang $(VENV)/.transformers ## Install in every way
 	$(BIN)/python tools/install_matrix.py \
 	  --torch-site "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')"
 
-test-nvrtc:
+test-nvrtc: ## Compile every CUDA variant for every kind of GPU
 	RAPT_TEST_MATRIX=1 $(MAKE) test-cuda
 
 # Linting

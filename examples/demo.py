@@ -58,10 +58,10 @@ def fetch_model() -> Path | None:
             huggingface_hub.hf_hub_url(MODEL, WEIGHTS_FILE), timeout=HUB_TIMEOUT_SECONDS
         )
         size = f"{weights.size / 1e6:.0f} MB" if weights.size else "size unknown"
-        print(f"Downloading {MODEL} ({size}) from huggingface.co.", flush=True)
+        print(f"Downloading {MODEL} ({size}) from the Hugging Face Hub.", flush=True)
         return Path(huggingface_hub.snapshot_download(MODEL, allow_patterns=list(MODEL_FILES)))
     except Exception as error:  # The hub's releases use different HTTP libraries, and their errors.
-        print(f"Cannot download {MODEL} from huggingface.co ({type(error).__name__}).")
+        print(f"Cannot download {MODEL} from the Hugging Face Hub ({type(error).__name__}).")
         print("Using the same architecture with seeded weights; its words mean nothing.\n")
         return None
 

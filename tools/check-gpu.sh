@@ -24,7 +24,7 @@ refuse() {
 for check in $checks; do
   [[ " $all_checks " == *" $check "* ]] || refuse "CHECKS has '$check'; expected any of $all_checks"
 done
-logs=${1:-${OUT:-$(mktemp -d -t rapt-gpu-logs.XXXXXX)}}
+logs=${1:-$(mktemp -d -t rapt-gpu-logs.XXXXXX)}
 { mkdir -p -- "$logs" && logs=$(cd "$logs" && pwd) && : >"$logs/summary.txt"; } ||
   refuse "cannot write logs to $logs"
 [[ $python != */* || $python == /* ]] || python=$PWD/$python
