@@ -165,8 +165,7 @@ Variant AttentionCall::variant(Loop loop, const std::vector<bool>* wanted_tables
     f.functions += print_no_score();
   }
   const Demands demands{.sum_type = problem_.sum_type(),
-                        .has_masks = f.has_key_mask || f.has_mask_array || f.has_new_token_mask ||
-                                     f.has_blocks || f.has_mask_function,
+                        .has_masks = f.has_masks(),
                         .has_score_terms = f.has_softcap || f.has_alibi || f.biases > 0 ||
                                            f.has_score_function || f.has_dropout};
   static_assert(static_cast<Routine>(Loop::key_weights) == Routine::key_weights);

@@ -45,7 +45,8 @@ void decode(Queue& queue, const AttentionCall& attention, const Variant& decodin
   const SplitBounds bounds = bound_splits(call.batch, most_rows);
   const Index states = (is_packed ? 1 : Index{call.batch.count}) * call.kv_heads * bounds.states;
   call.state_count = bounds.states;
-  call.states = queue.take<std::byte>(states * (call.value_size + 2) * size_of(problem.sum_type()));
+  call.states = queue.take<std::byte>(states * Splits::state_size(call.value_size) *
+                                      size_of(problem.sum_type()));
   const int chunks = decoding.tiling.chunks(Loop::decode, attention.sizes());
   // A cache may have room for far more keys than it holds, and even idle blocks take time.
   const Index fair = std::max<Index>(enough_blocks / call.batch.count / call.kv_heads, 4);

@@ -17,7 +17,7 @@ constexpr int reserved_bytes = 1024;
 /// Of a thread's 255 registers, those that sums and scores may take before ptxas spills. The
 /// figures are NVRTC 13.2's, and tests/cuda/kernels/compile_test.cpp holds them to it.
 int register_budget(Loop loop, const Tiling& t, const Demands& demands, int architecture) {
-  if (loop == Loop::forward || loop == Loop::decode) {
+  if (is_forward(loop)) {
     if (t.strips > 1 && t.key_width % 64 != 0) return 152;  // Narrow slabs take more addresses.
     return demands.has_score_terms ? 160 : demands.has_masks || architecture >= 90 ? 176 : 192;
   }
@@ -38,9 +38,8 @@ int registers_of(Loop loop, const Tiling& t) {
 /// The block's own rows, and two stages of tiles.
 int shared_bytes_of(Loop loop, const Tiling& t) {
   const int both = 2 * (t.key_width + t.value_width);
-  const bool is_forward = loop == Loop::forward || loop == Loop::decode;
   const int terms = owns_keys(loop) ? sizeof(gpu::RowTerms<float>) : 0;
-  return t.block_rows() * (is_forward ? 2 * t.key_width : both) + 2 * t.tile * (both + terms);
+  return t.block_rows() * (is_forward(loop) ? 2 * t.key_width : both) + 2 * t.tile * (both + terms);
 }
 
 Tiling for_tensor_cores(Loop loop, HeadSizes sizes, const Demands& demands, const Limits& limits) {
@@ -89,10 +88,9 @@ Tiling for_plain_arithmetic(Loop loop, HeadSizes sizes, DType sum_type) {
     return std::min(size <= 32 ? 32 : round_up(size, 64), widest);
   };
   Tiling t{.warps = loop == Loop::decode ? 1 : 4, .strips = 1, .tile = 32};
-  const bool is_forward = loop == Loop::forward || loop == Loop::decode;
   if (sizes.value > 0) {
     t.key_chunk = t.value_chunk =
-        chunk(is_forward                      ? sizes.value
+        chunk(is_forward(loop)                ? sizes.value
               : loop == Loop::query_gradients ? sizes.key
                                               : std::max(sizes.key, sizes.value));
   }

@@ -24,6 +24,8 @@ enum class Loop : std::uint8_t {
   key_weights
 };
 
+constexpr bool is_forward(Loop loop) { return loop == Loop::forward || loop == Loop::decode; }
+
 constexpr bool owns_keys(Loop loop) {
   return loop == Loop::key_gradients || loop == Loop::key_weights;
 }

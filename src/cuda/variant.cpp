@@ -93,6 +93,7 @@ void define_features(Writer& out, const Features& features) {
   out.define("has_new_token_mask", features.has_new_token_mask);
   out.define("has_blocks", features.has_blocks);
   out.define("has_mask_function", features.has_mask_function);
+  out.define("has_masks", features.has_masks());
   out.define("mask_may_fault", features.mask_may_fault);
   out.define("mask_reads_tables", features.mask_reads_tables);
   out.define("has_softcap", features.has_softcap);

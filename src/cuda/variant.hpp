@@ -60,6 +60,11 @@ struct Features {
   bool has_wide_positions = false;  ///< Whether p may need more than 32 bits.
   std::string functions{};          ///< The source of the mask and score functions.
 
+  /// Whether anything but the band hides pairs before their scores are known.
+  bool has_masks() const {
+    return has_key_mask || has_mask_array || has_new_token_mask || has_blocks || has_mask_function;
+  }
+
   auto operator<=>(const Features&) const = default;
 };
 

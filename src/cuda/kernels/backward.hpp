@@ -16,9 +16,6 @@ RAPT_INLINE void query_gradients(const Call& call) {
   Arena arena;
   const GroupRows<variant::query_type> queries(s, call.q, call.key_size);
   const GroupRows<variant::upstream_type> upstream(s, call.grad_out, call.value_size);
-  const KeyRows k = keys_of(s);
-  const KeyRows v = values_of(s);
-  const auto q = own_rows<variant::key_width>(arena, queries, rows);
   const auto d_out = own_rows<variant::value_width>(arena, upstream, rows);
   RowTerms<Real> terms[held_rows];
   RAPT_UNROLLED
@@ -27,26 +24,14 @@ RAPT_INLINE void query_gradients(const Call& call) {
     terms[r] = load<RowTerms<Real>>(s.query_row(call.row_terms, row));
   }
   const auto terms_of = [&](int r) { return terms[r]; };
-  Pipeline<KeyRows> tiles(arena);
-  Walk walk = Walk::over_keys(s, rows);
   ScoreStage stage(s);
   Fragment<variant::key_chunk> d_q{};
-
-  Tile next = walk.next();
-  if (next) tiles.request(k, v, walk.span(next));
-  stage.start(walk.cell(next));
-  while (next) {
-    const Cell cell = walk.cell(next);
-    next = walk.next();
-    tiles.advance();
-    if (next) tiles.request(k, v, walk.span(next));
-
-    Scores weights = dot(q, tiles.keys());
+  const auto add = [&](Scores& weights, const Cell& cell, const auto& tiles) {
     Scores d_scores = dot(d_out, tiles.values());
     const ColumnSet seen = stage.differentiate(weights, d_scores, cell, terms_of, share.chunk == 0);
     add_weighted(d_q, d_scores, seen, tiles.keys(), share.chunk);
-  }
-  Pipeline<KeyRows>::finish();
+  };
+  meet_keys(s, arena, queries, rows, all_keys(), stage, add);
   stage.flush_gradients();
   store_rows(d_q, stage.scale() * s.taint(),
              GroupRows<variant::result_type>(s, call.grad_q, call.key_size), rows, share.chunk);

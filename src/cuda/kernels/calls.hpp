@@ -80,6 +80,9 @@ struct Splits {
   int keys;  ///< In each split. It is a multiple of `widest_tile`.
   int count;
 
+  /// A state is a row's output, then its maximum, then its sum.
+  static constexpr int state_size(int channels) { return channels + 2; }
+
   static constexpr int strips_of(int rows) { return (rows + strip_rows - 1) / strip_rows; }
 
   /// No sequence of `rows` rows has more splits with `keys` keys or fewer.

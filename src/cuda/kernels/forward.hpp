@@ -6,6 +6,7 @@
 #include "cuda/kernels/loops.hpp"
 #include "cuda/kernels/softmax.hpp"
 #include "cuda/kernels/splits.hpp"
+#include "cuda/kernels/statistics.hpp"
 
 namespace rapt::gpu {
 
@@ -16,7 +17,7 @@ RAPT_INLINE Output attend(const Sequence& s, Range rows, Range keys, int chunk,
   const GroupRows<variant::query_type> queries(s, s.call.q, s.call.key_size);
   ScoreStage stage(s);
   Output out{};
-  meet_keys(s, queries, rows, keys, stage,
+  meet_keys(s, Arena{}, queries, rows, keys, stage,
             [&](Scores& scores, const Cell& cell, [[maybe_unused]] const auto& tiles) {
               [[maybe_unused]] const ColumnSet seen = stage.finish(scores, cell);
               softmax.weigh(scores, out);
@@ -60,7 +61,7 @@ RAPT_INLINE void forward(const Call& call) {
   const Sequence s(call, share.place, share.kv_head);
   const Range rows = rows_of(s, share.piece, block_rows);
   if (rows.empty() || is_decoding(s)) return;
-  attend_and_store(s, rows, {0, max_count}, true, share.chunk,
+  attend_and_store(s, rows, all_keys(), true, share.chunk,
                    [&](const auto&... row) { store_result(s, share.chunk, row...); });
 }
 

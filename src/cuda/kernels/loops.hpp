@@ -1,6 +1,6 @@
-// The loops of the forward pass, and of the backward pass's kernel that owns keys. Each calls
-// visit(products, cell, tiles) with q·k for every tile that is not hidden. Attention multiplies by
-// the tile's values there, and the kernels of weights.hpp have none to multiply by.
+// The tile loop, and the two ways to run it: a block owns rows and meets keys, or owns keys and
+// meets queries. It calls visit(products, cell, tiles) with q·k for every tile that is not hidden,
+// and the kernels differ in what they do there.
 #pragma once
 
 #include "cuda/kernels/scores.hpp"
@@ -8,29 +8,34 @@
 
 namespace rapt::gpu {
 
-/// For a block that owns `rows` of `queries`.
-template <class Queries, class Visit>
-RAPT_INLINE void meet_keys(const Sequence& s, const Queries& queries, Range rows, Range keys,
-                           ScoreStage& stage, const Visit& visit) {
-  Arena arena;
-  const KeyRows k = keys_of(s);
-  const KeyRows v = values_of(s);
-  const auto q = own_rows<variant::key_width>(arena, queries, rows);
-  Pipeline<KeyRows> tiles(arena);
-  Walk walk = Walk::over_keys(s, rows, keys);
-
+/// request(span) starts to copy a tile, which arrives while the one before it is visited.
+template <class Own, class Tiles, class Request, class Visit>
+RAPT_INLINE void meet(const Own& own, Walk walk, Tiles& tiles, ScoreStage& stage,
+                      const Request& request, const Visit& visit) {
   Tile next = walk.next();
-  if (next) tiles.request(k, v, walk.span(next));
+  if (next) request(walk.span(next));
   stage.start(walk.cell(next));
   while (next) {
     const Cell cell = walk.cell(next);
     next = walk.next();
     tiles.advance();
-    if (next) tiles.request(k, v, walk.span(next));
+    if (next) request(walk.span(next));
 
-    Scores products = dot(q, tiles.keys());
+    Scores products = dot(own, tiles.keys());
     visit(products, cell, tiles);
   }
+}
+
+/// For a block that owns `rows` of `queries`. It borrows what `arena` has left.
+template <class Queries, class Visit>
+RAPT_INLINE void meet_keys(const Sequence& s, Arena arena, const Queries& queries, Range rows,
+                           Range keys, ScoreStage& stage, const Visit& visit) {
+  const KeyRows k = keys_of(s);
+  const KeyRows v = values_of(s);
+  const auto q = own_rows<variant::key_width>(arena, queries, rows);
+  Pipeline<KeyRows> tiles(arena);
+  const auto request = [&](const Span& span) { tiles.request(k, v, span); };
+  meet(q, Walk::over_keys(s, rows, keys), tiles, stage, request, visit);
   Pipeline<KeyRows>::finish();
 }
 
@@ -47,7 +52,7 @@ RAPT_INLINE Range keys_of(const Sequence& s, const Share& share) {
 
 /// For a block that owns `keys`, and meets the heads of their group in turn.
 template <class Visit>
-RAPT_INLINE void meet_queries(const Sequence& s, Arena& arena, Range keys, ScoreStage& stage,
+RAPT_INLINE void meet_queries(const Sequence& s, Arena arena, Range keys, ScoreStage& stage,
                               const Visit& visit) {
   using QueryRows = HeadRows<variant::query_type>;
   using UpstreamRows = HeadRows<variant::upstream_type>;
@@ -62,20 +67,8 @@ RAPT_INLINE void meet_queries(const Sequence& s, Arena& arena, Range keys, Score
     const UpstreamRows d_out(s, call.grad_out, call.value_size, head, s.query_slot);
     const auto* const terms =
         reinterpret_cast<const RowTerms<Real>*>(s.element(call.row_terms, head, s.query_slot));
-    Walk walk = Walk::over_queries(s, keys, head);
-
-    Tile next = walk.next();
-    if (next) tiles.request(q, d_out, walk.span(next), terms);
-    stage.start(walk.cell(next));
-    while (next) {
-      const Cell cell = walk.cell(next);
-      next = walk.next();
-      tiles.advance();
-      if (next) tiles.request(q, d_out, walk.span(next), terms);
-
-      Scores products = dot(k, tiles.keys());
-      visit(products, cell, tiles);
-    }
+    const auto request = [&](const Span& span) { tiles.request(q, d_out, span, terms); };
+    meet(k, Walk::over_queries(s, keys, head), tiles, stage, request, visit);
   }
   Tiles::finish();
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/kernels/splits.hpp"
+#include "cuda/kernels/statistics.hpp"
 
 namespace rapt::gpu {
 

@@ -8,7 +8,7 @@ namespace rapt::gpu {
 
 /// Whether a product with values may meet a column within the band that is hidden from every row.
 inline constexpr bool may_hide_columns =
-    has_values && (has_masks || variant::biases > 0 || variant::has_score_function);
+    has_values && (variant::has_masks || variant::biases > 0 || variant::has_score_function);
 
 /// The nth of a list of types, which has four bits for each.
 constexpr Element type_in(std::uint32_t list, int n) {

@@ -12,9 +12,6 @@ RAPT_INLINE bool is_decoding(const Sequence& s) {
 
 class SplitKeys {
  public:
-  /// A state is a row's output, then its maximum, then its sum.
-  RAPT_INLINE static int state_size(const Call& call) { return call.value_size + 2; }
-
   /// Only the band is cut, so that a window over a long cache still spreads its work.
   RAPT_INLINE explicit SplitKeys(const Sequence& s)
       : s_(s),
@@ -35,7 +32,8 @@ class SplitKeys {
     const Index first = call.batch.has_packed_keys
                             ? s_.kv_head * call.state_count + s_.key_slot / Splits::keys_per_state
                             : (Index{s_.place} * call.kv_heads + s_.kv_head) * call.state_count;
-    return static_cast<Real*>(call.states) + (first + (split * s_.rows() + row)) * state_size(call);
+    return static_cast<Real*>(call.states) +
+           (first + (split * s_.rows() + row)) * Splits::state_size(call.value_size);
   }
 
  private:
@@ -47,19 +45,5 @@ class SplitKeys {
   Range keys_;
   Splits splits_;
 };
-
-/// Writes what a row keeps beside its output. `row_of` finds the row in an array.
-template <class AnyCall, class RowOf>
-RAPT_INLINE void store_statistics(const AnyCall& call, const RowOf& row_of, Real max, Real sum) {
-  if (call.lse.data != nullptr) store<Real>(row_of(call.lse), max + log(sum));
-  if (call.statistics.data == nullptr) return;
-  char* const both = row_of(call.statistics);
-  store(both, max);
-  store(both + call.statistics.column_stride, sum);
-}
-
-RAPT_INLINE void store_statistics(const Sequence& s, int row, Real max, Real sum) {
-  store_statistics(s.call, [&](const Array& array) { return s.query_row(array, row); }, max, sum);
-}
 
 }  // namespace rapt::gpu

@@ -6,11 +6,6 @@
 
 namespace rapt::gpu {
 
-/// Whether anything but the band hides pairs before their scores are known.
-inline constexpr bool has_masks = variant::has_key_mask || variant::has_mask_array ||
-                                  variant::has_new_token_mask || variant::has_blocks ||
-                                  variant::has_mask_function;
-
 /// Pairs that all exist.
 struct Region {
   Range heads;

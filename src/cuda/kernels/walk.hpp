@@ -13,6 +13,8 @@ struct Tile {
   constexpr explicit operator bool() const { return first >= 0; }
 };
 
+constexpr Range all_keys() { return {0, max_count}; }
+
 /// Tiles start at fixed multiples within their sequence, so their sums have one order.
 ///
 /// Under a mask, each lane judges one of the next 32 tiles. Every warp does the same, so that they
@@ -21,7 +23,7 @@ struct Tile {
 class Walk {
  public:
   /// For a block that owns `rows` of a KV head, and meets its share of the keys.
-  RAPT_INLINE static Walk over_keys(const Sequence& s, Range rows, Range keys = {0, max_count}) {
+  RAPT_INLINE static Walk over_keys(const Sequence& s, Range rows, Range keys) {
     return {s, s.heads(), rows, s.keys_in_band(s.tokens_of(rows)).within(keys)};
   }
 
@@ -31,7 +33,7 @@ class Walk {
   }
 
   RAPT_INLINE Tile next() {
-    if constexpr (has_masks) {
+    if constexpr (variant::has_masks) {
       for (bool is_leap = false; shown_ == 0; is_leap = may_leap && !is_leap) {
         if (unjudged_ >= met_.end) return {};
         judge(is_leap);

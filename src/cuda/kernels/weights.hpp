@@ -71,7 +71,7 @@ RAPT_INLINE void chosen_weights(const Call& call) {
   ScoreStage stage(s);
 
   OnlineSoftmax softmax(s, rows, true);
-  meet_keys(s, queries, rows, {0, max_count}, stage,
+  meet_keys(s, Arena{}, queries, rows, all_keys(), stage,
             [&](Scores& scores, const Cell& cell, const auto& /*tiles*/) {
               Fragment<0> no_output{};
               stage.finish(scores, cell);
@@ -86,7 +86,7 @@ RAPT_INLINE void chosen_weights(const Call& call) {
   sync_block();
 
   WeightRows out(s, place_of_head, rows);
-  meet_keys(s, queries, rows, {0, max_count}, stage,
+  meet_keys(s, Arena{}, queries, rows, all_keys(), stage,
             [&](Scores& scores, const Cell& cell, const auto& /*tiles*/) {
               stage.weigh(scores, cell, [&](int r) { return terms[r]; });
               out.skip_to(cell.first_key);
@@ -100,10 +100,9 @@ RAPT_INLINE void key_weights(const Call& call) {
   const Share share = find_share_of_keys(call);
   const Sequence s(call, share.place, share.kv_head);
   const Range keys = keys_of(s, share);
-  Arena arena;
   ScoreStage stage(s);
   Real totals[held_rows] = {};
-  meet_queries(s, arena, keys, stage, [&](Scores& scores, const Cell& cell, const auto& tiles) {
+  meet_queries(s, Arena{}, keys, stage, [&](Scores& scores, const Cell& cell, const auto& tiles) {
     stage.weigh(scores, cell, [&](int c) { return tiles.terms(column_offset(c)); });
     RAPT_UNROLLED
     for (int r = 0; r < held_rows; ++r) totals[r] += scores.sum_of_row(r);

@@ -36,6 +36,7 @@ constexpr bool has_mask_array = true;
 constexpr bool has_new_token_mask = true;
 constexpr bool has_blocks = true;
 constexpr bool has_mask_function = true;
+constexpr bool has_masks = true;
 constexpr bool mask_may_fault = true;
 constexpr bool mask_reads_tables = true;
 constexpr bool has_softcap = true;
