@@ -2,6 +2,7 @@
 
 #include <array>
 #include <numeric>
+#include <utility>
 
 #include "core/argument.hpp"
 #include "core/validate.hpp"
@@ -109,9 +110,10 @@ ChosenWeights describe_weights(const Problem& problem, const Selection& selectio
   const MutableOperand checked =
       describe_sole_output(problem, out, weights_shape(problem, selection),
                            {.batch_rank = rank, .head = rank, .row = rank + 1, .column = rank + 2});
-  return {.rows = list_chosen(selection.rows, problem.batch.query_tokens),
-          .heads = list_chosen(selection.heads, problem.heads.query),
-          .out = checked};
+  // Made outside the braces, where GCC 11 would leak the first list if the second threw.
+  std::vector<Index> rows = list_chosen(selection.rows, problem.batch.query_tokens);
+  std::vector<Index> heads = list_chosen(selection.heads, problem.heads.query);
+  return {.rows = std::move(rows), .heads = std::move(heads), .out = checked};
 }
 
 KeyWeights describe_key_weights(const Problem& problem, const MutableTensorView& out) {

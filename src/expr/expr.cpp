@@ -49,6 +49,7 @@ Expr operand(const Expr& x, DType dtype) {
   return cast(x, is_plain_number(x) ? computed_as(dtype) : dtype);
 }
 
+// Callers name their operands first: if one in a braced list throws, GCC 11 leaks the earlier ones.
 Expr held_to(DType dtype, Op op, std::initializer_list<Expr> operands) {
   return cast(Term::make(op, computed_as(dtype), operands), dtype);
 }
@@ -59,7 +60,9 @@ Expr of_float(Op op, const Expr& x) { return unary(op, x, as_float(dtype_alone(x
 Expr rounded(Op op, const Expr& x) { return is_float(x.dtype()) ? unary(op, x) : x; }
 
 Expr binary(Op op, const Expr& a, const Expr& b, DType dtype) {
-  return held_to(dtype, op, {operand(a, dtype), operand(b, dtype)});
+  const Expr left = operand(a, dtype);
+  const Expr right = operand(b, dtype);
+  return held_to(dtype, op, {left, right});
 }
 
 Expr binary(Op op, const Expr& a, const Expr& b) { return binary(op, a, b, common_dtype(a, b)); }
@@ -76,7 +79,9 @@ Expr compare(Op op, const Expr& a, const Expr& b) {
   const auto side = [&](const Expr& x) {
     return is_float(dtype) ? cast(x, dtype) : operand(x, dtype);
   };
-  return Term::make(op, DType::boolean, {side(a), side(b)});
+  const Expr left = side(a);
+  const Expr right = side(b);
+  return Term::make(op, DType::boolean, {left, right});
 }
 
 Expr truth_of(const Expr& x) { return cast(x, DType::boolean); }
@@ -151,7 +156,9 @@ Expr operator>>(const Expr& a, const Expr& count) { return binary(Op::shift_righ
 
 Expr where(const Expr& condition, const Expr& if_true, const Expr& if_false) {
   const DType dtype = common_dtype(if_true, if_false);
-  return held_to(dtype, Op::where, {condition, operand(if_true, dtype), operand(if_false, dtype)});
+  const Expr chosen = operand(if_true, dtype);
+  const Expr otherwise = operand(if_false, dtype);
+  return held_to(dtype, Op::where, {condition, chosen, otherwise});
 }
 Expr minimum(const Expr& a, const Expr& b) { return binary_or_logical(Op::minimum, a, b); }
 Expr maximum(const Expr& a, const Expr& b) { return binary_or_logical(Op::maximum, a, b); }
