@@ -2,36 +2,35 @@
 # text, and the driver and NVRTC are opened at run time.
 
 target_sources(rapt PRIVATE
-  src/cuda/attention_call.cpp
   src/cuda/backends.cpp
-  src/cuda/backward_script.cpp
-  src/cuda/compiler.cpp
-  src/cuda/driver.cpp
-  src/cuda/faults.cpp
-  src/cuda/forward_script.cpp
-  src/cuda/function_plan.cpp
-  src/cuda/function_text.cpp
-  src/cuda/gpu.cpp
-  src/cuda/kernel_cache.cpp
-  src/cuda/library.cpp
-  src/cuda/merge_script.cpp
-  src/cuda/nvrtc.cpp
-  src/cuda/nvrtc_search.cpp
-  src/cuda/parameter.cpp
-  src/cuda/placing.cpp
-  src/cuda/queue.cpp
-  src/cuda/report.cpp
-  src/cuda/tiling.cpp
-  src/cuda/variant.cpp
-  src/cuda/write_script.cpp
+  src/cuda/jit/compiler.cpp
+  src/cuda/jit/function_plan.cpp
+  src/cuda/jit/function_text.cpp
+  src/cuda/jit/kernel_cache.cpp
+  src/cuda/jit/nvrtc.cpp
+  src/cuda/jit/nvrtc_search.cpp
+  src/cuda/jit/variant.cpp
+  src/cuda/plan/arguments.cpp
+  src/cuda/plan/attention_call.cpp
+  src/cuda/plan/backward.cpp
+  src/cuda/plan/forward.cpp
+  src/cuda/plan/merge.cpp
+  src/cuda/plan/placing.cpp
+  src/cuda/plan/queue.cpp
+  src/cuda/plan/tiling.cpp
+  src/cuda/plan/write.cpp
+  src/cuda/runtime/driver.cpp
+  src/cuda/runtime/faults.cpp
+  src/cuda/runtime/gpu.cpp
+  src/cuda/runtime/library.cpp
+  src/cuda/runtime/report.cpp
 )
 
 function(rapt_embed_device_code)
   set(root ${PROJECT_SOURCE_DIR}/src)
   # Hidden files belong to editors and linters.
-  file(GLOB headers CONFIGURE_DEPENDS LIST_DIRECTORIES false RELATIVE ${root}
-       ${root}/cuda/kernels/[!.]*)
-  list(APPEND headers core/dropout.hpp)
+  file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE ${root} ${root}/cuda/device/[!.]*
+       ${root}/portable/[!.]*)
   list(TRANSFORM headers PREPEND ${root}/ OUTPUT_VARIABLE files)
   set(script ${PROJECT_SOURCE_DIR}/cmake/EmbedHeaders.cmake)
   set(output ${PROJECT_BINARY_DIR}/embedded_headers.cpp)

@@ -4,12 +4,12 @@ set(entries "")
 foreach(header IN LISTS HEADERS)
   file(READ ${ROOT}/${header} text)
   # This one stands in for the standard header.
-  string(REPLACE cuda/kernels/cstdint cstdint name ${header})
+  string(REPLACE cuda/device/utility/cstdint cstdint name ${header})
   string(APPEND entries "      {\"${name}\", R\"embedded(${text})embedded\"},\n")
 endforeach()
 
 file(WRITE ${OUTPUT} "// Written by cmake/EmbedHeaders.cmake.
-#include \"cuda/headers.hpp\"
+#include \"cuda/jit/headers.hpp\"
 
 std::span<const rapt::cuda::Header> rapt::cuda::embedded_headers() {
   static constexpr Header headers[] = {

@@ -12,7 +12,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 LARGEST_WHEEL_BYTES = 10_000_000
 SDIST_FILE = re.compile(
-    r"LICENSE|Makefile|PKG-INFO|\.gitignore|src/cuda/kernels/cstdint"
+    r"LICENSE|Makefile|PKG-INFO|\.gitignore|src/cuda/device/utility/cstdint"
     r"|(\w+/)*(CMakeLists\.txt|\.clang-\w+|[\w-]+\.(cmake|cpp|hpp|md|py|pyi|sh|svg|toml|typed))"
 )
 WHEEL_FILE = re.compile(r"rapt/([\w/]+\.(py|pyi|typed)|_native\.[\w-]+\.so)|[^/]+\.dist-info/.+")

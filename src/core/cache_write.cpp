@@ -69,7 +69,7 @@ CacheWrite::Side describe_side(const MutableTensorView& writable, const Tokens& 
     check_scales(scale_name, scale, cache.heads(), cache.tensor.device);
   } else {
     side.scales = describe_scales(scale_name, scale, cache);
-    side.unread_scales = unread_scales(scale_name, scale);
+    side.device_scales = device_scales(scale_name, scale);
   }
   return side;
 }
@@ -91,15 +91,15 @@ std::optional<Index> channel_in(const Tokens& whole, const Tokens& part) {
 /// Where the caches share channels, writing K also writes V. So V must have nothing else to say.
 void check_v_is_in_k(CacheWrite& write, const Tokens& k, const Tokens& v, Index first) {
   constexpr std::string_view since = "v_cache is some channels of k_cache, but ";
-  const bool has_unread_scales = write.sides[0].unread_scales || write.sides[1].unread_scales;
-  if (!has_unread_scales && write.sides[0].scales != write.sides[1].scales) {
+  const bool has_device_scales = write.sides[0].device_scales || write.sides[1].device_scales;
+  if (!has_device_scales && write.sides[0].scales != write.sides[1].scales) {
     fail(since, "v_scale differs from k_scale; expected the same scale");
   }
   check_same_type(k, v);
-  if (!has_unread_scales && channel_in(k, v) == first) return;
-  if (write.unread) {
-    write.unread->v_in_k = write.sides[1];
-    write.unread->first_channel = first;
+  if (!has_device_scales && channel_in(k, v) == first) return;
+  if (write.device_metadata) {
+    write.device_metadata->v_in_k = write.sides[1];
+    write.device_metadata->first_channel = first;
     return;
   }
   const std::size_t bytes = size_of(k.tensor.dtype);
@@ -151,9 +151,9 @@ CacheWrite describe_write(const MutableTensorView& k_cache, const MutableTensorV
   if (is_on_cpu(slots)) {
     write.slots = read_slots(slots, key_cache);
   } else {
-    write.unread = {targets};
+    write.device_metadata = {targets};
     for (const Operand& input :
-         {targets, write.sides[0].unread_scales, write.sides[1].unread_scales}) {
+         {targets, write.sides[0].device_scales, write.sides[1].device_scales}) {
       if (input && (may_overlap(k_cache, input.tensor) || may_overlap(v_cache, input.tensor))) {
         fail(input.name, " overlaps a cache in memory; expected a copy");
       }

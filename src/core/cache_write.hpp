@@ -15,11 +15,11 @@ struct CacheWrite {
     MutableOperand cache;
     Operand tokens;
     std::vector<double> scales;  ///< One for each head, or none.
-    Operand unread_scales{};     ///< In their place, if they lie on a GPU.
+    Operand device_scales{};     ///< In their place, if they lie on a GPU.
   };
 
   /// What is left for a GPU's kernels to check.
-  struct Unread {
+  struct DeviceMetadata {
     Operand slots;  ///< In place of `slots`.
     /// Where V is a part of K: the side that is not written, which must agree with K's from this
     /// channel on.
@@ -31,7 +31,7 @@ struct CacheWrite {
   Dims batch;
   Index tokens = 0;          ///< In each batch entry.
   std::vector<Index> slots;  ///< Of every token, in row-major order.
-  std::optional<Unread> unread{};
+  std::optional<DeviceMetadata> device_metadata{};
   Stream stream{};
 
   /// The heads of one token, and of the slot that it goes to.

@@ -123,7 +123,7 @@ Sequence Problem::sequence(const Placement& placement) const {
 
 bool Problem::may_see_keys() const {
   if (q.tensor.empty() || k.tensor.empty()) return false;
-  if (unread && (batch.ragged() || unread->starts)) return true;
+  if (device_metadata && (batch.ragged() || device_metadata->starts)) return true;
   for (Index b = 0; b < batch.entries(); ++b) {
     const Sequence s = sequence(batch.placement(b));
     const Range band = s.keys_in_band({0, s.queries});

@@ -40,10 +40,10 @@ struct Batch {
   std::vector<Index> key_offsets;    ///< Likewise, and empty if the keys are cached.
   std::optional<CachedKeys> cached;
   /// On a GPU no offset or length is read: `key_tokens` is a cache's capacity, "longest" is only a
-  /// bound, and there are no placements. See Unread.
-  bool has_unread_offsets = false;
+  /// bound, and there are no placements. See DeviceMetadata.
+  bool has_device_offsets = false;
 
-  bool packed() const { return has_unread_offsets || !query_offsets.empty(); }
+  bool packed() const { return has_device_offsets || !query_offsets.empty(); }
   /// Whether sequences may differ in length.
   bool ragged() const { return packed() || cached; }
   Index entries() const;
@@ -87,7 +87,7 @@ struct Scoring {
 
 /// What the host leaves to a GPU's kernels, since to read it would stall the stream. Types and
 /// shapes have been checked, but no value.
-struct Unread {
+struct DeviceMetadata {
   Operand query_offsets;
   Operand key_offsets;
   Operand lengths;
@@ -114,7 +114,7 @@ struct Problem {
   Scoring scoring{};
   Dropout dropout{.seed = 0, .threshold = 0, .scale = 1};
   Stream stream{};
-  std::shared_ptr<Unread> unread{};  ///< Null on the CPU.
+  std::shared_ptr<DeviceMetadata> device_metadata{};  ///< Null on the CPU.
   /// Given if k and v are only a stretch of each sequence's keys: the number j of the first. Arrays
   /// over keys cover the stretch alone. The forward pass then gives a state, which is to be merged
   /// and rounded to q's type, and the backward pass is given the merged one.
@@ -148,14 +148,15 @@ struct Problem {
     }
     for (const Operand& bias : scoring.biases) visit(bias);
     for (const TensorView& table : scoring.tables()) visit({table_name, table, {}});
-    if (!unread) return;
+    if (!device_metadata) return;
     for (const Operand* input :
-         {&unread->query_offsets, &unread->key_offsets, &unread->lengths, &unread->page_table,
-          &unread->starts, &unread->k_scale, &unread->v_scale, &unread->seed}) {
+         {&device_metadata->query_offsets, &device_metadata->key_offsets, &device_metadata->lengths,
+          &device_metadata->page_table, &device_metadata->starts, &device_metadata->k_scale,
+          &device_metadata->v_scale, &device_metadata->seed}) {
       if (*input) visit(*input);
     }
-    if (!unread->mask_function) return;
-    for (const TensorView& table : unread->mask_function->tables()) {
+    if (!device_metadata->mask_function) return;
+    for (const TensorView& table : device_metadata->mask_function->tables()) {
       visit({"a table of mask", table, {}});
     }
   }

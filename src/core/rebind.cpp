@@ -65,16 +65,18 @@ void check_new_scales(std::string_view name, const CacheScale& scale,
 }
 
 /// Ends with check_apart. If that throws, nothing has changed.
-void rebind_unread(const Problem& problem, const Outputs& outputs, const Arrays& arrays) {
-  Unread& unread = *problem.unread;
-  const Unread before = unread;
-  if (arrays.k_scale.index() != 0) unread.k_scale = unread_scales("k_scale", arrays.k_scale);
-  if (arrays.v_scale.index() != 0) unread.v_scale = unread_scales("v_scale", arrays.v_scale);
-  if (arrays.seed) unread.seed = {};
+void rebind_device_metadata(const Problem& problem, const Outputs& outputs, const Arrays& arrays) {
+  DeviceMetadata& device_metadata = *problem.device_metadata;
+  const DeviceMetadata before = device_metadata;
+  if (arrays.k_scale.index() != 0)
+    device_metadata.k_scale = device_scales("k_scale", arrays.k_scale);
+  if (arrays.v_scale.index() != 0)
+    device_metadata.v_scale = device_scales("v_scale", arrays.v_scale);
+  if (arrays.seed) device_metadata.seed = {};
   try {
     check_apart(problem, outputs);
   } catch (...) {
-    unread = before;
+    device_metadata = before;
     throw;
   }
 }
@@ -111,8 +113,8 @@ void rebind(Problem& problem, Outputs& outputs, const Arrays& arrays) {
   }
   rebinding.move("lse", outputs.lse, arrays.lse);
   rebinding.move("statistics", outputs.statistics, arrays.statistics);
-  if (problem.unread) {
-    rebind_unread(problem, outputs, arrays);
+  if (problem.device_metadata) {
+    rebind_device_metadata(problem, outputs, arrays);
   } else {
     check_apart(problem, outputs);
   }

@@ -8,7 +8,7 @@
 #include <cstdint>
 
 #include "base/index.hpp"
-#include "core/dropout.hpp"
+#include "portable/dropout.hpp"
 #include "rapt/dtype.hpp"
 
 namespace rapt {

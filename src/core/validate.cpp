@@ -79,8 +79,9 @@ const TensorView* query_offsets_of(const Inputs& inputs) {
   return offsets ? &*offsets : nullptr;
 }
 
-/// `unread` is null on the CPU.
-Batch describe_batch(const Tokens& q, const Tokens& k, const Inputs& inputs, Unread* unread) {
+/// `device_metadata` is null on the CPU.
+Batch describe_batch(const Tokens& q, const Tokens& k, const Inputs& inputs,
+                     DeviceMetadata* device_metadata) {
   Batch batch;
   batch.shape = q.front();
   batch.query_tokens = q.count();
@@ -88,19 +89,19 @@ Batch describe_batch(const Tokens& q, const Tokens& k, const Inputs& inputs, Unr
   if (const TensorView* tensor = query_offsets_of(inputs)) {
     const Operand offsets = describe_offsets("cu_seqlens_q", *tensor, q.tensor.device);
     batch.shape = {offsets.size(0) - 1};
-    if (unread != nullptr) {
-      unread->query_offsets = offsets;
-      batch.has_unread_offsets = true;
+    if (device_metadata != nullptr) {
+      device_metadata->query_offsets = offsets;
+      batch.has_device_offsets = true;
     } else {
       batch.query_offsets = read_offsets(offsets, q);
     }
   }
   if (inputs.cached) {
-    describe_cached_keys(*inputs.cached, k, batch, unread);
+    describe_cached_keys(*inputs.cached, k, batch, device_metadata);
   } else if (inputs.offsets) {
     const Operand offsets = describe_offsets("cu_seqlens_k", inputs.offsets->keys, q.tensor.device);
-    if (unread != nullptr) {
-      unread->key_offsets = offsets;
+    if (device_metadata != nullptr) {
+      device_metadata->key_offsets = offsets;
     } else {
       batch.key_offsets = read_offsets(offsets, k);
     }
@@ -134,22 +135,22 @@ Problem describe_inputs(const Inputs& inputs, Layout layout) {
   check_types(q, k, v);
   check_shapes(q, k, v);
 
-  const auto unread = is_on_cpu(inputs.q) ? nullptr : std::make_shared<Unread>();
-  Problem problem{.batch = describe_batch(q, k, inputs, unread.get()),
+  const auto device_metadata = is_on_cpu(inputs.q) ? nullptr : std::make_shared<DeviceMetadata>();
+  Problem problem{.batch = describe_batch(q, k, inputs, device_metadata.get()),
                   .heads = {.query = q.heads(), .kv = k.heads()},
                   .sizes = {static_cast<int>(k.channels()), static_cast<int>(v.channels())},
                   .q = q,
                   .k = k,
                   .v = v,
-                  .unread = unread,
+                  .device_metadata = device_metadata,
                   .first_key = inputs.first_key};
   if (inputs.first_key) check_first_key(*inputs.first_key, problem.batch);
   if (inputs.cached) {
     problem.k_scales = describe_scales("k_scale", inputs.cached->options.k_scale, k);
     problem.v_scales = describe_scales("v_scale", inputs.cached->options.v_scale, v);
-    if (unread) {
-      unread->k_scale = unread_scales("k_scale", inputs.cached->options.k_scale);
-      unread->v_scale = unread_scales("v_scale", inputs.cached->options.v_scale);
+    if (device_metadata) {
+      device_metadata->k_scale = device_scales("k_scale", inputs.cached->options.k_scale);
+      device_metadata->v_scale = device_scales("v_scale", inputs.cached->options.v_scale);
     }
   }
   return problem;
@@ -172,8 +173,8 @@ Problem describe(const Inputs& inputs, const Options& options, Purpose purpose) 
     problem.masking.blocks = describe_blocks(*blocks, problem);
   }
   if (const auto* function = std::get_if<Function>(&options.mask);
-      function != nullptr && problem.unread) {
-    problem.unread->mask_function = *function;
+      function != nullptr && problem.device_metadata) {
+    problem.device_metadata->mask_function = *function;
   } else if (function != nullptr && purpose == Purpose::run) {
     problem.masking.blocks = build_blocks(function->graph(), problem);
   }

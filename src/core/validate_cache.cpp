@@ -81,7 +81,8 @@ double scale_of(const CacheScale& scale, Index head) noexcept {
 
 }  // namespace
 
-void describe_cached_keys(const Cached& cached, const Tokens& cache, Batch& batch, Unread* unread) {
+void describe_cached_keys(const Cached& cached, const Tokens& cache, Batch& batch,
+                          DeviceMetadata* device_metadata) {
   const Index sequences = batch.entries();
   const Device device = cache.tensor.device;
   const Operand lengths = describe_lengths(cached.lengths, device, sequences);
@@ -93,9 +94,9 @@ void describe_cached_keys(const Cached& cached, const Tokens& cache, Batch& batc
          " sequences, or a page_table");
   }
   CachedKeys& keys = batch.cached.emplace();
-  if (unread != nullptr) {
-    unread->lengths = lengths;
-    unread->page_table = table;
+  if (device_metadata != nullptr) {
+    device_metadata->lengths = lengths;
+    device_metadata->page_table = table;
     batch.key_tokens = capacity_of(cache, table);
     return;
   }
@@ -137,7 +138,7 @@ void copy_scales(const CacheScale& scale, std::span<double> of_heads) noexcept {
   for (double& each : of_heads) each = scale_of(scale, head++);
 }
 
-Operand unread_scales(std::string_view name, const CacheScale& scale) noexcept {
+Operand device_scales(std::string_view name, const CacheScale& scale) noexcept {
   const auto* array = std::get_if<TensorView>(&scale);
   return array == nullptr || is_on_cpu(*array) ? Operand{} : over_heads(name, *array);
 }

@@ -9,10 +9,12 @@
 
 namespace rapt {
 
-/// Tells `batch` where its sequences' keys lie in `cache`. `unread` is null on the CPU.
-void describe_cached_keys(const Cached& cached, const Tokens& cache, Batch& batch, Unread* unread);
+/// Tells `batch` where its sequences' keys lie in `cache`. `device_metadata` is null on the CPU.
+void describe_cached_keys(const Cached& cached, const Tokens& cache, Batch& batch,
+                          DeviceMetadata* device_metadata);
 
-/// One for each KV head of `cache`, or none if there is no scale. They are 1 if it is unread.
+/// One for each KV head of `cache`, or none if there is no scale. They are 1 if it lies on the
+/// device.
 std::vector<double> describe_scales(std::string_view name, const CacheScale& scale,
                                     const Tokens& cache);
 
@@ -21,6 +23,6 @@ void check_scales(std::string_view name, const CacheScale& scale, Index heads, D
 void copy_scales(const CacheScale& scale, std::span<double> of_heads) noexcept;
 
 /// A scale that has been checked, if it is an array on a GPU.
-Operand unread_scales(std::string_view name, const CacheScale& scale) noexcept;
+Operand device_scales(std::string_view name, const CacheScale& scale) noexcept;
 
 }  // namespace rapt

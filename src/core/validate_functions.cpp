@@ -22,7 +22,8 @@ std::vector<mask::Extent> extents_of(const Problem& problem) {
   const Batch& batch = problem.batch;
   if (problem.q.tensor.empty() || problem.k.tensor.empty()) return {};
   // An empty extent asks only for the sequences and heads. The kernels check the rest.
-  if (problem.unread && (batch.ragged() || problem.unread->starts)) return {mask::Extent{}};
+  if (problem.device_metadata && (batch.ragged() || problem.device_metadata->starts))
+    return {mask::Extent{}};
   const bool are_alike = !batch.ragged() && problem.masking.starts.empty();
   std::vector<mask::Extent> extents(are_alike ? 1 : batch.entries());
   for (Index b = 0; b < std::ssize(extents); ++b) {
@@ -53,13 +54,13 @@ std::shared_ptr<const mask::Grid> build_blocks(const expr::Graph& function,
 }
 
 std::shared_ptr<const mask::Grid> describe_blocks(const BlockMask& blocks, const Problem& problem) {
-  if (problem.unread && blocks.device() != problem.device()) {
+  if (problem.device_metadata && blocks.device() != problem.device()) {
     fail("mask is on ", blocks.device(), ", but q is on ", problem.device(),
          "; expected one device. Copy its bytes there, and pass mask.on_device(device, copy).");
   }
   const std::vector<mask::Extent> extents = extents_of(problem);
   if (extents.empty()) return {};
-  if (problem.unread) problem.unread->block_mask = blocks;
+  if (problem.device_metadata) problem.device_metadata->block_mask = blocks;
   mask::check_covers(*blocks.grid(), problem.batch.entries(), problem.heads.query, extents);
   return blocks.grid();
 }

@@ -19,14 +19,15 @@ constexpr std::array<std::string_view, max_biases> bias_names = {
 constexpr double max_softcap = 1e30;
 
 /// Whether `shape` broadcasts to `full`. Sequences may differ in length, and then the last
-/// `ragged_axes` axes may also be longer than the longest. If the lengths are unread, so that
-/// `full` has only bounds for those axes, the kernels check them.
-bool broadcasts(const Dims& shape, const Dims& full, int ragged_axes = 0, bool are_unread = false) {
+/// `ragged_axes` axes may also be longer than the longest. If the lengths lie on the device, so
+/// that `full` has only bounds for those axes, the kernels check them.
+bool broadcasts(const Dims& shape, const Dims& full, int ragged_axes = 0,
+                bool are_on_device = false) {
   if (shape.size() != full.size()) return false;
   for (int axis = 0; axis < shape.size(); ++axis) {
     const bool may_be_longer = axis >= shape.size() - ragged_axes;
     const bool fits =
-        may_be_longer ? are_unread || shape[axis] >= full[axis] : shape[axis] == full[axis];
+        may_be_longer ? are_on_device || shape[axis] >= full[axis] : shape[axis] == full[axis];
     if (!fits && shape[axis] != 1) return false;
   }
   return true;
@@ -51,7 +52,7 @@ Operand describe_pairs(std::string_view name, const TensorView& tensor, const Pr
   const Dims pairs{batch.longest_query(), over_keys ? batch.longest_key() : batch.longest_query()};
   const int ragged_axes = batch.packed() ? 2 : static_cast<int>(over_keys && batch.ragged());
   const auto fits = [&](const Dims& full) {
-    return broadcasts(tensor.shape, full, ragged_axes, problem.unread != nullptr);
+    return broadcasts(tensor.shape, full, ragged_axes, problem.device_metadata != nullptr);
   };
   if (fits(pairs)) return {name, tensor, {.row = 0, .column = 1}};
 
@@ -83,7 +84,7 @@ Operand describe_key_mask(const TensorView& mask, const Problem& problem) {
   const Batch& batch = problem.batch;
   const Dims full = joined(batch.shape, {batch.longest_key()});
   const int ragged_axes = batch.ragged() ? 1 : 0;
-  if (!broadcasts(mask.shape, full, ragged_axes, problem.unread != nullptr)) {
+  if (!broadcasts(mask.shape, full, ragged_axes, problem.device_metadata != nullptr)) {
     fail("key_mask has shape ", mask.shape, "; expected (batch..., keys) = ", full,
          broadcast_rule(ragged_axes));
   }
@@ -118,15 +119,15 @@ void describe_starts(const TensorView& starts, const Problem& problem, Masking& 
          "; expected one integer, or one for each sequence: ", problem.batch.shape);
   }
   if (!is_on_cpu(starts)) {
-    problem.unread->starts = {"q_start", starts, {.batch_rank = starts.rank()}};
-  } else if (starts.rank() == 0 || problem.unread) {
+    problem.device_metadata->starts = {"q_start", starts, {.batch_rank = starts.rank()}};
+  } else if (starts.rank() == 0 || problem.device_metadata) {
     for_each_integer(starts, [&](Index start) { masking.common_start = checked_start(start); });
   } else {
     for_each_integer(starts, [&](Index start) { masking.starts.push_back(checked_start(start)); });
   }
 }
 
-/// 0 if it is unread.
+/// 0 if it lies on the device.
 std::uint64_t seed_in(const TensorView& array, const Problem& problem) {
   check_memory_or_number("seed_array", array, problem.device());
   check_integer("seed_array", array);
@@ -134,7 +135,7 @@ std::uint64_t seed_in(const TensorView& array, const Problem& problem) {
     fail("seed_array has shape ", array.shape, "; expected one integer");
   }
   if (!is_on_cpu(array)) {
-    problem.unread->seed = {"seed_array", array, {}};
+    problem.device_metadata->seed = {"seed_array", array, {}};
     return 0;
   }
   const DType bits = array.dtype == DType::u64 ? DType::i64 : array.dtype;
@@ -200,7 +201,8 @@ Masking describe_masking(const Problem& problem, const Options& options) {
     check_mask_function(*function, problem);
   } else if (const auto* blocks = std::get_if<BlockMask>(&options.mask)) {
     const std::span<const std::byte> bytes = blocks->bytes();
-    const std::byte* const used = problem.unread ? blocks->bytes_on_device() : bytes.data();
+    const std::byte* const used =
+        problem.device_metadata ? blocks->bytes_on_device() : bytes.data();
     masking.saved_blocks = {
         "mask", {used, DType::u8, {std::ssize(bytes)}, {1}, problem.device()}, {}};
   }

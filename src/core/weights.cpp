@@ -88,7 +88,7 @@ Problem describe_without_values(const TensorView& q, const TensorView& k, const 
       describe({.q = q, .k = k, .v = k, .lacks_values = true}, options, Purpose::explain);
   weights_shape(problem, selection);
   if (const auto* function = std::get_if<Function>(&options.mask);
-      function != nullptr && !problem.unread) {
+      function != nullptr && !problem.device_metadata) {
     problem.masking.blocks = build_chosen_blocks(function->graph(), problem, selection);
   }
   return problem;

@@ -1,8 +1,8 @@
 #include "cuda/backends.hpp"
 
 #include "base/text.hpp"
-#include "cuda/attention_call.hpp"
-#include "cuda/scripts.hpp"
+#include "cuda/plan/attention_call.hpp"
+#include "cuda/plan/launch_sequences.hpp"
 
 namespace rapt::cuda {
 namespace {
@@ -47,7 +47,7 @@ class Kernels final : public Backend {
     const EntryPoint entry = problem.batch.cached     ? EntryPoint::attention_cached
                              : problem.batch.packed() ? EntryPoint::attention_packed
                                                       : EntryPoint::attention;
-    return make_job(forward_script(problem, outputs, target_of(problem)), entry, problem.device(),
+    return make_job(forward_launches(problem, outputs, target_of(problem)), entry, problem.device(),
                     problem.stream);
   }
 
@@ -55,24 +55,24 @@ class Kernels final : public Backend {
                                      int /*threads*/) const override {
     const EntryPoint entry = problem.batch.packed() ? EntryPoint::attention_packed_backward
                                                     : EntryPoint::attention_backward;
-    return make_job(backward_script(problem, arrays, target_of(problem)), entry, problem.device(),
+    return make_job(backward_launches(problem, arrays, target_of(problem)), entry, problem.device(),
                     problem.stream);
   }
 
   std::unique_ptr<Job> plan_merge(const Merge& merge, int /*threads*/) const override {
     // It has no index, and so no fault to name its entry point.
-    return make_job(merge_script(merge), {}, merge.call.device(), merge.call.stream);
+    return make_job(merge_launches(merge), {}, merge.call.device(), merge.call.stream);
   }
 
   std::unique_ptr<Job> plan_weights(const Problem& problem, const ChosenWeights& chosen,
                                     int /*threads*/) const override {
-    return make_job(weights_script(problem, chosen, target_of(problem)), EntryPoint::weights,
+    return make_job(weights_launches(problem, chosen, target_of(problem)), EntryPoint::weights,
                     problem.device(), problem.stream);
   }
 
   std::unique_ptr<Job> plan_key_weights(const Problem& problem, const KeyWeights& totals,
                                         int /*threads*/) const override {
-    return make_job(key_weights_script(problem, totals, target_of(problem)),
+    return make_job(key_weights_launches(problem, totals, target_of(problem)),
                     EntryPoint::key_weights, problem.device(), problem.stream);
   }
 
@@ -107,7 +107,7 @@ std::unique_ptr<Job> plan_write(const CacheWrite& write) {
   std::optional<std::string> obstacle = machine_obstacle();
   if (!obstacle) obstacle = absence_of(device);
   if (obstacle) fail<BackendError>("k_cache is on ", device, ", but ", *obstacle);
-  return make_job(write_script(write), EntryPoint::write_cache, device, write.stream);
+  return make_job(write_launches(write), EntryPoint::write_cache, device, write.stream);
 }
 
 }  // namespace rapt::cuda

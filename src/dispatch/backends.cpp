@@ -1,7 +1,7 @@
 #include "rapt/backends.hpp"
 
 #include "core/validate.hpp"
-#include "cuda/faults.hpp"
+#include "cuda/runtime/faults.hpp"
 #include "dispatch/run.hpp"
 #include "dispatch/scope.hpp"
 

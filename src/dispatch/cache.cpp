@@ -14,7 +14,7 @@ void write_cache(const MutableTensorView& k_cache, const MutableTensorView& v_ca
                  const WriteOptions& options, int threads, ParallelFor parallel_for) {
   reporting_allocation([&] {
     const CacheWrite write = describe_write(k_cache, v_cache, k, v, slots, options);
-    if (write.unread) {
+    if (write.device_metadata) {
       run(*cuda::plan_write(write), parallel_for);
     } else {
       run(cpu::WriteJob(write, threads), nullptr, parallel_for);

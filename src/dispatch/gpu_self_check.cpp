@@ -3,7 +3,7 @@
 // variants share, and leaves their other code to the tests.
 #include "base/float_mode.hpp"
 #include "core/validate.hpp"
-#include "cuda/queue.hpp"
+#include "cuda/plan/queue.hpp"
 #include "dispatch/run.hpp"
 #include "dispatch/sample.hpp"
 #include "dispatch/self_check.hpp"

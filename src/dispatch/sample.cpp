@@ -6,7 +6,7 @@
 #include "base/element.hpp"
 #include "base/text.hpp"
 #include "core/validate.hpp"
-#include "cuda/gpu.hpp"
+#include "cuda/runtime/gpu.hpp"
 #include "dispatch/run.hpp"
 
 namespace rapt {

@@ -3,7 +3,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "cuda/report.hpp"
+#include "cuda/runtime/report.hpp"
 #include "python/bindings.hpp"
 #include "rapt/stream.hpp"
 

@@ -8,7 +8,7 @@
 
 #include "base/memory.hpp"
 #include "base/text.hpp"
-#include "cuda/gpu.hpp"
+#include "cuda/runtime/gpu.hpp"
 #include "python/array.hpp"
 
 namespace rapt::python {

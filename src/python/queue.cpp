@@ -3,7 +3,7 @@
 #include <bit>
 #include <utility>
 
-#include "cuda/gpu.hpp"
+#include "cuda/runtime/gpu.hpp"
 
 namespace rapt::python {
 

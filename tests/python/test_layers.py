@@ -11,6 +11,7 @@ PACKAGE = ROOT / "python" / "rapt"
 # Lowest first. A part may use those on the lines above its own, and none on its own line.
 CPP_LAYERS = [
     "rapt",  # The public headers.
+    "portable",
     "base",
     "expr",
     "mask",

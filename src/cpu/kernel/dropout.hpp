@@ -1,7 +1,7 @@
 #pragma once
 
-#include "core/dropout.hpp"
 #include "cpu/kernel/scores.hpp"
+#include "portable/dropout.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
 

@@ -5,7 +5,7 @@
 #include <deque>
 #include <optional>
 
-#include "cuda/function_text.hpp"
+#include "cuda/jit/function_text.hpp"
 #include "expr/derivative.hpp"
 #include "expr/text_form.hpp"
 #include "fuzz/target.hpp"

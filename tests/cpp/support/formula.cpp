@@ -5,7 +5,7 @@
 #include <span>
 
 #include "core/argument.hpp"
-#include "core/dropout.hpp"
+#include "portable/dropout.hpp"
 #include "support/gradients.hpp"
 #include "support/views.hpp"
 

@@ -2,7 +2,7 @@
 // by the name in its comment.
 #pragma once
 
-#include "cuda/kernels/primitives.hpp"
+#include "cuda/device/utility/primitives.hpp"
 #include "harness/calls.hpp"
 
 namespace rapt::subject {

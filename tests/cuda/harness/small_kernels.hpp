@@ -1,7 +1,7 @@
 // Kernels that each show one rule of the emulator or the stand-in.
 #pragma once
 
-#include "cuda/kernels/primitives.hpp"
+#include "cuda/device/utility/primitives.hpp"
 #include "harness/calls.hpp"
 
 namespace rapt::subject {

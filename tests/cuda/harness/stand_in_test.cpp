@@ -6,7 +6,7 @@
 #include <thread>
 #include <utility>
 
-#include "cuda/compiler.hpp"
+#include "cuda/jit/compiler.hpp"
 #include "harness/subjects.hpp"
 #include "support/fixtures.hpp"
 
@@ -99,7 +99,7 @@ TEST_F(StandIn, LoadsOnlyItsOwnImagesForThisGpu) {
 
 TEST_F(StandIn, BuildsTheHeadersThatItIsHandedAndTellsTheLog) {
   const cuda::Source source{"wrong",
-                            "#include \"cuda/kernels/primitives.hpp\"\n"
+                            "#include \"cuda/device/utility/primitives.hpp\"\n"
                             "static_assert(rapt::gpu::whole_warp == 0, \"as planted\");\n"};
   const std::int64_t before = counts().compilations;
   EXPECT_TRUE(throws<BackendError>("as planted", [&] { cuda::compile(source, 80); }));

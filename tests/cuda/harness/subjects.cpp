@@ -7,7 +7,7 @@
 #include <map>
 #include <stdexcept>
 
-#include "cuda/compiler.hpp"
+#include "cuda/jit/compiler.hpp"
 
 namespace rapt::test {
 

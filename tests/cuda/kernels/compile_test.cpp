@@ -7,8 +7,8 @@
 #include "base/text.hpp"
 #include "cases.hpp"
 #include "core/argument.hpp"
-#include "cuda/attention_call.hpp"
-#include "cuda/scripts.hpp"
+#include "cuda/plan/attention_call.hpp"
+#include "cuda/plan/launch_sequences.hpp"
 
 namespace rapt::test {
 namespace {
@@ -75,7 +75,7 @@ std::vector<Variant> variants_for(Factory& make, const Drawn& drawn, const cuda:
   const Call& call = drawn.call;
   const MutableTensorView out = labelled(outputs_for(make, call).out);
   const Outputs outputs = describe_outputs(problem, out, {});
-  std::vector<Variant> all = rehearse(forward_script(problem, outputs, target)).variants;
+  std::vector<Variant> all = dry_run(forward_launches(problem, outputs, target)).variants;
   if (!drawn.gradients) return all;
 
   Gradients gradients = usual_gradients(make, call);
@@ -85,7 +85,7 @@ std::vector<Variant> variants_for(Factory& make, const Drawn& drawn, const cuda:
   for (auto& each : gradients.tables) label(each);
   const TensorView statistics = make.poisoned(call.sum_type(), problem.statistics_shape());
   const BackwardArrays arrays = describe_backward(problem, {out, labelled(statistics)}, gradients);
-  for (Variant& each : rehearse(backward_script(problem, arrays, target)).variants) {
+  for (Variant& each : dry_run(backward_launches(problem, arrays, target)).variants) {
     all.push_back(std::move(each));
   }
   return all;
@@ -100,8 +100,8 @@ std::vector<Variant> variants_for_weights(Factory& make, const Drawn& drawn,
   };
   const ChosenWeights chosen = describe_weights(problem, {}, out(weights_shape(problem, {})));
   const KeyWeights totals = describe_key_weights(problem, out(key_weights_shape(problem)));
-  std::vector<Variant> all = rehearse(weights_script(problem, chosen, target)).variants;
-  for (Variant& each : rehearse(key_weights_script(problem, totals, target)).variants) {
+  std::vector<Variant> all = dry_run(weights_launches(problem, chosen, target)).variants;
+  for (Variant& each : dry_run(key_weights_launches(problem, totals, target)).variants) {
     all.push_back(std::move(each));
   }
   return all;

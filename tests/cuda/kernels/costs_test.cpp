@@ -116,7 +116,7 @@ testing::AssertionResult has_no_conflicts() {
            << use.kernel << " has " << use.conflicts << " conflicts in " << use.phases
            << " phases at " << use.file << ":" << use.line;
   }
-  const auto is_product = [](const BankUse& use) { return use.file.ends_with("_products.hpp"); };
+  const auto is_product = [](const BankUse& use) { return use.file.ends_with("/products.hpp"); };
   return testing::AssertionResult(std::ranges::any_of(uses, is_product)) << "no product ran";
 }
 

@@ -7,7 +7,7 @@
 #include <csignal>
 #include <set>
 
-#include "cuda/kernel_cache.hpp"
+#include "cuda/jit/kernel_cache.hpp"
 #include "process.hpp"
 
 namespace rapt::test {

@@ -1,5 +1,5 @@
 // Compiling, with the real NVRTC.
-#include "cuda/compiler.hpp"
+#include "cuda/jit/compiler.hpp"
 
 #include <unistd.h>
 
@@ -9,8 +9,8 @@ namespace rapt::test {
 namespace {
 
 cuda::Source hashing() {
-  return {"hash", R"(#include "core/dropout.hpp"
-                     #include "cuda/kernels/primitives.hpp"
+  return {"hash", R"(#include "portable/dropout.hpp"
+                     #include "cuda/device/utility/primitives.hpp"
                      struct Call { std::uint32_t* word; };
                      RAPT_KERNEL(hash, 32, 1, Call) { *call.word = rapt::key_hash(1, *call.word); })"};
 }

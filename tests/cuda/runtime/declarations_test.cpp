@@ -7,8 +7,8 @@
 #include <set>
 #include <type_traits>
 
-#include "cuda/driver.hpp"
-#include "cuda/nvrtc.hpp"
+#include "cuda/jit/nvrtc.hpp"
+#include "cuda/runtime/driver.hpp"
 
 namespace rapt::cuda {
 namespace {

@@ -1,9 +1,9 @@
 // What a Gpu asks of the driver.
-#include "cuda/gpu.hpp"
+#include "cuda/runtime/gpu.hpp"
 
 #include <algorithm>
 
-#include "cuda/kernel_cache.hpp"
+#include "cuda/jit/kernel_cache.hpp"
 #include "process.hpp"
 #include "rapt/error.hpp"
 #include "support/allocations.hpp"

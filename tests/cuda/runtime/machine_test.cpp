@@ -2,8 +2,8 @@
 #include <array>
 #include <thread>
 
-#include "cuda/library.hpp"
-#include "cuda/report.hpp"
+#include "cuda/runtime/library.hpp"
+#include "cuda/runtime/report.hpp"
 #include "process.hpp"
 
 namespace rapt::test {

@@ -6,7 +6,7 @@
 #include <cstring>
 
 #include "base/text.hpp"
-#include "cuda/compiler.hpp"
+#include "cuda/jit/compiler.hpp"
 #include "process.hpp"
 
 namespace rapt::test {
@@ -54,7 +54,7 @@ constexpr std::array<Pair, 13> pairs{{
 }};
 
 constexpr const char* common_preamble = R"(
-  #include "cuda/kernels/primitives.hpp"
+  #include "cuda/device/utility/primitives.hpp"
   using namespace rapt::gpu;
   #define ALL(r) r[0], r[1], r[2], r[3]
   // Volatile, so that the order of the loads is not the compiler's to choose.

@@ -7,7 +7,7 @@
 #include <fstream>
 #include <sstream>
 
-#include "cuda/library.hpp"
+#include "cuda/runtime/library.hpp"
 #include "rapt/error.hpp"
 
 namespace rapt::test {

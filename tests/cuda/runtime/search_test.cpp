@@ -1,7 +1,7 @@
 // The search for NVRTC.
 #include <unistd.h>
 
-#include "cuda/nvrtc_search.hpp"
+#include "cuda/jit/nvrtc_search.hpp"
 #include "process.hpp"
 
 namespace rapt::test {

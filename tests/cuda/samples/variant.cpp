@@ -1,6 +1,6 @@
-// A variant with every option on, laid out as src/cuda/variant.cpp would print it. It exists so
+// A variant with every option on, laid out as src/cuda/jit/variant.cpp would print it. It exists so
 // that clang-tidy and editors can read the kernels' headers, and is never run.
-#include "cuda/kernels/launch.hpp"
+#include "portable/launch.hpp"
 
 namespace rapt::gpu {
 
@@ -26,7 +26,7 @@ constexpr int value_chunk = 64;
 
 constexpr auto query_type = Element::bf16;
 constexpr auto key_type = Element::bf16;
-constexpr auto upstream_type = Element::bf16;
+constexpr auto grad_out_type = Element::bf16;
 constexpr auto result_type = Element::bf16;
 constexpr auto second_result_type = Element::bf16;
 constexpr bool is_paged = true;
@@ -51,13 +51,13 @@ constexpr bool has_dropout = true;
 }  // namespace variant
 }  // namespace rapt::gpu
 
-#include "cuda/kernels/interval.hpp"
+#include "cuda/device/score/interval.hpp"
 
 namespace rapt::gpu {
 
 // NOLINTBEGIN(misc-use-internal-linkage)
 Answer<bool> mask_function(const Index* words, Point at);
-Sight mask_sight(const Index* words, Box box);
+Visibility mask_visibility(const Index* words, Box box);
 Answer<Real> score_function(const Index* words, Point at, Real score);
 Real score_derivative(const Index* words, Point at, Real score, Real upstream, bool in_charge,
                       TableSums& sums);
@@ -66,17 +66,17 @@ Real score_derivative(const Index* words, Point at, Real score, Real upstream, b
 }  // namespace rapt::gpu
 
 #if RAPT_HAS_TENSOR_CORES
-#include "cuda/kernels/tensor_products.hpp"
+#include "cuda/device/sm80/products.hpp"
 #else
-#include "cuda/kernels/plain_products.hpp"
+#include "cuda/device/generic/products.hpp"
 #endif
 
-#include "cuda/kernels/forward.hpp"
+#include "cuda/device/forward.hpp"
 
-#include "cuda/kernels/backward.hpp"
-#include "cuda/kernels/lists.hpp"
-#include "cuda/kernels/merge.hpp"
-#include "cuda/kernels/place.hpp"
-#include "cuda/kernels/rows.hpp"
-#include "cuda/kernels/weights.hpp"
-#include "cuda/kernels/write.hpp"
+#include "cuda/device/backward.hpp"
+#include "cuda/device/lists.hpp"
+#include "cuda/device/merge.hpp"
+#include "cuda/device/place.hpp"
+#include "cuda/device/rows.hpp"
+#include "cuda/device/weights.hpp"
+#include "cuda/device/write.hpp"

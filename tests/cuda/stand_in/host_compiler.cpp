@@ -90,7 +90,8 @@ void stamp(std::string& object, int architecture) {
 int fingerprint() {
   static const int value = [] {
     std::string all = RAPT_HOST_COMPILER RAPT_HOST_COMPILER_VERSION + compiler_flags();
-    for (const char* name : {"cuda/kernels/primitives.hpp", "mathematics.hpp", "services.hpp"}) {
+    for (const char* name :
+         {"cuda/device/utility/primitives.hpp", "mathematics.hpp", "services.hpp"}) {
       all += contents_of(fs::path(RAPT_CUDA_TESTS_DIR "/emulator") / name);
     }
     return static_cast<int>(std::hash<std::string>{}(all) % 900'000'000 + 100'000'000);
@@ -102,8 +103,8 @@ void build(Program& program, int architecture, const std::vector<std::string>& d
   const TemporaryFolder folder;
   folder.write(program.source);
   for (const File& header : program.headers) {
-    if (header.name == "cuda/kernels/primitives.hpp") {
-      folder.write({header.name, "#include \"emulator/cuda/kernels/primitives.hpp\"\n"});
+    if (header.name == "cuda/device/utility/primitives.hpp") {
+      folder.write({header.name, "#include \"emulator/cuda/device/utility/primitives.hpp\"\n"});
     } else if (header.name != "cstdint") {
       folder.write(header);
     }

@@ -5,7 +5,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "cuda/driver.hpp"
+#include "cuda/runtime/driver.hpp"
 #include "stand_in/inspection.hpp"
 #include "support/device.hpp"
 

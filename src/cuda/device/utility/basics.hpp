@@ -1,0 +1,113 @@
+// Small things that every kernel uses. The source of a variant has defined `variant` and `Real`.
+#pragma once
+
+#include "cuda/device/utility/primitives.hpp"
+#include "portable/launch.hpp"
+
+namespace rapt::gpu {
+
+template <class Fixed>
+using Parameter = WithWords<Fixed, variant::words>;
+
+template <class T>
+constexpr T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+constexpr T greater(T a, T b) {
+  return a < b ? b : a;
+}
+
+template <class T>
+constexpr T clamped(T x, T low, T high) {
+  return lesser(greater(x, low), high);
+}
+
+/// The numbers from `begin` up to, but not including, `end`.
+struct Range {
+  int begin;
+  int end;
+
+  constexpr int size() const { return end - begin; }
+  constexpr bool empty() const { return end <= begin; }
+  constexpr bool has(int n) const { return begin <= n && n < end; }
+  constexpr Range within(Range bounds) const {
+    return {greater(begin, bounds.begin), lesser(end, bounds.end)};
+  }
+};
+
+RAPT_INLINE int lane() { return thread_index() % warp_size; }
+RAPT_INLINE int warp() { return thread_index() / warp_size; }
+RAPT_INLINE Index block_number(const Launch& call) { return call.first_block + block_index(); }
+
+template <class T>
+RAPT_INLINE T sum_of_warp(T x) {
+  RAPT_UNROLLED
+  for (int bit = 1; bit < warp_size; bit *= 2) x += from_lane_xor(x, bit);
+  return x;
+}
+
+/// Only thread 0 gets it. It needs a T of shared memory for each warp.
+template <int threads, class T>
+RAPT_INLINE T sum_of_block(T x) {
+  constexpr int bytes = sizeof(T);
+  x = sum_of_warp(x);
+  if (lane() == 0) store_shared(warp() * bytes, x);
+  sync_block();
+  if (thread_index() != 0) return x;
+  for (int other = 1; other < threads / warp_size; ++other) x += load_shared<T>(other * bytes);
+  return x;
+}
+
+/// The score of a pair that is not seen.
+RAPT_INLINE Real hidden() { return float_of_bits(0xff800000); }
+RAPT_INLINE Real not_a_number() { return float_of_bits(0x7fc00000); }
+
+/// What to subtract from a row's scores: its maximum, or 0 while all that it has met is hidden.
+RAPT_INLINE Real offset_for(Real max) { return max == hidden() ? 0 : max; }
+
+RAPT_INLINE Real value_of(const Number& number) {
+  return sizeof(Real) == 4 ? number.narrow : static_cast<Real>(number.wide);
+}
+
+template <class T>
+RAPT_INLINE T* pointer_in(Index word) {
+  return reinterpret_cast<T*>(word);  // NOLINT(performance-no-int-to-ptr)
+}
+
+/// An element of a batch entry's part of an array. It has no branch, so that all the uses of one
+/// entry share its divisions.
+template <class Call, class Count>
+RAPT_INLINE char* address_in(const Call& call, const Array& array, Count entry, Index head = 0,
+                             Index row = 0, Index column = 0) {
+  Index offset = head * array.head_stride + row * array.row_stride + column * array.column_stride;
+  if constexpr (variant::batch_axes == 0) offset += entry * array.entry_stride;
+  RAPT_UNROLLED
+  for (int axis = variant::batch_axes - 1; axis >= 0; --axis) {
+    const auto size = static_cast<Count>(call.words[call.batch_sizes + axis]);
+    offset += entry % size * (array.data == nullptr ? 0 : call.words[array.batch_strides + axis]);
+    entry /= size;
+  }
+  return array.data + offset;
+}
+
+/// Tells the host, unless an earlier fault is still waiting for it.
+RAPT_INLINE void report(const Launch& call, FaultKind kind, Index a = 0, Index b = 0, Index c = 0,
+                        Index d = 0, Index e = 0) {
+  volatile Fault& fault = *call.fault;
+  // Reads cross the bus side by side, and atomic operations one after another.
+  if (fault.is_claimed != 0 || store_if_zero(&call.fault->is_claimed, 1) != 0) return;
+  fault.call = call.call;
+  fault.entry_point = call.entry_point;
+  fault.kind = kind;
+  fault.values[0] = a;
+  fault.values[1] = b;
+  fault.values[2] = c;
+  fault.values[3] = d;
+  fault.values[4] = e;
+  fence_for_host();
+  fault.is_ready = 1;
+}
+
+}  // namespace rapt::gpu

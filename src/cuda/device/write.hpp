@@ -1,0 +1,117 @@
+// Writes to a cache. One kernel checks every token, and the next writes them only if all are sound.
+#pragma once
+
+#include "cuda/device/utility/elements.hpp"
+#include "portable/calls.hpp"
+
+namespace rapt::gpu {
+
+using WriteCall = Parameter<Write>;
+
+RAPT_INLINE const char* token_in(const WriteCall& call, const Array& array, Index n) {
+  return address_in(call, array, n / call.tokens, 0, n % call.tokens);
+}
+
+RAPT_INLINE Index slot_of(const WriteCall& call, Index n) {
+  return read_integer(token_in(call, call.slots, n), call.slots.type);
+}
+
+/// Adds it to the set of slots, which is never more than half full.
+RAPT_INLINE bool is_new(const WriteCall& call, Index slot) {
+  std::uint64_t* const set = call.is_faulty + 1;
+  const std::uint64_t mark = slot + 1;
+  for (std::uint64_t place = mark * 0x9e3779b97f4a7c15 >> 24;; ++place) {
+    const std::uint64_t found = store_if_zero(set + (place & call.set_mask), mark);
+    if (found == 0 || found == mark) return found == 0;
+  }
+}
+
+RAPT_INLINE bool v_agrees_with_k(const WriteCall& call, Index n) {
+  const Array& k = call.sides[0].tokens;
+  const Array& v = call.sides[1].tokens;
+  const char* const key = token_in(call, k, n) + call.v_in_k * k.column_stride;
+  const char* const value = token_in(call, v, n);
+  if (key == value && k.head_stride == v.head_stride && k.column_stride == v.column_stride) {
+    return true;
+  }
+  for (int head = 0; head < call.heads; ++head) {
+    for (int c = 0; c < call.sides[1].channels; ++c) {
+      const char* const a = key + (head * k.head_stride + c * k.column_stride);
+      const char* const b = value + (head * v.head_stride + c * v.column_stride);
+      for (int byte = 0; byte < size_of(k.type); ++byte) {
+        if (a[byte] != b[byte]) return false;
+      }
+    }
+  }
+  return true;
+}
+
+/// A thread takes a token, and also a head's scales.
+RAPT_INLINE void check_write(const WriteCall& call) {
+  const auto require = [&](bool holds, FaultKind kind, Index a = 0, Index b = 0, Index c = 0) {
+    if (!holds && store_if_zero(call.is_faulty, 1) == 0) report(call, kind, a, b, c);
+    return holds;
+  };
+  const Index n = block_number(call) * simple_threads + thread_index();
+  if (n < call.heads) {
+    const double scales[2] = {scale_of(call.sides[0].scale, static_cast<int>(n)),
+                              scale_of(call.sides[1].scale, static_cast<int>(n))};
+    RAPT_UNROLLED
+    for (int side = 0; side < 2; ++side) {
+      require(is_fit_scale(scales[side]), FaultKind::scale, side, n,
+              bits_of(static_cast<float>(scales[side])));
+    }
+    require(call.v_in_k < 0 || scales[0] == scales[1], FaultKind::scales_differ);
+  }
+  if (n >= call.count) return;
+  const Index slot = slot_of(call, n);
+  if (slot == -1) return;
+  if (require(slot >= 0 && slot < call.capacity, FaultKind::slot, n, slot, call.capacity)) {
+    require(is_new(call, slot), FaultKind::slot_twice, n, slot);
+  }
+  require(call.v_in_k < 0 || v_agrees_with_k(call, n), FaultKind::v_differs, n);
+}
+
+RAPT_INLINE void convert(const char* from, Element from_type, char* to, Element to_type,
+                         double scale) {
+  if (from_type == to_type && (scale == 1 || size_of(to_type) == 1)) {
+    for (int byte = 0; byte < size_of(to_type); ++byte) to[byte] = from[byte];
+  } else if (from_type == Element::f64 || to_type == Element::f64) {
+    write_float(to, to_type, read_float<double>(from, from_type) / scale);
+  } else {
+    write_float(to, to_type, read_float<float>(from, from_type) / static_cast<float>(scale));
+  }
+}
+
+/// A block takes a token.
+RAPT_INLINE void write(const WriteCall& call) {
+  struct alignas(16) Piece {
+    std::uint32_t words[4];
+  };
+  const Index slot = slot_of(call, block_number(call));
+  if (*call.is_faulty != 0 || slot == -1) return;
+  for (int n = 0; n < call.written_sides; ++n) {
+    const Write::Side& side = call.sides[n];
+    const Array& tokens = side.tokens;
+    const Array& cache = side.cache;
+    const char* const token = token_in(call, tokens, block_number(call));
+    char* const row = cache.data + (slot / call.slots_per_row * cache.entry_stride +
+                                    slot % call.slots_per_row * cache.row_stride);
+    const int step = side.is_vector_copy ? 16 / size_of(cache.type) : 1;
+    const int pieces = side.channels / step;
+    for (Index piece = thread_index(); piece < Index{call.heads} * pieces;
+         piece += simple_threads) {
+      const Index head = piece / pieces;
+      const Index channel = piece % pieces * step;
+      const char* const from = token + (head * tokens.head_stride + channel * tokens.column_stride);
+      char* const to = row + (head * cache.head_stride + channel * cache.column_stride);
+      if (side.is_vector_copy) {
+        store(to, load<Piece>(from));
+      } else {
+        convert(from, tokens.type, to, cache.type, scale_of(side.scale, static_cast<int>(head)));
+      }
+    }
+  }
+}
+
+}  // namespace rapt::gpu

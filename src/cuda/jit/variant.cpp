@@ -1,0 +1,156 @@
+#include "cuda/jit/variant.hpp"
+
+#include <array>
+#include <string_view>
+
+#include "base/text.hpp"
+#include "portable/calls.hpp"
+
+namespace rapt::cuda {
+namespace {
+
+struct Home {
+  std::string_view name;
+  std::string_view header;
+  std::string_view parameter;
+};
+
+const Home& home_of(Routine routine) {
+  static constexpr std::array<Home, 15> homes{{
+      {"forward", "forward", "Attention"},
+      {"decode", "forward", "Attention"},
+      {"query_gradients", "backward", "Attention"},
+      {"key_gradients", "backward", "Attention"},
+      {"chosen_weights", "weights", "Attention"},
+      {"key_weights", "weights", "Attention"},
+      {"merge_splits", "merge", "Attention"},
+      {"merge_parts", "merge", "Merge"},
+      {"place", "place", "Place"},
+      {"prepare_rows", "rows", "RowCall"},
+      {"sum_sinks", "rows", "RowCall"},
+      {"fill", "rows", "Fill"},
+      {"store_list", "lists", "List"},
+      {"check_write", "write", "Write"},
+      {"write", "write", "Write"},
+  }};
+  return homes[static_cast<std::size_t>(routine)];
+}
+
+bool has_tiles(Routine routine) { return routine <= Routine::key_weights; }
+
+bool sums_over_its_block(Routine routine) {
+  return routine == Routine::place || routine == Routine::sum_sinks;
+}
+
+class Writer {
+ public:
+  template <class... Parts>
+  void line(const Parts&... parts) {
+    (append(text_, parts), ...);
+    text_ += '\n';
+  }
+
+  void include(std::string_view header) { line("#include \"", header, ".hpp\""); }
+
+  void define(std::string_view name, bool value) { define("bool", name, value ? "true" : "false"); }
+  void define(std::string_view name, int value) { define("int", name, text(value)); }
+  void define(std::string_view name, std::uint32_t value) { define("unsigned", name, text(value)); }
+  void define(std::string_view name, DType type) {
+    define("auto", name, text("Element{", static_cast<int>(type), "} /* ", type, " */"));
+  }
+
+  std::string finish() { return std::move(text_); }
+
+ private:
+  void define(std::string_view type, std::string_view name, std::string_view value) {
+    line("inline constexpr ", type, " ", name, " = ", value, ";");
+  }
+
+  std::string text_;
+};
+
+void define_tiling(Writer& out, const Tiling& tiling) {
+  out.define("has_tensor_cores", tiling.has_tensor_cores);
+  out.define("warps", tiling.warps);
+  out.define("strips", tiling.strips);
+  out.define("tile", tiling.tile);
+  out.define("key_width", tiling.key_width);
+  out.define("value_width", tiling.value_width);
+  out.define("key_chunk", tiling.key_chunk);
+  out.define("value_chunk", tiling.value_chunk);
+}
+
+void define_features(Writer& out, const Features& features) {
+  out.define("query_type", features.query_type);
+  out.define("key_type", features.key_type);
+  out.define("grad_out_type", features.grad_out_type);
+  out.define("result_type", features.result_type);
+  out.define("second_result_type", features.second_result_type);
+  out.define("is_paged", features.is_paged);
+  out.define("has_key_mask", features.has_key_mask);
+  out.define("key_mask_type", features.key_mask_type);
+  out.define("has_mask_array", features.has_mask_array);
+  out.define("has_new_token_mask", features.has_new_token_mask);
+  out.define("has_blocks", features.has_blocks);
+  out.define("has_mask_function", features.has_mask_function);
+  out.define("has_masks", features.has_masks());
+  out.define("mask_may_fault", features.mask_may_fault);
+  out.define("mask_reads_tables", features.mask_reads_tables);
+  out.define("has_softcap", features.has_softcap);
+  out.define("has_alibi", features.has_alibi);
+  out.define("biases", features.biases);
+  out.define("bias_types", features.bias_types);
+  out.define("bias_gradient_types", features.bias_gradient_types);
+  out.define("has_score_function", features.has_score_function);
+  out.define("score_reads_tables", features.score_reads_tables);
+  out.define("has_dropout", features.has_dropout);
+}
+
+}  // namespace
+
+int Variant::threads() const {
+  if (has_tiles(routine)) return tiling.warps * gpu::warp_size;
+  return sums_over_its_block(routine) ? gpu::place_threads : gpu::simple_threads;
+}
+
+int Variant::shared_bytes() const {
+  if (has_tiles(routine)) return tiling.shared_bytes;
+  return sums_over_its_block(routine) ? threads() / gpu::warp_size * size_of(DType::f64) : 0;
+}
+
+Source source_of(const Variant& variant) {
+  const Home& home = home_of(variant.routine);
+  const bool is_tiled = has_tiles(variant.routine);
+  Writer out;
+  out.include("portable/launch");
+  out.line("namespace rapt::gpu {");
+  out.line("using Real = ", variant.sum_type == DType::f64 ? "double;" : "float;");
+  out.line("using Position = ", variant.features.has_wide_positions ? "Index;" : "int;");
+  out.line("namespace variant {");
+  out.define("batch_axes", variant.batch_axes);
+  out.define("words", variant.words);
+  out.define("has_chunks", variant.tiling.key_chunk != variant.tiling.key_width);
+  out.define("has_chosen_rows", variant.routine == Routine::chosen_weights);
+  if (is_tiled) {
+    out.define("owns_keys", owns_keys(static_cast<Loop>(variant.routine)));
+    define_tiling(out, variant.tiling);
+    define_features(out, variant.features);
+  }
+  out.line("}\n}");
+  if (is_tiled) {
+    out.include("cuda/device/score/interval");
+    out.line("namespace rapt::gpu {\n", variant.features.functions, "}");
+    out.include(variant.tiling.has_tensor_cores ? "cuda/device/sm80/products"
+                                                : "cuda/device/generic/products");
+  }
+  out.include(text("cuda/device/", home.header));
+
+  const std::string kernel = text("rapt_", home.name);
+  // Two blocks of four warps leave each thread all the registers that it can have.
+  out.line("namespace rapt::gpu {");
+  out.line("RAPT_KERNEL(", kernel, ", ", variant.threads(), ", 2, Parameter<", home.parameter,
+           ">) { ", home.name, "(call); }\n}");
+  return {kernel, out.finish()};
+}
+
+}  // namespace rapt::cuda

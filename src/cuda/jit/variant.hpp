@@ -1,0 +1,90 @@
+// What is fixed when a kernel is compiled. Lengths, strides and tables are no part of it.
+#pragma once
+
+#include <compare>
+#include <cstdint>
+#include <string>
+
+#include "cuda/jit/compiler.hpp"
+#include "cuda/plan/tiling.hpp"
+#include "rapt/dtype.hpp"
+
+namespace rapt::cuda {
+
+/// Each is the function of this name in src/cuda/device.
+enum class Routine : std::uint8_t {
+  forward,
+  decode,
+  query_gradients,
+  key_gradients,
+  chosen_weights,
+  key_weights,
+  merge_splits,
+  merge_parts,
+  place,
+  prepare_rows,
+  sum_sinks,
+  fill,
+  store_list,
+  check_write,
+  write
+};
+
+/// What a kernel with a tile loop is specialised for. Device code finds each as `variant::` its
+/// name.
+struct Features {
+  DType query_type = DType::f32;
+  DType key_type = DType::f32;  ///< And the values'.
+  DType grad_out_type = DType::f32;
+  DType result_type = DType::f32;         ///< Of out, dQ, dK or weights.
+  DType second_result_type = DType::f32;  ///< Of dV.
+  bool is_paged = false;
+
+  bool has_key_mask = false;
+  DType key_mask_type = DType::boolean;
+  bool has_mask_array = false;
+  bool has_new_token_mask = false;
+  bool has_blocks = false;
+  bool has_mask_function = false;
+  bool mask_may_fault = false;
+  bool mask_reads_tables = false;
+
+  bool has_softcap = false;
+  bool has_alibi = false;
+  int biases = 0;
+  std::uint32_t bias_types = 0;           ///< Four bits for each.
+  std::uint32_t bias_gradient_types = 0;  ///< Likewise, and 0 for one that is not wanted.
+  bool has_score_function = false;
+  bool score_reads_tables = false;
+  bool has_dropout = false;
+
+  bool has_wide_positions = false;  ///< Whether p may need more than 32 bits.
+  std::string functions{};          ///< The source of the mask and score functions.
+
+  /// Whether anything but the band hides pairs before their scores are known.
+  bool has_masks() const {
+    return has_key_mask || has_mask_array || has_new_token_mask || has_blocks || has_mask_function;
+  }
+
+  auto operator<=>(const Features&) const = default;
+};
+
+struct Variant {
+  Routine routine;
+  DType sum_type = DType::f32;
+  Tiling tiling{};
+  Features features{};
+
+  // These follow from the parameter, so a Queue sets them.
+  int batch_axes = 0;  ///< 0 unless there are several.
+  int words = 0;
+
+  int threads() const;
+  int shared_bytes() const;
+
+  auto operator<=>(const Variant&) const = default;
+};
+
+Source source_of(const Variant& variant);
+
+}  // namespace rapt::cuda

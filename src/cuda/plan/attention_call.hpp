@@ -1,0 +1,67 @@
+// What all the passes share: a problem as the kernels' variant, and as their parameter.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/problem.hpp"
+#include "cuda/jit/function_plan.hpp"
+#include "cuda/plan/queue.hpp"
+#include "portable/calls.hpp"
+
+namespace rapt::cuda {
+
+/// Why no kernel can count this problem's tokens, heads or pages, if none can.
+std::optional<std::string> size_refusal(const Problem& problem);
+
+/// Why the tensor-core kernels cannot read this problem's q, k and v, if they cannot.
+std::optional<std::string> tensor_core_refusal(const Problem& problem);
+
+/// A call for weights ignores what stands in for v.
+enum class Values : std::uint8_t { used, ignored };
+
+/// It refers to its problem, and reads the addresses there each time that it is used.
+class AttentionCall {
+ public:
+  AttentionCall(const Problem& problem, const Target& target, Values values = Values::used);
+
+  const Problem& problem() const { return problem_; }
+  const Target& target() const { return target_; }
+  HeadSizes sizes() const { return sizes_; }  ///< Values that are ignored have no channels.
+
+  /// Of one KV head, in one sequence or in all that are packed.
+  Index rows() const {
+    return problem_.q.tensor.empty() ? 0 : problem_.batch.query_tokens * problem_.heads.group();
+  }
+
+  /// The types of the results are the caller's to set. `wanted_tables` is for a backward pass.
+  Variant variant(Loop loop, const std::vector<bool>* wanted_tables = nullptr) const;
+
+  /// Queues the check of the indices, if there are any, and returns all of the parameter that the
+  /// passes have in common. `words` is empty. `table_sums` is as FunctionPlan takes it.
+  gpu::Attention begin(Queue& queue, Arguments& arguments,
+                       std::span<double* const> table_sums = {}) const;
+
+  /// Sets the grid for blocks that own `block_rows` rows each, and returns their number.
+  Index grid_over_rows(gpu::Attention& call, int block_rows, int chunks) const;
+
+  /// The same for blocks that own keys.
+  Index grid_over_keys(gpu::Attention& call, int block_rows, int chunks) const;
+
+  /// The same for `slots` pieces of each KV head. They are those of all sequences if `is_packed`.
+  static Index grid(gpu::Attention& call, bool is_packed, Index slots, int chunks);
+
+ private:
+  const Problem& problem_;
+  Target target_;
+  HeadSizes sizes_;
+  bool has_wide_positions_;
+  std::optional<expr::Graph> mask_;  ///< With its tables on the GPU.
+  std::shared_ptr<const std::vector<Index>> mask_numbers_;
+  std::optional<FunctionPlan> mask_plan_;
+  std::optional<FunctionPlan> score_plan_;
+};
+
+}  // namespace rapt::cuda

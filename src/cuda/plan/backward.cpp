@@ -1,0 +1,241 @@
+// The launch sequences that start from each row's statistics: the backward pass, and the weights of
+// keys.
+#include <algorithm>
+
+#include "cuda/plan/counts.hpp"
+#include "cuda/plan/forward_kernels.hpp"
+#include "cuda/plan/launch_sequences.hpp"
+
+namespace rapt::cuda {
+namespace {
+
+/// Sets `to` to row-major sums, or to zeros if there are none.
+void fill(Queue& queue, const MutableTensorView& to, const double* sums) {
+  static_assert(gpu::Fill::max_rank == Dims::capacity);
+  const Index count = count_of(to.shape);
+  const int size = size_of(to.dtype);
+  if (sums == nullptr && to.strides == contiguous_strides(to.shape)) {
+    queue.fill_with_zeros(to.data, count * size);
+    return;
+  }
+  gpu::Fill call{};
+  call.data = static_cast<char*>(to.data);
+  call.type = element_of(to.dtype);
+  call.rank = to.rank();
+  for (int axis = 0; axis < to.rank(); ++axis) {
+    call.shape[axis] = to.shape[axis];
+    call.strides[axis] = to.shape[axis] > 1 ? to.strides[axis] * size : 0;
+  }
+  call.count = count;
+  call.sums = sums;
+  queue.launch({.routine = Routine::fill}, blocks_for(count, gpu::simple_threads), call,
+               Arguments({}));
+}
+
+/// A row-major array in the workspace.
+Operand take_array(Queue& queue, DType dtype, const Dims& shape, const Axes& axes) {
+  const std::byte* const memory = queue.take<std::byte>(count_of(shape) * size_of(dtype));
+  return {"workspace", {memory, dtype, shape, contiguous_strides(shape)}, axes};
+}
+
+/// A row-major array in the workspace, with `columns` sums for each row of q.
+Operand take_rows(Queue& queue, const Problem& problem, Index columns) {
+  Dims shape = problem.lse_shape();
+  shape.push_back(columns);
+  const int rank = problem.q.axes.batch_rank;
+  return take_array(queue, problem.sum_type(), shape,
+                    {.batch_rank = rank, .head = rank, .row = rank + 1, .column = rank + 2});
+}
+
+Operand take_terms(Queue& queue, const Problem& problem) {
+  return take_rows(queue, problem, sizeof(gpu::RowTerms<float>) / sizeof(float));
+}
+
+/// With no channels, and so as yet no gradient.
+gpu::RowCall row_call(const Problem& problem, const Operand& statistics, const Operand& terms,
+                      Arguments& arguments) {
+  gpu::RowCall call{};
+  call.entries = problem.batch.packed() ? 1 : problem.batch.entries();
+  call.heads = static_cast<int>(problem.heads.query);
+  call.tokens = static_cast<int>(problem.batch.query_tokens);
+  call.statistics = arguments.array(statistics);
+  call.row_terms = arguments.array(terms);
+  return call;
+}
+
+void find_terms(Queue& queue, const Problem& problem, const gpu::RowCall& call,
+                const Arguments& arguments) {
+  queue.launch({.routine = Routine::prepare_rows, .sum_type = problem.sum_type()},
+               blocks_for(count_of(problem.lse_shape()), gpu::simple_threads / gpu::warp_size),
+               call, arguments);
+}
+
+class Backward {
+ public:
+  Backward(const Problem& problem, const BackwardArrays& arrays, const Target& target)
+      : call_(problem, target),
+        arrays_(arrays),
+        copies_grad_out_(target.has_tensor_cores &&
+                         (arrays.grad_out.tensor.dtype != problem.q.tensor.dtype ||
+                          !has_aligned_rows(arrays.grad_out, 16))) {
+    const auto is_wanted = [](const MutableOperand& gradient) {
+      return static_cast<bool>(gradient);
+    };
+    std::vector<bool> tables(problem.scoring.tables().size());
+    if (arrays.grad_k || arrays.grad_v) {
+      for_keys_ = variant(Loop::key_gradients, tables, arrays.grad_k);
+      if (arrays.grad_v) for_keys_->features.second_result_type = arrays.grad_v.tensor.dtype;
+    }
+    // Each pair is met once in either kernel. This one has a bias's columns across its lanes.
+    if (arrays.grad_q || std::ranges::any_of(arrays.grad_biases, is_wanted) ||
+        std::ranges::any_of(arrays.grad_tables, is_wanted)) {
+      std::transform(arrays.grad_tables.begin(), arrays.grad_tables.end(), tables.begin(),
+                     is_wanted);
+      for_queries_ = variant(Loop::query_gradients, tables, arrays.grad_q);
+      for (std::size_t n = 0; n < arrays.grad_biases.size(); ++n) {
+        if (!arrays.grad_biases[n]) continue;
+        for_queries_->features.bias_gradient_types |=
+            static_cast<std::uint32_t>(arrays.grad_biases[n].tensor.dtype) << 4 * n;
+      }
+    }
+  }
+
+  void operator()(Queue& queue) const {
+    const Problem& problem = call_.problem();
+    const std::vector<double*> table_sums = start_tables(queue);
+    Arguments arguments(problem.batch.shape);
+    gpu::Attention call = call_.begin(queue, arguments, table_sums);
+    prepare_rows(queue, call, arguments);
+    call.grad_q = arguments.array(arrays_.grad_q);
+    call.grad_k = arguments.array(arrays_.grad_k);
+    call.grad_v = arguments.array(arrays_.grad_v);
+    start_biases(queue, call, arguments);
+
+    if (for_queries_) {
+      const Tiling& tiling = for_queries_->tiling;
+      const int chunks = arrays_.grad_q ? tiling.chunks(Loop::query_gradients, problem.sizes) : 1;
+      const Index blocks = call_.grid_over_rows(call, tiling.block_rows(), chunks);
+      queue.launch(*for_queries_, blocks, call, arguments);
+    }
+    if (for_keys_) {
+      const Tiling& tiling = for_keys_->tiling;
+      const Index blocks = call_.grid_over_keys(call, tiling.block_rows(),
+                                                tiling.chunks(Loop::key_gradients, problem.sizes));
+      queue.launch(*for_keys_, blocks, call, arguments);
+    }
+    for (std::size_t n = 0; n < table_sums.size(); ++n) {
+      if (table_sums[n] != nullptr) fill(queue, arrays_.grad_tables[n].tensor, table_sums[n]);
+    }
+  }
+
+ private:
+  Variant variant(Loop loop, const std::vector<bool>& tables, const MutableOperand& result) const {
+    Variant made = call_.variant(loop, &tables);
+    if (!copies_grad_out_) made.features.grad_out_type = arrays_.grad_out.tensor.dtype;
+    if (result) made.features.result_type = result.tensor.dtype;
+    return made;
+  }
+
+  /// Many pairs add to one entry, so the sums are in float64.
+  std::vector<double*> start_tables(Queue& queue) const {
+    std::vector<double*> sums(arrays_.grad_tables.size());
+    for (std::size_t n = 0; n < sums.size(); ++n) {
+      if (!arrays_.grad_tables[n]) continue;
+      const Index count = count_of(arrays_.grad_tables[n].tensor.shape);
+      sums[n] = queue.take<double>(count);
+      queue.fill_with_zeros(sums[n], count * sizeof(double));
+    }
+    return sums;
+  }
+
+  /// Hidden pairs are never visited.
+  void start_biases(Queue& queue, gpu::Attention& call, Arguments& arguments) const {
+    for (std::size_t n = 0; n < arrays_.grad_biases.size(); ++n) {
+      const MutableOperand& gradient = arrays_.grad_biases[n];
+      if (!gradient) continue;
+      fill(queue, gradient.tensor, nullptr);
+      call.grad_biases[n] = arguments.array(gradient);
+      const Problem& problem = call_.problem();
+      if (sharing_of(problem, problem.scoring.biases[n]).any()) call.shared_biases |= 1U << n;
+    }
+  }
+
+  /// Queues the terms of each row, and the gradient of the sinks, which needs nothing else.
+  void prepare_rows(Queue& queue, gpu::Attention& attention, Arguments& attention_arguments) const {
+    const Problem& problem = call_.problem();
+    const Operand terms = take_terms(queue, problem);
+    const Operand copy = copies_grad_out_ ? take_array(queue, problem.q.tensor.dtype,
+                                                       problem.out_shape(), problem.q.axes)
+                                          : Operand{};
+    attention.row_terms = attention_arguments.array(terms);
+    attention.grad_out = attention_arguments.array(copies_grad_out_ ? copy : arrays_.grad_out);
+
+    Arguments arguments(problem.batch.shape);
+    gpu::RowCall call = row_call(problem, arrays_.statistics, terms, arguments);
+    call.channels = problem.sizes.value;
+    call.out = arguments.array(arrays_.out);
+    call.grad_out = arguments.array(arrays_.grad_out);
+    call.grad_lse = arguments.array(arrays_.grad_lse);
+    call.sinks = arguments.array(problem.scoring.sinks);
+    call.grad_out_copy = arguments.array(copy);
+    call.grad_sinks = arguments.array(arrays_.grad_sinks);
+    find_terms(queue, problem, call, arguments);
+    queue.launch({.routine = Routine::sum_sinks, .sum_type = problem.sum_type()},
+                 arrays_.grad_sinks ? call.heads : 0, call, arguments);
+  }
+
+  AttentionCall call_;
+  const BackwardArrays& arrays_;
+  bool copies_grad_out_;  ///< Autograd often passes a gradient that is broadcast.
+  std::optional<Variant> for_queries_;
+  std::optional<Variant> for_keys_;
+};
+
+/// Two products, as a forward pass has: one for the statistics, and one for the totals.
+class SummedWeights {
+ public:
+  SummedWeights(const Problem& problem, const KeyWeights& totals, const Target& target)
+      : call_(problem, target, Values::ignored),
+        out_(totals.out),
+        for_statistics_(call_, problem.sum_type()),
+        for_keys_(call_.variant(Loop::key_weights)) {}
+
+  void operator()(Queue& queue) const {
+    if (out_.tensor.empty()) return;
+    const Problem& problem = call_.problem();
+    const Operand statistics = take_rows(queue, problem, 2);
+    const Operand terms = take_terms(queue, problem);
+    Arguments arguments(problem.batch.shape);
+    gpu::Attention call = call_.begin(queue, arguments);
+    call.statistics = arguments.array(statistics);
+    call.row_terms = arguments.array(terms);
+    for_statistics_.launch(queue, call_, call, arguments);
+
+    Arguments row_arguments(problem.batch.shape);
+    find_terms(queue, problem, row_call(problem, statistics, terms, row_arguments), row_arguments);
+
+    call.out = arguments.array(out_);
+    const Index blocks = call_.grid_over_keys(call, for_keys_.tiling.block_rows(), 1);
+    queue.launch(for_keys_, blocks, call, arguments);
+  }
+
+ private:
+  AttentionCall call_;
+  const MutableOperand& out_;
+  ForwardKernels for_statistics_;
+  Variant for_keys_;
+};
+
+}  // namespace
+
+LaunchSequence backward_launches(const Problem& problem, const BackwardArrays& arrays,
+                                 const Target& target) {
+  return Backward(problem, arrays, target);
+}
+
+LaunchSequence key_weights_launches(const Problem& problem, const KeyWeights& totals,
+                                    const Target& target) {
+  return SummedWeights(problem, totals, target);
+}
+
+}  // namespace rapt::cuda

@@ -1,0 +1,282 @@
+// The parameter of each kernel. The host includes this header too.
+#pragma once
+
+#include "portable/launch.hpp"
+
+namespace rapt::gpu {
+
+inline constexpr int max_biases = 8;
+
+/// A multiple of every tile.
+inline constexpr int widest_tile = 64;
+
+enum class Health : std::int32_t {
+  sound,
+  padding,  ///< Packed tokens that no sequence owns. They see nothing, and are not seen.
+  broken,   ///< Its indices are at fault. It reads no key, and its results are NaN.
+};
+
+/// Where a sequence's tokens lie, once that has been checked.
+struct Placement {
+  Index first_position;
+  int query_slot;  ///< Where the first query lies along its array's tokens.
+  int queries;
+  int key_slot;
+  int keys;
+  Health health;
+};
+
+/// How the tokens divide into sequences.
+struct Batch {
+  /// What `place` wrote, or null if all sequences are `alike`. With packed queries, the first and
+  /// the last are padding, and one more covers every token: it is broken if any offset is.
+  Placement* placements;
+  Placement alike;
+  int count;  ///< Of placements, without that one.
+  bool has_packed_queries;
+  bool has_packed_keys;
+  int key_origin;  ///< The number j of each sequence's first key. Only a stretch's is not 0.
+
+  /// Checked copies of the pages that the lengths reach, or null for a dense cache.
+  int* pages;
+  int pages_per_sequence;
+  Divisor page_size;
+};
+
+/// A block mask's saved form. Nothing in it is trusted as an index.
+struct Blocks {
+  const std::uint32_t* starts;
+  const std::uint32_t* runs;
+  const std::uint64_t* patterns;
+  std::uint32_t run_count;
+  std::uint32_t pattern_count;
+  Index rows;                ///< Of blocks. If there are several, a plane's columns follow them.
+  Index lines_per_sequence;  ///< 0 if all sequences share their lines, and likewise for heads.
+  Index lines_per_head;
+};
+
+/// How the blocks of a grid are numbered: by chunk of channels first, then by slot, then by KV
+/// head, and last by placement unless the slots run over packed sequences.
+struct Grid {
+  int chunks;
+  Index slots;
+};
+
+/// A sequence with few rows has its keys cut into splits, so that enough warps read them. The cut
+/// follows from its own sizes, as its bits must.
+struct Splits {
+  static constexpr int most_rows = 64;
+  static constexpr int most_splits = 64;
+  static constexpr int most_states = 512;  ///< Rows times splits, which bounds the workspace.
+  static constexpr int strip_rows = 16;
+  static constexpr int least_keys = 256;  ///< For each strip, so that states cost little traffic.
+
+  /// Bounds for packed keys: a sequence has a state for at most every `keys_per_state` keys, and a
+  /// block for at most every `keys_per_block` beside one for each strip.
+  static constexpr int keys_per_state = least_keys / strip_rows / 2;
+  static constexpr int keys_per_block = least_keys / 2;
+
+  int strips;
+  int keys;  ///< In each split. It is a multiple of `widest_tile`.
+  int count;
+
+  /// A state is a row's output, then its maximum, then its sum.
+  static constexpr int state_size(int channels) { return channels + 2; }
+
+  static constexpr int strips_of(int rows) { return (rows + strip_rows - 1) / strip_rows; }
+
+  /// No sequence of `rows` rows has more splits with `keys` keys or fewer.
+  static constexpr int limit(int rows, int keys) {
+    const int least = least_keys * strips_of(rows);
+    const int by_rows = most_states / rows < most_splits ? most_states / rows : most_splits;
+    const int by_keys = keys <= least ? 1 : (keys + least - 1) / least;
+    return by_rows < by_keys ? by_rows : by_keys;
+  }
+
+  static constexpr Splits of(int rows, int keys) {
+    const int each = keys / limit(rows, keys) / widest_tile * widest_tile;
+    const int size = each * limit(rows, keys) < keys || each == 0 ? each + widest_tile : each;
+    return {strips_of(rows), size, keys == 0 ? 1 : (keys + size - 1) / size};
+  }
+};
+
+/// What the backward pass needs of each row.
+template <class Real>
+struct alignas(16) RowTerms {
+  Real offset;      ///< What the forward pass subtracted from the scores.
+  Real normaliser;  ///< 1 / sum, and 0 for an empty row.
+  Real delta;       ///< dO·O - dlse, which softmax subtracts from each dP.
+  Real sink;        ///< Its share of the sink's gradient.
+};
+
+/// The rows and heads whose weights are stored.
+struct Chosen {
+  const int* tokens;  ///< In rising order, so that a block's rows lie close.
+  const int* places;  ///< For each of those, its row of `out`.
+  const int* heads;   ///< In the order of `out`.
+  int row_count;
+  int head_count;
+};
+
+/// For both passes, and for weights.
+struct Attention : Launch {
+  Batch batch;
+  Grid grid;
+  int kv_heads;
+  Divisor group;
+  int key_size;
+  int value_size;
+
+  Array q;
+  Array k;
+  Array v;
+  Scale k_scale;
+  Scale v_scale;
+
+  Index band_left;
+  Index band_right;
+  Array key_mask;
+  Array mask;
+  Array new_token_mask;
+  Blocks blocks;
+
+  double scale;
+  Number softcap;
+  Number inverse_softcap;
+  Array alibi;
+  Array biases[max_biases];
+  Array sinks;
+
+  std::uint64_t seed;
+  Array seed_array;
+  std::uint32_t dropout_threshold;
+  Number dropout_scale;
+
+  Chosen chosen;
+  Array out;
+  Array lse;
+  Array statistics;
+  /// Each is a row's output, maximum and sum over one split. A KV head has `state_count` for each
+  /// placement, or for all of them if the keys are packed.
+  void* states;
+  Index state_count;
+
+  Array row_terms;
+  Array grad_out;
+  Array grad_q;
+  Array grad_k;
+  Array grad_v;
+  Array grad_biases[max_biases];
+  std::uint32_t shared_biases;  ///< A bit for each whose elements serve several pairs.
+};
+
+/// The shortest axis among arrays over queries, or over keys.
+struct Reach {
+  Index size;
+  Index argument;  ///< An Argument.
+};
+
+struct Place : Launch {
+  Batch batch;
+  int query_tokens;
+  int key_tokens;  ///< In a cache, the capacity of a sequence.
+  Array query_offsets;
+  Array key_offsets;
+  Array lengths;
+  Array page_table;
+  Index pool;  ///< How many pages there are.
+
+  Array starts;
+  bool has_common_start;  ///< In `batch.alike`.
+
+  Array integer_key_mask;
+  Array scales[2];
+  int kv_heads;
+  Reach rows;
+  Reach columns;
+  Index block_positions;  ///< What a block mask covers, or -1 without one.
+  Index block_keys;
+};
+
+/// For the kernels that come before and after a backward pass.
+struct RowCall : Launch {
+  Index entries;
+  int heads;
+  int tokens;
+  int channels;
+  Array out;
+  Array statistics;
+  Array grad_out;
+  Array grad_lse;
+  Array sinks;
+
+  Array row_terms;
+  Array grad_out_copy;  ///< For tensor cores, if they cannot read `grad_out` as it is.
+  Array grad_sinks;
+};
+
+/// Sets an array to zeros, or to row-major sums.
+struct Fill : Launch {
+  static constexpr int max_rank = 12;
+
+  char* data;
+  Element type;
+  int rank;
+  Index shape[max_rank];
+  Index strides[max_rank];
+  Index count;
+  const double* sums;
+};
+
+/// A part of a list.
+struct List : Launch {
+  static constexpr int capacity = 512;
+
+  int* to;
+  int count;
+  int numbers[capacity];
+};
+
+struct Merge : Launch {
+  static constexpr int words_per_array = 7;  ///< One for each member of an Array.
+
+  int heads;
+  int tokens;
+  int channels;
+  int parts;
+  int first_part;  ///< The word at which the parts lie: an Array for out, then one for its weight.
+  Array out;
+  Array lse;
+  Array statistics;  ///< If it is given, the parts' weights are statistics too, and otherwise lses.
+};
+
+struct Write : Launch {
+  struct Side {
+    Array cache;
+    Array tokens;
+    Scale scale;
+    int channels;
+    bool is_vector_copy;  ///< Whether each head's row is whole, aligned pieces of 16 bytes.
+  };
+
+  Side sides[2];
+  int written_sides;
+  /// If V is a part of K, and might disagree with it, the channel of K at which it begins, else -1.
+  int v_in_k;
+  int heads;
+  Index tokens;  ///< In each batch entry.
+  Index count;   ///< In all.
+  Array slots;
+  Index slots_per_row;
+  Index capacity;
+
+  /// Zeroed: whether the write is faulty, and then a hash set of slots with a power of two words.
+  std::uint64_t* is_faulty;
+  std::uint64_t set_mask;
+};
+
+/// Threads in a block of the kernels that have no tiles.
+inline constexpr int place_threads = 512;
+inline constexpr int simple_threads = 128;
+
+}  // namespace rapt::gpu
