@@ -15,6 +15,7 @@ target_sources(rapt PRIVATE
   src/cuda/plan/backward.cpp
   src/cuda/plan/forward.cpp
   src/cuda/plan/merge.cpp
+  src/cuda/plan/named_variant.cpp
   src/cuda/plan/placing.cpp
   src/cuda/plan/queue.cpp
   src/cuda/plan/tiling.cpp

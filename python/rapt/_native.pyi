@@ -216,6 +216,35 @@ def cuda_report() -> tuple[
     str | None,
     str | None,
 ]: ...
+
+class CudaKernel:
+    """A tensor-core kernel as a call would launch it. It needs no GPU and no driver."""
+
+    def __init__(
+        self,
+        architecture: int,
+        kernel: str,
+        q_dtype: str,
+        cache_dtype: str,
+        key_size: int,
+        value_size: int,
+        options: Sequence[str],
+        /,
+    ) -> None:
+        """The options are paged, key_mask, blocks, softcap, alibi, bias and dropout."""
+
+    def compile(self) -> tuple[bytes, str]:
+        """NVRTC's cubin and log. `rapt._cuda.prepare` comes first, so that NVRTC is found."""
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Warps, strips and tile."""
+
+    @property
+    def shared_bytes(self) -> int: ...
+    @property
+    def source(self) -> str: ...
+
 def backends() -> list[str]: ...
 def backend_reports() -> list[tuple[str, str | None, dict[str, str | None]]]: ...
 def check_scoped_backend(name: str, /) -> None: ...

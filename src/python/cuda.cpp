@@ -1,9 +1,13 @@
-// The machine's GPUs: whether they can be served, and what their kernels have found.
+// The machine's GPUs: whether they can be served, what their kernels have found, and those kernels
+// as the project's tools see them.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "cuda/plan/named_variant.hpp"
 #include "cuda/runtime/report.hpp"
+#include "python/array.hpp"
 #include "python/bindings.hpp"
 #include "rapt/stream.hpp"
 
@@ -26,6 +30,40 @@ nb::tuple cuda_report() {
                         report.cache_folder, report.obstacle);
 }
 
+DType cache_type_named(std::string_view name) {
+  return name == name_of(DType::f8_e4m3) ? DType::f8_e4m3 : dtype_named(name);
+}
+
+class CudaKernel {
+ public:
+  CudaKernel(int architecture, std::string kernel, std::string_view query_type,
+             std::string_view cache_type, int key_size, int value_size,
+             std::vector<std::string> options)
+      : names_{architecture,
+               std::move(kernel),
+               dtype_named(query_type),
+               cache_type_named(cache_type),
+               {key_size, value_size},
+               std::move(options)} {
+    variant_named(names_);  // Bad names fail here, and not at their first use.
+  }
+
+  cuda::Variant variant() const { return variant_named(names_); }
+
+  nb::tuple compile() const {
+    const cuda::Compiled compiled = cuda::compile(source_of(variant()), names_.architecture);
+    return nb::make_tuple(nb::bytes(compiled.cubin.data(), compiled.cubin.size()), compiled.log);
+  }
+
+  nb::tuple shape() const {
+    const cuda::Tiling tiling = variant().tiling;
+    return nb::make_tuple(tiling.warps, tiling.strips, tiling.tile);
+  }
+
+ private:
+  cuda::VariantNames names_;
+};
+
 }  // namespace
 
 void bind_cuda(nb::module_& module) {
@@ -37,6 +75,14 @@ void bind_cuda(nb::module_& module) {
     for (const nb::bytes& folder : folders) paths.emplace_back(folder.c_str(), folder.size());
     cuda::set_nvrtc_folders(std::move(paths));
   });
+  nb::class_<CudaKernel>(module, "CudaKernel")
+      .def(nb::init<int, std::string, std::string_view, std::string_view, int, int,
+                    std::vector<std::string>>())
+      .def("compile", &CudaKernel::compile)
+      .def_prop_ro("shape", &CudaKernel::shape)
+      .def_prop_ro("shared_bytes",
+                   [](const CudaKernel& self) { return self.variant().shared_bytes(); })
+      .def_prop_ro("source", [](const CudaKernel& self) { return source_of(self.variant()).text; });
 }
 
 }  // namespace rapt::python

@@ -108,6 +108,8 @@ void define_features(Writer& out, const Features& features) {
 
 }  // namespace
 
+std::string_view name_of(Routine routine) { return home_of(routine).name; }
+
 int Variant::threads() const {
   if (has_tiles(routine)) return tiling.warps * gpu::warp_size;
   return sums_over_its_block(routine) ? gpu::place_threads : gpu::simple_threads;

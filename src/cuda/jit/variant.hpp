@@ -4,6 +4,7 @@
 #include <compare>
 #include <cstdint>
 #include <string>
+#include <string_view>
 
 #include "cuda/jit/compiler.hpp"
 #include "cuda/plan/tiling.hpp"
@@ -84,6 +85,8 @@ struct Variant {
 
   auto operator<=>(const Variant&) const = default;
 };
+
+std::string_view name_of(Routine routine);
 
 Source source_of(const Variant& variant);
 

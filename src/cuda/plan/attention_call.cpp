@@ -92,12 +92,12 @@ std::optional<std::string> size_refusal(const Problem& problem) {
 }
 
 std::optional<std::string> tensor_core_refusal(const Problem& problem) {
-  constexpr int widest = 256;
   const DType dtype = problem.q.tensor.dtype;
   if (size_of(dtype) != 2) return text("it takes float16 and bfloat16, and q is ", dtype);
   for (const int size : {problem.sizes.key, problem.sizes.value}) {
-    if (size % 8 == 0 && size <= widest) continue;
-    return text("it takes head sizes that are multiples of 8 up to ", widest, ", not ", size);
+    if (suits_tensor_cores(size)) continue;
+    return text("it takes head sizes that are multiples of 8 up to ", widest_tensor_core_head,
+                ", not ", size);
   }
   for (const Operand* array : {&problem.q, &problem.k, &problem.v}) {
     const int bytes = 8 * size_of(array->tensor.dtype);
@@ -108,6 +108,20 @@ std::optional<std::string> tensor_core_refusal(const Problem& problem) {
                 reinterpret_cast<std::uintptr_t>(array->tensor.data) % bytes, " over");
   }
   return {};
+}
+
+Variant tiled_variant(Loop loop, Features features, DType sum_type, HeadSizes sizes,
+                      const Target& target) {
+  const Demands demands{.sum_type = sum_type,
+                        .has_masks = features.has_masks(),
+                        .has_score_terms = features.has_softcap || features.has_alibi ||
+                                           features.biases > 0 || features.has_score_function ||
+                                           features.has_dropout};
+  static_assert(static_cast<Routine>(Loop::key_weights) == Routine::key_weights);
+  return {.routine = static_cast<Routine>(loop),
+          .sum_type = sum_type,
+          .tiling = tiling_for(loop, sizes, demands, target),
+          .features = std::move(features)};
 }
 
 AttentionCall::AttentionCall(const Problem& problem, const Target& target, Values values)
@@ -165,15 +179,7 @@ Variant AttentionCall::variant(Loop loop, const std::vector<bool>* wanted_tables
   } else {
     f.functions += print_no_score();
   }
-  const Demands demands{.sum_type = problem_.sum_type(),
-                        .has_masks = f.has_masks(),
-                        .has_score_terms = f.has_softcap || f.has_alibi || f.biases > 0 ||
-                                           f.has_score_function || f.has_dropout};
-  static_assert(static_cast<Routine>(Loop::key_weights) == Routine::key_weights);
-  return {.routine = static_cast<Routine>(loop),
-          .sum_type = problem_.sum_type(),
-          .tiling = tiling_for(loop, sizes_, demands, target_),
-          .features = std::move(f)};
+  return tiled_variant(loop, std::move(f), problem_.sum_type(), sizes_, target_);
 }
 
 gpu::Attention AttentionCall::begin(Queue& queue, Arguments& arguments,

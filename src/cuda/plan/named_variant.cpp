@@ -1,0 +1,99 @@
+#include "cuda/plan/named_variant.hpp"
+
+#include "base/text.hpp"
+#include "cuda/jit/function_text.hpp"
+#include "cuda/plan/attention_call.hpp"
+
+namespace rapt::cuda {
+namespace {
+
+/// The figures are those of the CUDA programming guide's table of compute capabilities.
+Limits limits_of_architecture(int architecture) {
+  const auto with_shared_kib = [&](int kib) {
+    return Limits{architecture, (kib - 1) << 10, kib << 10};
+  };
+  switch (architecture) {
+    case 80:
+    case 87: return with_shared_kib(164);
+    case 86:
+    case 89:
+    case 120:
+    case 121: return with_shared_kib(100);
+    case 90:
+    case 100:
+    case 103:
+    case 110: return with_shared_kib(228);
+    default:
+      fail("the architecture is ", architecture,
+           "; expected one of 80, 86, 87, 89, 90, 100, 103, 110, 120 and 121");
+  }
+}
+
+Loop loop_named(std::string_view kernel) {
+  std::string known;
+  for (int n = 0; n <= static_cast<int>(Loop::key_weights); ++n) {
+    const std::string_view name = name_of(static_cast<Routine>(n));
+    if (name == kernel) return static_cast<Loop>(n);
+    known += text(n == 0 ? "" : ", ", name);
+  }
+  fail("the kernel is '", kernel, "'; expected one of ", known);
+}
+
+void add_option(Features& features, std::string_view option) {
+  if (option == "paged") {
+    features.is_paged = true;
+  } else if (option == "key_mask") {
+    features.has_key_mask = true;
+  } else if (option == "blocks") {
+    features.has_blocks = true;
+  } else if (option == "softcap") {
+    features.has_softcap = true;
+  } else if (option == "alibi") {
+    features.has_alibi = true;
+  } else if (option == "bias") {
+    features.biases = 1;
+    features.bias_types = static_cast<std::uint32_t>(features.query_type);
+  } else if (option == "dropout") {
+    features.has_dropout = true;
+  } else {
+    fail("an option is '", option,
+         "'; expected any of paged, key_mask, blocks, softcap, alibi, bias and dropout");
+  }
+}
+
+void check_types_and_sizes(const VariantNames& names) {
+  if (names.query_type != DType::f16 && names.query_type != DType::bf16) {
+    fail("q is ", names.query_type, "; expected float16 or bfloat16");
+  }
+  if (names.cache_type != names.query_type && names.cache_type != DType::i8 &&
+      names.cache_type != DType::f8_e4m3) {
+    fail("the cache is ", names.cache_type, "; expected q's type, int8 or float8_e4m3fn");
+  }
+  for (const int size : {names.sizes.key, names.sizes.value}) {
+    if (size > 0 && suits_tensor_cores(size)) continue;
+    fail("a head size is ", size, "; expected a multiple of 8 from 8 to ", widest_tensor_core_head);
+  }
+}
+
+}  // namespace
+
+Variant variant_named(const VariantNames& names) {
+  check_types_and_sizes(names);
+  const Loop loop = loop_named(names.kernel);
+  Features features{.query_type = names.query_type,
+                    .key_type = names.cache_type,
+                    .grad_out_type = names.query_type,
+                    .result_type = names.query_type,
+                    .second_result_type = names.query_type,
+                    .functions = print_no_mask() + print_no_score()};
+  for (const std::string& option : names.options) add_option(features, option);
+  const bool has_values = loop != Loop::chosen_weights && loop != Loop::key_weights;
+  const Variant variant = tiled_variant(loop, std::move(features), DType::f32,
+                                        {names.sizes.key, has_values ? names.sizes.value : 0},
+                                        {limits_of_architecture(names.architecture), true});
+  // The queue adds what follows from the parameter.
+  return dry_run([&](Queue& queue) { queue.launch(variant, 1, gpu::Attention{}, Arguments({})); })
+      .variants.front();
+}
+
+}  // namespace rapt::cuda
