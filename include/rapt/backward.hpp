@@ -32,6 +32,11 @@ struct Gradients {
   std::optional<MutableTensorView> sinks{};
   /// None, or one entry for each of the score function's tables(). Only float tables have one.
   std::vector<std::optional<MutableTensorView>> tables{};
+
+  /// Asks for the same bits at each run in the gradients of broadcast biases and of tables. On a
+  /// GPU that costs a second pass of one kernel, and 16 bytes of workspace for each of their
+  /// elements. All other gradients, and all on the CPU, are deterministic without it.
+  bool deterministic = false;
 };
 
 /// The backward pass of rapt::attention, given the same inputs and options. It recomputes the

@@ -136,8 +136,6 @@ class Problem:
     @property
     def bias_gradient_types(self) -> list[str]: ...
     @property
-    def shared_biases(self) -> list[bool]: ...
-    @property
     def query_type(self) -> str: ...
     @property
     def sum_type(self) -> str: ...
@@ -180,6 +178,7 @@ class Problem:
         backend: str,
         threads: Threads,
         /,
+        deterministic: bool = False,
     ) -> None: ...
 
 def write_cache(

@@ -19,6 +19,7 @@ struct BackwardArrays {
   std::vector<MutableOperand> grad_biases;  ///< One for each bias, absent if not wanted.
   std::vector<MutableOperand> grad_tables;  ///< Likewise for the score function's tables.
   MutableOperand grad_sinks;
+  bool is_deterministic = false;  ///< See Gradients::deterministic.
 
   SequenceGradients sequence(const Batch& batch, const Placement& placement) const;
 

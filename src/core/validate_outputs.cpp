@@ -134,6 +134,7 @@ MutableOperand describe_sole_output(const Problem& problem, const MutableTensorV
 BackwardArrays describe_backward(const Problem& problem, const Saved& saved,
                                  const Gradients& gradients) {
   BackwardArrays arrays;
+  arrays.is_deterministic = gradients.deterministic;
   arrays.out = describe_like_out("out", saved.out, problem);
   arrays.statistics = describe_statistics(saved.statistics, problem);
   arrays.grad_out = describe_like_out("the gradient of out", gradients.out, problem);

@@ -168,6 +168,7 @@ struct Attention : Launch {
   Array grad_v;
   Array grad_biases[max_biases];
   std::uint32_t shared_biases;  ///< A bit for each whose elements serve several pairs.
+  bool finds_exponents;         ///< Whether this launch is the first pass over ExactSums.
 };
 
 /// The shortest axis among arrays over queries, or over keys.
@@ -215,6 +216,17 @@ struct RowCall : Launch {
   Array grad_sinks;
 };
 
+/// A sum that does not depend on the order of its terms. It starts as zeros, and
+/// cuda/device/utility/exact_sum.hpp adds to it.
+struct alignas(16) ExactSum {
+  /// The terms' largest exponent in the lowest 11 bits, and above them the carries out of `low`.
+  std::uint64_t high;
+  union {
+    std::uint64_t low;
+    double special;  ///< The sum of the infinities and NaNs, if there are any.
+  };
+};
+
 /// Sets an array to zeros, or to row-major sums.
 struct Fill : Launch {
   static constexpr int max_rank = 12;
@@ -225,7 +237,8 @@ struct Fill : Launch {
   Index shape[max_rank];
   Index strides[max_rank];
   Index count;
-  const double* sums;
+  const void* sums;
+  bool has_exact_sums;  ///< Whether the sums are ExactSums, and not doubles.
 };
 
 /// A part of a list.

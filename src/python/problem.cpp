@@ -75,16 +75,6 @@ class HeldProblem {
     return types;
   }
 
-  /// For each bias, whether its gradient's elements are sums over several pairs.
-  std::vector<bool> shared_biases() const {
-    std::vector<bool> shared;
-    shared.reserve(problem_.scoring.biases.size());
-    for (const Operand& bias : problem_.scoring.biases) {
-      shared.push_back(sharing_of(problem_, bias).any());
-    }
-    return shared;
-  }
-
   std::string_view forward(const Array& out, const Array* lse, const Array* statistics,
                            Name argument, Name scoped, const Threads& threads) const {
     const Outputs outputs =
@@ -114,15 +104,16 @@ class HeldProblem {
   void backward(const Array& out, const Array& statistics, const Array& grad_out,
                 const Array* grad_lse, const Array* grad_q, const Array* grad_k,
                 const Array* grad_v, const MaybeArrays& grad_biases, const Array* grad_sinks,
-                const MaybeArrays& grad_tables, std::string_view name,
-                const Threads& threads) const {
+                const MaybeArrays& grad_tables, std::string_view name, const Threads& threads,
+                bool deterministic) const {
     Gradients gradients{.out = grad_out.view,
                         .q = writable(grad_q),
                         .k = writable(grad_k),
                         .v = writable(grad_v),
                         .bias = writable(grad_biases),
                         .sinks = writable(grad_sinks),
-                        .tables = writable(grad_tables)};
+                        .tables = writable(grad_tables),
+                        .deterministic = deterministic};
     if (grad_lse != nullptr) gradients.lse = grad_lse->view;
     const BackwardArrays arrays =
         describe_backward(problem_, {out.view, statistics.view}, gradients);
@@ -176,13 +167,13 @@ void bind_problem(nb::module_& module) {
           "statistics_shape",
           [](const HeldProblem& self) { return to_tuple(self.problem().statistics_shape()); })
       .def_prop_ro("bias_gradient_types", &HeldProblem::bias_gradient_types)
-      .def_prop_ro("shared_biases", &HeldProblem::shared_biases)
       .def("explain", &HeldProblem::explain, maybe, maybe)
       .def("forward", &HeldProblem::forward, nb::arg(), maybe, maybe, maybe, maybe, nb::arg())
       .def("attend", &HeldProblem::attend, nb::arg(), nb::arg(), maybe, nb::arg(), maybe, maybe,
            nb::arg())
       .def("backward", &HeldProblem::backward, nb::arg(), nb::arg(), nb::arg(), maybe, maybe, maybe,
-           maybe, nb::arg(), maybe, nb::arg(), nb::arg(), nb::arg());
+           maybe, nb::arg(), maybe, nb::arg(), nb::arg(), nb::arg(),
+           nb::arg("deterministic") = false);
 }
 
 }  // namespace rapt::python

@@ -61,6 +61,14 @@ def queries(request):
 
 
 @pytest.fixture
+def deterministic():
+    """PyTorch's deterministic mode, which fixes the bits of a GPU's sums for biases and tables."""
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
 def bench(capsys):
     """Runs `rapt bench`, checks its exit status and returns what it printed."""
 

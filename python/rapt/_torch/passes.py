@@ -1,6 +1,5 @@
 """The two passes of training, on tensors that hold their data."""
 
-import warnings
 import weakref
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
@@ -11,7 +10,6 @@ from rapt import _native, _threads
 from rapt._arrays.torch import TORCH, failed_allocation
 from rapt._backends import scoped_backend
 from rapt._call import Call
-from rapt._errors import UnsupportedError
 from rapt._forward import describe
 
 BACKEND_BYTES = 32
@@ -86,25 +84,6 @@ def _gradient_for(tensor: torch.Tensor, dtype: str | None) -> torch.Tensor:
         raise failed_allocation(tensor, tuple(tensor.shape), dtype, error) from error
 
 
-def refuse_varying_sums(call: Call, problem: _native.Problem, wanted: Collection[str]) -> None:
-    """Honours torch.use_deterministic_algorithms for the gradients that a GPU adds atomically."""
-    if not torch.are_deterministic_algorithms_enabled():
-        return
-    biases = zip(call.named("bias"), problem.shared_biases, strict=True)
-    summed = [name for (name, _), is_shared in biases if is_shared]
-    summed += [name for name, _ in call.named("score_tables")]
-    if not any(name in wanted for name in summed):
-        return
-    message = (
-        "on a GPU, the gradient of a broadcast bias or of a tensor that score_mod reads is summed "
-        "in no fixed order, but torch.use_deterministic_algorithms(True) is set. Detach that "
-        "tensor, give a bias all its axes, or pass warn_only=True there."
-    )
-    if not torch.is_deterministic_algorithms_warn_only_enabled():
-        raise UnsupportedError(message)
-    warnings.warn(message, stacklevel=1)
-
-
 def differentiate(
     call: Call,
     problem: _native.Problem,
@@ -114,8 +93,6 @@ def differentiate(
     gradients: Mapping[str, torch.Tensor],
 ) -> None:
     """Overwrites `gradients`, which are named as the call's arrays are."""
-    if call.q.is_cuda:
-        refuse_varying_sums(call, problem, gradients)
 
     def lend(name: str) -> _native.Array | None:
         return TORCH.view(name, gradients[name]) if name in gradients else None
@@ -133,6 +110,7 @@ def differentiate(
         [lend(name) for name, _ in call.named("score_tables")],
         backend_of(saved.ran_on) or problem.explain(call.backend, scoped_backend.get())[0],
         _threads.current(),
+        torch.are_deterministic_algorithms_enabled(),
     )
 
 

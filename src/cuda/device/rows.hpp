@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/device/utility/elements.hpp"
+#include "cuda/device/utility/exact_sum.hpp"
 #include "portable/calls.hpp"
 
 namespace rapt::gpu {
@@ -74,7 +75,12 @@ RAPT_INLINE void fill(const Parameter<Fill>& call) {
   for (int axis = call.rank - 1; axis >= 0; rest /= call.shape[axis--]) {
     offset += rest % call.shape[axis] * call.strides[axis];
   }
-  write_float(call.data + offset, call.type, call.sums == nullptr ? 0 : call.sums[number]);
+  double sum = 0;
+  if (call.sums != nullptr) {
+    sum = call.has_exact_sums ? exact::value_of(static_cast<const ExactSum*>(call.sums)[number])
+                              : static_cast<const double*>(call.sums)[number];
+  }
+  write_float(call.data + offset, call.type, sum);
 }
 
 }  // namespace rapt::gpu

@@ -114,7 +114,7 @@ void FunctionPlan::find_narrow(const expr::Graph& function, bool has_wide_positi
 }
 
 void FunctionPlan::add_words(Arguments& arguments, std::span<const TensorView> tables,
-                             std::span<double* const> sums) const {
+                             std::span<void* const> sums) const {
   const FloatMode mode(Subnormals::keep);
   for (std::size_t n = 0; n < tables.size(); ++n) {
     const TensorView& table = tables[n];

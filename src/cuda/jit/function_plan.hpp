@@ -24,7 +24,7 @@ class FunctionPlan {
   /// The tables, where they lie now, and the constants. `sums` has one address for each table's
   /// gradient, or none.
   void add_words(Arguments& arguments, std::span<const TensorView> tables,
-                 std::span<double* const> sums = {}) const;
+                 std::span<void* const> sums = {}) const;
   int end_word() const { return end_word_; }
 
   int word_of_table(int table) const { return table_words_[table]; }

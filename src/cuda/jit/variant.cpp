@@ -101,6 +101,7 @@ void define_features(Writer& out, const Features& features) {
   out.define("biases", features.biases);
   out.define("bias_types", features.bias_types);
   out.define("bias_gradient_types", features.bias_gradient_types);
+  out.define("has_exact_sums", features.has_exact_sums);
   out.define("has_score_function", features.has_score_function);
   out.define("score_reads_tables", features.score_reads_tables);
   out.define("has_dropout", features.has_dropout);
@@ -140,6 +141,7 @@ Source source_of(const Variant& variant) {
   }
   out.line("}\n}");
   if (is_tiled) {
+    out.include("cuda/device/score/gradient_sums");
     out.include("cuda/device/score/interval");
     out.line("namespace rapt::gpu {\n", variant.features.functions, "}");
     out.include(variant.tiling.has_tensor_cores ? "cuda/device/sm80/products"

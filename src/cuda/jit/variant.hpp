@@ -55,6 +55,7 @@ struct Features {
   int biases = 0;
   std::uint32_t bias_types = 0;           ///< Four bits for each.
   std::uint32_t bias_gradient_types = 0;  ///< Likewise, and 0 for one that is not wanted.
+  bool has_exact_sums = false;            ///< For the gradients of shared biases and of tables.
   bool has_score_function = false;
   bool score_reads_tables = false;
   bool has_dropout = false;

@@ -183,7 +183,7 @@ Variant AttentionCall::variant(Loop loop, const std::vector<bool>* wanted_tables
 }
 
 gpu::Attention AttentionCall::begin(Queue& queue, Arguments& arguments,
-                                    std::span<double* const> table_sums) const {
+                                    std::span<void* const> table_sums) const {
   if (const auto refusal =
           target_.has_tensor_cores ? tensor_core_refusal(problem_) : std::nullopt) {
     fail<BackendError>("the arrays that were bound do not suit the plan's back end: ", *refusal);

@@ -52,7 +52,7 @@ class AttentionCall {
   /// Queues the check of the indices, if there are any, and returns all of the parameter that the
   /// passes have in common. `words` is empty. `table_sums` is as FunctionPlan takes it.
   gpu::Attention begin(Queue& queue, Arguments& arguments,
-                       std::span<double* const> table_sums = {}) const;
+                       std::span<void* const> table_sums = {}) const;
 
   /// Sets the grid for blocks that own `block_rows` rows each, and returns their number.
   Index grid_over_rows(gpu::Attention& call, int block_rows, int chunks) const;

@@ -9,8 +9,8 @@
 namespace rapt::cuda {
 namespace {
 
-/// Sets `to` to row-major sums, or to zeros if there are none.
-void fill(Queue& queue, const MutableTensorView& to, const double* sums) {
+/// Sets `to` to row-major sums, which are doubles or exact, or to zeros if there are none.
+void fill(Queue& queue, const MutableTensorView& to, const void* sums, bool has_exact_sums) {
   static_assert(gpu::Fill::max_rank == Dims::capacity);
   const Index count = count_of(to.shape);
   const int size = size_of(to.dtype);
@@ -28,6 +28,7 @@ void fill(Queue& queue, const MutableTensorView& to, const double* sums) {
   }
   call.count = count;
   call.sums = sums;
+  call.has_exact_sums = has_exact_sums;
   queue.launch({.routine = Routine::fill}, blocks_for(count, gpu::simple_threads), call,
                Arguments({}));
 }
@@ -81,6 +82,13 @@ class Backward {
     const auto is_wanted = [](const MutableOperand& gradient) {
       return static_cast<bool>(gradient);
     };
+    for (std::size_t n = 0; n < arrays.grad_biases.size(); ++n) {
+      if (arrays.grad_biases[n] && sharing_of(problem, problem.scoring.biases[n]).any()) {
+        shared_biases_ |= 1U << n;
+      }
+    }
+    has_exact_sums_ = arrays.is_deterministic &&
+                      (shared_biases_ != 0 || std::ranges::any_of(arrays.grad_tables, is_wanted));
     std::vector<bool> tables(problem.scoring.tables().size());
     if (arrays.grad_k || arrays.grad_v) {
       for_keys_ = variant(Loop::key_gradients, tables, arrays.grad_k);
@@ -92,6 +100,7 @@ class Backward {
       std::transform(arrays.grad_tables.begin(), arrays.grad_tables.end(), tables.begin(),
                      is_wanted);
       for_queries_ = variant(Loop::query_gradients, tables, arrays.grad_q);
+      for_queries_->features.has_exact_sums = has_exact_sums_;
       for (std::size_t n = 0; n < arrays.grad_biases.size(); ++n) {
         if (!arrays.grad_biases[n]) continue;
         for_queries_->features.bias_gradient_types |=
@@ -102,17 +111,24 @@ class Backward {
 
   void operator()(Queue& queue) const {
     const Problem& problem = call_.problem();
-    const std::vector<double*> table_sums = start_tables(queue);
+    const std::vector<void*> table_sums = start_tables(queue);
     Arguments arguments(problem.batch.shape);
     gpu::Attention call = call_.begin(queue, arguments, table_sums);
     prepare_rows(queue, call, arguments);
     call.grad_q = arguments.array(arrays_.grad_q);
     call.grad_k = arguments.array(arrays_.grad_k);
     call.grad_v = arguments.array(arrays_.grad_v);
-    start_biases(queue, call, arguments);
+    const std::vector<void*> bias_sums = start_biases(queue, call, arguments);
 
     if (for_queries_) {
       const Tiling& tiling = for_queries_->tiling;
+      if (has_exact_sums_) {
+        gpu::Attention first = call;
+        first.finds_exponents = true;
+        first.grad_q = {};
+        const Index blocks = call_.grid_over_rows(first, tiling.block_rows(), 1);
+        queue.launch(*for_queries_, blocks, first, arguments);
+      }
       const int chunks = arrays_.grad_q ? tiling.chunks(Loop::query_gradients, problem.sizes) : 1;
       const Index blocks = call_.grid_over_rows(call, tiling.block_rows(), chunks);
       queue.launch(*for_queries_, blocks, call, arguments);
@@ -123,9 +139,8 @@ class Backward {
                                                 tiling.chunks(Loop::key_gradients, problem.sizes));
       queue.launch(*for_keys_, blocks, call, arguments);
     }
-    for (std::size_t n = 0; n < table_sums.size(); ++n) {
-      if (table_sums[n] != nullptr) fill(queue, arrays_.grad_tables[n].tensor, table_sums[n]);
-    }
+    store_sums(queue, arrays_.grad_biases, bias_sums);
+    store_sums(queue, arrays_.grad_tables, table_sums);
   }
 
  private:
@@ -136,28 +151,50 @@ class Backward {
     return made;
   }
 
-  /// Many pairs add to one entry, so the sums are in float64.
-  std::vector<double*> start_tables(Queue& queue) const {
-    std::vector<double*> sums(arrays_.grad_tables.size());
+  /// Zeroed sums for each element of a gradient. Many pairs add to one, so they are exact or in
+  /// float64.
+  void* take_sums(Queue& queue, const MutableOperand& gradient) const {
+    const Index size = has_exact_sums_ ? sizeof(gpu::ExactSum) : sizeof(double);
+    const Index bytes = count_of(gradient.tensor.shape) * size;
+    void* const sums = queue.take<std::byte>(bytes);
+    queue.fill_with_zeros(sums, bytes);
+    return sums;
+  }
+
+  void store_sums(Queue& queue, std::span<const MutableOperand> gradients,
+                  std::span<void* const> sums) const {
     for (std::size_t n = 0; n < sums.size(); ++n) {
-      if (!arrays_.grad_tables[n]) continue;
-      const Index count = count_of(arrays_.grad_tables[n].tensor.shape);
-      sums[n] = queue.take<double>(count);
-      queue.fill_with_zeros(sums[n], count * sizeof(double));
+      if (sums[n] != nullptr) fill(queue, gradients[n].tensor, sums[n], has_exact_sums_);
+    }
+  }
+
+  std::vector<void*> start_tables(Queue& queue) const {
+    std::vector<void*> sums(arrays_.grad_tables.size());
+    for (std::size_t n = 0; n < sums.size(); ++n) {
+      if (arrays_.grad_tables[n]) sums[n] = take_sums(queue, arrays_.grad_tables[n]);
     }
     return sums;
   }
 
-  /// Hidden pairs are never visited.
-  void start_biases(Queue& queue, gpu::Attention& call, Arguments& arguments) const {
-    for (std::size_t n = 0; n < arrays_.grad_biases.size(); ++n) {
-      const MutableOperand& gradient = arrays_.grad_biases[n];
-      if (!gradient) continue;
-      fill(queue, gradient.tensor, nullptr);
-      call.grad_biases[n] = arguments.array(gradient);
-      const Problem& problem = call_.problem();
-      if (sharing_of(problem, problem.scoring.biases[n]).any()) call.shared_biases |= 1U << n;
+  /// The kernel never visits hidden pairs, so each gradient starts as zeros. Returns each bias's
+  /// exact sums, or null where the kernel writes to the gradient itself.
+  std::vector<void*> start_biases(Queue& queue, gpu::Attention& call, Arguments& arguments) const {
+    call.shared_biases = shared_biases_;
+    std::vector<void*> sums(arrays_.grad_biases.size());
+    for (std::size_t n = 0; n < sums.size(); ++n) {
+      MutableOperand target = arrays_.grad_biases[n];
+      if (!target) continue;
+      if (has_exact_sums_ && (shared_biases_ >> n & 1) != 0) {
+        sums[n] = take_sums(queue, target);
+        Dims strides = contiguous_strides(target.tensor.shape);
+        for (int axis = 0; axis < strides.size(); ++axis) strides[axis] *= sizeof(gpu::ExactSum);
+        target.tensor = {sums[n], DType::u8, target.tensor.shape, strides};
+      } else {
+        fill(queue, target.tensor, nullptr, false);
+      }
+      call.grad_biases[n] = arguments.array(target);
     }
+    return sums;
   }
 
   /// Queues the terms of each row, and the gradient of the sinks, which needs nothing else.
@@ -186,7 +223,9 @@ class Backward {
 
   AttentionCall call_;
   const BackwardArrays& arrays_;
-  bool copies_grad_out_;  ///< Autograd often passes a gradient that is broadcast.
+  bool copies_grad_out_;             ///< Autograd often passes a gradient that is broadcast.
+  std::uint32_t shared_biases_ = 0;  ///< A bit for each wanted gradient that is a sum.
+  bool has_exact_sums_;
   std::optional<Variant> for_queries_;
   std::optional<Variant> for_keys_;
 };

@@ -14,6 +14,7 @@ endfunction()
 
 rapt_add_kernel_tests(rapt_cuda_kernel_tests
   caches_test.cpp
+  exact_sums_test.cpp
   faults_test.cpp
   functions_test.cpp
   launch_test.cpp

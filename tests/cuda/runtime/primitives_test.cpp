@@ -171,6 +171,7 @@ TEST_P(Primitives, WithoutPtxCompile) {
         sync_block();
         add_atomically(call.single, float_of_bits(bits_of(load_shared<float>(0)) + 1));
         add_atomically(call.wide, from_lane_xor(double_of_bits(store_if_zero(call.word, 1)), 1));
+        raise_atomically(call.word, add_atomically(call.word, bits_of_double(*call.wide)));
         fence_for_host();
       })",
                                                  GetParam());

@@ -44,6 +44,7 @@ constexpr bool has_alibi = true;
 constexpr int biases = 1;
 constexpr auto bias_types = static_cast<unsigned>(Element::f32);
 constexpr auto bias_gradient_types = static_cast<unsigned>(Element::f32);
+constexpr bool has_exact_sums = true;
 constexpr bool has_score_function = true;
 constexpr bool score_reads_tables = true;
 constexpr bool has_dropout = true;
@@ -51,6 +52,7 @@ constexpr bool has_dropout = true;
 }  // namespace variant
 }  // namespace rapt::gpu
 
+#include "cuda/device/score/gradient_sums.hpp"
 #include "cuda/device/score/interval.hpp"
 
 namespace rapt::gpu {

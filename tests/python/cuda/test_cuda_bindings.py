@@ -71,3 +71,26 @@ def test_the_backward_pass_takes_a_start_and_a_seed_from_the_gpu():
         out, statistics, flowing, None, *results, [], None, [], backend, _threads.current()
     )
     GradientExpectation(call, upstream).check({name: x.fetch() for name, x in gradients.items()})
+
+
+def test_a_deterministic_backward_pass_gives_a_shared_bias_the_same_bits():
+    call = dense_call((8, 2, 9, 16), (8, 2, 12, 16), bias=torch.randn(1, 12))
+    normal = Call(**map_arrays(GpuArray, call))
+    normal.normalise()
+    problem, upstream = describe(normal, kind_of("q", normal.q)), normal_upstream(call)
+    shapes = problem.out_shape, problem.statistics_shape
+    out, statistics = (view("saved", GpuArray(torch.empty(shape))) for shape in shapes)
+    threads = _threads.current()
+    backend = problem.forward(out, None, statistics, None, None, threads)
+
+    def bias_gradient(deterministic):
+        gradient = GpuArray(call["bias"])
+        given = out, statistics, view("gradient", GpuArray(upstream.out)), None
+        wanted = None, None, None, [view("gradient", gradient)], None, []
+        problem.backward(*given, *wanted, backend, threads, deterministic)
+        return gradient.fetch()
+
+    varying, fixed = ([bias_gradient(flag) for _ in range(6)] for flag in (False, True))
+    assert all(torch.equal(each, fixed[0]) for each in fixed)
+    assert not all(torch.equal(each, varying[0]) for each in varying)
+    torch.testing.assert_close(fixed[0], varying[0])

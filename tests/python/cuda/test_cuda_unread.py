@@ -6,9 +6,6 @@ import numpy as np
 import pytest
 import torch
 
-import rapt
-from rapt._arrays.torch import TORCH
-from rapt._torch import passes
 from rapt.compat.flash_attn import _kvcache_cpu, _kvcache_gpu
 from rapt.compat.flash_attn._kvcache_arguments import Arguments
 from rapt.compat.flex import _blocks
@@ -87,37 +84,3 @@ def test_only_the_wrong_rows_of_flexs_lists_are_marked():
     )
     expected = [[_blocks.FULL, _blocks.PARTIAL], *[[_blocks.FAULTY] * 2] * 3]
     assert _blocks.of_unread_lists(mask).tolist() == [[expected]]
-
-
-@pytest.mark.parametrize(
-    ("shape", "options", "varies"),
-    [
-        ((1, 2, 4, 4), lambda leaf: {"bias": leaf}, False),
-        ((4, 4), lambda leaf: {"bias": leaf}, True),
-        ((2,), lambda leaf: {"score_mod": lambda s, b, h, p, j: s * leaf[h]}, True),
-    ],
-)
-def test_sums_in_no_fixed_order_are_refused_where_pytorch_is_told_to(
-    monkeypatch, shape, options, varies
-):
-    def check_as_on_a_gpu(call, saved, grad_out, grad_lse, wanted):
-        passes.refuse_varying_sums(call, passes.describe(call, TORCH), wanted)
-        return backward(call, saved, grad_out, grad_lse, wanted)
-
-    def train(leaf):
-        q = torch.ones(1, 4, 2, 8, requires_grad=True)
-        rapt.attention(q, q, q, **options(leaf)).sum().backward()
-
-    backward, leaf = passes.backward, torch.ones(shape, requires_grad=True)
-    monkeypatch.setattr(passes, "backward", check_as_on_a_gpu)
-    train(leaf)
-    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
-    train(leaf.detach())
-    if not varies:
-        train(leaf)
-        return
-    with pytest.raises(rapt.UnsupportedError, match="no fixed order"):
-        train(leaf)
-    monkeypatch.setattr(torch, "is_deterministic_algorithms_warn_only_enabled", lambda: True)
-    with pytest.warns(UserWarning, match="no fixed order"):
-        train(leaf)

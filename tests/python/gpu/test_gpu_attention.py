@@ -82,6 +82,7 @@ def test_dropout_draws_from_the_gpus_generator(device):
     assert torch.equal(run(call).out, first)
 
 
+@pytest.mark.usefixtures("deterministic")
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_gives_the_plain_gradients(device, reentrant):
     attend, inputs = as_function(on(device, full_call("dense", seed=None)))
@@ -90,6 +91,17 @@ def test_a_checkpoint_gives_the_plain_gradients(device, reentrant):
     torch.manual_seed(0)
     actual = train(lambda *x: checkpoint(attend, *x, use_reentrant=reentrant), inputs)
     assert_identical(actual, expected)
+
+
+@pytest.mark.usefixtures("deterministic")
+def test_deterministic_mode_fixes_the_bits_of_shared_gradients(device):
+    def attend(x, bias, table):
+        return rapt.attention(x, x, x, bias=bias, score_mod=lambda s, b, h, p, j: s + table[j % 8])
+
+    inputs = [torch.randn(shape, device=device) for shape in [(8, 512, 4, 16), (1, 512), (8,)]]
+    expected = train(attend, inputs)
+    for _ in range(10):
+        assert_identical(train(attend, inputs), expected)
 
 
 def test_the_backward_pass_keeps_the_back_end_through_saved_tensor_hooks(device):

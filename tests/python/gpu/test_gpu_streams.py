@@ -111,6 +111,7 @@ def test_a_graph_refuses_a_list_that_no_earlier_call_has_sent(device):
         captured(lambda: rapt.attention(x + 1, x, x, alibi=next(slopes)))
 
 
+@pytest.mark.usefixtures("deterministic")
 @pytest.mark.parametrize("form", ["function", "block mask"])
 def test_a_compiled_call_gives_the_eager_bits(device, form):
     attend, inputs = as_function(on(device, full_call("dense") | functions_for(form)))

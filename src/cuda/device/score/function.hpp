@@ -149,7 +149,11 @@ class Entry {
     return pointer_in<const char>(table_[0]) + (is_in_range_ ? static_cast<Index>(offset_) : 0);
   }
 
-  RAPT_INLINE double* gradient() const { return pointer_in<double>(table_[1]) + number_; }
+  /// Where its gradient is summed.
+  template <class Sum>
+  RAPT_INLINE Sum* gradient() const {
+    return pointer_in<Sum>(table_[1]) + number_;
+  }
 
  private:
   RAPT_INLINE void step(const Index* axis, Index index) {
@@ -164,43 +168,6 @@ class Entry {
   std::uint64_t offset_ = 0;
   std::uint64_t number_ = 0;  ///< In row-major order.
   bool is_in_range_ = true;
-};
-
-/// A thread's terms for the gradients of tables. Neighbouring pairs often read one entry, such as a
-/// head's slope or a far bucket, so a read's terms are summed here until its entry changes.
-class TableSums {
- public:
-  /// For the function's nth read.
-  template <int n>
-  RAPT_INLINE void add(const Entry& entry, double term) {
-    if (entry.is_faulty() || term == 0) return;
-    Pending& own = pending_[n % most_reads];
-    if (own.to != entry.gradient()) {
-      own.flush();
-      own = {entry.gradient(), 0};
-    }
-    own.sum += term;
-  }
-
-  RAPT_INLINE void flush() const {
-    RAPT_UNROLLED
-    for (const Pending& each : pending_) each.flush();
-  }
-
- private:
-  /// Further reads share these registers.
-  static constexpr int most_reads = 4;
-
-  struct Pending {
-    double* to = nullptr;
-    double sum = 0;
-
-    RAPT_INLINE void flush() const {
-      if (to != nullptr) add_atomically(to, sum);
-    }
-  };
-
-  Pending pending_[most_reads];
 };
 
 }  // namespace rapt::gpu

@@ -1,6 +1,7 @@
 // The score stage: from q·k to the logit that softmax sees, dropout, and the way back.
 #pragma once
 
+#include "cuda/device/score/gradient_sums.hpp"
 #include "cuda/device/score/visibility.hpp"
 #include "portable/dropout.hpp"
 
@@ -9,11 +10,6 @@ namespace rapt::gpu {
 /// Whether a product with values may meet a column within the band that is hidden from every row.
 inline constexpr bool may_hide_columns =
     has_values && (variant::has_masks || variant::biases > 0 || variant::has_score_function);
-
-/// The nth of a list of types, which has four bits for each.
-constexpr Element type_in(std::uint32_t list, int n) {
-  return static_cast<Element>(list >> 4 * n & 15);
-}
 
 class ScoreStage {
  public:
@@ -105,7 +101,7 @@ class ScoreStage {
         gradient = score_derivative(call_.words, cell.point(pair), plain.score, gradient, in_charge,
                                     table_sums_);
       }
-      if (in_charge && is_seen) add_to_biases(gradient, cell, pair);
+      if (in_charge && is_seen) add_to_biases(call_, gradient, cell, pair);
       // A hidden key's slope may be NaN.
       if (variant::has_softcap && gradient != 0) gradient *= plain.slope;
       score = is_seen && is_kept ? weight : 0;
@@ -178,23 +174,6 @@ class ScoreStage {
                 key_hash(seed_, s_.key_number(cell.key(pair.k)))) >= call_.dropout_threshold;
   }
 
-  /// They have been zeroed. One that several pairs share is a float32 or a float64.
-  RAPT_INLINE void add_to_biases(Real gradient, const Cell& cell, Pair pair) const {
-    RAPT_UNROLLED
-    for (int n = 0; n < variant::biases; ++n) {
-      const Element type = type_in(variant::bias_gradient_types, n);
-      if (type == Element::boolean) continue;  // Not wanted.
-      char* const entry = cell.element(call_.grad_biases[n], pair);
-      if (size_of(type) == 2 || (call_.shared_biases >> n & 1) == 0) {
-        write_float(entry, type, gradient);
-      } else if (type == Element::f32) {
-        add_atomically(reinterpret_cast<float*>(entry), static_cast<float>(gradient));
-      } else {
-        add_atomically(reinterpret_cast<double*>(entry), static_cast<double>(gradient));
-      }
-    }
-  }
-
   /// A thread reports once, since the record lies across the bus.
   RAPT_INLINE void report_faults(const Cell& cell, PairSet of_mask, PairSet of_score) {
     const bool is_mask = variant::mask_may_fault && !of_mask.empty();
@@ -211,7 +190,7 @@ class ScoreStage {
   std::uint64_t seed_;
   Real slopes_[held_heads] = {};
   std::uint64_t head_hashes_[held_heads] = {};
-  TableSums table_sums_;
+  TableSums table_sums_{call_};
   bool has_reported_ = false;
 };
 

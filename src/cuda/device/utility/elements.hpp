@@ -22,6 +22,11 @@ constexpr int size_of(Element type) {
   }
 }
 
+/// The nth of a list of types, which has four bits for each.
+constexpr Element type_in(std::uint32_t list, int n) {
+  return static_cast<Element>(list >> 4 * n & 15);
+}
+
 inline constexpr Element sum_type = sizeof(Real) == 8 ? Element::f64 : Element::f32;
 
 template <class T>

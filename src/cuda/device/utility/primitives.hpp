@@ -162,6 +162,7 @@ RAPT_INLINE std::uint16_t float16_bits(float value) {
 RAPT_INLINE float float_of_bits(std::uint32_t bits) { return __uint_as_float(bits); }
 RAPT_INLINE std::uint32_t bits_of(float value) { return __float_as_uint(value); }
 RAPT_INLINE double double_of_bits(std::int64_t bits) { return __longlong_as_double(bits); }
+RAPT_INLINE std::uint64_t bits_of_double(double value) { return __double_as_longlong(value); }
 
 /// Good to two units in the last place. Subnormal results are 0.
 RAPT_INLINE float fast_exp2(float x) {
@@ -177,6 +178,16 @@ RAPT_INLINE int lowest_bit(std::uint32_t bits) { return __ffs(static_cast<int>(b
 
 RAPT_INLINE void add_atomically(float* sum, float term) { atomicAdd(sum, term); }
 RAPT_INLINE void add_atomically(double* sum, double term) { atomicAdd(sum, term); }
+
+/// Returns what the word held. The sum wraps.
+RAPT_INLINE std::uint64_t add_atomically(std::uint64_t* sum, std::uint64_t term) {
+  return atomicAdd(reinterpret_cast<unsigned long long*>(sum), term);
+}
+
+/// Stores `value` if the word holds less.
+RAPT_INLINE void raise_atomically(std::uint64_t* word, std::uint64_t value) {
+  atomicMax(reinterpret_cast<unsigned long long*>(word), value);
+}
 
 /// Stores `value` if the word holds 0, and returns what it held.
 RAPT_INLINE std::uint64_t store_if_zero(std::uint64_t* word, std::uint64_t value) {

@@ -128,6 +128,7 @@ inline std::uint16_t float16_bits(float value) { return emulator::float16_bits(v
 inline float float_of_bits(std::uint32_t bits) { return __builtin_bit_cast(float, bits); }
 inline std::uint32_t bits_of(float value) { return __builtin_bit_cast(std::uint32_t, value); }
 inline double double_of_bits(std::int64_t bits) { return __builtin_bit_cast(double, bits); }
+inline std::uint64_t bits_of_double(double x) { return __builtin_bit_cast(std::uint64_t, x); }
 inline float fast_exp2(float x) { return emulator::fast_exp2(x); }
 
 inline int lowest_bit(std::uint32_t bits, emulator::Line line = emulator::here()) {
@@ -138,6 +139,16 @@ inline int lowest_bit(std::uint32_t bits, emulator::Line line = emulator::here()
 
 inline void add_atomically(float* sum, float term) { *sum += term; }
 inline void add_atomically(double* sum, double term) { *sum += term; }
+
+inline std::uint64_t add_atomically(std::uint64_t* sum, std::uint64_t term) {
+  const std::uint64_t held = *sum;
+  *sum = held + term;
+  return held;
+}
+
+inline void raise_atomically(std::uint64_t* word, std::uint64_t value) {
+  if (*word < value) *word = value;
+}
 
 inline std::uint64_t store_if_zero(std::uint64_t* word, std::uint64_t value) {
   const std::uint64_t held = *word;
