@@ -1,6 +1,7 @@
 #include "cuda/jit/function_plan.hpp"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 
 #include "base/element.hpp"
@@ -43,54 +44,73 @@ Index word_of(expr::Type type, expr::Value value) {
 }
 
 FunctionPlan::FunctionPlan(const expr::Graph& function, int first_word, bool has_wide_positions)
-    : end_word_(first_word), is_decisive_(expr::find_decisive(function)) {
+    : end_word_(first_word), facts_(function.size() + 1) {
   const FloatMode mode(Subnormals::keep);
   for (const TensorView& table : function.tables()) {
     table_words_.push_back(end_word_);
     end_word_ += 2 + 2 * table.rank();
   }
-  fold_constants(function);
-  place_constants(function);
-  find_narrow(function, has_wide_positions);
+  const std::vector<bool> is_decisive = expr::find_decisive(function);
+  for (Id id = 0; id < function.size(); ++id) facts_[id].is_decisive = is_decisive[id];
+  const std::vector<expr::Value> values = fold_constants(function);
+  place_constants(function, values);
+  find_narrow(function, values, has_wide_positions);
+  find_form(function);
 }
 
-void FunctionPlan::fold_constants(const expr::Graph& function) {
-  std::vector<expr::Value> operands;
-  for (const expr::Node& node : function.nodes()) {
-    operands.clear();
-    for (const Id operand : node.operands) {
-      if (const Constant* known = constant(operand)) operands.push_back(known->value);
+/// Returns a value for each node, of which only the constants' mean anything.
+std::vector<expr::Value> FunctionPlan::fold_constants(const expr::Graph& function) {
+  std::vector<expr::Value> values(function.size());
+  const auto is_constant = [&](Id id) { return constant(id) != nullptr; };
+  for (Id id = 0; id < function.size(); ++id) {
+    const expr::Node& node = function[id];
+    if (expr::is_argument(node.op) || node.op == Op::read) continue;
+    if (expr::divides_integers(node)) {
+      const Id divisor = node.operands[1];
+      facts_[id].may_divide_by_zero = !is_constant(divisor) || values[divisor].integer == 0;
     }
-    const bool folds = !expr::is_argument(node.op) && node.op != Op::read &&
-                       operands.size() == node.operands.size() &&
-                       (!expr::divides_integers(node) || operands[1].integer != 0);
+    if (may_divide_by_zero(id) || !std::ranges::all_of(node.operands, is_constant)) continue;
+    std::array<expr::Value, 3> operands;
+    std::ranges::transform(node.operands, operands.begin(), [&](Id each) { return values[each]; });
     const expr::Type type = node.operands.empty() ? node.type : function[node.operands.back()].type;
-    constants_.emplace_back();
-    if (folds) constants_.back() = Constant{expr::apply(node, type, operands), {}};
+    values[id] = expr::apply(node, type, {operands.data(), node.operands.size()});
+    facts_[id].constant.emplace();
   }
+  return values;
 }
 
 /// A window's size or a prefix's length is a constant of the text, and must not cost a compile.
-void FunctionPlan::place_constants(const expr::Graph& function) {
-  std::vector<bool> is_used(function.size());
-  std::vector<bool> is_literal(function.size());
+void FunctionPlan::place_constants(const expr::Graph& function,
+                                   std::span<const expr::Value> values) {
+  struct Use {
+    bool is_operand = false;
+    bool is_literal = false;
+  };
+  std::vector<Use> uses(function.size());
   for (Id id = 0; id < function.size(); ++id) {
     const expr::Node& node = function[id];
     if (constant(id) != nullptr) continue;
-    for (const Id operand : node.operands) is_used[operand] = true;
-    if (wants_literal(node)) is_literal[node.operands[1]] = true;
+    for (const Id operand : node.operands) uses[operand].is_operand = true;
+    if (wants_literal(node)) uses[node.operands[1]].is_literal = true;
   }
-  for (Id id = 0; id < function.size() && constant_words_.size() < max_passed_constants; ++id) {
-    std::optional<Constant>& known = constants_[id];
+  for (Id id = 0; id < function.size(); ++id) {
+    std::optional<Constant>& known = facts_[id].constant;
+    const bool is_answer = id == function.size() - 1;
+    if (!known || !(uses[id].is_operand || is_answer)) continue;
     const expr::Type type = function[id].type;
-    if (!known || !is_used[id] || is_literal[id] || type == expr::Type::boolean) continue;
-    known->word = end_word_++;
-    constant_words_.push_back(word_of(type, known->value));
+    if (is_answer || uses[id].is_literal || type == expr::Type::boolean ||
+        constant_words_.size() == max_passed_constants) {
+      known->literal = word_of(type, values[id]);
+    } else {
+      known->word = end_word_++;
+      constant_words_.push_back(word_of(type, values[id]));
+    }
   }
 }
 
 /// It assumes only what holds for every call of the variant: no length, and no table's entries.
-void FunctionPlan::find_narrow(const expr::Graph& function, bool has_wide_positions) {
+void FunctionPlan::find_narrow(const expr::Graph& function, std::span<const expr::Value> values,
+                               bool has_wide_positions) {
   constexpr Index most = gpu::max_count;
   const Index furthest = has_wide_positions ? 2 * max_position : 2 * most;
   const expr::Region region{{0, most}, {0, most}, {-furthest, furthest}, {0, most + 64}};
@@ -100,7 +120,7 @@ void FunctionPlan::find_narrow(const expr::Graph& function, bool has_wide_positi
     expr::Bounds& own = bounds[id];
     if (const Constant* known = constant(id)) {
       own = anything_of(dtype_of(node.type));
-      const Index value = known->value.integer;
+      const Index value = values[id].integer;
       if (node.type == expr::Type::integer && (!known->word || (value >= -most && value <= most))) {
         own = {{.integer = known->word ? -most : value}, {.integer = known->word ? most : value}};
       }
@@ -108,9 +128,35 @@ void FunctionPlan::find_narrow(const expr::Graph& function, bool has_wide_positi
       own = node.op == Op::read ? anything_of(function.tables()[node.table].dtype)
                                 : expr::bounds_of(function, id, region, nullptr, bounds);
     }
-    is_narrow_.push_back(node.type == expr::Type::integer && own.low.integer >= INT32_MIN &&
-                         own.high.integer <= INT32_MAX);
+    facts_[id].is_narrow = node.type == expr::Type::integer && own.low.integer >= INT32_MIN &&
+                           own.high.integer <= INT32_MAX;
   }
+}
+
+/// Each list is preceded by its length, so no two forms read alike and none begins another.
+void FunctionPlan::find_form(const expr::Graph& function) {
+  std::vector<std::int32_t> numbers;
+  numbers.reserve(std::size_t{8} * function.size());
+  const auto add = [&](auto... each) { (numbers.push_back(static_cast<std::int32_t>(each)), ...); };
+  const auto packed = [](auto... bytes) {
+    std::uint32_t word = 0;
+    ((word = word << 8 | static_cast<std::uint8_t>(bytes)), ...);
+    return word;
+  };
+  add(function.tables().size(), function.size());
+  for (int n = 0; const TensorView& table : function.tables()) {
+    add(packed(table.dtype, is_passed_by_value(table)), word_of_table(n++));
+  }
+  for (Id id = 0; id < function.size(); ++id) {
+    const expr::Node& node = function[id];
+    const auto& [known, narrow, decisive, divides_by_zero] = facts_[id];
+    add(packed(node.op, node.type, node.dtype, node.operands.size()),
+        packed(known.has_value(), narrow, decisive, divides_by_zero));
+    for (const Id operand : node.operands) add(operand);
+    if (node.op == Op::read) add(node.table);
+    if (known) add(known->word.value_or(-1), known->literal, known->literal >> 32);
+  }
+  form_.assign(reinterpret_cast<const char*>(numbers.data()), std::span(numbers).size_bytes());
 }
 
 void FunctionPlan::add_words(Arguments& arguments, std::span<const TensorView> tables,

@@ -2,8 +2,10 @@
 // run time and where, which integers fit in 32 bits, and which floats must be exact.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "cuda/plan/arguments.hpp"
@@ -13,9 +15,10 @@ namespace rapt::cuda {
 
 class FunctionPlan {
  public:
+  /// A node that folds to a number. Its value shows here only if the source spells it out.
   struct Constant {
-    expr::Value value;
-    std::optional<int> word;  ///< Absent if it is written into the source.
+    std::optional<int> word;  ///< Where it is passed at run time, if it is.
+    Index literal = 0;        ///< Otherwise its bits, as word_of gives them.
   };
 
   /// Its words begin at `first_word`. The tables may lie on the GPU, or be one number on the CPU.
@@ -36,24 +39,41 @@ class FunctionPlan {
 
   // These also take the nodes that a derivative adds, of which nothing is known.
   const Constant* constant(expr::Id id) const {
-    if (id >= std::ssize(constants_)) return nullptr;
-    const std::optional<Constant>& known = constants_[id];
+    const std::optional<Constant>& known = facts_of(id).constant;
     return known ? &*known : nullptr;
   }
-  bool is_narrow(expr::Id id) const { return id < std::ssize(is_narrow_) && is_narrow_[id]; }
-  bool is_decisive(expr::Id id) const { return id < std::ssize(is_decisive_) && is_decisive_[id]; }
+  bool is_narrow(expr::Id id) const { return facts_of(id).is_narrow; }
+  bool is_decisive(expr::Id id) const { return facts_of(id).is_decisive; }
+  bool may_divide_by_zero(expr::Id id) const { return facts_of(id).may_divide_by_zero; }
+
+  /// All that a printer may read of the function and of this plan, as bytes. Functions of one form
+  /// have one source, whatever their tables hold and whatever constants are passed at run time.
+  const std::string& form() const { return form_; }
 
  private:
-  void fold_constants(const expr::Graph& function);
-  void place_constants(const expr::Graph& function);
-  void find_narrow(const expr::Graph& function, bool has_wide_positions);
+  /// `find_form` writes down each of these.
+  struct Facts {
+    std::optional<Constant> constant;
+    bool is_narrow = false;
+    bool is_decisive = false;
+    bool may_divide_by_zero = false;
+  };
+
+  const Facts& facts_of(expr::Id id) const {
+    return facts_[std::min<std::size_t>(id, facts_.size() - 1)];
+  }
+
+  std::vector<expr::Value> fold_constants(const expr::Graph& function);
+  void place_constants(const expr::Graph& function, std::span<const expr::Value> values);
+  void find_narrow(const expr::Graph& function, std::span<const expr::Value> values,
+                   bool has_wide_positions);
+  void find_form(const expr::Graph& function);
 
   int end_word_;
   std::vector<int> table_words_;
   std::vector<Index> constant_words_;
-  std::vector<std::optional<Constant>> constants_;
-  std::vector<bool> is_narrow_;
-  std::vector<bool> is_decisive_;
+  std::vector<Facts> facts_;  ///< One for each node, and a blank one for any that are added.
+  std::string form_;
 };
 
 /// As device/score/function.hpp reads it.

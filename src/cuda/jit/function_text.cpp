@@ -27,12 +27,6 @@ std::string value_in(std::string_view word, Type type) {
   return text(type == Type::f32 ? "float_in(" : "double_of_bits(", word, ")");
 }
 
-bool may_divide_by_zero(const Node& node, const FunctionPlan& plan) {
-  if (!expr::divides_integers(node)) return false;
-  const FunctionPlan::Constant* divisor = plan.constant(node.operands[1]);
-  return divisor == nullptr || divisor->value.integer == 0;
-}
-
 /// What the two printers share. Node n's value is `vn`.
 class Printer {
  protected:
@@ -55,9 +49,9 @@ class Printer {
   std::optional<std::string> word_for(Id id) const {
     const Node& node = graph_[id];
     if (const FunctionPlan::Constant* known = plan_.constant(id)) {
-      return known->word ? text("words[", *known->word, "]")
-                         : literal(word_of(node.type, known->value));
+      return known->word ? text("words[", *known->word, "]") : literal(known->literal);
     }
+    // Only a derivative's own constants are not in the plan.
     if (node.op == Op::constant) return literal(word_of(node.type, node.value));
     if (node.op != Op::read || !FunctionPlan::is_passed_by_value(graph_.tables()[node.table])) {
       return {};
@@ -141,7 +135,7 @@ class ValuePrinter : Printer {
     const bool is_long = node.op == Op::power || node.op == Op::sin || node.op == Op::cos;
     const bool is_series = node.op >= Op::sqrt && node.op <= Op::atan;
     const bool is_wide = node.type == Type::f64 || plan_.is_decisive(id);
-    if (is_long || (is_series && is_wide) || may_divide_by_zero(node, plan_)) return 100;
+    if (is_long || (is_series && is_wide) || plan_.may_divide_by_zero(id)) return 100;
     if (node.op == Op::floor_divide || node.op == Op::remainder)
       return is_real(node.type) ? 100 : 20;
     return is_series || node.op == Op::divide ? 15 : node.op == Op::read ? 8 : 1;
@@ -248,7 +242,7 @@ class ValuePrinter : Printer {
       return text("(", any, ") && ", is_open(node.operands[0]), " && ", is_open(node.operands[1]));
     }
     if (node.op == Op::read && !node.operands.empty()) add(text("e", id, ".is_faulty()"));
-    if (may_divide_by_zero(node, plan_)) add(text(name(node.operands[1]), " == 0"));
+    if (plan_.may_divide_by_zero(id)) add(text(name(node.operands[1]), " == 0"));
     return any;
   }
 
@@ -285,7 +279,7 @@ class VisibilityPrinter : Printer {
     if (plan_.constant(id) != nullptr) return;
     if (node.op == Op::read) {
       doubts_ += text(" || bound::may_miss(", table_of(node), operands_of(node), ")");
-    } else if (may_divide_by_zero(node, plan_)) {
+    } else if (plan_.may_divide_by_zero(id)) {
       doubts_ += text(" || ", name(node.operands[1]), ".has(0)");
     }
   }
@@ -384,9 +378,10 @@ bool may_miss_a_table(const expr::Graph& function) {
 }
 
 bool may_fault(const expr::Graph& function, const FunctionPlan& plan) {
-  return may_miss_a_table(function) || std::ranges::any_of(function.nodes(), [&](const Node& node) {
-           return may_divide_by_zero(node, plan);
-         });
+  for (Id id = 0; id < function.size(); ++id) {
+    if (plan.may_divide_by_zero(id)) return true;
+  }
+  return may_miss_a_table(function);
 }
 
 }  // namespace rapt::cuda

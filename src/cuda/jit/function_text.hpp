@@ -1,4 +1,5 @@
-// Prints mask and score functions as source, in terms of the headers in device/score.
+// Prints mask and score functions as source, in terms of the headers in device/score. Sources are
+// kept by FunctionPlan::form, so a printer may read nothing of a function that its form leaves out.
 #pragma once
 
 #include <string>

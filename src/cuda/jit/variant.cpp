@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "base/text.hpp"
+#include "cuda/jit/function_text.hpp"
 #include "portable/calls.hpp"
 
 namespace rapt::cuda {
@@ -143,7 +144,10 @@ Source source_of(const Variant& variant) {
   if (is_tiled) {
     out.include("cuda/device/score/gradient_sums");
     out.include("cuda/device/score/interval");
-    out.line("namespace rapt::gpu {\n", variant.features.functions, "}");
+    const Features& features = variant.features;
+    out.line("namespace rapt::gpu {\n",
+             features.mask_source != nullptr ? *features.mask_source : print_no_mask(),
+             features.score_source != nullptr ? *features.score_source : print_no_score(), "}");
     out.include(variant.tiling.has_tensor_cores ? "cuda/device/sm80/products"
                                                 : "cuda/device/generic/products");
   }

@@ -61,7 +61,10 @@ struct Features {
   bool has_dropout = false;
 
   bool has_wide_positions = false;  ///< Whether p may need more than 32 bits.
-  std::string functions{};          ///< The source of the mask and score functions.
+
+  /// The functions' sources, from jit/function_source.hpp, or null where there is no function.
+  const std::string* mask_source = nullptr;
+  const std::string* score_source = nullptr;
 
   /// Whether anything but the band hides pairs before their scores are known.
   bool has_masks() const {

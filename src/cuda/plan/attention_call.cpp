@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "base/text.hpp"
+#include "cuda/jit/function_source.hpp"
 #include "cuda/jit/function_text.hpp"
 #include "cuda/plan/counts.hpp"
 #include "cuda/plan/placing.hpp"
@@ -110,7 +111,7 @@ std::optional<std::string> tensor_core_refusal(const Problem& problem) {
   return {};
 }
 
-Variant tiled_variant(Loop loop, Features features, DType sum_type, HeadSizes sizes,
+Variant tiled_variant(Loop loop, const Features& features, DType sum_type, HeadSizes sizes,
                       const Target& target) {
   const Demands demands{.sum_type = sum_type,
                         .has_masks = features.has_masks(),
@@ -121,7 +122,7 @@ Variant tiled_variant(Loop loop, Features features, DType sum_type, HeadSizes si
   return {.routine = static_cast<Routine>(loop),
           .sum_type = sum_type,
           .tiling = tiling_for(loop, sizes, demands, target),
-          .features = std::move(features)};
+          .features = features};
 }
 
 AttentionCall::AttentionCall(const Problem& problem, const Target& target, Values values)
@@ -165,21 +166,18 @@ Variant AttentionCall::variant(Loop loop, const std::vector<bool>* wanted_tables
   for (const Operand& bias : scoring.biases) {
     f.bias_types |= static_cast<std::uint32_t>(bias.tensor.dtype) << 4 * f.biases++;
   }
-  f.functions = print_no_mask();
   if (mask_ && mask_plan_) {
     f.has_mask_function = true;
     f.mask_may_fault = may_fault(*mask_, *mask_plan_);
     f.mask_reads_tables = may_miss_a_table(*mask_);
-    f.functions = print_mask(*mask_, *mask_plan_);
+    f.mask_source = &mask_source(*mask_, *mask_plan_);
   }
   if (score_plan_) {
     f.has_score_function = true;
     f.score_reads_tables = may_miss_a_table(scoring.score_mod->graph);
-    f.functions += print_score(scoring.score_mod->graph, *score_plan_, wanted_tables);
-  } else {
-    f.functions += print_no_score();
+    f.score_source = &score_source(scoring.score_mod->graph, *score_plan_, wanted_tables);
   }
-  return tiled_variant(loop, std::move(f), problem_.sum_type(), sizes_, target_);
+  return tiled_variant(loop, f, problem_.sum_type(), sizes_, target_);
 }
 
 gpu::Attention AttentionCall::begin(Queue& queue, Arguments& arguments,

@@ -26,7 +26,7 @@ constexpr bool suits_tensor_cores(int head_size) {
 std::optional<std::string> tensor_core_refusal(const Problem& problem);
 
 /// The kernel of a tile loop with these features, and the tiling that suits them.
-Variant tiled_variant(Loop loop, Features features, DType sum_type, HeadSizes sizes,
+Variant tiled_variant(Loop loop, const Features& features, DType sum_type, HeadSizes sizes,
                       const Target& target);
 
 /// A call for weights ignores what stands in for v.

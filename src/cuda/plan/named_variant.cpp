@@ -1,7 +1,6 @@
 #include "cuda/plan/named_variant.hpp"
 
 #include "base/text.hpp"
-#include "cuda/jit/function_text.hpp"
 #include "cuda/plan/attention_call.hpp"
 
 namespace rapt::cuda {
@@ -84,11 +83,10 @@ Variant variant_named(const VariantNames& names) {
                     .key_type = names.cache_type,
                     .grad_out_type = names.query_type,
                     .result_type = names.query_type,
-                    .second_result_type = names.query_type,
-                    .functions = print_no_mask() + print_no_score()};
+                    .second_result_type = names.query_type};
   for (const std::string& option : names.options) add_option(features, option);
   const bool has_values = loop != Loop::chosen_weights && loop != Loop::key_weights;
-  const Variant variant = tiled_variant(loop, std::move(features), DType::f32,
+  const Variant variant = tiled_variant(loop, features, DType::f32,
                                         {names.sizes.key, has_values ? names.sizes.value : 0},
                                         {limits_of_architecture(names.architecture), true});
   // The queue adds what follows from the parameter.

@@ -1,15 +1,14 @@
 #include "cuda/plan/queue.hpp"
 
 #include <algorithm>
-#include <atomic>
 #include <cstring>
-#include <map>
-#include <mutex>
+#include <utility>
 
 #include "base/text.hpp"
 #include "cuda/jit/nvrtc_search.hpp"
 #include "cuda/runtime/driver.hpp"
 #include "cuda/runtime/faults.hpp"
+#include "cuda/runtime/memo.hpp"
 #include "portable/calls.hpp"
 
 namespace rapt::cuda {
@@ -46,7 +45,7 @@ void check_parameter_size(const Variant& variant) {
 class DryRun final : public Queue {
  public:
   /// Any address will do but null, which means that an array is absent.
-  DryRun() : Queue(workspace_alignment) {}
+  DryRun() : Queue(workspace_alignment) { variants.reserve(4); }
 
   void fill_with_zeros(void* /*memory*/, std::size_t /*bytes*/) override {}
 
@@ -106,22 +105,14 @@ class Launcher final : public Queue {
   gpu::Launch common_;
 };
 
-/// Threads that meet a new variant together each load it, so that none waits for another's
-/// compiler.
 Kernel kernel_for(Gpu& gpu, const Variant& variant, const Stream& stream) {
-  static std::mutex mutex;
   // Never destroyed, since other threads may still be in a call while the process exits.
-  static auto* const loaded = new std::map<int, std::map<Variant, Kernel>>();
-  {
-    const std::scoped_lock lock(mutex);
-    const std::map<Variant, Kernel>& own = (*loaded)[gpu.index()];
-    if (const auto found = own.find(variant); found != own.end()) return found->second;
-  }
-  check_parameter_size(variant);
-  check_not_capturing(gpu, stream);
-  const Kernel kernel = gpu.load(source_of(variant), variant.threads(), variant.shared_bytes());
-  const std::scoped_lock lock(mutex);
-  return (*loaded)[gpu.index()].try_emplace(variant, kernel).first->second;
+  static auto* const loaded = new Memo<std::pair<int, Variant>, Kernel>();
+  return loaded->get({gpu.index(), variant}, [&] {
+    check_parameter_size(variant);
+    check_not_capturing(gpu, stream);
+    return gpu.load(source_of(variant), variant.threads(), variant.shared_bytes());
+  });
 }
 
 class QueuedJob final : public Job {

@@ -3,11 +3,10 @@
 #include <array>
 #include <bit>
 #include <cstdlib>
-#include <map>
 #include <string_view>
-#include <vector>
 
 #include "base/text.hpp"
+#include "cuda/runtime/memo.hpp"
 
 namespace rapt::cuda {
 namespace {
@@ -100,22 +99,12 @@ std::string words_for(const gpu::Fault& fault) {
   throw ArgumentError(words);
 }
 
-struct Records {
-  std::mutex mutex;
-  std::map<Gpu*, Faults> of_gpu;
-};
-
-/// Never destroyed, since kernels may still be running while the process exits.
-Records& records() {
-  static auto* const all = new Records();
-  return *all;
-}
-
 }  // namespace
 
 Faults& Faults::of(Gpu& gpu) {
-  const std::scoped_lock lock(records().mutex);
-  return records().of_gpu.try_emplace(&gpu, gpu).first->second;
+  // Never destroyed, since kernels may still be running while the process exits.
+  static auto* const records = new Memo<Gpu*, std::unique_ptr<Faults>>();
+  return *records->get(&gpu, [&] { return std::make_unique<Faults>(gpu); });
 }
 
 void Faults::wait_and_raise() {

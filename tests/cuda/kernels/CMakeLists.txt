@@ -16,6 +16,7 @@ rapt_add_kernel_tests(rapt_cuda_kernel_tests
   caches_test.cpp
   exact_sums_test.cpp
   faults_test.cpp
+  function_source_test.cpp
   functions_test.cpp
   launch_test.cpp
   property_test.cpp
