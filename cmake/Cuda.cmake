@@ -15,11 +15,13 @@ target_sources(rapt PRIVATE
   src/cuda/plan/attention_call.cpp
   src/cuda/plan/backward.cpp
   src/cuda/plan/forward.cpp
+  src/cuda/plan/forward_kernels.cpp
+  src/cuda/plan/generic_family.cpp
   src/cuda/plan/merge.cpp
   src/cuda/plan/named_variant.cpp
   src/cuda/plan/placing.cpp
   src/cuda/plan/queue.cpp
-  src/cuda/plan/tiling.cpp
+  src/cuda/plan/sm80_family.cpp
   src/cuda/plan/write.cpp
   src/cuda/runtime/driver.cpp
   src/cuda/runtime/faults.cpp

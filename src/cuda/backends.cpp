@@ -9,18 +9,16 @@ namespace {
 
 using gpu::EntryPoint;
 
-constexpr int ampere = 80;
-
 std::optional<std::string> absence_of(Device device) {
   if (device.index >= 0 && device.index < gpu_count()) return Gpu::at(device.index).obstacle();
   return text("there is no ", device, ", as the driver shows ", gpu_count(), " GPUs");
 }
 
-/// The two back ends differ only in the products that their kernels are compiled with.
+/// The back end of one family of kernels.
 class Kernels final : public Backend {
  public:
-  constexpr Kernels(std::string_view name, bool has_tensor_cores)
-      : name_(name), has_tensor_cores_(has_tensor_cores) {}
+  explicit Kernels(const KernelFamily& family)
+      : name_(text("cuda-", family.name)), family_(family) {}
 
   std::string_view name() const override { return name_; }
   DeviceKind device_kind() const override { return DeviceKind::cuda; }
@@ -39,7 +37,7 @@ class Kernels final : public Backend {
     if (auto found = obstacle_on(problem.device())) return found;
     if (auto found = size_refusal(problem)) return found;
     // A merge has no q.
-    return has_tensor_cores_ && problem.q ? tensor_core_refusal(problem) : std::nullopt;
+    return problem.q ? family_.refusal(problem) : std::nullopt;
   }
 
   std::unique_ptr<Job> plan_forward(const Problem& problem, const Outputs& outputs,
@@ -80,25 +78,24 @@ class Kernels final : public Backend {
   std::optional<std::string> obstacle_on(Device device) const {
     if (auto found = absence_of(device)) return found;
     const Gpu& gpu = Gpu::at(device.index);
-    if (!has_tensor_cores_ || gpu.limits().architecture >= ampere) return {};
-    return text("it needs sm_80 or later, and ", device, ", ", gpu.name(), ", is sm_",
-                gpu.limits().architecture);
+    if (gpu.limits().architecture >= family_.oldest_architecture) return {};
+    return text("it needs sm_", family_.oldest_architecture, " or later, and ", device, ", ",
+                gpu.name(), ", is sm_", gpu.limits().architecture);
   }
 
   Target target_of(const Problem& problem) const {
-    return {Gpu::at(problem.device().index).limits(), has_tensor_cores_};
+    return {Gpu::at(problem.device().index).limits(), &family_};
   }
 
-  std::string_view name_;
-  bool has_tensor_cores_;
+  std::string name_;
+  const KernelFamily& family_;
 };
 
 }  // namespace
 
 std::vector<const Backend*> backends() {
   // Never destroyed, since other threads may still be in a call while the process exits.
-  static const auto* const both =
-      new std::array{Kernels("cuda-sm80", true), Kernels("cuda-generic", false)};
+  static const auto* const both = new std::array{Kernels(sm80_family), Kernels(generic_family)};
   return {&both->front(), &both->back()};
 }
 

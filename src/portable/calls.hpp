@@ -2,13 +2,11 @@
 #pragma once
 
 #include "portable/launch.hpp"
+#include "portable/splits.hpp"
 
 namespace rapt::gpu {
 
 inline constexpr int max_biases = 8;
-
-/// A multiple of every tile.
-inline constexpr int widest_tile = 64;
 
 enum class Health : std::int32_t {
   sound,
@@ -26,6 +24,15 @@ struct Placement {
   Health health;
 };
 
+/// Strides are in bytes.
+struct PageTable {
+  const char* data;  ///< Null for a dense cache.
+  Index sequence_stride;
+  Index page_stride;
+  int pool;  ///< How many pages there are.
+  Divisor page_size;
+};
+
 /// How the tokens divide into sequences.
 struct Batch {
   /// What `place` wrote, or null if all sequences are `alike`. With packed queries, the first and
@@ -37,10 +44,7 @@ struct Batch {
   bool has_packed_keys;
   int key_origin;  ///< The number j of each sequence's first key. Only a stretch's is not 0.
 
-  /// Checked copies of the pages that the lengths reach, or null for a dense cache.
-  int* pages;
-  int pages_per_sequence;
-  Divisor page_size;
+  PageTable pages;
 };
 
 /// A block mask's saved form. Nothing in it is trusted as an index.
@@ -62,51 +66,39 @@ struct Grid {
   Index slots;
 };
 
-/// A sequence with few rows has its keys cut into splits, so that enough warps read them. The cut
-/// follows from its own sizes, as its bits must.
-struct Splits {
-  static constexpr int most_rows = 64;
-  static constexpr int most_splits = 64;
-  static constexpr int most_states = 512;  ///< Rows times splits, which bounds the workspace.
-  static constexpr int strip_rows = 16;
-  static constexpr int least_keys = 256;  ///< For each strip, so that states cost little traffic.
+/// Where a sequence's work items and states begin. Each pair of numbers is for the narrow decoding
+/// kernel and then for the wide one.
+struct Grant {
+  Index first_items[2];
+  Index first_state;  ///< Negative if it has none. One block then takes all the splits of its rows.
+};
 
-  /// Bounds for packed keys: a sequence has a state for at most every `keys_per_state` keys, and a
-  /// block for at most every `keys_per_block` beside one for each strip.
-  static constexpr int keys_per_state = least_keys / strip_rows / 2;
-  static constexpr int keys_per_block = least_keys / 2;
+/// How the decoding kernels share out their work.
+struct Schedule {
+  /// One for each placement, and one that ends the lists of items. Null if all sequences are alike,
+  /// which gives each block one item.
+  Grant* grants;
+  std::uint64_t* claims;  ///< How many items the blocks have claimed beyond their first.
+  int block_rows[2];
+  int chunks[2];
 
-  int strips;
-  int keys;  ///< In each split. It is a multiple of `widest_tile`.
-  int count;
+  void* states;
+  Index state_count;
+};
 
-  /// A state is a row's output, then its maximum, then its sum.
-  static constexpr int state_size(int channels) { return channels + 2; }
-
-  static constexpr int strips_of(int rows) { return (rows + strip_rows - 1) / strip_rows; }
-
-  /// No sequence of `rows` rows has more splits with `keys` keys or fewer.
-  static constexpr int limit(int rows, int keys) {
-    const int least = least_keys * strips_of(rows);
-    const int by_rows = most_states / rows < most_splits ? most_states / rows : most_splits;
-    const int by_keys = keys <= least ? 1 : (keys + least - 1) / least;
-    return by_rows < by_keys ? by_rows : by_keys;
-  }
-
-  static constexpr Splits of(int rows, int keys) {
-    const int each = keys / limit(rows, keys) / widest_tile * widest_tile;
-    const int size = each * limit(rows, keys) < keys || each == 0 ? each + widest_tile : each;
-    return {strips_of(rows), size, keys == 0 ? 1 : (keys + size - 1) / size};
-  }
+/// Turns a row's logits into weights: e^(logit - offset), times a factor. See score/exponent.hpp.
+template <class Real>
+struct Exponent {
+  Real offset;
+  Real factor;
 };
 
 /// What the backward pass needs of each row.
 template <class Real>
 struct alignas(16) RowTerms {
-  Real offset;      ///< What the forward pass subtracted from the scores.
-  Real normaliser;  ///< 1 / sum, and 0 for an empty row.
-  Real delta;       ///< dO·O - dlse, which softmax subtracts from each dP.
-  Real sink;        ///< Its share of the sink's gradient.
+  Exponent<Real> exponent;
+  Real delta;  ///< dO·O - dlse, which softmax subtracts from each dP.
+  Real sink;   ///< Its share of the sink's gradient.
 };
 
 /// The rows and heads whose weights are stored.
@@ -156,10 +148,7 @@ struct Attention : Launch {
   Array out;
   Array lse;
   Array statistics;
-  /// Each is a row's output, maximum and sum over one split. A KV head has `state_count` for each
-  /// placement, or for all of them if the keys are packed.
-  void* states;
-  Index state_count;
+  Schedule schedule;
 
   Array row_terms;
   Array grad_out;
@@ -184,8 +173,7 @@ struct Place : Launch {
   Array query_offsets;
   Array key_offsets;
   Array lengths;
-  Array page_table;
-  Index pool;  ///< How many pages there are.
+  Element page_type;
 
   Array starts;
   bool has_common_start;  ///< In `batch.alike`.

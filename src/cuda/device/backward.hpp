@@ -3,6 +3,7 @@
 // five would do, but no block adds to another's sums, so their bits never vary.
 #pragma once
 
+#include "cuda/device/layout/parked.hpp"
 #include "cuda/device/main_loop.hpp"
 
 namespace rapt::gpu {
@@ -14,53 +15,68 @@ RAPT_INLINE void query_gradients(const Call& call) {
   if (rows.empty()) return;
 
   Arena arena;
-  const GroupRows<variant::query_type> queries(s, call.q, call.key_size);
+  using Queries = GroupRows<variant::query_type>;
+  const Queries queries(s, call.q, call.key_size);
   const GroupRows<variant::grad_out_type> grad_out(s, call.grad_out, call.value_size);
   const auto d_out = own_rows<variant::value_width>(arena, grad_out, rows);
-  RowTerms<Real> terms[held_rows];
+  RowTerms<Real> terms[held_queries];
   RAPT_UNROLLED
   for (int r = 0; r < held_rows; ++r) {
     const int row = lesser(rows.begin + row_offset(r), rows.end - 1);
     terms[r] = load<RowTerms<Real>>(s.query_row(call.row_terms, row));
   }
-  const auto terms_of = [&](int r) { return terms[r]; };
   ScoreStage stage(s);
-  Fragment<variant::key_chunk> d_q{};
+  LongSum<variant::key_chunk>::Total parked;
+  LongSum<variant::key_chunk> d_q(parked);
   const auto add = [&](Scores& weights, const Cell& cell, const auto& tiles) {
     Scores d_scores = dot(d_out, tiles.values());
-    const ColumnSet seen = stage.differentiate(weights, d_scores, cell, terms_of, item.chunk == 0);
-    add_weighted(d_q, d_scores, seen, tiles.keys(), item.chunk);
+    const PairSet seen = stage.differentiate(weights, d_scores, cell, terms, item.chunk == 0);
+    add_weighted(d_q.sums, d_scores, seen, tiles.keys(), item.chunk);
   };
-  meet_keys(s, arena, queries, rows, all_keys(), stage, add);
+  for (KeyLoop<Queries> loop(s, arena, queries, rows, all_keys(), stage);; d_q.park()) {
+    loop.run(loop.next_key() + longest_sum, add);
+    if (loop.is_done()) break;
+  }
+  d_q.gather();
   stage.flush_gradients();
-  store_rows(d_q, stage.scale() * s.taint(),
+  store_rows(d_q.sums, stage.scale() * s.taint(),
              GroupRows<variant::result_type>(s, call.grad_q, call.key_size), rows, item.chunk);
 }
 
 RAPT_INLINE void key_gradients(const Call& call) {
-  const WorkItem item = find_work_item_of_keys(call);
+  const WorkItem item = find_work_item_of_keys(call, block_rows);
   const Sequence s(call, item.place, item.kv_head);
-  const Range keys = keys_of(s, item);
+  const Range keys = keys_of(s, item.piece, block_rows);
   if (keys.empty()) return;
 
   Arena arena;
   const KeyRows own_values = values_of(s);
   const auto v = own_rows<variant::value_width>(arena, own_values, keys);
   ScoreStage stage(s);
-  Fragment<variant::key_chunk> d_k{};
-  Fragment<variant::value_chunk> d_v{};
-  meet_queries(s, arena, keys, stage, [&](Scores& weights, const Cell& cell, const auto& tiles) {
-    const auto terms_of = [&](int c) { return tiles.terms(column_offset(c)); };
+  LongSum<variant::key_chunk>::Total parked_keys;
+  LongSum<variant::value_chunk>::Total parked_values;
+  LongSum<variant::key_chunk> d_k(parked_keys);
+  LongSum<variant::value_chunk> d_v(parked_values);
+  const auto add = [&](Scores& weights, const Cell& cell, const auto& tiles) {
     Scores d_scores = dot(v, tiles.values());
-    const ColumnSet seen = stage.differentiate(weights, d_scores, cell, terms_of, false);
-    add_weighted(d_v, weights, seen, tiles.values(), item.chunk);
-    add_weighted(d_k, d_scores, seen, tiles.keys(), item.chunk);
+    RowTerms<Real> terms[held_queries];
+    RAPT_UNROLLED
+    for (int q = 0; q < held_queries; ++q) terms[q] = tiles.terms(column_offset(q));
+    const PairSet seen = stage.differentiate(weights, d_scores, cell, terms, false);
+    add_weighted(d_v.sums, weights, seen, tiles.values(), item.chunk);
+    add_weighted(d_k.sums, d_scores, seen, tiles.keys(), item.chunk);
+  };
+  query_loop(s, arena, keys, stage, add, [&] {
+    d_k.park();
+    d_v.park();
   });
-  store_rows(d_k, stage.scale() * s.taint(),
+  d_k.gather();
+  d_v.gather();
+  store_rows(d_k.sums, stage.scale() * s.taint(),
              HeadRows<variant::result_type>(s, call.grad_k, call.key_size, s.kv_head, s.key_slot),
              keys, item.chunk);
   store_rows(
-      d_v, value_of(call.dropout_scale) * s.taint(),
+      d_v.sums, value_of(call.dropout_scale) * s.taint(),
       HeadRows<variant::second_result_type>(s, call.grad_v, call.value_size, s.kv_head, s.key_slot),
       keys, item.chunk);
 }

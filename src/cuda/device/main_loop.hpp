@@ -1,59 +1,75 @@
-// The tile loop, and the two ways to run it: a block owns rows and meets keys, or owns keys and
-// meets queries. It calls visit(products, cell, tiles) with q·k for every tile that is not hidden,
-// and the kernels differ in what they do there.
+// The main loop, and the two ways to run it: a block owns rows and visits tiles of keys, or owns
+// keys and visits tiles of queries. It calls visit(products, cell, tiles) with q·k for every tile
+// that is not hidden, and the kernels differ in what they do there.
 #pragma once
 
+#include "cuda/device/layout/work_item.hpp"
 #include "cuda/device/score/stage.hpp"
 #include "cuda/device/score/walk.hpp"
 
 namespace rapt::gpu {
 
-/// request(span) starts to copy a tile, which arrives while the one before it is visited.
-template <class Own, class Tiles, class Request, class Visit>
-RAPT_INLINE void meet(const Own& own, Walk walk, Tiles& tiles, ScoreStage& stage,
-                      const Request& request, const Visit& visit) {
-  Tile next = walk.next();
-  if (next) request(walk.span(next));
-  stage.start(walk.cell(next));
-  while (next) {
-    const Cell cell = walk.cell(next);
-    next = walk.next();
-    tiles.advance();
-    if (next) request(walk.span(next));
+/// Visits the walk's tiles from `tile` up to the column `end`, and leaves `tile` at the next.
+/// locate(span) finds a tile, which arrives while the one before it is visited.
+template <class Own, class Tiles, class Locate, class Visit>
+RAPT_INLINE void main_loop(const Own& own, Walk& walk, Tile& tile, int end, Tiles& tiles,
+                           const Locate& locate, const Visit& visit) {
+  if (tile.first >= end) return;
+  tiles.request(locate(walk.span(tile)));
+  do {
+    const Cell cell = walk.cell(tile);
+    tile = walk.next();
+    tiles.advance(locate(walk.span(tile)), tile.first < end);
 
     Scores products = dot(own, tiles.keys());
     visit(products, cell, tiles);
+  } while (tile.first < end);
+}
+
+/// For a block that owns `rows` of `queries`, and visits `keys`. It takes what `arena` has left.
+template <class Queries>
+class KeyLoop {
+ public:
+  RAPT_INLINE KeyLoop(const Sequence& s, Arena arena, const Queries& queries, Range rows,
+                      Range keys, ScoreStage& stage)
+      : k_(keys_of(s)),
+        v_(values_of(s)),
+        q_(own_rows<variant::key_width>(arena, queries, rows)),
+        tiles_(arena),
+        walk_(Walk::over_keys(s, rows, keys)),
+        tile_(walk_.next()) {
+    stage.start(walk_.cell(tile_));
   }
-}
 
-/// For a block that owns `rows` of `queries`. It borrows what `arena` has left.
-template <class Queries, class Visit>
-RAPT_INLINE void meet_keys(const Sequence& s, Arena arena, const Queries& queries, Range rows,
-                           Range keys, ScoreStage& stage, const Visit& visit) {
-  const KeyRows k = keys_of(s);
-  const KeyRows v = values_of(s);
-  const auto q = own_rows<variant::key_width>(arena, queries, rows);
-  Pipeline<KeyRows> tiles(arena);
-  const auto request = [&](const Span& span) { tiles.request(k, v, span); };
-  meet(q, Walk::over_keys(s, rows, keys), tiles, stage, request, visit);
-  Pipeline<KeyRows>::finish();
-}
+  KeyLoop(const KeyLoop&) = delete;
+  KeyLoop& operator=(const KeyLoop&) = delete;
+  RAPT_INLINE ~KeyLoop() { Pipeline<KeyRows>::finish(); }
 
-RAPT_INLINE WorkItem find_work_item_of_keys(const Call& call) {
-  return find_work_item(call, call.batch.has_packed_keys,
-                        [](const Placement& at, int n) { return at.key_slot / block_rows + n; });
-}
+  RAPT_INLINE bool is_done() const { return tile_.first >= walk_.columns().end; }
+  RAPT_INLINE int next_key() const { return tile_.first; }
+  RAPT_INLINE Shared scratch() const { return tiles_.scratch(); }
 
-/// Empty if none are left.
-RAPT_INLINE Range keys_of(const Sequence& s, const WorkItem& item) {
-  if (item.piece >= (s.keys + block_rows - 1) / block_rows) return {0, 0};
-  return {item.piece * block_rows, lesser((item.piece + 1) * block_rows, s.keys)};
-}
+  /// Visits the tiles that are left before the key `end`.
+  template <class Visit>
+  RAPT_INLINE void run(int end, const Visit& visit) {
+    const auto locate = [&](const Span& span) { return Pipeline<KeyRows>::locate(k_, v_, span); };
+    main_loop(q_, walk_, tile_, lesser(end, walk_.columns().end), tiles_, locate, visit);
+  }
 
-/// For a block that owns `keys`, and meets the heads of their group in turn.
-template <class Visit>
-RAPT_INLINE void meet_queries(const Sequence& s, Arena arena, Range keys, ScoreStage& stage,
-                              const Visit& visit) {
+ private:
+  KeyRows k_;
+  KeyRows v_;
+  OwnRows<variant::key_width, Queries> q_;
+  Pipeline<KeyRows> tiles_;
+  Walk walk_;
+  Tile tile_;
+};
+
+/// For a block that owns `keys`, and visits the heads of their group in turn. It calls pause()
+/// before its sums would have taken more than `longest_sum` queries since the last call.
+template <class Visit, class Pause>
+RAPT_INLINE void query_loop(const Sequence& s, Arena arena, Range keys, ScoreStage& stage,
+                            const Visit& visit, const Pause& pause) {
   using QueryRows = HeadRows<variant::query_type>;
   using GradOutRows = HeadRows<variant::grad_out_type>;
   using Tiles = Pipeline<QueryRows, GradOutRows>;
@@ -62,13 +78,25 @@ RAPT_INLINE void meet_queries(const Sequence& s, Arena arena, Range keys, ScoreS
   const auto k = own_rows<variant::key_width>(arena, own_keys, keys);
   Tiles tiles(arena);
 
+  int room = longest_sum;
   for (int head = s.heads().begin; head < s.heads().end && call.q.data != nullptr; ++head) {
     const QueryRows q(s, call.q, call.key_size, head, s.query_slot);
     const GradOutRows d_out(s, call.grad_out, call.value_size, head, s.query_slot);
     const auto* const terms =
         reinterpret_cast<const RowTerms<Real>*>(s.element(call.row_terms, head, s.query_slot));
-    const auto request = [&](const Span& span) { tiles.request(q, d_out, span, terms); };
-    meet(k, Walk::over_queries(s, keys, head), tiles, stage, request, visit);
+    const auto locate = [&](const Span& span) { return Tiles::locate(q, d_out, span, terms); };
+    Walk walk = Walk::over_queries(s, keys, head);
+    Tile tile = walk.next();
+    stage.start(walk.cell(tile));
+    while (tile.first < walk.columns().end) {
+      const int length = lesser(walk.columns().end - tile.first, longest_sum);
+      if (length > room) {
+        pause();
+        room = longest_sum;
+      }
+      room -= length;
+      main_loop(k, walk, tile, tile.first + length, tiles, locate, visit);
+    }
   }
   Tiles::finish();
 }

@@ -1,5 +1,6 @@
 // Checks the indices that lie on the GPU, and writes down where each sequence is. Later kernels
-// trust what it writes, and read no index of the caller's. There is a block for each placement.
+// trust what it writes, and read no index of the caller's but the pages that it has checked. There
+// is a block for each placement.
 #pragma once
 
 #include "cuda/device/utility/elements.hpp"
@@ -90,7 +91,7 @@ class Placer {
     }
     check_reach(b, at);
     if (call_.integer_key_mask.data != nullptr && !is_faulty_) check_key_mask(b, at.keys);
-    if (batch_.pages != nullptr) copy_pages(b, at.keys);
+    if (batch_.pages.data != nullptr) check_pages(b, at.keys);
     check_scales();
   }
 
@@ -116,13 +117,13 @@ class Placer {
     }
   }
 
-  RAPT_INLINE void copy_pages(int b, int keys) {
-    const Array& table = call_.page_table;
-    const int count = keys == 0 ? 0 : batch_.page_size.quotient(keys - 1) + 1;
+  RAPT_INLINE void check_pages(int b, int keys) {
+    const PageTable& table = batch_.pages;
+    const int count = keys == 0 ? 0 : table.page_size.quotient(keys - 1) + 1;
     for (int n = thread_index(); n < count; n += place_threads) {
-      const Index page = read_integer(address_in(call_, table, b, 0, 0, n), table.type);
-      require(page >= 0 && page < call_.pool, FaultKind::page, b, n, page, keys, call_.pool);
-      batch_.pages[Index{b} * batch_.pages_per_sequence + n] = static_cast<int>(page);
+      const Index page = read_integer(
+          table.data + (b * table.sequence_stride + n * table.page_stride), call_.page_type);
+      require(page >= 0 && page < table.pool, FaultKind::page, b, n, page, keys, table.pool);
     }
   }
 

@@ -1,6 +1,7 @@
 // What comes before and after the backward pass: the terms of each row, and the small gradients.
 #pragma once
 
+#include "cuda/device/score/exponent.hpp"
 #include "cuda/device/utility/elements.hpp"
 #include "cuda/device/utility/exact_sum.hpp"
 #include "portable/calls.hpp"
@@ -43,10 +44,11 @@ RAPT_INLINE void prepare_rows(const Parameter<RowCall>& call) {
   RowTerms<Real> terms{};
   // An empty row takes no gradient, whatever arrives for it.
   if (sum != 0) {
-    terms = {offset_for(read(statistics, call.statistics, 0)), 1 / sum, delta, 0};
+    const Real offset = offset_for(read(statistics, call.statistics, 0));
+    terms = {exponent_of(offset, sum), delta, 0};
     if (const Array& sinks = call.sinks; sinks.data != nullptr) {
       const Real sink = read_float(sinks.data + head * sinks.head_stride, sinks.type);
-      terms.sink = -exp(sink - terms.offset) / sum * delta;
+      terms.sink = -exp(sink - offset) / sum * delta;
     }
   }
   store(row_of(call.row_terms), terms);

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "cuda/device/main_loop.hpp"
-#include "cuda/device/score/softmax.hpp"
 
 namespace rapt::gpu {
 
@@ -11,7 +10,6 @@ namespace rapt::gpu {
 class ChosenQueries {
  public:
   static constexpr Element type = variant::query_type;
-  static constexpr bool is_evenly_spaced = false;
 
   const Array& array;
   const int& channels;
@@ -19,6 +17,7 @@ class ChosenQueries {
   RAPT_INLINE explicit ChosenQueries(const Sequence& s)
       : array(s.call.q), channels(s.call.key_size), s_(s) {}
 
+  RAPT_INLINE static int locate(int row) { return row; }
   RAPT_INLINE char* operator[](int row) const { return s_.query_row(array, row); }
 
  private:
@@ -58,7 +57,7 @@ class WeightRows {
   int written_ = 0;
 };
 
-/// A block owns chosen rows of one chosen head, and meets the keys twice: for each row's maximum
+/// A block owns chosen rows of one chosen head, and visits the keys twice: for each row's maximum
 /// and sum, and then for its weights. Logits could not wait in an `out` of 16 bits.
 RAPT_INLINE void chosen_weights(const Call& call) {
   const Index line = block_number(call) / call.grid.slots;
@@ -70,48 +69,67 @@ RAPT_INLINE void chosen_weights(const Call& call) {
   const ChosenQueries queries(s);
   ScoreStage stage(s);
 
-  OnlineSoftmax softmax(s, rows, true);
-  meet_keys(s, Arena{}, queries, rows, all_keys(), stage,
-            [&](Scores& scores, const Cell& cell, const auto& /*tiles*/) {
-              Fragment<0> no_output{};
-              stage.finish(scores, cell);
-              softmax.weigh(scores, no_output);
-            });
-  RowTerms<Real> terms[held_rows]{};
+  RowWeight weights[held_rows];
+  RAPT_UNROLLED
+  for (RowWeight& weight : weights) weight = no_weight();
+  for (KeyLoop<ChosenQueries> loop(s, Arena{}, queries, rows, all_keys(), stage);
+       !loop.is_done();) {
+    OnlineSoftmax softmax(stage.unit());
+    const int end = (loop.next_key() / longest_sum + 1) * longest_sum;
+    loop.run(end, [&](Scores& scores, const Cell& cell, const auto& /*tiles*/) {
+      Fragment<0> no_output{};
+      stage.finish(scores, cell);
+      softmax.weigh(scores, no_output);
+    });
+    RAPT_UNROLLED
+    for (int r = 0; r < held_rows; ++r) merge_weight(weights[r], softmax.weight(r));
+  }
+  Exponent<Real> exponents[held_rows];
   RAPT_UNROLLED
   for (int r = 0; r < held_rows; ++r) {
-    terms[r].offset = offset_for(softmax.max(r));
-    terms[r].normaliser = value_of(call.dropout_scale) / softmax.sum(r);
+    finish_row(s, rows.begin + row_offset(r), weights[r]);
+    exponents[r] = exponent_of(weights[r].max, weights[r].sum / value_of(call.dropout_scale));
   }
   sync_block();
 
   WeightRows out(s, place_of_head, rows);
-  meet_keys(s, Arena{}, queries, rows, all_keys(), stage,
-            [&](Scores& scores, const Cell& cell, const auto& /*tiles*/) {
-              stage.weigh(scores, cell, [&](int r) { return terms[r]; });
-              out.skip_to(cell.first_key);
-              out.store_next(scores);
-            });
+  KeyLoop<ChosenQueries> loop(s, Arena{}, queries, rows, all_keys(), stage);
+  loop.run(s.keys, [&](Scores& scores, const Cell& cell, const auto& /*tiles*/) {
+    stage.weigh(scores, cell, [&](int r) { return exponents[r]; });
+    out.skip_to(cell.first_key);
+    out.store_next(scores);
+  });
   out.skip_to(s.keys);
 }
 
 /// dV for a dO of ones, which needs no product. A forward pass has left the terms of each row.
 RAPT_INLINE void key_weights(const Call& call) {
-  const WorkItem item = find_work_item_of_keys(call);
+  const WorkItem item = find_work_item_of_keys(call, block_rows);
   const Sequence s(call, item.place, item.kv_head);
-  const Range keys = keys_of(s, item);
+  const Range keys = keys_of(s, item.piece, block_rows);
   ScoreStage stage(s);
+  Real recent[held_rows] = {};
   Real totals[held_rows] = {};
-  meet_queries(s, Arena{}, keys, stage, [&](Scores& scores, const Cell& cell, const auto& tiles) {
-    stage.weigh(scores, cell, [&](int c) { return tiles.terms(column_offset(c)); });
+  const auto add = [&](Scores& scores, const Cell& cell, const auto& tiles) {
+    stage.weigh(scores, cell, [&](int q) { return tiles.terms(column_offset(q)).exponent; });
+    Real added[held_rows] = {};
+    Scores::for_each([&](int r, int c) { added[r] += scores.at(r, c); });
     RAPT_UNROLLED
-    for (int r = 0; r < held_rows; ++r) totals[r] += scores.sum_of_row(r);
+    for (int r = 0; r < held_rows; ++r) recent[r] += added[r];
+  };
+  query_loop(s, Arena{}, keys, stage, add, [&] {
+    RAPT_UNROLLED
+    for (int r = 0; r < held_rows; ++r) {
+      totals[r] += recent[r];
+      recent[r] = 0;
+    }
   });
   RAPT_UNROLLED
   for (int r = 0; r < held_rows; ++r) {
-    const Real total = sum_of_quad(totals[r]) * value_of(call.dropout_scale) * s.taint();
+    const Real total =
+        sum_over_row(totals[r] + recent[r]) * value_of(call.dropout_scale) * s.taint();
     const int key = keys.begin + row_offset(r);
-    if (key < keys.end && lane() % 4 == 0) {
+    if (key < keys.end && leads_its_rows()) {
       write_float(s.element(call.out, s.kv_head, key), call.out.type, total);
     }
   }

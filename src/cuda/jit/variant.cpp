@@ -5,6 +5,7 @@
 
 #include "base/text.hpp"
 #include "cuda/jit/function_text.hpp"
+#include "cuda/plan/family.hpp"
 #include "portable/calls.hpp"
 
 namespace rapt::cuda {
@@ -17,14 +18,16 @@ struct Home {
 };
 
 const Home& home_of(Routine routine) {
-  static constexpr std::array<Home, 15> homes{{
+  static constexpr std::array<Home, 17> homes{{
       {"forward", "forward", "Attention"},
-      {"decode", "forward", "Attention"},
+      {"decode", "decode", "Attention"},
+      {"decode_wide", "decode", "Attention"},
       {"query_gradients", "backward", "Attention"},
       {"key_gradients", "backward", "Attention"},
       {"chosen_weights", "weights", "Attention"},
       {"key_weights", "weights", "Attention"},
       {"merge_splits", "merge", "Attention"},
+      {"schedule", "schedule", "Attention"},
       {"merge_parts", "merge", "Merge"},
       {"place", "place", "Place"},
       {"prepare_rows", "rows", "RowCall"},
@@ -40,7 +43,7 @@ const Home& home_of(Routine routine) {
 bool has_tiles(Routine routine) { return routine <= Routine::key_weights; }
 
 bool sums_over_its_block(Routine routine) {
-  return routine == Routine::place || routine == Routine::sum_sinks;
+  return routine == Routine::place || routine == Routine::schedule || routine == Routine::sum_sinks;
 }
 
 class Writer {
@@ -71,7 +74,8 @@ class Writer {
 };
 
 void define_tiling(Writer& out, const Tiling& tiling) {
-  out.define("has_tensor_cores", tiling.has_tensor_cores);
+  out.define("packs_halves", tiling.family->has_tensor_cores);
+  out.define("splits_columns", tiling.splits_columns);
   out.define("warps", tiling.warps);
   out.define("strips", tiling.strips);
   out.define("tile", tiling.tile);
@@ -88,6 +92,8 @@ void define_features(Writer& out, const Features& features) {
   out.define("result_type", features.result_type);
   out.define("second_result_type", features.second_result_type);
   out.define("is_paged", features.is_paged);
+  out.define("page_type", features.page_type);
+  out.define("converts_float8", features.converts_float8);
   out.define("has_key_mask", features.has_key_mask);
   out.define("key_mask_type", features.key_mask_type);
   out.define("has_mask_array", features.has_mask_array);
@@ -135,6 +141,7 @@ Source source_of(const Variant& variant) {
   out.define("words", variant.words);
   out.define("has_chunks", variant.tiling.key_chunk != variant.tiling.key_width);
   out.define("has_chosen_rows", variant.routine == Routine::chosen_weights);
+  out.define("fuses_exponent", variant.tiling.fuses_exponent);
   if (is_tiled) {
     out.define("owns_keys", owns_keys(static_cast<Loop>(variant.routine)));
     define_tiling(out, variant.tiling);
@@ -148,16 +155,14 @@ Source source_of(const Variant& variant) {
     out.line("namespace rapt::gpu {\n",
              features.mask_source != nullptr ? *features.mask_source : print_no_mask(),
              features.score_source != nullptr ? *features.score_source : print_no_score(), "}");
-    out.include(variant.tiling.has_tensor_cores ? "cuda/device/sm80/products"
-                                                : "cuda/device/generic/products");
+    out.include(text("cuda/device/", variant.tiling.family->name, "/family"));
   }
   out.include(text("cuda/device/", home.header));
 
   const std::string kernel = text("rapt_", home.name);
-  // Two blocks of four warps leave each thread all the registers that it can have.
   out.line("namespace rapt::gpu {");
-  out.line("RAPT_KERNEL(", kernel, ", ", variant.threads(), ", 2, Parameter<", home.parameter,
-           ">) { ", home.name, "(call); }\n}");
+  out.line("RAPT_KERNEL(", kernel, ", ", variant.threads(), ", ", variant.tiling.resident_blocks,
+           ", Parameter<", home.parameter, ">) { ", home.name, "(call); }\n}");
   return {kernel, out.finish()};
 }
 

@@ -16,11 +16,13 @@ namespace rapt::cuda {
 enum class Routine : std::uint8_t {
   forward,
   decode,
+  decode_wide,
   query_gradients,
   key_gradients,
   chosen_weights,
   key_weights,
   merge_splits,
+  schedule,
   merge_parts,
   place,
   prepare_rows,
@@ -40,6 +42,8 @@ struct Features {
   DType result_type = DType::f32;         ///< Of out, dQ, dK or weights.
   DType second_result_type = DType::f32;  ///< Of dV.
   bool is_paged = false;
+  DType page_type = DType::i32;
+  bool converts_float8 = false;  ///< Whether the GPU has an instruction to widen this cache.
 
   bool has_key_mask = false;
   DType key_mask_type = DType::boolean;

@@ -92,36 +92,20 @@ std::optional<std::string> size_refusal(const Problem& problem) {
   return {};
 }
 
-std::optional<std::string> tensor_core_refusal(const Problem& problem) {
-  const DType dtype = problem.q.tensor.dtype;
-  if (size_of(dtype) != 2) return text("it takes float16 and bfloat16, and q is ", dtype);
-  for (const int size : {problem.sizes.key, problem.sizes.value}) {
-    if (suits_tensor_cores(size)) continue;
-    return text("it takes head sizes that are multiples of 8 up to ", widest_tensor_core_head,
-                ", not ", size);
-  }
-  for (const Operand* array : {&problem.q, &problem.k, &problem.v}) {
-    const int bytes = 8 * size_of(array->tensor.dtype);
-    if (has_aligned_rows(*array, bytes)) continue;
-    return text("it needs adjacent channels in rows that are aligned to ", bytes, " bytes, and ",
-                array->name, " has strides ", array->tensor.strides,
-                " from an address that leaves ",
-                reinterpret_cast<std::uintptr_t>(array->tensor.data) % bytes, " over");
-  }
-  return {};
-}
-
-Variant tiled_variant(Loop loop, const Features& features, DType sum_type, HeadSizes sizes,
+Variant tiled_variant(Loop loop, Features features, DType sum_type, HeadSizes sizes,
                       const Target& target) {
   const Demands demands{.sum_type = sum_type,
                         .has_masks = features.has_masks(),
                         .has_score_terms = features.has_softcap || features.has_alibi ||
                                            features.biases > 0 || features.has_score_function ||
-                                           features.has_dropout};
+                                           features.has_dropout,
+                        .has_byte_cache = size_of(features.key_type) == 1};
+  features.converts_float8 =
+      features.key_type == DType::f8_e4m3 && target.limits.architecture >= 89;
   static_assert(static_cast<Routine>(Loop::key_weights) == Routine::key_weights);
   return {.routine = static_cast<Routine>(loop),
           .sum_type = sum_type,
-          .tiling = tiling_for(loop, sizes, demands, target),
+          .tiling = target.family->tiling_for(loop, sizes, demands, target.limits),
           .features = features};
 }
 
@@ -154,6 +138,9 @@ Variant AttentionCall::variant(Loop loop, const std::vector<bool>* wanted_tables
              .result_type = type,
              .second_result_type = type,
              .is_paged = static_cast<bool>(problem_.device_metadata->page_table),
+             .page_type = problem_.device_metadata->page_table
+                              ? problem_.device_metadata->page_table.tensor.dtype
+                              : DType::i32,
              .has_key_mask = static_cast<bool>(masking.key_mask),
              .key_mask_type = masking.key_mask ? masking.key_mask.tensor.dtype : DType::boolean,
              .has_mask_array = static_cast<bool>(masking.mask),
@@ -182,8 +169,7 @@ Variant AttentionCall::variant(Loop loop, const std::vector<bool>* wanted_tables
 
 gpu::Attention AttentionCall::begin(Queue& queue, Arguments& arguments,
                                     std::span<void* const> table_sums) const {
-  if (const auto refusal =
-          target_.has_tensor_cores ? tensor_core_refusal(problem_) : std::nullopt) {
+  if (const auto refusal = target_.family->refusal(problem_)) {
     fail<BackendError>("the arrays that were bound do not suit the plan's back end: ", *refusal);
   }
   const Masking& masking = problem_.masking;

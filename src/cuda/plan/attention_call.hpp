@@ -8,6 +8,7 @@
 
 #include "core/problem.hpp"
 #include "cuda/jit/function_plan.hpp"
+#include "cuda/plan/family.hpp"
 #include "cuda/plan/queue.hpp"
 #include "portable/calls.hpp"
 
@@ -16,17 +17,8 @@ namespace rapt::cuda {
 /// Why no kernel can count this problem's tokens, heads or pages, if none can.
 std::optional<std::string> size_refusal(const Problem& problem);
 
-inline constexpr int widest_tensor_core_head = 256;
-
-constexpr bool suits_tensor_cores(int head_size) {
-  return head_size % 8 == 0 && head_size <= widest_tensor_core_head;
-}
-
-/// Why the tensor-core kernels cannot read this problem's q, k and v, if they cannot.
-std::optional<std::string> tensor_core_refusal(const Problem& problem);
-
 /// The kernel of a tile loop with these features, and the tiling that suits them.
-Variant tiled_variant(Loop loop, const Features& features, DType sum_type, HeadSizes sizes,
+Variant tiled_variant(Loop loop, Features features, DType sum_type, HeadSizes sizes,
                       const Target& target);
 
 /// A call for weights ignores what stands in for v.

@@ -64,9 +64,12 @@ gpu::RowCall row_call(const Problem& problem, const Operand& statistics, const O
   return call;
 }
 
-void find_terms(Queue& queue, const Problem& problem, const gpu::RowCall& call,
+/// The terms take the form in which the kernels that follow will use them.
+void find_terms(Queue& queue, const Problem& problem, bool fuses_exponent, const gpu::RowCall& call,
                 const Arguments& arguments) {
-  queue.launch({.routine = Routine::prepare_rows, .sum_type = problem.sum_type()},
+  Variant variant{.routine = Routine::prepare_rows, .sum_type = problem.sum_type()};
+  variant.tiling.fuses_exponent = fuses_exponent;
+  queue.launch(variant,
                blocks_for(count_of(problem.lse_shape()), gpu::simple_threads / gpu::warp_size),
                call, arguments);
 }
@@ -76,7 +79,7 @@ class Backward {
   Backward(const Problem& problem, const BackwardArrays& arrays, const Target& target)
       : call_(problem, target),
         arrays_(arrays),
-        copies_grad_out_(target.has_tensor_cores &&
+        copies_grad_out_(target.family->has_tensor_cores &&
                          (arrays.grad_out.tensor.dtype != problem.q.tensor.dtype ||
                           !has_aligned_rows(arrays.grad_out, 16))) {
     const auto is_wanted = [](const MutableOperand& gradient) {
@@ -94,7 +97,7 @@ class Backward {
       for_keys_ = variant(Loop::key_gradients, tables, arrays.grad_k);
       if (arrays.grad_v) for_keys_->features.second_result_type = arrays.grad_v.tensor.dtype;
     }
-    // Each pair is met once in either kernel. This one has a bias's columns across its lanes.
+    // Each pair is visited once in either kernel. This one has a bias's columns across its lanes.
     if (arrays.grad_q || std::ranges::any_of(arrays.grad_biases, is_wanted) ||
         std::ranges::any_of(arrays.grad_tables, is_wanted)) {
       std::transform(arrays.grad_tables.begin(), arrays.grad_tables.end(), tables.begin(),
@@ -149,6 +152,11 @@ class Backward {
     if (!copies_grad_out_) made.features.grad_out_type = arrays_.grad_out.tensor.dtype;
     if (result) made.features.result_type = result.tensor.dtype;
     return made;
+  }
+
+  bool fuses_exponent() const {
+    return for_keys_ ? for_keys_->tiling.fuses_exponent
+                     : for_queries_ && for_queries_->tiling.fuses_exponent;
   }
 
   /// Zeroed sums for each element of a gradient. Many pairs add to one, so they are exact or in
@@ -216,7 +224,7 @@ class Backward {
     call.sinks = arguments.array(problem.scoring.sinks);
     call.grad_out_copy = arguments.array(copy);
     call.grad_sinks = arguments.array(arrays_.grad_sinks);
-    find_terms(queue, problem, call, arguments);
+    find_terms(queue, problem, fuses_exponent(), call, arguments);
     queue.launch({.routine = Routine::sum_sinks, .sum_type = problem.sum_type()},
                  arrays_.grad_sinks ? call.heads : 0, call, arguments);
   }
@@ -251,7 +259,8 @@ class SummedWeights {
     for_statistics_.launch(queue, call_, call, arguments);
 
     Arguments row_arguments(problem.batch.shape);
-    find_terms(queue, problem, row_call(problem, statistics, terms, row_arguments), row_arguments);
+    find_terms(queue, problem, for_keys_.tiling.fuses_exponent,
+               row_call(problem, statistics, terms, row_arguments), row_arguments);
 
     call.out = arguments.array(out_);
     const Index blocks = call_.grid_over_keys(call, for_keys_.tiling.block_rows(), 1);

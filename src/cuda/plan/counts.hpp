@@ -17,4 +17,6 @@ inline Index blocks_for(Index count, Index per_block) {
   return (count + per_block - 1) / per_block;
 }
 
+constexpr int round_up(int x, int unit) { return (x + unit - 1) / unit * unit; }
+
 }  // namespace rapt::cuda

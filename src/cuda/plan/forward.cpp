@@ -10,56 +10,6 @@
 namespace rapt::cuda {
 namespace {
 
-using gpu::Splits;
-
-/// Many times what any GPU runs at once.
-constexpr Index enough_blocks = 1 << 14;
-
-/// The most that any of a call's sequences can need for one KV head, whatever its lengths.
-struct SplitBounds {
-  Index blocks = 0;
-  Index states = 0;
-};
-
-SplitBounds bound_splits(const gpu::Batch& batch, int most_rows) {
-  const int keys = batch.alike.keys;
-  if (batch.has_packed_keys) {
-    return {
-        keys / Splits::keys_per_block + Index{batch.count} * Splits::strips_of(Splits::most_rows),
-        keys <= Splits::least_keys ? 0 : keys / Splits::keys_per_state};
-  }
-  SplitBounds bounds;
-  for (int rows = batch.has_packed_queries ? 1 : most_rows; rows <= most_rows; ++rows) {
-    const Index splits = Splits::limit(rows, keys);
-    bounds.blocks = std::max(bounds.blocks, splits * Splits::strips_of(rows));
-    if (splits > 1) bounds.states = std::max(bounds.states, splits * rows);
-  }
-  return bounds;
-}
-
-void decode(Queue& queue, const AttentionCall& attention, const Variant& decoding,
-            gpu::Attention& call, const Arguments& arguments) {
-  const Problem& problem = attention.problem();
-  const bool is_packed = call.batch.has_packed_keys;
-  const int most_rows = static_cast<int>(std::min<Index>(attention.rows(), Splits::most_rows));
-  const SplitBounds bounds = bound_splits(call.batch, most_rows);
-  const Index states = (is_packed ? 1 : Index{call.batch.count}) * call.kv_heads * bounds.states;
-  call.state_count = bounds.states;
-  call.states = queue.take<std::byte>(states * Splits::state_size(call.value_size) *
-                                      size_of(problem.sum_type()));
-  const int chunks = decoding.tiling.chunks(Loop::decode, attention.sizes());
-  // A cache may have room for far more keys than it holds, and even idle blocks take time.
-  const Index fair = std::max<Index>(enough_blocks / call.batch.count / call.kv_heads, 4);
-  const Index pieces = is_packed ? bounds.blocks : std::min(bounds.blocks, fair);
-  queue.launch(decoding, AttentionCall::grid(call, is_packed, pieces, chunks), call, arguments);
-
-  // Among packed keys nearly all sequences have many rows, and their blocks only exit.
-  const int slots = is_packed ? 1 : std::min(most_rows, Splits::strip_rows);
-  queue.load_and_launch({.routine = Routine::merge_splits, .sum_type = problem.sum_type()},
-                        states == 0 ? 0 : AttentionCall::grid(call, false, slots, 1), call,
-                        arguments);
-}
-
 class Forward {
  public:
   Forward(const Problem& problem, const Outputs& outputs, const Target& target)
@@ -130,30 +80,6 @@ class StoredWeights {
 };
 
 }  // namespace
-
-ForwardKernels::ForwardKernels(const AttentionCall& attention, DType result_type) {
-  const auto variant = [&](Loop loop) {
-    Variant made = attention.variant(loop);
-    made.features.result_type = result_type;
-    return made;
-  };
-  const Index rows = attention.rows();
-  // Even with few rows in all, broken offsets leave them to the first kernel.
-  const bool is_packed = attention.problem().batch.packed();
-  if (rows > (is_packed ? 0 : Splits::most_rows)) tiled_ = variant(Loop::forward);
-  if (rows > 0 && (is_packed || rows <= Splits::most_rows)) decoding_ = variant(Loop::decode);
-}
-
-void ForwardKernels::launch(Queue& queue, const AttentionCall& attention, gpu::Attention& call,
-                            const Arguments& arguments) const {
-  if (tiled_) {
-    const Tiling& tiling = tiled_->tiling;
-    const Index blocks = attention.grid_over_rows(call, tiling.block_rows(),
-                                                  tiling.chunks(Loop::forward, attention.sizes()));
-    queue.launch(*tiled_, blocks, call, arguments);
-  }
-  if (decoding_) decode(queue, attention, *decoding_, call, arguments);
-}
 
 LaunchSequence forward_launches(const Problem& problem, const Outputs& outputs,
                                 const Target& target) {

@@ -1,13 +1,15 @@
 // The kernels of a forward pass, for any launch sequence that begins with one.
 #pragma once
 
+#include <array>
 #include <optional>
 
 #include "cuda/plan/attention_call.hpp"
 
 namespace rapt::cuda {
 
-/// Each sequence goes to one of two kernels by its own number of rows, so packed queries need both.
+/// Each sequence goes to one of three kernels by its own numbers of queries and rows, so packed
+/// queries may need them all.
 class ForwardKernels {
  public:
   ForwardKernels(const AttentionCall& attention, DType result_type);
@@ -17,8 +19,11 @@ class ForwardKernels {
               const Arguments& arguments) const;
 
  private:
+  void decode(Queue& queue, const AttentionCall& attention, gpu::Attention& call,
+              const Arguments& arguments) const;
+
   std::optional<Variant> tiled_;
-  std::optional<Variant> decoding_;
+  std::array<std::optional<Variant>, 2> decoding_;  ///< The narrow one, and the wide one.
 };
 
 }  // namespace rapt::cuda

@@ -5,6 +5,7 @@
 #include "core/cache_write.hpp"
 #include "core/merge.hpp"
 #include "core/weights.hpp"
+#include "cuda/plan/family.hpp"
 #include "cuda/plan/queue.hpp"
 
 namespace rapt::cuda {

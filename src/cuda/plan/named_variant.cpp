@@ -88,7 +88,7 @@ Variant variant_named(const VariantNames& names) {
   const bool has_values = loop != Loop::chosen_weights && loop != Loop::key_weights;
   const Variant variant = tiled_variant(loop, features, DType::f32,
                                         {names.sizes.key, has_values ? names.sizes.value : 0},
-                                        {limits_of_architecture(names.architecture), true});
+                                        {limits_of_architecture(names.architecture), &sm80_family});
   // The queue adds what follows from the parameter.
   return dry_run([&](Queue& queue) { queue.launch(variant, 1, gpu::Attention{}, Arguments({})); })
       .variants.front();

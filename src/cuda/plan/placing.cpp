@@ -20,6 +20,14 @@ gpu::Batch batch_of(const Problem& problem) {
   result.has_packed_queries = batch.packed();
   result.has_packed_keys = static_cast<bool>(problem.device_metadata->key_offsets);
   result.key_origin = static_cast<int>(problem.first_key.value_or(0));
+  if (const Operand& table = problem.device_metadata->page_table) {
+    const Index size = std::clamp<Index>(problem.k.size(problem.k.axes.row), 1, gpu::max_count);
+    result.pages = {.data = static_cast<const char*>(table.tensor.data),
+                    .sequence_stride = table.stride(0),
+                    .page_stride = table.stride(1),
+                    .pool = static_cast<int>(problem.k.size(0)),
+                    .page_size = gpu::Divisor::of(static_cast<int>(size))};
+  }
   return result;
 }
 
@@ -57,12 +65,6 @@ gpu::Batch place_sequences(Queue& queue, const Problem& problem) {
 
   const Index blocks = batch.count + (batch.has_packed_queries ? 1 : 0);
   batch.placements = queue.take<gpu::Placement>(blocks);
-  if (device_metadata.page_table) {
-    const Index size = std::clamp<Index>(problem.k.size(problem.k.axes.row), 1, gpu::max_count);
-    batch.page_size = gpu::Divisor::of(static_cast<int>(size));
-    batch.pages_per_sequence = static_cast<int>((batch.alike.keys + size - 1) / size);
-    batch.pages = queue.take<int>(problem.batch.entries() * batch.pages_per_sequence);
-  }
 
   Arguments arguments(problem.batch.shape);
   gpu::Place call{};
@@ -72,8 +74,8 @@ gpu::Batch place_sequences(Queue& queue, const Problem& problem) {
   call.query_offsets = arguments.array(device_metadata.query_offsets);
   call.key_offsets = arguments.array(device_metadata.key_offsets);
   call.lengths = arguments.array(device_metadata.lengths);
-  call.page_table = arguments.array(device_metadata.page_table);
-  call.pool = problem.k.size(0);
+  if (device_metadata.page_table)
+    call.page_type = element_of(device_metadata.page_table.tensor.dtype);
   call.starts = arguments.array(device_metadata.starts);
   call.has_common_start = problem.masking.common_start.has_value();
   if (has_integer_key_mask) call.integer_key_mask = arguments.array(key_mask);

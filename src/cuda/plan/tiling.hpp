@@ -1,51 +1,66 @@
 // The sizes of a kernel's tiles: a pure function of the head sizes, the options and the GPU.
 #pragma once
 
+#include <algorithm>
 #include <compare>
 #include <cstdint>
 
 #include "core/sequence.hpp"
-#include "cuda/runtime/gpu.hpp"
+#include "cuda/plan/counts.hpp"
 
 namespace rapt::cuda {
 
-/// What a back end runs on.
-struct Target {
-  Limits limits;
-  bool has_tensor_cores;
-};
+struct KernelFamily;
 
+/// The kernels that have a main loop.
 enum class Loop : std::uint8_t {
   forward,
-  decode,
+  decode,       ///< For up to 16 rows, with each tile's keys split among the warps.
+  decode_wide,  ///< For more rows.
   query_gradients,
   key_gradients,
   chosen_weights,
   key_weights
 };
 
-constexpr bool is_forward(Loop loop) { return loop == Loop::forward || loop == Loop::decode; }
+constexpr bool is_forward(Loop loop) { return loop <= Loop::decode_wide; }
+constexpr bool is_decoding(Loop loop) { return loop == Loop::decode || loop == Loop::decode_wide; }
 
 constexpr bool owns_keys(Loop loop) {
   return loop == Loop::key_gradients || loop == Loop::key_weights;
 }
 
-/// device/layout/fragment.hpp explains the terms.
-struct Tiling {
-  bool has_tensor_cores = false;
+/// The part of a tiling that is tuned. device/layout/quad.hpp explains the terms.
+struct TileShape {
   int warps = 0;
   int strips = 0;
   int tile = 0;
-  /// The head sizes, padded. Without tensor cores they are 0, as a kernel serves every size.
+
+  auto operator<=>(const TileShape&) const = default;
+};
+
+struct Tiling : TileShape {
+  const KernelFamily* family = nullptr;
+  bool splits_columns = false;
+  bool fuses_exponent = false;  ///< See device/score/exponent.hpp.
+  /// The head sizes, padded. They are 0 in a family whose kernels serve every size.
   int key_width = 0;
   int value_width = 0;
   /// The channels that one block sums. Wider heads take several blocks, each with all the scores.
   int key_chunk = 0;
   int value_chunk = 0;
   int shared_bytes = 0;
+  int resident_blocks = 2;  ///< How many should fit on a multiprocessor, which caps the registers.
 
-  int block_rows() const { return warps * strips * 16; }
-  int chunks(Loop loop, HeadSizes sizes) const;
+  int block_rows() const { return (splits_columns ? 1 : warps) * strips * 16; }
+
+  int chunks(Loop loop, HeadSizes sizes) const {
+    if (sizes.value == 0) return 1;
+    const Index of_keys = is_forward(loop) ? 0 : blocks_for(sizes.key, key_chunk);
+    const Index of_values =
+        loop == Loop::query_gradients ? 0 : blocks_for(sizes.value, value_chunk);
+    return static_cast<int>(std::max(of_keys, of_values));
+  }
 
   auto operator<=>(const Tiling&) const = default;
 };
@@ -55,9 +70,7 @@ struct Demands {
   DType sum_type;
   bool has_masks;
   bool has_score_terms;
+  bool has_byte_cache = false;
 };
-
-/// A value size of 0 gives a kernel without values.
-Tiling tiling_for(Loop loop, HeadSizes sizes, const Demands& demands, const Target& target);
 
 }  // namespace rapt::cuda

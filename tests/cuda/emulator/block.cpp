@@ -111,8 +111,11 @@ void Block::perform(Operation operation, const Line& line) {
       break;
     case Operation::load_matrices: load_matrices(false, line); break;
     case Operation::load_matrices_transposed: load_matrices(true, line); break;
-    case Operation::multiply_float16: multiply_add(operands_.fragments, false); break;
-    case Operation::multiply_bfloat16: multiply_add(operands_.fragments, true); break;
+    case Operation::multiply_float16:
+    case Operation::multiply_bfloat16:
+      multiply_add(operands_.fragments, operation == Operation::multiply_bfloat16,
+                   launch_.architecture);
+      break;
   }
 }
 

@@ -75,6 +75,9 @@ class Block {
   void require_ampere(const Line& line) {
     require(launch_.architecture >= 80, line, "uses an instruction that came with sm_80");
   }
+  void require_ada(const Line& line) {
+    require(launch_.architecture >= 89, line, "uses an instruction that came with sm_89");
+  }
 
  private:
   /// It lands as late as it may: when its thread waits for it.

@@ -1,5 +1,7 @@
 #include "emulator/matrices.hpp"
 
+#include <algorithm>
+#include <cmath>
 #include <cstddef>
 
 #include "emulator/numbers.hpp"
@@ -7,43 +9,95 @@
 namespace rapt::emulator {
 namespace {
 
-template <float value_of(std::uint32_t)>
-void multiply_add_as(const std::array<Fragments, warp_size>& lanes) {
-  float a[16][16];
-  float b[16][8];
-  for (std::size_t lane = 0; lane < warp_size; ++lane) {
-    const std::size_t g = lane / 4;
-    const std::size_t pair = lane % 4 * 2;
-    for (std::size_t word = 0; word < 4; ++word) {
-      float* two = &a[g + word % 2 * 8][pair + word / 2 * 8];
-      two[0] = value_of(lanes[lane].a[word] & 0xffff);
-      two[1] = value_of(lanes[lane].a[word] >> 16);
-    }
-    for (std::size_t half = 0; half < 4; ++half) {
-      b[pair + half % 2 + half / 2 * 8][g] = value_of(lanes[lane].b >> (16 * half) & 0xffff);
+constexpr std::size_t columns = 8;
+
+/// The power of 2 that a number's exponent stands for, which for a subnormal one is `least_normal`.
+/// It is 0 for 0, which takes no part in the alignment, and infinite if the number is not finite.
+double unit_of(double x, double least_normal) {
+  const auto power = std::bit_cast<double>(std::bit_cast<std::uint64_t>(x) & 0x7ffULL << 52);
+  return x == 0 ? 0 : std::max(power, least_normal);
+}
+
+template <std::size_t width>
+struct Operand {
+  double values[16][width];
+  double units[16][width];
+};
+
+float toward_zero(double x) {
+  const auto nearest = static_cast<float>(x);
+  const bool is_beyond = std::fabs(double{nearest}) > std::fabs(x) && std::fabs(x) < 0x1p128;
+  return std::bit_cast<float>(std::bit_cast<std::uint32_t>(nearest) - (is_beyond ? 1 : 0));
+}
+
+/// Adds the products from `first` up to `end` to a row of c. A double holds all of this exactly.
+__attribute__((target_clones("avx2", "default"))) void add_group(
+    float (&c)[columns], const Operand<16>& a, std::size_t row, const Operand<columns>& b,
+    std::size_t first, std::size_t end, double kept_fraction) {
+  double largest[columns];
+  double exact[columns];
+  for (std::size_t n = 0; n < columns; ++n) {
+    largest[n] = std::max(unit_of(c[n], 0x1p-126), 0x1p-300);
+    exact[n] = c[n];
+  }
+  for (std::size_t k = first; k < end; ++k) {
+    for (std::size_t n = 0; n < columns; ++n) {
+      largest[n] = std::max(largest[n], a.units[row][k] * b.units[k][n]);
+      exact[n] += a.values[row][k] * b.values[k][n];
     }
   }
-
-  for (std::size_t row = 0; row < 16; ++row) {
-    using Four = float __attribute__((vector_size(16), aligned(4), may_alias));
-    Four sums[2] = {};
-    for (std::size_t k = 0; k < 16; ++k) {
-      sums[0] += a[row][k] * *reinterpret_cast<const Four*>(&b[k][0]);
-      sums[1] += a[row][k] * *reinterpret_cast<const Four*>(&b[k][4]);
+  double scales[columns];
+  double sums[columns];
+  for (std::size_t n = 0; n < columns; ++n) {
+    scales[n] = kept_fraction / largest[n];
+    sums[n] = std::trunc(c[n] * scales[n]);
+  }
+  for (std::size_t k = first; k < end; ++k) {
+    for (std::size_t n = 0; n < columns; ++n) {
+      sums[n] += std::trunc(a.values[row][k] * b.values[k][n] * scales[n]);
     }
-    for (std::size_t column = 0; column < 8; ++column) {
-      lanes[row % 8 * 4 + column / 2].c[row / 8 * 2 + column % 2] += sums[column / 4][column % 4];
-    }
+  }
+  for (std::size_t n = 0; n < columns; ++n) {
+    c[n] =
+        std::isfinite(exact[n]) ? toward_zero(sums[n] / scales[n]) : static_cast<float>(exact[n]);
   }
 }
 
 }  // namespace
 
-void multiply_add(const std::array<Fragments, warp_size>& lanes, bool is_bfloat16) {
-  if (is_bfloat16) {
-    multiply_add_as<value_of_bfloat16>(lanes);
-  } else {
-    multiply_add_as<value_of_float16>(lanes);
+void multiply_add(const std::array<Fragments, warp_size>& lanes, bool is_bfloat16,
+                  int architecture) {
+  const auto set = [&](auto& operand, std::size_t row, std::size_t column, std::uint64_t bits) {
+    const double x =
+        is_bfloat16 ? value_of_bfloat16(bits & 0xffff) : value_of_float16(bits & 0xffff);
+    operand.values[row][column] = x;
+    operand.units[row][column] = unit_of(x, is_bfloat16 ? 0x1p-126 : 0x1p-14);
+  };
+  Operand<16> a;
+  Operand<columns> b;
+  for (std::size_t lane = 0; lane < warp_size; ++lane) {
+    const std::size_t g = lane / 4;
+    const std::size_t pair = lane % 4 * 2;
+    for (std::size_t half = 0; half < 8; ++half) {
+      set(a, g + half / 2 % 2 * 8, pair + half % 2 + half / 4 * 8,
+          lanes[lane].a[half / 2] >> (half % 2 * 16));
+    }
+    for (std::size_t half = 0; half < 4; ++half) {
+      set(b, pair + half % 2 + half / 2 * 8, g, lanes[lane].b >> (16 * half));
+    }
+  }
+
+  const std::size_t group = architecture >= 90 ? 16 : 8;
+  const double kept_fraction = architecture >= 90 ? 0x1p25 : 0x1p24;
+  for (std::size_t row = 0; row < 16; ++row) {
+    const auto element = [&](std::size_t n) -> float& {
+      return lanes[row % 8 * 4 + n / 2].c[row / 8 * 2 + n % 2];
+    };
+    float c[columns];
+    for (std::size_t n = 0; n < columns; ++n) c[n] = element(n);
+    for (std::size_t k = 0; k < 16; k += group)
+      add_group(c, a, row, b, k, k + group, kept_fraction);
+    for (std::size_t n = 0; n < columns; ++n) element(n) = c[n];
   }
 }
 

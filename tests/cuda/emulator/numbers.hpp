@@ -1,4 +1,5 @@
-// 16-bit numbers. The library has its own conversions, which the emulator should not repeat.
+// Numbers of 8 and 16 bits. The library has its own conversions, which the emulator should not
+// repeat.
 #pragma once
 
 #include <bit>
@@ -15,6 +16,8 @@ inline float value_of_float16(std::uint32_t bits) {
                                              : std::bit_cast<float>(rest) * 0x1p112F;
   return std::bit_cast<float>(std::bit_cast<std::uint32_t>(magnitude) | sign);
 }
+
+float value_of_float8(std::uint32_t bits);
 
 /// To nearest, ties to even. As on a GPU, every NaN becomes 0x7fff.
 std::uint16_t round_to_bfloat16(float value);

@@ -79,6 +79,12 @@ std::uint32_t pack_halves(float low, float high, bool is_bfloat16, Line line) no
   return std::uint32_t{round(high)} << 16 | round(low);
 }
 
+std::uint32_t widen_float8_pair(std::uint16_t bytes, Line line) noexcept {
+  Block::running().require_ada(line);
+  return std::uint32_t{round_to_float16(value_of_float8(bytes >> 8))} << 16 |
+         round_to_float16(value_of_float8(bytes & 0xff));
+}
+
 int lowest_bit(std::uint32_t bits, Line line) noexcept {
   Block::running().require(bits != 0, line, "asks for the lowest set bit of 0");
   return std::countr_zero(bits);

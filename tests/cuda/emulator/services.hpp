@@ -44,10 +44,15 @@ void load_matrices(std::uint32_t* to, int row, bool transposed, Line line) noexc
 void multiply_add_matrices(float* c, const std::uint32_t* a, std::uint64_t b, bool is_bfloat16,
                            Line line) noexcept;
 std::uint32_t pack_halves(float low, float high, bool is_bfloat16, Line line) noexcept;
+std::uint32_t widen_float8_pair(std::uint16_t bytes, Line line) noexcept;
 
+std::uint32_t multiply_add_float16_pairs(std::uint32_t a, std::uint32_t b,
+                                         std::uint32_t c) noexcept;
+std::uint32_t pick_bytes(std::uint32_t low, std::uint32_t high, std::uint32_t picks) noexcept;
 float float16_value(std::uint16_t bits) noexcept;
 std::uint16_t float16_bits(float value) noexcept;
 float fast_exp2(float x) noexcept;
+float fast_reciprocal(float x) noexcept;
 int lowest_bit(std::uint32_t bits, Line line) noexcept;
 
 }  // namespace rapt::emulator

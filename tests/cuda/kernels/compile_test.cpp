@@ -129,7 +129,9 @@ void compile_case(std::size_t number, decltype(&variants_for) variants_of) {
   const std::span suited = std::span(gpus).subspan(has_tensor_cores ? 1 : 0);
   for (const Limits& gpu : is_whole_matrix() ? suited : suited.subspan(number % suited.size(), 1)) {
     Draw draw(each, 0);
-    std::vector<Variant> all = variants_of(draw.make, draw.drawn, {gpu, has_tensor_cores});
+    std::vector<Variant> all =
+        variants_of(draw.make, draw.drawn,
+                    {gpu, has_tensor_cores ? &cuda::sm80_family : &cuda::generic_family});
     std::erase_if(all, [](const Variant& variant) { return variant.tiling.warps == 0; });
     for (std::size_t n = 0; n < all.size(); ++n) {
       if (is_whole_matrix() || n == number % all.size()) compiled(all[n], gpu);
@@ -196,7 +198,7 @@ TEST_P(CommonVariants, KeepEverythingInRegisters) {
   std::set<Variant> all;
   for (const Drawn& drawn :
        {Drawn{call, {}, Gradients{}}, Drawn{call, CachedCall(make, call, {16})}}) {
-    for (const Variant& variant : variants_for(make, drawn, {gpu, true})) {
+    for (const Variant& variant : variants_for(make, drawn, {gpu, &cuda::sm80_family})) {
       const bool is_paged = variant.features.is_paged;
       if (variant.tiling.warps > 0 && is_paged == (variant.routine == Routine::decode))
         all.insert(variant);
@@ -214,7 +216,7 @@ TEST_P(CommonVariants, OfWeightsKeepEverythingInRegisters) {
   std::set<Variant> all;
   for (const Index queries : {1, 70}) {
     const Call call = plain_call(make, {.queries = queries, .head = {size, size}}, DType::bf16);
-    for (const Variant& variant : variants_for_weights(make, {call}, {gpu, true})) {
+    for (const Variant& variant : variants_for_weights(make, {call}, {gpu, &cuda::sm80_family})) {
       if (variant.tiling.warps > 0) all.insert(variant);
     }
   }
@@ -230,18 +232,18 @@ TEST_P(CommonVariants, OfWeightsKeepEverythingInRegisters) {
 TEST(Tilings, FitEveryGpuAtEveryHeadSize) {
   using cuda::Loop;
   for (const Limits& gpu : gpus) {
-    for (const Loop loop : {Loop::forward, Loop::decode, Loop::query_gradients, Loop::key_gradients,
-                            Loop::chosen_weights, Loop::key_weights}) {
+    for (const Loop loop : {Loop::forward, Loop::decode, Loop::decode_wide, Loop::query_gradients,
+                            Loop::key_gradients, Loop::chosen_weights, Loop::key_weights}) {
       for (int n = 0; n < 32 * 32 * 4; ++n) {
         const HeadSizes sizes{8 * (n % 32 + 1),
                               loop > Loop::key_gradients ? 0 : 8 * (n / 32 % 32 + 1)};
         const cuda::Demands demands{n % 3 == 0 ? DType::f64 : DType::f32, (n & 1024) != 0,
                                     (n & 2048) != 0};
-        ASSERT_LE(
-            tiling_for(loop, {4 * sizes.key, 4 * sizes.value}, demands, {gpu, false}).shared_bytes,
-            48 * kib);
+        const HeadSizes wide{4 * sizes.key, 4 * sizes.value};
+        ASSERT_LE(cuda::generic_family.tiling_for(loop, wide, demands, gpu).shared_bytes, 48 * kib);
         if (gpu.architecture < 80) continue;
-        ASSERT_LE(tiling_for(loop, sizes, demands, {gpu, true}).shared_bytes, gpu.shared_per_block);
+        ASSERT_LE(cuda::sm80_family.tiling_for(loop, sizes, demands, gpu).shared_bytes,
+                  gpu.shared_per_block);
       }
     }
   }

@@ -15,10 +15,12 @@ constexpr bool has_chunks = true;
 constexpr bool has_chosen_rows = true;
 constexpr bool owns_keys = false;
 
-constexpr bool has_tensor_cores = RAPT_HAS_TENSOR_CORES != 0;
+constexpr bool fuses_exponent = RAPT_HAS_TENSOR_CORES != 0;
+constexpr bool packs_halves = RAPT_HAS_TENSOR_CORES != 0;
+constexpr bool splits_columns = true;
 constexpr int warps = 4;
 constexpr int strips = 1;
-constexpr int tile = 32;
+constexpr int tile = 64;
 constexpr int key_width = 64;
 constexpr int value_width = 64;
 constexpr int key_chunk = 64;
@@ -30,6 +32,8 @@ constexpr auto grad_out_type = Element::bf16;
 constexpr auto result_type = Element::bf16;
 constexpr auto second_result_type = Element::bf16;
 constexpr bool is_paged = true;
+constexpr auto page_type = Element::i32;
+constexpr bool converts_float8 = false;
 constexpr bool has_key_mask = true;
 constexpr auto key_mask_type = Element::boolean;
 constexpr bool has_mask_array = true;
@@ -68,14 +72,15 @@ Real score_derivative(const Index* words, Point at, Real score, Real upstream, b
 }  // namespace rapt::gpu
 
 #if RAPT_HAS_TENSOR_CORES
-#include "cuda/device/sm80/products.hpp"
+#include "cuda/device/sm80/family.hpp"
 #else
-#include "cuda/device/generic/products.hpp"
+#include "cuda/device/generic/family.hpp"
 #endif
 
 #include "cuda/device/forward.hpp"
 
 #include "cuda/device/backward.hpp"
+#include "cuda/device/decode.hpp"
 #include "cuda/device/lists.hpp"
 #include "cuda/device/merge.hpp"
 #include "cuda/device/place.hpp"

@@ -1,9 +1,10 @@
 // The two products of every pass, in plain arithmetic. Each copies panels of its operands to shared
 // memory as it goes, which settles their types and strides, and bounds the memory for any head
-// size. sm80/products.hpp has the same names.
+// size.
 #pragma once
 
-#include "cuda/device/layout/operands.hpp"
+#include "cuda/device/generic/pipeline.hpp"
+#include "cuda/device/layout/pairs.hpp"
 
 namespace rapt::gpu {
 
@@ -12,13 +13,6 @@ RAPT_INLINE Real exponential(Real x) { return exp(x); }
 template <int count>
 struct alignas(count * sizeof(Real)) Vector {
   Real of[count];
-};
-
-/// Rows that stay where they are until a product needs them.
-template <class Rows>
-struct Operand {
-  const Rows* rows;
-  Span span;
 };
 
 /// Some channels of some rows, in shared memory.
@@ -43,7 +37,7 @@ struct Panel {
     for (int n = thread_index(); n < rows * pieces; n += threads) {
       const int row = n / pieces;
       const int channel = first_channel + n % pieces * per_piece;
-      const char* const start = source[from.span.row(row)];
+      const char* const start = source[source.locate(from.span.row(row))];
       Piece piece{};
       RAPT_UNROLLED
       for (int c = 0; c < per_piece; ++c) {
@@ -55,46 +49,9 @@ struct Panel {
   }
 };
 
-/// Each product has all of shared memory to itself, so there is nothing to hand out.
-struct Arena {};
-
-template <int width, class Rows>
-RAPT_INLINE Operand<Rows> own_rows(Arena& /*arena*/, const Rows& from, Range rows) {
-  return {&from, {rows.begin, rows}};
-}
-
-/// Tiles of two arrays, K and V or else Q and dO. It only remembers where they lie.
-template <class Rows, class ValueRows = Rows>
-class Pipeline {
- public:
-  RAPT_INLINE explicit Pipeline(Arena& /*arena*/) {}
-
-  RAPT_INLINE void request(const Rows& keys, const ValueRows& values, const Span& span,
-                           const RowTerms<Real>* terms = nullptr) {
-    keys_ = &keys;
-    values_ = &values;
-    terms_ = terms;
-    requested_ = span;
-  }
-
-  RAPT_INLINE void advance() { current_ = requested_; }
-  RAPT_INLINE static void finish() {}
-
-  RAPT_INLINE Operand<Rows> keys() const { return {keys_, current_}; }
-  RAPT_INLINE Operand<ValueRows> values() const { return {values_, current_}; }
-  RAPT_INLINE RowTerms<Real> terms(int column) const { return terms_[current_.row(column)]; }
-
- private:
-  const Rows* keys_ = nullptr;
-  const ValueRows* values_ = nullptr;
-  const RowTerms<Real>* terms_ = nullptr;
-  Span requested_{};
-  Span current_{};
-};
-
 /// own · tileᵀ, summed over the channels in order.
-template <class Own, class Met>
-RAPT_INLINE Scores dot(const Operand<Own>& own, const Operand<Met>& tile) {
+template <class Own, class Tile>
+RAPT_INLINE Scores dot(const Operand<Own>& own, const Operand<Tile>& tile) {
   constexpr int width = 32;
   using OwnPanel = Panel<block_rows, width>;
   using Piece = typename OwnPanel::Piece;
@@ -128,10 +85,10 @@ RAPT_INLINE Scores dot(const Operand<Own>& own, const Operand<Met>& tile) {
 }
 
 /// sums += weights · tile, for one chunk of the tile's channels. A weight of 0 does not stop a NaN,
-/// so the columns that are not `seen` are left out.
-template <int channels, class Met>
-RAPT_INLINE void add_weighted(Fragment<channels>& sums, const Scores& weights, ColumnSet seen,
-                              const Operand<Met>& tile, int chunk) {
+/// so the pairs that are not `seen` are left out.
+template <int channels, class Tile>
+RAPT_INLINE void add_weighted(Fragment<channels>& sums, const Scores& weights, PairSet seen,
+                              const Operand<Tile>& tile, int chunk) {
   const Panel<tile_columns, channels> panel{0};
   sync_block();
   panel.fill(tile, chunk * channels);
@@ -140,30 +97,28 @@ RAPT_INLINE void add_weighted(Fragment<channels>& sums, const Scores& weights, C
   Fragment<channels> added{};
   RAPT_ROLLED
   for (int holder = 0; holder < 4; ++holder) {
-    const int source = lane() / 4 * 4 + holder;
-    const ColumnSet held = from_lane(seen, source);
+    std::uint32_t shown[held_rows];
+    RAPT_UNROLLED
+    for (int r = 0; r < held_rows; ++r) shown[r] = from_quad(seen.row(r), holder);
     RAPT_UNROLLED
     for (int c = 0; c < Scores::held_columns; ++c) {
-      if ((held >> c & 1) == 0) continue;
       Real weight[held_rows];
       RAPT_UNROLLED
-      for (int r = 0; r < held_rows; ++r) weight[r] = from_lane(weights.at(r, c), source);
+      for (int r = 0; r < held_rows; ++r) weight[r] = from_quad(weights.at(r, c), holder);
       RAPT_UNROLLED
       for (int n = 0; n < channels / 4; n += 2) {
         const auto two =
-            load_shared<Vector<2>>(panel.place(column_offset(c, holder), column_offset(n)));
+            load_shared<Vector<2>>(panel.place(column_offset(c, holder), channel_offset(n)));
         RAPT_UNROLLED
         for (int r = 0; r < held_rows; ++r) {
+          if ((shown[r] >> c & 1) == 0) continue;
           added.at(r, n) = fma(weight[r], two.of[0], added.at(r, n));
           added.at(r, n + 1) = fma(weight[r], two.of[1], added.at(r, n + 1));
         }
       }
     }
   }
-  RAPT_UNROLLED
-  for (int n = 0; n < held_rows * channels / 4; ++n) {
-    sums.at(n % held_rows, n / held_rows) += added.at(n % held_rows, n / held_rows);
-  }
+  Fragment<channels>::for_each([&](int r, int c) { sums.at(r, c) += added.at(r, c); });
 }
 
 }  // namespace rapt::gpu

@@ -1,23 +1,23 @@
-// The rows of q, k, v and their like, as the products find them.
+// The rows of q, k, v and their like, as the products find them. The family has included its
+// layout.
 #pragma once
 
-#include "cuda/device/layout/fragment.hpp"
 #include "cuda/device/layout/sequence.hpp"
 
 namespace rapt::gpu {
 
-/// Some consecutive rows. Those that are not `present` count as zeros and are never read, which
-/// keeps a NaN outside the band away from the sums.
+/// A call for weights has none, and its kernels neither copy nor multiply any.
+inline constexpr bool has_values = variant::value_chunk > 0;
+
+/// Some consecutive rows. Those from `end` on count as zeros and are never read.
 struct Span {
   int first;
-  Range present;
+  int end;
 
-  RAPT_INLINE bool has(int n) const {
-    return static_cast<unsigned>(first - present.begin + n) < static_cast<unsigned>(present.size());
-  }
+  RAPT_INLINE bool has(int n) const { return n < end - first; }
 
   /// The nth, or one that exists in its place.
-  RAPT_INLINE int row(int n) const { return clamped(first + n, present.begin, present.end - 1); }
+  RAPT_INLINE int row(int n) const { return lesser(first + n, end - 1); }
 };
 
 /// The rows of a KV head, in an array that is laid out as q is.
@@ -25,7 +25,6 @@ template <Element stored>
 class GroupRows {
  public:
   static constexpr Element type = stored;
-  static constexpr bool is_evenly_spaced = false;
 
   const Array& array;
   const int& channels;
@@ -35,6 +34,8 @@ class GroupRows {
         channels(size),
         group_(s.call.group),
         first_(s.element(of, s.first_head(), s.query_slot)) {}
+
+  RAPT_INLINE static int locate(int row) { return row; }
 
   RAPT_INLINE char* operator[](int row) const {
     const int token = group_.quotient(row);
@@ -46,40 +47,85 @@ class GroupRows {
   char* first_;
 };
 
-/// The tokens of one head, which may lie in pages.
-template <Element stored, bool is_paged = false>
+/// The tokens of one head.
+template <Element stored>
 class HeadRows {
  public:
   static constexpr Element type = stored;
-  static constexpr bool is_evenly_spaced = !is_paged;
+  static constexpr bool is_evenly_spaced = true;
 
   const Array& array;
   const int& channels;
 
   RAPT_INLINE HeadRows(const Sequence& s, const Array& of, const int& size, int head, int first)
-      : array(of),
-        channels(size),
-        batch_(s.call.batch),
-        first_(is_paged ? of.data + head * of.head_stride : s.element(of, head, first)),
-        pages_(is_paged ? batch_.pages + Index{s.number} * batch_.pages_per_sequence : nullptr) {}
+      : array(of), channels(size), first_(s.element(of, head, first)) {}
 
-  RAPT_INLINE char* operator[](int token) const {
-    if constexpr (is_paged) {
-      const int page = batch_.page_size.quotient(token);
-      const int slot = token - page * batch_.page_size.value;
-      return first_ + (pages_[page] * array.entry_stride + slot * array.row_stride);
-    } else {
-      return first_ + token * array.row_stride;
-    }
+  RAPT_INLINE static int locate(int token) { return token; }
+
+  RAPT_INLINE char* operator[](int token) const { return first_ + offset_of(token); }
+
+  RAPT_INLINE Index offset_of(int token) const {
+    return static_cast<std::uint32_t>(token) * array.row_stride;
   }
 
  private:
-  const Batch& batch_;
   char* first_;
-  const int* pages_;
 };
 
-using KeyRows = HeadRows<variant::key_type, variant::is_paged>;
+/// The tokens of one head of a paged cache. K and V share a page table, so what `locate` finds in
+/// one serves the other.
+class PagedRows {
+ public:
+  static constexpr Element type = variant::key_type;
+  static constexpr bool is_evenly_spaced = false;
+
+  struct Location {
+    std::uint32_t page;
+    std::uint32_t slot;
+  };
+
+  const Array& array;
+  const int& channels;
+
+  RAPT_INLINE PagedRows(const Sequence& s, const Array& of, const int& size, int head,
+                        int /*first*/)
+      : array(of),
+        channels(size),
+        table_(s.call.batch.pages),
+        first_(of.data + head * of.head_stride),
+        pages_(table_.data + s.number * table_.sequence_stride) {}
+
+  /// The page has been checked. It is clamped in case another stream has changed it since.
+  RAPT_INLINE Location locate(int token) const {
+    const auto n = static_cast<std::uint32_t>(table_.page_size.quotient(token));
+    const auto page = static_cast<std::uint32_t>(
+        read_integer(pages_ + n * table_.page_stride, variant::page_type));
+    return {lesser<std::uint32_t>(page, table_.pool - 1), token - n * table_.page_size.value};
+  }
+
+  RAPT_INLINE char* operator[](Location at) const { return first_ + offset_of(at); }
+
+  RAPT_INLINE Index offset_of(Location at) const {
+    return at.page * array.entry_stride + at.slot * array.row_stride;
+  }
+
+ private:
+  const PageTable& table_;
+  char* first_;
+  const char* pages_;
+};
+
+template <bool is_paged>
+struct KeyStorage {
+  using Rows = HeadRows<variant::key_type>;
+};
+
+template <>
+struct KeyStorage<true> {
+  using Rows = PagedRows;
+};
+
+using KeyRows = KeyStorage<variant::is_paged>::Rows;
 
 RAPT_INLINE KeyRows keys_of(const Sequence& s) {
   return {s, s.call.k, s.call.key_size, s.kv_head, s.key_slot};
@@ -89,30 +135,29 @@ RAPT_INLINE KeyRows values_of(const Sequence& s) {
   return {s, s.call.v, s.call.value_size, s.kv_head, s.key_slot};
 }
 
-/// Writes a thread's part of row `r` of `sums`, whose columns are the channels from `first` on. A
-/// factor of 0 gives zeros, whatever the sums hold.
+/// Writes a thread's part of row `r` of `sums`, whose columns are the channels from `first` on.
 template <Element type, int columns>
 RAPT_INLINE void store_row(const Fragment<columns>& sums, int r, Real factor, char* row,
                            Index stride, int first, int channels) {
-  const auto value = [&](int c) { return factor == 0 ? 0 : sums.at(r, c) * factor; };
+  const auto value = [&](int c) { return sums.at(r, c) * factor; };
   row += first * stride;
   channels -= first;
-  if constexpr (variant::has_tensor_cores && size_of(type) == 2) {
+  if constexpr (variant::packs_halves && size_of(type) == 2) {
     // Head sizes are even, but the columns of weights are keys.
     const bool has_pairs = !variant::has_chosen_rows || channels >= columns;
     if (stride == 2 && reinterpret_cast<std::uint64_t>(row) % 4 == 0 && has_pairs) {
       RAPT_UNROLLED
-      for (int c = 0; c < columns / 4; c += 2) {
-        if (column_offset(c) >= channels) continue;
-        store(row + Index{2} * column_offset(c),
+      for (int c = 0; c < Fragment<columns>::held_columns; c += 2) {
+        if (channel_offset(c) >= channels) continue;
+        store(row + Index{2} * channel_offset(c),
               pack_halves<type == Element::bf16>(value(c), value(c + 1)));
       }
       return;
     }
   }
   RAPT_UNROLLED
-  for (int c = 0; c < columns / 4; ++c) {
-    if (column_offset(c) < channels) write_float(row + column_offset(c) * stride, type, value(c));
+  for (int c = 0; c < Fragment<columns>::held_columns; ++c) {
+    if (channel_offset(c) < channels) write_float(row + channel_offset(c) * stride, type, value(c));
   }
 }
 

@@ -1,7 +1,7 @@
-// A thread's scores as pairs of a query and a key, whichever of the two the block owns.
+// A thread's scores as pairs of a query and a key, whichever of the two the block owns. The
+// family has included its layout.
 #pragma once
 
-#include "cuda/device/layout/fragment.hpp"
 #include "cuda/device/layout/sequence.hpp"
 #include "cuda/device/score/function.hpp"
 
@@ -17,38 +17,60 @@ struct Pair {
 
   constexpr int row() const { return variant::owns_keys ? k : q; }
   constexpr int column() const { return variant::owns_keys ? q : k; }
-  constexpr int number() const { return q * held_keys + k; }
+  constexpr int number() const { return row() * Scores::held_columns + column(); }
+
+  RAPT_INLINE Real& in(Scores& scores) const { return scores.at(row(), column()); }
 };
 
 /// A bit for each of a thread's pairs.
 class PairSet {
-  static_assert(held_queries * held_keys <= 64);
+  static constexpr int columns = Scores::held_columns;
+  static constexpr int size = held_rows * columns;
+  static constexpr int words = (size + 31) / 32;
+  static constexpr std::uint32_t full_word = size < 32 ? (1U << size % 32) - 1 : ~0U;
+  static_assert(size <= 64 && columns < 32);
 
  public:
-  static constexpr PairSet all() { return PairSet(~std::uint64_t{0}); }
+  static constexpr PairSet all() {
+    PairSet set;
+    for (std::uint32_t& word : set.bits_) word = full_word;
+    return set;
+  }
 
-  constexpr PairSet() = default;
+  constexpr bool empty() const { return (bits_[0] | bits_[words - 1]) == 0; }
+  constexpr bool is_all() const { return (bits_[0] & bits_[words - 1]) == full_word; }
 
-  constexpr bool empty() const { return bits_ == 0; }
-  constexpr bool has(Pair pair) const { return (bits_ >> pair.number() & 1) != 0; }
-  constexpr void add(Pair pair, bool is_in) { bits_ |= std::uint64_t{is_in} << pair.number(); }
+  constexpr bool has(Pair pair) const { return (from(pair.number()) & 1) != 0; }
 
-  /// `keys` has a bit for each held key.
-  constexpr void add_query(int q, std::uint32_t keys) {
-    bits_ |= std::uint64_t{keys} << Pair{q, 0}.number();
+  /// A bit for each of a row's columns, from the lowest on. Other bits follow them.
+  constexpr std::uint32_t row(int r) const { return from(r * columns); }
+
+  constexpr void add(Pair pair, bool is_in) { flip(pair.number(), is_in ? 1 : 0); }
+  constexpr void remove(Pair pair, bool is_out) {
+    flip(pair.number(), is_out && has(pair) ? 1 : 0);
+  }
+
+  /// Adds the held columns from `begin` up to `end` to a row that has none.
+  constexpr void add_run(int r, int begin, int end) {
+    flip(r * columns, ((1U << end) - 1) & ~0U << begin);
   }
 
   RAPT_INLINE Pair first() const {
-    const auto low = static_cast<std::uint32_t>(bits_);
-    const int n =
-        low != 0 ? lowest_bit(low) : 32 + lowest_bit(static_cast<std::uint32_t>(bits_ >> 32));
-    return {n / held_keys, n % held_keys};
+    const int n = bits_[0] != 0 ? lowest_bit(bits_[0]) : 32 + lowest_bit(bits_[words - 1]);
+    return variant::owns_keys ? Pair{n % columns, n / columns} : Pair{n / columns, n % columns};
   }
 
  private:
-  constexpr explicit PairSet(std::uint64_t bits) : bits_(bits) {}
+  // These choose a word by selecting, since an index would move the set out of its registers.
+  constexpr std::uint32_t from(int n) const {
+    return (n < 32 ? bits_[0] : bits_[words - 1]) >> n % 32;
+  }
+  constexpr void flip(int n, std::uint32_t bits) {
+    bits_[0] ^= words == 1 || n < 32 ? bits << n % 32 : 0;
+    if constexpr (words > 1) bits_[words - 1] ^= n < 32 ? 0 : bits << n % 32;
+  }
 
-  std::uint64_t bits_ = 0;
+  std::uint32_t bits_[words] = {};
 };
 
 template <class Visit>
@@ -66,13 +88,13 @@ struct Query {
 };
 
 /// The block's own rows against one tile. A block that owns queries has a KV head's rows. One that
-/// owns keys meets the tokens of one `head` at a time.
+/// owns keys visits the tokens of one `head` at a time.
 struct Cell {
   const Sequence& s;
   int head;
   int first_query;  ///< A row, or for a block that owns keys a token.
   int first_key;
-  bool is_partial;  ///< If not, every pair exists and is visible.
+  bool is_partial;  ///< If not, every column exists and is visible to each row that exists.
 
   /// Where a thread's kth key lies in the cell, and how far that is from its first.
   RAPT_INLINE static int key_offset(int k) {

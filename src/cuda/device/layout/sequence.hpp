@@ -68,6 +68,14 @@ struct Sequence : Placement {
     return Range{own.begin - ahead.end + 1, own.end - ahead.begin}.within({0, queries});
   }
 
+  /// The keys that the band shows to all of these queries, and the other way round.
+  RAPT_INLINE Range keys_seen_by_all(Range tokens) const {
+    return {tokens.end - 1 + ahead.begin, tokens.begin + ahead.end};
+  }
+  RAPT_INLINE Range tokens_that_see_all(Range own) const {
+    return {own.end - ahead.end, own.begin - ahead.begin + 1};
+  }
+
   /// An element of a mask, a bias or the like, whose rows and columns count from this sequence's.
   RAPT_INLINE char* element(const Array& array, int head, int token = 0, int key = 0) const {
     return address_in(call, array, number, head, token, key);
@@ -91,59 +99,5 @@ struct Sequence : Placement {
     return static_cast<int>(clamped<Index>(distance, -max_count - 1, max_count + 1));
   }
 };
-
-/// A block's share of the work.
-struct WorkItem {
-  int place;
-  int kv_head;
-  int piece;  ///< Within its sequence, which may have fewer.
-  int chunk;
-};
-
-RAPT_INLINE bool has_broken_offsets(const Batch& batch) {
-  return batch.has_packed_queries && batch.placements[batch.count].health == Health::broken;
-}
-
-/// `first_slot(placement, n)` bounds the pieces of all packed sequences before the nth. It follows
-/// from the offsets alone, so the host can size the grid and no kernel need count pieces.
-template <class FirstSlot>
-RAPT_INLINE WorkItem find_work_item(const Call& call, bool is_packed, const FirstSlot& first_slot) {
-  const Batch& batch = call.batch;
-  const int chunks = variant::has_chunks ? call.grid.chunks : 1;
-  const Index cell = block_number(call) / chunks;
-  const Index line = cell / call.grid.slots;
-  const Index slot = cell % call.grid.slots;
-  WorkItem item{.place = static_cast<int>(line / call.kv_heads),
-                .kv_head = static_cast<int>(line % call.kv_heads),
-                .piece = static_cast<int>(slot),
-                .chunk = static_cast<int>(block_number(call) % chunks)};
-  if (has_broken_offsets(batch)) {
-    item.place = batch.count;
-  } else if (is_packed) {
-    for (int end = batch.count; end - item.place > 1;) {
-      const int middle = (item.place + end) / 2;
-      if (first_slot(batch.placements[middle], middle) <= slot) {
-        item.place = middle;
-      } else {
-        end = middle;
-      }
-    }
-    item.piece = static_cast<int>(slot - first_slot(batch.placements[item.place], item.place));
-  }
-  return item;
-}
-
-/// For a grid over blocks of `size` rows.
-RAPT_INLINE WorkItem find_work_item_of_rows(const Call& call, int size) {
-  return find_work_item(call, call.batch.has_packed_queries, [&](const Placement& at, int n) {
-    return at.query_slot * call.group.value / size + n;
-  });
-}
-
-/// The last rows come first, since under a causal mask they take longest. Empty if none are left.
-RAPT_INLINE Range rows_of(const Sequence& s, int piece, int size) {
-  const int block = (s.rows() + size - 1) / size - 1 - piece;
-  return block < 0 ? Range{0, 0} : Range{block * size, lesser((block + 1) * size, s.rows())};
-}
 
 }  // namespace rapt::gpu

@@ -2,14 +2,12 @@
 #pragma once
 
 #include "cuda/device/score/gradient_sums.hpp"
+#include "cuda/device/score/softcap.hpp"
+#include "cuda/device/score/softmax.hpp"
 #include "cuda/device/score/visibility.hpp"
 #include "portable/dropout.hpp"
 
 namespace rapt::gpu {
-
-/// Whether a product with values may meet a column within the band that is hidden from every row.
-inline constexpr bool may_hide_columns =
-    has_values && (variant::has_masks || variant::biases > 0 || variant::has_score_function);
 
 class ScoreStage {
  public:
@@ -17,10 +15,15 @@ class ScoreStage {
       : s_(s),
         call_(s.call),
         scale_(static_cast<Real>(call_.scale * scale_of(call_.k_scale, s.kv_head))),
+        unit_(defers_factor && is_ordinary(factor()) ? factor() : 1),
         seed_(variant::has_dropout ? seed_of(call_) : 0) {}
 
   /// What q·k is multiplied by.
   RAPT_INLINE Real scale() const { return scale_; }
+
+  /// What finished scores are still to be multiplied by. It is positive, so they have the order of
+  /// their logits.
+  RAPT_INLINE Real unit() const { return defers_factor ? unit_ : 1; }
 
   /// Reads what the heads of this cell's queries need. They are those of all the block's cells, or
   /// of all with one head.
@@ -35,80 +38,60 @@ class ScoreStage {
     }
   }
 
-  /// Turns products into logits. Returns the columns that some row of the warp sees.
-  RAPT_INLINE ColumnSet finish(Scores& scores, const Cell& cell) {
-    VisiblePairs pairs = visible_pairs(cell);
-    PairSet faulty;
-    for_each_pair([&](Pair pair) {
-      Real& x = scores.at(pair.row(), pair.column());
-      x = logit(before_function(x, cell, pair, pairs).score, cell, pair, pairs, faulty);
-    });
-    if (cell.is_partial) {
-      for_each_pair([&](Pair pair) {
-        if (!pairs.seen.has(pair)) scores.at(pair.row(), pair.column()) = hidden();
-      });
-    }
-    report_faults(cell, pairs.faulty, faulty);
-    ColumnSet seen = 0;
-    for_each_pair([&](Pair pair) {
-      seen |= ColumnSet{scores.at(pair.row(), pair.column()) != hidden()} << pair.column();
-    });
-    return may_hide_columns ? union_over_rows(seen) : all_columns;
+  /// Turns products into logits, but for `unit`. Returns the pairs that are seen.
+  RAPT_INLINE PairSet finish(Scores& scores, const Cell& cell) {
+    Tape unused;
+    return finish(scores, cell, unused);
   }
 
-  /// The survivors' scale is left to the output.
+  /// The scale of the weights that are kept is left to the output.
   RAPT_INLINE void drop(Scores& weights, const Cell& cell) const {
     for_each_pair([&](Pair pair) {
-      if (!survives(cell, pair)) weights.at(pair.row(), pair.column()) = 0;
+      if (!is_kept(cell, pair)) pair.in(weights) = 0;
     });
   }
 
-  /// Turns products into the weights that survive. The others are 0 even in a row of NaN.
-  template <class TermsOf>
-  RAPT_INLINE void weigh(Scores& scores, const Cell& cell, const TermsOf& terms_of) {
-    finish(scores, cell);
-    RowTerms<Real> row{};
-    for_each_pair([&](Pair pair) {
-      if (pair.k == 0) row = terms_of(pair.q);
-      Real& x = scores.at(pair.row(), pair.column());
-      const Real weight = exponential(x - row.offset) * row.normaliser;
-      x = x != hidden() && survives(cell, pair) ? weight : 0;
-    });
+  /// Turns products into the weights that dropout keeps. The others are 0 even in a row of NaN.
+  template <class ExponentAt>
+  RAPT_INLINE void weigh(Scores& scores, const Cell& cell, const ExponentAt& exponent_at) {
+    const PairSet seen = finish(scores, cell);
+    exponentiate(scores, unit(), exponent_at);
+    if (may_hide(cell)) hide(scores, seen, 0);
+    drop(scores, cell);
   }
 
-  /// Turns Q·Kᵀ into the weights that survive, and dO·Vᵀ into the gradient of scale · Q·Kᵀ. The
-  /// blocks that are `in_charge` also add to the gradients of biases and tables.
-  template <class TermsOf>
-  RAPT_INLINE ColumnSet differentiate(Scores& weights, Scores& d_scores, const Cell& cell,
-                                      const TermsOf& terms_of, bool in_charge) {
-    const VisiblePairs pairs = visible_pairs(cell);
-    PairSet faulty;
-    ColumnSet seen = 0;
-    RowTerms<Real> row{};
+  /// Turns Q·Kᵀ into the weights that dropout keeps, and dO·Vᵀ into the gradient of scale · Q·Kᵀ.
+  /// The blocks that are `in_charge` also add to the gradients of biases and tables.
+  RAPT_INLINE PairSet differentiate(Scores& weights, Scores& d_scores, const Cell& cell,
+                                    const RowTerms<Real> (&terms)[held_queries], bool in_charge) {
+    Tape tape;
+    const PairSet seen = finish(weights, cell, tape);
+    exponentiate(weights, unit(), [&](int q) { return terms[q].exponent; });
     for_each_pair([&](Pair pair) {
-      if (pair.k == 0) row = terms_of(pair.q);
-      Real& score = weights.at(pair.row(), pair.column());
-      Real& gradient = d_scores.at(pair.row(), pair.column());
-      const Plain plain = before_function(score, cell, pair, pairs);
-      const Real x = logit(plain.score, cell, pair, pairs, faulty);
-      const bool is_seen = pairs.seen.has(pair) && x != hidden();
-      const bool is_kept = survives(cell, pair);
-
-      const Real weight = exponential(x - row.offset) * row.normaliser;
-      if (variant::has_dropout) gradient *= is_kept ? value_of(call_.dropout_scale) : 0;
-      gradient = is_seen ? weight * (gradient - row.delta) : 0;
+      const bool kept = is_kept(cell, pair);
+      Real& gradient = pair.in(d_scores);
+      if (variant::has_dropout) gradient *= kept ? value_of(call_.dropout_scale) : 0;
+      gradient = pair.in(weights) * (gradient - terms[pair.q].delta);
+      if (!kept) pair.in(weights) = 0;
+    });
+    // A hidden pair has a weight of 0, which would not stop a NaN of its row or its value.
+    if (may_hide(cell)) {
+      hide(weights, seen, 0);
+      hide(d_scores, seen, 0);
+    }
+    for_each_pair([&](Pair pair) {
+      Real& gradient = pair.in(d_scores);
       if constexpr (variant::has_score_function) {
-        gradient = score_derivative(call_.words, cell.point(pair), plain.score, gradient, in_charge,
-                                    table_sums_);
+        gradient = score_derivative(call_.words, cell.point(pair), pair.in(tape.function_inputs),
+                                    gradient, in_charge, table_sums_);
       }
-      if (in_charge && is_seen) add_to_biases(call_, gradient, cell, pair);
-      // A hidden key's slope may be NaN.
-      if (variant::has_softcap && gradient != 0) gradient *= plain.slope;
-      score = is_seen && is_kept ? weight : 0;
-      seen |= ColumnSet{is_seen} << pair.column();
+      if (in_charge && seen.has(pair)) add_to_biases(call_, gradient, cell, pair);
+      // The tangent of a hidden key may be NaN.
+      if (variant::has_softcap && gradient != 0) {
+        gradient *= fma(-pair.in(tape.tangents), pair.in(tape.tangents), Real{1});
+      }
     });
-    report_faults(cell, pairs.faulty, faulty);
-    return may_hide_columns ? union_over_rows(seen) : all_columns;
+    return seen;
   }
 
   /// Ends the work of a block that was in charge.
@@ -118,11 +101,35 @@ class ScoreStage {
   static constexpr int held_heads =
       variant::owns_keys || variant::has_chosen_rows ? 1 : held_queries;
 
-  /// What a score function is given.
-  struct Plain {
-    Real score;
-    Real slope;  ///< Of the cap.
+  static constexpr bool scores_may_hide = variant::biases > 0 || variant::has_score_function;
+
+  /// If nothing is added to the scores, a fused exponent multiplies them at no cost.
+  static constexpr bool defers_factor =
+      variant::fuses_exponent && !variant::has_alibi && !scores_may_hide;
+
+  /// What the way back needs.
+  struct Tape {
+    Scores tangents;  ///< Of the cap.
+    Scores function_inputs;
   };
+
+  /// Whether it is positive, and far from where the fused exponent would overflow or underflow.
+  RAPT_INLINE static bool is_ordinary(Real factor) { return factor > 0x1p-40F && factor < 0x1p40F; }
+
+  /// What the products, or else their tangents, are multiplied by.
+  RAPT_INLINE Real factor() const {
+    return variant::has_softcap ? value_of(call_.softcap) : scale_;
+  }
+
+  RAPT_INLINE static bool may_hide(const Cell& cell) {
+    return scores_may_hide || rarely(cell.is_partial);
+  }
+
+  RAPT_INLINE static void hide(Scores& scores, PairSet seen, Real blank) {
+    for_each_pair([&](Pair pair) {
+      if (!seen.has(pair)) pair.in(scores) = blank;
+    });
+  }
 
   RAPT_INLINE static std::uint64_t seed_of(const Call& call) {
     const Array& array = call.seed_array;
@@ -130,15 +137,48 @@ class ScoreStage {
     return read_integer(array.data, array.type == Element::u64 ? Element::i64 : array.type);
   }
 
-  RAPT_INLINE Plain before_function(Real product, const Cell& cell, Pair pair,
-                                    const VisiblePairs& pairs) const {
-    Plain plain{product * scale_, 1};
-    Real& x = plain.score;
+  /// A full tile of plain scores passes through untouched.
+  RAPT_INLINE PairSet finish(Scores& scores, const Cell& cell, Tape& tape) {
     if constexpr (variant::has_softcap) {
-      const Real squashed = tanh(x * value_of(call_.inverse_softcap));
-      x = value_of(call_.softcap) * squashed;
-      plain.slope = fma(-squashed, squashed, Real{1});
+      squash(scores, scale_ * value_of(call_.inverse_softcap));
+      tape.tangents = scores;
     }
+    if (!defers_factor || rarely(unit_ != factor())) {
+      for_each_pair([&](Pair pair) { pair.in(scores) *= factor(); });
+    }
+    // Only the terms that read arrays must know beforehand which pairs are seen.
+    VisiblePairs pairs{PairSet::all(), {}};
+    if (scores_may_hide && rarely(cell.is_partial)) pairs = visible_pairs(cell);
+    for_each_pair([&](Pair pair) { add_terms(pair.in(scores), cell, pair, pairs.seen); });
+
+    PairSet faulty;
+    if constexpr (variant::has_score_function) {
+      tape.function_inputs = scores;
+      for_each_pair([&](Pair pair) {
+        const Answer<Real> answer = score_function(call_.words, cell.point(pair), pair.in(scores));
+        faulty.add(pair, answer.is_faulty && pairs.seen.has(pair));
+        pair.in(scores) = answer.is_faulty ? not_a_number() : answer.value;
+      });
+      report_fault(FaultKind::score_function, cell, faulty, variant::score_reads_tables);
+    }
+    if (rarely(cell.is_partial)) {
+      if (!scores_may_hide) pairs = visible_pairs(cell);
+      hide(scores, pairs.seen, hidden());
+      if (variant::mask_may_fault && !pairs.faulty.empty()) {
+        for_each_pair([&](Pair pair) {
+          if (pairs.faulty.has(pair)) pair.in(scores) = not_a_number();
+        });
+        report_fault(FaultKind::mask_function, cell, pairs.faulty, variant::mask_reads_tables);
+      }
+    }
+    if constexpr (scores_may_hide) {
+      for_each_pair([&](Pair pair) { pairs.seen.remove(pair, pair.in(scores) == hidden()); });
+    }
+    return pairs.seen;
+  }
+
+  /// ALiBi and the biases.
+  RAPT_INLINE void add_terms(Real& x, const Cell& cell, Pair pair, PairSet seen) const {
     if constexpr (variant::has_alibi) {
       const Index lead = s_.diagonal(cell.query(pair.q).token) - cell.first_key;
       const Real distance = static_cast<Real>(lead) - static_cast<Real>(Cell::key_offset(pair.k));
@@ -148,25 +188,12 @@ class ScoreStage {
     RAPT_UNROLLED
     for (int n = 0; n < variant::biases; ++n) {
       const char* const entry = cell.element(call_.biases[n], pair);
-      const Real bias =
-          pairs.seen.has(pair) ? read_float(entry, type_in(variant::bias_types, n)) : 0;
+      const Real bias = seen.has(pair) ? read_float(entry, type_in(variant::bias_types, n)) : 0;
       x = bias == hidden() || x == hidden() ? hidden() : x + bias;
     }
-    return plain;
   }
 
-  /// A function's fault makes it NaN.
-  RAPT_INLINE Real logit(Real score, const Cell& cell, Pair pair, const VisiblePairs& pairs,
-                         PairSet& faulty) const {
-    if constexpr (variant::has_score_function) {
-      const Answer<Real> answer = score_function(call_.words, cell.point(pair), score);
-      faulty.add(pair, answer.is_faulty && pairs.seen.has(pair));
-      score = answer.is_faulty ? not_a_number() : answer.value;
-    }
-    return variant::mask_may_fault && pairs.faulty.has(pair) ? not_a_number() : score;
-  }
-
-  RAPT_INLINE bool survives(const Cell& cell, Pair pair) const {
+  RAPT_INLINE bool is_kept(const Cell& cell, Pair pair) const {
     if (!variant::has_dropout) return true;
     const Index position = s_.first_position + cell.query(pair.q).token;
     const std::uint64_t row = absorb(head_hashes_[pair.q % held_heads], position);
@@ -175,18 +202,18 @@ class ScoreStage {
   }
 
   /// A thread reports once, since the record lies across the bus.
-  RAPT_INLINE void report_faults(const Cell& cell, PairSet of_mask, PairSet of_score) {
-    const bool is_mask = variant::mask_may_fault && !of_mask.empty();
-    if ((!is_mask && of_score.empty()) || has_reported_) return;
-    const Point at = cell.point((is_mask ? of_mask : of_score).first());
-    report(call_, is_mask ? FaultKind::mask_function : FaultKind::score_function, at.b, at.h, at.p,
-           at.j, Index{is_mask ? variant::mask_reads_tables : variant::score_reads_tables});
+  RAPT_INLINE void report_fault(FaultKind kind, const Cell& cell, PairSet faulty,
+                                bool reads_tables) {
+    if (faulty.empty() || has_reported_) return;
+    const Point at = cell.point(faulty.first());
+    report(call_, kind, at.b, at.h, at.p, at.j, Index{reads_tables});
     has_reported_ = true;
   }
 
   const Sequence& s_;
   const Call& call_;
   Real scale_;
+  Real unit_;
   std::uint64_t seed_;
   Real slopes_[held_heads] = {};
   std::uint64_t head_hashes_[held_heads] = {};

@@ -24,13 +24,12 @@ RAPT_INLINE Visibility visibility_by_key_mask(const Sequence& s, Range keys) {
   return visibility_of(count > 0, count == keys.size());
 }
 
-RAPT_INLINE Visibility visibility_of(const Sequence& s, const Region& region) {
+/// By all that hides pairs before their scores are known, except the band.
+RAPT_INLINE Visibility visibility_by_masks(const Sequence& s, const Region& region) {
   const auto [heads, tokens, keys] = region;
-  const bool is_in_band =
-      s.ahead.has(keys.begin - (tokens.end - 1)) && s.ahead.has(keys.end - 1 - tokens.begin);
   const bool has_array =
       variant::has_mask_array || (variant::has_new_token_mask && keys.end > s.keys - s.queries);
-  Visibility visibility = visibility_of(true, is_in_band && !has_array);
+  Visibility visibility = visibility_of(true, !has_array);
   if constexpr (variant::has_key_mask)
     visibility = lesser(visibility, visibility_by_key_mask(s, keys));
   if constexpr (variant::has_blocks) {
@@ -43,11 +42,6 @@ RAPT_INLINE Visibility visibility_of(const Sequence& s, const Region& region) {
     visibility = lesser(visibility, mask_visibility(s.call.words, box));
   }
   return visibility;
-}
-
-/// The first `count` bits: none if it is negative, and all if it is past 64.
-RAPT_INLINE KeySet first_bits(int count) {
-  return count >= 64 ? ~KeySet{0} : (KeySet{1} << greater(count, 0)) - 1;
 }
 
 RAPT_INLINE bool arrays_show(const Cell& cell, Pair pair) {
@@ -71,41 +65,50 @@ struct VisiblePairs {
   PairSet faulty;  ///< Those for which the mask's function has no answer. They count as seen.
 };
 
-/// The loop over queries stays rolled: partial tiles are few, and registers are scarce.
-RAPT_INLINE VisiblePairs visible_pairs(const Cell& cell) {
-  if (!cell.is_partial) return {PairSet::all(), {}};
+/// The pairs that exist and lie in the band. In each row they are one run of columns.
+RAPT_INLINE PairSet pairs_in_band(const Cell& cell) {
   const Sequence& s = cell.s;
-  VisiblePairs pairs;
+  const int first = variant::owns_keys ? cell.first_query : cell.first_key;
+  PairSet pairs;
+  RAPT_UNROLLED
+  for (int r = 0; r < held_rows; ++r) {
+    const int own = variant::owns_keys ? cell.key(r) : cell.query(r).token;
+    const Range band =
+        variant::owns_keys ? s.tokens_in_band({own, own + 1}) : s.keys_in_band({own, own + 1});
+    const bool exists = own < (variant::owns_keys ? s.keys : s.queries);
+    pairs.add_run(r, held_before(band.begin - first), exists ? held_before(band.end - first) : 0);
+  }
+  return pairs;
+}
+
+/// For a partial tile. The loop over queries stays rolled: partial tiles are few, and registers are
+/// scarce.
+RAPT_INLINE VisiblePairs visible_pairs(Cell cell) {
+  const Sequence& s = cell.s;
+  cell.first_query = pinned(cell.first_query);
+  cell.first_key = pinned(cell.first_key);
+  VisiblePairs pairs{pairs_in_band(cell), {}};
   RAPT_ROLLED
-  for (int q = 0; q < held_queries; ++q) {
+  for (int q = 0; q < held_queries && variant::has_masks; ++q) {
     const Query query = cell.query(q);
     if (query.token >= s.queries) break;
-    const Range band = s.keys_in_band({query.token, query.token + 1});
-    // From this thread's first key on, so that its others are constant bits.
-    const int first = cell.key(0);
-    KeySet keys = first_bits(band.end - first) & ~first_bits(band.begin - first);
-    KeySet unstored = 0;
+    // The row starts at this thread's first key, so that its others are constant bits.
+    BlockRow row{.shown = ~KeySet{0}, .unstored = ~KeySet{0}};
     if constexpr (variant::has_blocks) {
-      const BlockRow row =
-          row_of_blocks(s, query.head, query.token, {first, cell.key(held_keys - 1) + 1});
-      keys &= row.shown;
-      unstored = row.unstored;
+      row = row_of_blocks(s, query.head, query.token, {cell.key(0), cell.key(held_keys - 1) + 1});
     }
-    std::uint32_t seen = 0;
-    std::uint32_t faulty = 0;
     RAPT_UNROLLED
     for (int k = 0; k < held_keys; ++k) {
-      bool is_seen = (keys >> Cell::key_step(k) & 1) != 0 && arrays_show(cell, {q, k});
-      if (variant::has_mask_function &&
-          (!variant::has_blocks || (unstored >> Cell::key_step(k) & 1) != 0)) {
-        const Answer<bool> answer = mask_function(s.call.words, cell.point({q, k}));
-        faulty |= std::uint32_t{is_seen && answer.is_faulty} << k;
+      const Pair pair{q, k};
+      const int bit = Cell::key_step(k);
+      bool is_seen = pairs.seen.has(pair) && (row.shown >> bit & 1) != 0 && arrays_show(cell, pair);
+      if (variant::has_mask_function && (row.unstored >> bit & 1) != 0) {
+        const Answer<bool> answer = mask_function(s.call.words, cell.point(pair));
+        pairs.faulty.add(pair, is_seen && answer.is_faulty);
         is_seen = is_seen && (answer.value || answer.is_faulty);
       }
-      seen |= std::uint32_t{is_seen} << k;
+      pairs.seen.remove(pair, !is_seen);
     }
-    pairs.seen.add_query(q, seen);
-    pairs.faulty.add_query(q, faulty);
   }
   return pairs;
 }

@@ -1,4 +1,4 @@
-// The tiles that a block meets, in order and without the hidden ones.
+// The tiles that a block visits, in order and without the hidden ones.
 #pragma once
 
 #include "cuda/device/layout/operands.hpp"
@@ -7,10 +7,8 @@
 namespace rapt::gpu {
 
 struct Tile {
-  int first = -1;
-  bool is_partial = false;
-
-  constexpr explicit operator bool() const { return first >= 0; }
+  int first;
+  bool is_partial;
 };
 
 constexpr Range all_keys() { return {0, max_count}; }
@@ -22,20 +20,24 @@ constexpr Range all_keys() { return {0, max_count}; }
 /// the lanes judge stretches that double in length, and the walk leaps the longest hidden one.
 class Walk {
  public:
-  /// For a block that owns `rows` of a KV head, and meets its share of the keys.
+  /// For a block that owns `rows` of a KV head, and visits `keys` or fewer.
   RAPT_INLINE static Walk over_keys(const Sequence& s, Range rows, Range keys) {
-    return {s, s.heads(), rows, s.keys_in_band(s.tokens_of(rows)).within(keys)};
+    const Range tokens = s.tokens_of(rows);
+    return {s, s.heads(), rows, s.keys_in_band(tokens).within(keys), s.keys_seen_by_all(tokens)};
   }
 
-  /// For a block that owns `keys`, and meets the queries of one head.
+  /// For a block that owns `keys`, and visits the queries of one head.
   RAPT_INLINE static Walk over_queries(const Sequence& s, Range keys, int head) {
-    return {s, {head, head + 1}, keys, s.tokens_in_band(keys)};
+    return {s, {head, head + 1}, keys, s.tokens_in_band(keys), s.tokens_that_see_all(keys)};
   }
+
+  /// The columns that the band shows to some row. A tile from their end on is past the last.
+  RAPT_INLINE Range columns() const { return columns_; }
 
   RAPT_INLINE Tile next() {
     if constexpr (variant::has_masks) {
       for (bool is_leap = false; shown_ == 0; is_leap = may_leap && !is_leap) {
-        if (unjudged_ >= met_.end) return {};
+        if (unjudged_ >= columns_.end) return {columns_.end, true};
         judge(is_leap);
       }
       const int n = lowest_bit(shown_);
@@ -43,29 +45,39 @@ class Walk {
       return {unjudged_ - (warp_size - n) * tile_columns, (partial_ >> n & 1) != 0};
     } else {
       const int first = unjudged_;
-      if (first >= met_.end) return {};
       unjudged_ += tile_columns;
-      return {first, visibility_of_columns({first, unjudged_}) == Visibility::partial};
+      return {first, !is_full_in_band(first)};
     }
   }
 
-  RAPT_INLINE Span span(const Tile& tile) const { return {tile.first, met_}; }
+  RAPT_INLINE Span span(const Tile& tile) const { return {tile.first, columns_.end}; }
 
   RAPT_INLINE Cell cell(const Tile& tile) const {
+    // Two comparisons cost less than carrying their answer from one turn of the loop to the next.
+    const bool is_partial = variant::has_masks ? tile.is_partial : !is_full_in_band(tile.first);
     return {s_, heads_.begin, variant::owns_keys ? tile.first : own_.begin,
-            variant::owns_keys ? own_.begin : tile.first, tile.is_partial};
+            variant::owns_keys ? own_.begin : tile.first, is_partial};
   }
 
  private:
   static constexpr int round = warp_size * tile_columns;
   static constexpr bool may_leap = variant::has_blocks || variant::has_mask_function;
 
-  RAPT_INLINE Walk(const Sequence& s, Range heads, Range own, Range met)
+  /// A row that does not exist holds zeros and is never stored, so it need not be hidden unless the
+  /// score stage reads an array for it.
+  static constexpr bool hides_missing_rows = variant::biases > 0 || variant::has_score_function;
+
+  RAPT_INLINE Walk(const Sequence& s, Range heads, Range own, Range columns, Range full)
       : s_(s),
         heads_(heads),
         own_(own),
-        met_(met),
-        unjudged_(met.empty() ? met.end : met.begin / tile_columns * tile_columns) {}
+        columns_(columns),
+        full_(hides_missing_rows && own.size() < block_rows ? Range{0, 0} : full.within(columns)),
+        unjudged_(columns.empty() ? columns.end : columns.begin / tile_columns * tile_columns) {}
+
+  RAPT_INLINE bool is_full_in_band(int first) const {
+    return full_.begin <= first && first <= full_.end - tile_columns;
+  }
 
   /// The nth of the stretches from `unjudged_`. The longest holds any sequence.
   RAPT_INLINE static int stretch(int n) {
@@ -77,7 +89,7 @@ class Walk {
     const int first = unjudged_ + (is_leap ? 0 : lane() * tile_columns);
     const int size = is_leap ? stretch(lane()) : tile_columns;
     const Visibility visibility =
-        first < met_.end ? visibility_of_columns({first, first + size}) : Visibility::hidden;
+        first < columns_.end ? visibility_of_columns({first, first + size}) : Visibility::hidden;
     const std::uint32_t shown = ballot(visibility != Visibility::hidden);
     if (is_leap) {
       const int hidden = shown == 0 ? warp_size : lowest_bit(shown);
@@ -90,17 +102,18 @@ class Walk {
   }
 
   RAPT_INLINE Visibility visibility_of_columns(Range columns) const {
-    columns = columns.within(met_);
-    const bool is_whole = columns.size() == tile_columns && own_.size() == block_rows;
+    const Visibility by_band = visibility_of(true, is_full_in_band(columns.begin));
+    columns = columns.within(columns_);
     const Region region = variant::owns_keys ? Region{heads_, columns, own_}
                                              : Region{heads_, s_.tokens_of(own_), columns};
-    return lesser(visibility_of(s_, region), visibility_of(true, is_whole));
+    return lesser(by_band, visibility_by_masks(s_, region));
   }
 
   const Sequence& s_;
   Range heads_;
   Range own_;
-  Range met_;
+  Range columns_;
+  Range full_;  ///< The columns that the band shows to every row.
   int unjudged_;
   std::uint32_t shown_ = 0;  ///< Among the 32 tiles before `unjudged_`, and likewise `partial_`.
   std::uint32_t partial_ = 0;

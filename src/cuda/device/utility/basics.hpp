@@ -48,6 +48,17 @@ RAPT_INLINE T sum_of_warp(T x) {
   return x;
 }
 
+/// Joins the numbers of this lane and of all before it.
+template <class T, class Join>
+RAPT_INLINE T scan_of_warp(T x, const Join& join) {
+  RAPT_UNROLLED
+  for (int step = 1; step < warp_size; step *= 2) {
+    const T before = from_lane(x, greater(lane() - step, 0));
+    if (lane() >= step) x = join(before, x);
+  }
+  return x;
+}
+
 /// Only thread 0 gets it. It needs a T of shared memory for each warp.
 template <int threads, class T>
 RAPT_INLINE T sum_of_block(T x) {
@@ -60,11 +71,16 @@ RAPT_INLINE T sum_of_block(T x) {
   return x;
 }
 
+/// Moves the code under this condition out of the way, so that the usual path takes no branch.
+RAPT_INLINE bool rarely(bool condition) {
+  return __builtin_expect(static_cast<long>(condition), 0) != 0;
+}
+
 /// The score of a pair that is not seen.
 RAPT_INLINE Real hidden() { return float_of_bits(0xff800000); }
 RAPT_INLINE Real not_a_number() { return float_of_bits(0x7fc00000); }
 
-/// What to subtract from a row's scores: its maximum, or 0 while all that it has met is hidden.
+/// What to subtract from a row's scores: its maximum, or 0 while all its scores so far are hidden.
 RAPT_INLINE Real offset_for(Real max) { return max == hidden() ? 0 : max; }
 
 RAPT_INLINE Real value_of(const Number& number) {

@@ -1,5 +1,5 @@
-// All that kernels ask of the hardware. The rest of this folder is plain C++ over these names, so
-// the tests run it on a host by replacing this one header.
+// All that kernels ask of the hardware. The rest of the device code is plain C++ over these names,
+// so the tests run it on a host by replacing this one header.
 //
 // Lane 4 g + t of a warp holds these elements of the operands of `multiply_add_matrices`, two
 // 16-bit numbers to a word, the lower index in the lower half:
@@ -36,6 +36,8 @@ RAPT_INLINE void sync_warp() { __syncwarp(); }
 
 /// A bit for each lane.
 RAPT_INLINE std::uint32_t ballot(bool vote) { return __ballot_sync(whole_warp, vote); }
+
+RAPT_INLINE bool any_lane(bool vote) { return __any_sync(whole_warp, vote) != 0; }
 
 /// For numbers of 4 or 8 bytes.
 template <class T>
@@ -75,15 +77,18 @@ RAPT_INLINE std::uint32_t address_of(Shared place) {
 /// `from` is not read.
 template <int bytes>
 RAPT_INLINE void copy_async(Shared to, const void* from, bool present) {
-  const int count = present ? bytes : 0;
   if constexpr (bytes == 16) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address_of(to)),
-                 "l"(from), "r"(count)
-                 : "memory");
+    asm volatile(
+        "{ .reg .pred absent; setp.eq.s32 absent, %2, 0;"
+        "  cp.async.cg.shared.global.L2::128B [%0], [%1], 16, absent; }" ::"r"(address_of(to)),
+        "l"(from), "r"(int{present})
+        : "memory");
   } else {
-    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 8, %2;" ::"r"(address_of(to)),
-                 "l"(from), "r"(count)
-                 : "memory");
+    asm volatile(
+        "{ .reg .pred absent; setp.eq.s32 absent, %2, 0;"
+        "  cp.async.ca.shared.global.L2::128B [%0], [%1], 8, absent; }" ::"r"(address_of(to)),
+        "l"(from), "r"(int{present})
+        : "memory");
   }
 }
 
@@ -144,6 +149,17 @@ RAPT_INLINE std::uint32_t pack_halves(float low, float high) {
   return word;
 }
 
+// Ada and later.
+
+/// Widens the two float8 (E4M3) numbers in the lower or the upper half of a word to float16.
+RAPT_INLINE std::uint32_t widen_float8_pair(std::uint32_t bytes, int half) {
+  std::uint16_t halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(bytes));
+  std::uint32_t word;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(word) : "h"(halves[half]));
+  return word;
+}
+
 // Numbers. Kernels also call C's mathematical functions, by their overloads in the global scope.
 
 RAPT_INLINE float float16_value(std::uint16_t bits) {
@@ -159,6 +175,20 @@ RAPT_INLINE std::uint16_t float16_bits(float value) {
   return bits;
 }
 
+/// a b + c, in each half of the words.
+RAPT_INLINE std::uint32_t multiply_add_float16_pairs(std::uint32_t a, std::uint32_t b,
+                                                     std::uint32_t c) {
+  std::uint32_t word;
+  asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(word) : "r"(a), "r"(b), "r"(c));
+  return word;
+}
+
+/// Each hexadecimal digit of `picks`, from the lowest, names a byte of the result among the four of
+/// `low` and then the four of `high`.
+RAPT_INLINE std::uint32_t pick_bytes(std::uint32_t low, std::uint32_t high, std::uint32_t picks) {
+  return __byte_perm(low, high, picks);
+}
+
 RAPT_INLINE float float_of_bits(std::uint32_t bits) { return __uint_as_float(bits); }
 RAPT_INLINE std::uint32_t bits_of(float value) { return __float_as_uint(value); }
 RAPT_INLINE double double_of_bits(std::int64_t bits) { return __longlong_as_double(bits); }
@@ -169,6 +199,30 @@ RAPT_INLINE float fast_exp2(float x) {
   float power;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
   return power;
+}
+
+/// Good to one unit in the last place. Subnormal numbers count as 0.
+RAPT_INLINE float fast_reciprocal(float x) {
+  float inverse;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(x));
+  return inverse;
+}
+
+/// A zero that the compiler cannot see through.
+RAPT_INLINE int opaque_zero() { return static_cast<int>(threadIdx.y); }
+
+/// The same address. The compiler keeps it whole, where it would add up its parts again at each
+/// use.
+RAPT_INLINE const char* settled(const char* address) {
+  asm("" : "+l"(address));
+  return address;
+}
+
+/// The same number. What a rare branch makes of it stays in that branch, where the compiler would
+/// compute it before the loop and keep it in registers.
+RAPT_INLINE int pinned(int number) {
+  asm volatile("" : "+r"(number));
+  return number;
 }
 
 /// The number of the lowest set bit, of which there is one.

@@ -39,6 +39,10 @@ inline std::uint32_t ballot(bool vote, emulator::Line line = emulator::here()) {
   return emulator::ballot(vote, line);
 }
 
+inline bool any_lane(bool vote, emulator::Line line = emulator::here()) {
+  return emulator::ballot(vote, line) != 0;
+}
+
 template <class T>
 T from_lane(T value, int lane, emulator::Line line = emulator::here()) {
   static_assert(sizeof(T) == 4 || sizeof(T) == 8);
@@ -121,7 +125,22 @@ std::uint32_t pack_halves(float low, float high, emulator::Line line = emulator:
   return emulator::pack_halves(low, high, is_bfloat16, line);
 }
 
+// Ada and later
+
+inline std::uint32_t widen_float8_pair(std::uint32_t bytes, int half,
+                                       emulator::Line line = emulator::here()) {
+  return emulator::widen_float8_pair(static_cast<std::uint16_t>(bytes >> 16 * half), line);
+}
+
 // Numbers
+
+inline std::uint32_t multiply_add_float16_pairs(std::uint32_t a, std::uint32_t b, std::uint32_t c) {
+  return emulator::multiply_add_float16_pairs(a, b, c);
+}
+
+inline std::uint32_t pick_bytes(std::uint32_t low, std::uint32_t high, std::uint32_t picks) {
+  return emulator::pick_bytes(low, high, picks);
+}
 
 inline float float16_value(std::uint16_t bits) { return emulator::float16_value(bits); }
 inline std::uint16_t float16_bits(float value) { return emulator::float16_bits(value); }
@@ -130,6 +149,10 @@ inline std::uint32_t bits_of(float value) { return __builtin_bit_cast(std::uint3
 inline double double_of_bits(std::int64_t bits) { return __builtin_bit_cast(double, bits); }
 inline std::uint64_t bits_of_double(double x) { return __builtin_bit_cast(std::uint64_t, x); }
 inline float fast_exp2(float x) { return emulator::fast_exp2(x); }
+inline float fast_reciprocal(float x) { return emulator::fast_reciprocal(x); }
+inline int pinned(int number) { return number; }
+inline int opaque_zero() { return 0; }
+inline const char* settled(const char* address) { return address; }
 
 inline int lowest_bit(std::uint32_t bits, emulator::Line line = emulator::here()) {
   return emulator::lowest_bit(bits, line);

@@ -1,0 +1,136 @@
+#include "cuda/plan/forward_kernels.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "cuda/plan/counts.hpp"
+
+namespace rapt::cuda {
+namespace {
+
+using gpu::Splits;
+
+constexpr std::array decoding_loops = {Loop::decode, Loop::decode_wide};
+
+/// More than any GPU runs at once. These blocks go on to claim the other work items.
+constexpr Index claiming_blocks = 1024;
+
+/// Beyond this many, the blocks that merge splits take several rows each.
+constexpr Index merging_blocks = 4096;
+
+/// Sequences that share pages may have more keys than the pool. They get at least these states.
+constexpr Index states_for_shared_pages = Index{1} << 15;
+
+/// The most that a call's decoding sequences can have, whatever their lengths are. The width of a
+/// page table has no part in it.
+struct DecodingBounds {
+  int rows;  ///< Of one sequence and KV head.
+  int keys;  ///< Of one sequence.
+  Index states;
+
+  DecodingBounds(const AttentionCall& attention, const gpu::Attention& call) {
+    const Problem& problem = attention.problem();
+    const gpu::Batch& batch = call.batch;
+    const Index group = call.group.value;
+    rows = static_cast<int>(std::min(
+        attention.rows(), std::max<Index>(Splits::wide_rows, Splits::most_queries * group)));
+
+    const bool is_paged = static_cast<bool>(problem.device_metadata->page_table);
+    const Index room = is_paged
+                           ? Index{batch.pages.pool} * batch.pages.page_size.value
+                           : Index{batch.alike.keys} * (batch.has_packed_keys ? 1 : batch.count);
+    keys = is_paged ? static_cast<int>(std::min<Index>(room, gpu::max_count)) : batch.alike.keys;
+
+    const Index by_sequences = most_states_of_one(call) * batch.count;
+    // In floating point, since a broadcast cache may claim more keys than a product could count.
+    const double by_keys =
+        std::ceil(static_cast<double>(room) / Splits::least_keys(rows, call.kv_heads)) * rows *
+        call.kv_heads;
+    const double allowed = std::max(by_keys, is_paged ? double{states_for_shared_pages} : 0);
+    states = static_cast<Index>(std::min(static_cast<double>(by_sequences), allowed));
+  }
+
+  Index most_states_of_one(const gpu::Attention& call) const {
+    const int fewest_rows = call.batch.has_packed_queries ? 1 : rows;
+    const Index splits = Splits::limit(fewest_rows, call.kv_heads, keys);
+    if (splits == 1) return 0;
+    if (fewest_rows == rows) return splits * rows * call.kv_heads;
+    // Either the count of work items limits the splits, or their length does.
+    return std::max(Index{Splits::enough_items} * std::min(rows, Splits::wide_rows),
+                    blocks_for(keys, gpu::longest_sum) * rows * call.kv_heads);
+  }
+};
+
+}  // namespace
+
+ForwardKernels::ForwardKernels(const AttentionCall& attention, DType result_type) {
+  const auto variant = [&](Loop loop) {
+    Variant made = attention.variant(loop);
+    made.features.result_type = result_type;
+    return made;
+  };
+  const Problem& problem = attention.problem();
+  const Index rows = attention.rows();
+  if (rows == 0) return;
+  // Even with few rows in all, broken offsets leave them to the tiled kernel.
+  const bool is_packed = problem.batch.packed();
+  const bool decodes = Splits::is_decoding(problem.batch.query_tokens, rows);
+  if (is_packed || !decodes) tiled_ = variant(Loop::forward);
+  if (!is_packed && !decodes) return;
+  const Index fewest_rows = is_packed ? problem.heads.group() : rows;
+  if (fewest_rows <= Splits::narrow_rows) decoding_[0] = variant(Loop::decode);
+  if (rows > Splits::narrow_rows) decoding_[1] = variant(Loop::decode_wide);
+}
+
+void ForwardKernels::launch(Queue& queue, const AttentionCall& attention, gpu::Attention& call,
+                            const Arguments& arguments) const {
+  if (tiled_) {
+    const Tiling& tiling = tiled_->tiling;
+    const Index blocks = attention.grid_over_rows(call, tiling.block_rows(),
+                                                  tiling.chunks(Loop::forward, attention.sizes()));
+    queue.launch(*tiled_, blocks, call, arguments);
+  }
+  if (decoding_[0] || decoding_[1]) decode(queue, attention, call, arguments);
+}
+
+void ForwardKernels::decode(Queue& queue, const AttentionCall& attention, gpu::Attention& call,
+                            const Arguments& arguments) const {
+  const DType sum_type = attention.problem().sum_type();
+  const DecodingBounds bounds(attention, call);
+  const Index heads = Index{call.batch.count} * call.kv_heads;
+  gpu::Schedule& schedule = call.schedule;
+  schedule.state_count = bounds.states;
+  schedule.states = queue.take<std::byte>(bounds.states * Splits::state_size(call.value_size) *
+                                          size_of(sum_type));
+  for (std::size_t n = 0; n < decoding_.size(); ++n) {
+    const std::optional<Variant>& kernel = decoding_[n];
+    if (!kernel) continue;
+    schedule.block_rows[n] = kernel->tiling.block_rows();
+    schedule.chunks[n] = kernel->tiling.chunks(decoding_loops[n], attention.sizes());
+  }
+  const bool are_alike = call.batch.placements == nullptr;
+  if (!are_alike) {
+    schedule.grants = queue.take<gpu::Grant>(call.batch.count + 1);
+    schedule.claims = queue.take<std::uint64_t>(2);
+    queue.launch({.routine = Routine::schedule}, 1, call, arguments);
+  }
+
+  const int fewest_rows = call.batch.has_packed_queries ? 1 : bounds.rows;
+  const Index splits = Splits::limit(fewest_rows, call.kv_heads, bounds.keys);
+  for (std::size_t n = 0; n < decoding_.size(); ++n) {
+    const std::optional<Variant>& kernel = decoding_[n];
+    if (!kernel) continue;
+    const Index items =
+        heads * splits * blocks_for(bounds.rows, schedule.block_rows[n]) * schedule.chunks[n];
+    call.grid = {.chunks = 1, .slots = are_alike ? items : std::min(items, claiming_blocks)};
+    queue.launch(*kernel, call.grid.slots, call, arguments);
+  }
+
+  const Index slots = std::clamp<Index>(merging_blocks / heads,
+                                        std::min(fewest_rows, Splits::narrow_rows), bounds.rows);
+  queue.load_and_launch({.routine = Routine::merge_splits, .sum_type = sum_type},
+                        bounds.states == 0 ? 0 : AttentionCall::grid(call, false, slots, 1), call,
+                        arguments);
+}
+
+}  // namespace rapt::cuda
