@@ -19,6 +19,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN rapt
   options.cpp
   problem.cpp
   queue.cpp
+  staging.cpp
   threads.cpp
   weights.cpp)
 rapt_configure(_native)

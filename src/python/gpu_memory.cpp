@@ -10,6 +10,7 @@
 #include "base/text.hpp"
 #include "cuda/runtime/gpu.hpp"
 #include "python/array.hpp"
+#include "python/staging.hpp"
 
 namespace rapt::python {
 namespace {
@@ -79,8 +80,7 @@ Array upload(std::string_view name, const Array& host, int gpu) {
   }
   Array copy = new_array({before + after}, DType::u8, gpu, false);
   auto* const first = static_cast<std::byte*>(copy.writable().data);
-  cuda::Gpu::at(gpu).upload(first, static_cast<const std::byte*>(view.data) - before,
-                            before + after, nullptr);
+  Staging::of(gpu).upload(first, static_cast<const std::byte*>(view.data) - before, before + after);
   copy.view = {first + before, view.dtype, view.shape, view.strides, copy.view.device};
   return copy;
 }

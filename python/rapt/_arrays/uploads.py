@@ -1,7 +1,8 @@
 """Copies tensors to a GPU without waiting for it, in ways that a CUDA graph can hold.
 
-A graph cannot record a copy from ordinary memory. So a call that is being captured takes the copy
-that an earlier call made, and that copy is never freed, since nothing tells when the graph is.
+A copy from pageable memory may wait for the stream, so each goes through a pinned staging tensor. A
+graph's replays would read that tensor after it was freed. So a call that is being captured takes
+the copy that an earlier call made, which is never freed, since nothing tells when the graph is.
 """
 
 import weakref
@@ -37,18 +38,35 @@ def _is_capturing(device: torch.device) -> bool:
         return bool(torch.cuda.is_current_stream_capturing())
 
 
+def _not_capturable(name: str, remedy: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{name} is on the host, from where a CUDA graph cannot copy it; expected {remedy}"
+    )
+
+
 def _for_graph(name: str, copy: torch.Tensor | None, remedy: str) -> torch.Tensor:
     if copy is None:
-        raise UnsupportedError(
-            f"{name} is on the host, from where a CUDA graph cannot copy it; expected {remedy}"
-        )
+        raise _not_capturable(name, remedy)
     return _captured.setdefault(id(copy), copy)
 
 
-def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """The driver has read ordinary memory by the time that this returns, so it may then change."""
-    ordinary = tensor.clone() if tensor.is_pinned() else tensor
-    return ordinary.to(device, non_blocking=True)
+def _staged_copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """PyTorch's allocator of pinned memory reuses a block only once the copies from it have run.
+
+    A tensor that is already pinned is staged too, since its owner may change it before then.
+    """
+    staging = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+    return staging.to(device, non_blocking=True)
+
+
+def send(name: str, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A differentiable copy on the current stream, which no CUDA graph can hold."""
+    if internals.is_intercepted():
+        # The compiler cannot allocate pinned memory in a graph.
+        return tensor.to(device, non_blocking=True)
+    if _is_capturing(device):
+        raise _not_capturable(name, f"a tensor on {device}")
+    return _staged_copy(tensor, device)
 
 
 def fresh_copy(name: str, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -63,7 +81,7 @@ def fresh_copy(name: str, tensor: torch.Tensor, device: torch.device) -> torch.T
         if key is not None:
             remedy += ", or a call with the same values just before the capture"
         return _for_graph(name, _recent.get(key), remedy)
-    copy = send(tensor, device)
+    copy = _staged_copy(tensor, device)
     if key is not None:
         _recent.pop(key, None)
         _recent[key] = copy
@@ -83,7 +101,7 @@ def kept_copy(data: torch.Tensor, device: torch.device) -> torch.Tensor:
         return _for_graph("mask", None if copy is None else copy.tensor, remedy)
     stream = internals.current_stream(device.index)
     if copy is None:
-        tensor = data.to(device, non_blocking=True)
+        tensor = _staged_copy(data, device)
         arrival = torch.cuda.current_stream(device).record_event()
         copy = copies[key] = _KeptCopy(tensor, arrival, {stream})
     elif stream not in copy.streams:

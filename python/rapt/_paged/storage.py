@@ -140,8 +140,11 @@ class GpuStorage(Storage):
         return self.in_kind(array)
 
     def in_kind(self, array: Any) -> Any:
-        tensor = super().in_kind(array) if isinstance(array, np.ndarray) else array
-        return tensor.to(self.geometry.gpu, non_blocking=True)
+        if not isinstance(array, np.ndarray):
+            return array
+        from rapt._arrays.uploads import send
+
+        return send("a PagedCache's bookkeeping", super().in_kind(array), self.geometry.gpu)
 
     def check(self) -> None:
         """Kernels would find a bad scale only later, so one page on the CPU is judged instead."""

@@ -118,10 +118,10 @@ def mover_to(first: Any) -> Mover:
         if not value.is_cpu:
             return value
         if internals.is_intercepted():
-            return value.to(device, non_blocking=True)
+            return uploads.send(name, value, device)
         view(name, value)  # The copy would read what a call on the CPU refuses to.
         if value.requires_grad and torch.is_grad_enabled():
-            return uploads.send(value, device)
+            return uploads.send(name, value, device)
         if value.ndim == 0:
             return value  # Kernels get it by value.
         distinct = value.detach()[_distinct(value.stride())]

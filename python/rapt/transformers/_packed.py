@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 import rapt
+from rapt._torch import inputs
 from rapt.transformers._pattern import Options, Pattern, Rule
 
 
@@ -18,14 +19,11 @@ def attend_packed(
     """A call with no mask. The offsets count through the rows of the batch, one after another."""
     tokens = [states.transpose(1, 2).flatten(0, 1) for states in (query, key, value)]
     # Some models keep their offsets on the CPU.
-    offsets = _beside(query, offsets[0]), _beside(query, offsets[1])
+    if query.is_cuda:
+        move = inputs.mover_to(query)
+        offsets = move("cu_seq_lens_q", offsets[0], True), move("cu_seq_lens_k", offsets[1], True)
     output = rapt.attention_packed(tokens[0], tokens[1], tokens[2], *offsets, **options)
     return output.view(query.shape[0], query.shape[2], *output.shape[1:])
-
-
-def _beside(query: torch.Tensor, offsets: Any) -> Any:
-    is_apart = query.is_cuda and isinstance(offsets, torch.Tensor) and offsets.is_cpu
-    return offsets.to(query.device, non_blocking=True) if is_apart else offsets
 
 
 def split_pattern(pattern: Pattern, q_offsets: Any, k_offsets: Any) -> Options:

@@ -65,8 +65,8 @@ class Gpu {
 
   void fill_with_zeros(void* memory, std::size_t bytes, void* stream);
 
-  /// `from` is pageable memory of the host, and may be freed on return. So it may synchronise, and
-  /// cannot be captured.
+  /// It cannot be captured. Pageable memory may be freed on return, but copying it may synchronise.
+  /// Memory from `mapped_memory` is read in the stream's order.
   void upload(void* to, const void* from, std::size_t bytes, void* stream);
 
   /// In the stream's order. Null if there is too little memory.

@@ -143,7 +143,9 @@ CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, std::size_t bytes, 
       send_copy(first, from, bytes, stream);
       return;
     }
-    // Pageable memory has been read by the time that the call returns.
+    // Pageable memory has been read by the time that the call returns. A driver may wait for the
+    // stream to do that, so it counts as a wait, though no caller can rely on one.
+    count(Event::synchronisation);
     send(stream, [first, staged = std::string(static_cast<const char*>(from), bytes)] {
       std::memcpy(first, staged.data(), staged.size());
     });

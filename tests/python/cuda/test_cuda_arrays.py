@@ -8,6 +8,8 @@ import torch
 from stand_in import GpuArray, OrderedArray, count, fetched
 
 import rapt
+from rapt import _native
+from rapt._arrays import view
 from support.accuracy import Expectation, assert_same_bits
 from support.arrays import map_arrays, to_numpy
 from support.caches import in_cache, quantise
@@ -103,6 +105,41 @@ def test_a_call_waits_only_for_a_library_that_may_use_another_stream(kind, waits
     assert count("synchronisations") - before == waits
     assert set(arrays["q"].streams) == {1}
     Expectation(call).check_output(arrays["out"].fetch())
+
+
+def test_an_array_from_the_host_is_sent_without_a_wait_and_may_change_at_once():
+    calls = [small_call(bias=torch.randn(9, 12), alibi=[0.5, 0.25]) for _ in range(3)]
+    arrays, bias = [map_arrays(OrderedArray, call) for call in calls], np.empty((9, 12), np.float32)
+    rapt.attention(**arrays[0])
+    # The stand-in counts a copy from pageable memory as a wait, and makes none until a real wait.
+    results, before = [], count("synchronisations")
+    for call, on_gpu in zip(calls, arrays, strict=True):
+        bias[...] = call["bias"]
+        results.append(rapt.attention(**on_gpu | {"bias": bias}, return_lse=True))
+    bias[...] = np.nan
+    assert count("synchronisations") == before
+    for call, result in zip(calls, results, strict=True):
+        Expectation(call).check(fetched(result))
+
+
+@pytest.mark.parametrize("keeps_up", [True, False])
+def test_staging_memory_is_reused_only_once_its_copies_have_run(keeps_up):
+    """Together the arrays fill both staging buffers twice, and some lie across the two."""
+    sources = [
+        np.random.default_rng(n).integers(256, size=5 << 20, dtype=np.uint8) for n in range(7)
+    ]
+    copies, waits = [], 0
+    for source in sources:
+        before = count("synchronisations")
+        copies.append(
+            OrderedArray.from_dlpack(_native.upload("x", view("x", source), 0).to_dlpack())
+        )
+        waits += count("synchronisations") - before
+        if keeps_up:
+            copies[-1].fetch()
+    assert (waits == 0) == keeps_up
+    for copy, source in zip(copies, sources, strict=True):
+        assert np.array_equal(copy.fetch().numpy(), source)
 
 
 def test_a_call_on_the_cpu_asks_nothing_of_the_gpu():

@@ -1,17 +1,46 @@
-"""Which copy a call gets while a graph is captured. The meta device stands in for a GPU."""
+"""How tensors reach a GPU, and which copy a graph gets. The meta device stands in for the GPU."""
 
 import gc
 import weakref
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 import rapt
 from rapt._arrays import uploads
+from rapt._paged.storage import GpuStorage
 from rapt._torch import internals
 
 DEVICE = torch.device("meta", 0)
+
+
+class Transfers(TorchFunctionMode):
+    """Pretends to pin memory, which needs a GPU, and keeps the source of each copy to DEVICE."""
+
+    def __init__(self):
+        super().__init__()
+        self.pinned, self.sources = [], []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs = dict(kwargs or {})
+        is_pinned = kwargs.pop("pin_memory", False)
+        result = function(*args, **kwargs)
+        if is_pinned:
+            self.pinned.append(result)
+        if function is torch.Tensor.to and args[1] == DEVICE:
+            assert kwargs["non_blocking"]
+            assert any(args[0] is tensor for tensor in self.pinned), "the source is pageable"
+            self.sources.append(args[0])
+        return result
+
+
+@pytest.fixture(autouse=True)
+def transfers():
+    with Transfers() as mode:
+        yield mode
 
 
 @pytest.fixture
@@ -23,6 +52,40 @@ def gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: state.stream)
     monkeypatch.setattr(torch.Tensor, "record_stream", state.record_stream)
     return state
+
+
+def send_as_a_paged_cache(tensor):
+    storage = mock.Mock(GpuStorage, geometry=mock.Mock(gpu=DEVICE), _is_torch=True)
+    return GpuStorage.in_kind(storage, tensor.numpy())
+
+
+@pytest.mark.parametrize(
+    "send",
+    [
+        lambda tensor: uploads.send("bias", tensor, DEVICE),
+        lambda tensor: uploads.fresh_copy("bias", tensor, DEVICE),
+        lambda tensor: uploads.kept_copy(tensor, DEVICE),
+        send_as_a_paged_cache,
+    ],
+    ids=["differentiable", "constant", "block mask", "paged cache"],
+)
+def test_a_copy_is_made_from_pinned_memory_that_the_caller_cannot_change(gpu, transfers, send):
+    tensor = torch.arange(12)[::2]
+    assert send(tensor).is_meta
+    tensor.zero_()
+    (source,) = transfers.sources
+    assert source.is_contiguous()  # Or PyTorch would first gather it in pageable memory.
+    np.testing.assert_array_equal(source, range(0, 12, 2))
+
+
+def test_a_gradient_flows_through_the_staging_tensor_and_a_graph_refuses_it(gpu, transfers):
+    table = torch.ones(3, requires_grad=True)
+    assert uploads.send("table 0", table, DEVICE).requires_grad
+    transfers.sources[0].backward(torch.arange(3.0))
+    assert table.grad.tolist() == [0, 1, 2]
+    gpu.is_capturing = True
+    with pytest.raises(rapt.UnsupportedError, match="table 0 is on the host"):
+        uploads.send("table 0", table, DEVICE)
 
 
 def test_a_graph_takes_the_last_copy_of_the_same_values_and_keeps_it(gpu):
