@@ -7,6 +7,7 @@ each rank draws them again from the same seed.
 import ctypes
 import math
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -125,6 +126,21 @@ def check_option(group, name):
 @pytest.mark.parametrize("name", OPTIONS)
 def test_each_option_is_in_global_positions(ranks, name, size):
     ranks.run(check_option, name, members=GROUPS[size])
+
+
+def count_batches(group):
+    """With one key, most ranks have nothing to send or receive at most steps."""
+    torch.manual_seed(0)
+    call = dense_call((1, 9, 2, 8), (1, 1, 2, 8), layout="bshd")
+    with mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as batch:
+        check_on_ranks(group, call, normal_upstream(call))
+    return batch.call_count
+
+
+def test_a_rank_with_no_keys_joins_every_batch_of_messages(ranks):
+    """NCCL may hang if some rank stays out of a group's first batch."""
+    # The keys take three steps in each of two forward passes and a backward one, and dK takes four.
+    assert ranks.run(count_batches) == [3 * 3 + 4] * 4
 
 
 def check_backend(group, backend, dtype):

@@ -68,13 +68,14 @@ class Group:
         self, leaving: Sequence[torch.Tensor], arriving: Sequence[torch.Tensor], channel: int
     ) -> Callable[[], None]:
         """Starts sending to the next rank and receiving from the one before. The result waits for
-        both. Up to two tensors go each way, and passes that overlap need different channels."""
+        both. Up to two tensors go each way, as many on every rank, and passes that overlap need
+        different channels."""
+        # Empty tensors are sent too. NCCL may hang unless every rank joins a group's first batch.
         ends = ((dist.isend, leaving, 1), (dist.irecv, arriving, -1))
         operations = [
             dist.P2POp(move, tensor, self._neighbour(way), self._handle, _FIRST_TAG + tag)
             for move, tensors, way in ends
             for tag, tensor in enumerate(tensors, 2 * channel)
-            if tensor.numel() > 0
         ]
         with self._reporting():
             requests = dist.batch_isend_irecv(operations) if operations else []
