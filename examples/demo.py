@@ -2,6 +2,7 @@
 
 The text is the opening of the Apache License 2.0, by the Apache Software Foundation, read from
 this repository's LICENSE file. With no network, the same architecture runs with seeded weights.
+It runs on an NVIDIA GPU if there is one, and otherwise on the CPU.
 """
 
 import argparse
@@ -33,8 +34,18 @@ MODEL_FILES = (
 HUB_TIMEOUT_SECONDS = 5
 TEXT_FILE = Path(__file__).resolve().parent.parent / "LICENSE"
 
-# Rounding moves the logits by about 1e-6 of their size; one wrongly hidden key, by far more.
-TOLERANCE = 1e-4
+# Rounding moves float32 logits by about 1e-6 of their size; one wrongly hidden key, by far more.
+# In bfloat16 every layer rounds to 8 bits, and PyTorch's own attentions differ by about 1e-2.
+TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 5e-2}
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where the model runs, in which type, and the words that say so."""
+
+    device: str
+    dtype: torch.dtype
+    description: str
 
 
 @dataclass(frozen=True)
@@ -45,6 +56,28 @@ class Run:
     logits: torch.Tensor
     prompt_seconds: float
     token_seconds: float
+
+
+def backend_for(device: str, dtype: torch.dtype) -> str:
+    """The back end that Rapt chooses for the model's heads."""
+    config = GPT2Config()
+    shape = 1, 1, config.n_head, config.n_embd // config.n_head
+    heads = torch.empty(shape, dtype=dtype, device=device)
+    return rapt.explain(heads, heads, heads, causal=True).backend
+
+
+def choose_placement(may_use_gpu: bool) -> Placement:
+    """A GPU's tensor cores in bfloat16 if Rapt can use them; failing that, float32."""
+    if not (may_use_gpu and torch.cuda.is_available()):
+        return Placement("cpu", torch.float32, "the CPU")
+    gpu = f"the GPU, {torch.cuda.get_device_name()}"
+    try:
+        backend = backend_for("cuda", torch.bfloat16)
+    except (rapt.BackendError, rapt.UnsupportedError) as error:
+        return Placement("cpu", torch.float32, f"the CPU, since Rapt cannot use {gpu}: {error}")
+    if backend == "cuda-generic":
+        return Placement("cuda", torch.float32, f"{gpu}, without tensor cores")
+    return Placement("cuda", torch.bfloat16, f"{gpu}, on its tensor cores")
 
 
 def fetch_model() -> Path | None:
@@ -91,10 +124,12 @@ def continue_text(model: GPT2LMHeadModel, prompt: list[int], new_tokens: int) ->
     steps: list[torch.Tensor] = []
 
     def add_token_after(unread: list[int]) -> None:
-        logits = model(torch.tensor([unread]), cache, logits_to_keep=1).logits[0, -1]
+        ids = torch.tensor([unread], device=model.device)
+        logits = model(ids, cache, logits_to_keep=1).logits[0, -1].float()
         steps.append(logits)
         # Left to its likeliest token, so small a model falls into a loop or ends the text early.
-        barred = torch.tensor([*tokens, model.config.eos_token_id])
+        barred = torch.tensor([*tokens, model.config.eos_token_id], device=model.device)
+        # Reading the token waits for a GPU, so the times include its work.
         tokens.append(int(logits.index_fill(0, barred, -torch.inf).argmax()))
 
     start = time.perf_counter()
@@ -120,10 +155,10 @@ def compare(
     return {name: all_runs[1:] for name, all_runs in runs.items()}
 
 
-def print_backend(config: GPT2Config, prompt_tokens: int) -> None:
-    heads = torch.empty(1, prompt_tokens, config.n_head, config.n_embd // config.n_head)
-    backend = rapt.explain(heads, heads, heads, causal=True).backend
-    print_row("Back end", f"{backend}, {rapt.get_num_threads()} threads, float32")
+def print_placement(placement: Placement, backend: str) -> None:
+    threads = f"{rapt.get_num_threads()} threads, " if placement.device == "cpu" else ""
+    print_row("Device", placement.description)
+    print_row("Back end", f"{backend}, {threads}{str(placement.dtype).removeprefix('torch.')}")
 
 
 def print_text(tokenizer: PreTrainedTokenizerBase | None, prompt: list[int], run: Run) -> None:
@@ -135,7 +170,7 @@ def print_text(tokenizer: PreTrainedTokenizerBase | None, prompt: list[int], run
         print_row("Continuation", f"token ids {run.tokens.tolist()}")
 
 
-def print_agreement(ours: Run, theirs: Run) -> bool:
+def print_agreement(ours: Run, theirs: Run, tolerance: float) -> bool:
     """Say how close two runs are, and return whether that is within rounding."""
     same_tokens = int((ours.tokens == theirs.tokens).cumprod(0).sum())
     # After a near tie has gone different ways, the two are reading different texts.
@@ -146,7 +181,7 @@ def print_agreement(ours: Run, theirs: Run) -> bool:
         f"{same_tokens} of {len(ours.tokens)} tokens are those of PyTorch's attention (sdpa); "
         f"the logits differ by at most {difference:.1e} of the largest",
     )
-    return difference <= TOLERANCE
+    return difference <= tolerance
 
 
 def print_times(runs: dict[str, list[Run]]) -> None:
@@ -175,6 +210,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--prompt-tokens", type=int, default=984, help="length of the prompt")
     parser.add_argument("--new-tokens", type=int, default=40, help="length of the continuation")
     parser.add_argument("--rounds", type=int, default=6, help="timed runs of each implementation")
+    parser.add_argument("--cpu", action="store_true", help="use the CPU even if there is a GPU")
     arguments = parser.parse_args()
     if arguments.prompt_tokens < 1 or arguments.new_tokens < 2 or arguments.rounds < 1:
         parser.error("at least 1 prompt token, 2 new tokens and 1 round are needed")
@@ -189,12 +225,16 @@ def main() -> None:
     rapt.transformers.register()
     model, tokenizer = load_model()
     prompt = read_prompt(tokenizer, arguments.prompt_tokens)
+    placement = choose_placement(not arguments.cpu)
+    backend = backend_for(placement.device, placement.dtype)
+    model.to(placement.device, placement.dtype)
 
     print_row("Model", f"{MODEL}, {'pretrained' if tokenizer else 'seeded'} weights")
-    print_backend(model.config, len(prompt))
-    runs = compare(model, prompt, arguments.new_tokens, arguments.rounds)
+    print_placement(placement, backend)
+    with rapt.use_backend(backend):  # A call that this back end could not run would be an error.
+        runs = compare(model, prompt, arguments.new_tokens, arguments.rounds)
     print_text(tokenizer, prompt, runs["rapt"][0])
-    agrees = print_agreement(runs["rapt"][0], runs["sdpa"][0])
+    agrees = print_agreement(runs["rapt"][0], runs["sdpa"][0], TOLERANCES[placement.dtype])
     print_times(runs)
     if not agrees:
         sys.exit("Rapt and PyTorch differ by more than rounding. Run `rapt doctor`.")

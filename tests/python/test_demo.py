@@ -32,12 +32,13 @@ def run_offline(tmp_path):
 
 
 def test_with_no_network_it_says_so_and_runs_seeded_weights(run_offline):
-    result = run_offline("--prompt-tokens=200", "--new-tokens=3", "--rounds=1")
+    result = run_offline("--prompt-tokens=200", "--new-tokens=3", "--rounds=1", "--cpu")
 
     assert result.returncode == 0, result.stderr
     assert result.stdout.startswith("Cannot download distilbert/distilgpt2")
     assert "Retrying" not in result.stderr
     assert "distilbert/distilgpt2, seeded weights" in result.stdout
+    assert re.search(r"Device +the CPU\n", result.stdout)
     assert re.search(r"Back end +([\w-]+),", result.stdout)[1] in rapt.backends()
     assert re.search(r"Continuation +token ids \[\d+, \d+, \d+\]", result.stdout)
     assert "3 of 3 tokens" in result.stdout
