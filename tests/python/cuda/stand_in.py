@@ -7,6 +7,8 @@ import weakref
 
 import torch
 
+from rapt import _native
+from rapt._arrays.torch import TORCH, _vet
 from support.calls import Result
 
 _DRIVER = ctypes.CDLL(os.environ["RAPT_CUDA_DRIVER"])
@@ -134,6 +136,23 @@ def side_stream(gpu=0):
     with _context(gpu):
         _call("cuStreamSynchronize", stream)
         _call("cuStreamDestroy_v2", stream)
+
+
+def lend_tensors_to_the_gpu(monkeypatch):
+    """Has C++ take every PyTorch tensor for one on GPU 0, whose emulated kernels can reach it.
+
+    PyTorch cannot use the stand-in, and only its tensors have a public backward pass. Each call
+    waits for its kernels, since PyTorch reads the results on the host.
+    """
+
+    def export(tensor):
+        capsule = torch.to_dlpack(tensor)
+        _DLTensor.from_address(_POINTER_IN(capsule, b"dltensor")).device = _CUDA
+        return capsule
+
+    monkeypatch.setattr(TORCH, "lender", _native.TensorLender(TORCH, torch.Tensor, export, _vet))
+    monkeypatch.setattr(TORCH, "queue", lambda like: _native.Queue(0, None, False))
+    monkeypatch.setenv("RAPT_DEBUG", "1")
 
 
 def fetched(results):
