@@ -101,10 +101,27 @@ def test_masks_that_are_made_inside_can_be_read_and_returned():
 
     def build():
         mask = create_block_mask(packed(ids, 3), None, None, 70, 70, BLOCK_SIZE=16)
-        return mask, mask.q_indices, flex.create_mask(packed(ids, 3), None, None, 70, 70)
+        return mask, mask.to("cpu")._adjust(20, 40).to_dense(), mask.q_indices
 
     (mask, *arrays), (_, *expected) = compiled(build, "eager")(), build()
     assert_close(arrays, expected)
     qkv = flex_inputs()
     for attend in (flex_attention, compiled(flex_attention, "eager")):
         assert_near(attend(*qkv, block_mask=mask), dense_flex(*qkv, mask=packed(ids, 3))[0])
+
+
+@pytest.mark.skipif(
+    torch.__version__ < (2, 7), reason="this Dynamo cannot count a closure's parameters"
+)
+def test_dense_masks_are_made_inside_from_both_kinds_of_function():
+    ids, zero = torch.arange(70) // 30, torch.tensor(0)
+
+    def build():
+        def hiding(score, b, h, q_idx, kv_idx, reach=3):
+            return torch.where(q_idx - kv_idx < reach + zero, score, -torch.inf)
+
+        return [flex.create_mask(mod, None, None, 70, 70) for mod in (packed(ids, 3), hiding)]
+
+    q_idx, kv_idx = torch.arange(70)[:, None], torch.arange(70)
+    expected = (q_idx >= kv_idx) & (ids[:, None] == ids) | (kv_idx < 3), q_idx - kv_idx < 3
+    assert_close(compiled(build, "eager")(), [mask[None, None] for mask in expected])

@@ -7,6 +7,10 @@ import re
 
 import pytest
 import torch
+
+if torch.__version__ < (2, 9):
+    pytest.skip("attention-gym imports AuxRequest, new in PyTorch 2.9", allow_module_level=True)
+
 from attn_gym import masks, mods
 from attn_gym.masks import causal, vsa
 

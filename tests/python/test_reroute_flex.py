@@ -65,6 +65,7 @@ def test_masks_are_rapts():
 
 def test_where_a_mask_may_move_to_an_accelerator_it_is_pytorchs(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("mps"))
     with install(), serving(1):
         assert type(create_block_mask(causal, 1, 1, 4, 4, "cpu")) is BlockMask
         program()

@@ -133,7 +133,7 @@ def test_the_first_call_of_a_process_may_be_compiled_and_rapt_imported_first():
         import torch
 
         def attend(x):
-            late = rapt.block_mask(~early, 4, 4)
+            late = rapt.block_mask(lambda *pair: ~early(*pair), 4, 4)
             return sum(rapt.attention(x, x, x, causal=True, mask=mask) for mask in (late, early))
 
         torch._dynamo.config.error_on_recompile = True

@@ -14,7 +14,7 @@ import rapt
 from rapt import _functions, masks
 from rapt._attention import attention_with_maxima
 from rapt._torch import passes, schema
-from support.graphs import Recorder, compiled
+from support.graphs import Recorder, compiled, needs_inverted_objects, needs_joined_objects
 from support.training import (
     as_function,
     assert_identical,
@@ -225,14 +225,25 @@ def test_masks_are_made_inside_compiled_code():
     assert_identical(compiled(attend)(*inputs), attend(*inputs))
 
 
-@pytest.mark.skipif(torch.__version__ < (2, 7), reason="its Dynamo has no & or | for objects")
-def test_masks_combine_inside_compiled_code():
+@needs_joined_objects
+@pytest.mark.parametrize("inverts", [False, pytest.param(True, marks=needs_inverted_objects)])
+def test_masks_combine_inside_compiled_code(inverts):
     def attend(x, built):
-        mask = (masks.window(3, 1) | ~built) & (lambda b, h, p, j: j != 7)
+        mask = (masks.window(3, 1) | (~built if inverts else built)) & (lambda b, h, p, j: j != 7)
         return rapt.attention(x, x, x, mask=mask)
 
     inputs = torch.randn(20, 2, 4), rapt.block_mask(masks.documents(lengths=[15, 5]), 20, 20)
     assert_identical(compiled(attend)(*inputs), attend(*inputs))
+
+
+def test_masks_combine_inside_compiled_code_with_graph_breaks_allowed():
+    """This holds even where Dynamo cannot trace the operators."""
+
+    def attend(x, built):
+        return rapt.attention(x, x, x, mask=(masks.window(3, 1) | ~built) & masks.causal())
+
+    inputs = torch.randn(20, 2, 4), rapt.block_mask(masks.documents(lengths=[15, 5]), 20, 20)
+    assert_identical(torch.compile(attend, backend="aot_eager")(*inputs), attend(*inputs))
 
 
 def test_a_mask_made_in_compiled_code_is_checked_and_may_leave_it():

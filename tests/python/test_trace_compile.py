@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import rapt
 from rapt.compat import flex
+from support.graphs import needs_joined_objects
 from support.tracing import RoundedWithSlope
 from support.training import assert_identical, train
 
@@ -134,7 +135,9 @@ def with_flex(x, ids, width, gain):
     return flex.flex_attention(x, x, x, lambda score, b, h, i, j: score * gain, blocks)
 
 
-@pytest.mark.parametrize("model", [with_closures, with_masks, with_flex])
+@pytest.mark.parametrize(
+    "model", [with_closures, pytest.param(with_masks, marks=needs_joined_objects), with_flex]
+)
 def test_new_masks_lengths_and_numbers_compile_twice_at_most(model):
     counter = CompileCounterWithBackend("aot_eager")
     fast = compiled(model, counter)

@@ -150,7 +150,10 @@ def record_forward(*arguments: Any) -> Any:
 
 def record_backward(*arguments: Any) -> Any:
     """The autograd kernel of the backward operator."""
-    proceed = internals.below_autograd(schema.backward_for(schema.to_call(arguments)), arguments)
+    call = schema.to_call(arguments)
+    if call.dropout > 0:
+        seeds.check_replayable()
+    proceed = internals.below_autograd(schema.backward_for(call), arguments)
     if not _is_recording():
         return proceed()
     tensors = [leaf for leaf in internals.tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]

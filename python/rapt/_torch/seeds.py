@@ -23,20 +23,35 @@ def draw(device: torch.device | str) -> Any:
     return torch.randint(_SEEDS, (), dtype=torch.int64, device=device)
 
 
+def _draws_under_memory_budget() -> list[Any]:
+    return [
+        node
+        for node in internals.nodes_under_memory_budget()
+        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        and _SEEDS in node.args
+    ]
+
+
 def keep_replayable() -> None:
     """Marks the draws of the graph that is being traced as checkpointed, if that is needed.
 
     Short of memory, the compiler recomputes whatever it likes for the backward pass, but restores
     the generator only for what a checkpoint covers. A new seed there would give wrong gradients.
     """
-    for node in internals.nodes_under_memory_budget():
-        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-        if not is_random or _SEEDS not in node.args:
-            continue
-        if node.target.overloadpacket is torch.ops.aten.randint:
-            raise UnsupportedError(
-                "dropout inside a torch.func transform cannot be replayed under an "
-                "activation_memory_budget below 1; expected a seed, or a budget of 1"
-            )
+    for node in _draws_under_memory_budget():
         node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
         node.meta.setdefault("ac_graph_id", _CHECKPOINT)
+
+
+def check_replayable() -> None:
+    """Refuses the backward pass of a graph whose seed came from randint.
+
+    The forward pass could tell as much, but it is traced inside the transform, and PyTorch 2.11
+    replaces an error from there with a failed assertion of its own.
+    """
+    operators = [node.target.overloadpacket for node in _draws_under_memory_budget()]
+    if torch.ops.aten.randint in operators:
+        raise UnsupportedError(
+            "dropout inside a torch.func transform cannot be replayed under an "
+            "activation_memory_budget below 1; expected a seed, or a budget of 1"
+        )

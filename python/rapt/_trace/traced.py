@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeGuard
+from typing import Any, Final, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +20,8 @@ _COMPARISONS = ("equal", "not_equal", "less", "less_equal")
 _CONSTANT_TYPES = {"bool": "bool", "int": "int64", "real": "float64"}
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+# Were it frozen, the Dynamo of PyTorch 2.6 would guard on the text even where it is not read.
+@dataclass(eq=False, repr=False)
 class Traced:
     """A plain value: the expression as text, and the captured arrays themselves.
 
@@ -28,8 +29,8 @@ class Traced:
     it becomes part of that one. On numbers, arrays or tensors, which broadcast, it is evaluated.
     """
 
-    text: str
-    tables: tuple[Any, ...]
+    text: Final[str]
+    tables: Final[tuple[Any, ...]]
 
     @property
     def __name__(self) -> str:

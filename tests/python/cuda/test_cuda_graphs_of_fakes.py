@@ -19,6 +19,9 @@ from support.rerouting import serving
 from support.training import full_call, functions_for
 
 GPU = torch.device("cuda:0")
+indexes_fakes = pytest.mark.skipif(
+    torch.__version__ < (2, 7), reason="this PyTorch needs a GPU to index a fake CUDA tensor"
+)
 
 
 class Operators(TorchDispatchMode):
@@ -38,7 +41,7 @@ class Operators(TorchDispatchMode):
         assert self.devices
         for operator, devices in self.devices.items():
             assert devices == {GPU}, operator
-            assert torch.Tag.cudagraph_unsafe not in operator.tags
+            assert "cudagraph_unsafe" not in {tag.name for tag in operator.tags}
 
 
 def devices_in(values):
@@ -76,6 +79,7 @@ def test_every_operand_of_a_cache_and_of_merge_reaches_the_gpu(seen):
     seen.assert_capturable()
 
 
+@pytest.mark.skipif(torch.__version__ < (2, 8), reason="the tag is new in PyTorch 2.8")
 def test_a_block_mask_keeps_its_call_out_of_the_compilers_cuda_graphs():
     mask = rapt.block_mask(rapt.masks.causal(), 5, 5)
     with FakeTensorMode(allow_non_fake_inputs=True), Operators() as seen:
@@ -156,6 +160,7 @@ def compiled_calls(function):
 
 
 @pytest.mark.parametrize("function", [with_a_function, with_a_cache, with_flex, with_transformers])
+@indexes_fakes
 def test_a_compiled_call_has_no_tensor_on_the_cpu(function):
     nodes = compiled_calls(function)
     operands = [source for node in nodes for source in (node, *node.all_input_nodes)]
@@ -173,6 +178,7 @@ def test_vmap_stays_on_the_gpu(seen):
     seen.assert_capturable()
 
 
+@indexes_fakes
 def test_a_paged_cache_steps_on_the_gpu(seen):
     geometry = {"layers": 1, "pages": 4, "kv_heads": 2, "head_size": 8, "page_size": 4}
     cache = rapt.PagedCache(**geometry, dtype=torch.int8, k_scale=0.5, v_scale=2, device=GPU)
@@ -185,6 +191,7 @@ def test_a_paged_cache_steps_on_the_gpu(seen):
     seen.assert_capturable()
 
 
+@indexes_fakes
 def test_flash_attn_reads_no_tensor(seen):
     x, offsets, angles = gpu(7, 2, 8), gpu(3, dtype=torch.int32), gpu(9, 4)
     x = apply_rotary_emb(x, angles, angles, cu_seqlens=offsets)
@@ -195,6 +202,7 @@ def test_flash_attn_reads_no_tensor(seen):
 
 
 @pytest.mark.parametrize("form", ["function", "lists"])
+@indexes_fakes
 def test_flex_reads_no_tensor(seen, form):
     x, ids = gpu(1, 2, 8, 4), gpu(8, dtype=torch.int64)
 
@@ -218,6 +226,7 @@ def test_pytorchs_sdpa_is_rerouted(seen):
 
 
 @pytest.mark.parametrize("form", ["static cache", "function", "packed"])
+@indexes_fakes
 def test_transformers_reads_no_tensor(seen, form):
     x, padding = gpu(2, 2, 5, 8), gpu(2, 5, dtype=torch.bool)
     offsets = dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], gpu(4, dtype=torch.int32))

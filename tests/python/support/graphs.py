@@ -1,7 +1,15 @@
 """Sending calls through the operators."""
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+
+needs_joined_objects = pytest.mark.skipif(
+    torch.__version__ < (2, 7), reason="this Dynamo cannot trace & or | on any object"
+)
+needs_inverted_objects = pytest.mark.skipif(
+    torch.__version__ < (2, 12), reason="this Dynamo cannot trace ~ on any object"
+)
 
 
 def compiled(function, backend="aot_eager", **options):

@@ -43,12 +43,16 @@ def reroute(undo: ExitStack) -> None:
 def _register_kernels(undo: ExitStack, torch: ModuleType) -> None:
     operator = torch.ops.aten.scaled_dot_product_attention.default
     undo.callback(_forget_traces, operator)
+    attend = _rapt_or_else(operator.decompose)
     for key in _KEYS:
         library = torch.library.Library("aten", "IMPL")
         undo.callback(library._destroy)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            library.impl(operator, _rapt_or_else(operator.decompose), key)
+            library.impl(operator, attend, key)
+    # Under `inference_mode` the compiler of PyTorch 2.6 calls this, and consults no kernel.
+    operator.decompose = attend
+    undo.callback(delattr, operator, "decompose")
     _forget_traces(operator)
 
 

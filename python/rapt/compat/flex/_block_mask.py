@@ -244,8 +244,11 @@ class BlockMask(pytorch.BlockMask):
             return move(value) if isinstance(value, Tensor) else value
 
         mask = object.__new__(BlockMask)
-        for name, value in vars(self).items():
-            setattr(mask, name, moved(value))
+        # Each attribute is named, since Dynamo cannot list those of a mask that its graph made.
+        mask.seq_lengths, mask.BLOCK_SIZE = self.seq_lengths, self.BLOCK_SIZE
+        mask._function, mask._built, mask._device = self._function, self._built, self._device
+        mask._planes, mask._has_full_blocks = self._planes, self._has_full_blocks
+        mask._first_listed = moved(self._first_listed)
         mask._arrays = {name: moved(array) for name, array in self._arrays.items()}
         if self._function is not _lost_by_indexing:
             traced = self._traced()

@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -125,7 +126,12 @@ def _check_functions(mask_mods: tuple[Mod, ...]) -> None:
 
 
 def _required_parameters(function: Mod) -> int:
-    parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
+    function = getattr(function, "forward", function)
+    is_disguised = hasattr(function, "__wrapped__") or hasattr(function, "__signature__")
+    if isinstance(function, FunctionType) and not is_disguised:
+        # The Dynamo of PyTorch 2.11 cannot take the signature of a closure that its graph made.
+        return function.__code__.co_argcount - len(function.__defaults__ or ())
+    parameters = inspect.signature(function).parameters.values()
     return sum(
         each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD
         for each in parameters
