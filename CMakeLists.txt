@@ -181,6 +181,8 @@ if(RAPT_BENCHMARKS)
 endif()
 if(RAPT_TESTS)
   enable_testing()
+  # Nothing checks that a test's file compiles alone, so the tests are joined in every build.
+  set(RAPT_JOIN_SOURCES ON)
   include(cmake/GoogleTest.cmake)
   add_subdirectory(tests/cpp)
   # These belong to projects of their own. Here they only get compile commands, for clang-tidy.

@@ -18,6 +18,14 @@ function(rapt_join target group)
   target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
 endfunction()
 
+# rapt_join_all(TARGET [APART SOURCE...]): one group. CMake leaves out a file with flags of its own.
+function(rapt_join_all target)
+  cmake_parse_arguments(PARSE_ARGV 1 join "" "" APART)
+  get_target_property(sources ${target} SOURCES)
+  list(REMOVE_ITEM sources ${join_APART})
+  rapt_join(${target} ${target} ${sources})
+endfunction()
+
 # rapt_join_folders(TARGET FOLDERS FOLDER... [APART SOURCE...]): a group for each folder.
 function(rapt_join_folders target)
   cmake_parse_arguments(PARSE_ARGV 1 join "" "" "FOLDERS;APART")

@@ -23,6 +23,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN rapt
   threads.cpp
   weights.cpp)
 rapt_configure(_native)
+rapt_join_all(_native)
 target_link_libraries(_native PRIVATE rapt)
 # Keeps the library's symbols from meeting those of another copy in the same process.
 rapt_export_only(_native PyInit__native)

@@ -117,7 +117,7 @@ rapt_add_program(rapt_properties property_test.cpp)
 rapt_add_shards(rapt_properties 4 "")
 
 rapt_add_program(rapt_stress concurrency_test.cpp interrupt_test.cpp out_of_memory_test.cpp)
-rapt_join(rapt_stress stress concurrency_test.cpp interrupt_test.cpp out_of_memory_test.cpp)
+rapt_join_all(rapt_stress)
 foreach(suite FirstUseByManyThreads ManyThreads Interruption FirstUseOutOfMemory OutOfMemory)
   add_test(NAME rapt_stress_${suite}
            COMMAND rapt_stress --gtest_shuffle --gtest_brief=1 --gtest_filter=${suite}.*)
@@ -134,13 +134,16 @@ foreach(isa IN LISTS RAPT_ISAS)
   rapt_add_isa_objects(rapt_micro_kernels_${isa} ${isa} support/micro_kernels.cpp)
   target_include_directories(rapt_micro_kernels_${isa} PRIVATE .)
   target_sources(rapt_tests PRIVATE $<TARGET_OBJECTS:rapt_micro_kernels_${isa}>)
+  if(RAPT_SANITIZE)
+    continue() # The plain build checks the symbols.
+  endif()
 
   # An optimiser inlines most calls to shared code, and so hides them until another compiler does
   # not. These objects, which are never linked, keep every call.
   get_target_property(sources rapt_${isa} SOURCES)
   list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/)
   rapt_add_isa_objects(rapt_unoptimised_${isa} ${isa} ${sources})
-  target_compile_options(rapt_unoptimised_${isa} PRIVATE -O0 -fno-sanitize=all)
+  target_compile_options(rapt_unoptimised_${isa} PRIVATE -O0)
   set_target_properties(rapt_unoptimised_${isa} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
   add_dependencies(rapt_tests rapt_unoptimised_${isa})
   rapt_add_symbol_test(symbols_of_${isa} ${isa} rapt_${isa} rapt_unoptimised_${isa})

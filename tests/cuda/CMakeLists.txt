@@ -11,6 +11,7 @@ endif()
 
 add_library(rapt_cuda_test_support STATIC support/driver.cpp support/mirror.cpp support/stream.cpp)
 rapt_configure(rapt_cuda_test_support)
+rapt_join_all(rapt_cuda_test_support)
 target_include_directories(rapt_cuda_test_support PUBLIC .)
 target_include_directories(rapt_cuda_test_support SYSTEM PUBLIC ${RAPT_CUDA_INCLUDE_DIR})
 target_link_libraries(rapt_cuda_test_support PUBLIC rapt_test_support)

@@ -7,6 +7,7 @@ add_executable(rapt_cuda_harness_tests
   stand_in_test.cpp
   subjects.cpp)
 rapt_configure(rapt_cuda_harness_tests)
+rapt_join_all(rapt_cuda_harness_tests APART planted_bugs_test.cpp)
 target_compile_options(rapt_cuda_harness_tests PRIVATE -O0)
 string(FIND "${RAPT_SANITIZE}" address at)
 target_compile_definitions(rapt_cuda_harness_tests PRIVATE

@@ -29,6 +29,8 @@ else()
   message(STATUS "Leaving out the tests of compiling, which need NVRTC and CUTLASS's headers")
 endif()
 rapt_configure(rapt_cuda_runtime_tests)
+rapt_join_all(rapt_cuda_runtime_tests
+  APART primitives_test.cpp ${PROJECT_SOURCE_DIR}/tests/cpp/support/allocations.cpp)
 target_compile_options(rapt_cuda_runtime_tests PRIVATE -O0)
 target_include_directories(rapt_cuda_runtime_tests PRIVATE ${PROJECT_SOURCE_DIR}/tests/cpp)
 target_include_directories(rapt_cuda_runtime_tests SYSTEM PRIVATE ${RAPT_CUDA_INCLUDE_DIR})

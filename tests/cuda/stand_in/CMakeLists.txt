@@ -20,6 +20,7 @@ add_library(rapt_stand_in SHARED
 # can load this library too.
 set(RAPT_SANITIZE "")
 rapt_configure(rapt_stand_in)
+rapt_join_all(rapt_stand_in)
 target_include_directories(rapt_stand_in PRIVATE ..)
 target_include_directories(rapt_stand_in SYSTEM PRIVATE ${RAPT_CUDA_INCLUDE_DIR})
 target_link_libraries(rapt_stand_in PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
