@@ -60,6 +60,7 @@ find_package(Threads REQUIRED)
 add_library(rapt STATIC
   src/base/allocation.cpp
   src/base/element.cpp
+  src/base/faults.cpp
   src/base/float_mode.cpp
   src/base/interrupt.cpp
   src/base/memory.cpp

@@ -31,10 +31,11 @@ target_sources(rapt PRIVATE
 )
 
 function(rapt_embed_device_code)
-  set(root ${PROJECT_SOURCE_DIR}/src)
+  set(root ${PROJECT_SOURCE_DIR})
   # Hidden files belong to editors and linters.
-  file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE ${root} ${root}/cuda/device/[!.]*
-       ${root}/portable/[!.]*)
+  file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE ${root} ${root}/src/cuda/device/[!.]*
+       ${root}/src/portable/[!.]*)
+  list(APPEND headers include/rapt/dtype_enum.hpp)
   list(TRANSFORM headers PREPEND ${root}/ OUTPUT_VARIABLE files)
   set(script ${PROJECT_SOURCE_DIR}/cmake/EmbedHeaders.cmake)
   set(output ${PROJECT_BINARY_DIR}/embedded_headers.cpp)

@@ -3,8 +3,9 @@
 set(entries "")
 foreach(header IN LISTS HEADERS)
   file(READ ${ROOT}/${header} text)
+  string(REGEX REPLACE "^(src|include)/(.*)" "\\2" name ${header})
   # This one stands in for the standard header.
-  string(REPLACE cuda/device/utility/cstdint cstdint name ${header})
+  string(REPLACE cuda/device/utility/cstdint cstdint name ${name})
   string(APPEND entries "      {\"${name}\", R\"embedded(${text})embedded\"},\n")
 endforeach()
 

@@ -4,26 +4,10 @@
 #include <string_view>
 #include <type_traits>
 
+#include "rapt/dtype_enum.hpp"
+
 #pragma GCC visibility push(default)
 namespace rapt {
-
-/// The type of an array's elements.
-enum class DType : std::uint8_t {
-  boolean,
-  i8,
-  i16,
-  i32,
-  i64,
-  u8,
-  u16,
-  u32,
-  u64,
-  f16,
-  bf16,
-  f32,
-  f64,
-  f8_e4m3,  ///< float8_e4m3fn, which has no infinity. Only a KV cache may hold it.
-};
 
 /// Bytes in one element.
 int size_of(DType dtype) noexcept;

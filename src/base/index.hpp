@@ -1,14 +1,9 @@
 // Kernels of every instruction set include this header, so its functions are always inlined.
 #pragma once
 
-#include <cstdint>
+#include "portable/types.hpp"
 
 namespace rapt {
-
-using Index = std::int64_t;
-
-/// No length or position is larger, so sums of a few of them cannot overflow.
-inline constexpr Index max_position = Index{1} << 56;
 
 /// The numbers from `begin` up to, but not including, `end`.
 struct Range {

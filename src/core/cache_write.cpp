@@ -4,6 +4,7 @@
 #include <cstring>
 #include <optional>
 
+#include "base/faults.hpp"
 #include "base/float_mode.hpp"
 #include "base/memory.hpp"
 #include "core/argument.hpp"
@@ -12,7 +13,7 @@
 namespace rapt {
 namespace {
 
-constexpr Index no_slot = -1;
+using checks::no_slot;
 
 void check_distinct(const std::vector<Index>& slots) {
   std::vector<Index> sorted = slots;
@@ -21,9 +22,8 @@ void check_distinct(const std::vector<Index>& slots) {
   const auto twice = std::ranges::adjacent_find(sorted);
   if (twice == sorted.end()) return;
   const auto first = std::ranges::find(slots, *twice);
-  fail("slots holds ", *twice, " twice, for tokens ", first - slots.begin(), " and ",
-       std::find(first + 1, slots.end(), *twice) - slots.begin(),
-       "; expected a slot of its own for each, or -1 to skip one");
+  const auto second = std::find(first + 1, slots.end(), *twice);
+  fail(words_for({FaultKind::slot_twice, {first - slots.begin(), *twice, second - slots.begin()}}));
 }
 
 void check_device(std::string_view name, const TensorView& tensor, Device device) {
@@ -44,14 +44,12 @@ Operand describe_slots(const TensorView& tensor, const Tokens& k) {
 }
 
 std::vector<Index> read_slots(const TensorView& tensor, const Tokens& cache) {
-  const Index capacity = cache.size(0) * cache.count();
+  const Index rows = cache.size(0);
+  const Index size = cache.count();
   std::vector<Index> slots;
   for_each_integer(tensor, [&](Index slot) {
-    if (slot < no_slot || slot >= capacity) {
-      fail("slots holds ", slot, " for token ", slots.size(), "; expected -1 or one of the ",
-           capacity, " slots of ", cache.name, ", which has ", cache.size(0), " rows of ",
-           cache.count());
-    }
+    require(checks::slot(std::ssize(slots), slot, rows * size), ", which has ", rows, " rows of ",
+            size);
     slots.push_back(slot);
   });
   check_distinct(slots);
@@ -90,10 +88,9 @@ std::optional<Index> channel_in(const Tokens& whole, const Tokens& part) {
 
 /// Where the caches share channels, writing K also writes V. So V must have nothing else to say.
 void check_v_is_in_k(CacheWrite& write, const Tokens& k, const Tokens& v, Index first) {
-  constexpr std::string_view since = "v_cache is some channels of k_cache, but ";
   const bool has_device_scales = write.sides[0].device_scales || write.sides[1].device_scales;
   if (!has_device_scales && write.sides[0].scales != write.sides[1].scales) {
-    fail(since, "v_scale differs from k_scale; expected the same scale");
+    fail(words_for({FaultKind::scales_differ}));
   }
   check_same_type(k, v);
   if (!has_device_scales && channel_in(k, v) == first) return;
@@ -110,8 +107,7 @@ void check_v_is_in_k(CacheWrite& write, const Tokens& k, const Tokens& v, Index 
     for (Index head = 0; head < v.heads(); ++head) {
       for (Index c = 0; c < v.channels(); ++c) {
         if (std::memcmp(value.at(head, 0, c), key.at(head, 0, first + c), bytes) == 0) continue;
-        fail(since, "token ", n, " of v differs from k there; expected v to be k[..., ", first, ":",
-             first + v.channels(), "]");
+        fail(words_for({FaultKind::v_differs, {n, first, v.channels()}}));
       }
     }
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/faults.hpp"
 #include "base/float_mode.hpp"
 #include "base/memory.hpp"
 #include "core/argument.hpp"
@@ -53,21 +54,13 @@ Operand describe_offsets(std::string_view name, const TensorView& tensor, Device
   return {name, tensor, {.column = 0}};
 }
 
-std::vector<Index> read_offsets(const Operand& array, const Operand& tokens) {
-  const std::string_view name = array.name;
+std::vector<Index> read_offsets(FaultKind kind, const Operand& array, const Operand& tokens) {
   const Index limit = tokens.size(tokens.axes.row);
   std::vector<Index> offsets;
   offsets.reserve(array.size(0));
   for_each_integer(array.tensor, [&](Index offset) {
-    const std::size_t b = offsets.size();
-    if (offset < 0 || offset > limit) {
-      fail(name, "[", b, "] is ", offset, "; expected an offset from 0 to the ", limit,
-           " tokens of ", tokens.name);
-    }
-    if (b > 0 && offset < offsets.back()) {
-      fail(name, "[", b, "] is ", offset, ", after ", offsets.back(),
-           "; expected offsets that never decrease");
-    }
+    const Index before = offsets.empty() ? 0 : offsets.back();
+    require(checks::offset(kind, std::ssize(offsets), offset, before, limit));
     offsets.push_back(offset);
   });
   return offsets;
@@ -93,7 +86,7 @@ Batch describe_batch(const Tokens& q, const Tokens& k, const Inputs& inputs,
       device_metadata->query_offsets = offsets;
       batch.has_device_offsets = true;
     } else {
-      batch.query_offsets = read_offsets(offsets, q);
+      batch.query_offsets = read_offsets(FaultKind::query_offset, offsets, q);
     }
   }
   if (inputs.cached) {
@@ -103,7 +96,7 @@ Batch describe_batch(const Tokens& q, const Tokens& k, const Inputs& inputs,
     if (device_metadata != nullptr) {
       device_metadata->key_offsets = offsets;
     } else {
-      batch.key_offsets = read_offsets(offsets, k);
+      batch.key_offsets = read_offsets(FaultKind::key_offset, offsets, k);
     }
     if (offsets.size(0) != batch.entries() + 1) {
       fail("cu_seqlens_k has ", offsets.size(0), " offsets; expected the ", batch.entries() + 1,

@@ -1,8 +1,8 @@
 #include "core/validate_cache.hpp"
 
 #include <algorithm>
-#include <limits>
 
+#include "base/faults.hpp"
 #include "base/memory.hpp"
 #include "core/argument.hpp"
 
@@ -35,11 +35,9 @@ Index capacity_of(const Tokens& cache, const Operand& table) {
 }
 
 void check_lengths(std::span<const Index> lengths, Index capacity, const auto& room) {
-  for (std::size_t b = 0; b < lengths.size(); ++b) {
-    if (lengths[b] < 0 || lengths[b] > capacity) {
-      fail("kv_lengths[", b, "] is ", lengths[b], "; expected a length from 0 to the capacity, ",
-           capacity, ": ", room());
-    }
+  for (Index b = 0; b < std::ssize(lengths); ++b) {
+    const checks::Check check = checks::length(b, lengths[b], capacity);
+    if (!check.holds) fail(words_for(check.otherwise), ": ", room());
   }
 }
 
@@ -59,10 +57,7 @@ void read_pages(const Operand& table, const Tokens& cache, CachedKeys& keys) {
     const Slice row = table.slice(batch, b);
     for (Index n = 0; n < keys.first_pages[b + 1] - keys.first_pages[b]; ++n) {
       const Index page = read_integer(row.at(0, 0, n), row.dtype);
-      if (page < 0 || page >= pool) {
-        fail("page_table[", b, ", ", n, "] is ", page, ", and a length of ", keys.lengths[b],
-             " reaches it; expected the number of one of the ", pool, " pages of ", cache.name);
-      }
+      require(checks::page(b, n, page, keys.lengths[b], pool));
       keys.pages[keys.first_pages[b] + n] = page;
     }
   }
@@ -123,13 +118,9 @@ void check_scales(std::string_view name, const CacheScale& scale, Index heads, D
            "; expected one number, or (KV heads,) = ", Dims{heads});
     }
   }
-  using Limits = std::numeric_limits<float>;
-  for (Index head = 0; head < heads; ++head) {
-    const double x = scale_of(scale, head);
-    if (x >= Limits::min() && x <= Limits::max()) continue;
-    fail(name, " is ", x, " for KV head ", head,
-         "; expected a positive number in float32's normal range");
-  }
+  const Index side = name == "k_scale" ? 0 : 1;
+  for (Index head = 0; head < heads; ++head)
+    require(checks::scale(side, head, scale_of(scale, head)));
 }
 
 void copy_scales(const CacheScale& scale, std::span<double> of_heads) noexcept {

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <limits>
 
+#include "base/faults.hpp"
 #include "base/memory.hpp"
 #include "core/argument.hpp"
 #include "core/validate_functions.hpp"
@@ -89,9 +90,7 @@ Operand describe_key_mask(const TensorView& mask, const Problem& problem) {
          broadcast_rule(ragged_axes));
   }
   if (mask.dtype != DType::boolean && is_on_cpu(mask)) {
-    for_each_integer(mask, [](Index value) {
-      if (value != 0 && value != 1) fail("key_mask holds ", value, "; expected only 0 and 1");
-    });
+    for_each_integer(mask, [](Index value) { require(checks::key_mask(value)); });
   }
   return {"key_mask", mask, {.batch_rank = batch.shape.size(), .column = batch.shape.size()}};
 }
@@ -105,9 +104,7 @@ Index window_side(std::string_view side, std::optional<Index> keys) {
 }
 
 Index checked_start(Index start) {
-  if (start < -max_position || start > max_position) {
-    fail("q_start is ", start, "; expected a position within 2^56 of zero");
-  }
+  require(checks::start(start));
   return start;
 }
 

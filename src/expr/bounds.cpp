@@ -4,7 +4,6 @@
 #include <array>
 #include <cmath>
 
-#include "expr/arithmetic.hpp"
 #include "expr/evaluate.hpp"
 #include "expr/interval.hpp"
 #include "expr/signature.hpp"
@@ -12,10 +11,10 @@
 namespace rapt::expr {
 namespace {
 
-Integers integers_of(const Bounds& x) { return {x.low.integer, x.high.integer}; }
+Interval integers_of(const Bounds& x) { return {x.low.integer, x.high.integer}; }
 Reals reals_of(const Bounds& x) { return {x.low.real, x.high.real, x.may_be_nan}; }
 
-Bounds holding(Integers x, bool may_fault = false) {
+Bounds holding(Interval x, bool may_fault = false) {
   return {{.integer = x.low}, {.integer = x.high}, false, may_fault};
 }
 
@@ -23,7 +22,7 @@ Bounds holding(const Reals& x, bool may_fault = false) {
   return {{.real = x.low}, {.real = x.high}, x.has_nan, may_fault};
 }
 
-Bounds holding(Range range) { return holding(Integers{range.begin, range.end - 1}); }
+Bounds holding(Range range) { return holding(Interval{range.begin, range.end - 1}); }
 
 Bounds exactly(Value value, bool may_fault = false) {
   if (std::isnan(value.real)) return {.may_be_nan = true, .may_fault = may_fault};
@@ -36,17 +35,11 @@ Bounds either(Type type, const Bounds& a, const Bounds& b) {
                        : holding(hull(integers_of(a), integers_of(b)), may_fault);
 }
 
-Integers truths(bool may_be_false, bool may_be_true) {
-  return {may_be_false ? 0 : 1, may_be_true ? 1 : 0};
-}
-
-template <class Interval>
-Integers compare(Op op, const Interval& a, const Interval& b, bool has_nan = false) {
-  if (op == Op::less) return truths(has_nan || a.high >= b.low, a.low < b.high);
-  if (op == Op::less_equal) return truths(has_nan || a.high > b.low, a.low <= b.high);
-  const bool may_match = a.low <= b.high && b.low <= a.high;
-  const bool may_differ = has_nan || a.low != b.high || a.high != b.low;
-  return op == Op::equal ? truths(may_differ, may_match) : truths(may_match, may_differ);
+template <class Numbers>
+Interval compare(Op op, const Numbers& a, const Numbers& b, bool has_nan = false) {
+  if (op == Op::less) return bound::less(a, b, has_nan);
+  if (op == Op::less_equal) return bound::less_equal(a, b, has_nan);
+  return op == Op::equal ? bound::equal(a, b, has_nan) : bound::not_equal(a, b, has_nan);
 }
 
 Bounds of_comparison(Op op, Type type, const Bounds& a, const Bounds& b) {
@@ -56,20 +49,20 @@ Bounds of_comparison(Op op, Type type, const Bounds& a, const Bounds& b) {
 }
 
 Bounds of_logic(Op op, const Bounds& a, const Bounds& b) {
-  const Integers x = integers_of(a);
-  const Integers y = integers_of(b);
+  const Interval x = integers_of(a);
+  const Interval y = integers_of(b);
   const bool may_fault = a.may_fault || b.may_fault;
   switch (op) {
-    case Op::bit_not: return holding(Integers{1 - x.high, 1 - x.low}, may_fault);
+    case Op::bit_not: return holding(bound::opposite(x), may_fault);
     case Op::bit_and: {
       const bool settled = (x.high == 0 && !a.may_fault) || (y.high == 0 && !b.may_fault);
-      return holding(Integers{x.low & y.low, x.high & y.high}, may_fault && !settled);
+      return holding(bound::minimum(x, y), may_fault && !settled);
     }
     case Op::bit_or: {
       const bool settled = (x.low == 1 && !a.may_fault) || (y.low == 1 && !b.may_fault);
-      return holding(Integers{x.low | y.low, x.high | y.high}, may_fault && !settled);
+      return holding(bound::maximum(x, y), may_fault && !settled);
     }
-    default: return holding(compare(Op::not_equal, x, y), may_fault);
+    default: return holding(bound::not_equal(x, y), may_fault);
   }
 }
 
@@ -80,9 +73,9 @@ Bounds of_arithmetic(const Node& node, const Bounds& a, const Bounds& b) {
     return exactly(apply(node, node.type, std::array{a.low, b.low}), may_fault);
   };
   if (node.type == Type::integer) {
-    const Integers x = integers_of(a);
-    const Integers y = integers_of(b);
-    if (x.low == x.high && y.low == y.high) return at_the_one_point();
+    const Interval x = integers_of(a);
+    const Interval y = integers_of(b);
+    if (x.is_single() && y.is_single()) return at_the_one_point();
     return holding(on_intervals(node.op, x, y), may_fault);
   }
   const Reals x = reals_of(a);
@@ -97,11 +90,11 @@ Bounds of_arithmetic(const Node& node, const Bounds& a, const Bounds& b) {
   return holding(on_intervals(node, x, y), may_fault);
 }
 
-Integers to_integers(const Reals& x, DType dtype) {
-  if (dtype == DType::boolean) return compare(Op::not_equal, x, Reals{0, 0}, x.has_nan);
+Interval to_integers(const Reals& x, DType dtype) {
+  if (dtype == DType::boolean) return bound::not_equal(x, Reals{0, 0}, x.has_nan);
   const bool fits = x.low == x.high || (x.low >= -0x1p63 && x.high < 0x1p63);
-  if (x.has_nan || !fits) return values_of(dtype);
-  return narrowed({arithmetic::truncate(x.low), arithmetic::truncate(x.high)}, dtype);
+  if (x.has_nan || !fits) return bound::values_of(dtype);
+  return bound::narrowed({arithmetic::truncate(x.low), arithmetic::truncate(x.high)}, dtype);
 }
 
 Bounds of_conversion(const Node& node, Type from, const Bounds& x) {
@@ -109,9 +102,9 @@ Bounds of_conversion(const Node& node, Type from, const Bounds& x) {
     return {apply(node, from, {&x.low, 1}), apply(node, from, {&x.high, 1}), x.may_be_nan,
             x.may_fault};
   }
-  return holding(
-      is_real(from) ? to_integers(reals_of(x), node.dtype) : narrowed(integers_of(x), node.dtype),
-      x.may_fault);
+  return holding(is_real(from) ? to_integers(reals_of(x), node.dtype)
+                               : bound::narrowed(integers_of(x), node.dtype),
+                 x.may_fault);
 }
 
 Bounds of_choice(Type type, const Bounds& condition, const Bounds& if_true,
@@ -153,14 +146,14 @@ Bounds of_read(const Node& node, const TensorView& table, TableExtremes* extreme
   for (int axis = 0; axis < table.rank(); ++axis) {
     const Bounds& index = earlier[node.operands[axis]];
     const Index size = table.shape[axis];
-    const Integers wanted = integers_of(index);
+    const Interval wanted = integers_of(index);
     box[axis] = {std::max(wanted.low, -size), std::min(wanted.high, size - 1) + 1};
     if (box[axis].empty()) return {.may_fault = true};
-    may_fault = may_fault || index.may_fault || wanted.low < -size || wanted.high >= size;
+    may_fault = may_fault || index.may_fault || bound::may_miss(wanted, size);
   }
   if (extremes == nullptr) {
     return is_real(node.type) ? holding(any_real, may_fault)
-                              : holding(values_of(table.dtype), may_fault);
+                              : holding(bound::values_of(table.dtype), may_fault);
   }
   Bounds entries = of_entries(node, table.shape, {box.data(), node.operands.size()}, *extremes);
   entries.may_fault = may_fault;

@@ -1,6 +1,5 @@
 #include "expr/evaluate.hpp"
 
-#include <algorithm>
 #include <array>
 #include <cmath>
 #include <string>
@@ -8,13 +7,11 @@
 
 #include "base/element.hpp"
 #include "base/text.hpp"
-#include "expr/arithmetic.hpp"
+#include "expr/real_arithmetic.hpp"
 #include "expr/signature.hpp"
 
 namespace rapt::expr {
 namespace {
-
-using arithmetic::Integer;
 
 template <class Number>
 bool compare(Op op, Number a, Number b) {
@@ -26,7 +23,7 @@ bool compare(Op op, Number a, Number b) {
   }
 }
 
-Integer on_integers(Op op, Type type, Integer a, Integer b) {
+Index on_integers(Op op, Type type, Index a, Index b) {
   switch (op) {
     case Op::bit_not: return type == Type::boolean ? a ^ 1 : ~a;
     case Op::bit_and: return a & b;
@@ -42,8 +39,8 @@ Integer on_integers(Op op, Type type, Integer a, Integer b) {
     case Op::floor_divide: return arithmetic::floor_divide(a, b);
     case Op::remainder: return arithmetic::remainder(a, b);
     case Op::power: return arithmetic::power(a, b);
-    case Op::minimum: return std::min(a, b);
-    default: return std::max(a, b);
+    case Op::minimum: return arithmetic::minimum(a, b);
+    default: return arithmetic::maximum(a, b);
   }
 }
 
@@ -54,8 +51,8 @@ double on_reals(Op op, double a, double b) {
     case Op::add: return a + b;
     case Op::subtract: return a - b;
     case Op::multiply: return a * b;
-    case Op::floor_divide: return arithmetic::floor_divide(a, b);
-    case Op::remainder: return arithmetic::remainder(a, b);
+    case Op::floor_divide: return arithmetic::real_floor_divide(a, b);
+    case Op::remainder: return arithmetic::floored_remainder(std::fmod(a, b), b);
     case Op::power: return std::pow(a, b);
     case Op::minimum: return arithmetic::minimum(a, b);
     case Op::maximum: return arithmetic::maximum(a, b);
@@ -70,12 +67,12 @@ double on_reals(Op op, double a, double b) {
     case Op::log2: return std::log2(a);
     case Op::log1p: return std::log1p(a);
     case Op::tanh: return std::tanh(a);
-    case Op::sigmoid: return arithmetic::sigmoid(a);
+    case Op::sigmoid: return 1 / (1 + std::exp(-a));
     case Op::erf: return std::erf(a);
     case Op::sin: return std::sin(a);
     case Op::cos: return std::cos(a);
     case Op::atan: return std::atan(a);
-    default: return a == 0 ? 0 : a * b;
+    default: return arithmetic::chain(a, b);
   }
 }
 
@@ -85,7 +82,7 @@ Value converted(const Node& node, Type from, Value x) {
                                   : arithmetic::to_float(x.integer, node.dtype)};
   }
   if (!is_real(from)) return {.integer = arithmetic::narrow(x.integer, node.dtype)};
-  if (node.type == Type::boolean) return {.integer = static_cast<Integer>(x.real != 0)};
+  if (node.type == Type::boolean) return {.integer = static_cast<Index>(x.real != 0)};
   return {.integer = arithmetic::narrow(arithmetic::truncate(x.real), node.dtype)};
 }
 
@@ -115,7 +112,7 @@ const Outcome* deciding_operand(const Node& node, std::span<const Outcome> earli
     return &earlier[node.operands[condition.value.integer != 0 ? 1 : 2]];
   }
   if (node.type == Type::boolean && (node.op == Op::bit_and || node.op == Op::bit_or)) {
-    const Integer settling = node.op == Op::bit_or ? 1 : 0;
+    const Index settling = node.op == Op::bit_or ? 1 : 0;
     for (const Id operand : node.operands) {
       const Outcome& outcome = earlier[operand];
       if (!is_faulty(outcome) && outcome.value.integer == settling) return &outcome;
@@ -152,7 +149,7 @@ Value apply(const Node& node, Type operand_type, std::span<const Value> operands
   if (is_comparison(node.op)) {
     const bool holds = is_real(operand_type) ? compare(node.op, a.real, b.real)
                                              : compare(node.op, a.integer, b.integer);
-    return {.integer = static_cast<Integer>(holds)};
+    return {.integer = static_cast<Index>(holds)};
   }
   if (!is_real(node.type))
     return {.integer = on_integers(node.op, node.type, a.integer, b.integer)};

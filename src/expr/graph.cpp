@@ -5,7 +5,7 @@
 #include "base/element.hpp"
 #include "base/memory.hpp"
 #include "base/text.hpp"
-#include "expr/arithmetic.hpp"
+#include "expr/real_arithmetic.hpp"
 #include "expr/signature.hpp"
 
 namespace rapt::expr {

@@ -3,9 +3,9 @@
 #include <array>
 #include <cmath>
 
-#include "expr/arithmetic.hpp"
 #include "expr/evaluate.hpp"
 #include "expr/interval.hpp"
+#include "expr/real_arithmetic.hpp"
 
 namespace rapt::expr {
 namespace {
@@ -60,14 +60,14 @@ Reals multiply(const Node& node, const Reals& a, const Reals& b) {
   return at_corners(node, a, b);
 }
 
-/// Whether arithmetic::floor_divide gives the floor of the true quotient, which is monotonic.
+/// Whether arithmetic::real_floor_divide gives the floor of the true quotient, which is monotonic.
 bool divides_exactly(const Reals& a, const Reals& b) {
   return is_finite(b) && !b.has(0) && largest_of(a) / abs(b).low < 0x1p48;
 }
 
 Reals remainder(const Node& node, const Reals& a, const Reals& b) {
   if (b.low == b.high && divides_exactly(a, b) &&
-      arithmetic::floor_divide(a.low, b.low) == arithmetic::floor_divide(a.high, b.low)) {
+      arithmetic::real_floor_divide(a.low, b.low) == arithmetic::real_floor_divide(a.high, b.low)) {
     return at_corners(node, a, b);
   }
   const bool has_nan = a.has_nan || b.has_nan || !is_finite(a) || b.has(0);

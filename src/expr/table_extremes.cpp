@@ -11,16 +11,11 @@
 #include <utility>
 
 #include "base/element.hpp"
-#include "expr/arithmetic.hpp"
 #include "expr/bounds.hpp"
 #include "expr/interval.hpp"
 
 namespace rapt::expr {
 namespace {
-
-using arithmetic::highest;
-using arithmetic::Integer;
-using arithmetic::lowest;
 
 /// A box with fewer entries is read, not looked up.
 constexpr Index cell_entries = 64;
@@ -29,20 +24,21 @@ constexpr Index most_cells_to_visit = 81;
 /// Past this many, one pyramid over all axes serves every other kind of box.
 constexpr std::size_t most_pyramids = 8;
 
-constexpr Integers nothing{highest, lowest};
+constexpr Interval nothing{highest_integer, lowest_integer};
 
 using Box = std::array<Range, Dims::capacity>;
 using Axes = unsigned;  ///< A bit for each.
 
 /// Floats are kept as integers in the same order, with NaN above all others.
-Integer key_of(double x) {
-  if (std::isnan(x)) return highest;
-  const auto bits = std::bit_cast<Integer>(x);
-  return bits < 0 ? bits ^ highest : bits;
+Index key_of(double x) {
+  if (std::isnan(x)) return highest_integer;
+  const auto bits = std::bit_cast<Index>(x);
+  return bits < 0 ? bits ^ highest_integer : bits;
 }
 
-double real_of(Integer key) {
-  return key == highest ? infinity : std::bit_cast<double>(key < 0 ? key ^ highest : key);
+double real_of(Index key) {
+  return key == highest_integer ? infinity
+                                : std::bit_cast<double>(key < 0 ? key ^ highest_integer : key);
 }
 
 template <class Entry>
@@ -60,7 +56,7 @@ auto key_at(const std::byte* row, Index offset) {
 
 /// Takes each `per_cell` of a row's `count` entries into the next of `cells`.
 template <class Entry>
-void gather(const std::byte* row, Index stride, Index count, Index per_cell, Integers* cells) {
+void gather(const std::byte* row, Index stride, Index count, Index per_cell, Interval* cells) {
   for (Index first = 0; first < count; first += per_cell, ++cells) {
     auto low = key_at<Entry>(row, first * stride);
     auto high = low;
@@ -72,7 +68,7 @@ void gather(const std::byte* row, Index stride, Index count, Index per_cell, Int
       }
     };
     stride == 1 ? take(1) : take(stride);  // The first is vectorised.
-    *cells = hull(*cells, Integers{low, high});
+    *cells = hull(*cells, Interval{low, high});
   }
 }
 
@@ -126,7 +122,7 @@ struct Level {
   int shift;
   Dims shape;
   Dims strides;
-  std::vector<Integers> cells;
+  std::vector<Interval> cells;
 };
 
 /// Calls `visit` with the offset of each row of an array, and that of its row in a coarser level,
@@ -165,11 +161,12 @@ class TableExtremes::Summary {
   }
 
   Bounds within(std::span<const Range> whole_box) {
-    const Integers keys = keys_within(whole_box);
+    const Interval keys = keys_within(whole_box);
     if (is_float_) {
-      return {{.real = real_of(keys.low)}, {.real = real_of(keys.high)}, keys.high == highest};
+      return {
+          {.real = real_of(keys.low)}, {.real = real_of(keys.high)}, keys.high == highest_integer};
     }
-    const Integers values = dtype_ == DType::boolean ? narrowed(keys, dtype_) : keys;
+    const Interval values = dtype_ == DType::boolean ? bound::narrowed(keys, dtype_) : keys;
     return {{.integer = values.low}, {.integer = values.high}};
   }
 
@@ -177,7 +174,7 @@ class TableExtremes::Summary {
   int rank() const { return shape_.size(); }
   std::span<const Range> all_of(const Box& box) const { return std::span(box).first(rank()); }
 
-  Integers keys_within(std::span<const Range> whole_box) {
+  Interval keys_within(std::span<const Range> whole_box) {
     Box box;  // Filled only as far as the rank, for speed.
     Axes axes = 0;
     Index entries = 1;
@@ -198,15 +195,15 @@ class TableExtremes::Summary {
     return is_line ? look_up_line(pyramid, box, axis, offset) : look_up_box(pyramid, box);
   }
 
-  Integers read_line(Index offset, Index stride, Index count) {
-    Integers found = nothing;
+  Interval read_line(Index offset, Index stride, Index count) {
+    Interval found = nothing;
     gather_(data_ + offset * entry_bytes_, stride, count, count, &found);
     reads_left_ = std::max<Index>(reads_left_ - count, 0);
     return found;
   }
 
-  Integers read_box(const Box& box) {
-    Integers found = nothing;
+  Interval read_box(const Box& box) {
+    Interval found = nothing;
     for_each_row(all_of(box), strides_.begin(), [&](Index offset, Index count) {
       found = hull(found, read_line(offset, strides_[rank() - 1], count));
       return dtype_ != DType::boolean || found.low != 0 || found.high == 0;
@@ -215,10 +212,10 @@ class TableExtremes::Summary {
   }
 
   /// Reads the ragged ends, and then takes at most two cells from each level.
-  Integers look_up_line(const Pyramid& pyramid, const Box& box, int axis, Index offset) {
+  Interval look_up_line(const Pyramid& pyramid, const Box& box, int axis, Index offset) {
     const Range line = box[axis];
     Range cells{(line.begin + cell_entries - 1) / cell_entries, line.end / cell_entries};
-    Integers found = nothing;
+    Interval found = nothing;
     for (const Range end : {Range{line.begin, cells.begin * cell_entries},
                             Range{cells.end * cell_entries, line.end}}) {
       if (end.empty()) continue;
@@ -231,7 +228,7 @@ class TableExtremes::Summary {
       const int skipped = std::countr_zero(static_cast<std::uint64_t>(cells.begin | cells.end));
       level += skipped;
       cells = {cells.begin >> skipped, cells.end >> skipped};
-      const Integers* first = level->cells.data();
+      const Interval* first = level->cells.data();
       for (int other = 0; other < rank(); ++other) {
         if (other != axis) first += box[other].begin * level->strides[other];
       }
@@ -243,7 +240,7 @@ class TableExtremes::Summary {
   }
 
   /// Uses the coarsest level whose cells fit the box, or a coarser one if those are too many.
-  Integers look_up_box(const Pyramid& pyramid, const Box& box) const {
+  Interval look_up_box(const Pyramid& pyramid, const Box& box) const {
     std::uint64_t edges = 0;
     for (int axis = 0; axis < rank(); ++axis) {
       if (pyramid[0].shift_of(axis) == 0) continue;
@@ -260,7 +257,7 @@ class TableExtremes::Summary {
       }
       if (count <= most_cells_to_visit) break;
     }
-    Integers found = nothing;
+    Interval found = nothing;
     for_each_row(all_of(cells), level->strides.begin(), [&](Index offset, Index count) {
       for (Index n = 0; n < count; ++n) found = hull(found, level->cells[offset + n]);
       return true;
@@ -306,7 +303,7 @@ class TableExtremes::Summary {
     const int step = level.shift_of(last) > 0 ? 1 : 0;
     for_each_row_under(level, 1, below.shape, below.strides, [&](Index from, Index to) {
       for (Index n = 0; n < below.shape[last]; ++n) {
-        Integers& cell = level.cells[to + (n >> step)];
+        Interval& cell = level.cells[to + (n >> step)];
         cell = hull(cell, below.cells[from + n]);
       }
     });

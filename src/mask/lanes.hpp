@@ -11,9 +11,9 @@
 #include <limits>
 #include <type_traits>
 
-#include "expr/arithmetic.hpp"
 #include "expr/op.hpp"
 #include "mask/block.hpp"
+#include "portable/arithmetic.hpp"
 
 namespace rapt::mask::lanes {
 
@@ -121,37 +121,32 @@ inline void divide(expr::Op op, const std::int32_t* a, const std::int32_t* b,
 inline void divide(expr::Op op, const std::int64_t* a, const std::int64_t* b,
                    std::int64_t* __restrict out) {
   fill(out, [=](int lane) {
-    return op == expr::Op::floor_divide ? expr::arithmetic::floor_divide(a[lane], b[lane])
-                                        : expr::arithmetic::remainder(a[lane], b[lane]);
+    return op == expr::Op::floor_divide ? arithmetic::floor_divide(a[lane], b[lane])
+                                        : arithmetic::remainder(a[lane], b[lane]);
   });
 }
 
 /// An operation on one or two integers, or false if it has no loop here. With one, `b` is `a`.
 template <class Int>
 bool apply(expr::Op op, const Int* a, const Int* b, Int* __restrict out) {
-  namespace wide = expr::arithmetic;
-  using Bits = std::make_unsigned_t<Int>;
   using expr::Op;
-  const auto wrapping = [=](const auto& compute) {
-    fill(out, [&](int lane) { return compute(Bits(a[lane]), Bits(b[lane])); });
-  };
   const auto each = [=](const auto& compute) {
     fill(out, [&](int lane) { return compute(a[lane], b[lane]); });
   };
   switch (op) {
-    case Op::add: wrapping([](Bits x, Bits y) { return x + y; }); break;
-    case Op::subtract: wrapping([](Bits x, Bits y) { return x - y; }); break;
-    case Op::multiply: wrapping([](Bits x, Bits y) { return x * y; }); break;
-    case Op::negate: wrapping([](Bits x, Bits) { return 0 - x; }); break;
-    case Op::abs: each([](Int x, Int) { return x < 0 ? 0 - Bits(x) : Bits(x); }); break;
-    case Op::minimum: each([](Int x, Int y) { return x < y ? x : y; }); break;
-    case Op::maximum: each([](Int x, Int y) { return x > y ? x : y; }); break;
+    case Op::add: each([](Int x, Int y) { return arithmetic::add(x, y); }); break;
+    case Op::subtract: each([](Int x, Int y) { return arithmetic::subtract(x, y); }); break;
+    case Op::multiply: each([](Int x, Int y) { return arithmetic::multiply(x, y); }); break;
+    case Op::negate: each([](Int x, Int) { return arithmetic::negate(x); }); break;
+    case Op::abs: each([](Int x, Int) { return arithmetic::abs(x); }); break;
+    case Op::minimum: each([](Int x, Int y) { return arithmetic::minimum(x, y); }); break;
+    case Op::maximum: each([](Int x, Int y) { return arithmetic::maximum(x, y); }); break;
     case Op::bit_not: each([](Int x, Int) { return ~x; }); break;
     case Op::bit_and: each([](Int x, Int y) { return x & y; }); break;
     case Op::bit_or: each([](Int x, Int y) { return x | y; }); break;
     case Op::bit_xor: each([](Int x, Int y) { return x ^ y; }); break;
-    case Op::shift_left: each([](Int x, Int y) { return wide::shift_left(x, y); }); break;
-    case Op::shift_right: each([](Int x, Int y) { return wide::shift_right(x, y); }); break;
+    case Op::shift_left: each([](Int x, Int y) { return arithmetic::shift_left(x, y); }); break;
+    case Op::shift_right: each([](Int x, Int y) { return arithmetic::shift_right(x, y); }); break;
     case Op::floor_divide:
     case Op::remainder: divide(op, a, b, out); break;
     default: return false;

@@ -8,7 +8,7 @@
 namespace rapt::mask {
 namespace {
 
-using expr::arithmetic::place_of;
+using arithmetic::place_of;
 
 template <std::size_t Bytes>
 void gather_entries(const std::byte* first, const Index* offsets, std::byte* to) {

@@ -1,6 +1,7 @@
 // The parameter of each kernel. The host includes this header too.
 #pragma once
 
+#include "portable/arguments.hpp"
 #include "portable/launch.hpp"
 #include "portable/splits.hpp"
 

@@ -1,98 +1,16 @@
-// What every kernel's parameter is made of. The host includes this header too, so both sides have
-// one layout.
+// What every kernel's parameter begins and ends with, and how a kernel reports a fault.
 #pragma once
 
 #include <cstdint>
 
-namespace rapt::gpu {
+#include "portable/faults.hpp"
 
-using Index = std::int64_t;
+namespace rapt::gpu {
 
 inline constexpr int warp_size = 32;
 
 /// No count of sequences, heads, rows or keys is larger, so sums of a few of them fit in an int.
 inline constexpr int max_count = 1 << 29;
-
-/// As rapt::DType, whose header needs the standard library.
-enum class Element : std::int32_t {
-  boolean,
-  i8,
-  i16,
-  i32,
-  i64,
-  u8,
-  u16,
-  u32,
-  u64,
-  f16,
-  bf16,
-  f32,
-  f64,
-  f8_e4m3
-};
-
-/// Indexed [entry][head][row][column]. Strides are in bytes, and 0 along a broadcast axis.
-struct Array {
-  char* data;  ///< Null if the array is absent or empty.
-  Index entry_stride;
-  Index head_stride;
-  Index row_stride;
-  Index column_stride;
-  Element type;
-  int batch_strides;  ///< With several batch axes, the word at which their strides begin.
-};
-
-/// What the stored numbers of K or V are multiplied by: `common`, and each head's if it has one.
-struct Scale {
-  double common;
-  Array of_heads;
-};
-
-/// In both precisions, so that a kernel reads either straight from its parameter.
-struct Number {
-  double wide;
-  float narrow;
-};
-
-/// Divides numbers from 0 up to 2^31 by a multiplication.
-struct Divisor {
-  int value;
-  std::uint32_t multiplier;
-  int shift;
-
-  static constexpr Divisor of(int value) {
-    int shift = 31;
-    while ((Index{1} << (shift - 31)) < value) ++shift;
-    return {value, static_cast<std::uint32_t>(((Index{1} << shift) + value - 1) / value), shift};
-  }
-
-  constexpr int quotient(int n) const {
-    return static_cast<int>(std::uint64_t{static_cast<std::uint32_t>(n)} * multiplier >> shift);
-  }
-};
-
-/// What a kernel found, with the meaning of Fault::values.
-enum class FaultKind : std::int32_t {
-  query_offset,     ///< index, offset, the offset before, tokens
-  key_offset,       ///< Likewise.
-  length,           ///< sequence, length, capacity
-  page,             ///< sequence, index, page, length, pages
-  start,            ///< q_start
-  key_mask,         ///< value
-  scale,            ///< 0 for K or 1 for V, head, the bits of a float32
-  too_few_rows,     ///< argument, its size, sequence, queries
-  too_few_columns,  ///< argument, its size, sequence, keys
-  uncovered,        ///< sequence, first position, queries, keys
-  mask_function,    ///< b, h, p, j, whether it reads tables
-  score_function,   ///< Likewise.
-  slot,             ///< token, slot, slots
-  slot_twice,       ///< token, slot
-  v_differs,        ///< token
-  scales_differ,
-};
-
-/// Names an array in a fault. Each of several biases has a number, from the last of these on.
-enum class Argument : std::int32_t { key_mask, mask, new_token_mask, bias, first_of_biases };
 
 /// The public function that queued a kernel.
 enum class EntryPoint : std::int32_t {
@@ -112,8 +30,7 @@ struct Fault {
   std::uint64_t is_ready;
   Index call;
   EntryPoint entry_point;
-  FaultKind kind;
-  Index values[5];
+  Finding finding;
 };
 
 /// The start of every kernel's parameter.

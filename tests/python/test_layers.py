@@ -114,6 +114,12 @@ def test_includes_point_down_and_no_back_end_knows_another():
     assert not wrong
 
 
+def test_portable_headers_include_only_what_nvrtc_is_given():
+    files = includes()
+    shared = {name for name in files if name.startswith("portable/")} | {"rapt/dtype_enum.hpp"}
+    assert {header for name in shared for header in files[name]} - shared == {"cstdint"}
+
+
 def test_no_include_gets_round_the_layers_by_a_relative_path():
     wrong = [(name, h) for name, headers in includes().items() for h in headers if ".." in h]
     assert not wrong

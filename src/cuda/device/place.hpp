@@ -5,10 +5,9 @@
 
 #include "cuda/device/utility/elements.hpp"
 #include "portable/calls.hpp"
+#include "portable/checks.hpp"
 
 namespace rapt::gpu {
-
-inline constexpr Index max_position = Index{1} << 56;
 
 /// The threads share each list, and each tells of the first fault that it meets.
 class Placer {
@@ -36,11 +35,10 @@ class Placer {
   }
 
  private:
-  RAPT_INLINE void require(bool holds, FaultKind kind, Index a, Index b = 0, Index c = 0,
-                           Index d = 0, Index e = 0) {
-    if (holds || is_faulty_) return;
+  RAPT_INLINE void require(const checks::Check& check) {
+    if (check.holds || is_faulty_) return;
     is_faulty_ = true;
-    report(call_, kind, a, b, c, d, e);
+    report(call_, check.otherwise);
   }
 
   RAPT_INLINE static Index integer(const Array& list, Index n) {
@@ -51,9 +49,7 @@ class Placer {
     for (int n = thread_index(); n < batch_.count - 1; n += place_threads) {
       const Index offset = integer(offsets, n);
       const Index before = n == 0 ? 0 : integer(offsets, n - 1);
-      // After an offset that is out of range, that one is the fault.
-      require(offset >= 0 && offset <= tokens && (offset >= before || before > tokens), kind, n,
-              offset, before, tokens);
+      require(checks::offset(kind, n, offset, before, tokens));
     }
   }
 
@@ -78,13 +74,12 @@ class Placer {
     const int b = batch_.has_packed_queries ? n - 1 : n;
     if (call_.lengths.data != nullptr) {
       const Index length = integer(call_.lengths, b);
-      require(length >= 0 && length <= call_.key_tokens, FaultKind::length, b, length,
-              call_.key_tokens);
+      require(checks::length(b, length, call_.key_tokens));
       at.keys = is_faulty_ ? 0 : static_cast<int>(length);
     }
     if (call_.starts.data != nullptr) {
       const Index start = read_integer(address_in(call_, call_.starts, b), call_.starts.type);
-      require(start >= -max_position && start <= max_position, FaultKind::start, start);
+      require(checks::start(start));
       at.first_position = is_faulty_ ? 0 : start;
     } else if (!call_.has_common_start) {
       at.first_position = at.keys - at.queries;
@@ -98,22 +93,22 @@ class Placer {
   RAPT_INLINE void check_reach(int b, const Placement& at) {
     const Reach& rows = call_.rows;
     const Reach& columns = call_.columns;
-    require(at.queries <= rows.size, FaultKind::too_few_rows, rows.argument, rows.size, b,
-            at.queries);
-    require(at.keys <= columns.size, FaultKind::too_few_columns, columns.argument, columns.size, b,
-            at.keys);
+    require({at.queries <= rows.size,
+             {FaultKind::too_few_rows, {rows.argument, rows.size, b, at.queries}}});
+    require({at.keys <= columns.size,
+             {FaultKind::too_few_columns, {columns.argument, columns.size, b, at.keys}}});
     if (call_.block_positions < 0 || at.queries == 0 || at.keys == 0) return;
     const int keys = batch_.key_origin + at.keys;
-    require(at.first_position >= 0 && at.first_position + at.queries <= call_.block_positions &&
-                keys <= call_.block_keys,
-            FaultKind::uncovered, b, at.first_position, at.queries, keys);
+    require({at.first_position >= 0 && at.first_position + at.queries <= call_.block_positions &&
+                 keys <= call_.block_keys,
+             {FaultKind::uncovered, {b, at.first_position, at.queries, keys}}});
   }
 
   RAPT_INLINE void check_key_mask(int b, int keys) {
     const Array& mask = call_.integer_key_mask;
     for (int key = thread_index(); key < keys; key += place_threads) {
       const Index value = read_integer(address_in(call_, mask, b, 0, 0, key), mask.type);
-      require(value == 0 || value == 1, FaultKind::key_mask, value);
+      require(checks::key_mask(value));
     }
   }
 
@@ -123,7 +118,7 @@ class Placer {
     for (int n = thread_index(); n < count; n += place_threads) {
       const Index page = read_integer(
           table.data + (b * table.sequence_stride + n * table.page_stride), call_.page_type);
-      require(page >= 0 && page < table.pool, FaultKind::page, b, n, page, keys, table.pool);
+      require(checks::page(b, n, page, keys, table.pool));
     }
   }
 
@@ -133,8 +128,7 @@ class Placer {
       if (scales.data == nullptr) continue;
       for (int head = thread_index(); head < call_.kv_heads; head += place_threads) {
         const auto scale = read_float<double>(scales.data + head * scales.head_stride, scales.type);
-        require(is_fit_scale(scale), FaultKind::scale, side, head,
-                bits_of(static_cast<float>(scale)));
+        require(checks::scale(side, head, scale));
       }
     }
   }

@@ -3,6 +3,7 @@
 
 #include "cuda/device/utility/elements.hpp"
 #include "portable/calls.hpp"
+#include "portable/checks.hpp"
 
 namespace rapt::gpu {
 
@@ -48,28 +49,26 @@ RAPT_INLINE bool v_agrees_with_k(const WriteCall& call, Index n) {
 
 /// A thread takes a token, and also a head's scales.
 RAPT_INLINE void check_write(const WriteCall& call) {
-  const auto require = [&](bool holds, FaultKind kind, Index a = 0, Index b = 0, Index c = 0) {
-    if (!holds && store_if_zero(call.is_faulty, 1) == 0) report(call, kind, a, b, c);
-    return holds;
+  const auto require = [&](const checks::Check& check) {
+    if (!check.holds && store_if_zero(call.is_faulty, 1) == 0) report(call, check.otherwise);
+    return check.holds;
   };
   const Index n = block_number(call) * simple_threads + thread_index();
   if (n < call.heads) {
     const double scales[2] = {scale_of(call.sides[0].scale, static_cast<int>(n)),
                               scale_of(call.sides[1].scale, static_cast<int>(n))};
     RAPT_UNROLLED
-    for (int side = 0; side < 2; ++side) {
-      require(is_fit_scale(scales[side]), FaultKind::scale, side, n,
-              bits_of(static_cast<float>(scales[side])));
-    }
-    require(call.v_in_k < 0 || scales[0] == scales[1], FaultKind::scales_differ);
+    for (int side = 0; side < 2; ++side) require(checks::scale(side, n, scales[side]));
+    require({call.v_in_k < 0 || scales[0] == scales[1], {FaultKind::scales_differ}});
   }
   if (n >= call.count) return;
   const Index slot = slot_of(call, n);
-  if (slot == -1) return;
-  if (require(slot >= 0 && slot < call.capacity, FaultKind::slot, n, slot, call.capacity)) {
-    require(is_new(call, slot), FaultKind::slot_twice, n, slot);
+  if (slot == checks::no_slot) return;
+  if (require(checks::slot(n, slot, call.capacity))) {
+    require({is_new(call, slot), {FaultKind::slot_twice, {n, slot, -1}}});
   }
-  require(call.v_in_k < 0 || v_agrees_with_k(call, n), FaultKind::v_differs, n);
+  require({call.v_in_k < 0 || v_agrees_with_k(call, n),
+           {FaultKind::v_differs, {n, call.v_in_k, call.sides[1].channels}}});
 }
 
 RAPT_INLINE void convert(const char* from, Element from_type, char* to, Element to_type,
@@ -89,7 +88,7 @@ RAPT_INLINE void write(const WriteCall& call) {
     std::uint32_t words[4];
   };
   const Index slot = slot_of(call, block_number(call));
-  if (*call.is_faulty != 0 || slot == -1) return;
+  if (*call.is_faulty != 0 || slot == checks::no_slot) return;
   for (int n = 0; n < call.written_sides; ++n) {
     const Write::Side& side = call.sides[n];
     const Array& tokens = side.tokens;

@@ -29,7 +29,7 @@ bool wants_literal(const expr::Node& node) {
 
 expr::Bounds anything_of(DType dtype) {
   if (is_float(dtype)) return {{.real = -expr::infinity}, {.real = expr::infinity}, true};
-  const auto [low, high] = expr::values_of(dtype);
+  const auto [low, high] = bound::values_of(dtype);
   return {{.integer = low}, {.integer = high}};
 }
 

@@ -4,7 +4,6 @@
 
 #include "base/text.hpp"
 #include "expr/derivative.hpp"
-#include "expr/interval.hpp"
 #include "expr/signature.hpp"
 
 namespace rapt::cuda {
@@ -177,11 +176,11 @@ class ValuePrinter : Printer {
     std::string x = name(from);
     if (node.dtype == DType::boolean) return text(x, " != 0");
     if (node.dtype == DType::f16 || node.dtype == DType::bf16) {
-      return text("op::to_", node.dtype, "(float(", x, "))");
+      return text("to_", node.dtype, "(float(", x, "))");
     }
     if (is_real(node.type)) return x;
     return text("std::", node.dtype, "_t(",
-                is_real(graph_[from].type) ? text("op::truncate(", x, ")") : x, ")");
+                is_real(graph_[from].type) ? text("arithmetic::truncate(", x, ")") : x, ")");
   }
 
   /// In 32 bits if the operands and the result all fit.
@@ -190,8 +189,8 @@ class ValuePrinter : Printer {
     const auto is_narrow = [&](Id each) { return plan_.is_narrow(each); };
     const std::string_view type =
         is_narrow(id) && std::ranges::all_of(node.operands, is_narrow) ? "int(" : "Index(";
-    return text("op::", expr::signature_of(node.op).name, "(", type, name(node.operands[0]), ")",
-                node.operands.size() == 1 ? "" : text(", ", type, name(node.operands[1]), ")"),
+    return text("arithmetic::", expr::signature_of(node.op).name, "(", type, name(node.operands[0]),
+                ")", node.operands.size() == 1 ? "" : text(", ", type, name(node.operands[1]), ")"),
                 ")");
   }
 
@@ -210,13 +209,15 @@ class ValuePrinter : Printer {
       case Op::round: return text("rint(", a, ")");
       case Op::sqrt: return text("sqrt(", a, ")");
       case Op::floor_divide:
+        return text("arithmetic::real_floor_divide(", a, ", ", b, ", fmod(", a, ", ", b, "))");
       case Op::remainder:
-        return text("op::real_", expr::signature_of(op).name, "(", a, ", ", b, ")");
+        return text("arithmetic::floored_remainder(fmod(", a, ", ", b, "), ", b, ")");
       case Op::minimum:
       case Op::maximum:
-      case Op::chain: return text("op::", expr::signature_of(op).name, "(", a, ", ", b, ")");
+      case Op::chain:
+        return text("arithmetic::", expr::signature_of(op).name, "(", a, ", ", b, ")");
       case Op::power: return text("pow(", type, "(", a, "), ", type, "(", b, "))");
-      case Op::sigmoid: return text("op::sigmoid(", type, "(", a, "))");
+      case Op::sigmoid: return text("sigmoid(", type, "(", a, "))");
       default: return text(expr::signature_of(op).name, "(", type, "(", a, "))");
     }
   }
@@ -268,17 +269,12 @@ class VisibilityPrinter : Printer {
   }
 
  private:
-  static std::string held_to(DType dtype, std::string_view interval) {
-    const expr::Integers all = expr::values_of(dtype);
-    return text("bound::within(", interval, ", {", literal(all.low), ", ", literal(all.high), "})");
-  }
-
   void print(Id id) {
     const Node& node = graph_[id];
     declare("Interval", name(id), is_real(node.type) ? "{}" : interval_of(id));
     if (plan_.constant(id) != nullptr) return;
     if (node.op == Op::read) {
-      doubts_ += text(" || bound::may_miss(", table_of(node), operands_of(node), ")");
+      doubts_ += text(" || may_miss_table(", table_of(node), operands_of(node), ")");
     } else if (plan_.may_divide_by_zero(id)) {
       doubts_ += text(" || ", name(node.operands[1]), ".has(0)");
     }
@@ -296,14 +292,12 @@ class VisibilityPrinter : Printer {
       case Op::head: return "box.h";
       case Op::query: return "box.p";
       case Op::key: return "box.j";
-      case Op::read: {
-        const DType dtype = graph_.tables()[node.table].dtype;
-        return held_to(dtype, text("bound::read<", element(dtype), ">(", table_of(node),
-                                   operands_of(node), ")"));
-      }
+      case Op::read:
+        return text("entries_of<", element(graph_.tables()[node.table].dtype), ">(", table_of(node),
+                    operands_of(node), ")");
       case Op::convert:
-        return is_bool ? text("bound::not_equal(", name(node.operands[0]), ", {0, 0})")
-                       : held_to(node.dtype, name(node.operands[0]));
+        return text("bound::narrowed(", name(node.operands[0]), ", ", element(node.dtype), ")");
+      case Op::where: return text("either(", operands_of(node).substr(2), ")");
       case Op::detach: return name(node.operands[0]);
       case Op::bit_not: return is_bool ? call("opposite") : "{}";
       case Op::bit_and: return call(is_bool ? "minimum" : "bit_and");

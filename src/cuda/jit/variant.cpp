@@ -132,7 +132,7 @@ Source source_of(const Variant& variant) {
   const Home& home = home_of(variant.routine);
   const bool is_tiled = has_tiles(variant.routine);
   Writer out;
-  out.include("portable/launch");
+  out.include("portable/types");
   out.line("namespace rapt::gpu {");
   out.line("using Real = ", variant.sum_type == DType::f64 ? "double;" : "float;");
   out.line("using Position = ", variant.features.has_wide_positions ? "Index;" : "int;");

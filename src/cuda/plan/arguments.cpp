@@ -23,7 +23,7 @@ gpu::Array Arguments::array(const Operand& operand) {
   array.head_stride = operand.stride(axes.head);
   array.row_stride = operand.stride(axes.row);
   array.column_stride = operand.stride(axes.column);
-  array.type = element_of(operand.tensor.dtype);
+  array.type = operand.tensor.dtype;
   array.batch_strides = size_;
   for (int axis = 0; batch_.size() > 1 && axis < batch_.size(); ++axis) {
     add(axis < axes.batch_rank ? operand.stride(axis) : 0);
@@ -33,16 +33,6 @@ gpu::Array Arguments::array(const Operand& operand) {
 
 gpu::Scale Arguments::scale(const std::vector<double>& values, const Operand& device_metadata) {
   return {values.empty() ? 1 : values.front(), array(device_metadata)};
-}
-
-gpu::Element element_of(DType dtype) {
-  constexpr auto agree = [](DType ours, gpu::Element theirs) {
-    return static_cast<int>(ours) == static_cast<int>(theirs);
-  };
-  static_assert(agree(DType::boolean, gpu::Element::boolean) &&
-                agree(DType::u8, gpu::Element::u8) && agree(DType::f16, gpu::Element::f16) &&
-                agree(DType::f8_e4m3, gpu::Element::f8_e4m3));
-  return static_cast<gpu::Element>(dtype);
 }
 
 gpu::Number number_of(double value) { return {value, static_cast<float>(value)}; }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/operand.hpp"
+#include "portable/arguments.hpp"
 #include "portable/launch.hpp"
 
 namespace rapt::cuda {
@@ -41,7 +42,6 @@ class Arguments {
   std::array<Index, max_words> words_;  // Only the first `size_` are set.
 };
 
-gpu::Element element_of(DType dtype);
 gpu::Number number_of(double value);
 
 /// Whether its rows are whole pieces of `bytes`, each aligned to that.

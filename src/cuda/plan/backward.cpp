@@ -20,7 +20,7 @@ void fill(Queue& queue, const MutableTensorView& to, const void* sums, bool has_
   }
   gpu::Fill call{};
   call.data = static_cast<char*>(to.data);
-  call.type = element_of(to.dtype);
+  call.type = to.dtype;
   call.rank = to.rank();
   for (int axis = 0; axis < to.rank(); ++axis) {
     call.shape[axis] = to.shape[axis];

@@ -1,6 +1,6 @@
 // A variant with every option on, laid out as src/cuda/jit/variant.cpp would print it. It exists so
 // that clang-tidy and editors can read the kernels' headers, and is never run.
-#include "portable/launch.hpp"
+#include "portable/types.hpp"
 
 namespace rapt::gpu {
 

@@ -2,27 +2,13 @@
 #pragma once
 
 #include "cuda/device/utility/primitives.hpp"
+#include "portable/arguments.hpp"
 #include "portable/launch.hpp"
 
 namespace rapt::gpu {
 
 template <class Fixed>
 using Parameter = WithWords<Fixed, variant::words>;
-
-template <class T>
-constexpr T lesser(T a, T b) {
-  return b < a ? b : a;
-}
-
-template <class T>
-constexpr T greater(T a, T b) {
-  return a < b ? b : a;
-}
-
-template <class T>
-constexpr T clamped(T x, T low, T high) {
-  return lesser(greater(x, low), high);
-}
 
 /// The numbers from `begin` up to, but not including, `end`.
 struct Range {
@@ -109,21 +95,23 @@ RAPT_INLINE char* address_in(const Call& call, const Array& array, Count entry, 
 }
 
 /// Tells the host, unless an earlier fault is still waiting for it.
-RAPT_INLINE void report(const Launch& call, FaultKind kind, Index a = 0, Index b = 0, Index c = 0,
-                        Index d = 0, Index e = 0) {
+RAPT_INLINE void report(const Launch& call, const Finding& finding) {
   volatile Fault& fault = *call.fault;
   // Reads cross the bus side by side, and atomic operations one after another.
   if (fault.is_claimed != 0 || store_if_zero(&call.fault->is_claimed, 1) != 0) return;
   fault.call = call.call;
   fault.entry_point = call.entry_point;
-  fault.kind = kind;
-  fault.values[0] = a;
-  fault.values[1] = b;
-  fault.values[2] = c;
-  fault.values[3] = d;
-  fault.values[4] = e;
+  fault.finding.kind = finding.kind;
+  RAPT_UNROLLED
+  for (int n = 0; n < 5; ++n) fault.finding.values[n] = finding.values[n];
+  fault.finding.scale = finding.scale;
   fence_for_host();
   fault.is_ready = 1;
+}
+
+template <class... Values>
+RAPT_INLINE void report(const Launch& call, FaultKind kind, Values... values) {
+  report(call, {kind, {values...}});
 }
 
 }  // namespace rapt::gpu

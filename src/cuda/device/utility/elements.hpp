@@ -123,7 +123,4 @@ RAPT_INLINE double scale_of(const Scale& scale, int head) {
   return read_float<double>(own.data + head * own.head_stride, own.type);
 }
 
-/// Whether a cache's scale is a positive number in float32's normal range.
-RAPT_INLINE bool is_fit_scale(double scale) { return scale >= 0x1p-126 && scale <= 0x1.fffffep127; }
-
 }  // namespace rapt::gpu
