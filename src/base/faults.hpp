@@ -12,8 +12,11 @@ namespace rapt {
 
 /// Throws ArgumentError unless the check holds. `more` is added to the message.
 template <class... Parts>
-void require(const checks::Check& check, const Parts&... more) {
-  if (!check.holds) fail(words_for(check.otherwise), more...);
+[[gnu::always_inline]] inline void require(const checks::Check& check, const Parts&... more) {
+  if (check.holds) return;
+  // Copying the finding whole would make GCC store it before every test, in loops over pages too.
+  const auto& [kind, values, scale] = check.otherwise;
+  fail(words_for({kind, {values[0], values[1], values[2], values[3], values[4]}, scale}), more...);
 }
 
 }  // namespace rapt

@@ -1,5 +1,7 @@
 #include "cuda/jit/function_source.hpp"
 
+#include <functional>
+
 #include "cuda/jit/function_text.hpp"
 #include "cuda/runtime/memo.hpp"
 
@@ -7,8 +9,7 @@ namespace rapt::cuda {
 namespace {
 
 /// Forms may differ where the text does not, and then they must still share their kernels.
-template <class Print>
-const std::string& source_for(const std::string& form, const Print& print) {
+const std::string& source_for(const std::string& form, const std::function<std::string()>& print) {
   // These are never destroyed, since other threads may still be in a call while the process exits.
   static auto* const by_form = new Memo<std::string, const std::string*>();
   static auto* const by_text = new Memo<std::string, std::string>();
