@@ -22,6 +22,7 @@ target_sources(rapt PRIVATE
   src/cuda/plan/placing.cpp
   src/cuda/plan/queue.cpp
   src/cuda/plan/sm80_family.cpp
+  src/cuda/plan/tiling_table.cpp
   src/cuda/plan/write.cpp
   src/cuda/runtime/driver.cpp
   src/cuda/runtime/faults.cpp
@@ -48,4 +49,18 @@ function(rapt_embed_device_code)
   target_sources(rapt PRIVATE ${output})
 endfunction()
 
+function(rapt_embed_tiling_table)
+  set(table ${PROJECT_SOURCE_DIR}/src/cuda/plan/tiling_table.txt)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${table})
+  file(READ ${table} rows)
+  set(output ${PROJECT_BINARY_DIR}/embedded_tiling_table.cpp)
+  file(CONFIGURE OUTPUT ${output} @ONLY CONTENT [[
+#include "cuda/plan/tiling_table.hpp"
+
+std::string_view rapt::cuda::embedded_tiling_table() { return R"rows(@rows@)rows"; }
+]])
+  target_sources(rapt PRIVATE ${output})
+endfunction()
+
 rapt_embed_device_code()
+rapt_embed_tiling_table()

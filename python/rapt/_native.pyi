@@ -235,14 +235,22 @@ class CudaKernel:
     def compile(self) -> tuple[bytes, str]:
         """NVRTC's cubin and log. `rapt._cuda.prepare` comes first, so that NVRTC is found."""
 
+    def precompile(self) -> str:
+        """Compiles it into the disk cache, where a call will find it, and returns the log."""
+
     @property
     def shape(self) -> tuple[int, int, int]:
         """Warps, strips and tile."""
 
     @property
+    def legal_shapes(self) -> list[tuple[int, int, int]]: ...
+    @property
     def shared_bytes(self) -> int: ...
     @property
     def source(self) -> str: ...
+
+def use_tiling_table(rows: str, /) -> None:
+    """Replaces src/cuda/plan/tiling_table.txt, for this process."""
 
 def backends() -> list[str]: ...
 def backend_reports() -> list[tuple[str, str | None, dict[str, str | None]]]: ...

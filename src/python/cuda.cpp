@@ -5,7 +5,9 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "cuda/jit/kernel_cache.hpp"
 #include "cuda/plan/named_variant.hpp"
+#include "cuda/plan/tiling_table.hpp"
 #include "cuda/runtime/report.hpp"
 #include "python/array.hpp"
 #include "python/bindings.hpp"
@@ -34,6 +36,10 @@ DType cache_type_named(std::string_view name) {
   return name == name_of(DType::f8_e4m3) ? DType::f8_e4m3 : dtype_named(name);
 }
 
+nb::tuple to_tuple(const cuda::TileShape& shape) {
+  return nb::make_tuple(shape.warps, shape.strips, shape.tile);
+}
+
 class CudaKernel {
  public:
   CudaKernel(int architecture, std::string kernel, std::string_view query_type,
@@ -55,9 +61,17 @@ class CudaKernel {
     return nb::make_tuple(nb::bytes(compiled.cubin.data(), compiled.cubin.size()), compiled.log);
   }
 
-  nb::tuple shape() const {
-    const cuda::Tiling tiling = variant().tiling;
-    return nb::make_tuple(tiling.warps, tiling.strips, tiling.tile);
+  std::string precompile() const {
+    const cuda::Recipe recipe = recipe_for(source_of(variant()), names_.architecture);
+    cuda::Compiled compiled = cuda::compile(recipe);
+    cuda::CacheEntry(recipe).write(compiled.cubin);
+    return std::move(compiled.log);
+  }
+
+  nb::list legal_shapes() const {
+    nb::list shapes;
+    for (const cuda::TileShape& shape : cuda::legal_shapes(names_)) shapes.append(to_tuple(shape));
+    return shapes;
   }
 
  private:
@@ -75,11 +89,14 @@ void bind_cuda(nb::module_& module) {
     for (const nb::bytes& folder : folders) paths.emplace_back(folder.c_str(), folder.size());
     cuda::set_nvrtc_folders(std::move(paths));
   });
+  module.def("use_tiling_table", cuda::use_tiling_table);
   nb::class_<CudaKernel>(module, "CudaKernel")
       .def(nb::init<int, std::string, std::string_view, std::string_view, int, int,
                     std::vector<std::string>>())
       .def("compile", &CudaKernel::compile)
-      .def_prop_ro("shape", &CudaKernel::shape)
+      .def("precompile", &CudaKernel::precompile)
+      .def_prop_ro("shape", [](const CudaKernel& self) { return to_tuple(self.variant().tiling); })
+      .def_prop_ro("legal_shapes", &CudaKernel::legal_shapes)
       .def_prop_ro("shared_bytes",
                    [](const CudaKernel& self) { return self.variant().shared_bytes(); })
       .def_prop_ro("source", [](const CudaKernel& self) { return source_of(self.variant()).text; });

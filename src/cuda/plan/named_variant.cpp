@@ -28,14 +28,9 @@ Limits limits_of_architecture(int architecture) {
   }
 }
 
-Loop loop_named(std::string_view kernel) {
-  std::string known;
-  for (int n = 0; n <= static_cast<int>(Loop::key_weights); ++n) {
-    const std::string_view name = name_of(static_cast<Routine>(n));
-    if (name == kernel) return static_cast<Loop>(n);
-    known += text(n == 0 ? "" : ", ", name);
-  }
-  fail("the kernel is '", kernel, "'; expected one of ", known);
+HeadSizes sizes_in(const VariantNames& names, Loop loop) {
+  const bool has_values = loop != Loop::chosen_weights && loop != Loop::key_weights;
+  return {names.sizes.key, has_values ? names.sizes.value : 0};
 }
 
 void add_option(Features& features, std::string_view option) {
@@ -76,6 +71,16 @@ void check_types_and_sizes(const VariantNames& names) {
 
 }  // namespace
 
+Loop loop_named(std::string_view kernel) {
+  std::string known;
+  for (int n = 0; n <= static_cast<int>(Loop::key_weights); ++n) {
+    const std::string_view name = name_of(static_cast<Routine>(n));
+    if (name == kernel) return static_cast<Loop>(n);
+    known += text(n == 0 ? "" : ", ", name);
+  }
+  fail("the kernel is '", kernel, "'; expected one of ", known);
+}
+
 Variant variant_named(const VariantNames& names) {
   check_types_and_sizes(names);
   const Loop loop = loop_named(names.kernel);
@@ -85,13 +90,16 @@ Variant variant_named(const VariantNames& names) {
                     .result_type = names.query_type,
                     .second_result_type = names.query_type};
   for (const std::string& option : names.options) add_option(features, option);
-  const bool has_values = loop != Loop::chosen_weights && loop != Loop::key_weights;
-  const Variant variant = tiled_variant(loop, features, DType::f32,
-                                        {names.sizes.key, has_values ? names.sizes.value : 0},
+  const Variant variant = tiled_variant(loop, features, DType::f32, sizes_in(names, loop),
                                         {limits_of_architecture(names.architecture), &sm80_family});
   // The queue adds what follows from the parameter.
   return dry_run([&](Queue& queue) { queue.launch(variant, 1, gpu::Attention{}, Arguments({})); })
       .variants.front();
+}
+
+std::vector<TileShape> legal_shapes(const VariantNames& names) {
+  const Loop loop = loop_named(names.kernel);
+  return legal_shapes(loop, sizes_in(names, loop), limits_of_architecture(names.architecture));
 }
 
 }  // namespace rapt::cuda

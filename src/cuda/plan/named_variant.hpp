@@ -3,6 +3,7 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "cuda/jit/variant.hpp"
@@ -18,8 +19,14 @@ struct VariantNames {
   std::vector<std::string> options;  ///< Of paged, key_mask, blocks, softcap, alibi, bias, dropout.
 };
 
+/// Throws ArgumentError unless a kernel with a tile loop has this name.
+Loop loop_named(std::string_view kernel);
+
 /// The variant that a call with one batch axis would launch, if its results and its bias were of
 /// the query's type. Throws ArgumentError if the names describe no such kernel.
 Variant variant_named(const VariantNames& names);
+
+/// The shapes that the tiling table may give that variant.
+std::vector<TileShape> legal_shapes(const VariantNames& names);
 
 }  // namespace rapt::cuda

@@ -1,9 +1,11 @@
 // Which arrays cuda-sm80 takes, and the tilings of its kernels.
+#include <algorithm>
 #include <array>
 
 #include "base/text.hpp"
 #include "cuda/plan/arguments.hpp"
 #include "cuda/plan/family.hpp"
+#include "cuda/plan/tiling_table.hpp"
 #include "portable/calls.hpp"
 
 namespace rapt::cuda {
@@ -43,12 +45,14 @@ int blocks_that_fit(const Tiling& t, const Limits& limits) {
   return limits.shared_per_multiprocessor / (t.shared_bytes + reserved_bytes);
 }
 
+int padded(int head_size) { return round_up(head_size, 32); }
+
 Tiling tiling_of(const TileShape& shape, Loop loop, HeadSizes sizes, bool has_byte_cache = false) {
   Tiling t{shape, &sm80_family, loop == Loop::decode};
   // Weights that are stored or summed keep the accuracy of float32.
   t.fuses_exponent = sizes.value > 0;
-  t.key_width = round_up(sizes.key, 32);
-  t.value_width = round_up(sizes.value, 32);
+  t.key_width = padded(sizes.key);
+  t.value_width = padded(sizes.value);
   const int chunks = loop == Loop::key_gradients && t.key_width + t.value_width > 256 ? 2 : 1;
   t.key_chunk = t.key_width / chunks;
   t.value_chunk = t.value_width / chunks;
@@ -99,9 +103,19 @@ TileShape likely_shape(Loop loop, HeadSizes sizes, const Demands& demands, const
   return fitting.value_or(shapes.back());
 }
 
+/// A row of the table may name a shape that these kernels cannot have. Such a row is ignored.
+TileShape chosen_shape(Loop loop, HeadSizes sizes, const Demands& demands, const Limits& limits) {
+  const std::optional<TileShape> measured = tabled_shape(
+      {limits.architecture, loop, padded(sizes.key), padded(sizes.value), extras_of(demands)});
+  if (measured && std::ranges::count(legal_shapes(loop, sizes, limits), *measured) > 0) {
+    return *measured;
+  }
+  return likely_shape(loop, sizes, demands, limits);
+}
+
 Tiling sm80_tiling(Loop loop, HeadSizes sizes, const Demands& demands, const Limits& limits) {
   Tiling t =
-      tiling_of(likely_shape(loop, sizes, demands, limits), loop, sizes, demands.has_byte_cache);
+      tiling_of(chosen_shape(loop, sizes, demands, limits), loop, sizes, demands.has_byte_cache);
   // Eight warps on a multiprocessor leave each thread all the registers that it can have. Decoding
   // needs fewer, and more blocks keep more bytes on their way.
   const int warps =
