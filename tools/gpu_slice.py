@@ -6,7 +6,7 @@ nothing. The sizes leave partial tiles, which is where a kernel strays.
 
 import argparse
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ BACKENDS = {"cpu": ["cpu-generic"], "cuda": ["cuda-sm80", "cuda-generic"]}
 TOLERANCE = 0.02
 
 Results = list[torch.Tensor]
+Case = Callable[[str], Results]
 
 
 def normal(device: str, *shape: int) -> torch.Tensor:
@@ -82,6 +83,14 @@ def paged_decoding(device: str) -> Results:
     return [out, k_cache, v_cache]
 
 
+def drafts(device: str) -> Results:
+    """Several new tokens of a large group meet split keys, which are widened from float8."""
+    k_cache, v_cache = (normal("cpu", 1, 2100, 1, 128).to(torch.float8_e4m3fn) for _ in range(2))
+    cache = k_cache.to(device), v_cache.to(device), indices(device, [2077])
+    options: dict[str, Any] = {"k_scale": 1.0, "v_scale": 1.0, "causal": True}
+    return [rapt.attention_cached(normal(device, 1, n, 8, 128), *cache, **options) for n in (3, 13)]
+
+
 def wide_with_sinks(device: str) -> Results:
     ids = indices(device, [0] * 30 + [1] * 45)
     return train(
@@ -143,6 +152,7 @@ CASES = (
     with_functions,
     packed,
     paged_decoding,
+    drafts,
     wide_with_sinks,
     quantised,
     bad_indices,
@@ -151,14 +161,14 @@ CASES = (
 )
 
 
-def run(case: Callable[[str], Results], device: str, backend: str) -> Results:
+def run(case: Case, device: str, backend: str) -> Results:
     torch.default_generator.manual_seed(0)
     with rapt.use_backend(backend):
         return [result.detach().cpu().float() for result in case(device)]
 
 
-def faults(device: str, backends: list[str]) -> Iterator[str]:
-    for case in CASES:
+def faults(device: str, backends: list[str], cases: Sequence[Case]) -> Iterator[str]:
+    for case in cases:
         expected = run(case, "cpu", "reference")
         for backend in backends:
             print(f"{case.__name__} on {backend}", flush=True)
@@ -172,9 +182,12 @@ def faults(device: str, backends: list[str]) -> Iterator[str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=BACKENDS, default="cuda")
-    device = parser.parse_args().device
-    backends = [name for name in BACKENDS[device] if name in rapt.backends()]
-    found = list(faults(device, backends)) if backends else [f"no {device} back end can run here"]
+    parser.add_argument("--shard", type=int, nargs=2, default=(0, 1), metavar=("INDEX", "COUNT"))
+    arguments = parser.parse_args()
+    index, count = arguments.shard
+    if not 0 <= index < count:
+        parser.error(f"--shard is {index} of {count}; expected an index from 0, below the count")
+    found = list(faults(arguments.device, BACKENDS[arguments.device], CASES[index::count]))
     for fault in found:
         print(fault, file=sys.stderr)
     return 1 if found else 0

@@ -1,98 +1,175 @@
-"""`tools/check-gpu.sh` on a machine of scripted programs, and its slice of calls on the CPU."""
+"""`tools/check-gpu.sh`: how it runs steps, what its stages ask for, and its slice of calls."""
 
 import os
-import runpy
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
 import rapt
+from rapt._cli import _make_parser
+from rapt._cli.bench import options
+from support.manual import DOCS, ROOT
 from support.processes import DEADLINE_SECONDS
 
-TOOLS = Path(__file__).parents[2] / "tools"
+if sys.platform != "linux":
+    pytest.skip("the tool is for Linux", allow_module_level=True)
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the script needs GNU's tools")
+sys.path.append(str(ROOT / "tools"))
 
-# Each program prints how it was called, and then follows the test's rules.
-PROGRAM = """#!/bin/sh
-call="$(basename "$0") $*"
-echo "$call; driver: ${{RAPT_CUDA_DRIVER:-real}}"
-case $call in
-{rules}
-*"--target rapt_cuda_kernel_tests") mkdir -p "$2" && cp "$0" "$2/rapt_cuda_kernel_tests" ;;
-esac
-"""
+import check_gpu
+import gpu_slice
+from on_gpu.stages import STAGES, Check
+from on_gpu.steps import Runner, Step
+
+
+def shell(name, script, **fields):
+    return Step(name, ["sh", "-c", script], **fields)
+
+
+def results_in(logs):
+    lines = (logs / "summary.txt").read_text().splitlines()
+    return {name: " ".join(words) for name, *words in map(str.split, lines)}
 
 
 @pytest.fixture
-def check(tmp_path):
-    """Gives the exit status, and the result of each step that did not pass."""
-
-    def run(*rules, **variables):
-        for name in ("python3", "cmake", "compute-sanitizer"):
-            (tmp_path / name).write_text(PROGRAM.format(rules="".join(f"{x} ;;\n" for x in rules)))
-            (tmp_path / name).chmod(0o755)
-        path = f"{tmp_path}:{os.environ['PATH']}"
-        finished = subprocess.run(
-            [TOOLS / "check-gpu.sh", tmp_path / "logs"],
-            env={"PATH": path, "TMPDIR": tmp_path, "OMP_NUM_THREADS": "2"} | variables,
-            capture_output=True,
-            text=True,
-            timeout=DEADLINE_SECONDS,
-            check=False,
-        )
-        assert finished.stderr == ""
-        assert not list(tmp_path.glob("tmp.*")), "it left its work behind"
-        lines = (tmp_path / "logs/summary.txt").read_text().splitlines()[2:-2]
-        results = dict(line.split()[:2] for line in lines)
-        return finished.returncode, {name: x for name, x in results.items() if x != "passed"}
-
-    return run
-
-
-def test_each_check_runs_on_the_real_driver_and_leaves_one_log(check, tmp_path):
-    assert check(RAPT_CUDA_DRIVER="stand-in.so") == (0, {})
-    logs = {file.stem: file.read_text() for file in (tmp_path / "logs").iterdir()}
-    assert " ".join(sorted(logs)) == "bench build doctor kernels pytest sanitizer summary"
-    assert "rapt_cuda_kernel_tests --gtest_brief=1; driver: real" in logs["kernels"]
-    assert "tests/python/gpu; driver: real" in logs["pytest"]
-    assert logs["sanitizer"].count("compute-sanitizer --tool") == 4
-
-
-def test_a_failure_fails_the_run_and_stops_no_other_check(check, tmp_path):
-    failures = {"sanitizer:racecheck": "FAILED", "bench:small": "FAILED"}
-    assert check("*racecheck*) exit 1", '*"backward forward") exit 1') == (1, failures)
-    assert "=== bench:large-fp16" in (tmp_path / "logs/bench.log").read_text()
-
-
-def test_missing_tools_are_named_and_fail_nothing(check):
-    status, results = check(
-        '*"import pytest" | *scikit_build_core) exit 1',
-        '*RAPT_CUDA_TESTS*) echo "The C++ tests need GoogleTest"; exit 1',
-        '*initcheck*) echo "Error: Device not supported"; exit 1',
-    )
-    names = ("build:wheel", "kernels", "pytest", "sanitizer:initcheck")
-    assert (status, results) == (0, dict.fromkeys(names, "skipped"))
+def runner(tmp_path):
+    made = Runner(tmp_path, os.environ)
+    made.begin("stage", DEADLINE_SECONDS)
+    return made
 
 
 @pytest.mark.parametrize(
-    ("words", "step"), [("finds no GPU", "doctor:gpu"), ("no CUDA back end", "doctor:backends")]
+    ("step", "failure"),
+    [
+        (shell("step", "exit 3"), "exit status 3"),
+        (shell("step", "kill -KILL $$"), "ended by signal 9"),
+        (shell("step", "sleep 1000", seconds=0.2), "stopped at its limit"),
+        (Step("step", ["no-such-sanitizer"]), "cannot start no-such-sanitizer"),
+        (shell("step", "echo cpu", must_print="cuda"), "it did not print 'cuda'"),
+        (shell("step", "echo 2 skipped", must_not_print=r"\d+ skipped"), "it printed '2 skipped'"),
+    ],
+    ids=["status", "crash", "hang", "missing", "silent", "skipped"],
 )
-def test_without_a_gpu_no_check_runs(check, tmp_path, words, step):
-    assert check(f'*"{words}"*) exit 1') == (1, {step: "FAILED"})
-    assert not (tmp_path / "logs/pytest.log").exists()
+def test_a_step_that_does_not_do_its_work_fails_alone(runner, tmp_path, step, failure):
+    assert not runner.run(step, shell("other", "echo cuda", must_print="cuda"))
+    results = results_in(tmp_path)
+    assert results["stage:step"].startswith(f"FAILED {failure}")
+    assert results["stage:other"].startswith("passed")
+    assert runner.failures == 1
 
 
-def test_a_hang_is_ended_at_the_time_limit(check):
-    status, results = check('*"finds no GPU"*) exec sleep 1000', TIME_LIMIT="2")
-    assert (status, results) == (1, {"doctor:gpu": "FAILED"})
+def test_a_step_that_gets_no_time_fails(runner, tmp_path):
+    runner.begin("stage", 0)
+    assert not runner.run(shell("step", "true"))
+    assert results_in(tmp_path) == {"stage:step": "FAILED no time was left for it"}
+
+
+def test_output_reaches_the_log_while_the_step_runs(runner, tmp_path):
+    script = 'echo early; until grep -qx "stage:step. early" "$LOG"; do sleep 0.01; done'
+    assert runner.run(shell("step", script, settings={"LOG": str(tmp_path / "log.txt")}))
+
+
+def test_nothing_that_a_step_starts_outlives_it(runner, tmp_path):
+    assert runner.run(shell("step", "sleep 1000 & echo $!"))
+    status = Path("/proc", (tmp_path / "log.txt").read_text().split()[-1], "status")
+    deadline = time.monotonic() + DEADLINE_SECONDS
+    while subprocess.run(["grep", "-qs", "^State:.[^Z]", status], check=False).returncode == 0:
+        assert time.monotonic() < deadline
+
+
+class Recorder:
+    """A runner that runs nothing."""
+
+    def __init__(self, logs):
+        self.logs, self.steps = logs, []
+
+    def run(self, *steps):
+        self.steps += steps
+        return True
+
+    def seconds_left(self):
+        return 400
+
+
+def steps_of(stage, folder, is_rehearsal=False):
+    recorder = Recorder(folder)
+    STAGES[stage](Check(recorder, folder, is_rehearsal))
+    return recorder.steps
+
+
+@pytest.mark.parametrize("is_rehearsal", [False, True], ids=["real", "rehearsed"])
+@pytest.mark.parametrize("stage", STAGES)
+def test_each_stage_builds_what_it_needs_and_names_only_what_exists(stage, tmp_path, is_rehearsal):
+    steps = steps_of(stage, tmp_path, is_rehearsal)
+    assert "compile" in [step.name for step in steps[:-1]]
+    listings = "".join(file.read_text() for file in ROOT.glob("[st]*/**/CMakeLists.txt"))
+    for step in steps:
+        words = list(map(str, step.command))
+        assert all((ROOT / word).is_file() for word in words if word.endswith(".py"))
+        if step.name == "compile":
+            assert f"({words[-1]}" in listings
+        if words[1:3] == ["-m", "rapt"]:
+            arguments = _make_parser().parse_args(words[3:])
+            for work in options.requested_works(arguments) if words[3] == "bench" else ():
+                assert options.requested_shapes(arguments, work)
+        assert is_rehearsal or "stand_in" not in f"{words} {step.settings}"
+
+
+def test_every_file_of_gpu_tests_is_in_one_stage_that_allows_no_skip(tmp_path):
+    steps = [steps_of(stage, tmp_path)[-1] for stage in ("pytorch", "arrays")]
+    named = [Path(word) for step in steps for word in step.command if word.endswith(".py")]
+    assert sorted(named) == sorted((ROOT / "tests/python/gpu").glob("test_*.py"))
+    assert all("skipped" in step.must_not_print for step in steps)
+
+
+def test_the_manual_lists_the_stages_in_order():
+    rows = DOCS["building.md"].table("Stages")[1:]
+    assert [row[0] for row in rows] == [f"`{name}`" for name in STAGES]
+
+
+def test_a_failed_stage_fails_the_run_and_stops_no_other(tmp_path, monkeypatch):
+    def broken(check):
+        check.require(shell("build", "false"))
+        check.runner.run(shell("tests", "true"))
+
+    def sound(check):
+        check.runner.run(shell("driver", 'test -z "$RAPT_CUDA_DRIVER"'))
+
+    monkeypatch.setattr(check_gpu, "STAGES", {"broken": broken, "sound": sound})
+    monkeypatch.setenv("RAPT_CUDA_DRIVER", "stand-in.so")
+    assert check_gpu.main(["--logs", str(tmp_path)]) == 1
+    results = {name: result.split()[0] for name, result in results_in(tmp_path).items()}
+    assert results == {"broken:build": "FAILED", "broken:rest": "FAILED", "sound:driver": "passed"}
+    assert check_gpu.main(["--logs", str(tmp_path), "sound"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("kernel", "a stage is 'kernel'; expected any of doctor"),
+        ("prepare doctor", "a stage is 'prepare'"),
+        ("--seconds 0", "expected at least 1"),
+        ("prepare --googletest .", "does not hold GoogleTest's sources"),
+    ],
+)
+def test_the_script_refuses_bad_arguments(tmp_path, arguments, words):
+    finished = subprocess.run(
+        [ROOT / "tools/check-gpu.sh", "--logs", tmp_path, *arguments.split()],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHON": sys.executable},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert finished.returncode != 0
+    assert words in finished.stderr
 
 
 def test_the_slice_passes_right_results_and_names_wrong_ones(monkeypatch):
-    faults = runpy.run_path(str(TOOLS / "gpu_slice.py"))["faults"]
     merge, signs = rapt.merge, iter([1, -1])
     monkeypatch.setattr(rapt, "merge", lambda *parts: [merge(*parts)[0] * next(signs)])
-    (fault,) = faults("cpu", ["cpu-generic"])
+    (fault,) = gpu_slice.faults("cpu", ["cpu-generic"], gpu_slice.CASES)
     assert fault.startswith("merged on cpu-generic: result 0 is off by")

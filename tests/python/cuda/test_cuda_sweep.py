@@ -1,0 +1,280 @@
+"""The tiling table, and the tools that fill it and stress the kernels."""
+
+import json
+import math
+import os
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from scripted_trials import ScriptedTrials, report_then, tick
+
+import rapt
+from rapt import _native
+from support.manual import ROOT
+
+sys.path.append(str(ROOT / "tools"))
+
+import gpu_stress
+import sweep_tilings
+from on_gpu import children, command_line, trials
+from on_gpu.cases import GRADIENTS, OPTIONS, SCALES, Case, Sizes
+from on_gpu.machine import open_machine
+from on_gpu.sweep import Journal, Sweep
+from on_gpu.workload import Workload
+
+STAND_IN = Path(os.environ["RAPT_CUDA_DRIVER"])
+TABLE = ROOT / "src/cuda/plan/tiling_table.txt"
+H100 = 90
+FORWARD = Case("forward", 32, "plain")
+# Every kernel, and every kind of extra.
+CASES = [Case(kernel, 32, list(OPTIONS)[n % 3]) for n, kernel in enumerate(SCALES)]
+
+
+@pytest.fixture(autouse=True)
+def _own_table():
+    children.preload(command_line.SLOW_IMPORTS)
+    _native.use_tiling_table("")
+    yield
+    _native.use_tiling_table(TABLE.read_text())
+
+
+def kernel(name="forward", sizes=(64, 64), options=(), architecture=H100, cache="bfloat16"):
+    return _native.CudaKernel(architecture, name, "bfloat16", cache, *sizes, options)
+
+
+def shapes_taken_from(table):
+    """Each row's own shape, and the one that its kernel takes under this table."""
+    _native.use_tiling_table(table)
+    rows = [line.partition("#")[0].split() for line in table.splitlines()]
+    for architecture, name, key_size, value_size, extras, *shape in filter(None, rows):
+        named = kernel(name, (int(key_size), int(value_size)), OPTIONS[extras], int(architecture))
+        yield tuple(map(int, shape)), named.shape
+
+
+# The table
+
+
+def test_each_row_of_the_table_is_taken():
+    assert all(own == taken for own, taken in shapes_taken_from(TABLE.read_text()))
+
+
+@pytest.mark.parametrize(
+    ("extras", "served"),
+    [
+        ("plain", [(), ("paged",)]),
+        ("masks", [("key_mask",), ("blocks", "paged")]),
+        ("score_terms", [("softcap",), ("alibi",), ("bias", "key_mask"), ("dropout",)]),
+    ],
+)
+def test_a_row_serves_its_own_kernel_whatever_the_paging_and_the_cache(extras, served):
+    unserved = [kernel(options=options) for name, options in OPTIONS.items() if name != extras]
+    options = served[0]
+    unserved += [kernel("query_gradients", options=options), kernel("forward", (64, 96), options)]
+    unserved += [kernel("forward", (32, 64), options), kernel(options=options, architecture=80)]
+    before = [each.shape for each in unserved]
+    shape = next(x for x in reversed(kernel().legal_shapes) if x not in before)
+
+    _native.use_tiling_table(f"# A GPU\n\n90\tforward 64 64 {extras} {' '.join(map(str, shape))} #")
+    assert {kernel(options=options).shape for options in served} == {shape}
+    assert kernel(sizes=(40, 56), options=options, cache="int8").shape == shape
+    assert [each.shape for each in unserved] == before
+
+
+def test_a_shape_that_the_kernel_cannot_have_is_never_taken():
+    usual = FORWARD.native(H100).shape
+    with pytest.raises(ValueError, match=r"\(3, 1, 48\) is not legal"):
+        FORWARD.force(H100, (3, 1, 48))
+    assert FORWARD.native(H100).shape == usual
+
+
+@pytest.mark.parametrize(
+    ("row", "words"),
+    [
+        ("90 forward 64 64 plain 4 1", "expected an architecture, a kernel"),
+        ("90 forward 64 64 plain 4 1 16 2", "expected an architecture, a kernel"),
+        ("90 forward 64 64 paged 4 1 16", "expected an architecture, a kernel"),
+        ("90a forward 64 64 plain 4 1 16", "expected an architecture, a kernel"),
+        ("90 forward 64 64 plain 4 1 99999999999", "expected an architecture, a kernel"),
+        ("90 merge_splits 64 64 plain 4 1 16", "the kernel is 'merge_splits'"),
+        ("90 forward 64 64 plain 4 1 32", "a second row"),
+    ],
+)
+def test_a_bad_row_is_named_and_changes_nothing(row, words):
+    usual = kernel().shape
+    with pytest.raises(rapt.ArgumentError, match=words):
+        _native.use_tiling_table(f"90 forward 64 64 plain 4 1 16\n{row}")
+    assert kernel().shape == usual != (4, 1, 16)
+
+
+@pytest.mark.parametrize(
+    ("names", "words"),
+    [
+        ({"architecture": 75}, "the architecture is 75"),
+        ({"sizes": (64, 260)}, "a head size is 260"),
+        ({"sizes": (0, 64)}, "a head size is 0"),
+        ({"cache": "float16"}, "the cache is float16"),
+        ({"options": ["causal"]}, "an option is 'causal'"),
+    ],
+)
+def test_names_that_describe_no_kernel_are_refused(names, words):
+    with pytest.raises(rapt.ArgumentError, match=words):
+        kernel(**names)
+
+
+# The trials
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_a_check_runs_the_very_kernel_that_was_named_and_forced(case, tmp_path, monkeypatch):
+    named = case.native(H100)
+    shape = next(x for x in reversed(named.legal_shapes) if x != named.shape)
+    list(trials.Trials(H100, STAND_IN).check(case, shape))
+    used_by_calls = Path(os.environ["RAPT_CACHE_DIR"])
+    monkeypatch.setenv("RAPT_CACHE_DIR", str(tmp_path))
+    named.precompile()
+    (cubin,) = tmp_path.iterdir()
+    assert (used_by_calls / cubin.name).exists()
+
+
+def workload_of(case, sizes=None):
+    return Workload(case, sizes or SCALES[case.kernel].rehearsed, open_machine(STAND_IN))
+
+
+@pytest.mark.parametrize("name", ["forward", "key_gradients", "decode_wide"])
+def test_the_oracle_accepts_a_peer_but_not_one_wrong_row(name):
+    """So the peer also computes what Rapt is asked to."""
+    case = Case(name, 32, "plain")
+    workload = workload_of(case, Sizes(1, 4, 2, 3 if case.is_decoding else 40, 40))
+    results = workload.peer("flash")()
+    workload.check(results)
+    results["v" if name in GRADIENTS else "out"][0, 1, 1] *= -1
+    with pytest.raises(AssertionError, match="is off by"):
+        workload.check(results)
+
+
+def test_a_result_that_the_kernel_leaves_unwritten_is_wrong():
+    workload = workload_of(FORWARD)
+    _, read = workload.bind()
+    with pytest.raises(AssertionError, match="differs in isnan"):
+        workload.check(read())
+
+
+def test_the_stress_notices_one_changed_bit(monkeypatch):
+    results_of, flips = trials._results_of, iter([0, 0, 0, 1])
+
+    def flipped(workload):
+        results = results_of(workload)
+        results["out"].view(torch.int16)[0, 3, 1, 5] ^= next(flips)
+        return results
+
+    monkeypatch.setattr(trials, "_results_of", flipped)
+    with pytest.raises(AssertionError, match="the bits of out changed in repeat 2"):
+        list(trials.Trials(H100, STAND_IN).repeat(FORWARD, 2))
+
+
+def test_spills_are_read_from_the_assemblers_log():
+    log = "16 bytes stack frame, 12 bytes spill stores, 20 bytes spill loads\nUsed 255 registers"
+    assert trials.resources_in(log) == {"registers": 255, "spilled_bytes": 12}
+    with pytest.raises(ValueError, match="counts no registers"):
+        trials.resources_in("")
+
+
+# The children
+
+
+def test_a_child_that_crashes_or_raises_costs_only_itself():
+    fates = {
+        "crash": ("begun", "ended by signal 9 (Killed)"),
+        "exit": ("begun", "ended early, with exit status 3"),
+        "wrong": ("begun", "AssertionError: out is off by 1"),
+        "none": ("done", None),
+    }
+    tasks = ((fate, partial(report_then, fate)) for fate in fates)
+    outcomes = dict(children.run_each(tasks, jobs=2, seconds=300))
+    assert outcomes == {fate: children.Outcome(*outcome) for fate, outcome in fates.items()}
+
+
+def test_a_child_that_hangs_is_stopped():
+    assert children.run_alone(partial(report_then, "hang"), 1).failure.startswith("stopped at")
+
+
+def test_a_child_that_reports_progress_may_outlast_its_limit():
+    assert children.run_alone(partial(tick, 40, 0.1), 3) == children.Outcome(39, None)
+
+
+# The sweep
+
+
+def scripted_sweep(folder, script, setup=None, deadline=math.inf, most_shapes=None):
+    journal = Journal(folder / "sweep.jsonl", setup or {})
+    return Sweep(script, journal, 2, 300, deadline, most_shapes)
+
+
+def test_a_shape_that_spills_or_is_wrong_or_crashes_cannot_win(tmp_path):
+    shapes = scripted_sweep(tmp_path, ScriptedTrials()).shapes(FORWARD)[:7]
+    _, spilling, broken, wrong, crashing, slower, best = shapes
+    fates = {("compile", spilling): "spill", ("compile", broken): "crash"}
+    fates |= {("check", wrong): "wrong", ("time", crashing): "crash"}
+    seconds = dict.fromkeys(shapes[1:5], 0.1) | {slower: 0.6, best: 0.5, "flash": 0.25}
+    sweep = scripted_sweep(tmp_path, ScriptedTrials(fates, seconds), most_shapes=7)
+    sweep.run([FORWARD])
+
+    assert sweep.is_finished(FORWARD)
+    assert list(shapes_taken_from(sweep.row(FORWARD))) == [(best, best)]
+    assert [failure.partition(", in its ")[2] for failure in sweep.failures(FORWARD)] == [
+        "compile: ended by signal 9 (Killed)",
+        "check: AssertionError: out is off by 1",
+        "time: ended by signal 9 (Killed)",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("both_fates", "rivals_seconds", "winner"), [(None, 0.99, 0), ("spill", 0.9, 1)]
+)
+def test_the_present_shape_is_the_one_to_beat(tmp_path, both_fates, rivals_seconds, winner):
+    shapes = scripted_sweep(tmp_path, ScriptedTrials()).shapes(FORWARD)
+    fates = {("compile", shape): both_fates for shape in shapes}
+    script = ScriptedTrials(fates, {shapes[1]: rivals_seconds})
+    sweep = scripted_sweep(tmp_path, script, most_shapes=2)
+    sweep.run([FORWARD])
+    assert list(shapes_taken_from(sweep.row(FORWARD))) == [(shapes[winner],) * 2]
+
+
+def test_a_sweep_resumes_where_it_was_cut_off_but_only_on_the_same_setup(tmp_path):
+    resume = partial(scripted_sweep, tmp_path, ScriptedTrials(), most_shapes=2)
+    late = resume(deadline=0)
+    late.run([FORWARD])
+    assert not late.is_finished(FORWARD)
+
+    resume().run([FORWARD])
+    journal = tmp_path / "sweep.jsonl"
+    lines = journal.read_text().splitlines(keepends=True)
+    journal.write_text("".join(lines[:3]) + lines[3][:20])
+    assert not resume().is_finished(FORWARD)
+    resume().run([FORWARD])
+    assert journal.read_text().splitlines(keepends=True) == lines
+    assert resume().is_finished(FORWARD)
+    assert not resume({"gpu": "another"}).is_finished(FORWARD)
+
+
+def test_a_rehearsed_sweep_writes_winners_that_the_table_takes(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(Path(sys.prefix, "cuda"))  # The Makefile puts a real NVRTC there.
+    arguments = f"--kernels forward --extras plain --rehearse {STAND_IN}".split()
+    assert sweep_tilings.main([*arguments, "--folder", str(tmp_path)]) == 0
+    entries = list(map(json.loads, (tmp_path / "sweep.jsonl").read_text().splitlines()))
+    assert [entry["trial"] for entry in entries] == ["compile"] * 2 + ["check"] * 2 + ["time"] * 4
+    assert entries[0]["registers"] > 0
+    assert entries[0]["setup"]["torch"] == torch.__version__
+    peers = {entry["contender"]: entry for entry in entries[-2:]}
+    assert peers["flash"]["seconds"]
+    assert peers["cudnn"]["refusal"]  # The peers of a rehearsal run on the CPU.
+    ((own, taken),) = shapes_taken_from((tmp_path / "tilings.txt").read_text())
+    assert own == taken
+
+
+def test_a_rehearsed_stress_passes(capsys):
+    assert gpu_stress.main(f"--kernels forward --extras plain --rehearse {STAND_IN}".split()) == 0
+    assert "forward 32 plain: the same bits" in capsys.readouterr().out

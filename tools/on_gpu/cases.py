@@ -1,0 +1,84 @@
+"""The kernels that are tuned and stressed, and the sizes of the calls that reach them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from rapt import _cuda, _native
+
+Shape = tuple[int, int, int]  # Warps, strips and tile.
+
+
+class Sizes(NamedTuple):
+    batch: int
+    heads: int
+    kv_heads: int
+    queries: int
+    keys: int
+
+
+class Scale(NamedTuple):
+    checked: Sizes  # These leave partial tiles, and are small enough for the oracle.
+    timed: Sizes  # These fill a large GPU, and overflow its cache.
+    rehearsed: Sizes
+
+
+_TRAINING = Scale(Sizes(2, 4, 2, 333, 517), Sizes(2, 64, 8, 8192, 8192), Sizes(1, 2, 1, 150, 170))
+SCALES = {
+    "forward": _TRAINING,
+    "query_gradients": _TRAINING,
+    "key_gradients": _TRAINING,
+    "decode": Scale(Sizes(2, 8, 2, 1, 2500), Sizes(32, 32, 8, 1, 8192), Sizes(1, 4, 1, 1, 300)),
+    "decode_wide": Scale(
+        Sizes(2, 16, 2, 7, 2500), Sizes(32, 64, 8, 8, 8192), Sizes(1, 8, 1, 3, 300)
+    ),
+}
+GRADIENTS = {"query_gradients": "q", "key_gradients": "kv"}
+# The option that stands for each of the table's classes.
+OPTIONS = {"plain": (), "masks": ("key_mask",), "score_terms": ("softcap",)}
+PADDED_SIZES = range(32, 257, 32)
+HEAD_SIZES = (128, 64, 256)  # The common ones, with the commonest first.
+
+
+@dataclass(frozen=True)
+class Case:
+    """One row of the tiling table, in bfloat16."""
+
+    kernel: str
+    head_size: int  # One of PADDED_SIZES.
+    extras: str
+
+    def __str__(self) -> str:
+        return f"{self.kernel} {self.head_size} {self.extras}"
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.kernel.startswith("decode")
+
+    def native(self, architecture: int) -> _native.CudaKernel:
+        _cuda.prepare()
+        options = OPTIONS[self.extras] + (("paged",) if self.is_decoding else ())
+        sizes = self.head_size, self.head_size
+        return _native.CudaKernel(
+            architecture, self.kernel, "bfloat16", "bfloat16", *sizes, options
+        )
+
+    def row(self, architecture: int, shape: Shape) -> str:
+        """The line of the tiling table that gives this case the shape."""
+        key = architecture, self.kernel, self.head_size, self.head_size, self.extras
+        return " ".join(map(str, key + shape))
+
+    def force(self, architecture: int, shape: Shape) -> None:
+        """Makes this process's calls take the shape."""
+        _native.use_tiling_table(self.row(architecture, shape))
+        if (taken := self.native(architecture).shape) != shape:
+            raise ValueError(f"{self} takes the shape {taken}, since {shape} is not legal")
+
+
+def groups_of_cases(
+    kernels: Sequence[str], head_sizes: Sequence[int], extras: Sequence[str]
+) -> Iterator[list[Case]]:
+    """Each group has all the kernels. Plain calls come first, as they matter most."""
+    for each in dict.fromkeys(extras):
+        for size in dict.fromkeys(head_sizes):
+            yield [Case(kernel, size, each) for kernel in dict.fromkeys(kernels)]

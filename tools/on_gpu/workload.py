@@ -1,0 +1,135 @@
+"""The call that reaches a case's kernel: on Rapt, on the oracle and on PyTorch's own kernels."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+import rapt
+from on_gpu.cases import GRADIENTS, OPTIONS, Case, Sizes
+from on_gpu.machine import Machine, from_tests
+from rapt import _threads
+from rapt._arrays import kind_of, view
+from rapt._call import Call
+from rapt._forward import describe
+
+BACKEND = "cuda-sm80"
+PEERS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
+_PAGE_SIZE = 16
+
+Results = dict[str, torch.Tensor]  # The output as "out", or gradients as "q", "k" and "v".
+
+
+class Workload:
+    def __init__(self, case: Case, sizes: Sizes, machine: Machine) -> None:
+        self._case, self._machine = case, machine
+        torch.manual_seed(0)
+        batch, heads, kv_heads, queries, keys = sizes
+        normal = partial(torch.randn, dtype=torch.bfloat16, device=machine.place)
+        q, self._grad_out = (normal(batch, queries, heads, case.head_size) for _ in range(2))
+        k, v = (normal(batch, keys, kv_heads, case.head_size) for _ in range(2))
+        self._call: dict[str, Any] = {"q": q, "k": k, "v": v, "causal": not case.is_decoding}
+        if "key_mask" in OPTIONS[case.extras]:
+            # As with padding on the left, most tiles are whole.
+            positions = torch.arange(keys, device=machine.place).repeat(batch, 1)
+            self._call["key_mask"] = positions >= 5
+        if "softcap" in OPTIONS[case.extras]:
+            self._call["softcap"] = 5.0
+        self._arguments = _each_tensor(
+            machine.lend, _paged(self._call) if case.is_decoding else self._call
+        )
+
+    def bind(self) -> tuple[Callable[[], object], Callable[[], Results]]:
+        """A function that queues Rapt's kernel, and one that reads its results.
+
+        The results start as NaN, so an element that the kernel leaves out shows.
+        """
+        run: Callable[[], object]
+        if self._case.kernel in GRADIENTS:
+            results = {x: self._blank(self._call[x].shape) for x in GRADIENTS[self._case.kernel]}
+            run = self._backward(results)
+        else:
+            results = {"out": self._blank(self._call["q"].shape)}
+            attend: Any = rapt.attention_cached if self._case.is_decoding else rapt.attention
+            run = partial(attend, **self._arguments, **results, backend=BACKEND)
+
+        def read() -> Results:
+            rapt.check()
+            return {name: self._machine.read(array) for name, array in results.items()}
+
+        return run, read
+
+    def check(self, results: Results) -> None:
+        """Raises AssertionError unless the results meet the tests' bound around their oracle."""
+        accuracy = from_tests("support.accuracy")
+        call, results = (_each_tensor(torch.Tensor.cpu, x) for x in (self._call, results))
+        if "out" in results:
+            accuracy.Expectation(call).check_output(results["out"])
+        else:
+            upstream = from_tests("support.calls").Result(self._grad_out.cpu(), None)
+            accuracy.GradientExpectation(call, upstream).check(results)
+
+    def peer(self, name: str) -> Callable[[], Results]:
+        """SDPA on one of its kernels, for a plain case. A causal one needs equal lengths.
+
+        SDPA takes no pages, so it decodes from a dense cache. It cannot leave out a gradient, so a
+        case of gradients gets its whole backward pass. Raises RuntimeError if the kernel refuses.
+        """
+        is_backward = self._case.kernel in GRADIENTS
+        leaves = [self._call[x].detach().requires_grad_(is_backward) for x in "qkv"]
+        q, k, v = (leaf.transpose(1, 2) for leaf in leaves)
+
+        def forward() -> Results:
+            with sdpa_kernel(PEERS[name]):
+                causal = self._call["causal"]
+                out = scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
+            return {"out": out.transpose(1, 2)}
+
+        out = forward()["out"]
+
+        def backward() -> Results:
+            gradients = torch.autograd.grad(out, leaves, self._grad_out, retain_graph=True)
+            return dict(zip("qkv", gradients, strict=True))
+
+        return backward if is_backward else forward
+
+    def _blank(self, shape: tuple[int, ...], dtype: torch.dtype = torch.bfloat16) -> Any:
+        place = self._machine.place
+        return self._machine.lend(torch.full(shape, torch.nan, dtype=dtype, device=place))
+
+    def _backward(self, gradients: dict[str, Any]) -> Callable[[], None]:
+        """This goes beneath autograd, which the stand-in's arrays do not have."""
+        call = Call(**self._arguments)
+        call.normalise()
+        problem, threads = describe(call, kind_of("q", call.q)), _threads.current()
+        out = view("out", self._blank(problem.out_shape))
+        statistics = view("statistics", self._blank(problem.statistics_shape, torch.float32))
+        problem.forward(out, None, statistics, BACKEND, None, threads)
+        grad_out = view("grad_out", self._machine.lend(self._grad_out))
+        dq, dk, dv = (view(x, gradients[x]) if x in gradients else None for x in "qkv")
+        return lambda: problem.backward(
+            out, statistics, grad_out, None, dq, dk, dv, [], None, [], BACKEND, threads
+        )
+
+
+def _each_tensor(convert: Callable[[torch.Tensor], Any], items: dict[str, Any]) -> dict[str, Any]:
+    return {name: convert(x) if isinstance(x, torch.Tensor) else x for name, x in items.items()}
+
+
+def _paged(call: dict[str, Any]) -> dict[str, Any]:
+    """The same call over shuffled pages, whose spare slots hold NaN."""
+    arguments = dict(call)
+    batch, keys, *head = call["k"].shape
+    spare, place = -keys % _PAGE_SIZE, call["k"].device
+    order = torch.randperm(batch * (keys + spare) // _PAGE_SIZE, device=place)
+    for name in "kv":
+        padded = torch.nn.functional.pad(
+            arguments.pop(name), (0, 0, 0, 0, 0, spare), value=torch.nan
+        )
+        arguments[f"{name}_cache"] = padded.reshape(-1, _PAGE_SIZE, *head)[order]
+    arguments["page_table"] = order.argsort().reshape(batch, -1).int()
+    arguments["kv_lengths"] = torch.full((batch,), keys, dtype=torch.int32, device=place)
+    return arguments
