@@ -1,6 +1,8 @@
 // Each problem of a GPU's self-check costs a compile, which its first call must wait for. So a
-// family has one. It proves the compiler, the driver, the products and the softmax, which all the
-// variants share, and leaves their other code to the tests.
+// family has one for each main loop. They prove the compiler, the driver, the products and the
+// softmax, which all the variants share, and leave their other code to the tests.
+#include <algorithm>
+
 #include "base/float_mode.hpp"
 #include "core/validate.hpp"
 #include "cuda/plan/queue.hpp"
@@ -27,10 +29,32 @@ Problem small_problem(Sample& sample, DType dtype, const Stream& stream) {
                            .stream = stream});
 }
 
+/// A step of paged decoding for two sequences, one of which has its keys split and merged. Each
+/// ends within a page.
+Problem decoding_problem(Sample& sample, DType dtype, const Stream& stream) {
+  constexpr Index channels = 24;
+  const auto integers = [&](const Dims& shape, std::initializer_list<std::int32_t> numbers) {
+    const MutableTensorView array = sample.array(DType::i32, shape);
+    std::ranges::copy(numbers, static_cast<std::int32_t*>(array.data));
+    return array;
+  };
+  Inputs inputs{sample.array(dtype, {2, 1, 4, channels}),
+                sample.array(dtype, {4, 100, 1, channels}),
+                sample.array(dtype, {4, 100, 1, channels})};
+  inputs.cached =
+      Cached{integers({2}, {290, 37}), {.page_table = integers({2, 3}, {2, 0, 3, 1, 0, 0})}};
+  return describe(inputs, {.causal = true, .scale = 2.0, .stream = stream});
+}
+
+/// `problem` is the small one.
 Results results_of(const Backend& backend, const Problem& problem, Sample& sample, Family family) {
   const DType dtype = problem.q.tensor.dtype;
   const Outputs saved = run_forward(backend, problem, sample, dtype);
-  if (family == forward_family(problem)) return {saved.out, saved.lse, saved.statistics};
+  if (family == forward_family(problem)) {
+    const Outputs decoded =
+        run_forward(backend, decoding_problem(sample, dtype, problem.stream), sample, dtype);
+    return {saved.out, saved.lse, saved.statistics, decoded.out, decoded.lse};
+  }
 
   const Gradients gradients{.out = sample.array(dtype, problem.out_shape()),
                             .q = sample.array(dtype, problem.q.tensor.shape),

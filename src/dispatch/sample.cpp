@@ -25,7 +25,7 @@ MutableTensorView Sample::array(DType dtype, const Dims& shape) {
     const double x = state_ * 0x1p-31 - 1;
     if (dtype == DType::boolean) {
       bytes[i] = x > -0.8 ? std::byte{1} : std::byte{0};
-    } else {
+    } else if (dtype != DType::i32) {
       write_float(bytes + i * size_of(dtype), dtype, size_of(dtype) == 1 ? x * byte_range : x);
     }
   }

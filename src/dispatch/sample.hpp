@@ -19,7 +19,8 @@ class Sample {
 
   explicit Sample(Device device = {}) : device_(device) {}
 
-  /// A fixed scatter of numbers from -1 to 1, or of bools that are mostly true.
+  /// A fixed scatter of numbers from -1 to 1, or of bools that are mostly true. Indices, which are
+  /// int32, are the caller's to write.
   MutableTensorView array(DType dtype, const Dims& shape);
 
  private:

@@ -15,7 +15,6 @@ RAPT_INLINE void query_gradients(const Call& call) {
   if (rows.empty()) return;
 
   Arena arena;
-  using Queries = GroupRows<variant::query_type>;
   const Queries queries(s, call.q, call.key_size);
   const GroupRows<variant::grad_out_type> grad_out(s, call.grad_out, call.value_size);
   const auto d_out = own_rows<variant::value_width>(arena, grad_out, rows);
@@ -25,12 +24,13 @@ RAPT_INLINE void query_gradients(const Call& call) {
     const int row = lesser(rows.begin + row_offset(r), rows.end - 1);
     terms[r] = load<RowTerms<Real>>(s.query_row(call.row_terms, row));
   }
+  const auto terms_at = [&](int q) { return terms[q]; };
   ScoreStage stage(s);
   LongSum<variant::key_chunk>::Total parked;
   LongSum<variant::key_chunk> d_q(parked);
   const auto add = [&](Scores& weights, const Cell& cell, const auto& tiles) {
     Scores d_scores = dot(d_out, tiles.values());
-    const PairSet seen = stage.differentiate(weights, d_scores, cell, terms, item.chunk == 0);
+    const PairSet seen = stage.differentiate(weights, d_scores, cell, terms_at, item.chunk == 0);
     add_weighted(d_q.sums, d_scores, seen, tiles.keys(), item.chunk);
   };
   for (KeyLoop<Queries> loop(s, arena, queries, rows, all_keys(), stage);; d_q.park()) {
@@ -39,8 +39,9 @@ RAPT_INLINE void query_gradients(const Call& call) {
   }
   d_q.gather();
   stage.flush_gradients();
-  store_rows(d_q.sums, stage.scale() * s.taint(),
-             GroupRows<variant::result_type>(s, call.grad_q, call.key_size), rows, item.chunk);
+  const Sequence after = s.read_again();
+  store_rows(d_q.sums, stage.scale() * after.taint(),
+             GroupRows<variant::result_type>(after, call.grad_q, call.key_size), rows, item.chunk);
 }
 
 RAPT_INLINE void key_gradients(const Call& call) {
@@ -59,10 +60,8 @@ RAPT_INLINE void key_gradients(const Call& call) {
   LongSum<variant::value_chunk> d_v(parked_values);
   const auto add = [&](Scores& weights, const Cell& cell, const auto& tiles) {
     Scores d_scores = dot(v, tiles.values());
-    RowTerms<Real> terms[held_queries];
-    RAPT_UNROLLED
-    for (int q = 0; q < held_queries; ++q) terms[q] = tiles.terms(column_offset(q));
-    const PairSet seen = stage.differentiate(weights, d_scores, cell, terms, false);
+    const auto terms_at = [&](int q) { return tiles.terms(column_offset(q)); };
+    const PairSet seen = stage.differentiate(weights, d_scores, cell, terms_at, false);
     add_weighted(d_v.sums, weights, seen, tiles.values(), item.chunk);
     add_weighted(d_k.sums, d_scores, seen, tiles.keys(), item.chunk);
   };
@@ -72,13 +71,15 @@ RAPT_INLINE void key_gradients(const Call& call) {
   });
   d_k.gather();
   d_v.gather();
-  store_rows(d_k.sums, stage.scale() * s.taint(),
-             HeadRows<variant::result_type>(s, call.grad_k, call.key_size, s.kv_head, s.key_slot),
-             keys, item.chunk);
+  const Sequence after = s.read_again();
   store_rows(
-      d_v.sums, value_of(call.dropout_scale) * s.taint(),
-      HeadRows<variant::second_result_type>(s, call.grad_v, call.value_size, s.kv_head, s.key_slot),
+      d_k.sums, stage.scale() * after.taint(),
+      HeadRows<variant::result_type>(after, call.grad_k, call.key_size, s.kv_head, after.key_slot),
       keys, item.chunk);
+  store_rows(d_v.sums, value_of(call.dropout_scale) * after.taint(),
+             HeadRows<variant::second_result_type>(after, call.grad_v, call.value_size, s.kv_head,
+                                                   after.key_slot),
+             keys, item.chunk);
 }
 
 }  // namespace rapt::gpu

@@ -8,7 +8,6 @@
 namespace rapt::gpu {
 
 using Output = Fragment<variant::value_chunk>;
-using Queries = GroupRows<variant::query_type>;
 
 /// A thread's part of the block's rows, over some keys. The sums of values are `out` times each
 /// row's correction, which is left to the multiplication that stores them.
@@ -102,11 +101,12 @@ RAPT_INLINE BlockState attend(const Sequence& s, Range rows, Range keys, int spl
   const Queries queries(s, s.call.q, s.call.key_size);
   ScoreStage stage(s);
   KeyLoop<Queries> loop(s, Arena{}, queries, rows, keys, stage);
+  [[maybe_unused]] const bool has_tiles = !loop.is_done();
   Parked<BlockState::size> earlier;
   for (bool is_first = true;; is_first = false) {
     const int split = (loop.next_key() - keys.begin) / split_keys;
     BlockState state = attend_split(loop, keys.begin + (split + 1) * split_keys, stage, chunk);
-    if constexpr (column_warps > 1) merge_warps(state, loop.scratch());
+    if (column_warps > 1 && has_tiles) merge_warps(state, loop.scratch());
     if (!is_first) state.follow([&](int n) { return earlier[n]; });
     if (loop.is_done()) return state;
     state.save([&](int n, Real x) { earlier[n] = x; });
@@ -139,7 +139,8 @@ RAPT_INLINE void forward(const Call& call) {
   const Sequence s(call, item.place, item.kv_head);
   const Range rows = rows_of(s, item.piece, block_rows);
   if (rows.empty() || is_decoding(s)) return;
-  store_results(s, rows, item.chunk, attend(s, rows, all_keys(), longest_sum, item.chunk));
+  const BlockState state = attend(s, rows, all_keys(), longest_sum, item.chunk);
+  store_results(s.read_again(), rows, item.chunk, state);
 }
 
 }  // namespace rapt::gpu

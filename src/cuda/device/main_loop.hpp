@@ -27,10 +27,10 @@ RAPT_INLINE void main_loop(const Own& own, Walk& walk, Tile& tile, int end, Tile
 }
 
 /// For a block that owns `rows` of `queries`, and visits `keys`. It takes what `arena` has left.
-template <class Queries>
+template <class QueryRows>
 class KeyLoop {
  public:
-  RAPT_INLINE KeyLoop(const Sequence& s, Arena arena, const Queries& queries, Range rows,
+  RAPT_INLINE KeyLoop(const Sequence& s, Arena arena, const QueryRows& queries, Range rows,
                       Range keys, ScoreStage& stage)
       : k_(keys_of(s)),
         v_(values_of(s)),
@@ -59,7 +59,7 @@ class KeyLoop {
  private:
   KeyRows k_;
   KeyRows v_;
-  OwnRows<variant::key_width, Queries> q_;
+  OwnRows<variant::key_width, QueryRows> q_;
   Pipeline<KeyRows> tiles_;
   Walk walk_;
   Tile tile_;
@@ -80,10 +80,11 @@ RAPT_INLINE void query_loop(const Sequence& s, Arena arena, Range keys, ScoreSta
 
   int room = longest_sum;
   for (int head = s.heads().begin; head < s.heads().end && call.q.data != nullptr; ++head) {
-    const QueryRows q(s, call.q, call.key_size, head, s.query_slot);
-    const GradOutRows d_out(s, call.grad_out, call.value_size, head, s.query_slot);
+    const Sequence now = s.read_again();
+    const QueryRows q(now, call.q, call.key_size, head, now.query_slot);
+    const GradOutRows d_out(now, call.grad_out, call.value_size, head, now.query_slot);
     const auto* const terms =
-        reinterpret_cast<const RowTerms<Real>*>(s.element(call.row_terms, head, s.query_slot));
+        reinterpret_cast<const RowTerms<Real>*>(now.element(call.row_terms, head, now.query_slot));
     const auto locate = [&](const Span& span) { return Tiles::locate(q, d_out, span, terms); };
     Walk walk = Walk::over_queries(s, keys, head);
     Tile tile = walk.next();

@@ -63,6 +63,11 @@ gpu::Blocks blocks_of(const BlockMask& mask) {
           .lines_per_head = layout.plane(0, 1).first_line};
 }
 
+/// A page that has been checked fits in 29 bits, so kernels read only the low word of a wide entry.
+DType page_type_of(const Operand& table) {
+  return table && size_of(table.tensor.dtype) < 4 ? table.tensor.dtype : DType::i32;
+}
+
 bool has_dropout(const Problem& problem) {
   return problem.dropout.threshold != 0 || problem.dropout.scale != 1;
 }
@@ -94,9 +99,11 @@ std::optional<std::string> size_refusal(const Problem& problem) {
 
 Variant tiled_variant(Loop loop, Features features, DType sum_type, HeadSizes sizes,
                       const Target& target) {
+  // Going forward, a soft cap keeps nothing in registers.
+  const bool keeps_tangents = features.has_softcap && !is_forward(loop);
   const Demands demands{.sum_type = sum_type,
                         .has_masks = features.has_masks(),
-                        .has_score_terms = features.has_softcap || features.has_alibi ||
+                        .has_score_terms = keeps_tangents || features.has_alibi ||
                                            features.biases > 0 || features.has_score_function ||
                                            features.has_dropout,
                         .has_byte_cache = size_of(features.key_type) == 1};
@@ -138,9 +145,7 @@ Variant AttentionCall::variant(Loop loop, const std::vector<bool>* wanted_tables
              .result_type = type,
              .second_result_type = type,
              .is_paged = static_cast<bool>(problem_.device_metadata->page_table),
-             .page_type = problem_.device_metadata->page_table
-                              ? problem_.device_metadata->page_table.tensor.dtype
-                              : DType::i32,
+             .page_type = page_type_of(problem_.device_metadata->page_table),
              .has_key_mask = static_cast<bool>(masking.key_mask),
              .key_mask_type = masking.key_mask ? masking.key_mask.tensor.dtype : DType::boolean,
              .has_mask_array = static_cast<bool>(masking.mask),

@@ -54,10 +54,12 @@ struct DecodingBounds {
     const int fewest_rows = call.batch.has_packed_queries ? 1 : rows;
     const Index splits = Splits::limit(fewest_rows, call.kv_heads, keys);
     if (splits == 1) return 0;
-    if (fewest_rows == rows) return splits * rows * call.kv_heads;
-    // Either the count of work items limits the splits, or their length does.
-    return std::max(Index{Splits::enough_items} * std::min(rows, Splits::wide_rows),
-                    blocks_for(keys, gpu::longest_sum) * rows * call.kv_heads);
+    const Index loose = splits * rows * call.kv_heads;
+    if (fewest_rows == rows) return loose;
+    // More rows have fewer splits: either the count of work items limits them, or their length
+    // does.
+    return std::min(loose, std::max(Index{Splits::enough_items} * std::min(rows, Splits::wide_rows),
+                                    blocks_for(keys, gpu::longest_sum) * rows * call.kv_heads));
   }
 };
 

@@ -152,6 +152,32 @@ TEST(Emulator, RoundsAsTheLibraryDoes) {
   }
 }
 
+/// c plus 16 times a · b, on tensor cores.
+float sum_of_products(float c, float a, float b, int gpu) {
+  const auto both_halves = [](float x) {
+    return (std::bit_cast<std::uint32_t>(x) >> 16) * 0x10001;
+  };
+  Words words(320, std::bit_cast<std::uint32_t>(c));
+  for (std::size_t n = 0; n < words.size(); ++n) {
+    if (n % 10 < 6) words[n] = both_halves(n % 10 < 4 ? a : b);
+  }
+  return std::bit_cast<float>(run_small("multiply", {}, words, 1, 0, gpu)[6]);
+}
+
+TEST(Emulator, AlignsAndTruncatesAsTensorCoresDo) {
+  // Each product is in the last bit that Hopper keeps beside a 1, and past Ampere's last.
+  EXPECT_EQ(sum_of_products(1, 0x1p-12F, 0x1p-13F, hopper), 1 + 0x1p-21F);
+  EXPECT_EQ(sum_of_products(1, 0x1p-12F, 0x1p-13F, ampere), 1);
+  EXPECT_EQ(sum_of_products(1, 0x1p-13F, 0x1.fp-13F, hopper), 1);
+  EXPECT_EQ(sum_of_products(-1, 0x1p-13F, 0x1.fp-13F, hopper), -1);
+  // The sum is 2 + 3.5 units in its last place, which to nearest would be 4.
+  EXPECT_EQ(sum_of_products(2 - 0x1p-23F, 0x1p-12F, 0x1p-12F, hopper), 2 + 3 * 0x1p-22F);
+  // Ampere adds eight at a time. The first sum passes 2, and beside that the rest are lost.
+  EXPECT_EQ(sum_of_products(2 - 0x1p-23F, 0x1p-12F, 0x1p-12F, ampere), 2 + 0x1p-22F);
+  EXPECT_TRUE(std::isnan(sum_of_products(1, 0, INFINITY, hopper)));
+  EXPECT_EQ(sum_of_products(1, -1, INFINITY, ampere), -INFINITY);
+}
+
 TEST(Emulator, KeepsNaNAndFlushesTheFastPower) {
   const Words got = converted({NAN, -126, -127});
   const auto number = [&](int n, int word) { return std::bit_cast<float>(got[4 * n + word]); };

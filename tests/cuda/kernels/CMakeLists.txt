@@ -14,11 +14,13 @@ endfunction()
 
 rapt_add_kernel_tests(rapt_cuda_kernel_tests
   caches_test.cpp
+  decoding_test.cpp
   exact_sums_test.cpp
   faults_test.cpp
   function_source_test.cpp
   functions_test.cpp
   launch_test.cpp
+  long_sums_test.cpp
   property_test.cpp
   rules_test.cpp
   stretches_test.cpp

@@ -117,9 +117,25 @@ std::string compiled(const Variant& variant, const Limits& gpu) {
   return result.log;
 }
 
+/// The second level of a long sum, which is all that belongs in local memory.
+int parked_bytes_of(const Variant& variant) {
+  const cuda::Tiling& t = variant.tiling;
+  const auto bytes = [&](int held_columns) { return 2 * t.strips * held_columns * 4; };
+  switch (variant.routine) {
+    case Routine::query_gradients: return bytes(t.key_chunk / 4);
+    case Routine::key_gradients: return bytes((t.key_chunk + t.value_chunk) / 4);
+    case Routine::chosen_weights:
+    case Routine::key_weights: return 0;
+    default: return bytes(t.value_chunk / 4 + 2);
+  }
+}
+
 void expect_no_spills(const Variant& variant, const Limits& gpu) {
   const std::string log = compiled(variant, gpu);
-  EXPECT_NE(log.find(" 0 bytes stack frame, 0 bytes spill stores"), std::string::npos) << log;
+  EXPECT_NE(
+      log.find(text(" ", parked_bytes_of(variant), " bytes stack frame, 0 bytes spill stores")),
+      std::string::npos)
+      << log;
 }
 
 /// The cases take the GPUs in turn, and so do they their tiled kernels.
@@ -200,11 +216,12 @@ TEST_P(CommonVariants, KeepEverythingInRegisters) {
        {Drawn{call, {}, Gradients{}}, Drawn{call, CachedCall(make, call, {16})}}) {
     for (const Variant& variant : variants_for(make, drawn, {gpu, &cuda::sm80_family})) {
       const bool is_paged = variant.features.is_paged;
-      if (variant.tiling.warps > 0 && is_paged == (variant.routine == Routine::decode))
+      if (variant.tiling.warps > 0 &&
+          is_paged == is_decoding(static_cast<cuda::Loop>(variant.routine)))
         all.insert(variant);
     }
   }
-  ASSERT_EQ(all.size(), 4U);
+  ASSERT_EQ(all.size(), 5U);
   for (const Variant& variant : all) expect_no_spills(variant, gpu);
 }
 

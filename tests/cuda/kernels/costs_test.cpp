@@ -36,8 +36,8 @@ TEST_P(LaterCalls, NeitherCompileNorWaitWhateverTheirLengthsStridesAndTables) {
                       after.launches - before.launches};
   };
   run(100, {1, 1}, Strides::contiguous);
-  // It places, attends, decodes and merges.
-  EXPECT_EQ(run(77, {6, 2}, Strides::tangled), (std::array<Index, 3>{0, 0, 4}));
+  // It places, attends, schedules, decodes few rows and many, and merges.
+  EXPECT_EQ(run(77, {6, 2}, Strides::tangled), (std::array<Index, 3>{0, 0, 6}));
 }
 
 TEST_P(LaterCalls, CompileNothingWhenTheirKeysAreFirstSplit) {

@@ -63,7 +63,7 @@ class Miscompiled final : public Backend {
   std::unique_ptr<Job> plan_forward(const Problem& problem, const Outputs& outputs,
                                     int threads) const override {
     wrong_ = problem;
-    wrong_.scoring.scale *= 1.1;
+    if (problem.batch.cached || !only_in_decoding) wrong_.scoring.scale *= 1.1;
     return real_.plan_forward(wrong_, outputs, threads);
   }
   std::unique_ptr<Job> plan_backward(const Problem& /*problem*/, const BackwardArrays& /*arrays*/,
@@ -83,6 +83,8 @@ class Miscompiled final : public Backend {
                                         int threads) const override {
     return real_.plan_key_weights(problem, totals, threads);
   }
+
+  bool only_in_decoding = false;
 
  private:
   const Backend& real_ = *cuda::backends().front();
@@ -106,6 +108,13 @@ TEST(Choice, FallsBackOnTheGenericKernelsWhenASelfCheckFails) {
   ASSERT_EQ(warnings.size(), 2U);
   EXPECT_NE(warnings[0].find("where the reference has"), std::string::npos) << warnings[0];
   EXPECT_TRUE(warnings[1].ends_with("NVRTC has failed")) << warnings[1];
+}
+
+TEST(Choice, DropsKernelsThatAreWrongOnlyInDecoding) {
+  Miscompiled broken;
+  broken.only_in_decoding = true;
+  const CheckResult result = self_check_on_gpu(broken, Family::forward, OnGpu().device(), {});
+  EXPECT_NE(result.failure.value_or("").find("where the reference has"), std::string::npos);
 }
 
 /// Lends one array that was made beforehand, as an engine's pool would.

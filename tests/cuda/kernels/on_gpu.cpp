@@ -2,6 +2,7 @@
 
 #include "core/argument.hpp"
 #include "support/accuracy.hpp"
+#include "support/views.hpp"
 
 namespace rapt::test {
 namespace {
@@ -115,6 +116,15 @@ Training train_on_gpu(Factory& make, const Call& call, const Gradients& request,
   differentiate_into(gpu(training.gradients), {result.out, statistics}, moved, backend);
   gpu.finish();
   return training;
+}
+
+Call alone(const Call& packed, const Member& member) {
+  return {narrow(packed.q, 0, member.queries), narrow(packed.k, 0, member.keys),
+          narrow(packed.v, 0, member.keys), packed.options};
+}
+
+Result rows_of(const Result& result, Range queries) {
+  return {narrow(result.out, 0, queries), narrow(result.lse, 1, queries)};
 }
 
 Gradients usual_gradients(Factory& make, const Call& call) {

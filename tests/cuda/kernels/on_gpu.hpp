@@ -58,6 +58,10 @@ struct Training {
 Training train_on_gpu(Factory& make, const Call& call, const Gradients& request,
                       const std::string& backend, Card card = {});
 
+/// One sequence of a packed call, as a dense call.
+Call alone(const Call& packed, const Member& member);
+Result rows_of(const Result& result, Range queries);
+
 /// As all_gradients, with those of out, q, k and v in the type of q.
 Gradients usual_gradients(Factory& make, const Call& call);
 

@@ -1,4 +1,7 @@
 // The promises that hold on every device: the same bits, NaN, empty rows and large sizes.
+#include <array>
+#include <cmath>
+
 #include "core/argument.hpp"
 #include "on_gpu.hpp"
 #include "support/accuracy.hpp"
@@ -6,16 +9,6 @@
 
 namespace rapt::test {
 namespace {
-
-/// One sequence of a packed call, as a dense call.
-Call alone(const Call& packed, const Member& member) {
-  return {narrow(packed.q, 0, member.queries), narrow(packed.k, 0, member.keys),
-          narrow(packed.v, 0, member.keys), packed.options};
-}
-
-Result rows_of(const Result& result, Range queries) {
-  return {narrow(result.out, 0, queries), narrow(result.lse, 1, queries)};
-}
 
 RAPT_TEST_ON_EACH_GPU_BACKEND(SameBits);
 
@@ -48,32 +41,6 @@ TEST_P(SameBits, DoNotDependOnWherePagesLieOrOnTheCachesRoom) {
     const CachedCall cached(make, packed, {page_size});
     EXPECT_TRUE(same_bits(run_on_gpu(make, cached, backend()), expected)) << page_size;
   }
-}
-
-RAPT_TEST_ON_EACH_GPU_BACKEND(Decoding);
-
-TEST_P(Decoding, IsAccurateWithTheMostSplits) {
-  Call call = plain({.keys = 16'500, .head = {8, 8}});
-  call.options.sinks = make.normal(DType::f32, {1});
-  EXPECT_TRUE(is_accurate_on_gpu(make, call, {}, backend()));
-}
-
-TEST_P(Decoding, IsAccurateAtEachCountOfStrips) {
-  for (const Index rows : {16, 17, 48, 64, 65}) {
-    Call call = plain({.queries = rows, .keys = 1100, .head = {8, 8}});
-    call.options.causal = true;
-    EXPECT_TRUE(is_accurate_on_gpu(make, call, {}, backend())) << rows;
-  }
-}
-
-/// So many sequences leave each too few blocks for all of its splits.
-TEST_P(Decoding, HasTheSameBitsWhenABlockTakesSeveralSplits) {
-  std::vector<Lengths> sequences(3000, {1, 0});
-  sequences.front().keys = 1900;
-  const Call packed = ragged(sequences, {1, 1});
-  const Result together = run_on_gpu(make, CachedCall(make, packed, {64}), backend());
-  const Result apart = run_on_gpu(make, alone(packed, members_of(packed).front()), backend());
-  EXPECT_TRUE(same_bits(apart, rows_of(together, {0, 1})));
 }
 
 RAPT_TEST_ON_EACH_GPU_BACKEND(Nan);
@@ -120,6 +87,49 @@ TEST_P(Nan, ThatARowSeesStaysInIt) {
   }
 }
 
+/// The key lies inside a tile, so rows that see it share their products with rows that do not.
+TEST_P(Nan, InAValueReachesOnlyTheRowsThatSeeIt) {
+  for (const Index queries : {12, 40, 70}) {
+    SCOPED_TRACE(queries);
+    Call call = plain({.queries = queries, .keys = 90});
+    call.options.causal = true;
+    const Range blind{0, queries - 5};
+    const Range seeing{queries - 5, queries};
+    const Gradients asked = usual_gradients(make, call);
+    const Training clean = train_on_gpu(make, call, asked, backend());
+    const std::array garbage{not_a_number, infinity, -infinity};
+    for (Index n = 0; n < 3; ++n) set(call.v, {85, 0, n}, garbage.at(n));
+    const Training poisoned = train_on_gpu(make, call, asked, backend());
+
+    const auto part = [](const TensorView& array, Range rows, Range channels = {0, 16}) {
+      return narrow(narrow(array, 0, rows), -1, channels);
+    };
+    const TensorView out = poisoned.result.out;
+    EXPECT_TRUE(same_bits(part(out, blind), part(clean.result.out, blind)));
+    EXPECT_TRUE(same_bits(part(out, seeing, {3, 16}), part(clean.result.out, seeing, {3, 16})));
+    for (Index n = 0; n < 3; ++n) EXPECT_TRUE(is_all(part(out, seeing, {n, n + 1}), garbage.at(n)));
+    EXPECT_TRUE(same_bits(part(present(poisoned.gradients.q), blind),
+                          part(present(clean.gradients.q), blind)));
+  }
+}
+
+TEST_P(Nan, InAQueryOrItsGradientReachesOnlyTheKeysThatItSees) {
+  Call call = plain({.queries = 70, .keys = 70});
+  call.options.causal = true;
+  Gradients asked = usual_gradients(make, call);
+  const MutableTensorView grad_out = make.copy(asked.out, dtype());
+  asked.out = grad_out;
+  const Gradients clean = train_on_gpu(make, call, asked, backend()).gradients;
+  fill(narrow(call.q, 0, {20, 21}), not_a_number);
+  fill(narrow(grad_out, 0, {20, 21}), infinity);
+  const Gradients poisoned = train_on_gpu(make, call, asked, backend()).gradients;
+  for (auto Gradients::* const of : {&Gradients::k, &Gradients::v}) {
+    EXPECT_TRUE(is_all(narrow(present(poisoned.*of), 0, {0, 21}), not_a_number));
+    EXPECT_TRUE(same_bits(narrow(present(poisoned.*of), 0, {21, 70}),
+                          narrow(present(clean.*of), 0, {21, 70})));
+  }
+}
+
 TEST_P(Nan, InAnEmptyRowsQueryOrGradientReachesNothing) {
   Call call = plain({.queries = 70, .keys = 40});
   call.options.causal = true;
@@ -153,6 +163,50 @@ TEST_P(Extremes, ScoresNearTheTopOfTheRangeKeepTheirWeights) {
     for (const double x : values_of(present(training.gradients.v))) {
       ASSERT_NEAR(x / static_cast<double>(queries), 1, 1e-5 + epsilon_of(dtype()));
     }
+  }
+}
+
+TEST_P(Extremes, ScalesThatTheExponentCannotTakeAreAccurate) {
+  for (const double scale : {-0.3, 0.0, 1e-30}) {
+    Call call = plain({.queries = 70, .keys = 70});
+    call.options = {.causal = true, .scale = scale};
+    EXPECT_TRUE(is_accurate_on_gpu(make, call, usual_gradients(make, call), backend())) << scale;
+  }
+}
+
+/// One channel adds a ramp to the scores, so that each row's maximum rises in every tile, by more
+/// than the softmax's headroom or by less, and passes the size at which it is subtracted apart.
+TEST_P(Extremes, RisingScoresAreAccurateOnBothSidesOfAHugeMaximum) {
+  for (const double first : {0.0, 1000.0, -1060.0}) {
+    Call call = plain({.queries = 70, .keys = 200});
+    call.options = {.causal = true, .scale = 0.25};
+    for (Index i = 0; i < 70; ++i) {
+      set(call.q, {i, 0, 0}, 4);
+      set(call.q, {i, 0, 1}, static_cast<double>(i % 7) / 4);
+    }
+    for (Index j = 0; j < 200; ++j) {
+      set(call.k, {j, 0, 0}, first);
+      set(call.k, {j, 0, 1}, static_cast<double>(j));
+    }
+    EXPECT_TRUE(is_accurate_on_gpu(make, call, usual_gradients(make, call), backend())) << first;
+  }
+}
+
+/// With one key a row's lse is its capped score, which is held to the accuracy of float32.
+TEST_P(Extremes, ASoftCapIsExactFromTinyScoresToSaturation) {
+  constexpr Index queries = 400;
+  Call call = plain({.queries = queries});
+  call.options = {.scale = 1.0, .softcap = 50.0};
+  fill(call.q, 0);
+  fill(call.k, 1);
+  const auto score = [&](Index i) { return get(call.q, {i, 0, 0}); };
+  for (Index i = 0; i < queries; ++i) {
+    set(call.q, {i, 0, 0}, (i % 2 == 0 ? 1 : -1) * 1e-3 * std::pow(1.04, i));
+  }
+  const Result result = run_on_gpu(make, call, backend());
+  for (Index i = 0; i < queries; ++i) {
+    const double exact = 50 * std::tanh(score(i) / 50);
+    ASSERT_NEAR(get(result.lse, {0, i}), exact, 4 * 0x1p-23 * std::abs(exact)) << score(i);
   }
 }
 

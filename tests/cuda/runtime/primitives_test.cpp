@@ -22,7 +22,7 @@ struct Pair {
 };
 
 // Each element that is loaded or stored has an address of its own, so the order of operands shows.
-constexpr std::array<Pair, 13> pairs{{
+constexpr std::array<Pair, 16> pairs{{
     {"copy_16", 80, "copy_async<16>(place, w, h[0] != 0);",
      "cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(*(uint4*)w, at<uint4>(place), h[0] != "
      "0);"},
@@ -49,8 +49,13 @@ constexpr std::array<Pair, 13> pairs{{
      "OPERANDS; w[0] = word_of(__floats2half2_rn(c[0], c[1]));"},
     {"widen", 75, "x[0] = float16_value(h[0]);", "x[0] = __half2float(__ushort_as_half(h[0]));"},
     {"narrow", 75, "h[0] = float16_bits(x[0]);", "h[0] = __half_as_ushort(__float2half_rn(x[0]));"},
-    // NVIDIA's way to this instruction is --use_fast_math.
+    {"widen_float8", 89, "w[1] = widen_float8_pair(w[0], 1);",
+     "w[1] = word_of(__nv_cvt_fp8x2_to_halfraw2(w[0] >> 16, __NV_E4M3));"},
+    {"multiply_add_pairs", 75, "OPERANDS; w[0] = multiply_add_float16_pairs(a[0], a[1], a[2]);",
+     "OPERANDS; w[0] = word_of(__hfma2(*(__half2*)&a[0], *(__half2*)&a[1], *(__half2*)&a[2]));"},
+    // NVIDIA's way to these instructions is --use_fast_math.
     {"power", 75, "x[1] = fast_exp2(x[0]);", "x[1] = exp2f(x[0]);"},
+    {"reciprocal", 75, "x[1] = fast_reciprocal(x[0]);", "x[1] = 1 / x[0];"},
 }};
 
 constexpr const char* common_preamble = R"(
@@ -69,6 +74,7 @@ constexpr const char* common_preamble = R"(
 constexpr const char* their_preamble = R"(
   #include <cuda_bf16.h>
   #include <cuda_fp16.h>
+  #include <cuda_fp8.h>
   #define CUTE_HOST_DEVICE __forceinline__
   #define CUTE_INVALID_CONTROL_PATH(why) __trap()
   #define CUTE_ARCH_LDSM_SM75_ENABLED 1

@@ -47,6 +47,8 @@ class GroupRows {
   char* first_;
 };
 
+using Queries = GroupRows<variant::query_type>;
+
 /// The tokens of one head.
 template <Element stored>
 class HeadRows {

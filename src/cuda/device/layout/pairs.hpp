@@ -100,7 +100,9 @@ struct Cell {
   RAPT_INLINE static int key_offset(int k) {
     return variant::owns_keys ? row_offset(k) : column_offset(k);
   }
-  RAPT_INLINE static int key_step(int k) { return key_offset(k) - key_offset(0); }
+  RAPT_INLINE static int key_step(int k) {
+    return variant::owns_keys ? row_step(k) : column_step(k);
+  }
 
   /// These may lie past the sequence's end.
   RAPT_INLINE int key(int k) const { return first_key + key_offset(k); }

@@ -26,11 +26,15 @@ inline constexpr int held_rows = 2 * variant::strips;
 RAPT_INLINE int first_row_of_warp() { return column_warps > 1 ? 0 : warp() * variant::strips * 16; }
 RAPT_INLINE int first_column_of_warp() { return column_warps > 1 ? warp() * warp_columns : 0; }
 
+/// How far a thread's nth row, or column, lies from its first.
+constexpr int row_step(int r) { return 8 * r; }
+constexpr int column_step(int c) { return c / 2 * 8 + c % 2; }
+
 /// Where a thread's nth row lies in the block, its nth channel in a row of sums, and its nth column
 /// in a tile.
-RAPT_INLINE int row_offset(int r) { return first_row_of_warp() + 8 * r + lane() / 4; }
+RAPT_INLINE int row_offset(int r) { return first_row_of_warp() + row_step(r) + lane() / 4; }
 RAPT_INLINE int channel_offset(int c, int in_quad = lane() % 4) {
-  return c / 2 * 8 + 2 * in_quad + c % 2;
+  return column_step(c) + 2 * in_quad;
 }
 RAPT_INLINE int column_offset(int c, int in_quad = lane() % 4) {
   return first_column_of_warp() + channel_offset(c, in_quad);

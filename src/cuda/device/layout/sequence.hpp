@@ -28,6 +28,12 @@ struct Sequence : Placement {
         chosen_head(chosen),
         ahead{bounded(diagonal(0) - of.band_left), bounded(diagonal(0) + of.band_right + 1)} {}
 
+  /// The same sequence, read anew. Stores and rare branches use this, so that the main loop need
+  /// not keep in registers what only they use.
+  RAPT_INLINE Sequence read_again() const {
+    return {call, pinned(place), pinned(kv_head), chosen_head};
+  }
+
   /// The number j by which functions, block masks and dropout know a key. All else counts from the
   /// first key that the call holds.
   RAPT_INLINE int key_number(int key) const { return call.batch.key_origin + key; }

@@ -62,17 +62,26 @@ class ScoreStage {
 
   /// Turns Q·Kᵀ into the weights that dropout keeps, and dO·Vᵀ into the gradient of scale · Q·Kᵀ.
   /// The blocks that are `in_charge` also add to the gradients of biases and tables.
+  template <class TermsAt>
   RAPT_INLINE PairSet differentiate(Scores& weights, Scores& d_scores, const Cell& cell,
-                                    const RowTerms<Real> (&terms)[held_queries], bool in_charge) {
+                                    const TermsAt& terms_at, bool in_charge) {
     Tape tape;
     const PairSet seen = finish(weights, cell, tape);
-    exponentiate(weights, unit(), [&](int q) { return terms[q].exponent; });
+    Exponent<Real> exponents[held_queries];
+    PairSet dropped;
+    RowTerms<Real> terms{};
     for_each_pair([&](Pair pair) {
-      const bool kept = is_kept(cell, pair);
+      if (pair.k == 0) terms = terms_at(pair.q);
+      exponents[pair.q] = terms.exponent;
+      dropped.add(pair, !is_kept(cell, pair));
       Real& gradient = pair.in(d_scores);
-      if (variant::has_dropout) gradient *= kept ? value_of(call_.dropout_scale) : 0;
-      gradient = pair.in(weights) * (gradient - terms[pair.q].delta);
-      if (!kept) pair.in(weights) = 0;
+      if (variant::has_dropout) gradient *= dropped.has(pair) ? 0 : value_of(call_.dropout_scale);
+      gradient -= terms.delta;
+    });
+    exponentiate(weights, unit(), [&](int q) { return exponents[q]; });
+    for_each_pair([&](Pair pair) {
+      pair.in(d_scores) *= pair.in(weights);
+      if (dropped.has(pair)) pair.in(weights) = 0;
     });
     // A hidden pair has a weight of 0, which would not stop a NaN of its row or its value.
     if (may_hide(cell)) {
@@ -149,7 +158,9 @@ class ScoreStage {
     // Only the terms that read arrays must know beforehand which pairs are seen.
     VisiblePairs pairs{PairSet::all(), {}};
     if (scores_may_hide && rarely(cell.is_partial)) pairs = visible_pairs(cell);
-    for_each_pair([&](Pair pair) { add_terms(pair.in(scores), cell, pair, pairs.seen); });
+    if constexpr (variant::has_alibi) add_alibi(scores, cell);
+    RAPT_UNROLLED
+    for (int n = 0; n < variant::biases; ++n) add_bias(scores, cell, n, pairs.seen);
 
     PairSet faulty;
     if constexpr (variant::has_score_function) {
@@ -177,20 +188,34 @@ class ScoreStage {
     return pairs.seen;
   }
 
-  /// ALiBi and the biases.
-  RAPT_INLINE void add_terms(Real& x, const Cell& cell, Pair pair, PairSet seen) const {
-    if constexpr (variant::has_alibi) {
+  RAPT_INLINE void add_alibi(Scores& scores, const Cell& cell) const {
+    for_each_pair([&](Pair pair) {
       const Index lead = s_.diagonal(cell.query(pair.q).token) - cell.first_key;
       const Real distance = static_cast<Real>(lead) - static_cast<Real>(Cell::key_offset(pair.k));
-      x = fma(-slopes_[pair.q % held_heads], fabs(distance), x);
+      pair.in(scores) = fma(-slopes_[pair.q % held_heads], fabs(distance), pair.in(scores));
+    });
+  }
+
+  RAPT_INLINE void add_bias(Scores& scores, const Cell& cell, int n, PairSet seen) const {
+    const Array& array = call_.biases[n];
+    const Element type = type_in(variant::bias_types, n);
+    Scores bias;
+    if (cell.is_partial || array.column_stride != size_of(type)) {
+      for_each_pair([&](Pair pair) {
+        pair.in(bias) = seen.has(pair) ? read_float(cell.element(array, pair), type) : 0;
+      });
+    } else {
+      // One address serves all of a query's keys.
+      for_each_pair([&](Pair pair) {
+        const char* const first = cell.element(array, {pair.q, 0});
+        pair.in(bias) = read_float(first + Index{Cell::key_step(pair.k)} * size_of(type), type);
+      });
     }
     // A bias of -inf hides as a mask does, so it too leaves no NaN behind.
-    RAPT_UNROLLED
-    for (int n = 0; n < variant::biases; ++n) {
-      const char* const entry = cell.element(call_.biases[n], pair);
-      const Real bias = seen.has(pair) ? read_float(entry, type_in(variant::bias_types, n)) : 0;
-      x = bias == hidden() || x == hidden() ? hidden() : x + bias;
-    }
+    for_each_pair([&](Pair pair) {
+      Real& x = pair.in(scores);
+      x = pair.in(bias) == hidden() || x == hidden() ? hidden() : x + pair.in(bias);
+    });
   }
 
   RAPT_INLINE bool is_kept(const Cell& cell, Pair pair) const {

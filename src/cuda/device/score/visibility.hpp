@@ -83,10 +83,9 @@ RAPT_INLINE PairSet pairs_in_band(const Cell& cell) {
 
 /// For a partial tile. The loop over queries stays rolled: partial tiles are few, and registers are
 /// scarce.
-RAPT_INLINE VisiblePairs visible_pairs(Cell cell) {
-  const Sequence& s = cell.s;
-  cell.first_query = pinned(cell.first_query);
-  cell.first_key = pinned(cell.first_key);
+RAPT_INLINE VisiblePairs visible_pairs(const Cell& given) {
+  const Sequence s = variant::has_masks ? given.s.read_again() : given.s;
+  const Cell cell{s, given.head, pinned(given.first_query), pinned(given.first_key), true};
   VisiblePairs pairs{pairs_in_band(cell), {}};
   RAPT_ROLLED
   for (int q = 0; q < held_queries && variant::has_masks; ++q) {

@@ -104,9 +104,11 @@ class Walk {
   RAPT_INLINE Visibility visibility_of_columns(Range columns) const {
     const Visibility by_band = visibility_of(true, is_full_in_band(columns.begin));
     columns = columns.within(columns_);
-    const Region region = variant::owns_keys ? Region{heads_, columns, own_}
-                                             : Region{heads_, s_.tokens_of(own_), columns};
-    return lesser(by_band, visibility_by_masks(s_, region));
+    const Sequence s = s_.read_again();
+    const Range own{pinned(own_.begin), pinned(own_.end)};
+    const Region region = variant::owns_keys ? Region{heads_, columns, own}
+                                             : Region{s.heads(), s.tokens_of(own), columns};
+    return lesser(by_band, visibility_by_masks(s, region));
   }
 
   const Sequence& s_;
