@@ -86,6 +86,27 @@ def test_a_step_of_a_paged_cache_never_waits(device):
     assert_same_bits(actual, expected)
 
 
+def test_copies_from_the_host_queue_up_behind_a_busy_stream(device):
+    """PyTorch's debug mode cannot see the driver wait, as it may for pageable memory."""
+    cache = rapt.PagedCache(layers=1, pages=4, kv_heads=2, head_size=64, dtype=BF16, device=device)
+    x, bias = torch.randn(2, 1024, 2, 64, dtype=BF16, device=device), torch.randn(1024, 1024)
+
+    def behind_a_sleep():
+        changing = bias.numpy().copy()
+        torch.cuda._sleep(4 * 10**9)
+        cache.reserve({cache.add(): 3})
+        out = rapt.attention(x, x, x, bias=changing)
+        changing[...] = torch.nan
+        is_busy = not torch.cuda.current_stream().query()
+        torch.cuda.synchronize()
+        return out, is_busy
+
+    behind_a_sleep()  # It compiles the kernel and allocates the pinned memory, which may wait.
+    out, is_busy = behind_a_sleep()
+    assert is_busy
+    assert_same_bits(out, rapt.attention(x, x, x, bias=bias.to(device)))
+
+
 def test_a_call_runs_on_the_current_stream(device):
     blocks = rapt.block_mask(rapt.masks.window(40, 0), 128, 128)
     call = on(device, dense_call((2, 2, 128, 64), dtype=BF16, mask=blocks))
