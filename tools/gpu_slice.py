@@ -48,6 +48,15 @@ def biased_with_dropout(device: str) -> Results:
     )
 
 
+def biased_deterministically(device: str) -> Results:
+    """The bias's gradient then takes two other kernels, and a workspace."""
+    torch.use_deterministic_algorithms(True)
+    try:
+        return biased_with_dropout(device)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 def with_functions(device: str) -> Results:
     slopes = torch.tensor([0.01, 0.02]).to(device)
     attend = partial(
@@ -149,6 +158,7 @@ def weighed(device: str) -> Results:
 CASES = (
     grouped,
     biased_with_dropout,
+    biased_deterministically,
     with_functions,
     packed,
     paged_decoding,

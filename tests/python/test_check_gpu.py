@@ -95,6 +95,7 @@ class Recorder:
 
 
 def steps_of(stage, folder, is_rehearsal=False):
+    (folder / "CMakeCache.txt").write_text("A:BOOL=ON\nRAPT_NVRTC_LIBRARY:FILEPATH=/libnvrtc.so\n")
     recorder = Recorder(folder)
     STAGES[stage](Check(recorder, folder, is_rehearsal))
     return recorder.steps
@@ -123,6 +124,13 @@ def test_every_file_of_gpu_tests_is_in_one_stage_that_allows_no_skip(tmp_path):
     named = [Path(word) for step in steps for word in step.command if word.endswith(".py")]
     assert sorted(named) == sorted((ROOT / "tests/python/gpu").glob("test_*.py"))
     assert all("skipped" in step.must_not_print for step in steps)
+
+
+def test_the_shards_of_the_kernels_tests_cover_them_all_and_are_given_an_nvrtc(tmp_path):
+    shards = [step.settings for step in steps_of("kernels", tmp_path) if "shard" in step.name]
+    expected = {"RAPT_NVRTC": "/libnvrtc.so", "GTEST_TOTAL_SHARDS": str(len(shards))}
+    assert shards
+    assert shards == [expected | {"GTEST_SHARD_INDEX": str(n)} for n in range(len(shards))]
 
 
 def test_the_manual_lists_the_stages_in_order():

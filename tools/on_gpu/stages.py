@@ -5,6 +5,7 @@ tests are only collected; every other command runs on the stand-in driver.
 """
 
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -167,8 +168,12 @@ def kernels(check: Check) -> None:
     """The C++ tests of the kernels, on the real driver."""
     check.compile("rapt_cuda_kernel_tests")
     program = check.build / "tests/cuda/kernels/rapt_cuda_kernel_tests"
+    # A C++ program does not look for NVRTC among Python's packages, but CMake has.
+    cache = (check.build / "CMakeCache.txt").read_text(encoding="utf-8")
+    settings = {"RAPT_NVRTC": x for x in re.findall(r"(?m)^RAPT_NVRTC_LIBRARY:\w+=(/.+)", cache)}
+    settings |= check.driver()
     # A rehearsal runs the first few of many shards, since the emulator is slow.
-    settings = check.driver() | {"GTEST_TOTAL_SHARDS": str(100 if check.is_rehearsal else WORKERS)}
+    settings["GTEST_TOTAL_SHARDS"] = str(100 if check.is_rehearsal else WORKERS)
     shards = (
         Step(
             f"shard-{shard}",
