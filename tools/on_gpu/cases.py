@@ -35,7 +35,7 @@ SCALES = {
 }
 GRADIENTS = {"query_gradients": "q", "key_gradients": "kv"}
 # The option that stands for each of the table's classes.
-OPTIONS = {"plain": (), "masks": ("key_mask",), "score_terms": ("softcap",)}
+OPTIONS = {"plain": (), "masks": ("key_mask",), "score_terms": ("alibi",)}
 PADDED_SIZES = range(32, 257, 32)
 HEAD_SIZES = (128, 64, 256)  # The common ones, with the commonest first.
 

@@ -170,8 +170,8 @@ def kernels(check: Check) -> None:
     program = check.build / "tests/cuda/kernels/rapt_cuda_kernel_tests"
     # A C++ program does not look for NVRTC among Python's packages, but CMake has.
     cache = (check.build / "CMakeCache.txt").read_text(encoding="utf-8")
-    settings = {"RAPT_NVRTC": x for x in re.findall(r"(?m)^RAPT_NVRTC_LIBRARY:\w+=(/.+)", cache)}
-    settings |= check.driver()
+    nvrtc = re.search(r"(?m)^RAPT_NVRTC_LIBRARY:\w+=(/.+)", cache)
+    settings = ({"RAPT_NVRTC": nvrtc[1]} if nvrtc else {}) | check.driver()
     # A rehearsal runs the first few of many shards, since the emulator is slow.
     settings["GTEST_TOTAL_SHARDS"] = str(100 if check.is_rehearsal else WORKERS)
     shards = (

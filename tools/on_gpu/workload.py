@@ -36,8 +36,9 @@ class Workload:
             # As with padding on the left, most tiles are whole.
             positions = torch.arange(keys, device=machine.place).repeat(batch, 1)
             self._call["key_mask"] = positions >= 5
-        if "softcap" in OPTIONS[case.extras]:
-            self._call["softcap"] = 5.0
+        if "alibi" in OPTIONS[case.extras]:
+            # With steeper slopes, the distant keys would have no weight for a check to see.
+            self._call["alibi"] = torch.linspace(1, 2, heads, device=machine.place) / keys
         self._arguments = _each_tensor(
             machine.lend, _paged(self._call) if case.is_decoding else self._call
         )

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <charconv>
 #include <map>
+#include <memory>
 #include <vector>
 
 #include "base/text.hpp"
@@ -41,8 +42,9 @@ ShapesByKey parse_tiling_table(std::string_view rows) {
     if (words.size() != 8) refuse_row(line);
     const auto number = [&](int column) {
       int value = 0;
-      const char* const end = words[column].data() + words[column].size();
-      const auto [last, error] = std::from_chars(words[column].data(), end, value);
+      const char* const first = std::to_address(words[column].begin());
+      const char* const end = first + words[column].size();
+      const auto [last, error] = std::from_chars(first, end, value);
       if (error != std::errc() || last != end) refuse_row(line);
       return value;
     };

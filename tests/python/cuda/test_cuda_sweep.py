@@ -66,7 +66,7 @@ def test_each_row_of_the_table_is_taken():
     [
         ("plain", [(), ("paged",)]),
         ("masks", [("key_mask",), ("blocks", "paged")]),
-        ("score_terms", [("softcap",), ("alibi",), ("bias", "key_mask"), ("dropout",)]),
+        ("score_terms", [("alibi",), ("bias", "key_mask"), ("dropout",)]),
     ],
 )
 def test_a_row_serves_its_own_kernel_whatever_the_paging_and_the_cache(extras, served):
