@@ -3,6 +3,8 @@
 import doctest
 import re
 import shlex
+import sys
+import types
 
 import pytest
 import torch
@@ -39,8 +41,10 @@ def runnable_blocks(page):
     return [block for block in blocks if '"cuda"' not in block.code or torch.cuda.is_available()]
 
 
-def run_here(page, blocks):
-    namespace = {"__name__": "__main__"}
+def run_here(page, blocks, monkeypatch):
+    # Dynamo looks a function's globals up in the module that they name.
+    monkeypatch.setitem(sys.modules, "__main__", types.ModuleType("__main__"))
+    namespace = vars(sys.modules["__main__"])
     for block in blocks:
         if block.language == "python":
             exec(compile(source_of(block), page.path, "exec"), namespace)
@@ -79,13 +83,15 @@ def test_the_python_of_a_page_runs_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     blocks = runnable_blocks(page)
     program = "\n".join(block.code for block in blocks)
+    if re.search(r"from torch\S* import .*AuxRequest", program) and torch.__version__ < (2, 9):
+        pytest.skip("the page uses AuxRequest, which is new in PyTorch 2.9")
     if "init_process_group" in program:
         (tmp_path / "page.py").write_text(program, encoding="utf-8")
         torchrun(2, tmp_path / "page.py")
     elif "compat.install" in program:  # It would reroute every later test.
         run_python(program)
     else:
-        run_here(page, blocks)
+        run_here(page, blocks, monkeypatch)
 
 
 @pytest.mark.parametrize(
@@ -96,9 +102,9 @@ def test_the_python_of_a_page_runs_in_order(page, tmp_path, monkeypatch):
         (Block("pycon", ">>> 1 + 1\n3\n", 0), AssertionError),
     ],
 )
-def test_a_wrong_block_would_be_noticed(block, error):
+def test_a_wrong_block_would_be_noticed(block, error, monkeypatch):
     with pytest.raises(error):
-        run_here(README, [block])
+        run_here(README, [block], monkeypatch)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=repr)

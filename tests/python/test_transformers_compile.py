@@ -7,8 +7,10 @@ from torch.testing import assert_close
 from transformers import AttentionInterface, AttentionMaskInterface, AutoModel, AutoModelForCausalLM
 
 import rapt
-from support.graphs import compiled
+from support.graphs import compiled, needs_whole_models
 from support.models import TOLERANCE, generated_logits, padded_batch, small_model
+
+pytestmark = needs_whole_models
 
 
 @pytest.fixture(autouse=True)

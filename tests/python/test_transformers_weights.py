@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from transformers import AttentionInterface, AutoModel, AutoModelForCausalLM
 
 import rapt
+from support.graphs import needs_whole_models
 from support.models import (
     CHUNKED,
     DECODERS,
@@ -69,7 +70,12 @@ def test_none_are_formed_unless_asked_for(monkeypatch):
 @pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
 @pytest.mark.parametrize(
     ("model_type", "how"),
-    [("gpt_oss", "plain"), ("t5", "plain"), ("gpt2", "checkpointed"), ("llama", "compiled")],
+    [
+        ("gpt_oss", "plain"),
+        ("t5", "plain"),
+        ("gpt2", "checkpointed"),
+        pytest.param("llama", "compiled", marks=needs_whole_models),
+    ],
 )
 def test_a_loss_on_the_weights_has_the_gradients_of_eager(model_type, how):
     settings = {"t5": T5, "gpt2": dict.fromkeys(["attn_pdrop", "resid_pdrop", "embd_pdrop"], 0.0)}

@@ -52,7 +52,7 @@ def is_tensor(array: object) -> bool:
 
 def is_array(value: object) -> bool:
     """The types come first, since torch.compile cannot always ask for an attribute."""
-    if isinstance(value, int):
+    if isinstance(value, (int, range, slice)):
         return False
     return isinstance(value, np.ndarray) or is_tensor(value) or hasattr(value, "__dlpack__")
 

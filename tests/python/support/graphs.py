@@ -10,6 +10,10 @@ needs_joined_objects = pytest.mark.skipif(
 needs_inverted_objects = pytest.mark.skipif(
     torch.__version__ < (2, 12), reason="this Dynamo cannot trace ~ on any object"
 )
+needs_whole_models = pytest.mark.skipif(
+    torch.__version__ < (2, 7),
+    reason="this Dynamo cannot trace Transformers' decorators, or set an attribute of a tensor",
+)
 
 
 def compiled(function, backend="aot_eager", **options):
