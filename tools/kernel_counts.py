@@ -139,7 +139,7 @@ def main() -> None:
     asked = parser.parse_args()
 
     kinds = [*KINDS, "integer"]
-    headings = ["shape", "registers", "spilled", "stack", "shared", "loop", *kinds, "per HMMA"]
+    headings = ["shape", "registers", "spilled", "stack", "shared", "loop", *kinds, "loop/HMMA"]
     print(f"{'kernel':16}" + "".join(f"{heading:>10}" for heading in headings))
     for name in asked.kernels:
         types = asked.dtype, asked.cache or asked.dtype

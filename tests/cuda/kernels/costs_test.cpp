@@ -37,7 +37,7 @@ TEST_P(LaterCalls, NeitherCompileNorWaitWhateverTheirLengthsStridesAndTables) {
   };
   run(100, {1, 1}, Strides::contiguous);
   // It places, attends, schedules, decodes few rows and many, and merges.
-  EXPECT_EQ(run(77, {6, 2}, Strides::tangled), (std::array<Index, 3>{0, 0, 6}));
+  EXPECT_EQ(run(111, {6, 2}, Strides::tangled), (std::array<Index, 3>{0, 0, 6}));
 }
 
 TEST_P(LaterCalls, CompileNothingWhenTheirKeysAreFirstSplit) {

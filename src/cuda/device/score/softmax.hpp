@@ -32,8 +32,9 @@ RAPT_INLINE void exponentiate(Scores& scores, Real unit, const ExponentAt& expon
       pair.in(scores) = fast_exp2(fma(pair.in(scores), unit * log2_e, shifts[pair.q]));
     });
   } else {
+    Exponent<Real> row{};
     for_each_pair([&](Pair pair) {
-      const Exponent<Real> row = exponent_at(pair.q);
+      if (pair.k == 0) row = exponent_at(pair.q);
       pair.in(scores) = exponential(pair.in(scores) * unit - offset_for(row.offset)) * row.factor;
     });
   }

@@ -68,11 +68,12 @@ struct Matrix {
     if (!Threads::has_rows()) return;
     const int own = offset(Threads::row(0), thread_index() % pieces);
     RAPT_UNROLLED
-    for (int n = 0; n < own_pieces; ++n) {
-      const int turn = n / slabs;
-      const int slab = n % slabs;
+    for (int turn = 0; turn < Threads::turns; ++turn) {
       // A step is a multiple of 8 rows, and so leaves the permutation as it is.
-      visit(n, turn, slab, own + (slab * slab_bytes + turn * Threads::step * line_bytes));
+      const int line = own + turn * Threads::step * line_bytes;
+      RAPT_UNROLLED
+      for (int slab = 0; slab < slabs; ++slab)
+        visit(turn * slabs + slab, turn, slab, line + slab * slab_bytes);
     }
   }
 
