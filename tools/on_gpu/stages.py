@@ -259,7 +259,7 @@ def sweep(check: Check) -> None:
 
 
 def sweep_more(check: Check) -> None:
-    """The same for calls with masks, and with score terms."""
+    """The sweep of tilings for calls with masks, and for those with score terms."""
     check.sweep("masks", "score_terms")
 
 

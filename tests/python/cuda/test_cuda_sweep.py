@@ -260,6 +260,15 @@ def test_a_sweep_resumes_where_it_was_cut_off_but_only_on_the_same_setup(tmp_pat
     assert not resume({"gpu": "another"}).is_finished(FORWARD)
 
 
+def test_a_wrong_shape_fails_the_sweep_but_the_winner_is_written(tmp_path, monkeypatch):
+    present, wrong = scripted_sweep(tmp_path, ScriptedTrials(), most_shapes=2).shapes(FORWARD)
+    script = ScriptedTrials({("check", wrong): "wrong"}, {wrong: 0.1})
+    monkeypatch.setattr(command_line, "start", lambda arguments: (script, {}, [[FORWARD]]))
+    monkeypatch.setattr(command_line, "in_words", lambda setup: "A GPU")
+    assert sweep_tilings.main(["--folder", str(tmp_path), "--shapes", "2"]) == 1
+    assert list(shapes_taken_from((tmp_path / "tilings.txt").read_text())) == [(present, present)]
+
+
 def test_a_rehearsed_sweep_writes_winners_that_the_table_takes(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(Path(sys.prefix, "cuda"))  # The Makefile puts a real NVRTC there.
     arguments = f"--kernels forward --extras plain --rehearse {STAND_IN}".split()
