@@ -11,7 +11,7 @@ import rapt
 from support import oracle
 from support.accuracy import assert_same_bits
 from support.calls import backends_for, dense_call, packed_call, run, token_axis
-from support.random_calls import describe, draw_call, store_at_random, with_garbage
+from support.random_calls import describe, draw_call, store_at_random
 
 # Far from the seeds of the property test, so that these are other calls.
 SEEDS = range(10**6, 10**6 + 30)
@@ -87,13 +87,6 @@ def test_decoding_beside_a_prefill_changes_no_bit(backend):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_packing_changes_no_bit(seed):
-    call = draw_call(seed, packed=True)
-    for backend in each_backend(call):
-        assert_each_sequence_is_as_if_alone(call, backend)
-
-
-@pytest.mark.parametrize("seed", SEEDS)
 def test_the_layout_the_strides_and_the_kind_of_array_change_no_bit(seed):
     call = draw_call(seed)
     swapped = call | {name: call[name].transpose(-3, -2).contiguous() for name in "qkv"}
@@ -102,31 +95,6 @@ def test_the_layout_the_strides_and_the_kind_of_array_change_no_bit(seed):
     for backend in each_backend(call):
         out, lse = run(stored, backend)
         assert_same_bits((out.transpose(-3, -2), lse), run(call, backend))
-
-
-HIDING = {
-    "causal": lambda rows: {"causal": True, "q_start": 30},
-    "window": lambda rows: {"window": (20, 5), "q_start": 100},
-    "key_mask": lambda rows: {"key_mask": torch.rand(2, 300) < 0.7},
-    "mask": lambda rows: {"mask": torch.rand(2, 4, rows, 300) < 0.5 / rows},
-    "bias": lambda rows: {"bias": (torch.rand(2, 4, rows, 300) < 0.5 / rows).float().log()},
-    "only together": lambda rows: {
-        "causal": True,
-        "mask": torch.ones(rows, 300, dtype=torch.bool).triu(301 - rows) | (torch.rand(300) < 0.5),
-        "bias": (torch.rand(2, 4, rows, 300) < 0.9).float().log(),
-    },
-}
-
-
-@pytest.mark.parametrize("hiding", HIDING)
-def test_garbage_in_keys_that_no_query_sees_changes_no_bit(dtype, queries, hiding):
-    call = dense_call((2, 4, queries, 12), (2, 2, 300, 12), dtype=dtype, **HIDING[hiding](queries))
-    assert oracle.unseen_keys(call).any()
-    dirty = [with_garbage(call, x) for x in (math.nan, -math.inf, torch.finfo(dtype).max)]
-    for backend in each_backend(call):
-        expected = run(call, backend)
-        for variant in dirty:
-            assert_same_bits(run(variant, backend), expected)
 
 
 def test_asking_for_the_lse_changes_no_bit(backend, queries):

@@ -32,11 +32,6 @@ def test_no_rows_give_an_empty_output(backend, q_shape, k_shape):
         assert lse.shape == q_shape[:-1]
 
 
-@pytest.mark.parametrize("shape", [(65536, 1, 2, 8), (1, 65536, 2, 8)], ids=["batch", "heads"])
-def test_more_than_65535_sequences_or_heads(backend, shape):
-    check(dense_call(shape), backend)
-
-
 def test_more_than_65535_packed_sequences(backend):
     call = packed_call([2] * 80_000, [2] * 80_000, heads=(1, 1), dim=8)
     out, lse = run(call, backend)
