@@ -12,10 +12,11 @@ CXX_FILES = $(sort $(shell find include src tests bench examples -name '*.cpp' -
 
 # The steps share one environment, and each runs its own jobs in parallel.
 .NOTPARALLEL:
-.PHONY: help demo module test test-cpp test-python test-sanitize test-cuda test-arm \
+.PHONY: help demo module test test-quick test-cpp test-python test-sanitize test-cuda test-arm \
         test-install bench-kernels lint lint-style lint-types lint-cpp lint-arm format clean \
         test-long test-properties test-fuzz test-threads test-endurance test-tables \
-        test-installs test-nvrtc have-compiler have-toolchain have-arm have-clang
+        test-installs test-torch test-analysis test-nvrtc have-compiler have-toolchain have-arm \
+        have-clang
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1:/p' Makefile | awk -F: '{ printf "make %-16s %s\n", $$1, $$2 }'
@@ -47,18 +48,19 @@ $(VENV)/.test-cuda: pyproject.toml $(VENV)/.pip
 	@touch $@
 
 # The package is installed as a link to python/, where `make module` puts the compiled part.
+AS_A_LINK := -C wheel.cmake=false -C editable.mode=inplace
 $(VENV)/.transformers $(VENV)/.bench: $(VENV)/.%: pyproject.toml $(VENV)/.pip
 	@$(BIN)/python -m pip show --quiet torch 2>/dev/null || printf '\n%s\n%s\n\n' \
 	  "Downloading PyTorch: on Linux about 3 GB, and 6 GB once installed in $(VENV)." \
 	  "To save most of that, press Ctrl-C and install a CPU-only PyTorch there first."
-	$(PIP_INSTALL) --editable '.[$*]' -C wheel.cmake=false -C editable.mode=inplace
+	$(PIP_INSTALL) --editable '.[$*]' $(AS_A_LINK)
 	@touch $@
 
 # Building and testing
 
 # Always run, so that MAX_JOBS and the free memory are read afresh. Ninja compiles only what changed.
 CONFIGURE = $(BIN)/cmake -S . -G Ninja -DCMAKE_MAKE_PROGRAM="$(abspath $(BIN)/ninja)" \
-            -DCMAKE_EXPORT_COMPILE_COMMANDS=ON -DRAPT_JOIN_SOURCES=OFF $(CMAKE_ARGS)
+            -DCMAKE_EXPORT_COMPILE_COMMANDS=ON -DRAPT_JOIN_SOURCES=ON $(CMAKE_ARGS)
 CONFIGURE_RELEASE = $(CONFIGURE) -B $(BUILD)/release $(WITH_PYTHON)
 CONFIGURE_SANITIZE = $(CONFIGURE) -B $(BUILD)/sanitize -DRAPT_TESTS=ON \
                      -DRAPT_SANITIZE=address,undefined -DCMAKE_BUILD_TYPE=Debug \
@@ -78,8 +80,13 @@ $(BIN)/ctest --test-dir $(BUILD)/$1 --parallel $(JOBS) --output-on-failure --no-
   --progress $3
 endef
 
+# A worker takes whole files, whose tests share fixtures and compiled graphs. Each worker holds its
+# own PyTorch, so their number has a limit.
+PYTEST = -m pytest --numprocesses=$(JOBS) --maxprocesses=8 --dist=loadfile
+PYTEST_PACKAGES = $(VENV)/.transformers $(VENV)/.bench $(VENV)/.test
+
 # Only the tests ask for GoogleTest, so the demo runs without it.
-test: WITH_TESTS := ON
+test test-quick: WITH_TESTS := ON
 module: have-toolchain $(VENV)/.build ## Compile the Python module into python/rapt
 	$(CONFIGURE_RELEASE) -DRAPT_TESTS=$(or $(WITH_TESTS),OFF)
 	$(BIN)/cmake --build $(BUILD)/release --target _native
@@ -90,12 +97,21 @@ demo: module $(VENV)/.transformers ## Run a pretrained model through Rapt
 
 test: test-cpp test-python ## Run the C++ and the Python tests
 
+# The files whose time goes to other processes, to models, to torch.compile or to repetition.
+NOT_QUICK := build* cli* bench* check_gpu docs demo *example distributed* *workers *transformers* \
+             *compile endurance interrupt memory threads *same_bits
+test-quick: export RAPT_TEST_SLICE = 8
+test-quick: module $(PYTEST_PACKAGES) ## Run the tests of the API, with a sample of each sweep
+	$(call build-and-test,release,--target rapt_tests,-R '^rapt_(tests|properties|stress)_')
+	$(BIN)/python $(PYTEST) --random-calls=50 $(PYTEST_ARGS) \
+	  $(NOT_QUICK:%=--ignore-glob='tests/python/test_%.py')
+
 test-cpp: have-toolchain $(VENV)/.build ## Run the C++ tests
 	$(CONFIGURE_RELEASE) -DRAPT_TESTS=ON
 	$(call build-and-test,release)
 
-test-python: module $(VENV)/.transformers $(VENV)/.bench $(VENV)/.test ## Run the Python tests
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
+test-python: module $(PYTEST_PACKAGES) ## Run the Python tests
+	$(BIN)/python $(PYTEST) $(PYTEST_ARGS)
 
 test-sanitize: have-compiler $(VENV)/.build ## Run the C++ tests under ASan and UBSan
 	$(CONFIGURE_SANITIZE)
@@ -110,7 +126,7 @@ test-cuda: have-compiler $(VENV)/.build $(VENV)/.test-cuda ## Test the CUDA back
 	$(call build-and-test,sanitize,--target rapt_cuda_tests,--label-regex cuda)
 	test "$$(uname -m)" != x86_64 || RAPT_CUDA_DRIVER="$(STAND_IN)" RAPT_NVRTC="$(STAND_IN)" \
 	  RAPT_CACHE_DIR="$(abspath $(BUILD))/release/kernel-cache" \
-	  $(BIN)/python -m pytest tests/python/cuda $(PYTEST_ARGS)
+	  $(BIN)/python $(PYTEST) tests/python/cuda $(PYTEST_ARGS)
 
 test-arm: have-arm $(VENV)/.build ## Run the C++ tests for 64-bit Arm, under QEMU
 	$(CONFIGURE_ARM)
@@ -129,9 +145,10 @@ bench-kernels: have-compiler $(VENV)/.build ## Time the CPU's micro-kernels alon
 PROBLEMS ?= 100000
 FUZZ_SECONDS ?= 600
 CALLS ?= 100000
+TORCH_VERSIONS ?= 2.6 2.11
 
 test-long: test-properties test-fuzz test-threads test-endurance test-tables test-installs
-test-long: test-nvrtc ## Run the long checks, which take hours
+test-long: test-torch test-analysis test-nvrtc ## Run the long checks, which take hours
 
 test-properties: export RAPT_TEST_PROBLEMS = $(PROBLEMS)
 test-properties: have-toolchain $(VENV)/.build ## Check many random problems
@@ -163,12 +180,29 @@ test-installs: have-clang $(VENV)/.transformers ## Install in every way
 	$(BIN)/python tools/install_matrix.py \
 	  --torch-site "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')"
 
+# One request, so that no package can replace the version of PyTorch that was asked for.
+$(VENV)-torch-%/.test: pyproject.toml
+	test -f $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet 'pip>=25.1'
+	$(@D)/bin/python -m pip install 'torch==$*.*' --group build --group test \
+	  --editable '.[transformers,bench]' $(AS_A_LINK)
+	@touch $@
+
+test-torch: module $(TORCH_VERSIONS:%=$(VENV)-torch-%/.test) ## Run the Python tests on older PyTorch
+	for version in $(TORCH_VERSIONS); do \
+	  $(VENV)-torch-$$version/bin/python $(PYTEST) $(PYTEST_ARGS) || exit; \
+	done
+
+# The analyser explores a function from its own entry only if no caller is in sight.
+test-analysis: ## Run clang-tidy with the library's files apart, which takes the analyser deeper
+	$(MAKE) lint-cpp CMAKE_ARGS="$(CMAKE_ARGS) -DRAPT_JOIN_SOURCES=OFF"
+
 test-nvrtc: ## Compile every CUDA variant for every kind of GPU
 	RAPT_TEST_MATRIX=1 $(MAKE) test-cuda
 
 # Linting
 
-TIDY = xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy --quiet
+TIDY = $(BIN)/python tools/tidy.py --jobs $(JOBS)
 
 lint: lint-style lint-types lint-cpp ## Run clang-format, ruff, mypy and clang-tidy
 
@@ -180,20 +214,17 @@ lint-style: $(VENV)/.lint
 lint-types: $(VENV)/.lint $(VENV)/.transformers $(VENV)/.bench
 	$(BIN)/mypy --strict
 
-# A file that is compiled once for each instruction set is checked once for each. In tests the
-# static analyser would spend minutes on the branches inside GoogleTest's macros. CUDA kernels are
+# A file that is compiled once for each instruction set is checked once for each. CUDA kernels are
 # reached through tests/cuda/samples. Nothing is compiled in this folder.
 lint-cpp: have-toolchain $(VENV)/.build $(VENV)/.lint $(VENV)/.test-cuda
 	$(CONFIGURE) -B $(BUILD)/lint $(WITH_PYTHON) -DRAPT_TESTS=ON -DRAPT_BENCHMARKS=ON \
 	  $(WITH_CUDA_TESTS)
-	@echo $(filter src/%.cpp,$(CXX_FILES)) | $(TIDY) -p $(BUILD)/lint
-	@echo $(filter tests/%.cpp bench/%.cpp examples/%.cpp,$(CXX_FILES)) | \
-	  $(TIDY) -p $(BUILD)/lint --checks='-clang-analyzer-*'
+	@$(TIDY) $(BUILD)/lint $(filter %.cpp,$(CXX_FILES))
 
 lint-arm: have-arm $(VENV)/.build $(VENV)/.lint ## Run clang-tidy on the code that differs on Arm
 	$(CONFIGURE_ARM)
-	{ echo src/cpu/kernel/kernels.cpp; grep -rl --include='*.cpp' __aarch64__ src; } | \
-	  $(TIDY) -p $(BUILD)/arm
+	$(TIDY) --target rapt --target rapt_neon $(BUILD)/arm src/cpu/kernel/kernels.cpp \
+	  $$(grep -rl --include='*.cpp' __aarch64__ src)
 
 format: $(VENV)/.lint ## Format the C++ and Python sources
 	$(BIN)/ruff check --quiet --select I --fix

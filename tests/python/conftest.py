@@ -1,5 +1,6 @@
 """Fixtures that every test shares."""
 
+import gc
 import os
 
 # On a busy machine PyTorch's spinning workers make the oracle's many small operations several
@@ -28,6 +29,12 @@ def pytest_addoption(parser):
         default=1000,
         help="how often the test for leaks calls each entry point (default: %(default)s)",
     )
+
+
+def pytest_collection_finish():
+    # Otherwise every full collection walks over all that PyTorch and Transformers have imported.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
