@@ -99,9 +99,11 @@ std::optional<std::string> size_refusal(const Problem& problem) {
 
 Variant tiled_variant(Loop loop, Features features, DType sum_type, HeadSizes sizes,
                       const Target& target) {
+  // Going forward, a soft cap keeps nothing in registers.
+  const bool keeps_tangents = features.has_softcap && !is_forward(loop);
   const Demands demands{.sum_type = sum_type,
                         .has_masks = features.has_masks(),
-                        .has_score_terms = features.has_softcap || features.has_alibi ||
+                        .has_score_terms = keeps_tangents || features.has_alibi ||
                                            features.biases > 0 || features.has_score_function ||
                                            features.has_dropout,
                         .has_byte_cache = size_of(features.key_type) == 1};
