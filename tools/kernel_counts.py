@@ -44,7 +44,6 @@ class Instruction:
 class Counts:
     registers: int
     spilled_bytes: int
-    stack_bytes: int
     loop: Counter[str]  # By operation.
 
     @property
@@ -102,6 +101,15 @@ def full_tile(listing: str) -> Counter[str]:
     return min((cycle for cycle in cycles if cycle["HMMA"]), key=Counter.total)
 
 
+def resources_in(log: str) -> dict[str, int]:
+    """What ptxas says in NVRTC's log. A stack frame is no spill: long sums are parked there."""
+    registers = re.search(r"Used (\d+) registers", log)
+    spills = re.findall(r"(\d+) bytes spill stores", log)
+    if registers is None or not spills:
+        raise ValueError(f"the compiler's log counts no registers or spills: {log!r}")
+    return {"registers": int(registers[1]), "spilled_bytes": sum(map(int, spills))}
+
+
 def disassemble(cubin: bytes, nvdisasm: str) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
@@ -111,11 +119,7 @@ def disassemble(cubin: bytes, nvdisasm: str) -> str:
 
 def count(kernel: _native.CudaKernel, nvdisasm: str) -> Counts:
     cubin, log = kernel.compile()
-    registers, spilled, stack = (
-        int(re.findall(pattern, log)[0])
-        for pattern in (r"(\d+) registers", r"(\d+) bytes spill stores", r"(\d+) bytes stack")
-    )
-    return Counts(registers, spilled, stack, full_tile(disassemble(cubin, nvdisasm)))
+    return Counts(**resources_in(log), loop=full_tile(disassemble(cubin, nvdisasm)))
 
 
 def main() -> None:
@@ -139,7 +143,7 @@ def main() -> None:
     asked = parser.parse_args()
 
     kinds = [*KINDS, "integer"]
-    headings = ["shape", "registers", "spilled", "stack", "shared", "loop", *kinds, "loop/HMMA"]
+    headings = ["shape", "registers", "spilled", "shared", "loop", *kinds, "loop/HMMA"]
     print(f"{'kernel':16}" + "".join(f"{heading:>10}" for heading in headings))
     for name in asked.kernels:
         types = asked.dtype, asked.cache or asked.dtype
@@ -151,7 +155,7 @@ def main() -> None:
             parser.error(str(error))
         cells = [
             "x".join(map(str, kernel.shape)),
-            *(counts.registers, counts.spilled_bytes, counts.stack_bytes, kernel.shared_bytes),
+            *(counts.registers, counts.spilled_bytes, kernel.shared_bytes),
             counts.loop.total(),
             *(counts.by_kind()[kind] for kind in kinds),
             f"{counts.for_each_hmma:.2f}",

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from kernel_counts import resources_in
 
 import rapt
 from on_gpu.cases import SCALES, Case, Shape
@@ -39,15 +39,6 @@ def describe_machine(stand_in: Path | None) -> Iterator[dict[str, Any]]:
         "cudnn": torch.backends.cudnn.version(),  # type: ignore[no-untyped-call]
         "module": hashlib.sha256(Path(_native.__file__).read_bytes()).hexdigest()[:16],
     }
-
-
-def resources_in(log: str) -> dict[str, int]:
-    """What ptxas says in NVRTC's log. A stack frame is no spill: long sums are parked there."""
-    registers = re.search(r"Used (\d+) registers", log)
-    spills = re.findall(r"(\d+) bytes spill stores", log)
-    if registers is None or not spills:
-        raise ValueError(f"the compiler's log counts no registers or spills: {log!r}")
-    return {"registers": int(registers[1]), "spilled_bytes": sum(map(int, spills))}
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,7 @@ class KeyLoop {
       : k_(keys_of(s)),
         v_(values_of(s)),
         q_(own_rows<variant::key_width>(arena, queries, rows)),
+        scratch_(arena.free),
         tiles_(arena),
         walk_(Walk::over_keys(s, rows, keys)),
         tile_(walk_.next()) {
@@ -47,7 +48,9 @@ class KeyLoop {
 
   RAPT_INLINE bool is_done() const { return tile_.first >= walk_.columns().end; }
   RAPT_INLINE int next_key() const { return tile_.first; }
-  RAPT_INLINE Shared scratch() const { return tiles_.scratch(); }
+
+  /// The shared memory of the tiles, for other uses between two runs.
+  RAPT_INLINE Shared scratch() const { return scratch_; }
 
   /// Visits the tiles that are left before the key `end`.
   template <class Visit>
@@ -60,6 +63,7 @@ class KeyLoop {
   KeyRows k_;
   KeyRows v_;
   OwnRows<variant::key_width, QueryRows> q_;
+  Shared scratch_;
   Pipeline<KeyRows> tiles_;
   Walk walk_;
   Tile tile_;

@@ -85,8 +85,8 @@ std::vector<Variant> variants_for(Factory& make, const Drawn& drawn, const cuda:
   for (auto& each : gradients.tables) label(each);
   const TensorView statistics = make.poisoned(call.sum_type(), problem.statistics_shape());
   const BackwardArrays arrays = describe_backward(problem, {out, labelled(statistics)}, gradients);
-  for (Variant& each : dry_run(backward_launches(problem, arrays, target)).variants) {
-    all.push_back(std::move(each));
+  for (const Variant& each : dry_run(backward_launches(problem, arrays, target)).variants) {
+    all.push_back(each);
   }
   return all;
 }
@@ -101,8 +101,8 @@ std::vector<Variant> variants_for_weights(Factory& make, const Drawn& drawn,
   const ChosenWeights chosen = describe_weights(problem, {}, out(weights_shape(problem, {})));
   const KeyWeights totals = describe_key_weights(problem, out(key_weights_shape(problem)));
   std::vector<Variant> all = dry_run(weights_launches(problem, chosen, target)).variants;
-  for (Variant& each : dry_run(key_weights_launches(problem, totals, target)).variants) {
-    all.push_back(std::move(each));
+  for (const Variant& each : dry_run(key_weights_launches(problem, totals, target)).variants) {
+    all.push_back(each);
   }
   return all;
 }

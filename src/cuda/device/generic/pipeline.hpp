@@ -12,7 +12,9 @@ struct Operand {
 };
 
 /// Each product has all of shared memory to itself, so there is nothing to hand out.
-struct Arena {};
+struct Arena {
+  Shared free = 0;
+};
 
 template <int width, class Rows>
 using OwnRows = Operand<Rows>;
@@ -55,8 +57,6 @@ class Pipeline {
   RAPT_INLINE RowTerms<Real> terms(int column) const {
     return current_.terms[current_.span.row(column)];
   }
-
-  RAPT_INLINE static Shared scratch() { return 0; }
 
  private:
   Span requested_{};

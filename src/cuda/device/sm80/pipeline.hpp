@@ -7,12 +7,10 @@
 namespace rapt::gpu {
 
 /// Hands out shared memory.
-class Arena {
- public:
-  RAPT_INLINE Shared take(int bytes) { return (used_ += bytes) - bytes; }
+struct Arena {
+  Shared free = 0;
 
- private:
-  int used_ = 0;
+  RAPT_INLINE Shared take(int bytes) { return (free += bytes) - bytes; }
 };
 
 template <int width, class Rows>
@@ -93,9 +91,7 @@ class Pipeline {
   }
 
   RAPT_INLINE explicit Pipeline(Arena& arena)
-      : scratch_(arena.take(stage_bytes + stage_bytes / narrowing)),
-        ready_(scratch_),
-        filling_(scratch_ + stage_bytes) {}
+      : ready_(arena.take(stage_bytes)), filling_(arena.take(stage_bytes / narrowing)) {}
 
   /// Starts to copy a tile, when none is on its way.
   RAPT_INLINE void request(const Source& tile) {
@@ -144,9 +140,6 @@ class Pipeline {
     return load_shared<RowTerms<float>>(place_of_terms(ready_, column));
   }
 
-  /// The stages, for other uses between barriers while no tile is on its way.
-  RAPT_INLINE Shared scratch() const { return scratch_; }
-
  private:
   /// A thread's 8-bit pieces of a tile.
   template <class Wide>
@@ -181,7 +174,6 @@ class Pipeline {
     return stage + Keys::bytes + Values::bytes + column * term_bytes;
   }
 
-  Shared scratch_;
   Shared ready_;
   Shared filling_;
 };
