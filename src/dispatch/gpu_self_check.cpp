@@ -1,5 +1,5 @@
 // Each problem of a GPU's self-check costs a compile, which its first call must wait for. So a
-// family has one for each main loop. They prove the compiler, the driver, the products and the
+// family has one or two. They prove the compiler, the driver, the products and the
 // softmax, which all the variants share, and leave their other code to the tests.
 #include <algorithm>
 

@@ -1,7 +1,6 @@
 #include "cuda/plan/forward_kernels.hpp"
 
 #include <algorithm>
-#include <cmath>
 
 #include "cuda/plan/counts.hpp"
 
@@ -18,48 +17,50 @@ constexpr Index claiming_blocks = 1024;
 /// Beyond this many, the blocks that merge splits take several rows each.
 constexpr Index merging_blocks = 4096;
 
-/// Sequences that share pages may have more keys than the pool. They get at least these states.
-constexpr Index states_for_shared_pages = Index{1} << 15;
+/// Sequences that share pages may together have more keys than the pool. The workspace allows for
+/// this many readers of every key, so long as that takes no more than this many states.
+constexpr double readers_of_shared_pages = 8;
+constexpr double states_for_shared_pages = 1 << 18;
 
-/// The most that a call's decoding sequences can have, whatever their lengths are. The width of a
-/// page table has no part in it.
+/// What the host can tell of a call's decoding sequences without their lengths. The width of a page
+/// table has no part in it.
 struct DecodingBounds {
-  int rows;  ///< Of one sequence and KV head.
-  int keys;  ///< Of one sequence.
-  Index states;
+  int fewest_rows;  ///< Of one sequence and KV head.
+  int most_rows;
+  Index splits;  ///< No sequence has more, unless it goes round the pool.
+  Index states;  ///< Enough for all of them, unless they share pages.
 
   DecodingBounds(const AttentionCall& attention, const gpu::Attention& call) {
-    const Problem& problem = attention.problem();
     const gpu::Batch& batch = call.batch;
-    const Index group = call.group.value;
-    rows = static_cast<int>(std::min(
-        attention.rows(), std::max<Index>(Splits::wide_rows, Splits::most_queries * group)));
+    const int group = call.group.value;
+    most_rows = static_cast<int>(std::min(
+        attention.rows(), std::max(Index{Splits::wide_rows}, Index{Splits::most_queries} * group)));
+    fewest_rows = batch.has_packed_queries ? group : most_rows;
 
-    const bool is_paged = static_cast<bool>(problem.device_metadata->page_table);
+    const bool is_paged = static_cast<bool>(attention.problem().device_metadata->page_table);
     const Index room = is_paged
                            ? Index{batch.pages.pool} * batch.pages.page_size.value
                            : Index{batch.alike.keys} * (batch.has_packed_keys ? 1 : batch.count);
-    keys = is_paged ? static_cast<int>(std::min<Index>(room, gpu::max_count)) : batch.alike.keys;
+    const int keys =
+        is_paged ? static_cast<int>(std::min<Index>(room, gpu::max_count)) : batch.alike.keys;
+    splits = Splits::limit(fewest_rows, call.kv_heads, keys);
 
-    const Index by_sequences = most_states_of_one(call) * batch.count;
-    // In floating point, since a broadcast cache may claim more keys than a product could count.
+    // The products are in floating point, since a broadcast cache may claim any number of keys.
+    const double heads = call.kv_heads;
+    const double all_rows = heads * static_cast<double>(attention.rows()) *
+                            (batch.has_packed_queries ? 1 : batch.count);
+    const double by_rows = splits == 1 ? 0 : all_rows * static_cast<double>(splits);
+    // A sequence's splits are limited by its count of work items, or else by their length.
+    const double by_sequences =
+        batch.count *
+        std::max(double{Splits::enough_items} * std::min(most_rows, Splits::wide_rows),
+                 heads * most_rows * static_cast<double>(blocks_for(keys, gpu::longest_sum)));
     const double by_keys =
-        std::ceil(static_cast<double>(room) / Splits::least_keys(rows, call.kv_heads)) * rows *
-        call.kv_heads;
-    const double allowed = std::max(by_keys, is_paged ? double{states_for_shared_pages} : 0);
-    states = static_cast<Index>(std::min(static_cast<double>(by_sequences), allowed));
-  }
-
-  Index most_states_of_one(const gpu::Attention& call) const {
-    const int fewest_rows = call.batch.has_packed_queries ? 1 : rows;
-    const Index splits = Splits::limit(fewest_rows, call.kv_heads, keys);
-    if (splits == 1) return 0;
-    const Index loose = splits * rows * call.kv_heads;
-    if (fewest_rows == rows) return loose;
-    // More rows have fewer splits: either the count of work items limits them, or their length
-    // does.
-    return std::min(loose, std::max(Index{Splits::enough_items} * std::min(rows, Splits::wide_rows),
-                                    blocks_for(keys, gpu::longest_sum) * rows * call.kv_heads));
+        heads * most_rows *
+        static_cast<double>(blocks_for(room, Splits::least_keys(most_rows, call.kv_heads)));
+    const double shared =
+        is_paged ? std::min(readers_of_shared_pages * by_keys, states_for_shared_pages) : 0;
+    states = static_cast<Index>(std::min({by_rows, by_sequences, std::max(by_keys, shared)}));
   }
 };
 
@@ -117,19 +118,17 @@ void ForwardKernels::decode(Queue& queue, const AttentionCall& attention, gpu::A
     queue.launch({.routine = Routine::schedule}, 1, call, arguments);
   }
 
-  const int fewest_rows = call.batch.has_packed_queries ? 1 : bounds.rows;
-  const Index splits = Splits::limit(fewest_rows, call.kv_heads, bounds.keys);
   for (std::size_t n = 0; n < decoding_.size(); ++n) {
     const std::optional<Variant>& kernel = decoding_[n];
     if (!kernel) continue;
-    const Index items =
-        heads * splits * blocks_for(bounds.rows, schedule.block_rows[n]) * schedule.chunks[n];
+    const Index items = heads * bounds.splits *
+                        blocks_for(bounds.most_rows, schedule.block_rows[n]) * schedule.chunks[n];
     call.grid = {.chunks = 1, .slots = are_alike ? items : std::min(items, claiming_blocks)};
     queue.launch(*kernel, call.grid.slots, call, arguments);
   }
 
-  const Index slots = std::clamp<Index>(merging_blocks / heads,
-                                        std::min(fewest_rows, Splits::narrow_rows), bounds.rows);
+  const Index slots = std::clamp<Index>(
+      merging_blocks / heads, std::min(bounds.fewest_rows, Splits::narrow_rows), bounds.most_rows);
   queue.load_and_launch({.routine = Routine::merge_splits, .sum_type = sum_type},
                         bounds.states == 0 ? 0 : AttentionCall::grid(call, false, slots, 1), call,
                         arguments);

@@ -127,9 +127,9 @@ Tiling sm80_tiling(Loop loop, HeadSizes sizes, const Demands& demands, const Lim
 }  // namespace
 
 std::vector<TileShape> legal_shapes(Loop loop, HeadSizes sizes, const Limits& limits) {
-  // The likeliest come first. Two strips halve the loads from shared memory for each product, and
-  // wide tiles spread the cost of a barrier. The last takes at most 97 KiB, which every GPU with
-  // these instructions has.
+  // Among those of one count of warps, the likeliest come first. Two strips halve the loads from
+  // shared memory for each product, and wide tiles spread the cost of a barrier. The last takes at
+  // most 97 KiB, which every GPU with these instructions has.
   constexpr auto by_rows = std::to_array<TileShape>({{8, 2, 64},
                                                      {8, 2, 32},
                                                      {8, 1, 64},

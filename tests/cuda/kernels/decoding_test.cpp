@@ -13,6 +13,11 @@ namespace {
 
 using gpu::Splits;
 
+std::size_t workspace_of(Factory& make, const CachedCall& cached, const std::string& backend) {
+  OnGpu gpu;
+  return gpu(cached).plan_into(gpu(outputs_for(make, cached.call)), backend, 1).workspace_bytes();
+}
+
 TEST(Splits, CoverTheKeysInWholeTilesWithinTheirLimit) {
   Random random(1);
   for (int n = 0; n < 20'000; ++n) {
@@ -82,27 +87,43 @@ TEST_P(Decoding, IsAccurateWhenManyHeadsMakeMoreRowsThanABlockHas) {
   }
 }
 
-/// The workspace has room for the splits of a sequence that is as long as the pool. These go round
+/// The workspace has room for the splits of sequences that are as long as the pool. These go round
 /// it, so the first has a block for each split, and the others find no room.
 TEST_P(Decoding, HasTheSameBitsWhenSharedPagesLeaveNoRoomForStates) {
-  constexpr Index pool_keys = 320;
-  Call packed = ragged({{1, 2 * pool_keys}, {20, 4 * pool_keys}, {8, 5 * pool_keys}}, {1, 1});
-  packed.options.sinks = make.normal(DType::f32, {1});
-  for (const MutableTensorView& array : {packed.k, packed.v}) {
-    for_each_index(array.shape, [&](const Dims& at) {
-      set(array, at, get(array, {at[0] % pool_keys, at[1], at[2]}));
-    });
+  constexpr Index pages = 5;
+  constexpr Index pool_keys = 64 * pages;
+  // A cache of bytes leaves the warps the least shared memory to merge in.
+  for (const DType stored : {dtype(), DType::i8}) {
+    Call packed = ragged_call(make, {{1, 2 * pool_keys}, {20, 4 * pool_keys}, {16, 5 * pool_keys}},
+                              {1, 1}, {16, 16}, dtype(), stored);
+    packed.options.sinks = make.normal(DType::f32, {1});
+    for (const MutableTensorView& array : {packed.k, packed.v}) {
+      for_each_index(array.shape, [&](const Dims& at) {
+        set(array, at, get(array, {at[0] % pool_keys, at[1], at[2]}));
+      });
+    }
+    const auto with_pool = [&](Index size) {
+      CachedCall cached(make, packed, {64});
+      const auto pool_of = [&](const TensorView& tokens) {
+        return make.array(stored, {size, 64, 1, 16}, [&](const Dims& at) {
+          return get(tokens, {at[0] % pages * 64 + at[1], 0, at[3]});
+        });
+      };
+      cached.k_cache = pool_of(packed.k);
+      cached.v_cache = pool_of(packed.v);
+      cached.cache.page_table =
+          make.array(DType::i32, {3, 25}, [&](const Dims& at) { return at[1] % pages; });
+      return cached;
+    };
+    const CachedCall tight = with_pool(pages);
+    const CachedCall roomy = with_pool(11 * pages);
+    const auto bytes_for = [](int rows, int keys) {
+      return sizeof(float) * Splits::state_size(16) * rows * Splits::of(rows, 1, keys).count;
+    };
+    ASSERT_LT(workspace_of(make, tight, backend()), bytes_for(16, 5 * pool_keys));
+    ASSERT_GT(workspace_of(make, roomy, backend()), 2 * bytes_for(20, 4 * pool_keys));
+    EXPECT_TRUE(same_bits(run_on_gpu(make, tight, backend()), run_on_gpu(make, roomy, backend())));
   }
-  CachedCall cached(make, packed, {64});
-  for (const auto& [cache, tokens] :
-       {std::pair(&cached.k_cache, packed.k), {&cached.v_cache, packed.v}}) {
-    *cache = make.array(dtype(), {5, 64, 1, 16}, [array = tokens](const Dims& at) {
-      return get(array, {at[0] * 64 + at[1], 0, at[3]});
-    });
-  }
-  cached.cache.page_table =
-      make.array(DType::i32, {3, 25}, [](const Dims& at) { return at[1] % 5; });
-  EXPECT_TRUE(same_bits(run_on_gpu(make, cached, backend()), run_on_gpu(make, packed, backend())));
 }
 
 TEST_P(Decoding, HasAWorkspaceThatIgnoresTheWidthOfThePageTable) {
@@ -110,8 +131,7 @@ TEST_P(Decoding, HasAWorkspaceThatIgnoresTheWidthOfThePageTable) {
   CachedCall cached(make, call, {16});
   const auto workspace_with = [&](Index width) {
     cached.cache.page_table = make.filled(DType::i32, {2, width}, 0);
-    OnGpu gpu;
-    return gpu(cached).plan_into(gpu(outputs_for(make, call)), backend(), 1).workspace_bytes();
+    return workspace_of(make, cached, backend());
   };
   EXPECT_EQ(workspace_with(38), workspace_with(20'000));
   EXPECT_LT(workspace_with(38), 64 * cached.k_cache.shape[0] * 16);

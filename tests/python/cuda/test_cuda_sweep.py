@@ -7,6 +7,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import kernel_counts
 import pytest
 import torch
 from scripted_trials import ScriptedTrials, report_then, tick
@@ -177,9 +178,9 @@ def test_the_stress_notices_one_changed_bit(monkeypatch):
 
 def test_spills_are_read_from_the_assemblers_log():
     log = "16 bytes stack frame, 12 bytes spill stores, 20 bytes spill loads\nUsed 255 registers"
-    assert trials.resources_in(log) == {"registers": 255, "spilled_bytes": 12}
+    assert kernel_counts.resources_in(log) == {"registers": 255, "spilled_bytes": 12}
     with pytest.raises(ValueError, match="counts no registers"):
-        trials.resources_in("")
+        kernel_counts.resources_in("")
 
 
 # The children

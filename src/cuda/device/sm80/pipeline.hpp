@@ -33,7 +33,8 @@ RAPT_INLINE OwnRows<width, Rows> own_rows(Arena& arena, const Rows& from, Range 
 }
 
 /// Tiles of two arrays, K and V or else Q and dO, in two stages with one barrier for each tile.
-/// With 8-bit numbers one stage receives them, and the other holds them widened.
+/// With 8-bit numbers one stage receives them, and the other holds them widened, which takes a
+/// second barrier.
 template <class Rows, class ValueRows = Rows>
 class Pipeline {
   static_assert(Rows::type == ValueRows::type);

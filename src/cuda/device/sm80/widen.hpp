@@ -14,7 +14,7 @@ RAPT_INLINE std::uint32_t float16_pair(std::uint32_t bytes, int half) {
     constexpr std::uint32_t ones = 0x3c003c00;
     constexpr std::uint32_t minus_1152 = 0xe480e480;
     return multiply_add_float16_pairs(raised, ones, minus_1152);
-  } else if constexpr (variant::converts_float8) {
+  } else if constexpr (variant::converts_float8 && compiles_float8_conversion) {
     return widen_float8_pair(bytes, half);
   } else {
     // The bits go under a float16's, and a factor corrects the exponent's bias, which serves

@@ -151,6 +151,10 @@ RAPT_INLINE std::uint32_t pack_halves(float low, float high) {
 
 // Ada and later.
 
+/// CUDA 12.0 has the next instruction only from Hopper on.
+inline constexpr bool compiles_float8_conversion =
+    __CUDA_ARCH__ >= 900 || __CUDACC_VER_MAJOR__ > 12 || __CUDACC_VER_MINOR__ > 0;
+
 /// Widens the two float8 (E4M3) numbers in the lower or the upper half of a word to float16.
 RAPT_INLINE std::uint32_t widen_float8_pair(std::uint32_t bytes, int half) {
   std::uint16_t halves[2];

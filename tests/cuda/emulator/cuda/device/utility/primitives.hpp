@@ -127,6 +127,8 @@ std::uint32_t pack_halves(float low, float high, emulator::Line line = emulator:
 
 // Ada and later
 
+inline constexpr bool compiles_float8_conversion = true;
+
 inline std::uint32_t widen_float8_pair(std::uint32_t bytes, int half,
                                        emulator::Line line = emulator::here()) {
   return emulator::widen_float8_pair(static_cast<std::uint16_t>(bytes >> 16 * half), line);
