@@ -47,8 +47,13 @@ def main(argv: list[str] | None = None) -> int:
 
     cases, winners = [case for group in groups for case in group], arguments.folder / "tilings.txt"
     for group in groups:
-        sweep.run(group)
-        winners.write_text(table_of(sweep, command_line.in_words(setup)), encoding="utf-8")
+        # A stage's limit may end this process while a child hangs.
+        sweep.run(
+            group,
+            lambda: winners.write_text(
+                table_of(sweep, command_line.in_words(setup)), encoding="utf-8"
+            ),
+        )
 
     print(f"\n{winners.read_text(encoding='utf-8')}")
     faults = [failure for case in cases for failure in sweep.failures(case)]

@@ -174,6 +174,7 @@ def kernels(check: Check) -> None:
     settings = ({"RAPT_NVRTC": nvrtc[1]} if nvrtc else {}) | check.driver()
     # A rehearsal runs the first few of many shards, since the emulator is slow.
     settings["GTEST_TOTAL_SHARDS"] = str(100 if check.is_rehearsal else WORKERS)
+    settings["GTEST_FILTER"] = "-FloatSums.*"  # It is a test of the emulator's order of blocks.
     shards = (
         Step(
             f"shard-{shard}",
@@ -185,6 +186,13 @@ def kernels(check: Check) -> None:
         for shard in range(WORKERS)
     )
     check.runner.run(*shards)
+    # The emulator only models how tensor cores round, so the longest sums are tried here too.
+    longest = {"GTEST_TOTAL_SHARDS": "1", "GTEST_SHARD_INDEX": "0", "GTEST_FILTER": "LongSums.*"}
+    if not check.is_rehearsal:
+        longest["RAPT_TEST_MATRIX"] = "1"
+    check.runner.run(
+        Step("long-sums", [program], settings | longest, must_print=r"PASSED  \] [1-9]")
+    )
 
 
 def pytorch(check: Check) -> None:

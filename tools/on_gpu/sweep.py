@@ -75,12 +75,13 @@ class Sweep:
         shapes = dict.fromkeys([kernel.shape, *reversed(kernel.legal_shapes)])
         return list(shapes)[: self.most_shapes]
 
-    def run(self, cases: Sequence[Case]) -> None:
+    def run(self, cases: Sequence[Case], after_each: Callable[[], object] = lambda: None) -> None:
         """Does what the journal lacks: compiles and checks side by side, and then times alone."""
         self._try_each("compile", self.trials.compile, cases, self.shapes)
         self._try_each("check", self.trials.check, cases, self._worth_checking)
         for case in cases:
             self._time(case)
+            after_each()
 
     def is_finished(self, case: Case) -> bool:
         return all(self.journal.get(trial, case, x) for trial, x in self._trials_of(case))

@@ -20,6 +20,9 @@ from rapt._torch import internals
 _REMEMBERED_COPIES = 256
 _REMEMBERED_BYTES = 1 << 16
 
+# A larger copy waits instead. PyTorch keeps what it has pinned, and each queued call would add more.
+_STAGED_BYTES = 1 << 26
+
 
 @dataclass(frozen=True)
 class _KeptCopy:
@@ -55,6 +58,8 @@ def _staged_copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
     A tensor that is already pinned is staged too, since its owner may change it before then.
     """
+    if tensor.nbytes > _STAGED_BYTES:
+        return tensor.to(device)
     staging = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
     return staging.to(device, non_blocking=True)
 
@@ -62,8 +67,9 @@ def _staged_copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 def send(name: str, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """A differentiable copy on the current stream, which no CUDA graph can hold."""
     if internals.is_intercepted():
-        # The compiler cannot allocate pinned memory in a graph.
-        return tensor.to(device, non_blocking=True)
+        # The compiler cannot allocate pinned memory in a graph. A clone is pageable, so the driver
+        # has read it by the time that the owner of a pinned tensor can change that.
+        return tensor.clone().to(device, non_blocking=True)
     if _is_capturing(device):
         raise _not_capturable(name, f"a tensor on {device}")
     return _staged_copy(tensor, device)

@@ -22,7 +22,7 @@ class Transfers(TorchFunctionMode):
 
     def __init__(self):
         super().__init__()
-        self.pinned, self.sources = [], []
+        self.pinned, self.sources, self.waits = [], [], 0
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs = dict(kwargs or {})
@@ -31,7 +31,9 @@ class Transfers(TorchFunctionMode):
         if is_pinned:
             self.pinned.append(result)
         if function is torch.Tensor.to and args[1] == DEVICE:
-            assert kwargs["non_blocking"]
+            if not kwargs.get("non_blocking"):
+                self.waits += 1
+                return result
             assert any(args[0] is tensor for tensor in self.pinned), "the source is pageable"
             self.sources.append(args[0])
         return result
@@ -74,8 +76,23 @@ def test_a_copy_is_made_from_pinned_memory_that_the_caller_cannot_change(gpu, tr
     assert send(tensor).is_meta
     tensor.zero_()
     (source,) = transfers.sources
+    assert transfers.waits == 0
     assert source.is_contiguous()  # Or PyTorch would first gather it in pageable memory.
     np.testing.assert_array_equal(source, range(0, 12, 2))
+
+
+def test_a_huge_array_is_copied_with_a_wait_and_pins_nothing(gpu, transfers):
+    assert uploads.fresh_copy("bias", torch.empty(2**24 + 1), DEVICE).is_meta
+    assert (transfers.waits, transfers.pinned) == (1, [])
+
+
+def test_a_watched_call_copies_from_memory_that_the_caller_cannot_change(monkeypatch):
+    monkeypatch.setattr(internals, "is_intercepted", lambda: True)
+    table = torch.ones(3)
+    with mock.patch.object(torch.Tensor, "to", lambda source, *_, **__: source):
+        source = uploads.send("table 0", table, DEVICE)
+    table.zero_()
+    assert source.tolist() == [1, 1, 1]
 
 
 def test_a_gradient_flows_through_the_staging_tensor_and_a_graph_refuses_it(gpu, transfers):
