@@ -129,6 +129,7 @@ def test_every_file_of_gpu_tests_is_in_one_stage_that_allows_no_skip(tmp_path):
 def test_the_shards_of_the_kernels_tests_cover_them_all_and_are_given_an_nvrtc(tmp_path):
     shards = [step.settings for step in steps_of("kernels", tmp_path) if "shard" in step.name]
     expected = {"RAPT_NVRTC": "/libnvrtc.so", "GTEST_TOTAL_SHARDS": str(len(shards))}
+    expected["GTEST_FILTER"] = "-FloatSums.*"  # It would skip on a GPU, which fails a shard.
     assert shards
     assert shards == [expected | {"GTEST_SHARD_INDEX": str(n)} for n in range(len(shards))]
 

@@ -20,7 +20,7 @@ from rapt._torch import internals
 _REMEMBERED_COPIES = 256
 _REMEMBERED_BYTES = 1 << 16
 
-# A larger copy waits instead. PyTorch keeps what it has pinned, and each queued call would add more.
+# A larger copy waits. PyTorch keeps what it has pinned, and each queued call would add more.
 _STAGED_BYTES = 1 << 26
 
 
