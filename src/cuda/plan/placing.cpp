@@ -74,8 +74,7 @@ gpu::Batch place_sequences(Queue& queue, const Problem& problem) {
   call.query_offsets = arguments.array(device_metadata.query_offsets);
   call.key_offsets = arguments.array(device_metadata.key_offsets);
   call.lengths = arguments.array(device_metadata.lengths);
-  if (device_metadata.page_table)
-    call.page_type = device_metadata.page_table.tensor.dtype;
+  if (device_metadata.page_table) call.page_type = device_metadata.page_table.tensor.dtype;
   call.starts = arguments.array(device_metadata.starts);
   call.has_common_start = problem.masking.common_start.has_value();
   if (has_integer_key_mask) call.integer_key_mask = arguments.array(key_mask);
