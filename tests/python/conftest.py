@@ -37,6 +37,10 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # Triton reports its objects as leaks if they outlive the interpreter.
+
+
 @pytest.fixture(autouse=True)
 def _clean_state(monkeypatch):
     """Gives each test the same seed and settings, so that no result depends on the order."""
