@@ -17,8 +17,6 @@ from support.processes import DEADLINE_SECONDS
 if sys.platform != "linux":
     pytest.skip("the tool is for Linux", allow_module_level=True)
 
-sys.path.append(str(ROOT / "tools"))
-
 import check_gpu
 import gpu_slice
 from on_gpu.stages import STAGES, Check

@@ -7,24 +7,21 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import gpu_stress
 import kernel_counts
 import pytest
-import torch
-from scripted_trials import ScriptedTrials, report_then, tick
-
-import rapt
-from rapt import _native
-from support.manual import ROOT
-
-sys.path.append(str(ROOT / "tools"))
-
-import gpu_stress
 import sweep_tilings
+import torch
 from on_gpu import children, command_line, trials
 from on_gpu.cases import GRADIENTS, OPTIONS, SCALES, Case, Sizes
 from on_gpu.machine import open_machine
 from on_gpu.sweep import Journal, Sweep
 from on_gpu.workload import Workload
+from scripted_trials import ScriptedTrials, report_then, tick
+
+import rapt
+from rapt import _native
+from support.manual import ROOT
 
 STAND_IN = Path(os.environ["RAPT_CUDA_DRIVER"])
 TABLE = ROOT / "src/cuda/plan/tiling_table.txt"
