@@ -15,9 +15,10 @@ def wrong_type(name: str, value: object, expected: str) -> ArgumentTypeError:
     return ArgumentTypeError(f"{name} is of type {type(value).__name__}; expected {expected}")
 
 
-def flag(name: str, value: object) -> bool:
-    if value is True or value is False:
-        return value
+def flag(name: str, value: Any) -> bool:
+    if type(value) is bool or type(value) is getattr(sys.modules.get("torch"), "SymBool", None):
+        # While PyTorch traces, a comparison of lengths is a symbol, and a branch settles it.
+        return True if value else False  # noqa: SIM210
     if isinstance(value, (int, np.bool_, np.integer)) and value in (0, 1):
         return bool(value)
     raise wrong_type(name, value, "True or False")
@@ -90,13 +91,23 @@ def real(name: str, value: Any) -> float:
         raise ArgumentError(f"{name} is not a usable real number: {error}") from None
 
 
-def sides(name: str, value: object) -> tuple[int, int]:
+def _is_sequence(value: object) -> bool:
+    """An array of one axis is one, and so is a list from a library for configuration files."""
+    is_indexable = hasattr(value, "__getitem__") and hasattr(value, "__len__")
+    return (
+        is_indexable
+        and getattr(value, "ndim", 1) == 1
+        and not isinstance(value, (str, bytes, dict))
+    )
+
+
+def sides(name: str, value: Any) -> tuple[int, int]:
     """An open side becomes the widest one."""
-    if not isinstance(value, (tuple, list)):
+    if not isinstance(value, (tuple, list)) and not _is_sequence(value):
         raise wrong_type(name, value, "(left, right), each an integer or None")
     if len(value) != 2:
         raise ArgumentError(f"{name} is {value!r}; expected two sides, (left, right)")
-    left, right = value
+    left, right = value[0], value[1]
     return (
         _INT64_MAX if left is None else integer(f"{name}[0]", left),
         _INT64_MAX if right is None else integer(f"{name}[1]", right),

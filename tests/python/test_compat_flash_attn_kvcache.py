@@ -164,7 +164,6 @@ REFUSALS = {
     "slots": {"cache_batch_idx": torch.tensor([1, 1, 0]), "cache_seqlens": 3},
     "q": {"q": torch.zeros(3, 1, 3, 8).double()},
     "softcap": {"softcap": math.inf},
-    "gradient": {"q": torch.zeros(3, 1, 4, 8).double().requires_grad_()},
 }
 
 
@@ -201,5 +200,21 @@ def test_varlen_reads_pages_through_a_block_table():
     assert (dropping[2] < 0).any()
     torch.manual_seed(1)
     assert_close(attend(call["q"], dropout_p=0.5), dropping)
-    with pytest.raises(rapt.UnsupportedError, match="q requires a gradient"):
-        attend(call["q"].requires_grad_())
+    for run in (attend, compiled(attend)):
+        results = run(call["q"].clone().requires_grad_())
+        assert_close(results, expected)
+        with pytest.raises(rapt.UnsupportedError, match="cannot pass through it"):
+            results[0].sum().backward()
+
+
+@pytest.mark.parametrize("name", ["q", "k", "v_cache"])
+def test_a_call_in_grad_mode_runs_and_only_a_backward_pass_through_it_raises(name):
+    plain = arguments_for({})
+    tracked = {key: x.clone() if torch.is_tensor(x) else x for key, x in plain.items()}
+    tracked[name].requires_grad_()
+    out = flash_attn_with_kvcache(**tracked)
+    assert_close(out, flash_attn_with_kvcache(**plain))
+    assert_close(tracked["v_cache"], plain["v_cache"], equal_nan=True)
+    out += 1
+    with pytest.raises(rapt.UnsupportedError, match="cannot pass through it"):
+        out.sum().backward()

@@ -26,7 +26,15 @@ def reroute(undo: ExitStack, version: str) -> None:
     undo.callback(sys.modules.update, _take_modules())
     undo.callback(_take_modules)
     ask_first(undo, _Finder(version))
-    when_imported(undo, _DROP_IN, lambda undo, ours: replace(undo, ours, "__version__", version))
+    when_imported(undo, _DROP_IN, lambda undo, ours: _present(undo, ours, version))
+
+
+def _present(undo: ExitStack, drop_in: ModuleType, version: str) -> None:
+    replace(undo, drop_in, "__version__", version)
+    for name in drop_in.__all__:
+        function = drop_in._version.as_released(getattr(drop_in, name), version)
+        for module in (drop_in, drop_in.flash_attn_interface):
+            replace(undo, module, name, function)
 
 
 def _take_modules() -> dict[str, ModuleType]:

@@ -18,6 +18,7 @@ from rapt._torch import constant
 from rapt.compat._tensors import check_tensor
 from rapt.compat.flash_attn import _kvcache_cpu, _kvcache_gpu
 from rapt.compat.flash_attn._kvcache_arguments import OPTIONAL_TENSORS, Arguments, check_shapes
+from rapt.compat.flash_attn._no_gradient import without_gradient
 from rapt.compat.flash_attn._translate import serve
 from rapt.compat.flash_attn.layers._rotation import rotate
 
@@ -85,8 +86,6 @@ def as_lengths(cache_seqlens: Any, q: Tensor) -> Tensor | None:
 def attend(call: Arguments) -> Any:
     """The output and Rapt's lse."""
     check_shapes(call)
-    if torch.is_grad_enabled():
-        constant.check_untracked([(name, getattr(call, name)) for name in Arguments._fields])
     operator = _READ if call.k is None else _APPEND
     run = operator if constant.needs_operator(call.q) else _run
-    return serve(call.q, lambda: run(*call))
+    return without_gradient(tuple(call), lambda: serve(call.q, lambda: run(*call)))

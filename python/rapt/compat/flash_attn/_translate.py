@@ -15,6 +15,7 @@ from rapt._torch import inputs, seeds
 from rapt.compat import _count
 from rapt.compat._tensors import check_axes, is_autocast
 from rapt.compat.flash_attn import _signed_weights
+from rapt.compat.flash_attn._no_gradient import without_gradient
 from rapt.compat.flash_attn._version import presented_before
 
 Result = Tensor | tuple[Tensor, Tensor, Tensor]
@@ -44,7 +45,8 @@ def options(
     return {
         "dropout": _scalars.real("dropout_p", dropout_p),
         "scale": softmax_scale,
-        "causal": causal,
+        # flash-attn's binding takes the truth of None, and of a tensor.
+        "causal": bool(causal) if causal is None or isinstance(causal, Tensor) else causal,
         # Release 2.1 moved the causal diagonal from the first key to the last.
         "q_start": 0 if presented_before(2, 1) else None,
         "window": (None if left < 0 else left, None if right < 0 else right),
@@ -94,7 +96,9 @@ def attend_paged(
         attention_cached, q, k, v, keys.diff(), page_table=block_table, cu_seqlens_q=queries
     )
     signed = functools.partial(_signed_weights.of_paged, q, k, offsets, block_table)
-    result: Result = serve(q, lambda: _run(q, kernel, signed, keywords, return_probs))
+    result: Result = without_gradient(
+        (q, k, v), lambda: serve(q, lambda: _run(q, kernel, signed, keywords, return_probs))
+    )
     return result
 
 

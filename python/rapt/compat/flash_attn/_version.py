@@ -1,11 +1,63 @@
-"""Reads the presented release, for the few behaviours that flash-attn changed along the way."""
+"""The presented release, for the behaviours and signatures that flash-attn has changed."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
 
 import rapt.compat.flash_attn as package
 
+Release = tuple[int, ...]
+
+# The release that brought each parameter. None has been removed, and none has changed its order.
+_ARRIVALS = {
+    "rotary_cos": (2, 2, 3),
+    "rotary_sin": (2, 2, 3),
+    "rotary_interleaved": (2, 2, 3),
+    "window_size": (2, 3, 0),
+    "cache_batch_idx": (2, 3, 1),
+    "alibi_slopes": (2, 4, 0),
+    "deterministic": (2, 4, 1),
+    "block_table": (2, 5, 0),
+    "softcap": (2, 6, 0),
+    "return_softmax_lse": (2, 6, 0),
+    "cache_leftpad": (2, 6, 1),
+}
+_LATE_ARRIVALS = {"flash_attn_varlen_func": {"block_table": (2, 5, 7)}}
+
 
 def presented_before(major: int, minor: int) -> bool:
-    first, second, *_ = f"{package.__version__}.0".split(".")
-    return (_leading_number(first), _leading_number(second)) < (major, minor)
+    return _release(package.__version__) < (major, minor, 0)
+
+
+def as_released(function: Callable[..., Any], version: str) -> Callable[..., Any]:
+    """The function with that release's signature. It still takes later parameters by name."""
+    function = inspect.unwrap(function)
+    if "unpadded" in function.__name__:  # These have the signatures of 1.x in every release.
+        return function
+    signature = inspect.signature(function)
+    arrivals = _ARRIVALS | _LATE_ARRIVALS.get(function.__name__, {})
+    names = [name for name in signature.parameters if arrivals.get(name, ()) <= _release(version)]
+    if len(names) == len(signature.parameters):
+        return function
+
+    @functools.wraps(function)
+    def released(*arguments: Any, **keywords: Any) -> Any:
+        if len(arguments) > len(names):
+            raise TypeError(
+                f"{function.__name__}() of flash-attn {version} takes at most {len(names)} "
+                f"positional arguments, but {len(arguments)} were given"
+            )
+        return function(**{names[n]: value for n, value in enumerate(arguments)}, **keywords)
+
+    parameters = [signature.parameters[name] for name in names]
+    released.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    return released
+
+
+def _release(version: str) -> Release:
+    major, minor, patch, *_ = f"{version}.0.0".split(".")
+    return _leading_number(major), _leading_number(minor), _leading_number(patch)
 
 
 def _leading_number(part: str) -> int:

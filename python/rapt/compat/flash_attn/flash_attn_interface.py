@@ -290,7 +290,8 @@ def flash_attn_with_kvcache(
         None if softmax_scale is None else _scalars.real("softmax_scale", softmax_scale),
         keywords["softcap"],
         list(_scalars.sides("window_size", keywords["window"])) if is_local else None,
-        _scalars.flag("causal", causal), _scalars.flag("rotary_interleaved", rotary_interleaved),
+        _scalars.flag("causal", keywords["causal"]),
+        _scalars.flag("rotary_interleaved", rotary_interleaved),
     )  # fmt: skip
     out, lse = _kvcache.attend(call)
     return (out, mark_empty_rows(lse)) if return_softmax_lse else out
