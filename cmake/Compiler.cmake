@@ -26,12 +26,17 @@ function(rapt_check_compiler)
   # Clang borrows the system's standard library, which may be older than itself.
   set(CMAKE_CXX_STANDARD 20)
   set(CMAKE_REQUIRED_QUIET ON)
-  check_cxx_source_compiles("#include <bit>\nint main() { return std::bit_cast<int>(0.0F); }"
-                            RAPT_HAS_CXX20_LIBRARY)
+  # libc++ has had std::bit_cast since 14, but the algorithms of std::ranges only since 16.
+  check_cxx_source_compiles([[
+    #include <bit>
+    #if defined(_LIBCPP_VERSION) && _LIBCPP_VERSION < 160000
+    #error
+    #endif
+    int main() { return std::bit_cast<int>(0.0F); }]] RAPT_HAS_CXX20_LIBRARY)
   if(NOT RAPT_HAS_CXX20_LIBRARY)
     unset(RAPT_HAS_CXX20_LIBRARY CACHE) # Ask again once it is installed.
     message(FATAL_ERROR " Rapt needs a C++20 standard library (libstdc++ ${oldest_GNU} or libc++ "
-                        "${oldest_Clang} or newer), but ${CMAKE_CXX_COMPILER} uses an older one.")
+                        "16 or newer), but ${CMAKE_CXX_COMPILER} uses an older one.")
   endif()
 endfunction()
 

@@ -3,6 +3,8 @@
 
 #include <nanobind/nanobind.h>
 
+#include "python/gil.hpp"
+
 namespace rapt::python {
 
 namespace nb = nanobind;

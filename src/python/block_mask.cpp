@@ -28,13 +28,13 @@ std::span<const std::byte> bytes_of(const Array& array) {
 
 HeldBlockMask build(const HeldFunction& held, const Sizes& sizes) {
   for (const Array& table : held.tables) table.on_host("a table of a block mask");
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   const BlockMaskOptions options{.batch = sizes[2], .heads = sizes[3]};
   return {interruptibly([&] { return BlockMask(held.function, sizes[0], sizes[1], options); })};
 }
 
 HeldBlockMask load(const Array& bytes) {
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   return {BlockMask::load(bytes_of(bytes))};
 }
 
@@ -74,7 +74,7 @@ nb::ndarray<nb::numpy, std::int8_t> blocks(const HeldBlockMask& self, std::int64
   using Kinds = std::vector<BlockKind>;
   auto kinds = std::make_unique<Kinds>();
   {
-    const nb::gil_scoped_release unlocked;
+    const WithoutGil unlocked;
     *kinds = self.mask.blocks(queries, keys);
   }
   const nb::capsule owner(kinds.get(), [](void* held) noexcept {
@@ -106,7 +106,7 @@ void bind_block_mask(const nb::module_& module) {
           [](const HeldBlockMask& self, std::int64_t sequence, std::int64_t head, int cells) {
             return self.mask.picture(sequence, head, cells);
           },
-          nb::call_guard<nb::gil_scoped_release>());
+          nb::call_guard<WithoutGil>());
 }
 
 }  // namespace rapt::python

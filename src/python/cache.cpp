@@ -22,7 +22,7 @@ void write_held(const Array& k_cache, const Array& v_cache, const Array& k, cons
                 const HeldScale& v_scale, const Threads& threads, Queue* queue) {
   const WriteOptions options{layout_of(heads_first), scale_of(k_scale), scale_of(v_scale),
                              stream_of(queue)};
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   write_cache(k_cache.writable(), v_cache.writable(), k.view, v.view, slots.view, options,
               threads.count(), threads);
   if (queue != nullptr) queue->finish(k_cache.view.device);

@@ -81,7 +81,7 @@ class CudaKernel {
 }  // namespace
 
 void bind_cuda(nb::module_& module) {
-  module.def("check", check, nb::call_guard<nb::gil_scoped_release>());
+  module.def("check", check, nb::call_guard<WithoutGil>());
   module.def("cuda_report", cuda_report);
   module.def("set_nvrtc_folders", [](const std::vector<nb::bytes>& folders) {
     std::vector<std::string> paths;

@@ -27,7 +27,7 @@ const std::byte* element(const TensorView& array, Index flat) {
 }
 
 void check_signals() {
-  const nb::gil_scoped_acquire gil;
+  const WithGil gil;
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
@@ -46,7 +46,7 @@ void evaluate(const HeldFunction& held, const Array* scores, const std::array<Ar
                             "; expected bool");
   }
 
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   const Index points_between_checks = (Index{1} << 24) / graph.size();
   std::vector<expr::Outcome> outcomes(graph.size());
   Index flat = 0;

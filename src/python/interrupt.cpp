@@ -17,12 +17,12 @@ std::atomic<unsigned long> main_thread = 0;
 
 bool take_interrupt() {
   if (PyThread_get_thread_ident() != main_thread) return false;
-  const nb::gil_scoped_acquire gil;
+  const WithGil gil;
   return PyOS_InterruptOccurred() != 0;
 }
 
 void handle_interrupt() {
-  const nb::gil_scoped_acquire gil;
+  const WithGil gil;
   const nb::object handler = nb::module_::import_("signal").attr("getsignal")(SIGINT);
   if (PyCallable_Check(handler.ptr()) == 0) return;
   handler(SIGINT, nb::module_::import_("sys").attr("_getframe")());

@@ -37,7 +37,7 @@ nb::list backend_reports() {
 }  // namespace
 
 void bind_machine(nb::module_& module) {
-  using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+  using Unlocked = nb::call_guard<WithoutGil>;
   module.attr("compiler") = compiler;
   module.def("cpu_features", cpu::features);
   module.def("backends", [] { return runnable(registry()); }, Unlocked());

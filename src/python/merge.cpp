@@ -14,7 +14,7 @@ void merge_held(const std::vector<Array>& outputs, const std::vector<Array>& wei
                 const Array& out, const Array& lse, const Array* statistics, bool heads_first,
                 Name scoped, const Threads& threads, Queue* queue) {
   const Overrides overrides = overrides_of({}, scoped);
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   merge({views_of(outputs), views_of(weights), out.writable(), writable(statistics)},
         {.layout = layout_of(heads_first), .lse = lse.writable(), .stream = stream_of(queue)},
         overrides, threads.count(), threads);

@@ -35,7 +35,7 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
 }
 
 void warn(const std::string& message) {
-  const nb::gil_scoped_acquire gil;
+  const WithGil gil;
   if (PyErr_WarnEx(PyExc_RuntimeWarning, message.c_str(), 1) != 0) throw nb::python_error();
 }
 

@@ -26,7 +26,7 @@ Problem describe_held(const Inputs& inputs, const Options& options, bool will_ru
   if (!will_run || !std::holds_alternative<Function>(options.mask)) {
     return describe(inputs, options, will_run ? Purpose::run : Purpose::explain);
   }
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   return interruptibly([&] { return describe(inputs, options); });
 }
 
@@ -58,7 +58,7 @@ class HeldProblem {
   nb::tuple explain(Name argument, Name scoped) const {
     const Overrides overrides = overrides_of(argument, scoped);
     const Explanation why = [&] {
-      const nb::gil_scoped_release unlocked;
+      const WithoutGil unlocked;
       return explain_choice(registry(), problem_, forward_family(problem_), overrides);
     }();
     const nb::dict passed_over;
@@ -117,7 +117,7 @@ class HeldProblem {
     if (grad_lse != nullptr) gradients.lse = grad_lse->view;
     const BackwardArrays arrays =
         describe_backward(problem_, {out.view, statistics.view}, gradients);
-    const nb::gil_scoped_release unlocked;
+    const WithoutGil unlocked;
     const Backend& backend = choose(registry(), problem_, backward_family(problem_), {name});
     const auto job = backend.plan_backward(problem_, arrays, threads.count());
     interruptibly([&] { run(*job, threads); });

@@ -15,12 +15,12 @@ void Queue::finish(Device device) const {
 }
 
 void* Queue::allocate(std::size_t bytes, Device /*device*/, void* /*stream*/) {
-  const nb::gil_scoped_acquire gil;
+  const WithGil gil;
   return lent_.emplace_back(nb::cast<Array>(workspace_(bytes))).writable().data;
 }
 
 void Queue::release(void* memory, Device /*device*/, void* /*stream*/) noexcept {
-  const nb::gil_scoped_acquire gil;
+  const WithGil gil;
   std::erase_if(lent_, [&](const Array& array) { return array.view.data == memory; });
 }
 

@@ -27,7 +27,7 @@ std::string_view run_forward(const Problem& problem, const nb::object& held_queu
   const Overrides overrides = overrides_of(argument, scoped);
   const Queue* const queue = held_queue ? nb::cast<const Queue*>(held_queue) : nullptr;
   // A GPU's first choice compiles the kernels of its self-check.
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   const Backend& backend = choose(registry(), problem, forward_family(problem), overrides);
   const auto job = threads.plan([&](int count) { return plan(backend, count); });
   interruptibly([&] { run(*job, threads); });

@@ -37,7 +37,7 @@ nb::object weigh(const Lender& lender, nb::handle q, nb::handle k, HeldOptions& 
   const Selection selection{numbers_of(rows, queries.view, heads_first ? 2 : 3),
                             numbers_of(heads, queries.view, heads_first ? 3 : 2)};
   const Problem problem = [&] {
-    const nb::gil_scoped_release unlocked;
+    const WithoutGil unlocked;
     return interruptibly(
         [&] { return describe_without_values(queries.view, keys.view, held.options, selection); });
   }();

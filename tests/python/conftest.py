@@ -6,6 +6,8 @@ import os
 # On a busy machine PyTorch's spinning workers make the oracle's many small operations several
 # times slower. OpenMP reads this as it loads.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# The peers would otherwise report to their makers. They read these as they load.
+os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1")
 
 import pytest
 import torch

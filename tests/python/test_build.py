@@ -325,6 +325,14 @@ class TestCompiler:
     def test_others_are_refused_in_one_sentence(self, project, name, version, setting, words):
         assert re.search(words, refusal(self.configure(project, name, version, setting)))
 
+    @pytest.mark.parametrize(("version", "passes"), [(15007, False), (160000, True)])
+    def test_libcxx_must_be_16_or_newer(self, tmp_path, version, passes):
+        """libstdc++ ignores the macro by which libc++ tells its version."""
+        lines = ["cmake_minimum_required(VERSION 3.21)", "project(host CXX)", include("Compiler")]
+        write(tmp_path, {"CMakeLists.txt": "\n".join(lines)})
+        result = Project(tmp_path).cmake("-B", "build", CXXFLAGS=f"-D_LIBCPP_VERSION={version}")
+        assert result.returncode == 0 if passes else "libc++ 16 or newer" in refusal(result)
+
 
 class TestGoogleTestDownload:
     @pytest.fixture

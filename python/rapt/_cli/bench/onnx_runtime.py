@@ -1,8 +1,12 @@
 """ONNX Runtime as a peer. Importing this module imports ONNX Runtime."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
+
+# Otherwise ONNX Runtime reports to its makers. It reads this as it loads.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import onnxruntime  # type: ignore[import-untyped, import-not-found, unused-ignore]
 

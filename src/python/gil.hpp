@@ -1,0 +1,55 @@
+// Lets go of the GIL, and takes it back, in a way that is safe while Python exits.
+//
+// Python ends a daemon thread that asks for the GIL then, by unwinding its stack. nanobind's guards
+// ask in a destructor, where that aborts the process. These leave the thread asleep instead, as
+// Python itself does from 3.14 on.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <unistd.h>
+
+#include <utility>
+
+namespace rapt::python {
+
+/// The thread runs without the GIL, which it must hold, while this lives.
+class WithoutGil {
+ public:
+  WithoutGil() { release(); }
+  WithoutGil(const WithoutGil&) = delete;
+  WithoutGil& operator=(const WithoutGil&) = delete;
+  ~WithoutGil() { take_back(); }
+
+ private:
+  friend class WithGil;
+
+  static void release() { released_ = PyEval_SaveThread(); }
+
+  static void take_back() noexcept {
+    try {
+      PyEval_RestoreThread(std::exchange(released_, nullptr));
+    } catch (...) {
+      while (true) pause();
+    }
+  }
+
+  static inline thread_local PyThreadState* released_ = nullptr;
+};
+
+/// A thread that Python has called holds the GIL while this lives, even within a WithoutGil.
+class WithGil {
+ public:
+  WithGil() {
+    if (was_released_) WithoutGil::take_back();
+  }
+  WithGil(const WithGil&) = delete;
+  WithGil& operator=(const WithGil&) = delete;
+  ~WithGil() {
+    if (was_released_) WithoutGil::release();
+  }
+
+ private:
+  bool was_released_ = WithoutGil::released_ != nullptr;
+};
+
+}  // namespace rapt::python
