@@ -80,6 +80,15 @@ class BlockMask(Mask):
         return self._sizes[3]
 
     @property
+    def shape(self) -> Sizes:
+        """(batch, heads, q_len, kv_len), as of the array that it stands for."""
+        return self.batch, self.heads, self.q_len, self.kv_len
+
+    @property
+    def ndim(self) -> int:
+        return len(self._sizes)
+
+    @property
     def nbytes(self) -> int:
         """Its size in memory, and in a file."""
         return self._host_bytes().size

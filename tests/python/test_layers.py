@@ -34,7 +34,8 @@ PYTHON_LAYERS = [
     "_attention _cache _weights",
     "_paged",
     "__init__",
-    "compat distributed transformers",
+    "compat distributed",
+    "transformers",
     "_cli",
     "__main__",
 ]

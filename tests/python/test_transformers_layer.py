@@ -117,14 +117,26 @@ def test_offsets_with_no_mask_keep_sequences_apart(attend, causal):
     assert_close(result, uniform_over(visible.tril() if causal else visible))
 
 
+@pytest.mark.parametrize("form", ["bool", "additive", "bias", "blocks", "built"])
+def test_offsets_apply_on_top_of_any_mask(attend, make_mask, form):
+    offsets = dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], torch.tensor([0, 3, 8]))
+    causal, built = EVERYTHING.tril(), make_mask(batch_size=1, q_length=8, kv_length=8)
+    built.sum()
+    given = {
+        "bool": {"mask": causal.bool()},
+        "additive": {"mask": causal.log()},
+        "bias": {"position_bias": causal.log()},
+        "blocks": {"mask": rapt.block_mask(lambda b, h, p, j: j <= p, 8, 8)},
+        "built": {"mask": built},
+    }[form]
+    visible = torch.block_diag(torch.ones(3, 3), torch.ones(5, 5)).tril()
+    assert_close(weights(attend, Layer(), **given, **offsets), uniform_over(visible))
+
+
 def test_offsets_that_cannot_be_applied_are_refused(attend, make_mask):
     offsets = dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], torch.tensor([0, 3, 8]))
     with pytest.raises(rapt.ArgumentError, match="only one of cu_seq_lens_q and cu_seq_lens_k"):
         weights(attend, Layer(), cu_seq_lens_q=offsets["cu_seq_lens_q"])
-    with pytest.raises(rapt.UnsupportedError, match="a mask or a bias that is an array"):
-        weights(attend, Layer(), EVERYTHING.bool(), **offsets)
-    with pytest.raises(rapt.UnsupportedError, match="a mask or a bias that is an array"):
-        weights(attend, Layer(), position_bias=EVERYTHING, **offsets)
     after_a_cache = make_mask(batch_size=1, q_length=3, kv_length=8, q_offset=5)
     with pytest.raises(rapt.UnsupportedError, match="3 queries and 8 keys"):
         weights(attend, Layer(), after_a_cache, queries=3, **offsets)
@@ -228,13 +240,39 @@ def test_dropout_is_handed_on(attend, monkeypatch):
     assert attend(Layer(), heads, heads, heads, None, dropout=0.25) == (0.25, None)
 
 
-@pytest.mark.parametrize(
-    "name", ["indices", "block_indices", "block_table", "sinks", "head_mask", "never_heard_of"]
-)
-def test_a_keyword_that_is_not_applied_is_refused(attend, name):
-    with pytest.raises(rapt.UnsupportedError, match=f"Layer passed {name} "):
-        weights(attend, Layer(), **{name: torch.tensor([0, 8])})
-    assert_close(weights(attend, Layer(), **{name: None}), uniform_over(EVERYTHING))
+CASTS = {
+    "to": lambda mask: mask.to(torch.bfloat16),
+    "device and type": lambda mask: mask.to("cpu", torch.float16),
+    "type_as": lambda mask: mask.type_as(torch.zeros(1, dtype=torch.float64)),
+    "there and back": lambda mask: mask.half().float(),
+    "clone": lambda mask: mask.clone(),
+    "rows": lambda mask: mask[:, :, 1:].bfloat16()[:, :, 1:],
+}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("cast", CASTS.values(), ids=CASTS)
+def test_a_cast_builds_nothing_and_has_the_numbers_of_eager(attend, make_mask, cast, mode):
+    description = {"batch_size": 1, "q_length": 8, "kv_length": 8}
+    expected = cast(masking_utils.eager_mask(**description))
+    with mode():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(masking_utils, "eager_mask", None)
+            mask = cast(make_mask(**description))
+            result = weights(attend, Layer(), mask, queries=mask.shape[2])
+        assert_close(result, uniform_over((expected[0, 0] == 0).float()))
+        assert_close(mask + 0, expected, atol=0, rtol=0)
+
+
+def test_a_cast_has_earlier_edits_and_shares_no_later_one(attend, make_mask):
+    mask = make_mask(batch_size=1, q_length=8, kv_length=8)
+    before, edited = mask.double(), mask.clone()
+    edited.zero_()
+    assert_close(weights(attend, Layer(), mask), uniform_over(EVERYTHING.tril()))
+    mask.zero_()
+    assert_close(weights(attend, Layer(), before), uniform_over(EVERYTHING.tril()))
+    for unmasked in (edited, mask.bfloat16()):
+        assert_close(weights(attend, Layer(), unmasked), uniform_over(EVERYTHING))
 
 
 @pytest.mark.parametrize("mask", [torch.ones(1, 1, 8, 8, dtype=torch.int64), [[True] * 8] * 8])

@@ -5,10 +5,12 @@ from itertools import accumulate
 import pytest
 import torch
 import transformers
+from torch.nn.attention import flex_attention
 from torch.testing import assert_close
 from transformers import AutoModel, AutoModelForCausalLM, masking_utils
 
 import rapt
+from rapt.compat import flex
 from support.models import (
     LAYERS,
     TOLERANCE,
@@ -114,6 +116,91 @@ def test_an_overlay_on_the_causal_mask_is_kept(overlay):
         return model(inputs["input_ids"], attention_mask=mask).last_hidden_state[real]
 
     assert_one_block_mask_for_each_kind(assert_equals_eager(model, run), 1)
+
+
+def by_head(b, h, p, j):
+    return ((j <= p) & (p - j <= h + b + 1)) | (j == 0)
+
+
+def additive(function, length):
+    return flex_attention.create_mask(function, 2, 4, length, length, "cpu").float().log()
+
+
+BLOCK_MASKS = {
+    "pytorch": lambda function: flex_attention.create_block_mask(function, 2, 4, 9, 9, "cpu"),
+    "flex": lambda function: flex.create_block_mask(function, 2, 4, 9, 9),
+    "native": lambda function: rapt.block_mask(function, 9, 9, batch=2, heads=4),
+    "larger": lambda function: rapt.block_mask(function, 30, 40, batch=2, heads=4),
+}
+
+
+@pytest.mark.parametrize("kind", BLOCK_MASKS)
+@pytest.mark.parametrize("model_type", ["gpt2", "bert", "gemma2", "gpt_oss"])
+def test_a_block_mask_is_the_whole_pattern(model_type, kind):
+    model = small_model(AutoModel, model_type)
+    tokens = torch.randint(1, VOCABULARY, (2, 9))
+
+    def function(b, h, p, j):
+        return by_head(b, h, p, j) | (j == 7)
+
+    masks = {"eager": additive(function, 9), "rapt": BLOCK_MASKS[kind](function)}
+
+    def run():
+        mask = masks[model.config._attn_implementation]
+        result = model(tokens, attention_mask=mask, output_attentions=True)
+        return result.last_hidden_state, result.attentions
+
+    assert_equals_eager(model, run)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("static", [False, True], ids=["dynamic", "static"])
+@pytest.mark.parametrize("model_type", ["llama", "mistral"])
+def test_one_block_mask_serves_every_step_over_a_cache(model_type, static):
+    model = small_model(AutoModel, model_type)
+    tokens = torch.randint(1, VOCABULARY, (2, 9))
+
+    def function(b, h, p, j):  # It lies within the window of keys that Mistral's cache keeps.
+        return (j <= p) & (p - j < 4) & ((j == p) | ((j + h + b) % 2 == 0))
+
+    expected = model(tokens, attention_mask=additive(function, 9))[0]
+    model.set_attn_implementation("rapt")
+    cache = (
+        transformers.StaticCache(model.config, max_cache_len=20)
+        if static
+        else transformers.DynamicCache(config=model.config)
+    )
+    mask = BLOCK_MASKS["larger"](function)
+
+    parts = [model(x, attention_mask=mask, cache=cache)[0] for x in tokens.split([3, 4, 1, 1], 1)]
+
+    assert_close(torch.cat(parts, 1), expected, **TOLERANCE)
+
+
+def test_a_block_mask_that_cannot_be_placed_is_refused():
+    model = small_model(AutoModel, "qwen3", attn_implementation="rapt")
+    tokens, mask = torch.ones(2, 9, dtype=torch.long), BLOCK_MASKS["native"](by_head)
+    cache = model(tokens, attention_mask=mask).cache
+    with pytest.raises(rapt.ArgumentError, match="covers 10 positions and 10 keys"):
+        model(tokens[:, :1], attention_mask=mask, cache=cache)
+    with pytest.raises(rapt.ArgumentError, match="not in a dict"):
+        model(tokens[:, :1], attention_mask={"full_attention": mask}, cache=cache)
+
+
+def test_layers_that_cast_their_inputs_share_one_block_mask():
+    model = small_model(AutoModel, "llama")
+
+    def cast(layer, args, kwargs):
+        return args, kwargs | {"attention_mask": kwargs["attention_mask"].bfloat16()}
+
+    for layer in model.layers:
+        layer.register_forward_pre_hook(cast, with_kwargs=True)
+    inputs = {"position_ids": positions_of([4, 5])[None], "use_cache": False, **offsets_of([4, 5])}
+    tokens = torch.randint(1, VOCABULARY, (1, 9))
+
+    calls = assert_equals_eager(model, lambda: model(tokens, **inputs)[0])
+
+    assert_one_block_mask_for_each_kind(calls, 1)
 
 
 @needs_procfs

@@ -1,5 +1,6 @@
 """Selecting Rapt in Transformers: every route works, and every route refuses a bypassing model."""
 
+import pickle
 import subprocess
 import sys
 
@@ -113,11 +114,37 @@ def test_a_composite_model_may_give_rapt_to_the_parts_that_can_use_it():
     assert model.config.text_config._attn_implementation == "eager"
 
 
+@pytest.mark.parametrize("model_type", ["sam_vision_model", "data2vec-vision"])
+def test_a_model_with_a_layer_class_for_sdpa_is_served_if_built_for_rapt(model_type, monkeypatch):
+    sizes = {"image_size": 32, "patch_size": 8, "mlp_dim": 16, "intermediate_size": 16}
+    sizes |= {"use_relative_position_bias": True, "output_channels": 8, "window_size": 2}
+    models = {
+        name: AutoModel.from_config(
+            AutoConfig.for_model(model_type, **SIZES, **sizes), attn_implementation=name
+        ).eval()
+        for name in ("eager", "rapt", "sdpa")
+    }
+    for weight in models["eager"].parameters():
+        weight.data.normal_(0, 0.2)
+    models["rapt"].load_state_dict(models["eager"].state_dict())
+    attention, calls, pixels = rapt.attention, [], torch.randn(2, 3, 32, 32)
+    monkeypatch.setattr(rapt, "attention", lambda *x, **y: calls.append(y) or attention(*x, **y))
+
+    actual = pickle.loads(pickle.dumps(models["rapt"]))(pixels)[0]
+    models["sdpa"](pixels)
+
+    torch.testing.assert_close(actual, models["eager"](pixels)[0], atol=1e-4, rtol=1e-4)
+    assert len(calls) == 1
+    with pytest.raises(rapt.UnsupportedError, match=r"chose its \w+ layers when it was built"):
+        models["sdpa"].set_attn_implementation("rapt")
+
+
 def test_registering_again_changes_nothing():
     def installed():
         return (
             transformers.AttentionInterface()["rapt"],
             transformers.AttentionMaskInterface()["rapt"],
+            transformers.AttentionInterface.get_interface,
             transformers.PreTrainedModel.get_correct_attn_implementation,
             transformers.PreTrainedModel.set_attn_implementation,
             transformers.ContinuousBatchingManager.switch_to_cb_friendly_attn,

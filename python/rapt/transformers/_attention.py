@@ -5,13 +5,15 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.attention import flex_attention
 
 import rapt
+from rapt._arrays import gpu_device
 from rapt._torch import inputs, seeds
-from rapt.transformers import _batching, _weights
-from rapt.transformers._keywords import refuse_unhandled
+from rapt.compat.flex._visibility import mask_option
+from rapt.transformers import _batching, _eager, _weights
 from rapt.transformers._mask import pattern_of, with_values
-from rapt.transformers._packed import attend_packed, split_pattern
+from rapt.transformers._packed import attend_packed, split_given, split_pattern
 from rapt.transformers._pattern import Options
 
 
@@ -20,74 +22,76 @@ def attention_forward(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    attention_mask: torch.Tensor | None = None,
+    attention_mask: Any = None,
     dropout: float = 0.0,
     scaling: float | None = None,
     *,
-    is_causal: bool | None = None,
-    sliding_window: int | None = None,
-    softcap: float | None = None,
-    s_aux: torch.Tensor | None = None,
-    position_bias: torch.Tensor | None = None,
-    cu_seq_lens_q: Any = None,
-    cu_seq_lens_k: Any = None,
-    output_attentions: bool | None = None,
-    **others: Any,
+    eager_function: object = None,
+    **keywords: Any,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Attend over (batch, head, token, channel) inputs; the result has tokens before heads.
 
-    As in eager attention, a mask is the whole pattern. `is_causal` and `sliding_window` repeat
-    what the model put into it, and so count only where there is none.
+    The layer's `eager_function` is the definition, so a keyword or a flag counts only if that reads
+    it. The offsets of packed sequences, which eager attention has no way to apply, always count.
     """
-    if "write_index" in others:
-        # Continuous batching. A mask that the model made knows nothing of the cached tokens.
-        attention_mask, is_causal = None, True
-        sliding_window = sliding_window or _batching.layer_window(module)
-        if isinstance(cu_seq_lens_k, dict):
-            kind = "sliding_attention" if sliding_window else "full_attention"
-            cu_seq_lens_k = cu_seq_lens_k[kind]
-        if "cache" in others:
-            key, value = _batching.update_cache(module, key, value, others)
-    refuse_unhandled(module, others)
+    settings = _eager.settings_of(module, eager_function, keywords, attention_mask is not None)
+    offsets = keywords.get("cu_seq_lens_q"), keywords.get("cu_seq_lens_k")
+    is_batching = "write_index" in keywords
+    if is_batching:
+        # A mask that the model made knows nothing of the cached tokens.
+        attention_mask = None
+        key, value, offsets = _batching.prepare(module, key, value, keywords)
     query, key, value = _unify(query, key, value)
-    wants_weights = _weights.are_wanted(output_attentions)
+    wants_weights = _weights.are_wanted(keywords.get("output_attentions"))
 
+    position_bias = settings.get("position_bias")
     biases = [] if position_bias is None else [_with_four_axes(position_bias)]
-    options: Options = {"scale": scaling, "softcap": softcap, "sinks": s_aux, "dropout": dropout}
-    batch, _, queries, _ = query.shape
-    pattern = pattern_of(attention_mask)
-    visible = None if pattern is None else pattern.options(batch, queries, key.shape[2])
-
-    if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
-        if cu_seq_lens_q is None or cu_seq_lens_k is None:
-            raise rapt.ArgumentError(
-                f"{type(module).__name__} passed only one of cu_seq_lens_q and cu_seq_lens_k; "
-                "expected both, or neither."
-            )
-        if attention_mask is None and not biases:
-            if wants_weights:
-                raise rapt.UnsupportedError(
-                    f"{type(module).__name__} passed cu_seq_lens_q with no mask, and such packed "
-                    "sequences have no one array of weights. Leave output_attentions out."
-                )
-            options |= _without_mask(module, is_causal, sliding_window)
-            return attend_packed(query, key, value, (cu_seq_lens_q, cu_seq_lens_k), options), None
-        if pattern is None or visible is None:
+    options: Options = {
+        "scale": settings.get("scaling") if scaling is None else scaling,
+        "softcap": settings.get("softcap"),
+        "sinks": settings.get("sinks", settings.get("s_aux")),
+        "dropout": dropout if settings.get("training", True) else 0.0,
+    }
+    is_packed = offsets[0] is not None
+    if is_packed != (offsets[1] is not None):
+        raise rapt.ArgumentError(
+            f"{type(module).__name__} passed only one of cu_seq_lens_q and cu_seq_lens_k; "
+            "expected both, or neither."
+        )
+    if is_packed and attention_mask is None and (is_batching or not biases):
+        if wants_weights:
             raise rapt.UnsupportedError(
-                f"{type(module).__name__} passed cu_seq_lens_q to its attention beside a mask or "
-                "a bias that is an array, which Rapt cannot divide among the sequences. Keep "
-                "them apart in that array, and leave cu_seq_lens_q and cu_seq_lens_k out."
+                f"{type(module).__name__} passed cu_seq_lens_q with no mask, and such packed "
+                "sequences have no one array of weights. Leave output_attentions out."
             )
-        visible = split_pattern(pattern, cu_seq_lens_q, cu_seq_lens_k)
-    elif attention_mask is None:
-        visible = _without_mask(module, is_causal, sliding_window)
-    elif visible is None:
-        visible = _from_array(with_values(attention_mask), biases)
+        if biases:
+            raise _eager.refusal(module, "position_bias under continuous batching")
+        # This is flash-attn's form of a call, in which the flags stand for the mask.
+        is_causal = is_batching or _eager.is_causal(module, keywords)
+        options |= _band(is_causal, keywords.get("sliding_window"))
+        return attend_packed(query, key, value, offsets, options), None
+
+    batch, _, queries, _ = query.shape
+    sizes = batch, queries, key.shape[2]
+    pattern = pattern_of(attention_mask)
+    visible = None if pattern is None else pattern.options(*sizes)
+    causal, window = settings.get("is_causal"), settings.get("sliding_window")
+    if attention_mask is not None and (causal or window is not None):
+        _require_band(module, visible or {}, bool(causal) and queries > 1, window)
+    if pattern is None or visible is None:
+        if attention_mask is None:
+            visible = _band(causal, window)
+        else:
+            visible = _from_given(with_values(attention_mask), biases, query, sizes[2])
+        if is_packed:
+            visible = split_given(visible, biases, sizes, *offsets)
+    elif is_packed:
+        visible = split_pattern(pattern, *offsets)
 
     options |= {"bias": biases or None, **visible}
     if not wants_weights:
         return _attend(query, key, value, options), None
-    if dropout > 0:
+    if options["dropout"] > 0:
         options["seed"] = seeds.draw(inputs.home(query))  # Both calls must drop the same pairs.
     return _attend(query, key, value, options), _weights.weights_of(query, key, options)
 
@@ -117,19 +121,41 @@ def _unify(
     return query, key, value
 
 
-def _without_mask(
-    module: torch.nn.Module, is_causal: bool | None, sliding_window: int | None
-) -> Options:
-    # A layer that says nothing attends to every key, as it does in eager attention.
-    causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+def _band(causal: bool | None, sliding_window: int | None) -> Options:
     if sliding_window is None:
         return {"causal": bool(causal)}
     reach = sliding_window - 1  # The size counts the query's own key.
     return {"causal": bool(causal), "window": (reach, reach)}
 
 
-def _from_array(mask: torch.Tensor, biases: list[torch.Tensor]) -> Options:
-    """The keywords for a bool mask. An additive one joins `biases`."""
+def _require_band(
+    module: torch.nn.Module, visible: Options, causal: bool, sliding_window: int | None
+) -> None:
+    """Eager attention may apply its flags on top of a mask, or only where there is none. The two
+    are the same if the mask repeats them."""
+    if causal and not visible.get("causal"):
+        raise _eager.refusal(module, "is_causal beside a mask that need not be causal")
+    if sliding_window is not None and visible.get("window", (None,))[0] != sliding_window - 1:
+        raise _eager.refusal(module, "sliding_window beside a mask that need not be that window")
+
+
+def _from_given(
+    mask: object, biases: list[torch.Tensor], query: torch.Tensor, keys: int
+) -> Options:
+    """The keywords for a block mask or a bool mask. An additive one joins `biases`."""
+    batch, heads, queries, _ = query.shape
+    if isinstance(mask, flex_attention.BlockMask):
+        shape = batch, heads, queries, keys
+        return {"mask": mask_option(mask, shape, gpu_device(query)), "q_start": 0}
+    if isinstance(mask, rapt.BlockMask):
+        # Only the mask function learns where a cache puts the queries, and it crops to them.
+        if queries not in (keys, mask.q_len):
+            raise rapt.ArgumentError(
+                f"attention_mask is {mask!r}, but the layer has {queries} queries and {keys} keys; "
+                "expected a mask of those queries alone. To use one for all positions with a "
+                "cache, pass it as the model's whole attention_mask, and not in a dict."
+            )
+        return {"mask": mask, "q_start": 0}
     if isinstance(mask, torch.Tensor):
         if mask.dtype == torch.bool:
             return {"mask": _with_four_axes(mask)}
@@ -138,7 +164,7 @@ def _from_array(mask: torch.Tensor, biases: list[torch.Tensor]) -> Options:
             return {}
     raise rapt.ArgumentTypeError(
         f"attention_mask is of type {getattr(mask, 'dtype', type(mask).__name__)}; expected a bool "
-        "tensor (True attends) or a floating-point tensor (added to the scores)."
+        "tensor (True attends), a floating-point tensor (added to the scores) or a BlockMask."
     )
 
 

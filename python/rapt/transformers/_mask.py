@@ -11,6 +11,9 @@ from rapt._torch import internals
 from rapt.transformers._pattern import Pattern
 
 _ALIASES = (torch.ops.aten.alias.default, torch.ops.aten.detach.default)
+_COPIES = (torch.ops.aten._to_copy.default, torch.ops.aten.clone.default)
+# Autograd turns these into copies or aliases, but inference mode leaves them whole.
+_CASTS = (torch.ops.aten.to, torch.ops.aten.type_as)
 _SLICE_DEFAULTS: tuple[Any, ...] = (0, None, None, 1)  # The axis, start, stop and step.
 
 
@@ -18,9 +21,9 @@ class LazyMask(torch.Tensor):
     """The additive mask of eager attention, built only if a model computes with it.
 
     Between the mask function and the attention function a mask is in the model's hands. Most
-    models only pass it on, or some of its rows, and then no (queries, keys) array ever exists. Some
-    join it to another or add it to scores of their own: they get the numbers that they were
-    written for.
+    models only pass it on, or a cast of it or some of its rows, and then no (queries, keys) array
+    ever exists. Some join it to another or add it to scores of their own: they get the numbers that
+    they were written for.
     """
 
     _rapt_pattern: Pattern
@@ -45,16 +48,26 @@ class LazyMask(torch.Tensor):
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls,
-        operator: Callable[..., Any],
+        operator: Any,
         types: tuple[type, ...],
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
+        kwargs = kwargs or {}
+        if operator.overloadpacket in _CASTS:
+            return operator.decompose(*args, **kwargs)
+        if operator in _COPIES:
+            mask = args[0]
+            dtype, device = kwargs.get("dtype") or mask.dtype, kwargs.get("device") or mask.device
+            if dtype.is_floating_point and device == mask.device:
+                twin = mask._rapt_pattern.copy_as(dtype)
+                if twin is not None:
+                    return cls(twin, dtype, device)
         pattern = _pattern_of_view(operator, args)
         if pattern is not None:
             return cls(pattern, args[0].dtype, args[0].device, args[0].stride())
         args, kwargs = internals.tree_map(with_values, (args, kwargs))
-        return operator(*args, **(kwargs or {}))
+        return operator(*args, **kwargs)
 
 
 def _pattern_of_view(operator: Callable[..., Any], args: tuple[Any, ...]) -> Pattern | None:
@@ -108,18 +121,20 @@ def make_mask(
     q_offset: int | torch.Tensor = 0,
     kv_offset: int = 0,
     mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
-    attention_mask: torch.Tensor | None = None,
+    attention_mask: torch.Tensor | rapt.BlockMask | None = None,
     local_size: int | None = None,
     dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
     use_vmap: bool = False,
     **_hints: Any,
-) -> torch.Tensor:
+) -> torch.Tensor | rapt.BlockMask:
     """Describe the mask of one forward pass, for all the layers of one kind.
 
     The hints that allow a mask to be skipped are not taken, since a layer with no mask has to
     guess whether it is causal.
     """
+    if isinstance(attention_mask, rapt.BlockMask):
+        return _cropped(attention_mask, q_length, kv_length, q_offset, kv_offset)
     if attention_mask is not None and attention_mask.ndim != 2:
         raise rapt.ArgumentError(
             f"attention_mask has shape {tuple(attention_mask.shape)}; expected (batch, keys) for "
@@ -142,3 +157,22 @@ def make_mask(
     mask = pattern.additive()
     mask._rapt_pattern = pattern  # type: ignore[attr-defined]
     return mask
+
+
+def _cropped(
+    mask: rapt.BlockMask, queries: int, keys: int, q_offset: int | torch.Tensor, kv_offset: int
+) -> rapt.BlockMask:
+    """A caller's mask is over positions, and a layer counts from its own first query and key."""
+    if not isinstance(q_offset, torch.Tensor):
+        if q_offset + queries > mask.q_len or kv_offset + keys > mask.kv_len:
+            raise rapt.ArgumentError(
+                f"attention_mask is {mask!r}; expected one that covers {q_offset + queries} "
+                f"positions and {kv_offset + keys} keys, those of the cache included."
+            )
+        if queries == mask.q_len and kv_offset == 0:
+            return mask
+
+    def shifted(b: Any, h: Any, p: Any, j: Any) -> Any:
+        return mask(b, h, p + q_offset, j + kv_offset)
+
+    return rapt.block_mask(shifted, queries, keys, batch=mask.batch, heads=mask.heads)

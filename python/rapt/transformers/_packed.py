@@ -28,19 +28,38 @@ def attend_packed(
 
 def split_pattern(pattern: Pattern, q_offsets: Any, k_offsets: Any) -> Options:
     """A call with a mask, which knows of the sequences only if Transformers saw their positions."""
-    batch, queries, keys = pattern.sizes
-    if queries != keys:
-        raise rapt.UnsupportedError(
-            f"cu_seq_lens_q comes with a mask for {queries} queries and {keys} keys; expected "
-            "self-attention with no earlier tokens and no static cache. Pass use_cache=False."
-        )
     return pattern.split_options(
-        q_offsets, lambda: _same_sequence(q_offsets, k_offsets, batch, queries)
+        q_offsets, lambda: _same_sequence(q_offsets, k_offsets, pattern.sizes)
     )
 
 
-def _same_sequence(q_offsets: Any, k_offsets: Any, batch: int, length: int) -> Rule:
+def split_given(
+    visible: Options,
+    biases: list[torch.Tensor],
+    sizes: tuple[int, int, int],
+    q_offsets: Any,
+    k_offsets: Any,
+) -> Options:
+    """A call with any other mask. There is only one `mask` keyword, so an array joins `biases`."""
+    same, mask = _same_sequence(q_offsets, k_offsets, sizes), visible.get("mask")
+    if isinstance(mask, torch.Tensor):
+        biases.append(torch.where(mask, 0.0, -torch.inf))
+        mask = None
+
+    def within_sequences(b: Any, h: Any, p: Any, j: Any) -> Any:
+        return same(b, p, j) if mask is None else same(b, p, j) & mask(b, h, p, j)
+
+    return visible | {"mask": within_sequences}
+
+
+def _same_sequence(q_offsets: Any, k_offsets: Any, sizes: tuple[int, int, int]) -> Rule:
     """Whether two tokens of a row share a sequence. Tokens after the last one make another."""
+    batch, length, keys = sizes
+    if length != keys:
+        raise rapt.UnsupportedError(
+            f"cu_seq_lens_q comes with a mask for {length} queries and {keys} keys; expected "
+            "self-attention with no earlier tokens and no static cache. Pass use_cache=False."
+        )
     offsets, others = torch.as_tensor(q_offsets), torch.as_tensor(k_offsets)
     if offsets.ndim != 1 or offsets.is_floating_point() or offsets.shape != others.shape:
         raise rapt.ArgumentError(

@@ -1,5 +1,6 @@
 """Which keys each query sees in one forward pass, as keywords of `rapt.attention`."""
 
+import copy
 import warnings
 from collections.abc import Callable
 from types import FunctionType
@@ -60,7 +61,8 @@ class Pattern:
         self._window_hint = window_hint
         self._dense: torch.Tensor | None = None
         self._source: tuple[Pattern, slice] | None = None  # Whose rows these are.
-        self._last_split: tuple[torch.Tensor, Options] | None = None
+        self._casts: tuple[torch.dtype, ...] = ()
+        self._last_split: list[tuple[torch.Tensor, Options]] = []  # Its copies share this list.
         self._options = self._translate(window_hint)
 
     def options(self, batch: int, queries: int, keys: int) -> Options | None:
@@ -86,19 +88,27 @@ class Pattern:
             device=self._device,
             use_vmap=self._use_vmap,
         )
-        part._source = self, slice(start, stop)
+        part._source, part._casts = (self, slice(start, stop)), self._casts
         return part
+
+    def copy_as(self, dtype: torch.dtype) -> "Pattern | None":
+        """The same translation with an array of its own, or None if this one may be edited."""
+        if self._is_built():
+            return None
+        twin = copy.copy(self)
+        twin._source, twin._casts = None, (*self._casts, dtype)
+        return twin
 
     def split_options(self, offsets: torch.Tensor, find_sequences: Callable[[], Rule]) -> Options:
         """The keywords that also keep apart the sequences which start at `offsets`."""
-        if self._last_split is not None and self._last_split[0] is offsets:
-            return self._last_split[1]
+        if self._last_split and self._last_split[0][0] is offsets:
+            return self._last_split[0][1]
         options = self._traced(find_sequences())
         if "key_mask" in self._options:
             options["key_mask"] = self._options["key_mask"]
         # A compiled checkpoint may not change an object that was made outside it.
         if not torch.compiler.is_compiling():
-            self._last_split = (offsets, options)
+            self._last_split[:] = [(offsets, options)]
         return options
 
     def dense(self) -> torch.Tensor:
@@ -115,6 +125,9 @@ class Pattern:
         mask: torch.Tensor = masking_utils.eager_mask(
             **self._description(), attention_mask=self._padding, dtype=self._dtype
         )
+        # The lowest number of one type is not that of another, so the casts are repeated.
+        for dtype in self._casts:
+            mask = mask.to(dtype)
         return mask
 
     def _is_built(self) -> bool:
