@@ -40,21 +40,16 @@ class BlockMask(Mask):
         *,
         _sizes: Sizes,
         _function: Traced,
-        _uses: tuple[bool, bool],
         _host: _native.BlockMask | None = None,
         _bytes: Any = None,
-        _live_tables: Sequence[Any] = (),
         _gpu: str | None = None,
     ) -> None:
         self._sizes = _sizes
         self._function = _function  # Its tables are the copies.
-        # Whether it uses b and h. A graph that read that from the text would serve no other text.
-        self._uses = _uses
         # Both are None in a mask that a graph made. Its size would depend on the data, so the
         # operators get its function and build it, as does its first use outside the graph.
         self._host = _host
         self._bytes = _bytes  # Of a built mask, a call reads only this.
-        self._live_tables = _live_tables
         # The GPU that it was moved to, if any. The bytes then stay on the host, and lead to their
         # copy. To any other device they move themselves.
         self._gpu = _gpu
@@ -179,7 +174,7 @@ class BlockMask(Mask):
         """Read what `save` wrote, in this release or an earlier one. No code in it can run."""
         data = _path(path).read_bytes()
         try:
-            return _wrap(_load(data))
+            return from_bytes(data)
         except ArgumentError as error:
             raise ArgumentError(f"{os.fspath(path)}: {error}") from None
 
@@ -187,7 +182,7 @@ class BlockMask(Mask):
         return self._host_bytes().tobytes()
 
     def __setstate__(self, state: bytes) -> None:
-        vars(self).update(vars(_wrap(_load(state))))
+        vars(self).update(vars(from_bytes(state)))
 
     def __deepcopy__(self, memo: object) -> BlockMask:
         # Nothing in it changes, so its memory may be shared, and it keeps its device.
@@ -196,17 +191,9 @@ class BlockMask(Mask):
     def __copy__(self) -> BlockMask:
         return self._holding(self._bytes, gpu=self._gpu)
 
-    def _holding(
-        self, data: Any, live_tables: Sequence[Any] | None = None, gpu: str | None = None
-    ) -> BlockMask:
+    def _holding(self, data: Any, gpu: str | None = None) -> BlockMask:
         return BlockMask(
-            _sizes=self._sizes,
-            _function=self._function,
-            _uses=self._uses,
-            _host=self._host,
-            _bytes=data,
-            _live_tables=self._live_tables if live_tables is None else live_tables,
-            _gpu=gpu,
+            _sizes=self._sizes, _function=self._function, _host=self._host, _bytes=data, _gpu=gpu
         )
 
     def _hold_as_tensor(self) -> None:
@@ -233,19 +220,9 @@ class BlockMask(Mask):
     def _host_bytes(self) -> NDArray[np.uint8]:
         return self._built().bytes.to_numpy()
 
-    def _following(self, tables: Sequence[Any]) -> BlockMask:
-        """A mask whose calls read `tables`, in place of the copies, if they have changed since."""
-        return self._holding(self._bytes, tuple(tables), self._gpu)
-
-    def _matches(self, traced: Traced) -> bool:
-        """Whether building `traced` would give this mask."""
-        if traced.text != self._function.text:
-            return False
-        return has_tables(self._built(), _lend_tables(traced))
-
-    def _covers(self, batch: int, heads: int) -> bool:
-        uses_b, uses_h = self._uses
-        return (not uses_b or batch <= self.batch) and (not uses_h or heads <= self.heads)
+    def _serves(self, traced: Traced, sizes: Sizes) -> bool:
+        """Whether it answers as `traced` would, if that were built now for these sizes."""
+        return is_build_of(self._built(), traced.text, _lend_tables(traced), sizes)
 
 
 def block_mask(
@@ -284,7 +261,7 @@ def block_mask(
 
         copies = tuple(inputs.frozen("a table of fn", table) for table in function.tables)
         function = Traced(function.text, copies)
-        return BlockMask(_sizes=sizes, _function=function, _uses=_uses_of(function))
+        return BlockMask(_sizes=sizes, _function=function)
     return _wrap(_build(function, sizes))
 
 
@@ -303,26 +280,27 @@ def _bits(table: _native.Array) -> NDArray[Any]:
     return array.view(f"u{array.itemsize}") if array.dtype.kind == "f" else array
 
 
-def has_tables(mask: _native.BlockMask, tables: Sequence[_native.Array]) -> bool:
-    """Whether its copies equal `tables`."""
-    copies = mask.tables
-    return len(copies) == len(tables) and all(
+def is_build_of(
+    mask: _native.BlockMask, text: str, tables: Sequence[_native.Array], sizes: Sequence[int]
+) -> bool:
+    """Whether the mask was built from this function as its tables stand, and covers these sizes."""
+    if mask.text != text:
+        return False
+    for index, built, needed in zip((None, None, "batch", "head"), mask.sizes, sizes, strict=True):
+        if built < needed and (index is None or index in text.split(";")):
+            return False
+    return all(
         copy.dtype == table.dtype and np.array_equal(_bits(copy), _bits(table))
-        for copy, table in zip(copies, tables, strict=True)
+        for copy, table in zip(mask.tables, tables, strict=True)
     )
-
-
-def _uses_of(function: Traced) -> tuple[bool, bool]:
-    operations = function.text.split(";")
-    return "batch" in operations, "head" in operations
 
 
 def _build(function: Traced, sizes: Sizes) -> _native.BlockMask:
     return _native.BlockMask.build(_native.Function(function.text, _lend_tables(function)), sizes)
 
 
-def _load(data: bytes) -> _native.BlockMask:
-    return _native.BlockMask.load(view("the saved mask", np.frombuffer(data, np.uint8)))
+def from_bytes(data: bytes) -> BlockMask:
+    return _wrap(_native.BlockMask.load(view("the saved mask", np.frombuffer(data, np.uint8))))
 
 
 def _wrap(host: _native.BlockMask) -> BlockMask:
@@ -337,9 +315,7 @@ def _wrap(host: _native.BlockMask) -> BlockMask:
         # NumPy alone has no bfloat16.
         tables = [x.to_dlpack() if x.dtype == "bfloat16" else x.to_numpy() for x in host.tables]
     function = Traced(host.text, tuple(tables))
-    return BlockMask(
-        _sizes=host.sizes, _function=function, _uses=_uses_of(function), _host=host, _bytes=data
-    )
+    return BlockMask(_sizes=host.sizes, _function=function, _host=host, _bytes=data)
 
 
 def _path(path: object) -> Path:

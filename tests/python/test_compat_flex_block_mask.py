@@ -1,10 +1,8 @@
 """The drop-in's `BlockMask`, and PyTorch's own in its place."""
 
 import copy
-import gc
 import io
 import pickle
-import weakref
 
 import pytest
 import torch
@@ -14,7 +12,7 @@ from torch.utils.data import DataLoader
 
 import rapt
 from rapt.compat import flex
-from rapt.compat.flex import BlockMask, create_block_mask, flex_attention
+from rapt.compat.flex import BlockMask, _blocks, create_block_mask, flex_attention
 from support.errors import assert_names
 from support.flex import assert_matches, assert_near, causal, dense_flex, flex_inputs, on_every_pair
 from support.processes import needs_procfs, peak_growth_megabytes
@@ -143,6 +141,16 @@ def test_an_oversized_mask_is_refused_until_it_is_cropped(library):
     check(mask._adjust(200, 200), causal)
 
 
+def test_a_mask_of_unbounded_blocks_fits_any_call(library):
+    for lengths in ((70, 70), (3, 200)):
+        qkv = flex_inputs(2, 2, *lengths)
+        empty = pytorch._create_empty_block_mask(*qkv[:2])
+        assert_matches(flex_attention(*qkv, block_mask=empty), dense_flex(*qkv)[0], qkv)
+        lists = empty.kv_num_blocks, empty.kv_indices, None, None
+        mask = library.BlockMask.from_kv_blocks(*lists, empty.BLOCK_SIZE, band, (1, 1))
+        assert_matches(flex_attention(*qkv, block_mask=mask), dense_flex(*qkv, mask=band)[0], qkv)
+
+
 def test_cropping_keeps_the_meaning_of_lists():
     mask = create_block_mask(causal, None, None, 96, 96, BLOCK_SIZE=32)
     mask.mask_mod = flex.noop_mask
@@ -211,6 +219,30 @@ def test_reading_the_lists_changes_nothing_and_editing_them_does():
     check(mask, flex.and_masks(causal, documents(32, 32)))
     mask.kv_num_blocks = torch.tensor([[[0, 1]]])
     check(mask, flex.and_masks(causal, documents(32, 32), lambda b, h, i, j: i >= 32))
+
+
+@pytest.mark.parametrize(
+    ("name", "place", "value", "blocks"),
+    [
+        ("kv_indices", (2, 0), 1, [[1, 0, 0], [2, 1, 0], [2, 2, 0]]),
+        ("full_kv_indices", (2, 1), 0, [[1, 0, 0], [2, 1, 0], [2, 0, 1]]),
+        ("full_kv_indices", (1, 0), 2, [[1, 0, 0], [0, 1, 2], [2, 2, 1]]),
+        ("full_kv_num_blocks", (0,), 1, [[2, 0, 0], [2, 1, 0], [2, 2, 1]]),
+        ("kv_num_blocks", (1,), 0, [[1, 0, 0], [2, 0, 0], [2, 2, 1]]),
+    ],
+)
+def test_an_edit_that_pytorch_cannot_see_is_followed(name, place, value, blocks):
+    mask, blocks = create_block_mask(causal, 1, 1, 48, 48, BLOCK_SIZE=16), torch.tensor(blocks)
+    getattr(mask, name).numpy()[0, 0][place] = value
+    check(mask, lambda b, h, i, j: blocks[i // 16, j // 16] + (i >= j) >= 2)
+
+
+def test_a_call_does_not_spell_out_lists_that_were_only_read(monkeypatch):
+    mask = create_block_mask(band, 2, 2, 200, 150, BLOCK_SIZE=16)
+    assert mask.q_indices.shape == (2, 2, 10, 13)
+    monkeypatch.setattr(_blocks, "_classes", None)
+    monkeypatch.setattr(rapt, "block_mask", None)
+    check(mask, band)
 
 
 def test_lists_have_the_fused_meaning(library):
@@ -288,17 +320,14 @@ def test_a_mask_travels_with_its_tensors(duplicate):
     check(duplicate(part), shifted(documents(15, 25), 16))
 
 
-def test_a_mask_holds_no_closure():
+def test_a_mask_gives_back_its_function():
     mask_mod = documents(15, 25)
-    mask, watch = create_block_mask(mask_mod, None, None, 40, 40), weakref.ref(mask_mod)
-    del mask_mod
-    gc.collect()
-    assert watch() is None
-    check(mask, documents(15, 25))
+    mask = create_block_mask(mask_mod, None, None, 40, 40)
+    assert mask.mask_mod is mask.to("cpu").mask_mod is mask._adjust(9, 9).mask_mod is mask_mod
 
 
-def test_moving_and_pinning_reach_every_tensor(monkeypatch):
-    mask = create_block_mask(documents(15, 25), None, None, 40, 40)
+def test_moving_and_pinning_reach_every_tensor_of_a_pickled_mask(monkeypatch):
+    mask = pickle.loads(pickle.dumps(create_block_mask(documents(15, 25), None, None, 40, 40)))
     assert mask.kv_indices.is_cpu
     moved = mask.to("meta")
     assert all(x.is_meta for x in (moved.kv_indices, *moved.mask_mod.tables))

@@ -1,5 +1,7 @@
 """The Flex drop-in under `torch.compile(fullgraph=True)`."""
 
+import pickle
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -63,6 +65,15 @@ def test_a_new_mask_and_length_for_each_batch_compiles_at_most_twice(place):
         out = run(*qkv, *([build(ids, prefix)] if place == "outside" else [ids, prefix]))
         assert_matches(out, dense_flex(*qkv, mask=packed(ids, prefix), scale=0.5)[0], qkv)
     assert counter.frame_count <= 2
+
+
+def test_masks_from_pickles_share_a_graph_whatever_their_functions():
+    counter = CompileCounterWithBackend("eager")
+    run, qkv = compiled(flex_attention, counter), flex_inputs()
+    for function in (causal, lambda b, h, i, j: abs(i - j) < 9, lambda b, h, i, j: j % 3 != b):
+        mask = pickle.loads(pickle.dumps(create_block_mask(function, None, None, 70, 70)))
+        assert_near(run(*qkv, block_mask=mask), dense_flex(*qkv, mask=function)[0])
+    assert counter.frame_count == 1
 
 
 @pytest.mark.parametrize("library", [flex, pytorch], ids=["rapts", "pytorchs"])

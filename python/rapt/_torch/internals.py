@@ -17,6 +17,7 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
+from torch.fx import _pytree as fx_pytree
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils import _pytree
 from torch.utils._python_dispatch import _disable_current_modes
@@ -28,6 +29,11 @@ allow_kernel_functions: Callable[[], Any] = enable_single_level_autograd_functio
 
 tree_leaves = _pytree.tree_leaves
 tree_map = _pytree.tree_map
+register_pytree_node = _pytree.register_pytree_node
+register_pytree_flatten_spec = fx_pytree.register_pytree_flatten_spec
+# In older versions a strict export traces the example inputs themselves, not just their leaves.
+EXPORTS_FROM_LEAVES = torch.__version__ >= "2.11"
+AttributeKey = _pytree.GetAttrKey
 apply_autograd_function = custom_function_call
 apply_traced_autograd_function = autograd_function_apply
 is_jit_tracing = torch._C._is_tracing
@@ -49,6 +55,13 @@ NO_OPERANDS: tuple[Any, ...] = () if _HAS_BASE_HOP else ((),)
 def is_intercepted() -> bool:
     """Whether PyTorch must see each operation: it is compiling, transforming or watching them."""
     return _is_compiling() or is_transforming() or _dispatch_modes() > 0 or in_forward_mode()
+
+
+def is_recording() -> bool:
+    """Whether Python is running this code in order to record a graph, as export and make_fx do."""
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    return _is_compiling() or get_proxy_mode() is not None
 
 
 def is_compiler_running() -> bool:

@@ -59,6 +59,19 @@ def has_been_traced(function: object) -> TypeGuard[Traced]:
     return hasattr(function, "tables") and isinstance(function, Traced)
 
 
+def for_pickling(function: Traced) -> tuple[str, tuple[Any, ...]]:
+    """A mask function as plain data. No tensor with a history can pass between processes."""
+    tables = [x if getattr(x, "is_leaf", True) else x.detach() for x in function.tables]
+    return function.text, tuple(tables)
+
+
+def check_version(version: int, newest: int) -> None:
+    if version > newest:
+        raise ArgumentError(
+            f"a pickled mask has version {version}; expected at most {newest}. Upgrade Rapt"
+        )
+
+
 def check_count(function: Traced, arguments: Sequence[Any]) -> None:
     if len(arguments) == 4 and "score" in function.text:
         raise ArgumentTypeError("a score function is given 4 arguments; expected 5")

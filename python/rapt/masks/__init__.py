@@ -8,9 +8,10 @@ short for a call raises `rapt.TableIndexError`. A batch or head axis of size 1 i
 from collections.abc import Sequence
 
 from rapt import _scalars
+from rapt._arrays import is_array as _is_array
 from rapt._errors import ArgumentError, ArgumentTypeError
 from rapt._typing import AnyArray
-from rapt.masks import _arguments, _rules
+from rapt.masks import _arguments, _lengths, _rules
 from rapt.masks._arguments import BOOL, INTEGERS
 from rapt.masks._mask import Mask
 from rapt.masks._mask import Rule as _Rule
@@ -70,13 +71,15 @@ def documents(
     Args:
         ids: Each token's document, as integers of (L,) or (B, L).
         lengths: The lengths of documents that are laid end to end, alike in every sequence.
-            The host reads them, so on a GPU `ids` saves a wait.
+            The host reads their sum here, so on a GPU `ids` saves a wait.
     """
     if (ids is None) == (lengths is None):
         given = "neither ids nor" if ids is None else "both ids and"
         raise ArgumentTypeError(f"documents was given {given} lengths; expected one of them")
+    if _is_array(lengths):
+        return _lengths.DocumentsOfLengths(lengths)
     if ids is None:
-        return _Rule(_rules.documents, _arguments.numbered("lengths", lengths))
+        return _Rule(_rules.documents, _lengths.from_sequence(lengths))
     return _Rule(_rules.documents, _arguments.array("ids", ids, INTEGERS, _TOKENS))
 
 
@@ -86,7 +89,7 @@ def chunks(size: int, *, left: int | None = 0, right: int | None = 0) -> Mask:
     None is an open side, so `chunks(size, left=None)` is block-causal.
     """
     sides = _arguments.side("left", left), _arguments.side("right", right)
-    return _Rule(_rules.chunks, _scalars.at_least(1, "size", size), *sides)
+    return _Rule(_rules.chunks, _arguments.count(1, "size", size), *sides)
 
 
 def global_tokens(tokens: int | Sequence[bool] | AnyArray) -> Mask:

@@ -9,7 +9,6 @@ from rapt import _scalars
 from rapt._arrays import (
     from_list,
     has_values,
-    host_view,
     is_array,
     is_intercepted,
     is_on_gpu,
@@ -22,10 +21,16 @@ BOOL = ("bool",)
 INTEGERS = ("int64", "int32", "int16", "int8", "uint32", "uint16", "uint8")
 
 
-def side(name: str, value: object) -> int | None:
-    if value is None:
-        return None
-    return _scalars.at_least(0, name, value, ", or None for an open side")
+def count(least: int, name: str, value: Any, otherwise: str = "") -> Any:
+    """An integer. One that is given as an array stays one, and is read at each use."""
+    if is_array(value) and getattr(value, "ndim", None) == 0 and is_intercepted():
+        return array(name, value, INTEGERS, {0: "()"})
+    number = _scalars.at_least(least, name, value, otherwise)
+    return array(name, value, INTEGERS, {0: "()", 1: "(1,)"}) if is_array(value) else number
+
+
+def side(name: str, value: object) -> Any:
+    return None if value is None else count(0, name, value, ", or None for an open side")
 
 
 def array(name: str, value: Any, types: tuple[str, ...], shapes: dict[int, str]) -> Any:
@@ -76,21 +81,3 @@ def lengths(name: str, value: Any) -> Any:
     value = array(name, value, INTEGERS, {0: "()", 1: "(B,)"})
     check_counts(name, value)
     return value
-
-
-def numbered(name: str, value: Any) -> Any:
-    """The number of each token's document, from their lengths.
-
-    Their sum is a size, so reading lengths that lie on a GPU waits for it.
-    """
-    counts = array(name, value, INTEGERS, {1: "(documents,)"})
-    if is_on_gpu(counts) and not is_tensor(counts):
-        counts = host_view(name, counts).to_numpy()
-    # A negative length would stop the GPU with an assertion.
-    is_readable = is_on_gpu(counts) and not is_intercepted() and has_values(counts)
-    check_counts(name, counts.cpu() if is_readable else counts)
-    if not is_tensor(counts):
-        return np.repeat(np.arange(len(counts), dtype=np.int32), counts)
-    # In compiled code, a list still gives a shape that does not depend on data.
-    total = None if is_array(value) else sum(value)
-    return sys.modules["torch"].repeat_interleave(counts.long(), output_size=total)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,10 @@ from rapt._arrays import has_torch
 from rapt._errors import ArgumentTypeError
 from rapt._scalars import is_compiling, wrong_type
 from rapt._trace import trace_mask
+from rapt._trace.traced import Traced, check_version, for_pickling
 from rapt._typing import MaskFunction
+
+_PICKLE_VERSION = 1
 
 
 class Mask:
@@ -54,8 +58,31 @@ class Mask:
         """How it reads as a part of a combination."""
         return repr(self)
 
+    @classmethod
+    def _unpickle(cls, version: int, name: str, text: str, tables: tuple[Any, ...]) -> Mask:
+        check_version(version, _PICKLE_VERSION)
+        return _Plain(Traced(text, tables), name)
 
-class Rule(Mask):
+
+# Stored pickles name its subclasses, their attributes and the functions of `_rules`.
+class MaskValue(Mask):
+    """A copy goes on reading what the original does. Only a pickle holds today's expression."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Mask._unpickle, (_PICKLE_VERSION, self._label(), *for_pickling(trace_mask(self)))
+
+    def __copy__(self) -> Mask:
+        duplicate = object.__new__(type(self))
+        vars(duplicate).update(vars(self))
+        return duplicate
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Mask:
+        duplicate = memo[id(self)] = object.__new__(type(self))
+        vars(duplicate).update(copy.deepcopy(vars(self), memo))
+        return duplicate
+
+
+class Rule(MaskValue):
     """A function of `_rules`, with the arguments that it takes before the four indices."""
 
     def __init__(self, rule: Callable[..., Any], *arguments: Any) -> None:
@@ -73,25 +100,22 @@ class Rule(Mask):
         return f"{self._rule.__name__}({', '.join(shown)})"
 
 
-class _Plain(Mask):
-    """A user's function. It may be a closure, so what is pickled is its expression."""
+class _Plain(MaskValue):
+    """A user's function, or a mask that has been through a pickle."""
 
-    def __init__(self, function: MaskFunction) -> None:
+    def __init__(self, function: MaskFunction, name: str | None = None) -> None:
         self._function = function
+        self._name = name
 
     def __call__(self, b: Any, h: Any, p: Any, j: Any) -> Any:
         return self._function(b, h, p, j)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Plain, (trace_mask(self._function),)
-
     def __repr__(self) -> str:
-        return f"<{getattr(self._function, '__name__', 'function')}>".replace(
-            "<<lambda>", "<lambda"
-        )
+        name = getattr(self._function, "__name__", "function").strip("<>")
+        return self._name or f"<{name}>"
 
 
-class _Joined(Mask):
+class _Joined(MaskValue):
     """Its parts are flat, so that a mask joined up in a loop does not nest past Python's stack."""
 
     def __init__(self, needs_all: bool, first: Mask, second: Mask) -> None:
@@ -116,7 +140,7 @@ class _Joined(Mask):
         return f"({self!r})"
 
 
-class _Inverted(Mask):
+class _Inverted(MaskValue):
     def __init__(self, mask: Mask) -> None:
         self._mask = mask
 

@@ -14,7 +14,8 @@ def _everything(j: Any) -> Any:
     return j == j
 
 
-def _within(left: int | None, right: int | None, p: Any, j: Any) -> Any:
+def _within(left: Any, right: Any, b: Any, p: Any, j: Any) -> Any:
+    left, right = _of_sequence(left, b), _of_sequence(right, b)
     if left is None:
         return _everything(j) if right is None else j - p <= right
     return p - j <= left if right is None else (p - j <= left) & (j - p <= right)
@@ -55,8 +56,8 @@ def causal(b: Any, h: Any, p: Any, j: Any) -> Any:
     return j <= p
 
 
-def window(left: int | None, right: int | None, b: Any, h: Any, p: Any, j: Any) -> Any:
-    return _within(left, right, p, j)
+def window(left: Any, right: Any, b: Any, h: Any, p: Any, j: Any) -> Any:
+    return _within(left, right, b, p, j)
 
 
 def prefix(length: Any, b: Any, h: Any, p: Any, j: Any) -> Any:
@@ -73,8 +74,14 @@ def documents(ids: Any, b: Any, h: Any, p: Any, j: Any) -> Any:
     return _of_token(ids, b, _unwrapped(p, ids.shape[-1])) == _of_token(ids, b, j)
 
 
-def chunks(size: int, left: int | None, right: int | None, b: Any, h: Any, p: Any, j: Any) -> Any:
-    return _within(left, right, p // size, j // size)
+def documents_that_end(ids: Any, ends: Any, p: Any, j: Any) -> Any:
+    """Tensors of (L,) and (documents,). An id that `ends` lacks is a read out of range."""
+    return ends[ids[_unwrapped(p, ids.shape[0])]] == ends[ids[j]]
+
+
+def chunks(size: Any, left: Any, right: Any, b: Any, h: Any, p: Any, j: Any) -> Any:
+    size = _of_sequence(size, b)
+    return _within(left, right, b, p // size, j // size)
 
 
 def global_tokens(tokens: Any, b: Any, h: Any, p: Any, j: Any) -> Any:

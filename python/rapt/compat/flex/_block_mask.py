@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
+import copy
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -13,14 +13,24 @@ from torch.nn.attention import flex_attention as pytorch
 import rapt
 from rapt import _scalars
 from rapt._arrays import gpu_device
+from rapt._block_mask import Sizes
 from rapt._errors import ArgumentError
 from rapt._torch import internals
-from rapt._trace import Traced, trace_mask
+from rapt._trace import Traced, has_been_traced, trace_mask
+from rapt._trace.traced import check_version, for_pickling
 from rapt.compat.flex import _blocks
-from rapt.compat.flex._blocks import FULL, HIDDEN, PARTIAL, Pair, Shape
-from rapt.compat.flex._functions import Device, Mod, checked_shape, gpu_or_none, held, noop_mask
+from rapt.compat.flex._blocks import FULL, HIDDEN, PARTIAL, Lists, Pair, Shape
+from rapt.compat.flex._functions import (
+    Device,
+    Mod,
+    check_function,
+    checked_shape,
+    gpu_or_none,
+    noop_mask,
+)
 
-_BY_ROW = ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices")
+_PICKLE_VERSION = 1
+BY_ROW = ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices")
 _BY_COLUMN = ("q_num_blocks", "q_indices", "full_q_num_blocks", "full_q_indices")
 
 
@@ -33,7 +43,7 @@ def _index_array(name: str) -> Any:
         return mask._arrays[name]
 
     def write(mask: BlockMask, array: Tensor | None) -> None:
-        if name in _BY_ROW:
+        if name in BY_ROW:
             mask._follow_lists()
         mask._arrays[name] = array
 
@@ -47,7 +57,8 @@ class BlockMask(pytorch.BlockMask):
     blocks, by `from_kv_blocks`, by indexing, or by a change to its lists or its `mask_mod`, keeps
     the pairs in its full blocks, and those in its partial blocks that the function keeps.
 
-    Either follows changes made in place to the tensors that the function captured.
+    Either calls its function at each use, and so follows whatever that reads. A pickle holds the
+    function's expression at that time, with its tensors.
     """
 
     __module__ = "rapt.compat.flex"
@@ -88,7 +99,7 @@ class BlockMask(pytorch.BlockMask):
         self._start(lengths, BLOCK_SIZE, mask_mod, gpu_device(kv_indices))
         by_row = kv_num_blocks, kv_indices, full_kv_num_blocks, full_kv_indices
         by_column = q_num_blocks, q_indices, full_q_num_blocks, full_q_indices
-        self._arrays.update(zip(_BY_ROW + _BY_COLUMN, by_row + by_column, strict=True))
+        self._arrays.update(zip(BY_ROW + _BY_COLUMN, by_row + by_column, strict=True))
 
     def _start(
         self, lengths: Pair, size: int | Pair, mask_mod: Mod, gpu: torch.device | None
@@ -96,7 +107,8 @@ class BlockMask(pytorch.BlockMask):
         self.seq_lengths = lengths
         size = size if isinstance(size, (tuple, list)) else (size, size)
         self.BLOCK_SIZE = _checked_pair("BLOCK_SIZE", size, 1)
-        self._function = mask_mod if mask_mod is _lost_by_indexing else held(mask_mod, gpu)
+        check_function("mask_mod", mask_mod)
+        self._function = mask_mod
         self._arrays: dict[str, Tensor | None] = {}
         # While the function alone decides, the mask's B and H. None once the lists do.
         self._planes: Pair | None = None
@@ -104,7 +116,7 @@ class BlockMask(pytorch.BlockMask):
         self._device = torch.device("cpu") if gpu is None else gpu
         # What the lists held when they were made, by which an edit in place is seen.
         self._first_listed: Tensor | None = None
-        # The last mask that Rapt built for this one. It is checked before each use.
+        # The last mask that Rapt built of the function alone. It is checked before each use.
         self._built: rapt.BlockMask | None = None
 
     @classmethod
@@ -142,19 +154,21 @@ class BlockMask(pytorch.BlockMask):
             rows, columns = kv_indices.shape[-2:]
             mask.seq_lengths = rows * mask.BLOCK_SIZE[0], columns * mask.BLOCK_SIZE[1]
         if compute_q_blocks:
-            mask._arrays = {name: mask._arrays[name] for name in _BY_ROW}
+            mask._arrays = {name: mask._arrays[name] for name in BY_ROW}
         return mask
 
     @property
     def mask_mod(self) -> Mod:
-        """The function, in traced form as a rule. It is called as the original was."""
+        """The function that it was given, or after a pickle that function's expression."""
         return self._function
 
     @mask_mod.setter
     def mask_mod(self, mask_mod: Mod) -> None:
-        function = held(mask_mod, gpu_or_none(self._device))
+        check_function("mask_mod", mask_mod)
+        if self._function_decides():
+            self._drop_outdated_lists()
         self._follow_lists()
-        self._function = function
+        self._function = mask_mod
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -172,7 +186,7 @@ class BlockMask(pytorch.BlockMask):
         return 100 * (1 - int(classes.count_nonzero()) / max(classes.numel(), 1))
 
     def to(self, device: Device) -> BlockMask:
-        """The same mask on that device, with the tensors that its function captured."""
+        """The same mask on that device. What its function reads stays where it is."""
         moved = self._with_tensors(lambda tensor: tensor.to(device))
         moved._device = torch.device(device)
         if self._built is not None:
@@ -213,28 +227,52 @@ class BlockMask(pytorch.BlockMask):
             _scalars.at_least(0, "new_q_len", new_q_len),
             _scalars.at_least(0, "new_kv_len", new_kv_len),
         )
-        if self._planes is not None and not self._arrays:
+        if self._function_decides():
             cropped = self._with_tensors(lambda tensor: tensor)
-            cropped.seq_lengths = lengths
+            cropped.seq_lengths, cropped._arrays, cropped._first_listed = lengths, {}, None
             return cropped
         rows, columns = _blocks.counts(lengths, self.BLOCK_SIZE)
         cropped = self._of_classes(self._classes()[:, :, :rows, :columns], lengths, self._function)
         if self._first_listed is not None:
             # The lists may only have been read, and then the function still decides.
             cropped._planes, cropped._built = self._planes, self._built
-            cropped._first_listed = self._first_listed[:, :, :rows, :columns]
+            cropped._first_listed = self._first_listed[:, :, :rows, :columns].contiguous()
         return cropped
 
     def __repr__(self) -> str:
         return f"BlockMask(shape={self.shape}, BLOCK_SIZE={self.BLOCK_SIZE})"
 
+    def __copy__(self) -> BlockMask:
+        duplicate = object.__new__(type(self))
+        vars(duplicate).update(vars(self), _arrays=dict(self._arrays))
+        return duplicate
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> BlockMask:
+        """As in PyTorch, a plain function is shared and a callable object is copied."""
+        duplicate = memo[id(self)] = object.__new__(type(self))
+        vars(duplicate).update(copy.deepcopy(vars(self), memo))
+        return duplicate
+
     def __getstate__(self) -> dict[str, Any]:
         is_lost = self._function is _lost_by_indexing
-        return {
-            **vars(self),
-            "_function": self._function if is_lost else _apart_from_autograd(self._traced()),
-            "_arrays": dict(self._arrays),
-        }
+        function = None if is_lost else for_pickling(self._traced())
+        return {**vars(self), "_function": function, "version": _PICKLE_VERSION}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        version = vars(self).pop("version", 0)
+        check_version(version, _PICKLE_VERSION)
+        if version > 0:
+            function = state["_function"]
+            self._function = _lost_by_indexing if function is None else Traced(*function)
+        # A graph takes the expression of such a mask from its blocks, so they must have that one.
+        function, built = self._function, self._built
+        if (
+            has_been_traced(function)
+            and built is not None
+            and built._function.text != function.text
+        ):
+            self._built = None
 
     def _traced(self) -> Traced:
         return trace_mask(self._function, device=gpu_or_none(self._device))
@@ -250,11 +288,11 @@ class BlockMask(pytorch.BlockMask):
         mask._planes, mask._has_full_blocks = self._planes, self._has_full_blocks
         mask._first_listed = moved(self._first_listed)
         mask._arrays = {name: moved(array) for name, array in self._arrays.items()}
-        if self._function is not _lost_by_indexing:
-            traced = self._traced()
-            tables = tuple(moved(table) for table in traced.tables)
-            if any(new is not old for new, old in zip(tables, traced.tables, strict=True)):
-                mask._function = dataclasses.replace(traced, tables=tables)
+        function = self._function
+        if has_been_traced(function):
+            tables = tuple(moved(table) for table in function.tables)
+            if any(new is not old for new, old in zip(tables, function.tables, strict=True)):
+                mask._function = Traced(function.text, tables)
         return mask
 
     def _of_classes(self, classes: Tensor, lengths: Pair, mask_mod: Mod) -> BlockMask:
@@ -262,9 +300,17 @@ class BlockMask(pytorch.BlockMask):
         lists = _lists(classes, has_full)
         return BlockMask.from_kv_blocks(*lists, self.BLOCK_SIZE, mask_mod, lengths)
 
+    def _function_decides(self) -> bool:
+        """Whether the lists are known to have no say. Only the host can see that none is edited."""
+        if self._planes is None or self._first_listed is None:
+            return self._planes is not None
+        if internals.is_intercepted() or not self._first_listed.is_cpu:
+            return False
+        return _blocks.still_hold(_blocks.lists_of(self), self._first_listed)
+
     def _classes(self) -> Tensor:
         """What the lists hold, or would hold if they were made now."""
-        if self._planes is None or self._first_listed is not None:
+        if self._planes is None or not self._function_decides():
             return _blocks.of_lists(self)
         shape = (*self._planes, *self.seq_lengths)
         if internals.is_intercepted():
@@ -278,14 +324,18 @@ class BlockMask(pytorch.BlockMask):
 
     def _make_lists(self, name: str) -> None:
         """Make the four arrays that this one belongs with."""
-        if name in _BY_ROW:
+        if name in BY_ROW:
             classes = self._classes()
-            self._arrays.update(zip(_BY_ROW, _lists(classes, self._has_full_blocks), strict=True))
+            self._arrays.update(zip(BY_ROW, _lists(classes, self._has_full_blocks), strict=True))
             self._first_listed = classes
             return
         has_full = self.full_kv_indices is not None
-        by_column = _lists(self._classes().mT, has_full)
+        by_column = _lists(_blocks.of_lists(self).mT, has_full)
         self._arrays = {**dict(zip(_BY_COLUMN, by_column, strict=True)), **self._arrays}
+
+    def _drop_outdated_lists(self) -> None:
+        if self._first_listed is not None and not torch.equal(self._first_listed, self._classes()):
+            self._arrays, self._first_listed = {}, None
 
     def _follow_lists(self) -> None:
         """From here on the lists decide which blocks are visited, as they always do in PyTorch."""
@@ -340,23 +390,17 @@ def create_block_mask(
     return mask if device is None or torch.device(device).type == "cpu" else mask.to(device)
 
 
-def covers(built: rapt.BlockMask, shape: Shape) -> bool:
+def sizes_of(shape: Shape) -> Sizes:
     batch, heads, q_len, kv_len = shape
-    return built._covers(batch, heads) and q_len <= built.q_len and kv_len <= built.kv_len
+    return q_len, kv_len, batch, heads
 
 
 def up_to_date(built: rapt.BlockMask | None, function: Traced, shape: Shape) -> rapt.BlockMask:
     """The function's mask as its tables now stand: `built` if that will do, or else a new one."""
-    if built is not None and covers(built, shape) and built._matches(function):
+    if built is not None and built._serves(function, sizes_of(shape)):
         return built
     batch, heads, q_len, kv_len = shape
     return rapt.block_mask(function, q_len, kv_len, batch=batch, heads=heads)
-
-
-def _apart_from_autograd(traced: Traced) -> Traced:
-    """PyTorch copies no tensor that has a history, and a mask needs none."""
-    tables = [x if getattr(x, "is_leaf", True) else x.detach() for x in traced.tables]
-    return dataclasses.replace(traced, tables=tuple(tables))
 
 
 def _lost_by_indexing(*_: object) -> NoReturn:
@@ -366,7 +410,7 @@ def _lost_by_indexing(*_: object) -> NoReturn:
     )
 
 
-def _lists(classes: Tensor, has_full: bool) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+def _lists(classes: Tensor, has_full: bool) -> Lists:
     partial = _blocks.to_list(classes == PARTIAL)
     return (*partial, *_blocks.to_list(classes == FULL)) if has_full else (*partial, None, None)
 

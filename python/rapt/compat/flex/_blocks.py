@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +18,8 @@ FAULTY = 3
 
 Shape = tuple[int, int, int, int]  # B, H, queries, keys.
 Pair = tuple[int, int]  # For queries and for keys.
+# The numbers and indices of the partial blocks, and then of the full ones.
+Lists = tuple[Tensor, Tensor, Tensor | None, Tensor | None]
 
 
 def counts(lengths: Pair, size: Pair) -> Pair:
@@ -48,18 +51,51 @@ def of_built(built: rapt.BlockMask, shape: Shape, size: Pair) -> Tensor:
     return classes
 
 
-def of_lists(mask: Any) -> Tensor:
-    """The classes that the lists of a mask, Rapt's or PyTorch's, hold at this moment."""
-    lists = mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
+def lists_of(mask: Any) -> Lists:
+    return mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
+
+
+def of_lists(mask: Any, unedited: Tensor | None = None) -> Tensor:
+    """The classes that the lists of a mask, Rapt's or PyTorch's, hold at this moment.
+
+    If they hold just the `unedited` ones, every block is partial, and so is left to the function.
+    """
     read = _OF_LISTS if internals.is_intercepted() else _of_lists
-    classes: Tensor = read(*lists, list(counts(mask.seq_lengths, mask.BLOCK_SIZE)))
+    grid = list(counts(mask.seq_lengths, mask.BLOCK_SIZE))
+    classes: Tensor = read(*lists_of(mask), unedited, grid)
     return classes
 
 
 def of_unread_lists(mask: Any) -> Tensor:
     """The same for a call on a GPU, which the host must not wait for to check the lists."""
-    lists = mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
-    return _classes(*lists, list(counts(mask.seq_lengths, mask.BLOCK_SIZE)), False)
+    return _classes(*lists_of(mask), list(counts(mask.seq_lengths, mask.BLOCK_SIZE)), False)
+
+
+def still_hold(lists: Lists, classes: Tensor) -> bool:
+    """Whether lists on the CPU are as `to_list` made them of these classes.
+
+    Values are compared, since PyTorch keeps no count of a write through `.data` or NumPy. Only the
+    listed entries are, so a sparse mask's lists cost a call far less than their size.
+    """
+    grid, columns, listed = classes.numpy().reshape(-1), classes.shape[-1], 0
+    for kind, numbers, indices in ((PARTIAL, *lists[:2]), (FULL, *lists[2:])):
+        if numbers is None or indices is None:
+            continue
+        if indices.shape != classes.shape or numbers.shape != classes.shape[:-1]:
+            return False
+        lengths = numbers.numpy().reshape(-1)
+        if lengths.min(initial=0) < 0 or lengths.max(initial=0) > columns:
+            return False
+        rows = np.arange(lengths.size).repeat(lengths)
+        slots = np.arange(rows.size) - (lengths.cumsum() - lengths)[rows]
+        entries = indices.numpy().reshape(lengths.size, columns)[rows, slots]
+        if entries.min(initial=0) < 0 or entries.max(initial=-1) >= columns:
+            return False
+        places = rows * columns + entries
+        if (places[1:] <= places[:-1]).any() or (grid[places] != kind).any():
+            return False
+        listed += places.size
+    return bool(listed == np.count_nonzero(grid))
 
 
 def to_list(is_listed: Tensor) -> tuple[Tensor, Tensor]:
@@ -96,7 +132,9 @@ def _of_function(text: str, tables: list[Tensor], shape: list[int], size: list[i
 
 
 def _of_lists(*arguments: Any) -> Tensor:
-    numbers, indices, full_numbers, full_indices, grid = arguments
+    numbers, indices, full_numbers, full_indices, unedited, grid = arguments
+    if unedited is not None and still_hold(arguments[:4], unedited):
+        return torch.full((*unedited.shape[:2], *grid), PARTIAL, dtype=torch.int8, device="cpu")
     return _classes(numbers, indices, full_numbers, full_indices, grid, True)
 
 
@@ -184,7 +222,8 @@ _OF_FUNCTION = _operator(
 )
 _OF_LISTS = _operator(
     "blocks_of_lists",
-    "Tensor numbers, Tensor indices, Tensor? full_numbers, Tensor? full_indices, SymInt[] grid",
+    "Tensor numbers, Tensor indices, Tensor? full_numbers, Tensor? full_indices, "
+    "Tensor? unedited, SymInt[] grid",
     _of_lists,
     _shape_of_lists,
 )

@@ -1,4 +1,4 @@
-"""Mask functions: combining them, holding them, and spelling them out."""
+"""Mask functions: combining them, and spelling them out."""
 
 import inspect
 import math
@@ -6,13 +6,10 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from rapt import _scalars
-from rapt._torch import internals
-from rapt._trace import Traced, trace_mask
 from rapt.compat.flex import _blocks
 
 Mod = Callable[..., Any]
@@ -92,32 +89,6 @@ def checked_shape(B: object, H: object, Q_LEN: object, KV_LEN: object) -> _block
 def check_function(name: str, function: object) -> None:
     if not callable(function):
         raise _scalars.wrong_type(name, function, "a function")
-
-
-def held(mask_mod: Mod, gpu: torch.device | None) -> Mod:
-    """The form in which a mask keeps its function, so as to follow the tensors that it captures.
-
-    That is its trace, which refers to those tensors. But a trace would hold only today's value of
-    a tensor that the function works out from them, as in `kv_idx < length - 1`. Such a function is
-    known by its giving other tensors the second time, and is kept as it is.
-    """
-    check_function("mask_mod", mask_mod)
-    if internals.is_intercepted():
-        return mask_mod
-    traced = trace_mask(mask_mod, device=gpu)
-    if traced.tables and _addresses(traced) != _addresses(trace_mask(mask_mod, device=gpu)):
-        return mask_mod
-    return traced
-
-
-def _addresses(traced: Traced) -> list[int]:
-    return [_address(table) for table in traced.tables]
-
-
-def _address(table: Any) -> int:
-    if isinstance(table, np.ndarray):
-        return table.ctypes.data
-    return table.data_ptr() if isinstance(table, Tensor) else id(table)
 
 
 def _check_functions(mask_mods: tuple[Mod, ...]) -> None:

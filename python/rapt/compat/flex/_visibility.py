@@ -1,7 +1,8 @@
 """Turns a Flex mask, Rapt's or PyTorch's own, into the `mask` of `rapt.attention`.
 
-A mask follows its tensors, by comparing them with those that it was built from. On a GPU the host
-would have to wait for that, so there a function with tensors is left to the kernels.
+Each call traces the mask's function, and builds blocks only if the expression or its tables differ
+from those of the last ones. The host would have to wait to compare tables that lie on a GPU, so
+there a function with tables is left to the kernels.
 """
 
 from typing import Any
@@ -13,16 +14,20 @@ from torch.nn.attention import flex_attention as pytorch
 
 import rapt
 from rapt import _scalars
-from rapt._arrays import gpu_device
+from rapt._arrays import gpu_device, is_on_gpu, is_tensor
 from rapt._errors import ArgumentError
+from rapt._functions import Rebuildable
 from rapt._torch import internals
-from rapt._trace import has_been_traced, trace_mask
+from rapt._trace import Traced, has_been_traced, trace_mask
 from rapt.compat.flex import _blocks
-from rapt.compat.flex._block_mask import BlockMask, covers, up_to_date
+from rapt.compat.flex._block_mask import BlockMask, sizes_of, up_to_date
 from rapt.compat.flex._functions import Mod
 
-# What `BlockMask._built` is for Rapt's masks. It lets the layers of a model share one building.
-_built_for_pytorchs: WeakKeyDictionary[pytorch.BlockMask, rapt.BlockMask] = WeakKeyDictionary()
+# PyTorch's mark of a mask that fits any lengths, such as the one that stands for no mask.
+_UNBOUNDED_BLOCK = 1 << 30
+
+# What `BlockMask._built` is for a mask whose lists decide. It lets layers share one building.
+_built_within_lists: WeakKeyDictionary[pytorch.BlockMask, rapt.BlockMask] = WeakKeyDictionary()
 
 
 def mask_option(mask: object, shape: _blocks.Shape, gpu: torch.device | None) -> Any:
@@ -33,26 +38,41 @@ def mask_option(mask: object, shape: _blocks.Shape, gpu: torch.device | None) ->
     classes = _deciding_classes(mask)
     function = mask.mask_mod if classes is None else _within_blocks(mask, classes, batch, heads)
 
-    if internals.is_intercepted():
-        built = mask._built if classes is None and isinstance(mask, BlockMask) else None
-        if built is None or not has_been_traced(function) or not covers(built, shape):
-            return function
-        if gpu is not None and function.tables:
-            return function
-        # The graph gets the mask as data, and so serves the next one whatever its function is.
-        return built._following(function.tables)
     traced = trace_mask(function, device=gpu)
+    if internals.is_intercepted():
+        # Where a mask holds only an expression, the graph gets that as data too, and so serves
+        # the next such mask whatever its function is.
+        return _for_operator(mask, traced, has_been_traced(function), shape, gpu)
+
+    own = mask if classes is None and isinstance(mask, BlockMask) else None
+    built = _built_within_lists.get(mask) if own is None else own._built
     if gpu is not None and traced.tables:
-        return traced
-    if isinstance(mask, BlockMask):
-        built = mask._built = up_to_date(mask._built, traced, shape)
+        if built is None or any(is_on_gpu(table) for table in traced.tables):
+            return traced
+        return built if built._serves(traced, sizes_of(shape)) else traced
+    built = up_to_date(built, traced, shape)
+    if own is None:
+        _built_within_lists[mask] = built
     else:
-        built = up_to_date(_built_for_pytorchs.get(mask), traced, shape)
-        _built_for_pytorchs[mask] = built
+        own._built = built
     return built
 
 
+def _for_operator(
+    mask: pytorch.BlockMask, traced: Traced, is_data: bool, shape: _blocks.Shape, gpu: Any
+) -> Traced | Rebuildable:
+    if gpu is not None and traced.tables:
+        return traced
+    tables = [x.cpu() if is_tensor(x) and x.is_cuda else x for x in traced.tables]
+    built = mask._built if isinstance(mask, BlockMask) else None
+    if built is None or built._bytes is None:
+        return Traced(traced.text, tuple(tables))
+    return Rebuildable(built, None if is_data else traced.text, tables, sizes_of(shape))
+
+
 def _check_lengths(mask: pytorch.BlockMask, q_len: int, kv_len: int) -> None:
+    if mask.BLOCK_SIZE[0] == _UNBOUNDED_BLOCK and mask.BLOCK_SIZE[1] == _UNBOUNDED_BLOCK:
+        return
     mask_q_len, mask_kv_len = mask.seq_lengths
     if mask_q_len == q_len and mask_kv_len == kv_len:
         return
@@ -65,25 +85,21 @@ def _check_lengths(mask: pytorch.BlockMask, q_len: int, kv_len: int) -> None:
     raise ArgumentError(message)
 
 
-def _classes_of(mask: pytorch.BlockMask) -> Tensor:
-    is_unread = gpu_device(mask.kv_indices) is not None
-    return _blocks.of_unread_lists(mask) if is_unread else _blocks.of_lists(mask)
-
-
 def _deciding_classes(mask: pytorch.BlockMask) -> Tensor | None:
     """The blocks that the mask's lists give it, or None if its function alone decides."""
-    if not isinstance(mask, BlockMask) or mask._planes is None:
-        return _classes_of(mask)
-    if mask._first_listed is None:
+    if isinstance(mask, BlockMask) and mask._function_decides():
         return None
     # Merely reading the lists changes nothing, but they may have been edited since.
-    classes = _classes_of(mask)
-    first = mask._first_listed[:, :, : classes.shape[2], : classes.shape[3]]
-    if first.shape != classes.shape:
+    unedited = mask._first_listed if isinstance(mask, BlockMask) else None
+    if gpu_device(mask.kv_indices) is None:
+        return _blocks.of_lists(mask, unedited)
+    classes = _blocks.of_unread_lists(mask)
+    if unedited is None:
         return classes
-    if internals.is_intercepted() or classes.is_cuda:
-        return torch.where((classes == first).all(), _blocks.PARTIAL, classes)
-    return None if torch.equal(classes, first) else classes
+    unedited = unedited[:, :, : classes.shape[2], : classes.shape[3]]
+    if unedited.shape != classes.shape:
+        return classes
+    return torch.where((classes == unedited).all(), _blocks.PARTIAL, classes)
 
 
 def _within_blocks(mask: pytorch.BlockMask, classes: Tensor, batch: int, heads: int) -> Mod:
