@@ -92,8 +92,8 @@ class Planner {
     return problem_.sequence(problem_.batch.placement(unit.placement));
   }
 
-  double cost(const Sequence& s, Range rows, Range keys) const {
-    return backward_cost * cost_of(s, rows, keys, kernels_.shape);
+  double cost(const Sequence& s, Range kv_heads, Range rows, Range keys) const {
+    return backward_cost * cost_of(s, kv_heads, rows, keys, kernels_.shape);
   }
 
   /// Cells along each side of a wavefront. More make longer diagonals, but each loads its rows
@@ -160,7 +160,9 @@ class Planner {
 
   Chain measure(const Unit& unit, int threads) const {
     const Sequence s = sequence_of(unit);
-    return {.units = {}, .cost = cost(s, {0, s.rows()}, {0, s.keys}), .side = side_of(s, threads)};
+    return {.units = {},
+            .cost = cost(s, {0, s.heads.kv}, {0, s.rows()}, {0, s.keys}),
+            .side = side_of(s, threads)};
   }
 
   /// Enough for 32 chains, if each replica still has four units to repay its clearing and summing,
@@ -235,20 +237,22 @@ class Planner {
   std::size_t add_cells(const Sequence& s, Index unit, Index side, std::size_t phase) {
     const std::size_t end = phase + 2 * side - 1;
     if (schedule_.phases.size() < end) schedule_.phases.resize(end);
+    const Range kv_head{schedule_.units[unit].kv_head, schedule_.units[unit].kv_head + 1};
     for (Index a = 0; a < side; ++a) {
       const Range rows = part_of(s.rows(), kernels_.shape.strip_rows, side, a);
+      const Range heads = heads_of(s, kv_head, rows);
       for (Index c = 0; c < side; ++c) {
         const Range keys = part_of(s.keys, tile_keys, side, c);
         // A cell on an edge clears or stores sums, even if it is hidden.
         const bool on_edge = std::min(a, c) == 0 || std::max(a, c) == side - 1;
-        if (!on_edge && keys_in_sight(s, s.tokens_of(rows), keys) == 0) continue;
+        if (!on_edge && keys_in_sight(s, heads, s.tokens_of(rows), keys) == 0) continue;
         schedule_.phases[phase + c + (side - 1 - a)].push_back(
             {.units = {unit, unit + 1},
              .is_cell = true,
              .rows = rows,
              .keys = keys,
              .sums_offset = schedule_.shared_bytes,
-             .cost = cost(s, rows, keys)});
+             .cost = cost(s, kv_head, rows, keys)});
       }
     }
     return end;

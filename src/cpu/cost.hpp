@@ -33,33 +33,46 @@ inline Range part_of(Index total, Index step, Index parts, Index n) {
   return {edge(n), edge(n + 1)};
 }
 
-/// How many of `keys` the band and the block mask may show to these tokens, in any head.
-inline Index keys_in_sight(const Sequence& s, Range tokens, Range keys) {
+/// The query heads among some rows of some KV heads. A block mask is asked about these alone, since
+/// asking about every head for each piece would take time quadratic in the heads.
+inline Range heads_of(const Sequence& s, Range kv_heads, Range rows) {
+  const Index group = s.heads.group();
+  const Range members = s.tokens_of(rows).size() == 1
+                            ? Range{rows.begin % group, (rows.end - 1) % group + 1}
+                            : Range{0, group};
+  return {kv_heads.begin * group + members.begin, (kv_heads.end - 1) * group + members.end};
+}
+
+/// How many of `keys` the band and the block mask may show to these tokens, in any of `heads`.
+inline Index keys_in_sight(const Sequence& s, Range heads, Range tokens, Range keys) {
   const Range band = s.keys_in_band(tokens).within(keys);
   tokens = tokens.within({0, s.queries});
   if (s.blocks == nullptr || band.empty() || tokens.empty() || s.heads.query == 0) {
     return band.size();
   }
-  return mask::count_keys(*s.blocks, mask_rows(s, {0, s.heads.kv}, tokens),
+  return mask::count_keys(*s.blocks, mask_rows(s, heads, tokens),
                           {s.first_key + band.begin, s.first_key + band.end});
 }
 
-inline double mean_keys_in_sight(const Sequence& s, Range rows, Range keys) {
+inline double mean_keys_in_sight(const Sequence& s, Range kv_heads, Range rows, Range keys) {
+  const Range heads = heads_of(s, kv_heads, rows);
   // The middle row speaks for a band. A block mask may be anything, so it is sampled.
   const Index samples = s.blocks == nullptr ? 1 : 4;
   double seen = 0;
   for (Index n = 0; n < samples; ++n) {
     const Index i = (rows.begin + rows.size() * (2 * n + 1) / (2 * samples)) / s.heads.group();
-    seen += static_cast<double>(keys_in_sight(s, {i, i + 1}, keys)) / static_cast<double>(samples);
+    seen += static_cast<double>(keys_in_sight(s, heads, {i, i + 1}, keys)) /
+            static_cast<double>(samples);
   }
   return seen;
 }
 
-/// The forward cost of some rows and keys of one KV head, in multiply-adds of whole vectors.
+/// The forward cost of some rows and keys of one of `kv_heads`, in multiply-adds of whole vectors.
 /// Copying a key costs about as much as a vector of rows does, and moving a row in and out about as
 /// much as 16 keys.
-inline double cost_of(const Sequence& s, Range rows, Range keys, KernelShape shape) {
-  const double seen = mean_keys_in_sight(s, rows, keys);
+inline double cost_of(const Sequence& s, Range kv_heads, Range rows, Range keys,
+                      KernelShape shape) {
+  const double seen = mean_keys_in_sight(s, kv_heads, rows, keys);
   const auto vectors = static_cast<double>(ceil_div(rows.size(), shape.lanes));
   return (vectors + 1) * (seen + 16) * (s.sizes.key + s.sizes.value);
 }

@@ -76,11 +76,10 @@ struct WeightsTask {
   double* key_sums;  ///< Of `keys`. They are added to.
 };
 
-/// Some tokens of some KV heads, as a block mask knows them.
-[[gnu::always_inline]] inline mask::Rows mask_rows(const Sequence& s, Range kv_heads,
-                                                   Range tokens) {
+/// Some tokens of some query heads, as a block mask knows them.
+[[gnu::always_inline]] inline mask::Rows mask_rows(const Sequence& s, Range heads, Range tokens) {
   return {.batch = s.number,
-          .heads = {kv_heads.begin * s.heads.group(), kv_heads.end * s.heads.group()},
+          .heads = heads,
           .positions = {s.first_position + tokens.begin, s.first_position + tokens.end}};
 }
 

@@ -32,10 +32,10 @@ void sort_tail(std::vector<Piece>& pieces, int workers) {
 
 /// Streamed rows cost their own multiplies, about two rows' worth of widening, and a softmax that
 /// takes a vector for each key.
-double forward_cost(const Sequence& s, Range rows, KernelShape shape) {
-  if (s.rows() > shape.few_rows) return cost_of(s, rows, {0, s.keys}, shape);
+double forward_cost(const Sequence& s, Range kv_heads, Range rows, KernelShape shape) {
+  if (s.rows() > shape.few_rows) return cost_of(s, kv_heads, rows, {0, s.keys}, shape);
   const Index per_key = (s.rows() + 2) * ceil_div(s.sizes.key + s.sizes.value, shape.lanes) + 24;
-  return (mean_keys_in_sight(s, rows, {0, s.keys}) + 16) * static_cast<double>(per_key);
+  return (mean_keys_in_sight(s, kv_heads, rows, {0, s.keys}) + 16) * static_cast<double>(per_key);
 }
 
 /// A split is long enough for its state to be small beside its keys. Sizes and options alone decide
@@ -55,7 +55,8 @@ class Planner {
       : problem_(problem), shape_(shape) {
     double total = 0;
     for_each_sequence(problem, [&](const Sequence& s, Index /*index*/, Range rows) {
-      total += forward_cost(s, rows, shape) * static_cast<double>(problem.heads.kv);
+      total +=
+          forward_cost(s, {0, s.heads.kv}, rows, shape) * static_cast<double>(problem.heads.kv);
     });
     workers_ = workers_for(total, threads);
     most_cost_ = workers_ == 1 ? total : total / (workers_ * pieces_per_worker);
@@ -74,7 +75,7 @@ class Planner {
  private:
   /// Heads are joined if they are small, and cut into parts if they are large.
   void add(const Sequence& s, Index index, Range rows) {
-    const double head_cost = forward_cost(s, rows, shape_);
+    const double head_cost = forward_cost(s, {0, s.heads.kv}, rows, shape_);
     const auto for_balance = static_cast<Index>(std::ceil(head_cost / most_cost_));
     const auto heads = static_cast<Index>(
         std::clamp<double>(joined_cost_ / head_cost, 1, static_cast<double>(s.heads.kv)));
@@ -99,8 +100,8 @@ class Planner {
                     .kv_heads = {head, std::min(head + heads, s.heads.kv)},
                     .rows = part_of(rows.size(), shape_.strip_rows, blocks, part % blocks),
                     .cost = 0};
-        piece.cost =
-            forward_cost(s, piece.rows, shape_) * static_cast<double>(piece.kv_heads.size());
+        piece.cost = forward_cost(s, piece.kv_heads, piece.rows, shape_) *
+                     static_cast<double>(piece.kv_heads.size());
         if (is_split) {
           piece.split = std::ssize(schedule_.split) - 1;
           piece.splits = part_of(split.splits, 1, runs, part / blocks);

@@ -141,6 +141,24 @@ TEST(Balance, OfOneLongCache) {
   expect_balanced(problem_of({.keys = 131072, .heads = {8, 1}, .head = usual}));
 }
 
+// To ask a mask about every head, for each piece, would take time quadratic in the heads.
+TEST(Schedule, CostsEachPieceByItsOwnHeads) {
+  const Options options{.mask = [](const Expr& /*b*/, const Expr& h, const Expr& /*p*/,
+                                   const Expr& j) { return h == 0 || j < 64; }};
+  for (const Heads heads : {Heads{64, 64}, Heads{4096, 1}}) {
+    const Problem problem = problem_of({.keys = 65536, .heads = heads, .head = usual}, options);
+    const Schedule schedule = cpu::schedule_forward(problem, kernel_shapes[2], 2);
+    const auto holds_first_head = [](const Piece& piece) {
+      return piece.kv_heads.begin == 0 && piece.rows.begin == 0;
+    };
+    const auto first = std::ranges::find_if(schedule.pieces, holds_first_head);
+    ASSERT_GT(schedule.pieces.size(), 8U);
+    for (const Piece& piece : schedule.pieces) {
+      EXPECT_TRUE(holds_first_head(piece) || piece.cost < first->cost / 100);
+    }
+  }
+}
+
 TEST(Schedule, WakesNoThreadForATinyCall) {
   const Problem problem = problem_of({.keys = 16, .heads = {2, 2}, .head = usual});
   for (const KernelShape shape : kernel_shapes) {

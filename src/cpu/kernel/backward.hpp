@@ -59,7 +59,7 @@ class BackwardCell {
     }
 
     const Range tokens = s_.tokens_of(cell_.rows);
-    for (TileWalk walk(s_, cell_.kv_head, tokens, visible_keys()); walk.more();) {
+    for (TileWalk walk(s_, cell_.kv_head, strips_, tokens, visible_keys()); walk.more();) {
       const KeyTile tile = walk.take();
       look_ahead(tile, walk, key_sums);
       for (Index n = strips_.size - 1; n >= 0; --n) differentiate(n, tile, query_sums[n], key_sums);
@@ -115,7 +115,7 @@ class BackwardCell {
     for (Index n = 0; n < strips_.size; ++n) {
       BackwardStrip& strip = strips_[n];
       strip.rows.place(s_, cell_.kv_head, {cell_.rows.begin + n * strip_rows, cell_.rows.end});
-      strip.blocks.prepare(s_, cell_.kv_head, strip.rows.tokens(), mask_scratch_);
+      strip.blocks.prepare(s_, strip.rows, mask_scratch_);
       stage_.prepare(n, strip.rows);
       strip.survivors.prepare(s_, strip.rows);
       load_queries(n, strip.rows);

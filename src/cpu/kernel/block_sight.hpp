@@ -11,11 +11,22 @@ namespace rapt::cpu::RAPT_ISA {
 /// that are alike.
 class BlockSight {
  public:
-  void prepare(const Sequence& s, Index kv_head, Range tokens, std::byte* scratch) {
-    rows_ = mask_rows(s, {kv_head, kv_head + 1}, tokens);
+  void prepare(const Sequence& s, Range heads, Range tokens, std::byte* scratch) {
+    rows_ = mask_rows(s, heads, tokens);
     scratch_ = scratch;
     stretch_ = {mask::Sight::full, s.blocks == nullptr || tokens.empty() ? Band::open : 0};
   }
+
+  /// Only the strip's own heads are asked about, as its group may have many times more.
+  void prepare(const Sequence& s, const Strip& strip, std::byte* scratch) {
+    Range own{strip.head[0], strip.head[0] + 1};
+    for (int r = 1; s.blocks != nullptr && r < strip.rows; ++r) {
+      own = {min(own.begin, strip.head[r]), max(own.end, strip.head[r] + 1)};
+    }
+    prepare(s, own, strip.tokens(), scratch);
+  }
+
+  Range heads() const { return rows_.heads; }
 
   mask::Sight of(const Sequence& s, const KeyTile& tile) {
     advance_to(s, tile.first);

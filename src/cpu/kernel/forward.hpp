@@ -35,7 +35,7 @@ class ForwardBlock {
     const Range band = s_.keys_in_band(tokens);
     for (Index head = kv_heads.begin; head < kv_heads.end; ++head) {
       load_strips(head);
-      for (TileWalk walk(s_, head, tokens, band.within(keys)); walk.more();) {
+      for (TileWalk walk(s_, head, strips_, tokens, band.within(keys)); walk.more();) {
         const KeyTile tile = walk.take();
         pass_.begin_tile(tile, after(tile, walk, band, head + 1 < kv_heads.end));
         for (Index n = 0; n < strips_.size; ++n) step(n, tile);
@@ -59,7 +59,7 @@ class ForwardBlock {
     for (Index n = 0; n < strips_.size; ++n) {
       ForwardStrip& strip = strips_[n];
       pass_.start(n, strip.rows, kv_head, {rows_.begin + n * strip_rows, rows_.end});
-      strip.blocks.prepare(s_, kv_head, strip.rows.tokens(), mask_scratch_);
+      strip.blocks.prepare(s_, strip.rows, mask_scratch_);
       strip.survivors.prepare(s_, strip.rows);
       stage_.prepare(n, strip.rows);
     }

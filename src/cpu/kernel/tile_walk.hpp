@@ -10,9 +10,16 @@ namespace rapt::cpu::RAPT_ISA {
 /// early if the call is interrupted.
 class TileWalk {
  public:
-  TileWalk(const Sequence& s, Index kv_head, Range tokens, Range keys)
+  /// `strips` hold the rows, and their `blocks` have been prepared.
+  template <class Strips>
+  TileWalk(const Sequence& s, Index kv_head, const Strips& strips, Range tokens, Range keys)
       : s_(s), kv_head_(kv_head), end_(keys.end) {
-    sight_.prepare(s, kv_head, tokens, nullptr);
+    Range heads{s.heads.query, 0};
+    for (const auto& strip : strips) {
+      const Range own = strip.blocks.heads();
+      heads = {min(heads.begin, own.begin), max(heads.end, own.end)};
+    }
+    sight_.prepare(s, heads, tokens, nullptr);
     first_ = next_ =
         is_interrupted() ? end_ : sight_.skip_hidden(s, tiles_around(keys).begin, end_);
   }
