@@ -4,6 +4,7 @@
 #include "base/memory.hpp"
 #include "base/text.hpp"
 #include "mask/kinds.hpp"
+#include "mask/poller.hpp"
 #include "mask/saved_form.hpp"
 #include "mask/snapshot.hpp"
 #include "mask/survey.hpp"
@@ -37,6 +38,19 @@ std::shared_ptr<const mask::SavedForm> build(const Function& function, Index q_l
   const mask::Layout layout(graph.result().uses, options.batch, options.heads, {&extent, 1});
   const mask::OwnedLines lines = mask::survey(graph, layout, mask::default_cache_bytes);
   return std::make_shared<const mask::SavedForm>(mask::save(function, layout, lines.view()));
+}
+
+/// Repeats the kinds from `first` on, until there are `size` in all.
+void repeat_from(Index first, Index size, std::vector<BlockKind>& kinds) {
+  const Index period = std::ssize(kinds) - first;
+  mask::Poller poller;
+  for (Index done = std::ssize(kinds); done < size; done = std::ssize(kinds)) {
+    const Index from = first + (done - first) % period;
+    const Index count = std::min({done - from, size - done, Index{1} << 20});
+    poller.count(count / 1024);
+    kinds.resize(done + count);
+    std::copy_n(kinds.begin() + from, count, kinds.begin() + done);
+  }
 }
 
 }  // namespace
@@ -100,21 +114,20 @@ std::vector<BlockKind> BlockMask::blocks(Index queries, Index keys) const try {
     }
     count *= size;
   }
-  std::vector<BlockKind> kinds(count);
-  const auto plane = [&](Index b, Index h) {
-    return std::span(kinds).subspan((b * heads() + h) * shape[2] * shape[3], shape[2] * shape[3]);
-  };
-  for (Index b = 0; b < batch(); ++b) {
-    for (Index h = 0; h < heads(); ++h) {
-      const std::span<BlockKind> first_alike = plane(grid_->layout().varies_with_batch() ? b : 0,
-                                                     grid_->layout().varies_with_head() ? h : 0);
-      if (first_alike.data() == plane(b, h).data()) {
-        mask::find_kinds(*grid_, b, h, queries, keys, first_alike);
-      } else {
-        std::copy(first_alike.begin(), first_alike.end(), plane(b, h).begin());
-      }
+  // The array grows as it is found, since even clearing a large one takes seconds.
+  std::vector<BlockKind> kinds;
+  kinds.reserve(count);
+  const mask::Layout& layout = grid_->layout();
+  const Index per_sequence = count / batch();
+  mask::Poller poller;
+  for (Index b = 0; b < (layout.varies_with_batch() ? batch() : 1); ++b) {
+    for (Index h = 0; h < (layout.varies_with_head() ? heads() : 1); ++h) {
+      poller.count(8);
+      mask::find_kinds(*grid_, b, h, queries, keys, kinds);
     }
+    repeat_from(b * per_sequence, (b + 1) * per_sequence, kinds);
   }
+  repeat_from(0, count, kinds);
   return kinds;
 } catch (const std::bad_alloc&) {
   fail_for_memory("for the array of blocks");

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "mask/lookup.hpp"
+#include "mask/poller.hpp"
 
 namespace rapt::mask {
 namespace {
@@ -24,6 +25,7 @@ class CellRow {
   void add(Range positions) {
     const Rows rows{batch_, {head_, head_ + 1}, positions};
     for (Index key = 0; key < keys_;) {
+      poller_.count();
       if (found_[key / width_] == both) {
         key = end_of_cell_at(key);
         continue;
@@ -40,15 +42,17 @@ class CellRow {
     }
   }
 
-  /// Writes the row, and starts afresh. Returns where the next goes.
-  BlockKind* finish(BlockKind* kinds) {
+  /// Appends the row, and starts afresh.
+  void finish(std::vector<BlockKind>& kinds) {
+    poller_.count(1 + std::ssize(found_) / 1024);
+    kinds.resize(kinds.size() + found_.size());
+    BlockKind* next = std::span(kinds).last(found_.size()).data();
     for (std::uint8_t& found : found_) {
-      *kinds++ = found == both   ? BlockKind::partial
-                 : found == seen ? BlockKind::full
-                                 : BlockKind::hidden;
+      *next++ = found == both   ? BlockKind::partial
+                : found == seen ? BlockKind::full
+                                : BlockKind::hidden;
       found = 0;
     }
-    return kinds;
   }
 
  private:
@@ -87,16 +91,16 @@ class CellRow {
   Index width_;
   std::vector<std::uint8_t> found_;
   std::vector<std::byte> scratch_;
+  Poller poller_;
 };
 
 }  // namespace
 
 void find_kinds(const Grid& grid, Index batch, Index head, Index queries, Index keys,
-                std::span<BlockKind> kinds) {
+                std::vector<BlockKind>& kinds) {
   const Range positions = grid.layout().plane(batch, head).extent.positions;
   CellRow row(grid, batch, head, keys);
-  BlockKind* next = kinds.data();
-  for (Index done = 0; done < positions.size(); next = row.finish(next)) {
+  for (Index done = 0; done < positions.size(); row.finish(kinds)) {
     for (const Index end = done + std::min(queries, positions.size() - done); done < end;) {
       const Index first = done;
       done = std::min(end, done - done % block_size + block_size);
@@ -110,7 +114,7 @@ std::string draw(const Grid& grid, Index batch, Index head, int cells) {
   const Index least = blocks_in(std::max(positions.size(), keys), cells);
   const auto side = static_cast<Index>(std::bit_ceil(static_cast<std::uint64_t>(least)));
   const Index columns = blocks_in(keys, side);
-  std::vector<BlockKind> kinds(blocks_in(positions.size(), side) * columns);
+  std::vector<BlockKind> kinds;
   find_kinds(grid, batch, head, side, side, kinds);
 
   std::string picture;

@@ -75,7 +75,7 @@ nb::ndarray<nb::numpy, std::int8_t> blocks(const HeldBlockMask& self, std::int64
   auto kinds = std::make_unique<Kinds>();
   {
     const WithoutGil unlocked;
-    *kinds = self.mask.blocks(queries, keys);
+    *kinds = interruptibly([&] { return self.mask.blocks(queries, keys); });
   }
   const nb::capsule owner(kinds.get(), [](void* held) noexcept {
     const std::unique_ptr<Kinds> freed(static_cast<Kinds*>(held));
@@ -104,7 +104,7 @@ void bind_block_mask(const nb::module_& module) {
       .def(
           "picture",
           [](const HeldBlockMask& self, std::int64_t sequence, std::int64_t head, int cells) {
-            return self.mask.picture(sequence, head, cells);
+            return interruptibly([&] { return self.mask.picture(sequence, head, cells); });
           },
           nb::call_guard<WithoutGil>());
 }

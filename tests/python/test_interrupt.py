@@ -56,6 +56,15 @@ NUMPY_CALLS = """
     assert_usable()
 """
 
+BLOCK_KINDS = """
+    import rapt
+
+    # Blocks of one position are found a row at a time, and these rows have 2**11 runs each.
+    stripes = rapt.block_mask(lambda b, h, p, j: j // 64 % 2 == 0, 2**17, 2**17)
+    assert_interrupted(lambda: stripes.blocks((1, 64)))
+    assert stripes.blocks(2**16).tolist() == [[[[1, 1], [1, 1]]]]
+"""
+
 TORCH_CALLS = """
     import torch, rapt
     from rapt._call import Call
@@ -88,7 +97,9 @@ IN_A_FORKED_THREAD = """
 """
 
 
-@pytest.mark.parametrize("calls", [NUMPY_CALLS, TORCH_CALLS], ids=["numpy", "torch"])
+@pytest.mark.parametrize(
+    "calls", [NUMPY_CALLS, BLOCK_KINDS, TORCH_CALLS], ids=["numpy", "blocks", "torch"]
+)
 def test_long_calls_stop_and_later_ones_work(calls):
     # Only shown, since a busy machine would break any bound.
     print(run_python(PRELUDE, calls, "print(f'The slowest stopped after {max(delays):.3f} s.')"))
