@@ -129,11 +129,13 @@ add_library(rapt STATIC
   src/expr/text_form.cpp
   src/mask/block_mask.cpp
   src/mask/build.cpp
+  src/mask/equalities.cpp
   src/mask/evaluator.cpp
   src/mask/kinds.cpp
   src/mask/layout.cpp
   src/mask/line_writer.cpp
   src/mask/lookup.cpp
+  src/mask/matches.cpp
   src/mask/pass.cpp
   src/mask/pattern_cache.cpp
   src/mask/saved_form.cpp

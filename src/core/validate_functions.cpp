@@ -50,7 +50,9 @@ std::shared_ptr<const mask::Grid> build_blocks(const expr::Graph& function,
                                                const Problem& problem) {
   const std::vector<mask::Extent> extents = extents_of(problem);
   if (extents.empty()) return {};
-  return mask::build(function, problem.batch.entries(), problem.heads.query, extents);
+  const Band band = problem.masking.band;
+  return mask::build(function, problem.batch.entries(), problem.heads.query, extents,
+                     mask::default_cache_bytes, {-band.left, band.right + 1});
 }
 
 std::shared_ptr<const mask::Grid> describe_blocks(const BlockMask& blocks, const Problem& problem) {

@@ -12,8 +12,8 @@ namespace {
 /// A grid, and what it refers to.
 class Built {
  public:
-  Built(const expr::Graph& function, Layout layout, std::size_t cache_bytes)
-      : lines_(survey(function, layout, cache_bytes)),
+  Built(const expr::Graph& function, Layout layout, std::size_t cache_bytes, Range diagonals)
+      : lines_(survey(function, layout, cache_bytes, diagonals)),
         function_(lines_.some_unstored ? with_copied_tables(function) : expr::Graph()),
         grid_(std::move(layout), lines_.view(), function_) {}
 
@@ -44,10 +44,11 @@ std::string describe(const Extent& extent) {
 }  // namespace
 
 std::shared_ptr<const Grid> build(const expr::Graph& function, Index batch, Index heads,
-                                  std::span<const Extent> extents, std::size_t cache_bytes) try {
+                                  std::span<const Extent> extents, std::size_t cache_bytes,
+                                  Range diagonals) try {
   check_is_mask(function);
   const auto built = std::make_shared<const Built>(
-      function, Layout(function.result().uses, batch, heads, extents), cache_bytes);
+      function, Layout(function.result().uses, batch, heads, extents), cache_bytes, diagonals);
   return {built, &built->grid()};
 } catch (const std::bad_alloc&) {
   fail_for_memory("for the blocks of mask");

@@ -19,12 +19,16 @@ struct Extent {
 /// The bound on the patterns of one mask's partial blocks.
 inline constexpr std::size_t default_cache_bytes = std::size_t{32} << 20;
 
+/// A range of j - p that holds every pair.
+inline constexpr Range all_diagonals{-4 * max_position, 4 * max_position};
+
 /// Covers `batch` sequences, with one extent for all or one each, and `heads` heads. The grid does
-/// not refer to the function or its tables. It throws for a fault that reaches the answer inside an
-/// extent, and for no other.
+/// not refer to the function or its tables. It answers only for the pairs whose j - p lies in
+/// `diagonals`, and throws for a fault that reaches the answer for one of those, and for no other.
 std::shared_ptr<const Grid> build(const expr::Graph& function, Index batch, Index heads,
                                   std::span<const Extent> extents,
-                                  std::size_t cache_bytes = default_cache_bytes);
+                                  std::size_t cache_bytes = default_cache_bytes,
+                                  Range diagonals = all_diagonals);
 
 /// Throws ArgumentTypeError unless the function gives a bool, and uses no score.
 void check_is_mask(const expr::Graph& function);

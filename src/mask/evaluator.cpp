@@ -1,5 +1,7 @@
 #include "mask/evaluator.hpp"
 
+#include <algorithm>
+#include <bit>
 #include <memory>
 
 #include "mask/node_values.hpp"
@@ -92,6 +94,24 @@ Evaluator::Answer Evaluator::evaluate(const Block& block, std::span<const expr::
     }
   }
   return {&answer.bits[0], with_faults ? &answer.faults[0] : nullptr};
+}
+
+Evaluator::Numbers Evaluator::numbers(const Block& block, std::byte* scratch) const noexcept {
+  evaluate(block, {}, scratch);
+  const NodeValues& answer = reinterpret_cast<const NodeValues*>(scratch)[function_->size() - 1];
+  const Index line = edges_of(answer.variation).begin;
+  Numbers found;
+  if (function_->result().type != Type::integer) {
+    const double* reals = answer.lanes_of<double>(line);
+    std::transform(reals, reals + block_size, found.begin(),
+                   [](double x) { return x == 0 ? 0 : std::bit_cast<std::uint64_t>(x); });
+  } else if (is_narrow_) {
+    std::copy_n(answer.lanes_of<std::int32_t>(line), block_size, found.begin());
+  } else {
+    std::copy_n(answer.lanes_of<std::int64_t>(line), block_size, found.begin());
+  }
+  if (line == left_edge) std::ranges::reverse(found);
+  return found;
 }
 
 }  // namespace rapt::mask

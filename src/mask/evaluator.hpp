@@ -1,7 +1,9 @@
 // Evaluates a mask function over a whole block, 64 pairs at a time.
 #pragma once
 
+#include <array>
 #include <cstddef>
+#include <cstdint>
 #include <span>
 #include <vector>
 
@@ -35,6 +37,13 @@ class Evaluator {
   /// mean nothing. `scratch` is aligned to 8 bytes.
   Answer evaluate(const Block& block, std::span<const expr::Bounds> bounds,
                   std::byte* scratch) const noexcept;
+
+  /// Bits that are the same for equal numbers.
+  using Numbers = std::array<std::uint64_t, block_size>;
+
+  /// For a function whose answer is a number that varies with the query alone, or the key alone:
+  /// that number for each of the block's positions, or keys.
+  Numbers numbers(const Block& block, std::byte* scratch) const noexcept;
 
  private:
   /// What it does for one node.

@@ -15,6 +15,7 @@ struct OwnedLines {
   std::vector<Run> runs;
   std::vector<Pattern> patterns;
   bool some_unstored = false;
+  Index evaluated_blocks = 0;  ///< The work that they took.
 
   Lines view() const noexcept { return {starts, runs, patterns, some_unstored}; }
 };

@@ -8,10 +8,11 @@
 #include <memory>
 
 #include "base/float_mode.hpp"
-#include "base/interrupt.hpp"
 #include "expr/evaluate.hpp"
+#include "mask/equalities.hpp"
 #include "mask/evaluator.hpp"
 #include "mask/pattern_cache.hpp"
+#include "mask/poller.hpp"
 
 namespace rapt::mask {
 namespace {
@@ -25,11 +26,22 @@ std::array<Range, 2> halves(Range range) {
   return {Range{range.begin, middle}, Range{middle, range.end}};
 }
 
+/// Those of `keys`, which start at a block, whose blocks these positions meet on `diagonals`.
+Range keys_on(Range diagonals, Range positions, Range keys) {
+  const Range met =
+      Range{positions.begin + diagonals.begin, positions.end - 1 + diagonals.end}.within(keys);
+  if (met.empty()) return met;
+  return {met.begin - met.begin % block_size, std::min(blocks_in(met.end) * block_size, keys.end)};
+}
+
 class Survey {
  public:
-  Survey(const expr::Graph& function, const expr::Region& hull, std::size_t cache_bytes)
+  Survey(const expr::Graph& function, const expr::Region& hull, std::size_t cache_bytes,
+         Range diagonals)
       : function_(function),
+        diagonals_(diagonals),
         extremes_(function),
+        equalities_(function),
         bounds_(function.size()),
         evaluator_(function, hull, &extremes_),
         scratch_(new std::byte[evaluator_.scratch_bytes()]),
@@ -44,6 +56,8 @@ class Survey {
     plane_ = plane;
     writer_.begin_plane(plane);
     const Index whole_rows = plane.extent.positions.size() / block_size;
+    keys_ = keys_on(diagonals_, plane.extent.positions, {0, plane.extent.keys});
+    equalities_.begin_plane({{batch, batch + 1}, {head, head + 1}, plane.extent.positions, keys_});
     if (plane.columns() == 0) {
       for (Index row = 0; row < plane.rows(); ++row) writer_.add_row({});
     } else if (evaluator_.slides() && whole_rows > 1 && plane.extent.keys >= block_size) {
@@ -59,20 +73,27 @@ class Survey {
   OwnedLines take() && {
     OwnedLines lines = std::move(writer_).take();
     lines.patterns = std::move(cache_).take();
+    lines.evaluated_blocks = evaluated_blocks_;
     return lines;
   }
 
  private:
   void add_rows(Range rows) {
     if (rows.empty()) return;
-    known_[0].clear();
-    judge(rows, {0, plane_.columns()}, known_[0]);
+    // Tables are not even read for the columns that no row meets, as in a step of decoding.
+    const Range met{keys_.begin / block_size, blocks_in(keys_.end)};
+    std::vector<Run>& line = known_[0];
+    line.clear();
+    if (met.begin > 0) extend(line, met.begin, hidden_block);
+    if (!met.empty()) judge(rows, met, line);
+    if (met.end < plane_.columns()) extend(line, plane_.columns(), hidden_block);
     descend(rows, 0);
   }
 
   /// `known_[depth]` is what has been found of these rows as a whole.
   void descend(Range rows, std::size_t depth) {
     if (rows.size() == 1) {
+      poller_.count();
       writer_.add_row(known_[depth]);
       return;
     }
@@ -102,7 +123,7 @@ class Survey {
 
   /// Leaves nothing undecided that is wider than it is high, or that is a single block.
   void judge(Range rows, Range columns, std::vector<Run>& line) {
-    if (++judged_ % 64 == 0 && is_interrupted()) throw Interrupted();
+    poller_.count();
     const auto& [positions, keys] = plane_.extent;
     const expr::Region region{
         {batch_, batch_ + 1},
@@ -110,7 +131,13 @@ class Survey {
         {positions.begin + rows.begin * block_size,
          std::min(positions.begin + rows.end * block_size, positions.end)},
         {columns.begin * block_size, std::min(columns.end * block_size, keys)}};
-    const expr::Bounds answer = expr::find_bounds(function_, region, &extremes_, bounds_);
+    if (keys_on(diagonals_, region.queries, region.keys).empty()) {
+      extend(line, columns.end, hidden_block);
+      return;
+    }
+    expr::find_bounds(function_, region, &extremes_, bounds_);
+    const expr::Bounds& answer = bounds_.back();
+    if (!is_settled(expr::Type::boolean, answer)) equalities_.tighten(region, extremes_, bounds_);
     if (is_settled(expr::Type::boolean, answer)) {
       extend(line, columns.end, answer.low.integer != 0 ? full_block : hidden_block);
     } else if (columns.size() > rows.size()) {
@@ -126,24 +153,38 @@ class Survey {
   Content evaluate(const expr::Region& region) {
     const Block block{batch_, head_, region.queries, region.keys.begin};
     const auto [seen, faults] = evaluator_.evaluate(block, bounds_, scratch_.get());
+    ++evaluated_blocks_;
     const Index rows = region.queries.size();
-    const Word covered = first_bits(region.keys.size());
+    const Pattern wanted = pairs_that_matter(region);
     for (Index row = 0; faults != nullptr && row < rows; ++row) {
-      if ((faults[row] & covered) == 0) continue;
-      const Index key = block.first_key + std::countr_zero(faults[row]);
+      if ((faults[row] & wanted[row]) == 0) continue;
+      const Index key = block.first_key + std::countr_zero(faults[row] & wanted[row]);
       expr::raise_fault("mask", function_, {batch_, head_, block.positions.begin + row, key});
     }
     Pattern pattern{};
     Word some = 0;
-    Word all = covered;
+    Word missing = 0;
     for (Index row = 0; row < rows; ++row) {
-      pattern[row] = seen[row] & covered;
+      pattern[row] = seen[row] & wanted[row];
       some |= pattern[row];
-      all &= pattern[row];
+      missing |= pattern[row] ^ wanted[row];
     }
-    if (some == 0) return hidden_block;
-    if (all == covered) return full_block;
-    return names_patterns() ? cache_.add(pattern) : unstored_block;
+    if (some != 0 && missing != 0) return names_patterns() ? cache_.add(pattern) : unstored_block;
+    equalities_.note_waste(bounds_);
+    return some == 0 ? hidden_block : full_block;
+  }
+
+  /// For each position of one block.
+  Pattern pairs_that_matter(const expr::Region& block) const {
+    Pattern pairs;
+    pairs.fill(first_bits(block.keys.size()));
+    const Index lead = block.queries.begin - block.keys.begin;
+    const Range top{lead + diagonals_.begin, lead + diagonals_.end};
+    if (top.begin <= -block_size && top.end >= block_size) return pairs;
+    for (Index row = 0; row < block_size; ++row) {
+      pairs[row] &= first_bits(top.end + row) & ~first_bits(top.begin + row);
+    }
+    return pairs;
   }
 
   /// Where the answer depends on p - j alone, a whole block is the one above and to the left.
@@ -167,7 +208,9 @@ class Survey {
   bool names_patterns() const { return writer_.run_bytes() < cache_bytes_; }
 
   const expr::Graph& function_;
+  Range diagonals_;
   expr::TableExtremes extremes_;
+  Equalities equalities_;
   std::vector<expr::Bounds> bounds_;
   Evaluator evaluator_;
   std::unique_ptr<std::byte[]> scratch_;
@@ -177,23 +220,27 @@ class Survey {
   /// A line for each time that a 32-bit number of rows can be halved.
   std::array<std::vector<Run>, 33> known_;
 
-  Index judged_ = 0;
+  Poller poller_;
+  Index evaluated_blocks_ = 0;
   Index batch_ = 0;
   Index head_ = 0;
   Plane plane_{};
+  Range keys_{};  ///< The plane's, in the blocks that the diagonals cross.
 };
 
 }  // namespace
 
-OwnedLines survey(const expr::Graph& function, const Layout& layout, std::size_t cache_bytes) {
-  const expr::Region hull = layout.hull();
-  if (hull.queries.empty() || layout.lines() == 0) {
+OwnedLines survey(const expr::Graph& function, const Layout& layout, std::size_t cache_bytes,
+                  Range diagonals) {
+  expr::Region hull = layout.hull();
+  hull.keys = keys_on(diagonals, hull.queries, hull.keys);
+  if (hull.queries.empty() || hull.keys.empty() || layout.lines() == 0) {
     OwnedLines nothing;
     nothing.starts.resize(layout.lines() + 1);
     return nothing;
   }
   const FloatMode mode(Subnormals::keep);
-  Survey survey(function, hull, cache_bytes);
+  Survey survey(function, hull, cache_bytes, diagonals);
   const Index sequences = layout.tells_sequences_apart() ? layout.batch() : 1;
   const Index heads = layout.varies_with_head() ? layout.heads() : 1;
   for (Index batch = 0; batch < sequences; ++batch) {

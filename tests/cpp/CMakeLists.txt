@@ -24,6 +24,7 @@ set(tests
   gradients_test.cpp
   hidden_work_test.cpp
   mask_build_test.cpp
+  mask_growth_test.cpp
   memory_test.cpp
   merge_test.cpp
   micro_kernel_test.cpp

@@ -141,6 +141,25 @@ def test_a_mask_that_reads_past_its_table_is_refused_before_anything_is_written(
     assert_refused(call, rapt.TableIndexError, 100)
 
 
+def test_a_mask_may_read_past_its_table_only_outside_the_band(backend):
+    flags = torch.arange(100) % 3 != 1
+    call = dense_call((1, 2, 300, 8), mask=lambda b, h, p, j: flags[p - j])
+    safe = call | {"mask": lambda b, h, p, j: flags[(p - j).clamp(0, 99)]}
+    within = {"window": (99, 0)}
+    accuracy.Expectation(safe | within).check(run(call | within, backend))
+    with pytest.raises(rapt.TableIndexError) as raised:
+        run(call | {"window": (100, 0)}, backend)
+    assert_names(raised.value, 100)
+
+
+@pytest.mark.parametrize("queries", [1, 3])
+def test_each_head_of_a_group_wider_than_a_strip_has_its_own_mask(queries, backend):
+    def mask(b, h, p, j):
+        return (j // 64 == h // 50) & ((h + p + j) % 5 != 0)
+
+    check_both_passes(dense_call((1, 220, queries, 4), (1, 2, 300, 4), mask=mask), backend)
+
+
 def test_a_score_function_may_read_past_its_table_only_for_hidden_pairs(backend):
     table = torch.randn(20)
     call = dense_call((1, 2, 70, 8), score_mod=lambda s, b, h, p, j: s + table[p - j])
