@@ -16,9 +16,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from rapt._errors import Error
-from rapt._torch import internals, replay
+from rapt._torch import custom, internals, replay
 from rapt._trace import trace as eager
-from rapt._trace.tape import Tape
 from rapt._trace.traced import Traced
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -67,7 +66,8 @@ def _open(is_mask: bool, device: Any) -> tuple[torch.Tensor, ...]:
     indices = tuple(torch.zeros((), dtype=torch.int64, device=place) for _ in range(4))
     # Dynamo keeps an autograd function's backward only if an input needs it.
     score = torch.zeros((), dtype=torch.float32, device=place, requires_grad=True)
-    return indices if is_mask else (score, *indices)
+    # A leaf could not be changed in place.
+    return indices if is_mask else (score.clone(), *indices)
 
 
 def _close_modes() -> None:
@@ -75,15 +75,16 @@ def _close_modes() -> None:
         _compiling.modes.pop().close()
 
 
-def _as_tensor(table: Any) -> torch.Tensor:
+def _as_tensor(table: Any) -> Any:
     """Dynamo has turned the user's arrays into tensors. These are the tracer's own."""
-    return torch.tensor(table.tolist(), device="cpu") if isinstance(table, np.ndarray) else table
+    if not isinstance(table, np.ndarray):
+        return table
+    return torch.tensor(table.tolist(), dtype=getattr(torch, table.dtype.name), device="cpu")
 
 
 def _replay(seal: torch.fx.Node, inputs: Sequence[Any] | None) -> Traced:
     _, name, is_mask, device = seal.args
-    tape = Tape(bool(is_mask), device)
-    tape.is_recording = torch.is_grad_enabled if torch.is_grad_enabled() and not is_mask else None
+    tape = custom.new_tape(bool(is_mask), device)
     try:
         returned = replay.Replay(tape, _open, eager.stand_ins(tape)).answer(seal, inputs)
         traced = eager.finish(tape, returned)

@@ -13,9 +13,12 @@ import torch
 
 from rapt._errors import Error, UnsupportedError
 from rapt._torch import internals
+from rapt._torch.stand_in import StandInsFirst, TensorStandIn, captured, stand_in
 from rapt._trace import gradients
+from rapt._trace.refusals import unknown
+from rapt._trace.stand_in import StandIn, shown
 from rapt._trace.tape import Tape
-from rapt._trace.value import Value, lift, read_of, tape_of, unknown
+from rapt._trace.value import Value, lift, read_of, tape_of
 
 # Whether a custom backward gives the gradient of what is being traced.
 _is_gradient_given: ContextVar[bool] = ContextVar("is_gradient_given", default=False)
@@ -32,18 +35,23 @@ def _explain(error: RuntimeError) -> Error | None:
         return UnsupportedError(
             "it draws random numbers; expected them in a tensor made beforehand"
         )
-    if "Tensor.__contains__" in str(error):
-        return UnsupportedError("it asks whether a tensor holds a value; expected torch.isin(x, t)")
     return None
 
 
-def call_watched(function: Callable[..., Any], arguments: Sequence[Value]) -> Any:
-    tape = arguments[0].tape
-    if not tape.is_mask and torch.is_grad_enabled():
+def new_tape(is_mask: bool, device: Any) -> Tape:
+    tape = Tape(is_mask, device, stand_in)
+    if not is_mask and torch.is_grad_enabled():
         tape.is_recording = torch.is_grad_enabled
+    return tape
+
+
+def call_watched(function: Callable[..., Any], arguments: Sequence[StandIn]) -> Any:
     internals.enter_transform()
     try:
-        return function(*arguments)
+        if not internals.has_function_mode():
+            return function(*arguments)
+        with StandInsFirst():
+            return function(*arguments)
     except RuntimeError as error:
         explained = _explain(error)
         if explained is None:
@@ -95,26 +103,28 @@ def apply_with_backward(
     name: str,
     inputs: Sequence[Any],
     forward: Callable[[], Any],
-    backward: Callable[[Value], Sequence[Any]],
+    backward: Callable[[StandIn], Sequence[Any]],
 ) -> Any:
     """The value of `forward`, with the gradients for `inputs` that `backward` gives."""
+    tape = tape_of(inputs)
     token = _is_gradient_given.set(True)
     try:
-        return gradients.with_backward(name, inputs, forward(), backward)
+        values, output = lift(tape, inputs), lift(tape, forward())
+        return shown(gradients.with_backward(name, values, output, lambda x: backward(shown(x))))
     finally:
         _is_gradient_given.reset(token)
 
 
 def _apply_function(tape: Tape, function: Any, *given: Any) -> Any:
-    inputs = [lift(tape, x) if isinstance(x, torch.Tensor) else x for x in given]
-    context = _Context(tuple(gradients.is_differentiable(x) for x in inputs))
+    inputs = [captured(tape, x) for x in given]
+    context = _Context(tuple(gradients.is_differentiable(x) for x in lift(tape, inputs)))
 
     def forward() -> Any:
         output = function.forward(*inputs)
         function.setup_context(context, tuple(inputs), output)
         return output
 
-    def backward(gradient: Value) -> Sequence[Any]:
+    def backward(gradient: StandIn) -> Sequence[Any]:
         if context._rapt_is_constant:
             return [None] * len(inputs)
         found = function.backward(context, gradient)
@@ -124,9 +134,9 @@ def _apply_function(tape: Tape, function: Any, *given: Any) -> Any:
 
 
 class _Carrier(torch.Tensor):
-    """Takes a stand-in through PyTorch's dispatcher, which passes nothing but tensors."""
+    """Takes a stand-in to an operator's kernel. One in C++ would read memory, so it has some."""
 
-    carried: Value
+    carried: TensorStandIn
 
     @classmethod
     def __torch_function__(
@@ -139,12 +149,12 @@ class _Carrier(torch.Tensor):
         if function.__name__ == "__get__":
             result = getattr(args[0], function.__self__.__name__)
         else:
-            result = Value.__torch_function__(function, types, args, kwargs)
+            result = TensorStandIn.__torch_function__(function, types, args, kwargs)
         return internals.tree_map(_load, result)
 
 
 def _load(value: Any) -> Any:
-    if not isinstance(value, Value):
+    if not isinstance(value, TensorStandIn):
         return value
     carrier = internals.plain_zeros(_Carrier, value.shape, value.dtype)
     carrier.carried = value
@@ -155,7 +165,7 @@ def _unload(tensor: Any) -> Any:
     return tensor.carried if isinstance(tensor, _Carrier) else tensor
 
 
-def _open_operator(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Value:
+def _open_operator(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> StandIn:
     """Traces the operator's CPU kernel, which must be Python that calls PyTorch."""
     result = internals.run_cpu_kernel(operator, *internals.tree_map(_load, (args, kwargs)))
     if not isinstance(result, _Carrier):

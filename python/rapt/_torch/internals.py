@@ -3,13 +3,15 @@
 It imports nothing from Rapt, so any part that has met a tensor may import it.
 """
 
+import contextlib
 import functools
 import importlib.util
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch._decomp import decomposition_table
 from torch._functorch import config as functorch_config
 from torch._functorch.autograd_function import autograd_function_apply, custom_function_call
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
@@ -36,6 +38,8 @@ EXPORTS_FROM_LEAVES = torch.__version__ >= "2.11"
 AttributeKey = _pytree.GetAttrKey
 apply_autograd_function = custom_function_call
 apply_traced_autograd_function = autograd_function_apply
+tensor_without_memory: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
+has_function_mode = torch._C._is_torch_function_mode_enabled
 is_jit_tracing = torch._C._is_tracing
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_transforming = torch._C._are_functorch_transforms_active
@@ -138,6 +142,26 @@ def run_cpu_kernel(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
         return overload.redispatch(
             torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs
         )
+
+
+@contextlib.contextmanager
+def plain_dispatch() -> Iterator[None]:
+    """Calls reach the dispatcher, and then a subclass, as if no transform or mode were active."""
+    with (
+        torch._C.DisableTorchFunction(),
+        temporarily_clear_interpreter_stack(),
+        _disable_current_modes(),
+        torch._C._DisableAutocast(),
+        torch._C._DisablePythonDispatcher(),
+    ):
+        yield
+
+
+def decomposition_of(operator: Any) -> Callable[..., Any] | None:
+    """PyTorch's own definition of an operator in terms of others."""
+    if operator.namespace == "prims":
+        return getattr(operator, "impl_aten", None)
+    return operator.decompose if operator._can_decompose() else decomposition_table.get(operator)
 
 
 def plain_zeros(kind: type[torch.Tensor], shape: tuple[int, ...], dtype: torch.dtype) -> Any:

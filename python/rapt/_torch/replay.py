@@ -11,9 +11,11 @@ from torch.fx.node import map_arg
 
 from rapt._errors import Error
 from rapt._torch import custom, evaluate, internals, schema
+from rapt._trace.memory import Captured
+from rapt._trace.stand_in import StandIn, shown
 from rapt._trace.tape import Tape
 from rapt._trace.traced import Traced, splice
-from rapt._trace.value import Value, read_of
+from rapt._trace.value import read_of
 
 _NUMBERS = (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)
 
@@ -21,7 +23,7 @@ _NUMBERS = (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)
 def _holds_traced(value: Any) -> bool:
     if isinstance(value, (tuple, list)):
         return any(_holds_traced(item) for item in value)
-    return isinstance(value, Value)
+    return isinstance(value, StandIn)
 
 
 def has_scalar_tensor(index: Any) -> bool:
@@ -53,7 +55,7 @@ class Replay:
     The function `start` gives the `arguments` there.
     """
 
-    def __init__(self, tape: Tape, start: Any, arguments: Sequence[Value]) -> None:
+    def __init__(self, tape: Tape, start: Any, arguments: Sequence[StandIn]) -> None:
         self._tape = tape
         self._start = start
         self._arguments = arguments
@@ -84,11 +86,13 @@ class Replay:
     def _operand(self, node: Node) -> Any:
         """A number that is a node, and not a literal, may change from call to call."""
         value = self._values[node]
+        if isinstance(value, StandIn) or not isinstance(value, (torch.Tensor, *_NUMBERS)):
+            return value
         if isinstance(value, torch.Tensor):
-            return read_of(self._tape, value, identity=_origin(node))
-        if isinstance(value, _NUMBERS):
-            return custom.run_time_number(self._tape, value, identity=node)
-        return value
+            read = read_of(self._tape, value, identity=_origin(node))
+        else:
+            read = custom.run_time_number(self._tape, value, identity=node)
+        return self._tape.stand_in(Captured(read))
 
     def _is_on_stand_ins(self, node: Node) -> bool:
         if any(_holds_traced(self._values[source]) for source in node.all_input_nodes):
@@ -118,10 +122,11 @@ class Replay:
             error.args = (f"{error}{_users_line(node)}",)
             raise
 
-    def _splice(self, text: Any, tables: Any, arguments: Any) -> Value:
+    def _splice(self, text: Any, tables: Any, arguments: Any) -> Any:
         arrays = tuple(self._values[node] for node in tables)
         identities = [_origin(node) for node in tables]
-        return splice(Traced(text, arrays), map_arg(arguments, self._operand), identities)
+        operands = map_arg(arguments, self._operand)
+        return shown(splice(Traced(text, arrays), operands, identities))
 
     def _apply_function(self, node: Node) -> Any:
         operands: Any = map_arg(node.args, self._operand)
@@ -137,7 +142,7 @@ class Replay:
                 outputs[0] if isinstance(outputs, (tuple, list)) and len(outputs) == 1 else outputs
             )
 
-        def run_backward(gradient: Value) -> Sequence[Any]:
+        def run_backward(gradient: StandIn) -> Sequence[Any]:
             if node.kwargs.get("non_differentiable_idx"):
                 return [None] * len(inputs)
             gradients: Sequence[Any] = self._call_graph(backward, [*context, gradient, *saved])

@@ -1,11 +1,21 @@
 """Turns Python mask and score functions into expressions, by calling them on stand-ins.
 
-- `value` is the stand-in, and `tape` the list of operations that it writes to.
-- `arithmetic`, `formulas`, `indexing`, `shapes` and `reductions` say what each operation writes.
+- `stand_in` is what a function is given. It holds a cell of `memory`, and that a `value`.
+- `tape` is the list of operations that values write to.
+- `arithmetic`, `formulas`, `indexing`, `shapes`, `reductions` and `writes` say what each operation
+  writes, and `aten` does for those in which PyTorch's decompositions end.
 - `trace` calls the function, and `traced` is what comes of it.
 """
 
-from rapt._trace import arithmetic, formulas, indexing, reductions, shapes  # noqa: F401 (rules)
+from rapt._trace import (  # noqa: F401 (rules)
+    arithmetic,
+    aten,
+    formulas,
+    indexing,
+    reductions,
+    shapes,
+    writes,
+)
 from rapt._trace.table import Table, table
 from rapt._trace.trace import trace_mask, trace_score
 from rapt._trace.traced import Traced, has_been_traced

@@ -1,5 +1,6 @@
 """Operators, comparisons, choices and changes of type."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,7 @@ from rapt._errors import ArgumentError, ArgumentTypeError
 from rapt._trace import dtypes
 from rapt._trace.dtypes import BOOL, CATEGORY, COMPUTED_IN, FLOAT, HALVES, INTEGER
 from rapt._trace.nodes import apply, as_value, cast, compute, float_type, pair, result_type
+from rapt._trace.refusals import NoRuleError
 from rapt._trace.value import Operand, Value, rule, tape_of
 
 Binary = Callable[[Operand, Operand], Value]
@@ -265,7 +267,14 @@ def detach(input: Value) -> Value:
     return apply("detach", input.type_name, input) if has_gradient else input
 
 
-@rule("clone", "contiguous", "copy", "cpu", "positive")
+def with_gradient_of(old: Value, new: Value) -> Value:
+    """What is left of a change that autograd does not see."""
+    if not is_float(old) or old.tape.is_mask:
+        return new
+    return detach(new) - where(abs(old) < math.inf, detach(old) - old, 0.0)
+
+
+@rule("alias", "clone", "contiguous", "cpu", "positive")
 def _same(input: Value) -> Value:
     return input
 
@@ -276,27 +285,34 @@ def _is_device(target: Any) -> bool:
     return target is None or isinstance(target, int) or type(target).__name__ == "device"
 
 
-@rule("to")
-def _to(input: Value, *targets: Any, dtype: Any = None) -> Value:
-    for target in (*targets, dtype):
+@rule("to", "astype")
+def _to(input: Value, *targets: Any, dtype: Any = None, other: Any = None) -> Value:
+    for target in (*targets, dtype, other):
         if not _is_device(target):
             name = target.type_name if isinstance(target, Value) else dtypes.name_of(target)
             input = cast(input, name)
     return input
 
 
-def _conversion(method: str, type_name: str) -> None:
-    rule(method)(lambda input: cast(input, type_name))
+rule("cuda")(lambda input, device=None: input)
+
+# By the name of the method that converts to each. PyTorch's tensor types are named after those.
+CONVERSIONS = {
+    **{"bool": "bool", "byte": "uint8", "char": "int8", "short": "int16", "int": "int32"},
+    **{"long": "int64", "half": "float16", "bfloat16": "bfloat16", "float": "float32"},
+    "double": "float64",
+}
 
 
-_conversion("bool", "bool")
-_conversion("byte", "uint8")
-_conversion("char", "int8")
-_conversion("short", "int16")
-_conversion("int", "int32")
-_conversion("long", "int64")
-_conversion("half", "float16")
-_conversion("bfloat16", "bfloat16")
-_conversion("float", "float32")
-_conversion("double", "float64")
+@rule("type")
+def _type(input: Value, dtype: Any = None, non_blocking: bool = False) -> Value:
+    if dtype is None:
+        raise NoRuleError("type is given no type")
+    if isinstance(dtype, str) and dtype.endswith("Tensor"):
+        return cast(input, CONVERSIONS[dtype.rpartition(".")[2].removesuffix("Tensor").lower()])
+    return _to(input, dtype.dtype if type(dtype).__name__ == "tensortype" else dtype)
+
+
+for _method, _type_name in CONVERSIONS.items():
+    rule(_method)(functools.partial(cast, type_name=_type_name))
 rule("is_floating_point")(is_float)

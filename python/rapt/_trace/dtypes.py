@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rapt._errors import ArgumentTypeError
+from rapt._trace.refusals import UntraceableError
 
 BOOL, INTEGER, FLOAT = range(3)
 
@@ -43,7 +43,7 @@ def name_of(dtype: Any) -> str:
         is_torch = type(dtype).__module__ == "torch"
         name = str(dtype).removeprefix("torch.") if is_torch else np.dtype(dtype).name
         if name not in CATEGORY:
-            raise ArgumentTypeError(
+            raise UntraceableError(
                 f"a value has type {name}; expected a bool, a float of 16 to 64 bits, "
                 "or an integer other than uint64"
             )

@@ -9,8 +9,9 @@ from rapt._errors import ArgumentTypeError, TableIndexError, UnsupportedError
 from rapt._trace.arithmetic import detach, where
 from rapt._trace.dtypes import CATEGORY, INTEGER
 from rapt._trace.nodes import broadcast, broadcast_index, cast
+from rapt._trace.refusals import UntraceableError
 from rapt._trace.tape import Tape
-from rapt._trace.value import Index, Shape, Value, read_of, rule
+from rapt._trace.value import Holder, Index, Shape, Value, read_of, rule
 
 
 def pick(places: range, at: int | Value) -> int | Value:
@@ -21,6 +22,14 @@ def pick(places: range, at: int | Value) -> int | Value:
     if not -len(places) <= at < len(places):
         raise TableIndexError(f"index {at} is out of range for an axis of size {len(places)}")
     return places[at]
+
+
+def flat_place(shape: Shape, index: Index) -> int | Value:
+    """An element's number, counted in the order of rows."""
+    flat: int | Value = 0
+    for size, at in zip(shape, index, strict=True):
+        flat = flat * size + pick(range(size), at)
+    return flat
 
 
 def repeated(element: Value, size: int, at: int | Value) -> Value:
@@ -38,13 +47,18 @@ def _checked(tape: Tape, item: Any) -> Any:
     if isinstance(item, tuple) and all(type(at) is int for at in item):
         return read_of(tape, np.array(item, np.int64), identity=("list", *item))
     if isinstance(item, Value):
+        if item.type_name == "bool":
+            raise UntraceableError(
+                "an index is bool, so the result's length would vary; expected an integer. "
+                "Choose with where, or convert it with .long()"
+            )
         if CATEGORY[item.type_name] != INTEGER:
             raise ArgumentTypeError(
                 f"an index is {item.type_name}; expected an integer. Convert it with .long()"
             )
         return cast(item, "int64")
     if isinstance(item, slice):
-        if any(isinstance(end, Value) for end in (item.start, item.stop, item.step)):
+        if any(isinstance(end, (Value, Holder)) for end in (item.start, item.stop, item.step)):
             raise UnsupportedError(
                 "a slice has a traced end, so its length would vary; expected constant ends, "
                 "or an index such as start + torch.arange(length)"
@@ -52,7 +66,7 @@ def _checked(tape: Tape, item: Any) -> Any:
         return item
     if item is None or item is ... or type(item) is int:
         return item
-    raise ArgumentTypeError(
+    raise UntraceableError(
         f"an index is of type {type(item).__name__}; "
         "expected integers, slices, None, ... or a list of plain integers"
     )
@@ -90,6 +104,9 @@ def _place_of_vectors(items: list[Any]) -> int:
 
 @rule("getitem")
 def getitem(input: Value, index: Any) -> Value:
+    is_position = type(index) is Value and index.type_name == "int64" and not index.shape
+    if is_position and len(input.shape) == 1:
+        return input.element((index,))  # Most reads are of this form.
     items = [_checked(input.tape, item) for item in (index if type(index) is tuple else (index,))]
     if len(items) == len(input.shape) and all(map(_is_scalar, items)):
         return input.element(tuple(items))
@@ -156,7 +173,7 @@ def unbind(input: Value, dim: int = 0) -> tuple[Value, ...]:
 
 
 @rule("gather")
-def _gather(input: Value, dim: int, index: Value) -> Value:
+def gather(input: Value, dim: int, index: Value) -> Value:
     axis, places = axis_of(dim, input.ndim), _checked(input.tape, index)
     if not places.shape:
         return getitem(input.reshape(-1), places)

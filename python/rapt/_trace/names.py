@@ -41,7 +41,7 @@ _SHARED = _spellings(
     sigmoid="expit",
     sign="sgn",
     sub="subtract",
-    to="astype type type_as",
+    to="type_as",
     trunc="fix",
     unsqueeze="expand_dims",
 )
@@ -54,11 +54,16 @@ _KEYWORDS = _spellings(dim="axis", keepdim="keepdims", max="a_max", min="a_min")
 ORDERED_ALIKE = {"nan_to_num": 1} | dict.fromkeys(
     ("all", "amax", "amin", "any", "argmax", "argmin", "isin", "mean", "prod", "sum"), 2
 )
-PROPERTIES = {"T": "permute", "data": "detach", "real": "clone"}
+
+
+def _respelled(spellings: dict[str, str], name: str) -> str:
+    """An operation in place keeps its underscore."""
+    stem = name.removesuffix("_")
+    return spellings.get(stem, stem) + name[len(stem) :]
 
 
 def of_method(name: str) -> str:
-    return _METHODS.get(name, name)
+    return _respelled(_METHODS, name)
 
 
 def of_numpy(function: Any) -> str:
@@ -83,7 +88,9 @@ def _of_torch(function: Any) -> str | None:
     if name.startswith("__"):
         name = name.strip("_")
     is_method = getattr(function, "__qualname__", "").startswith(("Tensor", "_Tensor"))
-    return (_METHODS if is_method else _SHARED).get(name, name)
+    if name == "embedding" and home != "torch.nn.functional":
+        return "aten.embedding"  # Its table comes first.
+    return _respelled(_METHODS if is_method else _SHARED, name)
 
 
 def of_torch(function: Any) -> str | None:
@@ -93,11 +100,11 @@ def of_torch(function: Any) -> str | None:
     return _torch_names[function]
 
 
+_PLACEMENTS = ("device", "layout", "memory_format", "non_blocking", "copy", "pin_memory")
+
+
 def keywords(given: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Leaves out those that say where a result is stored, which a traced value never is."""
+    """Leaves out those that say how a result is stored, which a traced value never is."""
     for name, value in given.items():
-        is_placement = name in ("device", "memory_format", "non_blocking", "copy", "pin_memory")
-        if not is_placement and not (
-            name in ("out", "inplace") and (value is None or value is False)
-        ):
+        if name not in _PLACEMENTS:
             yield _KEYWORDS.get(name, name), value

@@ -12,6 +12,7 @@ from rapt._trace import dtypes
 from rapt._trace.arithmetic import detach, is_float, maximum, minimum, where
 from rapt._trace.formulas import exp, log, sqrt
 from rapt._trace.nodes import cast, constant, float_type, pair
+from rapt._trace.refusals import NoRuleError, UntraceableError
 from rapt._trace.shapes import axes_of, stack, unsqueeze
 from rapt._trace.tape import MAX_NODES, too_large
 from rapt._trace.value import Index, Operand, Shape, Value, count_of, rule, tape_of
@@ -75,7 +76,7 @@ def _mean(input: Value, dim: Dim = None, keepdim: bool = False, dtype: Any = Non
     return cast(total(cast(input, dtypes.COMPUTED_IN[type_name]), dim, keepdim) / count, type_name)
 
 
-class _Extreme(NamedTuple):
+class Chosen(NamedTuple):
     values: Value
     indices: Value
 
@@ -109,13 +110,13 @@ def _extreme(name: str, choose: Callable[[Operand, Operand], Value], beats: Any)
         share = total(stack(steps)) / total(stack(ties))
         return where(abs(best) < math.inf, detach(best) + share, best)
 
-    def first(terms: list[Value]) -> _Extreme:
+    def first(terms: list[Value]) -> Chosen:
         check(terms)
         best, at = terms[0], constant(terms[0].tape, 0, "int64")
         for place, term in enumerate(terms[1:], 1):
             wins = beats(term, best) | ((term != term) & (best == best))
             best, at = where(wins, term, best), where(wins, place, at)
-        return _Extreme(best, at)
+        return Chosen(best, at)
 
     @rule(f"a{name}")
     def value(input: Value, dim: Dim = None, keepdim: bool = False) -> Value:
@@ -132,13 +133,13 @@ def _extreme(name: str, choose: Callable[[Operand, Operand], Value], beats: Any)
         if dim is None:
             return value(input)
         values = _reduce(input, dim, keepdim, input.type_name, lambda terms: first(terms).values)
-        return _Extreme(values, index(input, dim, keepdim))
+        return Chosen(values, index(input, dim, keepdim))
 
     return value
 
 
 _largest = _extreme("max", maximum, operator.gt)
-_extreme("min", minimum, operator.lt)
+_smallest = _extreme("min", minimum, operator.lt)
 
 
 @rule("logsumexp")
@@ -153,15 +154,23 @@ def _logsumexp(input: Value, dim: Dim, keepdim: bool = False) -> Value:
 
 
 @rule("vector_norm")
-def _vector_norm(input: Value, ord: float = 2, dim: Dim = None, keepdim: bool = False) -> Value:
-    if ord == 2:
-        squares = total(input * input, dim, keepdim)
-        return where(squares == 0, 0.0, sqrt(squares))  # The gradient at 0 is 0.
-    if ord == 1:
-        return total(abs(input), dim, keepdim)
-    if ord == math.inf:
-        return _largest(abs(input), dim, keepdim)  # type: ignore[no-any-return]
-    raise UnsupportedError(f"a norm has order {ord!r}; expected 1, 2 or inf")
+def vector_norm(
+    input: Value, ord: float = 2, dim: Dim = None, keepdim: bool = False, dtype: Any = None
+) -> Value:
+    type_name = float_type(input.type_name if dtype is None else dtypes.name_of(dtype))
+    x = cast(cast(input, type_name), dtypes.COMPUTED_IN[type_name])
+    if ord == 0:
+        norm = total(x != 0, dim, keepdim)
+    elif ord == 1:
+        norm = total(abs(x), dim, keepdim)
+    elif abs(ord) == math.inf:
+        norm = (_largest if ord > 0 else _smallest)(abs(x), dim, keepdim)
+    else:
+        # The gradient at 0 is 0.
+        terms = x * x if ord == 2 else where(x == 0, detach(abs(x) ** ord), abs(x) ** ord)
+        powers = total(terms, dim, keepdim)
+        norm = where(powers == 0, 0.0, sqrt(powers) if ord == 2 else powers ** (1 / ord))
+    return cast(norm, type_name)
 
 
 @rule("norm")
@@ -170,12 +179,12 @@ def _norm(
 ) -> Value:
     order = more.pop("ord", p)
     if any(value is not None for value in more.values()):
-        raise UnsupportedError(f"norm is given {', '.join(more)}; expected p, dim and keepdim")
+        raise NoRuleError(f"norm is given {', '.join(more)}; expected p, dim and keepdim")
     if order in (None, "fro"):
-        return _vector_norm(input, 2, dim, keepdim)
+        return vector_norm(input, 2, dim, keepdim)
     if len(axes_of(dim, input.ndim)) > 1:
-        raise UnsupportedError("norm is given an order and several axes; expected vector_norm")
-    return _vector_norm(input, order, dim, keepdim)
+        raise NoRuleError("norm is given an order and several axes; expected vector_norm")
+    return vector_norm(input, order, dim, keepdim)
 
 
 def _sum_of_products(a: Value, b: Value, dim: int = -1) -> Value:
@@ -184,7 +193,7 @@ def _sum_of_products(a: Value, b: Value, dim: int = -1) -> Value:
     return cast(total(cast(a, wide) * cast(b, wide), dim), a.type_name)
 
 
-@rule("matmul", "mm", "mv", "dot", "vdot")
+@rule("matmul", "bmm", "mm", "mv", "dot", "vdot")
 def _matmul(input: Value, other: Value) -> Value:
     shapes = [getattr(x, "shape", ()) for x in (input, other)]
     if not all(shapes) or input.shape[-1] != other.shape[-2:][0]:
@@ -200,7 +209,7 @@ def _matmul(input: Value, other: Value) -> Value:
 
 @rule("linear")
 def _linear(input: Value, weight: Value, bias: Value | None = None) -> Value:
-    product = _matmul(input, weight.T)
+    product = _matmul(input, weight.permute())
     return product if bias is None else product + bias
 
 
@@ -234,7 +243,7 @@ def _searchsorted(
 ) -> Value:
     """A binary search, so that the sequence may be long."""
     if not isinstance(sorted_sequence, Value):
-        raise ArgumentTypeError("searchsorted is given a list; expected an array, or rapt.table")
+        raise UntraceableError("searchsorted is given a list; expected an array, or rapt.table")
     if sorted_sequence.ndim != 1 or side not in (None, "left", "right"):
         raise UnsupportedError("searchsorted expects a vector, and a side of 'left' or 'right'")
     length = int(sorted_sequence.shape[0])

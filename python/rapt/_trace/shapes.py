@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from rapt._errors import ArgumentError
+from rapt._errors import ArgumentError, UnsupportedError
 from rapt._trace import dtypes
 from rapt._trace.arithmetic import detach, where
-from rapt._trace.indexing import axis_of, getitem, pick, rearranged, repeated, unbind
-from rapt._trace.nodes import as_value, broadcast, broadcast_index, result_type
+from rapt._trace.indexing import axis_of, flat_place, getitem, pick, rearranged, repeated, unbind
+from rapt._trace.nodes import as_value, broadcast, broadcast_index, cast, result_type
 from rapt._trace.value import Index, Operand, Shape, Value, count_of, rule, tape_of
 
 rule("dim")(lambda input: input.ndim)
@@ -45,7 +45,7 @@ def expand(input: Value, *size: Any) -> Value:
 @rule("reshape", "view")
 def reshape(input: Value, *size: Any) -> Value:
     if size and type(size[0]).__name__ == "dtype":
-        raise ArgumentError("view is given a type; expected a shape. Use .to(dtype) to convert")
+        raise UnsupportedError("view is given a type; expected a shape. Use .to(dtype) to convert")
     sizes, count = _sizes(size), count_of(input.shape)
     known = count_of(tuple(n for n in sizes if n != -1))
     shape = tuple(count // max(known, 1) if n == -1 else n for n in sizes)
@@ -55,9 +55,7 @@ def reshape(input: Value, *size: Any) -> Value:
         return input
 
     def source(index: Index) -> Index:
-        flat: int | Value = 0
-        for n, at in zip(shape, index, strict=True):
-            flat = flat * n + pick(range(n), at)
+        flat = flat_place(shape, index)
         found = []
         for n in reversed(input.shape):
             found.append(flat % int(n))
@@ -140,11 +138,12 @@ def stack(tensors: Sequence[Operand], dim: int = 0) -> Value:
 
 
 @rule("cat")
-def _cat(tensors: Sequence[Value], dim: int = 0) -> Value:
+def cat(tensors: Sequence[Value], dim: int = 0) -> Value:
     if not all(isinstance(x, Value) and x.shape for x in tensors):
         raise ArgumentError("cat is given a scalar; expected vectors. Join scalars with stack")
     type_name = result_type(*tensors)
-    wide = [as_value(x.tape, x, type_name) for x in tensors]
+    # PyTorch joins an empty vector to anything.
+    wide = [cast(x, type_name) for x in tensors if x.shape != (0,)]
     return stack([part for x in wide for part in unbind(x, dim)], dim)
 
 
@@ -180,3 +179,4 @@ def _filled(word: str, number: int) -> None:
 
 _filled("zeros", 0)
 _filled("ones", 1)
+_filled("empty", 0)

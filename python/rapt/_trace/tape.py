@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from rapt import _lazy
 from rapt._arrays import is_tensor
-from rapt._errors import ArgumentError, UnsupportedError
+from rapt._errors import UnsupportedError
+from rapt._trace.refusals import TooLargeError
 
 # These are the limits of rapt::Function.
 MAX_NODES = 1 << 16
@@ -17,8 +19,8 @@ MAX_TABLES = 1 << 10
 Node = tuple[str, tuple[int, ...]]
 
 
-def too_large() -> ArgumentError:
-    return ArgumentError(
+def too_large() -> TooLargeError:
+    return TooLargeError(
         f"the function has more than {MAX_NODES} operations; expected fewer. Loops and reductions "
         "are unrolled, so compute long ones beforehand and read the result from a table"
     )
@@ -34,9 +36,7 @@ def _identity(array: Any) -> Hashable:
 def _changes(array: Any) -> int:
     if not is_tensor(array):
         return 0
-    import rapt._torch.internals as internals
-
-    return internals.changes_to(array)
+    return _lazy.internals.changes_to(array)
 
 
 class Tape:
@@ -46,15 +46,19 @@ class Tape:
         "_changes",
         "_numbers",
         "_table_numbers",
+        "decomposing",
         "device",
         "is_mask",
         "is_recording",
         "nodes",
+        "stand_in",
         "tables",
     )
 
-    def __init__(self, is_mask: bool, device: Any = None) -> None:
+    def __init__(self, is_mask: bool, device: Any, stand_in: Callable[[Any], Any]) -> None:
         self.is_mask = is_mask
+        self.stand_in = stand_in  # It makes what the function is shown of a cell.
+        self.decomposing: list[Any] = []  # The operations that PyTorch is now taking apart.
         self.device = device  # The call's torch.device, if that is a GPU.
         # If set, it tells whether gradients flow through what is being computed now.
         self.is_recording: Callable[[], bool] | None = None
@@ -85,7 +89,7 @@ class Tape:
         number = self._table_numbers.setdefault(identity or _identity(array), count)
         if number == count:
             if count >= MAX_TABLES:
-                raise ArgumentError(
+                raise TooLargeError(
                     f"the function uses more than {MAX_TABLES} arrays; expected fewer. "
                     "Stack them, and index the stack"
                 )

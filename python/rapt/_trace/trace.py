@@ -7,11 +7,14 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from rapt import _lazy
 from rapt._arrays import has_torch
 from rapt._errors import ArgumentError, ArgumentTypeError, Error, UnsupportedError
 from rapt._scalars import is_compiling, wrong_type
 from rapt._trace.dtypes import CATEGORY, FLOAT
+from rapt._trace.memory import Cell
 from rapt._trace.nodes import as_value, result_type
+from rapt._trace.stand_in import PlainStandIn, StandIn
 from rapt._trace.tape import Tape
 from rapt._trace.traced import ARGUMENTS, Traced, has_been_traced
 from rapt._trace.value import Value, count_of, lift
@@ -52,9 +55,9 @@ def _expected(is_mask: bool) -> str:
     return f"a function of ({'' if is_mask else 'score, '}b, h, q_idx, kv_idx)"
 
 
-def stand_ins(tape: Tape) -> list[Value]:
+def stand_ins(tape: Tape) -> list[StandIn]:
     return [
-        Value(tape, "float32" if name == "score" else "int64", tape.add(name))
+        tape.stand_in(Cell(Value(tape, "float32" if name == "score" else "int64", tape.add(name))))
         for name in ARGUMENTS[tape.is_mask :]
     ]
 
@@ -66,6 +69,8 @@ def as_seen(arguments: Sequence[Any], in_float64: bool) -> Sequence[Any]:
 
 def finish(tape: Tape, returned: Any) -> Traced:
     answer = lift(tape, returned)
+    if type(answer) is Value and tape.is_mask and answer.type_name == "bool" and not answer.shape:
+        return Traced(*tape.finish(answer.node))
     expected = "a bool" if tape.is_mask else "a number"
     if not isinstance(answer, (Value, bool, int, float)):
         raise ArgumentTypeError(f"it returns {type(returned).__name__}; expected {expected}")
@@ -105,13 +110,13 @@ def _users_line(error: Exception, function: Any) -> str:
     return "" if code is None else place(code.co_filename, code.co_firstlineno)
 
 
-def _call(function: Callable[..., Any], tape: Tape, in_float64: bool) -> Any:
-    arguments = as_seen(stand_ins(tape), in_float64)
+def _call(function: Callable[..., Any], is_mask: bool, in_float64: bool, device: Any) -> Traced:
     if not has_torch():
-        return function(*arguments)
-    from rapt._torch.custom import call_watched
-
-    return call_watched(function, arguments)
+        tape = Tape(is_mask, device, PlainStandIn)
+        return finish(tape, function(*as_seen(stand_ins(tape), in_float64)))
+    custom = _lazy.custom
+    tape = custom.new_tape(is_mask, device)
+    return finish(tape, custom.call_watched(function, as_seen(stand_ins(tape), in_float64)))
 
 
 def _takes_other_arguments(function: Any, is_mask: bool) -> bool:
@@ -129,9 +134,8 @@ def _takes_other_arguments(function: Any, is_mask: bool) -> bool:
 def trace_eagerly(
     function: Callable[..., Any], name: str, is_mask: bool, in_float64: bool, device: Any
 ) -> Traced:
-    tape = Tape(is_mask, device)
     try:
-        return finish(tape, _call(function, tape, in_float64))
+        return _call(function, is_mask, in_float64, device)
     except Error as error:
         error.args = (f"{name} cannot be traced: {error}{_users_line(error, function)}",)
         raise

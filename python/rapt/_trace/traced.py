@@ -12,6 +12,7 @@ from rapt._arrays import host_view, is_tensor, kind_of
 from rapt._errors import ArgumentError, ArgumentTypeError
 from rapt._trace import dtypes
 from rapt._trace.nodes import as_value, elementwise, result_type
+from rapt._trace.stand_in import StandIn, shown
 from rapt._trace.value import Value, lift, tape_of
 
 # In the order of a score function's parameters. A mask function lacks the first.
@@ -45,8 +46,8 @@ class Traced:
     def __call__(self, b: Any, h: Any, q_idx: Any, kv_idx: Any, last: Any = None) -> Any:
         # Those names let PyTorch, which counts the parameters without defaults, see a mask.
         arguments = (b, h, q_idx, kv_idx) if last is None else (b, h, q_idx, kv_idx, last)
-        if any(isinstance(x, Value) for x in arguments):
-            return splice(self, arguments)
+        if any(isinstance(x, StandIn) for x in arguments):
+            return shown(splice(self, arguments))
         if any(is_tensor(x) for x in arguments):
             from rapt._torch import evaluate as on_tensors
 
