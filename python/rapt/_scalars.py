@@ -6,7 +6,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from rapt._errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from rapt import _lazy
+from rapt._errors import ArgumentError, ArgumentTypeError
 
 _INT64_MAX = 2**63 - 1
 
@@ -77,11 +78,20 @@ def seed(name: str, value: Any) -> int:
     return bits - 2**64 if bits > _INT64_MAX else bits
 
 
+def check_constant(name: str, value: Any) -> None:
+    """Turning a tensor into numbers, alone or in a list, would lose its derivative."""
+    if isinstance(value, (list, tuple)):
+        for item in value:
+            if not isinstance(item, (int, float)):
+                check_constant(name, item)
+    elif isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+        _lazy.derivatives.check_constant(name, cast(Any, value))
+
+
 def real(name: str, value: Any) -> float:
     if type(value) is float:
         return value
-    if getattr(value, "requires_grad", False):
-        raise UnsupportedError(f"{name} requires a gradient; expected a constant")
+    check_constant(name, value)
     is_number = hasattr(value, "__float__") and getattr(value, "ndim", 0) == 0
     if not is_number or isinstance(value, (bool, complex, str, bytes)):
         raise wrong_type(name, value, "a real number")

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from rapt import _native, _scalars, _threads
-from rapt._arrays import check_kind, host_view, is_array, kind_of, view
+from rapt._arrays import check_kind, host_view, is_array, kind_of, viewer_for
 from rapt._backends import scoped_backend
 from rapt._call import Call
 from rapt._errors import ArgumentError, ArgumentTypeError
@@ -64,7 +64,7 @@ def weigh(call: Call, per_key: bool, rows: Any, heads: Any, out: Any) -> Any:
         check_kind("out", out, kind)
         out_view = kind.writable_view("out", out)
     result = _native.weigh(
-        kind.lender, call.q, call.k, call.native_options(view), per_key,
+        kind.lender, call.q, call.k, call.native_options(viewer_for(kind)), per_key,
         _read_choice("rows", rows), _read_choice("heads", heads), out_view, call.backend,
         scoped_backend.get(), _threads.current(),
     )  # fmt: skip

@@ -51,8 +51,9 @@ def weights(
     of them. Hidden pairs and rows that see no key get 0. With sinks a row sums to less than 1.
     Given the same seed, dropout drops the weights that it drops in `attention`.
 
-    The result carries no gradient, even if the inputs require one. The call follows autocast, and
-    works under torch.compile.
+    There is no derivative. Inputs may require a gradient, and the result then does too, but a
+    backward pass that reaches it raises: detach it to use it as a constant. The call follows
+    autocast, and works under torch.compile.
 
     Args:
         rows: Which queries. An int, whose axis is kept; a slice or a range; or a list or an integer
@@ -99,8 +100,8 @@ def key_weights(
     """The total weight that each key receives, in memory linear in the lengths.
 
     It is the sum of `weights` over all the queries, and over the query heads that share the key.
-    Its bits do not depend on the number of threads. The arguments are those of `weights`, and the
-    result carries no gradient either.
+    Its bits do not depend on the number of threads. The arguments are those of `weights`, and it
+    has no derivative either.
 
     Returns:
         (B, Hk, Lk) in either layout, and of q's kind; or `out`. It is float32, or float64 for

@@ -121,16 +121,20 @@ class TestBoth:
         assert torch.equal(out.float(), expected)
 
     @pytest.mark.parametrize("wrap", [lambda function: function, compiled], ids=["eager", "graph"])
-    def test_inputs_that_require_gradients_give_a_detached_result(self, function, wrap):
+    def test_a_gradient_is_refused_only_when_it_is_asked_for(self, function, wrap):
         torch.compiler.reset()
         q, table = torch.randn(9, 2, 8, requires_grad=True), torch.randn(9, requires_grad=True)
 
         def call(q, table):
-            return function(q, q, bias=table[None], score_mod=lambda s, b, h, p, j: s * table[j])
+            options = {"bias": table[None], "score_mod": lambda s, b, h, p, j: s * table[j]}
+            return function(q, q, **options), q.sum()
 
-        result = wrap(call)(q, table)
-        assert not result.requires_grad
-        assert_same_bits(result, call(q.detach(), table.detach()))
+        result, other = wrap(call)(q, table)
+        assert_same_bits(result.detach(), call(q.detach(), table.detach())[0])
+        (gradient,) = torch.autograd.grad(other + result.detach().sum(), q, retain_graph=True)
+        assert (gradient == 1).all()
+        with pytest.raises(rapt.UnsupportedError, match="detach"):
+            (other + result.square().sum()).backward()
 
     def test_it_follows_autocast(self, function):
         q = torch.randn(9, 2, 8)

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from rapt._errors import ArgumentError, UnsupportedError
+from rapt._errors import ArgumentError
+from rapt._scalars import check_constant
 
 
 def _is_integral(value: Any) -> bool:
@@ -18,8 +19,7 @@ def from_list(name: str, value: Any, empty_type: type) -> Any:
     """Lets a short array be written as a list."""
     if not isinstance(value, (list, tuple, range)):
         return value
-    if any(getattr(item, "requires_grad", False) for item in value):
-        raise UnsupportedError(f"{name} is a list of tensors with gradients; expected one tensor")
+    check_constant(f"an item of {name}", value)
     try:
         array = np.asarray(value)
     except (OverflowError, TypeError, ValueError) as error:

@@ -49,8 +49,12 @@ def define(
     fake: Callable[..., Any],
     batched: Callable[[Any], Callable[..., Any]] | None = None,
     tags: tuple[torch.Tag, ...] = (),
+    recorded: Callable[..., Any] | None = None,
 ) -> Any:
-    """A new operator. `batched` makes its rule for vmap."""
+    """A new operator. `batched` makes its rule for vmap.
+
+    `recorded(operator, *arguments)`, if given, serves the calls that need a derivative.
+    """
     signature = ", ".join(f"{kind} {parameter}" for parameter, kind in parameters.items())
     schema.LIBRARY.define(f"{name}({signature}) -> {results}", tags=tags)
     operator = getattr(torch.ops.rapt, name).default
@@ -59,15 +63,15 @@ def define(
         """Only here does a tensor show what an outer transform, or a loaded graph, wants of it."""
         for parameter, argument in zip(parameters, arguments, strict=True):
             for leaf in internals.tree_leaves(argument):
-                if isinstance(leaf, torch.Tensor) and _has_derivative(leaf):
-                    _refuse(parameter)
+                if isinstance(leaf, torch.Tensor) and has_derivative(leaf):
+                    return recorded(operator, *arguments) if recorded else _refuse(parameter)
         return internals.below_autograd(operator, arguments)()
 
     operators.register(name, run, fake, record, batched and batched(operator))
     return operator
 
 
-def _has_derivative(tensor: torch.Tensor) -> bool:
+def has_derivative(tensor: torch.Tensor) -> bool:
     if tensor.requires_grad and torch.is_grad_enabled():
         return True
     return forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]

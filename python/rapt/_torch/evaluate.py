@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rapt._arrays.torch import TORCH
-from rapt._torch import inputs, schema
+from rapt._torch import derivatives, inputs, schema
 from rapt._trace import traced
 from rapt._trace.traced import Traced
 
@@ -85,6 +84,6 @@ def evaluate(function: Traced, arguments: Sequence[Any]) -> torch.Tensor:
     tables, tensors = [_as_tensor(x) for x in function.tables], [_as_tensor(x) for x in arguments]
     if len(tensors) == 5:
         for tensor in (tensors[0], *tables):
-            TORCH.check_constant("a score function's score or table", tensor)
+            derivatives.check_constant("a score function's score or table", tensor)
     answers: torch.Tensor = EVALUATE(function.text, tables, tensors)
     return answers

@@ -7,7 +7,7 @@ import torch
 from rapt import _weighing
 from rapt._call import Call
 from rapt._errors import UnsupportedError
-from rapt._torch import constant, inputs, route, schema, shapes, vmap
+from rapt._torch import constant, derivatives, inputs, route, schema, shapes, vmap
 
 _PARAMETERS = {
     "out_type": "ScalarType",
@@ -51,10 +51,14 @@ def _batched(operator: Any) -> Any:
     return lambda *arguments: (rule(*arguments)[0][0], 0)
 
 
-_WEIGH = constant.define("weigh", _PARAMETERS, "Tensor", _run, _fake, _batched)
-_WEIGH_TWIN = constant.define(
-    f"weigh{schema.TWIN}", _PARAMETERS, "Tensor", _run, _fake, _batched, schema.READS_ON_HOST
-)
+def _define(name: str, tags: tuple[torch.Tag, ...]) -> Any:
+    return constant.define(
+        name, _PARAMETERS, "Tensor", _run, _fake, _batched, tags, derivatives.record_weights
+    )
+
+
+_WEIGH = _define("weigh", ())
+_WEIGH_TWIN = _define(f"weigh{schema.TWIN}", schema.READS_ON_HOST)
 
 
 def _as_tensor(name: str, choice: Any, count: int) -> torch.Tensor | None:
@@ -76,7 +80,6 @@ def _as_tensor(name: str, choice: Any, count: int) -> torch.Tensor | None:
 
 def _through_operator(call: Call, per_key: bool, rows: Any, heads: Any, out: Any) -> Any:
     call = inputs.as_tensors(call)
-    call = call.with_arrays({name: x.detach() for name, x in call.arrays().items()})
     # With too few axes, the operator will refuse q.
     has_axes = call.q.ndim >= 3
     queries, query_heads = shapes.tokens_and_heads(call.q, call.layout) if has_axes else (0, 0)
@@ -93,14 +96,16 @@ def _through_operator(call: Call, per_key: bool, rows: Any, heads: Any, out: Any
 
 
 def weigh(call: Call, per_key: bool, rows: Any, heads: Any, out: Any) -> Any:
-    if torch.is_grad_enabled() and getattr(out, "requires_grad", False):
+    is_recording = torch.is_grad_enabled()
+    is_out_tracked = is_recording and getattr(out, "requires_grad", False)
+    if is_out_tracked and out.is_leaf:
         raise UnsupportedError(
             "out requires a gradient, which weights cannot carry; expected a detached tensor"
         )
-    with torch.no_grad():
-        call.v = None  # So that k is cast only once.
-        inputs.apply_autocast(call)
-        call.v = call.k
-        inputs.complete(call)
-        run = _through_operator if constant.needs_operator(call.q) else _weighing.weigh
-        return run(call, per_key, rows, heads, out)
+    call.v = None  # So that k is cast only once.
+    inputs.apply_autocast(call)
+    call.v = call.k
+    inputs.complete(call)
+    is_tracked = is_out_tracked or (is_recording and call.needs_gradient())
+    run = _through_operator if constant.needs_operator(call.q) or is_tracked else _weighing.weigh
+    return run(call, per_key, rows, heads, out)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from rapt._arrays import is_on_gpu, is_tensor, kind_of
 from rapt._errors import ArgumentTypeError
-from rapt._scalars import is_compiling
+from rapt._scalars import check_constant, is_compiling
 
 
 class Table:
@@ -76,6 +76,7 @@ def table(array: Any) -> Any:
     if isinstance(array, np.ndarray) or is_on_gpu(array):
         return Table(array)
     if isinstance(array, (list, tuple, range, np.generic)):
+        check_constant("an item of array", array)
         return Table(np.asarray(array))
     lent = kind_of("array", array).view("array", array)
     return Table(np.asarray(array) if lent.dtype == "bfloat16" else np.from_dlpack(array))

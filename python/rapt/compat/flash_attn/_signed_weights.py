@@ -18,6 +18,7 @@ _BLOCK = 128
 
 
 def of_batch(q: Tensor, k: Tensor, keywords: dict[str, Any]) -> Tensor:
+    q, k = q.detach(), k.detach()  # No gradient flows through flash-attn's either.
     is_dropped = weights(q, k, **keywords) == 0
     without_dropout: dict[str, Any] = keywords | {"dropout": 0.0}
     whole = weights(q, k, **without_dropout).to(q.dtype)

@@ -1,0 +1,92 @@
+"""Refuses the derivatives that Rapt does not give, which would otherwise be zero unnoticed.
+
+A tensor shows what an outer transform wants of it only to an operator's autograd kernel.
+"""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from rapt._errors import UnsupportedError
+from rapt._torch import constant, internals, operators, schema
+
+schema.LIBRARY.define("check_constant(Tensor value, str name) -> Tensor")
+schema.LIBRARY.define("check_zero(Tensor gradient) -> Tensor", tags=schema.READS_ON_HOST)
+_CHECK_CONSTANT = torch.ops.rapt.check_constant.default
+_CHECK_ZERO = torch.ops.rapt.check_zero.default
+
+
+def _zero(tensor: torch.Tensor, *_: Any) -> torch.Tensor:
+    return tensor.new_zeros(())
+
+
+def _check_constant(value: torch.Tensor, name: str) -> Any:
+    if constant.has_derivative(value):
+        raise UnsupportedError(
+            f"{name} requires a gradient or has a tangent, which Rapt does not give it; "
+            "expected a constant"
+        )
+    return internals.below_autograd(_CHECK_CONSTANT, (value, name))()
+
+
+def check_constant(name: str, value: torch.Tensor) -> None:
+    if value.is_floating_point() and (value.requires_grad or internals.is_intercepted()):
+        _CHECK_CONSTANT(value, name)
+
+
+def _refuse_weights() -> NoReturn:
+    raise UnsupportedError(
+        "the result of weights or key_weights is differentiated, which Rapt cannot do; "
+        "expected .detach() on it, or a call under torch.no_grad()"
+    )
+
+
+def _check_zero(gradient: torch.Tensor) -> torch.Tensor:
+    if gradient.any():
+        _refuse_weights()
+    return _zero(gradient)
+
+
+def _unrecorded(*arguments: Any) -> Any:
+    return internals.below_autograd(_CHECK_ZERO, arguments)()
+
+
+def _on_all_entries(operator: Any) -> Callable[..., Any]:
+    return lambda info, axes, *arguments: (operator(*arguments), None)
+
+
+operators.register(
+    "check_constant", _zero, _zero, _check_constant, _on_all_entries(_CHECK_CONSTANT)
+)
+operators.register("check_zero", _check_zero, _zero, _unrecorded, _on_all_entries(_CHECK_ZERO))
+
+
+class _Weights(internals.KernelFunction):  # type: ignore[misc]
+    """A compiled graph gives an unused result a gradient of zeros, so only others are refused."""
+
+    @staticmethod
+    def forward(ctx: Any, proceed: Callable[[], Any], *tensors: torch.Tensor) -> Any:
+        ctx.forms = [(x.shape, x.dtype, x.device) for x in tensors]
+        return proceed()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
+        zero = _CHECK_ZERO(gradient)
+        pairs = zip(ctx.forms, ctx.needs_input_grad[1:], strict=True)
+        return None, *[
+            zero.to(device, dtype).expand(shape) if is_wanted else None
+            for (shape, dtype, device), is_wanted in pairs
+        ]
+
+    @staticmethod
+    def jvp(ctx: Any, *_: torch.Tensor | None) -> NoReturn:
+        _refuse_weights()
+
+
+def record_weights(operator: Any, *arguments: Any) -> Any:
+    """The autograd kernel of the operators for weights."""
+    proceed = internals.below_autograd(operator, arguments)
+    tensors = [leaf for leaf in internals.tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
+    with internals.allow_kernel_functions():
+        return _Weights.apply(proceed, *tensors)
