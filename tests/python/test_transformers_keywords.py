@@ -117,6 +117,14 @@ def by_getattr(module, query, key, value, attention_mask, scaling, **kwargs):
     return plain(module, query, key, value, attention_mask, scaling, getattr(module, "heat", None))
 
 
+def heat_of(module):
+    return (lambda: module.heat)()
+
+
+def by_helper(module, query, key, value, attention_mask, scaling, **kwargs):
+    return plain(module, query, key, value, attention_mask, scaling, heat_of(module))
+
+
 def naming_only(module, query, key, value, attention_mask, scaling, heat=None, **kwargs):
     return plain(module, query, key, value, attention_mask, scaling)
 
@@ -155,7 +163,7 @@ def test_a_keyword_that_eager_reads_and_rapt_lacks_is_refused(eager):
         assert_as_eager(functools.partial(eager, heat=2.0))
 
 
-@pytest.mark.parametrize("eager", [by_attribute, by_getattr])
+@pytest.mark.parametrize("eager", [by_attribute, by_getattr, by_helper])
 def test_an_attribute_that_eager_reads_and_rapt_lacks_is_refused(eager):
     assert_as_eager(eager, {"heat": None}, heat=2.0)
     with pytest.raises(rapt.UnsupportedError, match="Module reads its attribute heat"):

@@ -10,7 +10,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -54,7 +54,7 @@ def settings_of(
         rapt.UnsupportedError: One of them is set, and Rapt does not apply it.
     """
     if isinstance(eager, functools.partial):
-        eager, given = eager.func, eager.keywords | given
+        given, eager = eager.keywords | given, eager.func
     reads = _reads_of_layer(type(module), eager)
     if reads is None:
         # With no definition to follow, the call means what it does to the fused implementations.
@@ -116,9 +116,8 @@ def _reads_of(function: FunctionType, callers: tuple[FunctionType, ...] = ()) ->
     parameters = list(inspect.signature(function, follow_wrapped=False).parameters.values())
     leading = [x.name for x in parameters if x.kind <= x.POSITIONAL_OR_KEYWORD]
     leading = leading[:_LEADING_PARAMETERS]
-    steps = _steps_of(function)
+    steps = _steps_of(function.__code__)
     loaded = {value for kind, value in steps if kind == "variable"}
-    loaded.update(function.__code__.co_cellvars)
     keywords = {
         x.name: None if x.default is x.empty else x.default
         for x in parameters
@@ -128,8 +127,7 @@ def _reads_of(function: FunctionType, callers: tuple[FunctionType, ...] = ()) ->
     }
     layer = leading[0] if leading else None
     rest = next((x.name for x in parameters if x.kind is x.VAR_KEYWORD), None)
-    attributes, is_handed_on = set(), False
-    reads_any = rest in function.__code__.co_cellvars
+    attributes, is_handed_on, reads_any = set(), False, False
     for index, step in enumerate(steps):
         before, after = steps[index - 1], steps[index + 1 : index + 3]
         if layer is not None and step == ("variable", layer):
@@ -143,21 +141,23 @@ def _reads_of(function: FunctionType, callers: tuple[FunctionType, ...] = ()) ->
                 keywords.setdefault(name, None)
             else:
                 reads_any = True
-    if is_handed_on:
-        callees = [x for x in _functions_named_by(function) if x not in (function, *callers)]
-        reads_any = reads_any or not callees
-        for callee in callees:
-            more_keywords, more_attributes, may_read_any = _reads_of(callee, (function, *callers))
-            keywords = dict(more_keywords) | keywords
+    helpers = [x for x in _functions_named_by(function) if x not in (function, *callers)]
+    takers = [x for x in helpers if is_handed_on and x.__code__.co_flags & inspect.CO_VARKEYWORDS]
+    reads_any = reads_any or (is_handed_on and not takers)
+    for helper in helpers:
+        if helper in takers or helper.__code__.co_varnames[:1] == (layer,):
+            more_keywords, more_attributes, may_read_any = _reads_of(helper, (function, *callers))
             attributes.update(more_attributes)
-            reads_any = reads_any or may_read_any
+            if helper in takers:
+                keywords = dict(more_keywords) | keywords
+                reads_any = reads_any or may_read_any
     return tuple(keywords.items()), tuple(sorted(attributes)), reads_any
 
 
-def _steps_of(function: FunctionType) -> list[tuple[str, Any]]:
-    """A function's instructions, in terms that do not depend on the version of Python."""
+def _steps_of(code: CodeType) -> list[tuple[str, Any]]:
+    """The instructions, nested functions' too, in terms that every version of Python shares."""
     steps: list[tuple[str, Any]] = []
-    for instruction in dis.get_instructions(function):
+    for instruction in dis.get_instructions(code):
         name, value = instruction.opname, instruction.argval
         if "LOAD_FAST" in name or name == "LOAD_DEREF":
             # From Python 3.13 on, one instruction may load two variables, or store and then load.
@@ -169,7 +169,8 @@ def _steps_of(function: FunctionType) -> list[tuple[str, Any]]:
             steps.append(("string", value))
         elif name != "EXTENDED_ARG":
             steps.append((name, None))
-    return steps
+    nested = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    return steps + [step for inner in nested for step in _steps_of(inner)]
 
 
 def _key_of(before: tuple[str, Any], after: list[tuple[str, Any]]) -> str | None:
@@ -182,13 +183,8 @@ def _key_of(before: tuple[str, Any], after: list[tuple[str, Any]]) -> str | None
 
 
 def _functions_named_by(function: FunctionType) -> list[FunctionType]:
-    """The functions in its reach to which it could hand on any keyword."""
     reach = inspect.getclosurevars(function)
     values = [*reach.nonlocals.values(), *reach.globals.values()]
     for module in [x for x in values if inspect.ismodule(x)]:
         values += [vars(module).get(name) for name in function.__code__.co_names]
-    return [
-        x
-        for x in values
-        if isinstance(x, FunctionType) and x.__code__.co_flags & inspect.CO_VARKEYWORDS
-    ]
+    return [x for x in values if isinstance(x, FunctionType)]
