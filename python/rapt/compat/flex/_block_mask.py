@@ -236,7 +236,7 @@ class BlockMask(pytorch.BlockMask):
         if self._first_listed is not None:
             # The lists may only have been read, and then the function still decides.
             cropped._planes, cropped._built = self._planes, self._built
-            cropped._first_listed = self._first_listed[:, :, :rows, :columns].contiguous()
+            cropped._first_listed = self._first_listed[:, :, :rows, :columns].clone()
         return cropped
 
     def __repr__(self) -> str:

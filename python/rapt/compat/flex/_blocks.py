@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 import rapt
@@ -20,6 +22,11 @@ Shape = tuple[int, int, int, int]  # B, H, queries, keys.
 Pair = tuple[int, int]  # For queries and for keys.
 # The numbers and indices of the partial blocks, and then of the full ones.
 Lists = tuple[Tensor, Tensor, Tensor | None, Tensor | None]
+# The bytes of a list's numbers, where its entries lie among its indices, and their bytes.
+_Entries = tuple[bytes, NDArray[np.intp], bytes]
+
+# What `still_hold` looks for, by the memory of the classes. No one edits those.
+_entries: WeakKeyDictionary[object, list[_Entries]] = WeakKeyDictionary()
 
 
 def counts(lengths: Pair, size: Pair) -> Pair:
@@ -77,25 +84,27 @@ def still_hold(lists: Lists, classes: Tensor) -> bool:
     Values are compared, since PyTorch keeps no count of a write through `.data` or NumPy. Only the
     listed entries are, so a sparse mask's lists cost a call far less than their size.
     """
-    grid, columns, listed = classes.numpy().reshape(-1), classes.shape[-1], 0
-    for kind, numbers, indices in ((PARTIAL, *lists[:2]), (FULL, *lists[2:])):
+    memory = classes.untyped_storage()
+    expected = _entries.get(memory)
+    if expected is None:
+        expected = _entries[memory] = [_entries_of(classes.numpy() == x) for x in (PARTIAL, FULL)]
+    shape = classes.shape
+    for numbers, indices, (lengths, slots, entries) in zip(
+        lists[::2], lists[1::2], expected, strict=True
+    ):
         if numbers is None or indices is None:
             continue
-        if indices.shape != classes.shape or numbers.shape != classes.shape[:-1]:
+        if indices.shape != shape or numbers.numpy().tobytes() != lengths:
             return False
-        lengths = numbers.numpy().reshape(-1)
-        if lengths.min(initial=0) < 0 or lengths.max(initial=0) > columns:
+        if indices.numpy().take(slots).tobytes() != entries:
             return False
-        rows = np.arange(lengths.size).repeat(lengths)
-        slots = np.arange(rows.size) - (lengths.cumsum() - lengths)[rows]
-        entries = indices.numpy().reshape(lengths.size, columns)[rows, slots]
-        if entries.min(initial=0) < 0 or entries.max(initial=-1) >= columns:
-            return False
-        places = rows * columns + entries
-        if (places[1:] <= places[:-1]).any() or (grid[places] != kind).any():
-            return False
-        listed += places.size
-    return bool(listed == np.count_nonzero(grid))
+    return True
+
+
+def _entries_of(is_listed: NDArray[np.bool_]) -> _Entries:
+    lengths = is_listed.sum(-1, dtype=np.int32)
+    slots = np.flatnonzero(np.arange(is_listed.shape[-1]) < lengths[..., None])
+    return lengths.tobytes(), slots, is_listed.nonzero()[-1].astype(np.int32).tobytes()
 
 
 def to_list(is_listed: Tensor) -> tuple[Tensor, Tensor]:
