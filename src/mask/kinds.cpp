@@ -46,7 +46,7 @@ class CellRow {
   void finish(std::vector<BlockKind>& kinds) {
     poller_.count(1 + std::ssize(found_) / 1024);
     kinds.resize(kinds.size() + found_.size());
-    BlockKind* next = std::span(kinds).last(found_.size()).data();
+    auto next = kinds.end() - std::ssize(found_);
     for (std::uint8_t& found : found_) {
       *next++ = found == both   ? BlockKind::partial
                 : found == seen ? BlockKind::full
