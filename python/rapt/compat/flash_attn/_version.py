@@ -30,9 +30,9 @@ def presented_before(major: int, minor: int) -> bool:
     return _release(package.__version__) < (major, minor, 0)
 
 
-def as_released(function: Callable[..., Any], version: str) -> Callable[..., Any]:
+def as_released(presented: Callable[..., Any], version: str) -> Callable[..., Any]:
     """The function with that release's signature. It still takes later parameters by name."""
-    function = inspect.unwrap(function)
+    function: Callable[..., Any] = inspect.unwrap(presented)
     if "unpadded" in function.__name__:  # These have the signatures of 1.x in every release.
         return function
     signature = inspect.signature(function)
