@@ -136,7 +136,8 @@ class Method {
 class TensorLender final : public Lender {
  public:
   /// `exporter` is the type's exchange API, which is several times quicker, or else a function that
-  /// gives a capsule. A doubtful tensor goes to `vet(name, tensor, error)`, which may refuse it.
+  /// gives a capsule. A doubtful tensor goes to `vet(name, tensor, error)`, which may refuse it,
+  /// or return the tensor that holds its values.
   TensorLender(nb::object kind, nb::object plain_type, nb::object exporter, nb::object vet)
       : Lender(std::move(kind)),
         plain_type_(std::move(plain_type)),
@@ -146,7 +147,8 @@ class TensorLender final : public Lender {
 
   Array view(std::string_view name, nb::handle tensor) const override {
     if (!tensor.type().is(plain_type_) || is_neg_(tensor).is(Py_True)) {
-      vet_(name, tensor, nb::none());
+      const nb::object holder = vet_(name, tensor, nb::none());
+      if (!holder.is_none()) return view(name, holder);
     }
     try {
       return checked_view(name, tensor);

@@ -104,6 +104,32 @@ def test_calls_are_counted_in_every_process(rapt_run):
     assert (status, err[-1]) == (0, "rapt: served 12 attention calls (flash_attn: 4, sdpa: 8)")
 
 
+def test_the_calls_left_to_pytorch_are_counted_by_reason(rapt_run):
+    script = """
+        import os, torch
+        from torch.nn.attention import SDPBackend, sdpa_kernel
+        from torch.nn.functional import scaled_dot_product_attention as sdpa
+        from torch.utils.flop_counter import FlopCounterMode
+
+        q, wide = torch.ones(1, 3, 4), torch.ones(1, 3, 1025)
+        with FlopCounterMode(display=False) as counter:
+            sdpa(q, q, q)
+        print(counter.get_total_flops(), flush=True)
+        sdpa(wide, wide, wide)
+        child = os.fork()
+        with sdpa_kernel(SDPBackend.MATH):
+            sdpa(q, q, q)
+        os.wait() if child else os._exit(0)
+    """
+    status, out, err = rapt_run(write("train.py", script))
+    assert (status, out) == (0, str(4 * 3 * 3 * 4))
+    assert err[-2:] == [
+        "rapt: served 1 attention call (sdpa: 1)",
+        "rapt: left 3 attention calls to PyTorch. sdpa: a head of more than 1024 channels (1); "
+        "sdpa: only the MATH back end is enabled (2)",
+    ]
+
+
 def test_a_flex_program_trains_on_a_cpu(rapt_run):
     script = """
         import torch

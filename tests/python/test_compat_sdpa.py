@@ -316,6 +316,34 @@ def test_strided_nested_tensors():
     assert_same_gradients(torch.cat(sdpa(x, x, x).unbind(), 1), expected, parts)
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("single", [(0,), (1, 2), (0, 2), (0, 1, 2)], ids=str)
+def test_a_strided_nested_batch_of_one_broadcasts(single):
+    parts = [[normal(2, 4, 8) for _ in range(1 if n in single else 3)] for n in range(3)]
+    out = sdpa(*(torch.nested.as_nested_tensor(own) for own in parts))
+    expected = pytorch(*(torch.stack(own) for own in parts))
+    assert_same_gradients(torch.stack(out.unbind()), expected, [*itertools.chain(*parts)])
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_dense_query_attends_to_strided_nested_keys():
+    q, parts = normal(2, 2, 4, 8), [normal(2, 3, 8), normal(2, 5, 8)]
+    kv = torch.nested.as_nested_tensor(parts)
+    expected = [pytorch(own, part, part) for own, part in zip(q, parts, strict=True)]
+    assert_close(sdpa(q, kv, kv).unbind(), expected)
+    with pytest.raises(rapt.ArgumentError, match=r"batches of \[3, 2, 2\]"):
+        sdpa(normal(3, 2, 4, 8), kv, kv)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True], ids=["eager", "compiled"])
+def test_a_bool_mask_may_change_before_the_backward_pass(is_compiled):
+    tensors, mask = inputs(), mask_of("bool", 5, 7)
+    attend = torch.compile(sdpa, backend="aot_eager", fullgraph=True) if is_compiled else sdpa
+    out, expected = attend(*tensors, mask), pytorch(*tensors, mask)
+    mask.logical_not_()
+    assert_same_gradients(out, expected, tensors)
+
+
 def test_nested_tensors_must_agree():
     x, other = (nested(torch.randn(5, 8), lengths) for lengths in ([2, 3], [3, 2]))
     with pytest.raises(rapt.ArgumentError, match="value has the offsets"):

@@ -16,7 +16,7 @@ from torch.nn.attention.flex_attention import (
 from rapt.compat import flex, install
 from rapt.compat._reroute import flex as rerouting
 from support.flex import assert_matches, assert_near, causal, dense_flex, flex_inputs
-from support.rerouting import serving
+from support.rerouting import assert_unharmed, leaving, serving
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 
@@ -73,9 +73,37 @@ def test_where_a_mask_may_move_to_an_accelerator_it_is_pytorchs(monkeypatch):
 
 def test_another_device_is_left_to_pytorch():
     q = torch.empty(1, 1, 4, 8, device="meta")
-    assert rerouting._attend(lambda *_: "theirs", q, q, q) == "theirs"
+    with leaving("device"):
+        assert rerouting._attend(lambda *_: "theirs", q, q, q) == "theirs"
     with install():
         assert type(create_block_mask(causal, 1, 1, 4, 4, "meta")) is BlockMask
+
+
+def by_bessel(score, b, h, q_idx, kv_idx):
+    return score + torch.special.i0e(score)
+
+
+def where_bessel_is_small(b, h, q_idx, kv_idx):
+    return torch.special.i0e((q_idx - kv_idx).float()) > 0.2
+
+
+@pytest.mark.parametrize("is_compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize(
+    ("score_mod", "mask_mod", "channels", "reason"),
+    [
+        (by_bessel, causal, 8, "cannot be traced"),
+        (None, where_bessel_is_small, 8, "cannot be traced"),
+        (halve, causal, 1032, "head"),
+    ],
+    ids=["score", "mask", "head"],
+)
+def test_what_rapt_cannot_serve_is_left(score_mod, mask_mod, channels, reason, is_compiled):
+    def model(q, k, v):
+        mask = create_block_mask(mask_mod, None, None, 9, 9, "cpu")
+        return flex_attention(q, k, v, score_mod, mask), create_mask(mask_mod, 1, 1, 9, 9, "cpu")
+
+    run = torch.compile(model, backend="eager", fullgraph=True) if is_compiled else model
+    assert_unharmed(lambda: run(*torch.randn(3, 1, 2, 9, channels)), left=(reason, 1))
 
 
 def test_a_function_that_was_compiled_earlier_is_served():

@@ -39,10 +39,10 @@ def with_gradients(out, tensors):
         contextlib.nullcontext,
         torch.no_grad,
         torch.inference_mode,
-        lambda: sdpa_kernel(SDPBackend.MATH),
+        lambda: sdpa_kernel([SDPBackend.MATH, SDPBackend.EFFICIENT_ATTENTION]),
         lambda: sdpa_kernel(SDPBackend.FLASH_ATTENTION),
     ],
-    ids=["plain", "no_grad", "inference_mode", "math", "flash"],
+    ids=["plain", "no_grad", "inference_mode", "math or efficient", "flash"],
 )
 def test_an_early_import_is_served(context):
     q, k, v = inputs()
@@ -142,10 +142,10 @@ def test_it_can_be_left_out_and_nests():
 
 
 @pytest.mark.parametrize("enabled", [True, False])
-def test_the_fast_path_setting_is_restored(enabled, monkeypatch):
+def test_the_fast_path_setting_is_left_alone(enabled, monkeypatch):
     monkeypatch.setattr(torch.backends.mha, "_is_fastpath_enabled", enabled)
     with install():
-        assert not torch.backends.mha.get_fastpath_enabled()
+        assert torch.backends.mha.get_fastpath_enabled() == enabled
     assert torch.backends.mha.get_fastpath_enabled() == enabled
 
 

@@ -48,7 +48,7 @@ def _check_plain(name: str, tensor: torch.Tensor) -> None:
     if tensor.layout is not torch.strided or tensor.is_nested:
         form = "nested" if tensor.is_nested else tensor.layout
         raise ArgumentTypeError(f"{name} is a {form} tensor; expected a dense one")
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    if internals.is_opaque(tensor):
         raise ArgumentTypeError(
             f"{name} is a {type(tensor).__name__}, whose memory need not hold its values; "
             "expected a plain tensor"
@@ -60,14 +60,18 @@ def _check_plain(name: str, tensor: torch.Tensor) -> None:
         )
 
 
-def _vet(name: str, tensor: torch.Tensor, error: BaseException | None) -> None:
-    """`error` is what PyTorch raised when it was asked for the tensor's memory."""
+def _vet(name: str, tensor: torch.Tensor, error: BaseException | None) -> torch.Tensor | None:
+    """Refuses the tensor, or returns another that must be lent in its place, or returns None.
+
+    `error` is what PyTorch raised when it was asked for the tensor's memory.
+    """
     _check_plain(name, tensor)
     if isinstance(error, (BufferError, RuntimeError)) and not isinstance(error, Error):
         reason = str(error).partition("\n")[0]
         raise ArgumentError(
             f"{name} cannot lend its memory ({reason}); expected a plain tensor with storage"
         ) from error
+    return internals.wait_for(tensor) if internals.is_pending_collective(tensor) else None
 
 
 class TorchKind(Kind):

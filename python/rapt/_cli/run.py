@@ -32,8 +32,8 @@ def add_parser(subparsers: Subparsers) -> None:
         "run",
         help="run a flash-attn, SDPA or FlexAttention program on Rapt, unchanged",
         description="Run a Python program, and those that it starts, with flash-attn and PyTorch's "
-        "SDPA and FlexAttention rerouted to Rapt; then say how many calls were served. The exit "
-        "status is the program's.",
+        "SDPA and FlexAttention rerouted to Rapt; then say how many calls were served, and how "
+        "many were left to PyTorch and why. The exit status is the program's.",
     )
     parser.usage = "%(prog)s [options] (SCRIPT | -m MODULE | COMMAND) [ARGUMENT ...]"
     parser.add_argument(
@@ -66,7 +66,8 @@ def _run(arguments: argparse.Namespace) -> int:
     with tempfile.TemporaryDirectory(prefix="rapt-run-", ignore_cleanup_errors=True) as name:
         directory = Path(name).resolve()
         status = _supervise(command, launch.environment(request, directory))
-        print(_summary(tally.totals(directory)), file=sys.stderr)
+        served, left = tally.totals(directory, "served"), tally.totals(directory, "left")
+        print(_summary(served, left), file=sys.stderr)
     return status
 
 
@@ -128,8 +129,15 @@ def _in_the_foreground() -> bool:
         return False
 
 
-def _summary(counts: Counter[str]) -> str:
-    total = counts.total()
-    summary = f"rapt: served {total} attention call{'' if total == 1 else 's'}"
-    parts = ", ".join(f"{name}: {count}" for name, count in sorted(counts.items()))
-    return f"{summary} ({parts})" if parts else summary
+def _calls(counts: Counter[str]) -> str:
+    return f"{counts.total()} attention call{'' if counts.total() == 1 else 's'}"
+
+
+def _summary(served: Counter[str], left: Counter[str]) -> str:
+    summary = f"rapt: served {_calls(served)}"
+    if served:
+        summary += f" ({', '.join(f'{name}: {count}' for name, count in sorted(served.items()))})"
+    if left:
+        reasons = "; ".join(f"{reason} ({count})" for reason, count in sorted(left.items()))
+        summary += f"\nrapt: left {_calls(left)} to PyTorch. {reasons}"
+    return summary

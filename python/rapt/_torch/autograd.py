@@ -7,7 +7,7 @@ import torch
 
 from rapt._call import Call
 from rapt._errors import UnsupportedError
-from rapt._torch import internals, passes, schema, seeds
+from rapt._torch import inputs, internals, passes, schema, seeds, vmap
 
 # How many arguments a function of the forward pass takes before its tensors.
 _LEADING = 2
@@ -16,7 +16,9 @@ _LEADING = 2
 def _record(ctx: Any, call: Call, saved: passes.Saved) -> None:
     """Leaves every tensor with autograd, which may drop and recompute it, and sees it change."""
     arrays = call.arrays()
-    ctx.save_for_backward(*saved, *arrays.values())
+    # Autograd cannot see an inference tensor change, and so will save only a copy of one.
+    tensors = [inputs.snapshot(x) if x.is_inference() else x for x in arrays.values()]
+    ctx.save_for_backward(*saved, *tensors)
     ctx.names = list(arrays)
     ctx.call = call.with_arrays(dict.fromkeys(arrays))
     ctx.set_materialize_grads(False)
@@ -46,21 +48,25 @@ def upstream(
 
 
 def _backward(ctx: Any, grad_out: Any, grad_lse: Any, *_: Any) -> tuple[Any, ...]:
+    if grad_out is None and grad_lse is None:
+        return (None,) * len(ctx.needs_input_grad)
     # Under a checkpoint, the saved tensors may be read only once.
     out, statistics, ran_on, *tensors = ctx.saved_tensors
     saved = passes.Saved(out, statistics, ran_on)
     call = ctx.call.with_arrays(dict(zip(ctx.names, tensors, strict=True)))
-    grad_out, grad_lse = upstream(out, grad_out, grad_lse)
     flags = list(ctx.needs_input_grad[_LEADING:])
 
-    # Grad mode is on if a graph of this pass is wanted, and the operator's refuses to be used.
-    if ctx.is_eager and not torch.is_grad_enabled() and not internals.is_intercepted():
-        wanted = [name for name, flag in zip(ctx.names, flags, strict=True) if flag]
-        gradients = passes.backward(call, saved, grad_out, grad_lse, wanted)
-    else:
+    def differentiate(of_out: Any, of_lse: Any) -> Any:
+        of_out, of_lse = upstream(out, of_out, of_lse)
+        # Grad mode is on if a graph of this pass is wanted, and the operator's refuses to be used.
+        if ctx.is_eager and not torch.is_grad_enabled() and not internals.is_intercepted():
+            wanted = [name for name, flag in zip(ctx.names, flags, strict=True) if flag]
+            with internals.profiled("rapt::backward", (call.q, call.k, call.v)):
+                return passes.backward(call, saved, of_out, of_lse, wanted)
         operator = schema.backward_for(call)
-        gradients = operator(*saved, grad_out, grad_lse, flags, *schema.to_arguments(call))
+        return operator(*saved, of_out, of_lse, flags, *schema.to_arguments(call))
 
+    gradients = vmap.over_batched_gradients(differentiate, grad_out, grad_lse)
     remaining = iter(gradients)
     return (*[None] * _LEADING, *[next(remaining) if flag else None for flag in flags])
 

@@ -10,7 +10,7 @@ from rapt._arrays.torch import TORCH
 from rapt._cached_call import CACHE_FIELDS, CachedCall
 from rapt._call import Call
 from rapt._forward import forward
-from rapt._torch import constant, inputs, route, schema, shapes, vmap
+from rapt._torch import constant, flops, inputs, internals, route, schema, shapes, vmap
 
 _ATTEND_PARAMETERS = {
     "out_type": "ScalarType",
@@ -97,8 +97,10 @@ def attend(call: CachedCall, return_lse: bool, out: Any) -> Any:
     _apply_autocast(call)
     inputs.complete(call)
     if not constant.needs_operator(call.q):
-        return forward(call, return_lse, out, _cached_call.describe)
+        with internals.profiled("rapt::attend_cached", (call.q, call.k, call.v)):
+            return forward(call, return_lse, out, _cached_call.describe)
 
+    flops.teach_counters()  # Inference mode skips the autograd kernel.
     _check_tensors({"k_cache": call.k, "v_cache": call.v}, "q")
     arguments = [_as_tensor(name, value, call.q) for name, value in call.cache_arrays().items()]
     arguments += schema.to_arguments(inputs.as_tensors(call))
@@ -123,4 +125,5 @@ def write(
         tensors = [_as_tensor(name, x, k_cache) for name, x in others.items()]
         _WRITE(*stored.values(), *tensors, layout)
     else:
-        _cached_call.write(**stored, **others, layout=layout)
+        with internals.profiled("rapt::write_cache", (k_cache, v_cache, k, v)):
+            _cached_call.write(**stored, **others, layout=layout)

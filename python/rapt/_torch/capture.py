@@ -47,6 +47,7 @@ class _Compiling(threading.local):
         self.modes: list[ExitStack] = []
         self.text = ""
         self.table_count = 0
+        self.is_refused = False
 
 
 _compiling = _Compiling()
@@ -141,3 +142,35 @@ def trace(
             return Traced(text, tuple(tables[1:]))
     traced: Traced = trace_eagerly(function, name, is_mask, in_float64, device)
     return traced
+
+
+@_allow_in_graph
+def _judge(answer: Any, name: str, is_mask: bool, device: Any) -> tuple[torch.Tensor]:
+    """`_seal` for a body that is only being tried."""
+    _compiling.modes.pop().close()
+    if (node := internals.node_being_traced()) is not None:
+        try:
+            _replay(node, None)
+        except Error:
+            _compiling.is_refused = True
+    return (torch.empty(0),)
+
+
+@_assume_constant_result
+def _was_refused() -> bool:
+    is_refused, _compiling.is_refused = _compiling.is_refused, False
+    return is_refused
+
+
+_TRY = internals.SubgraphOperator("rapt_try", lambda _body, _inputs: (torch.empty(0),))
+
+
+def can_trace(function: Callable[..., Any], is_mask: bool, in_float64: bool, device: Any) -> bool:
+    """For code that Dynamo is tracing, which has no way to catch the error of `trace`."""
+
+    def body() -> Any:
+        arguments = eager.as_seen(_open(is_mask, device), in_float64)
+        return _judge(function(*arguments), "", is_mask, device)
+
+    _TRY(body, *internals.NO_OPERANDS)
+    return not _was_refused()

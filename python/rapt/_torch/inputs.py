@@ -17,8 +17,15 @@ def _distinct(strides: tuple[int, ...]) -> tuple[slice, ...]:
     return tuple(slice(0, 1) if stride == 0 else slice(None) for stride in strides)
 
 
+def without_repeats(tensor: torch.Tensor) -> torch.Tensor:
+    """A view in which each broadcast axis has size 1."""
+    return tensor[_distinct(tensor.stride())]
+
+
 def snapshot(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor[_distinct(tensor.stride())].clone().expand(tensor.shape)
+    if 0 not in tensor.stride():
+        return tensor.clone()
+    return without_repeats(tensor).clone().expand(tensor.shape)
 
 
 def _snapshot_of_batch(info: Any, axes: Any, tensor: torch.Tensor) -> Any:
@@ -49,7 +56,7 @@ def autocast(tensor: Any, dtype: torch.dtype, device: str) -> Any:
         return tensor
     is_dense = tensor.layout is torch.strided and not tensor.is_nested
     if is_dense and not torch.is_grad_enabled() and 0 in tensor.stride():
-        return tensor[_distinct(tensor.stride())].to(dtype).expand(tensor.shape)
+        return without_repeats(tensor).to(dtype).expand(tensor.shape)
     return tensor.to(dtype)
 
 
@@ -124,7 +131,7 @@ def mover_to(first: Any) -> Mover:
             return uploads.send(name, value, device)
         if value.ndim == 0:
             return value  # Kernels get it by value.
-        distinct = value.detach()[_distinct(value.stride())]
+        distinct = without_repeats(value.detach())
         return uploads.fresh_copy(name, distinct, device).expand(value.shape)
 
     return move

@@ -6,6 +6,7 @@ It imports nothing from Rapt, so any part that has met a tensor may import it.
 import contextlib
 import functools
 import importlib.util
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -43,6 +44,11 @@ has_function_mode = torch._C._is_torch_function_mode_enabled
 is_jit_tracing = torch._C._is_tracing
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_transforming = torch._C._are_functorch_transforms_active
+# The context in which work shows in torch.profiler as an operator does: (name, inputs).
+profiled: Callable[[str, Sequence[Any]], Any] = torch._C._profiler._RecordFunctionFast
+is_profiling = torch._C._autograd._profiler_enabled
+# A tensor of the older vmap, by which autograd itself batches gradients.
+is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
 _is_compiling = torch.compiler.is_compiling
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 
@@ -87,6 +93,52 @@ def in_forward_mode() -> bool:
 
 def is_fake(tensor: object) -> bool:
     return isinstance(tensor, FakeTensor)
+
+
+def is_pending_collective(tensor: object) -> bool:
+    """Whether it is the result of a functional collective, which may not have arrived yet."""
+    collectives = sys.modules.get("torch.distributed._functional_collectives")
+    return isinstance(tensor, getattr(collectives, "AsyncCollectiveTensor", ()))
+
+
+def wait_for(pending: Any) -> torch.Tensor:
+    arrived: torch.Tensor = pending.trigger_wait()
+    return arrived
+
+
+def is_opaque(tensor: torch.Tensor) -> bool:
+    """Whether it is of a subclass, such as DTensor, whose values only its own dispatch knows."""
+    is_plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    return not is_plain and not is_pending_collective(tensor)
+
+
+def innermost_batch(gradient: torch.Tensor) -> tuple[int, int]:
+    """The level and the size of a batched gradient's innermost batch."""
+    # PyTorch tells neither. But asked to remove a level that is absent, it adds an axis of the
+    # size that it was given.
+    for level in range(63, 0, -1):
+        size = len(unbatch(gradient, level, 1))
+        if size == len(unbatch(gradient, level, 2)):
+            return level, size
+    raise AssertionError("a batched gradient has no level")
+
+
+def unbatch(gradient: torch.Tensor, level: int, size: int) -> torch.Tensor:
+    return torch._remove_batch_dim(gradient, level, size, 0)
+
+
+def rebatch(gradients: torch.Tensor, level: int) -> torch.Tensor:
+    return torch._add_batch_dim(gradients, 0, level)
+
+
+def flop_registries() -> list[dict[Any, Any]]:
+    """PyTorch's own, if it has been loaded, and the copy that each counter in force has made."""
+    module = sys.modules.get("torch.utils.flop_counter")
+    if module is None:
+        return []
+    modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+    counters = [mode.counter for mode in modes if isinstance(mode, module._FlopCounterMode)]
+    return [owner.flop_registry for owner in (module, *counters)]
 
 
 def current_stream(gpu: int) -> int:

@@ -48,7 +48,7 @@ def attend_plainly(
     q: Any, k: Any, v: Any, layout: object, causal: object, q_start: Any, scale: Any
 ) -> torch.Tensor | None:
     """What `attend` does with a call that has no other option, in half the time. None if the call
-    needs converting, recording or refusing, which is left to `attend`."""
+    needs converting, recording, profiling or refusing, which is left to `attend`."""
     if (
         internals.is_intercepted()
         or not type(q) is type(k) is type(v) is torch.Tensor
@@ -56,6 +56,7 @@ def attend_plainly(
         or (torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad))
         or internals.is_any_autocast_enabled()
         or internals.is_jit_tracing()
+        or internals.is_profiling()
         or type(layout) is not str
         or layout not in ("bshd", "bhsd")
         or type(causal) is not bool
@@ -88,12 +89,19 @@ def attend(call: Call, return_lse: bool, out: Any) -> Any:
     if is_intercepted or (call.q.is_meta and getattr(call.k, "is_meta", False)):
         result, lse, _ = operators.attend(call, type_for(out, call))
         result = deliver(result, out)
-    elif internals.is_jit_tracing():
+        return (result, lse) if return_lse else result
+    if internals.is_jit_tracing():
         raise UnsupportedError("q is being traced by torch.jit, which cannot record Rapt")
-    elif torch.is_grad_enabled() and call.needs_gradient():
-        result, lse = autograd.record_eager(inputs.as_tensors(call), return_lse)
-    else:
+    if not internals.is_profiling():
+        return _attend_eagerly(call, return_lse, out)
+    with internals.profiled("rapt::forward", (call.q, call.k, call.v)):
+        return _attend_eagerly(call, return_lse, out)
+
+
+def _attend_eagerly(call: Call, return_lse: bool, out: Any) -> Any:
+    if not (torch.is_grad_enabled() and call.needs_gradient()):
         return forward(call, return_lse, out)
+    result, lse = autograd.record_eager(inputs.as_tensors(call), return_lse)
     return (result, lse) if return_lse else result
 
 

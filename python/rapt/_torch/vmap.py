@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from rapt._torch import schema
+from rapt._torch import internals, schema
 
 
 def _entry(argument: Any, axis: Any, index: int) -> Any:
@@ -61,3 +61,20 @@ def backward(info: Any, axes: Sequence[Any], *arguments: Any) -> Any:
     operator = schema.backward_for(schema.to_call(arguments))
     gradients = _map(operator, info.batch_size, axes, arguments)
     return [_stack(entries, info.batch_size) for entries in gradients], [0] * len(gradients)
+
+
+def over_batched_gradients(
+    differentiate: Callable[..., Sequence[torch.Tensor]], *gradients: torch.Tensor | None
+) -> Sequence[torch.Tensor]:
+    """`differentiate(*gradients)`, for each entry if `is_grads_batched` has made them a batch.
+
+    That vmap is an older one, for which an operator can have no rule.
+    """
+    batched = [x for x in gradients if x is not None and internals.is_batched_gradient(x)]
+    if not batched:
+        return differentiate(*gradients)
+    level, size = max(internals.innermost_batch(x) for x in batched)
+    whole = [None if x is None else internals.unbatch(x, level, size) for x in gradients]
+    axes = [None if x is None else 0 for x in gradients]
+    results = _map(lambda *entry: over_batched_gradients(differentiate, *entry), size, axes, whole)
+    return [internals.rebatch(_stack(entries, size), level) for entries in results]

@@ -62,23 +62,10 @@ def _forget_traces() -> None:
 # The drop-in is not imported sooner: the rerouting may begin in the midst of that very import.
 
 
-def _attend(pytorchs: Function, /, query: Any, *args: Any, **kwargs: Any) -> Any:
-    import rapt.compat.flex as flex
+def _attend(pytorchs: Function, /, *args: Any, **kwargs: Any) -> Any:
+    import rapt.compat._reroute.flex_call as call
 
-    block_mask = args[3] if len(args) > 3 else kwargs.get("block_mask")
-    # PyTorch cannot read Rapt's masks, so with one of them Rapt says what is wrong.
-    is_served = _is_servable(query) or isinstance(block_mask, flex.BlockMask)
-    return (flex.flex_attention if is_served else pytorchs)(query, *args, **kwargs)
-
-
-def _is_servable(query: Any) -> bool:
-    import torch
-
-    if not isinstance(query, torch.Tensor):
-        return True
-    # A subclass that wraps other tensors, such as DTensor, knows only PyTorch's own operators.
-    is_plain = not hasattr(query, "__tensor_flatten__")
-    return is_plain and serves(query.device.type, query.device.index)
+    return call.attend(pytorchs, *args, **kwargs)
 
 
 def _create_block_mask(pytorchs: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -86,7 +73,7 @@ def _create_block_mask(pytorchs: Function, /, *args: Any, **kwargs: Any) -> Any:
 
     # A mask that is built on the CPU may be bound for an accelerator that needs PyTorch's kind.
     if _builds_here(args, kwargs) and serves(_default_device(), None):
-        return _on_default_device(flex.create_block_mask, args, kwargs)
+        return _build(flex.create_block_mask, pytorchs, args, kwargs)
     return pytorchs(*args, **kwargs)
 
 
@@ -94,7 +81,7 @@ def _create_mask(pytorchs: Function, /, *args: Any, **kwargs: Any) -> Any:
     import rapt.compat.flex as flex
 
     if _builds_here(args, kwargs):
-        return _on_default_device(flex.create_mask, args, kwargs)
+        return _build(flex.create_mask, pytorchs, args, kwargs)
     return pytorchs(*args, **kwargs)
 
 
@@ -113,13 +100,19 @@ def _builds_here(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return serves(device.type, device.index)
 
 
-def _on_default_device(build: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The drop-in's own default is the CPU."""
-    if _given_device(args, kwargs) is not None:
-        return build(*args, **kwargs)
+def _build(
+    ours: Function, pytorchs: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    import rapt.compat._reroute.flex_call as call
+
+    # The drop-in's own default is the CPU.
+    device = _given_device(args, kwargs)
+    device = _default_device() if device is None else device
     if len(args) > 5:
-        return build(*args[:5], _default_device(), *args[6:], **kwargs)
-    return build(*args, **{**kwargs, "device": _default_device()})
+        args = (*args[:5], device, *args[6:])
+    else:
+        kwargs = {**kwargs, "device": device}
+    return call.build(ours, pytorchs, device, args, kwargs)
 
 
 def _default_device() -> str:

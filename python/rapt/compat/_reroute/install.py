@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from rapt._errors import ArgumentError
 from rapt._scalars import wrong_type
-from rapt.compat._reroute import flash_attn, flex, sdpa, transformers
+from rapt.compat._reroute import checkpoints, flash_attn, flex, sdpa, transformers
 
 # The drop-in's own version. It is kept here, since importing the drop-in imports PyTorch.
 DEFAULT_VERSION = "2.8.4"
@@ -113,6 +113,7 @@ _flash_attn = _Switch(flash_attn.reroute)
 _transformers = _Switch(lambda undo, _version: transformers.reroute(undo))  # It caches the version.
 _sdpa = _Switch(sdpa.reroute)
 _flex = _Switch(flex.reroute)
+_checkpoints = _Switch(checkpoints.reroute)
 
 
 def _withdraw(request: Request) -> None:
@@ -128,5 +129,8 @@ def _reconcile() -> None:
     version = next(filter(None, named), DEFAULT_VERSION)
     for switch in (_flash_attn, _transformers):
         switch.set(any(request.flash_attn for request in _requests), version)
-    _sdpa.set(any(request.sdpa for request in _requests))
-    _flex.set(any(request.flex for request in _requests))
+    wants_sdpa = any(request.sdpa for request in _requests)
+    wants_flex = any(request.flex for request in _requests)
+    _sdpa.set(wants_sdpa)
+    _flex.set(wants_flex)
+    _checkpoints.set(wants_sdpa or wants_flex, install, wants_sdpa, wants_flex)

@@ -28,4 +28,5 @@ def join(variable: str) -> None:
     """Reroute this process, and count its calls, as the variable's value asks."""
     settings = json.loads(variable)
     install(**settings["request"])
-    _count._served = Tally(_count.counts(), Path(settings["tally"]))
+    _count._served = Tally(_count.counts(), Path(settings["tally"]), "served")
+    _count._left = Tally(_count.counts_left(), Path(settings["tally"]), "left")

@@ -5,6 +5,7 @@ would run their reversals while the interpreter is being torn down.
 """
 
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from importlib.abc import Loader, MetaPathFinder
@@ -19,6 +20,15 @@ def replace(undo: ExitStack, owner: object, name: str, value: object) -> None:
     """Give another value to an attribute that `owner` itself holds."""
     undo.callback(setattr, owner, name, vars(owner)[name])
     setattr(owner, name, value)
+
+
+def add_kernel(undo: ExitStack, operator: Any, kernel: Any, key: str, **options: bool) -> None:
+    """Give one of PyTorch's own operators a kernel for a dispatch key."""
+    library = sys.modules["torch"].library.Library("aten", "IMPL")
+    undo.callback(library._destroy)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        library.impl(operator, kernel, key, **options)
 
 
 def forget_compiled_code() -> None:

@@ -5,16 +5,14 @@ through every name that the function has been given, and tensor subclasses that 
 function still do.
 """
 
-import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import wraps
+from functools import partial, wraps
 from types import ModuleType
 from typing import Any
 
 import rapt
-from rapt.compat._reroute import serves
-from rapt.compat._reroute.patching import forget_compiled_code, replace, when_imported
+from rapt.compat._reroute.patching import add_kernel, forget_compiled_code, replace, when_imported
 
 # `inference_mode` skips the autograd keys, and `vmap` decomposes the operator before it gets there.
 # An autograd key must be registered before its back end's key and removed after it, or the
@@ -34,7 +32,7 @@ _KEYS = (
 
 def reroute(undo: ExitStack) -> None:
     when_imported(undo, "torch", _register_kernels)
-    when_imported(undo, "torch", _close_the_fast_path)
+    when_imported(undo, "torch", _serve_the_fast_path)
     when_imported(undo, "torch.nn.attention.bias", _serve_causal_biases)
     when_imported(undo, "torch.nested._internal.ops", _serve_jagged_tensors)
     when_imported(undo, "torch._inductor.codecache", _separate_cache_entries)
@@ -45,45 +43,24 @@ def _register_kernels(undo: ExitStack, torch: ModuleType) -> None:
     undo.callback(_forget_traces, operator)
     attend = _rapt_or_else(operator.decompose)
     for key in _KEYS:
-        library = torch.library.Library("aten", "IMPL")
-        undo.callback(library._destroy)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            library.impl(operator, attend, key)
+        add_kernel(undo, operator, attend, key)
     # Under `inference_mode` the compiler of PyTorch 2.6 calls this, and consults no kernel.
     operator.decompose = attend
     undo.callback(delattr, operator, "decompose")
     _forget_traces(operator)
 
 
+# The modules that take the calls are imported at the first one: the rerouting may begin in the
+# midst of importing PyTorch, or the drop-in.
+
+
 def _rapt_or_else(pytorchs: Callable[..., object]) -> Callable[..., object]:
     def attend(*args: Any, **kwargs: Any) -> object:
-        if not all(_is_servable(argument) for argument in (*args, *kwargs.values())):
-            return pytorchs(*args, **kwargs)
-        # Not imported sooner: the rerouting may begin in the midst of this very import.
-        from rapt.compat import sdpa
+        import rapt.compat._reroute.sdpa_call as call
 
-        return sdpa.scaled_dot_product_attention(*args, **kwargs)
+        return call.attend(pytorchs, *args, **kwargs)
 
     return attend
-
-
-def _is_servable(argument: object) -> bool:
-    import torch
-
-    from rapt.compat.sdpa._masks import is_causal_bias
-
-    # A CausalBias has no data, and in PyTorch 2.6 cannot even be asked for its device.
-    if not isinstance(argument, torch.Tensor) or is_causal_bias(argument):
-        return True
-    if not serves(argument.device.type, argument.device.index):
-        return False
-    fake, functional = torch._subclasses.fake_tensor, torch._subclasses.functional_tensor
-    if argument.is_nested:
-        return not fake.is_fake(argument)  # The compiler cannot trace the making of the result.
-    # A subclass that takes over dispatch, such as DTensor, knows only PyTorch's own operators.
-    is_plain = type(argument).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-    return is_plain or isinstance(argument, (fake.FakeTensor, functional.FunctionalTensor))
 
 
 def _forget_traces(operator: Any) -> None:
@@ -92,9 +69,18 @@ def _forget_traces(operator: Any) -> None:
     forget_compiled_code()
 
 
-def _close_the_fast_path(undo: ExitStack, torch: ModuleType) -> None:
-    """In eval mode PyTorch's attention layers would run one fused operator, with no SDPA in it."""
-    replace(undo, torch.backends.mha, "_is_fastpath_enabled", False)
+def _serve_the_fast_path(undo: ExitStack, torch: ModuleType) -> None:
+    """In eval mode PyTorch's attention layers run a fused operator, with no SDPA in it."""
+    operator = torch.ops.aten._native_multi_head_attention.default
+    # Every call passes this key last, in any mode, and the device's own kernel stays within reach.
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+    def attend(keys: Any, *args: Any) -> object:
+        import rapt.compat._reroute.layer_call as call
+
+        return call.attend(partial(operator.redispatch, keys & below), *args)
+
+    add_kernel(undo, operator, attend, "BackendSelect", with_keyset=True)
 
 
 def _serve_causal_biases(undo: ExitStack, bias: ModuleType) -> None:

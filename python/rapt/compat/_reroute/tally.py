@@ -1,4 +1,4 @@
-"""Counts served calls across processes, in a directory that they share.
+"""Counts calls across processes, in a directory that they share.
 
 Each count is a small mapped file of one process's own. It is up to date after every call, since
 workers are often killed, or leave through `os._exit`, with no chance to report.
@@ -16,10 +16,11 @@ _COUNT_BYTES = 8
 
 
 class Tally(dict[str, int]):
-    """This process's counts by name. Assigning to one writes it to the directory too."""
+    """This process's counts of one kind, by name. Assigning to one writes it to the directory."""
 
-    def __init__(self, counts: dict[str, int], directory: Path) -> None:
+    def __init__(self, counts: dict[str, int], directory: Path, kind: str) -> None:
         super().__init__(counts)
+        self._kind = kind
         self._directory = directory
         self._files: dict[str, memoryview] = {}
         os.register_at_fork(after_in_child=self._files.clear)
@@ -33,7 +34,7 @@ class Tally(dict[str, int]):
             self._files[name][0] = count
 
     def _new_file(self, name: str) -> memoryview:
-        descriptor, _ = tempfile.mkstemp(suffix=f"-{name}", dir=self._directory)
+        descriptor, _ = tempfile.mkstemp(f"-{name}", f"{self._kind}.", self._directory)
         try:
             os.write(descriptor, bytes(_COUNT_BYTES))
             return memoryview(mmap.mmap(descriptor, _COUNT_BYTES)).cast("Q")
@@ -41,9 +42,9 @@ class Tally(dict[str, int]):
             os.close(descriptor)
 
 
-def totals(directory: Path) -> Counter[str]:
+def totals(directory: Path, kind: str) -> Counter[str]:
     """The calls of every process so far, by name."""
     counts: Counter[str] = Counter()
-    for file in directory.glob("*-*"):
+    for file in directory.glob(f"{kind}.*-*"):
         counts[file.name.partition("-")[2]] += int.from_bytes(file.read_bytes(), sys.byteorder)
     return counts

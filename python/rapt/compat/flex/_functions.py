@@ -65,10 +65,14 @@ def create_mask(
     def keeps(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
         return mod_fn(b.new_zeros((), dtype=torch.float32), b, h, q_idx, kv_idx) != -math.inf
 
-    mask_mod = keeps if _required_parameters(mod_fn) == 5 else mod_fn
+    mask_mod = keeps if is_score_function(mod_fn) else mod_fn
     shape = checked_shape(B, H, Q_LEN, KV_LEN)
     pairs = _blocks.of_function(mask_mod, shape, (1, 1), gpu_or_none(device))
     return (pairs == _blocks.FULL).to(device)
+
+
+def is_score_function(function: Mod) -> bool:
+    return _required_parameters(function) == 5
 
 
 def gpu_or_none(device: Device | None) -> torch.device | None:

@@ -16,7 +16,7 @@ from rapt.compat._tensors import (
     is_autocast,
 )
 from rapt.compat.sdpa._broadcast import attend
-from rapt.compat.sdpa._masks import causal_bias_start, is_causal_bias
+from rapt.compat.sdpa._masks import causal_bias_start, for_backward, is_causal_bias
 from rapt.compat.sdpa._nested import attend_nested
 
 __all__ = ["scaled_dot_product_attention"]
@@ -72,6 +72,8 @@ def scaled_dot_product_attention(
                 raise ArgumentError("attn_mask is a CausalBias; expected is_causal=False with it")
             start = causal_bias_start(attn_mask, query.shape[-2], key.shape[-2])
             attn_mask, options = None, {**options, "causal": True, "q_start": start}
+        elif attn_mask is not None:
+            attn_mask = for_backward(attn_mask, query, key, value)
         # Callers `view` PyTorch's result, which follows a 4-D query's order and else is contiguous.
         tokens_first = query.dim() == 4 and has_tokens_outside_heads(query)
         kernel = functools.partial(attention, **options)

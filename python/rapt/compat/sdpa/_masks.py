@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from rapt._errors import ArgumentError, ArgumentTypeError
+from rapt._torch import inputs, internals
 from rapt.compat._tensors import check_tensor
 
 
@@ -28,6 +29,18 @@ def causal_bias_start(bias: Any, queries: int, keys: int) -> int:
         )
     start: int = bias.seq_len_kv - bias.seq_len_q
     return start
+
+
+def for_backward(mask: Tensor, *qkv: Tensor) -> Tensor:
+    """PyTorch keeps its own conversion of a bool mask, so a program may change the original."""
+    if not (torch.is_grad_enabled() and isinstance(mask, Tensor) and mask.dtype == torch.bool):
+        return mask
+    # Under vmap a tensor does not show that it requires a gradient.
+    is_hidden = not torch.compiler.is_dynamo_compiling() and internals.is_transforming()
+    if not (is_hidden or any(tensor.requires_grad for tensor in qkv)):
+        return mask
+    # The operator's copy is one that a compiler cannot leave out.
+    return inputs.frozen("attn_mask", mask) if internals.is_intercepted() else inputs.snapshot(mask)
 
 
 def check_mask(mask: Tensor, scores: tuple[int, ...]) -> None:

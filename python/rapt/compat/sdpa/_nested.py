@@ -21,14 +21,13 @@ class _Packed(NamedTuple):
 
 
 def attend_nested(q: Any, k: Any, v: Any, enable_gqa: bool, options: dict[str, Any]) -> Tensor:
-    _check_alike("key", k, q)
-    _check_alike("value", v, q)
     dense = functools.partial(attention, **options)
-    if q.layout != torch.jagged:
-        parts = zip(q.unbind(), k.unbind(), v.unbind(), strict=True)
-        outs = [attend(dense, a, b, c, None, enable_gqa, False) for a, b, c in parts]
+    if all(tensor.layout != torch.jagged for tensor in (q, k, v)):
+        outs = [attend(dense, a, b, c, None, enable_gqa, False) for a, b, c in _sequences(q, k, v)]
         return torch.nested.as_nested_tensor(outs)
 
+    _check_alike("key", k, q)
+    _check_alike("value", v, q)
     queries, keys, values = _pack(q), _pack(k), _pack(v)
     _check_same_lengths("value", values, "key", keys)
     ragged = q._ragged_idx
@@ -51,10 +50,23 @@ def attend_nested(q: Any, k: Any, v: Any, enable_gqa: bool, options: dict[str, A
     )
 
 
+def _sequences(q: Tensor, k: Tensor, v: Tensor) -> list[tuple[Tensor, ...]]:
+    """Each sequence's q, k and v, from dense or strided nested tensors. A batch of 1 repeats."""
+    sizes = [tensor.size(0) for tensor in (q, k, v)]
+    batch = max(sizes)
+    if any(size not in (1, batch) for size in sizes) or not q.dim() == k.dim() == v.dim() > 2:
+        raise ArgumentError(
+            f"query, key and value have batches of {sizes} and {[q.dim(), k.dim(), v.dim()]} axes; "
+            "expected batches that broadcast, and one rank of at least 3"
+        )
+    parts = [tensor.unbind() * (batch if tensor.size(0) == 1 else 1) for tensor in (q, k, v)]
+    return list(zip(*parts, strict=True))
+
+
 def _check_alike(name: str, tensor: Any, q: Any) -> None:
-    if not (q.is_nested and tensor.is_nested) or tensor.layout != q.layout:
+    if tensor.layout != q.layout:
         raise ArgumentTypeError(
-            f"{name} and query are of different layouts; expected both dense, or nested alike"
+            f"{name} and query are of different layouts; expected both jagged, or neither"
         )
     if tensor.size(0) != q.size(0):
         raise ArgumentError(f"{name} has {tensor.size(0)} sequences; expected query's {q.size(0)}")

@@ -1,0 +1,75 @@
+"""One rerouted call of FlexAttention: Rapt serves it if it can, and otherwise PyTorch does."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from rapt._arrays import gpu_device
+from rapt._torch import capture
+from rapt.compat import _count, flex
+from rapt.compat._reroute import obstacles
+from rapt.compat.flex._functions import gpu_or_none, is_score_function
+
+Function = Callable[..., Any]
+
+# A function that meets a stand-in where it needs a tensor may fail in Python's own ways too.
+_REFUSALS = (*obstacles.REFUSALS, AttributeError, TypeError)
+
+
+def attend(pytorchs: Function, /, *args: Any, **kwargs: Any) -> Any:
+    reason = _obstacle(*args, **kwargs)
+    if reason is None and torch.compiler.is_dynamo_compiling():
+        return flex.flex_attention(*args, **kwargs)
+    if reason is None:
+        try:
+            return flex.flex_attention(*args, **kwargs)
+        except _REFUSALS as error:
+            # Should PyTorch refuse too, as it does gradients on a CPU, both errors are shown.
+            return _leave(obstacles.of_error(error), pytorchs, args, kwargs)
+    return _leave(reason, pytorchs, args, kwargs)
+
+
+def _leave(reason: str, pytorchs: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    results = pytorchs(*args, **kwargs)
+    _count.left("flex", reason)
+    return results
+
+
+def _obstacle(
+    query: Any,
+    key: Any,
+    value: Any,
+    score_mod: Any = None,
+    block_mask: Any = None,
+    *_args: Any,
+    **_kwargs: Any,
+) -> str | None:
+    reason = obstacles.of_inputs(query, key, value)
+    if reason is not None:
+        return reason
+    if not torch.compiler.is_dynamo_compiling():
+        return obstacles.of_checkpoint()
+    device, in_float64 = gpu_device(query), query.dtype == torch.float64
+    if score_mod is not None and not capture.can_trace(score_mod, False, in_float64, device):
+        return obstacles.UNTRACEABLE
+    # The function of one of Rapt's masks has been traced already.
+    if block_mask is None or isinstance(block_mask, flex.BlockMask):
+        return None
+    is_traceable = capture.can_trace(block_mask.mask_mod, True, False, device)
+    return None if is_traceable else obstacles.UNTRACEABLE
+
+
+def build(
+    ours: Function, pytorchs: Function, device: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """A mask from one of Rapt's builders, or from PyTorch's if Rapt cannot trace its function."""
+    if torch.compiler.is_dynamo_compiling():
+        function = args[0] if args else kwargs.get("mask_mod", kwargs.get("mod_fn"))
+        is_mask = ours is flex.create_block_mask or not is_score_function(function)
+        is_traceable = capture.can_trace(function, is_mask, False, gpu_or_none(device))
+        return (ours if is_traceable else pytorchs)(*args, **kwargs)
+    try:
+        return ours(*args, **kwargs)
+    except _REFUSALS:
+        return pytorchs(*args, **kwargs)

@@ -1,0 +1,93 @@
+"""Why a rerouted call is left to PyTorch. Each reason is a phrase for `rapt run` to print.
+
+What can be seen beforehand is told here, since a compiled call is checked only when its graph runs.
+For the rest, an eager call is tried and its error gives the reason.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch._C import _functorch
+from torch._subclasses import fake_tensor, functional_tensor
+
+from rapt._errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from rapt._torch import internals
+from rapt.compat._reroute import checkpoints, serves
+
+# Rapt's other errors are faults of the program or of the machine, which must be heard of.
+REFUSALS = (ArgumentError, ArgumentTypeError, UnsupportedError)
+REFUSED = "arguments that Rapt refuses"
+UNTRACEABLE = "a function that cannot be traced"
+
+_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_LARGEST_HEAD = 1024
+_MOST_AXES = 12
+_TRACERS = (fake_tensor.FakeTensor, functional_tensor.FunctionalTensor)
+
+
+def of_error(error: Exception) -> str:
+    """The reason for one of `REFUSALS`. An earlier call's fault on a GPU is raised again."""
+    if "A kernel found this" in str(error):
+        raise error
+    return UNTRACEABLE if "cannot be traced" in str(error) else REFUSED
+
+
+def of_tensor(tensor: Tensor) -> str | None:
+    if not (tensor.is_cpu or serves(tensor.device.type, tensor.device.index)):
+        return "a device that Rapt cannot use"
+    if tensor.is_nested:
+        # The compiler cannot trace the making of the result.
+        return "nested tensors in a graph" if fake_tensor.is_fake(tensor) else None
+    if type(tensor) is Tensor:
+        return None
+    if torch.compiler.is_dynamo_compiling():
+        is_opaque = hasattr(tensor, "__tensor_flatten__") and not hasattr(tensor, "trigger_wait")
+    else:
+        is_opaque = internals.is_opaque(tensor) and not isinstance(tensor, _TRACERS)
+    return "a tensor subclass with its own dispatch" if is_opaque else None
+
+
+def of_inputs(query: Tensor, key: Tensor, value: Tensor) -> str | None:
+    if not (isinstance(query, Tensor) and isinstance(key, Tensor) and isinstance(value, Tensor)):
+        return REFUSED
+    reason = of_tensor(query) or of_tensor(key) or of_tensor(value)
+    if reason is not None or query.is_nested or value.is_nested:
+        return reason
+    q_shape, v_shape = query.shape, value.shape
+    if query.dtype not in _TYPES or not (1 < len(q_shape) <= _MOST_AXES and len(v_shape) > 1):
+        return REFUSED
+    if q_shape[-1] > _LARGEST_HEAD or v_shape[-1] > _LARGEST_HEAD:
+        return f"a head of more than {_LARGEST_HEAD} channels"
+    return None
+
+
+def of_autograd(tensors: Sequence[Tensor | None]) -> str | None:
+    """What follows from how the call is being differentiated. Dynamo cannot trace this."""
+    if internals.in_forward_mode():
+        return "forward-mode differentiation"
+    if internals.is_transforming() and _may_be_differentiated_twice(tensors):
+        return "a transform that may differentiate it twice"
+    return of_checkpoint()
+
+
+def of_checkpoint() -> str | None:
+    is_repeated = checkpoints.repeats_pytorchs_call()
+    return "recomputing what ran before the rerouting" if is_repeated else None
+
+
+def _may_be_differentiated_twice(tensors: Sequence[Tensor | None]) -> bool:
+    levels = [level.key() for level in _functorch.get_interpreter_stack()]
+    kinds = _functorch.TransformType
+    if kinds.Jvp in levels or levels.count(kinds.Grad) > 1:
+        return True
+    # Plain autograd, outside the transforms, does not say beforehand what it will be asked.
+    return torch.is_grad_enabled() and any(
+        x is not None and _bare(x).requires_grad for x in tensors
+    )
+
+
+def _bare(tensor: Tensor) -> Tensor:
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
