@@ -89,17 +89,19 @@ void BackwardJob::run_unit(const BackwardPiece& piece, const Unit& unit, std::by
   const Index blocks = std::max<Index>(ceil_div(rows.size(), block_rows_), 1);
   for (Index block = blocks - 1; block >= 0; --block) {
     const Range part = part_of(rows.size(), kernels_.shape.strip_rows, blocks, block);
+    const Range block_rows{rows.begin + part.begin, rows.begin + part.end};
     Cell cell{.kv_head = unit.kv_head,
-              .rows = {rows.begin + part.begin, rows.begin + part.end},
+              .rows = block_rows,
               .keys = {0, s.keys},
+              .summed_rows = block_rows,
               .query_sums = own + own_key_bytes_,
               .key_sums = own,
               .table_sums = tables_.sums(unit.replica, workspace + tables_offset_)};
     if (piece.is_cell) {
       cell.keys = piece.keys;
       cell.key_sums = workspace + piece.sums_offset;
-      cell.query_sums = cell.key_sums + wavefront_sum_bytes(kernels_, s.sizes, 0, s.keys) +
-                        kernels_.query_sum_bytes(s.sizes, cell.rows.begin);
+      cell.summed_rows = {0, s.rows()};
+      cell.query_sums = cell.key_sums + wavefront_sum_bytes(kernels_, s.sizes, 0, s.keys);
     }
     kernels_.backward(s, programs_.functions(), gradients, cell,
                       own + own_key_bytes_ + own_row_bytes_);

@@ -36,7 +36,8 @@ struct Cell {
   Index kv_head;
   Range rows;
   Range keys;
-  std::byte* query_sums;  ///< dQ of these rows.
+  Range summed_rows;      ///< They hold `rows`, and begin at a whole strip.
+  std::byte* query_sums;  ///< dQ of `summed_rows`.
   std::byte* key_sums;    ///< dK and dV of all the head's keys.
   double* table_sums;     ///< The gradients of the score function's tables, or null.
 };

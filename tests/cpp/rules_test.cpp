@@ -199,6 +199,44 @@ TEST_P(Nan, InAnyTileOfKeysReachesTheRowsThatSeeIt) {
   }
 }
 
+/// In bfloat16 throughout, so that the processors that multiply pairs do. The spoiled token lies
+/// inside a strip and a tile, so it shares its products with pairs that are hidden.
+TEST_P(Nan, CrossesOnlyThePairsThatAreVisible) {
+  for (const Index tokens : {6, 100}) {
+    const Index token = tokens - 3;
+    const Range before{0, token};
+    Call call =
+        plain_call(make, {.queries = tokens, .keys = tokens, .head = {35, 35}}, DType::bf16);
+    call.options.causal = true;
+    Gradients asked = renewed(make, all_gradients(make, call), DType::bf16);
+    const MutableTensorView grad_out = make.normal(DType::bf16, call.out_shape());
+    asked.out = grad_out;
+    const Result clean = run(make, call, backend());
+    const Gradients clean_gradients = differentiate(make, call, asked, backend());
+    const auto agree = [](const TensorView& a, const TensorView& b, Range part) {
+      return same_bits(narrow(a, 0, part), narrow(b, 0, part));
+    };
+    const auto channel = [](const TensorView& array, Range part) {
+      return narrow(narrow(array, 0, part), -1, {33, 34});
+    };
+
+    set(grad_out, {token, 0, 33}, infinity);
+    const Gradients of_keys = differentiate(make, call, asked, backend());
+    EXPECT_TRUE(is_all(channel(present(of_keys.v), {0, token + 1}), infinity));
+    EXPECT_TRUE(agree(present(of_keys.v), present(clean_gradients.v), {token + 1, tokens}));
+    EXPECT_TRUE(agree(present(of_keys.k), present(clean_gradients.k), {token + 1, tokens}));
+
+    set(call.v, {token, 0, 33}, -infinity);
+    const Result result = run(make, call, backend());
+    EXPECT_TRUE(is_all(channel(result.out, {token, tokens}), -infinity));
+    EXPECT_TRUE(agree(result.out, clean.out, before));
+
+    set(call.k, {token, 0, 2}, not_a_number);
+    const Gradients of_rows = differentiate(make, call, asked, backend());
+    EXPECT_TRUE(agree(present(of_rows.q), present(clean_gradients.q), before));
+  }
+}
+
 TEST_P(Nan, InAValueSurvivesAWeightThatUnderflows) {
   Call call = plain_call(make, {.keys = 130});
   const MutableTensorView bias = make.filled(DType::f32, {1, 130}, 0);

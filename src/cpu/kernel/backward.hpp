@@ -3,18 +3,13 @@
 
 #include "cpu/kernel/backward_strip.hpp"
 #include "cpu/kernel/key_gradients.hpp"
+#include "cpu/kernel/query_gradients.hpp"
 #include "cpu/kernel/register_tile.hpp"
 #include "cpu/kernel/streamed_products.hpp"
 #include "cpu/kernel/tile_operand.hpp"
 #include "cpu/kernel/tile_walk.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
-
-/// The sums that are carried from cell to cell. Each has an arena of its own.
-struct QuerySums : Table<PerRow> {
-  QuerySums(Arena& arena, HeadSizes sizes, Index rows)
-      : Table(arena, ceil_div(rows, strip_rows), padded(sizes.key)) {}
-};
 
 struct KeySums {
   KeyGradients k;
@@ -51,7 +46,7 @@ class BackwardCell {
     }
   }
 
-  void run(const QuerySums& query_sums, const KeySums& key_sums) {
+  void run(const QueryGradients& query_sums, const KeySums& key_sums) {
     load_strips(query_sums);
     if (cell_.rows.end == s_.rows()) {
       key_sums.k.clear(cell_.keys);
@@ -62,13 +57,11 @@ class BackwardCell {
     for (TileWalk walk(s_, cell_.kv_head, strips_, tokens, visible_keys()); walk.more();) {
       const KeyTile tile = walk.take();
       look_ahead(tile, walk, key_sums);
-      for (Index n = strips_.size - 1; n >= 0; --n) differentiate(n, tile, query_sums[n], key_sums);
+      for (Index n = strips_.size - 1; n >= 0; --n) differentiate(n, tile, query_sums, key_sums);
     }
 
     if (cell_.keys.end == s_.keys && g_.grad_q) {
-      for (Index n = 0; n < strips_.size; ++n) {
-        strips_[n].rows.write_columns(g_.grad_q, s_.sizes.key, splat_rows(s_.scale), query_sums[n]);
-      }
+      for (Index n = 0; n < strips_.size; ++n) query_sums.store(n, strips_[n].rows, s_.scale);
     }
     if (cell_.rows.begin == 0) {
       key_sums.k.store(cell_.kv_head, cell_.keys);
@@ -79,7 +72,8 @@ class BackwardCell {
  private:
   /// The five products: S = Q Kᵀ, dP = dO Vᵀ, and then, with dS = P (dP - delta),
   /// dV += Pᵀ dO, dK += dSᵀ Q and dQ += dS K.
-  void differentiate(Index n, const KeyTile& tile, PerRow* grad_queries, const KeySums& sums) {
+  void differentiate(Index n, const KeyTile& tile, const QueryGradients& query_sums,
+                     const KeySums& sums) {
     BackwardStrip& strip = strips_[n];
     const int rows = strip.rows.rows;
     const Visibility visible(s_, strip.rows, strip.blocks, tile);
@@ -93,15 +87,38 @@ class BackwardCell {
       arithmetic_.dot(k_.whole(tile), queries_, n, p);
     }
     stage_.finish(p, n, strip.rows, tile, visible);
-    const auto& keys = k_.seen_by(tile, p);
+    const bool are_keys_finite = !g_.grad_q || k_.whole(tile).finite();
+    if (!are_keys_finite || !strip.is_upstream_finite) seen_ = p.seen_pairs();
     if (needs_grad_scores_) arithmetic_.dot(v_.whole(tile), upstream_, n, ds);
     strip.through_softmax(s_, tile, p, ds);
-    if (sums.v.wanted()) arithmetic_.add_over_rows(upstream_rows_, n, rows, p, sums.v.of(tile));
+    if (sums.v.wanted()) {
+      const TileSums grad_values = sums.v.for_term(tile);
+      arithmetic_.add_over_rows(upstream_rows_, n, rows, p, grad_values);
+      if (!strip.is_upstream_finite) add_non_finite_upstream(strip, p, grad_values);
+    }
     if (!needs_grad_scores_) return;
 
     stage_.differentiate(ds, n, strip.rows, tile, visible, cell_.table_sums);
-    if (sums.k.wanted()) arithmetic_.add_over_rows(query_rows_, n, rows, ds, sums.k.of(tile));
-    if (g_.grad_q) arithmetic_.add_weighted(keys, ds, splat_rows(1), grad_queries);
+    if (sums.k.wanted()) arithmetic_.add_over_rows(query_rows_, n, rows, ds, sums.k.for_term(tile));
+    if (!g_.grad_q) return;
+    PerRow* const grad_queries = query_sums.for_term(n, strip.rows);
+    k_.add_weighted(arithmetic_, tile, seen_, ds, splat_rows(1), grad_queries);
+  }
+
+  /// Adds the numbers of dO that Pᵀ dO left out, to just the keys that their rows see.
+  [[gnu::noinline]] void add_non_finite_upstream(const BackwardStrip& strip, const Scores& p,
+                                                 const TileSums& grad_values) const {
+    const auto put = [&](int chunk, int r, int v, Vec x) __attribute__((noinline)) {
+      const Real factor = strip.factor.of_row(r);
+      const Vec left_out = is_finite(x * factor) ? Vec{} : x * factor;
+      if (factor == 0 || !any(left_out != 0)) return;
+      const auto add = grad_values.adder(chunk, p.keys);
+      for (KeySet keys = seen_.of_row(r); keys != 0; keys &= keys - 1) {
+        const int key = __builtin_ctzll(keys);
+        add(key, v, left_out * p.of_key[key].of_row(r));
+      }
+    };
+    read_rows(strip.rows, g_.grad_out, s_.sizes.value, put);
   }
 
   Range visible_keys() const {
@@ -109,9 +126,9 @@ class BackwardCell {
     return s_.keys_in_band(s_.tokens_of(cell_.rows)).within(cell_.keys);
   }
 
-  void load_strips(const QuerySums& sums) {
+  void load_strips(const QueryGradients& sums) {
     const bool is_first = cell_.keys.begin == 0;
-    if (is_first && g_.grad_q) sums.cleared(0, strips_.size);
+    if (is_first && g_.grad_q) sums.clear(strips_.size);
     for (Index n = 0; n < strips_.size; ++n) {
       BackwardStrip& strip = strips_[n];
       strip.rows.place(s_, cell_.kv_head, {cell_.rows.begin + n * strip_rows, cell_.rows.end});
@@ -131,9 +148,8 @@ class BackwardCell {
     } else {
       queries_.load(n, rows, s_.q, scale);
     }
-    // A NaN query reaches the keys that it sees through dS, and must reach no others.
-    const auto is_finite = [](Vec /*factor*/, Vec q) { return q * 0 == 0; };
-    if (g_.grad_k) query_rows_.load(n, rows, s_.q, scale, is_finite);
+    // What is not finite is left out of these rows, and reaches the keys that it sees through dS.
+    if (g_.grad_k) query_rows_.load(n, rows, s_.q, scale);
   }
 
   /// An empty row takes no gradient, whatever arrives for it. delta is summed in the order of dP,
@@ -142,18 +158,20 @@ class BackwardCell {
     const Strip& rows = strip.rows;
     const OnlineSoftmax softmax = strip.load_statistics(g_.statistics);
     const PerRow normaliser = softmax.normaliser(rows.vectors, 1);
-    const PerRow factor = softmax.normaliser(rows.vectors, s_.dropout.scale);
+    strip.factor = softmax.normaliser(rows.vectors, s_.dropout.scale);
     const PerRow grad_lse = g_.grad_lse ? rows.read(g_.grad_lse) : PerRow{};
     const auto unscale = static_cast<Real>(s_.dropout.scale == 0 ? 0 : 1 / s_.dropout.scale);
-    upstream_.load(n, rows, g_.grad_out, factor);
+    upstream_.load(n, rows, g_.grad_out, strip.factor);
     rows.read_columns(g_.out, 0, s_.sizes.value, splat_rows(1), outputs_);
+    Mask faults{};
     for (int v = 0; v < rows.vectors; ++v) {
       const Mask is_empty = normaliser[v] == 0;
       const Vec dot = upstream_.void_and_dot(n, v, is_empty, outputs_);
       strip.delta[v] = is_empty ? Vec{} : dot * unscale - grad_lse[v] * normaliser[v];
+      faults |= ~is_finite(dot);
     }
-    const auto is_weighed = [](Vec by, Vec /*scaled*/) { return by != 0; };
-    if (g_.grad_v) upstream_rows_.load(n, rows, g_.grad_out, factor, is_weighed);
+    strip.is_upstream_finite = !any(faults);
+    if (g_.grad_v) upstream_rows_.load(n, rows, g_.grad_out, strip.factor);
   }
 
   /// Queues the memory that is needed after `tile`: the next one, or else the gradients and, for a
@@ -202,6 +220,7 @@ class BackwardCell {
   Arithmetic arithmetic_;
   ScoreStage stage_;
   std::byte* mask_scratch_;
+  PairSet seen_{};  ///< Set only where K or dO is not finite.
 };
 
 }  // namespace rapt::cpu::RAPT_ISA

@@ -13,8 +13,10 @@ struct BackwardStrip {
   Strip rows;
   BlockSight blocks;
   Survivors survivors;
-  PerRow offset;  ///< What the forward pass subtracted from the scores.
-  PerRow delta;   ///< dO·O - dlse, which softmax subtracts from each dP.
+  PerRow offset;            ///< What the forward pass subtracted from the scores.
+  PerRow delta;             ///< dO·O - dlse, which softmax subtracts from each dP.
+  PerRow factor;            ///< What dO is multiplied by.
+  bool is_upstream_finite;  ///< It may be false of a finite dO, but is never wrongly true.
 
   /// Sets the offsets, and returns the sums, which are 0 for an empty row. A NaN sum moves into the
   /// offset, from where it reaches only the pairs that are visible.

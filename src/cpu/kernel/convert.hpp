@@ -107,6 +107,13 @@ struct RowAccess {
     }
   }
 
+  /// What would be loaded after `values` were stored.
+  static Vec rounded(Vec values) {
+    Stored x;
+    Format<dtype>::encode(x, values);
+    return Format<dtype>::decode(x);
+  }
+
  private:
   static std::byte* bytes_of(Stored& x) { return reinterpret_cast<std::byte*>(&x); }
 };

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/kernel/dropout.hpp"
-#include "cpu/kernel/softmax.hpp"
+#include "cpu/kernel/parked_softmax.hpp"
 #include "cpu/kernel/tile_walk.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
@@ -34,11 +34,13 @@ class ForwardBlock {
     const Range tokens = pass_.tokens();
     const Range band = s_.keys_in_band(tokens);
     for (Index head = kv_heads.begin; head < kv_heads.end; ++head) {
-      load_strips(head);
-      for (TileWalk walk(s_, head, strips_, tokens, band.within(keys)); walk.more();) {
-        const KeyTile tile = walk.take();
-        pass_.begin_tile(tile, after(tile, walk, band, head + 1 < kv_heads.end));
-        for (Index n = 0; n < strips_.size; ++n) step(n, tile);
+      for (bool is_wanted = true; is_wanted; is_wanted = pass_.must_redo()) {
+        load_strips(head);
+        for (TileWalk walk(s_, head, strips_, tokens, band.within(keys)); walk.more();) {
+          const KeyTile tile = walk.take();
+          pass_.begin_tile(tile, after(tile, walk, band, head + 1 < kv_heads.end));
+          for (Index n = 0; n < strips_.size; ++n) step(n, tile);
+        }
       }
       for (Index n = 0; n < strips_.size; ++n) pass_.finish(n, strips_[n].rows, head);
     }
@@ -94,13 +96,15 @@ class AttentionPass {
         rows_(rows),
         outputs_(outputs),
         products_(arena, s, rows, outputs.out),
-        softmaxes_(arena.take<OnlineSoftmax>(ceil_div(rows.size(), strip_rows))) {}
+        softmaxes_(arena.take<OnlineSoftmax>(ceil_div(rows.size(), strip_rows))),
+        parked_(arena.take<ParkedSoftmax>(ceil_div(rows.size(), strip_rows))) {}
 
   Range tokens() const { return s_.tokens_of(rows_); }
 
   void start(Index n, Strip& strip, Index kv_head, Range wanted) {
     strip.place(s_, kv_head, wanted);
     softmaxes_[n].start(s_, strip);
+    parked_[n].start();
     products_.load_queries(n, strip, s_.scale * scale_of(s_.k, kv_head));
   }
 
@@ -113,14 +117,22 @@ class AttentionPass {
   /// One step of online softmax: P = e^(S - max), O = shrink · O + P V.
   void consume(Index n, const ForwardStrip& strip, const KeyTile& tile, const Scores& scores,
                const Visibility& visible) {
+    if constexpr (Products::has_long_sums) {
+      parked_[n].before_tile(softmaxes_[n], strip.rows.vectors, products_.sums(n));
+    }
     const auto& values = products_.values_seen(tile, scores, visible);
     const PerRow shrink = softmaxes_[n].weigh(scores, strip.rows.rows);
     strip.survivors.drop(scores, s_, tile);
     products_.add_weighted(n, values, scores, shrink);
   }
 
+  bool must_redo() { return products_.must_redo(); }
+
   void finish(Index n, const Strip& strip, Index kv_head) const {
-    const OnlineSoftmax& softmax = softmaxes_[n];
+    OnlineSoftmax& softmax = softmaxes_[n];
+    if constexpr (Products::has_long_sums) {
+      parked_[n].finish(softmax, strip.vectors, products_.sums(n));
+    }
     const double scale = s_.dropout.scale * scale_of(s_.v, kv_head);
     products_.store(n, strip, softmax.normaliser(strip.vectors, scale));
     if (outputs_.lse) strip.write(outputs_.lse, softmax.log_sum_exp(strip.rows));
@@ -133,6 +145,7 @@ class AttentionPass {
   const SequenceOutputs& outputs_;
   Products products_;
   OnlineSoftmax* softmaxes_;
+  ParkedSoftmax* parked_;
 };
 
 }  // namespace rapt::cpu::RAPT_ISA

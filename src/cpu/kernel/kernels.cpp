@@ -59,7 +59,9 @@ std::size_t weights_scratch_bytes(HeadSizes sizes, const Functions& functions, I
 }
 
 std::size_t query_sum_bytes(HeadSizes sizes, Index rows) {
-  return bytes_of<QuerySums>(sizes, rows);
+  Cell cell{};
+  cell.summed_rows.end = rows;
+  return bytes_of<QueryGradients>(MutableSlice{}, cell, sizes.key);
 }
 
 std::size_t key_sum_bytes(HeadSizes sizes, Index keys) {
@@ -114,7 +116,8 @@ void backward(const Sequence& s, const Functions& functions, const SequenceGradi
   Arena of_keys(cell.key_sums);
   [[maybe_unused]] const typename Arithmetic::Session session;
   BackwardCell<Arithmetic>(arena, s, functions, gradients, cell)
-      .run(QuerySums(of_rows, s.sizes, cell.rows.size()), KeySums(of_keys, s, gradients));
+      .run(QueryGradients(of_rows, gradients.grad_q, cell, s.sizes.key),
+           KeySums(of_keys, s, gradients));
 }
 
 template <class Arithmetic>

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/kernel/key_set.hpp"
+#include "cpu/kernel/long_sums.hpp"
 #include "cpu/kernel/prefetch.hpp"
 #include "cpu/kernel/strip.hpp"
 
@@ -52,22 +53,32 @@ struct TileSums {
   }
 };
 
-/// The running sums of dK or dV for all the keys of one KV head. They outlive a cell.
+/// The running sums of dK or dV for all the keys of one KV head. They outlive a cell, and are
+/// parked in the gradient's own array.
 class KeyGradients {
  public:
   KeyGradients(Arena& arena, const MutableSlice& target, Index keys, int channels)
       : target_(target),
         channels_(channels),
         chunks_(channels),
-        sums_(arena, keys, chunks_.vectors) {}
+        sums_(arena, keys, chunks_.vectors),
+        tallies_(arena, ceil_div(keys, tile_keys), 1) {}
 
   bool wanted() const { return static_cast<bool>(target_); }
 
   void clear(Range keys) const {
-    if (wanted()) sums_.cleared(keys.begin, keys.size());
+    if (!wanted()) return;
+    sums_.cleared(keys.begin, keys.size());
+    tallies_.cleared(keys.begin / tile_keys, ceil_div(keys.size(), tile_keys));
   }
 
-  TileSums of(const KeyTile& tile) const { return {sums_[tile.first], chunks_}; }
+  /// The sums of a tile, for one strip to be added to.
+  TileSums for_term(const KeyTile& tile) const {
+    tally_of(tile.first).count(gradient_terms_per_parking, [&] {
+      settle(tile.kv_head, tile.keys(), false);
+    });
+    return {sums_[tile.first], chunks_};
+  }
 
   void expect_sums(Prefetcher& ahead, Range keys) const {
     const Index row_bytes = sums_.length() * Index{sizeof(Vec)};
@@ -81,6 +92,10 @@ class KeyGradients {
 
   [[gnu::noinline]] void store(Index kv_head, Range keys) const {
     if (!wanted()) return;
+    for (Index first = keys.begin; first < keys.end; first += tile_keys) {
+      const Range tile{first, min(first + tile_keys, keys.end)};
+      if (tally_of(first).has_parked) settle(kv_head, tile, true);
+    }
     with_access(target_, [=, *this](const auto access) {
       for (Index key = keys.begin; key < keys.end; ++key) {
         for (int c = 0; c < channels_; c += lanes) {
@@ -92,10 +107,33 @@ class KeyGradients {
   }
 
  private:
+  Tally& tally_of(Index key) const { return *tallies_[key / tile_keys]; }
+
+  /// Parks a tile's sums, or at the last takes their parked parts back.
+  [[gnu::noinline]] void settle(Index kv_head, Range keys, bool is_last) const {
+    const bool has_parked = tally_of(keys.begin).has_parked;
+    with_access(target_, [=, *this]<class Access>(const Access access) {
+      for (Index key = keys.begin; key < keys.end; ++key) {
+        for (int c = 0; c < channels_; c += lanes) {
+          std::byte* const at = target_.at(kv_head, key, c);
+          const int width = min(lanes, channels_ - c);
+          const Vec parked = has_parked ? access.load(at, width) : Vec{};
+          Vec& recent = sums_[key][c / lanes];
+          if (is_last) {
+            recent += parked;
+          } else {
+            access.store(at, park(parked, recent, Access::rounded), width);
+          }
+        }
+      }
+    });
+  }
+
   MutableSlice target_;
   int channels_;
   Chunks chunks_;
   Table<Vec> sums_;
+  Table<Tally> tallies_;  ///< One for each tile.
 };
 
 }  // namespace rapt::cpu::RAPT_ISA

@@ -3,6 +3,7 @@
 
 #include "base/element.hpp"
 #include "cpu/kernel/convert.hpp"
+#include "cpu/kernel/long_sums.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
 
@@ -22,11 +23,19 @@ inline void merge_row(const Parts& parts, Index head, Index token, int channels,
   double total = 0;
   for (Index n = 0; n < parts.count; ++n) total += weight_of(parts[n]);
 
+  const int vectors = ceil_div(channels, lanes);
   Vec sums[max_head_size / lanes];
-  for (int v = 0; v < ceil_div(channels, lanes); ++v) sums[v] = Vec{};
+  Vec parked[max_head_size / lanes];
+  Tally tally{};
+  for (int v = 0; v < vectors; ++v) sums[v] = Vec{};
   for (Index n = 0; n < parts.count && total != 0; ++n) {
     const State part = parts[n];
     if (read(part.max) == hidden && total >= 0) continue;
+    tally.count(terms_per_parking, [&] {
+      for (int v = 0; v < vectors; ++v) {
+        parked[v] = park(tally.has_parked ? parked[v] : Vec{}, sums[v]);
+      }
+    });
     const Vec share = splat(static_cast<Real>(weight_of(part) / total));
     with_access(part.out, [&, row = part.out.at(head, token)](const auto access) {
       for (int c = 0; c < channels; c += lanes) {
@@ -35,6 +44,7 @@ inline void merge_row(const Parts& parts, Index head, Index token, int channels,
       }
     });
   }
+  for (int v = 0; v < vectors && tally.has_parked; ++v) sums[v] += parked[v];
 
   with_access(outputs.out, [&, row = outputs.out.at(head, token)](const auto access) {
     for (int c = 0; c < channels; c += lanes) {

@@ -64,13 +64,10 @@ class PairedRows {
         chunks_(arena, strips, Chunks(channels).count),
         factors_(arena.take<PerRow>(strips)) {}
 
-  template <class Keeps>
-  void load(Index n, const Strip& strip, const Slice& from, const PerRow& factor,
-            const Keeps& keeps) {
+  void load(Index n, const Strip& strip, const Slice& from, const PerRow& factor) {
     factors_[n] = factor;
-    const auto put = [to = chunks_.cleared(n), by = factor.numbers(), keeps](int chunk, int r,
-                                                                             int v, Vec x) {
-      x = keeps(splat(by[r]), x * by[r]) ? x : Vec{};
+    const auto put = [to = chunks_.cleared(n)](int chunk, int r, int v, Vec x) {
+      x = is_finite(x) ? x : Vec{};
       to[chunk].lines[r / 2][v] |= r % 2 == 0 ? pair_lanes(x, Vec{}) : pair_lanes(Vec{}, x);
     };
     read_rows(strip, from, channels_, put);

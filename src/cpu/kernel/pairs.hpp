@@ -98,12 +98,26 @@ class PairPanels {
     is_transposed_ = false;
   }
 
-  void keep_only(KeySet kept) {
-    for (int key = 0; key < tile_keys; ++key) {
-      if (contains(kept, key)) continue;
-      for (int panel = 0; panel < panels_; ++panel) by_key_.at(key, panel) = Words{};
+  Real number(int key, int channel) const {
+    const Words pairs = by_key_.at(key, channel / paired_lanes);
+    return (channel % 2 == 0 ? first_of(pairs) : second_of(pairs))[channel % paired_lanes / 2];
+  }
+
+  KeySet zero_non_finite(int count) {
+    KeySet faulty = 0;
+    for (int key = 0; key < count; ++key) {
+      Words faults{};
+      for (int panel = 0; panel < panels_; ++panel) {
+        Words& x = by_key_.at(key, panel);
+        const Words kept = (Words(is_finite(first_of(x))) & ~second_half) |
+                           (Words(is_finite(second_of(x))) & second_half);
+        faults |= ~kept;
+        x &= kept;
+      }
+      faulty |= KeySet{any(faults != 0)} << key;
     }
     is_transposed_ = false;
+    return faulty;
   }
 
  private:

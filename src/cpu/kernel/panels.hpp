@@ -61,12 +61,21 @@ class Panels {
                      [&]<DType dtype>() { with_access_as<dtype>(from.column_stride, copy_all); });
   }
 
-  /// Zeroes the keys outside `kept`.
-  void keep_only(KeySet kept) {
-    for (int key = 0; key < tile_keys; ++key) {
-      if (contains(kept, key)) continue;
-      for (int v = 0; v < ceil_div(channels_, lanes); ++v) vector_at(panels_, key, v) = Vec{};
+  Real number(int key, int channel) const { return *at(key, channel); }
+
+  /// Zeroes the numbers that are not finite in a tile of `count` keys, and returns their keys.
+  KeySet zero_non_finite(int count) {
+    KeySet faulty = 0;
+    for (int key = 0; key < count; ++key) {
+      Mask faults{};
+      for (int v = 0; v < ceil_div(channels_, lanes); ++v) {
+        Vec& x = vector_at(panels_, key, v);
+        faults |= ~is_finite(x);
+        x = is_finite(x) ? x : Vec{};
+      }
+      faulty |= KeySet{any(faults)} << key;
     }
+    return faulty;
   }
 
  private:

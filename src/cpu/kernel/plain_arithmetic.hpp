@@ -51,14 +51,11 @@ class PlainArithmetic {
     Rows(Arena& arena, Index strips, int channels)
         : channels_(channels), chunks_(arena, strips, Chunks(channels).count) {}
 
-    /// Lanes for which keeps(factor, scaled) is false become zeros.
-    template <class Keeps>
-    void load(Index n, const Strip& strip, const Slice& from, const PerRow& factor,
-              const Keeps& keeps) {
-      const auto put = [to = chunks_[n], by = factor.numbers(), keeps](int chunk, int r, int v,
-                                                                       Vec x) {
+    /// Numbers that are not finite become zeros, since a weight of zero would not stop them.
+    void load(Index n, const Strip& strip, const Slice& from, const PerRow& factor) {
+      const auto put = [to = chunks_[n], by = factor.numbers()](int chunk, int r, int v, Vec x) {
         const Vec scaled = x * by[r];
-        to[chunk].rows[r][v] = keeps(splat(by[r]), scaled) ? scaled : Vec{};
+        to[chunk].rows[r][v] = is_finite(scaled) ? scaled : Vec{};
       };
       read_rows(strip, from, channels_, put);
     }

@@ -71,6 +71,15 @@ struct Scores {
     }
     return set;
   }
+
+  /// The same for each row.
+  [[gnu::noinline]] PairSet seen_pairs() const {
+    PairSet pairs{};
+    for (int key = keys.begin; key < keys.end; ++key) {
+      for (int v = 0; v < vectors; ++v) pairs.add(key, v, of_key[key][v] != -infinity);
+    }
+    return pairs;
+  }
 };
 
 /// What the score stage needs of a strip's rows, worked out once for all tiles.

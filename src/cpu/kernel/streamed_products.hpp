@@ -137,6 +137,9 @@ class StreamedScores {
 /// A tile's V is fetched while its K is used, and the next tile's K while its V is.
 class StreamedProducts {
  public:
+  /// The schedule splits the keys of so few rows into runs that are too short to park.
+  static constexpr bool has_long_sums = false;
+
   StreamedProducts(Arena& arena, const Sequence& s, Range /*rows*/, const MutableSlice& out)
       : s_(s),
         out_(out),
@@ -162,16 +165,25 @@ class StreamedProducts {
 
   /// A weight of zero does not stop a NaN, so keys that no row sees are left out.
   Values values_seen(const KeyTile& tile, const Scores& scores, const Visibility& visible) {
+    if (is_redoing_) seen_ = scores.seen_pairs();
     const bool scores_may_hide = s_.bias_count > 0 || s_.score_mod != nullptr;
     return {v_.turn_to(tile), scores_may_hide ? scores.seen() : visible.seen_by_any()};
   }
 
   void add_weighted(Index /*n*/, Values values, const Scores& weights, const PerRow& shrink) {
     const Lookahead ahead = scores_.expect(next_.kv_head, next_.keys);
+    if (is_redoing_) return add_row_by_row(values.rows, weights, shrink);
     for_each_row_group(s_.v.dtype, scores_.rows(), [&]<DType dtype, int rows>(int first) {
       stream_sums<dtype, rows>({values.rows, values.seen, weights.of_key, shrink, first},
                                s_.sizes.value, outputs_[first], ahead);
     });
+  }
+
+  /// Whether the head must be run once more. Rows share each load of V, so a value that is not
+  /// finite may have reached one that does not see it, and to look for that earlier would cost.
+  bool must_redo() {
+    is_redoing_ = !is_redoing_ && scores_.rows() > 1 && !are_outputs_finite();
+    return is_redoing_;
   }
 
   /// A factor of 0 writes zeros, whatever has been summed.
@@ -189,12 +201,33 @@ class StreamedProducts {
   }
 
  private:
+  bool are_outputs_finite() const {
+    Bits faults{};
+    for (const Vec x : Span<Vec>{outputs_[0], Index{scores_.rows()} * outputs_.length()}) {
+      faults |= Bits(x * 0);
+    }
+    return !any(Vec(faults) != 0);
+  }
+
+  /// Each row takes only its own keys. The others had weights of zero, so its bits are the same.
+  [[gnu::noinline]] void add_row_by_row(const KeyRows& values, const Scores& weights,
+                                        const PerRow& shrink) {
+    with_stored_type(s_.v.dtype, [&]<DType dtype>() {
+      for (int r = 0; r < scores_.rows(); ++r) {
+        stream_sums<dtype, 1>({values, seen_.of_row(r), weights.of_key, shrink, r}, s_.sizes.value,
+                              outputs_[r], v_.idle());
+      }
+    });
+  }
+
   const Sequence& s_;
   const MutableSlice& out_;
   StreamedScores scores_;
   StreamedOperand v_;
   Table<Vec> outputs_;
   Upcoming next_{};
+  bool is_redoing_ = false;
+  PairSet seen_{};  ///< Set only while redoing.
 };
 
 }  // namespace rapt::cpu::RAPT_ISA

@@ -21,14 +21,14 @@ class TileOperand {
     return copy_;
   }
 
-  /// The same, safe to weigh: a weight of zero does not stop a NaN, so if the tile holds one, the
-  /// keys that `scores` hide from the whole strip are zeroed.
-  const Copy& seen_by(const KeyTile& tile, const Scores& scores) {
-    if (!whole(tile).finite()) {
-      copy_.keep_only(scores.seen());
-      loaded_first_ = nothing;
-    }
-    return copy_;
+  /// The arithmetic's add_weighted, on this tile. `seen` is read only if the tile is not finite.
+  template <class Arithmetic>
+  void add_weighted(Arithmetic& arithmetic, const KeyTile& tile, const PairSet& seen,
+                    const Scores& weights, const PerRow& shrink, PerRow* totals) {
+    // A weight of zero does not stop a NaN, so the product leaves such numbers out.
+    const KeySet faulty = whole(tile).finite() ? 0 : set_aside_non_finite(tile);
+    arithmetic.add_weighted(copy_, weights, shrink, totals);
+    if (faulty != 0) add_non_finite(tile, faulty, seen, weights, totals);
   }
 
   void expect(Prefetcher& ahead, Index kv_head, Range keys) const {
@@ -42,6 +42,29 @@ class TileOperand {
 
  private:
   static constexpr Index nothing = -1;
+
+  [[gnu::noinline]] KeySet set_aside_non_finite(const KeyTile& tile) {
+    loaded_first_ = nothing;
+    return copy_.zero_non_finite(tile.count);
+  }
+
+  /// Adds the numbers of `keys` that the product left out, to just the rows that see them.
+  [[gnu::noinline]] void add_non_finite(const KeyTile& tile, KeySet keys, const PairSet& seen,
+                                        const Scores& weights, PerRow* totals) {
+    for (; keys != 0; keys &= keys - 1) {
+      const int key = __builtin_ctzll(keys);
+      for (int v = 0; v < weights.vectors; ++v) {
+        const Mask sees = seen.of_key(key, v) != 0;
+        if (!any(sees)) continue;
+        const Copy& numbers = whole(tile);
+        const Vec weight = weights.of_key[key][v];
+        for (int c = 0; c < numbers.channels(); ++c) {
+          const Real x = numbers.number(key, c);
+          if (x * 0 != 0) totals[c][v] = sees ? totals[c][v] + weight * x : totals[c][v];
+        }
+      }
+    }
+  }
 
   const KeySlice& source_;
   Copy copy_;

@@ -1,6 +1,7 @@
 // The forward pass's two products, for many rows: each tile is copied once and serves every strip.
 #pragma once
 
+#include "cpu/kernel/parked_softmax.hpp"
 #include "cpu/kernel/register_tile.hpp"
 #include "cpu/kernel/tile_operand.hpp"
 #include "cpu/kernel/tile_walk.hpp"
@@ -13,6 +14,8 @@ class TiledProducts {
   using Tile = typename Arithmetic::Tile;
 
  public:
+  static constexpr bool has_long_sums = true;
+
   TiledProducts(Arena& arena, const Sequence& s, Range rows, const MutableSlice& out)
       : s_(s),
         rows_(rows),
@@ -21,6 +24,7 @@ class TiledProducts {
         v_(arena, s.v, s.sizes.value),
         queries_(arena, ceil_div(rows.size(), strip_rows), s.sizes.key),
         outputs_(arena, ceil_div(rows.size(), strip_rows), padded(s.sizes.value)),
+        parked_(arena, ceil_div(rows.size(), strip_rows), s.sizes.value),
         arithmetic_(arena) {}
 
   void load_queries(Index n, const Strip& strip, double scale) {
@@ -44,13 +48,17 @@ class TiledProducts {
     arithmetic_.dot(k_.whole(tile), queries_, n, scores);
   }
 
-  const Tile& values_seen(const KeyTile& tile, const Scores& scores, const Visibility& /*by*/) {
-    return v_.seen_by(tile, scores);
+  const KeyTile& values_seen(const KeyTile& tile, const Scores& scores, const Visibility& /*by*/) {
+    if (!v_.whole(tile).finite()) seen_ = scores.seen_pairs();
+    return tile;
   }
 
-  void add_weighted(Index n, const Tile& values, const Scores& weights, const PerRow& shrink) {
-    arithmetic_.add_weighted(values, weights, shrink, outputs_[n]);
+  void add_weighted(Index n, const KeyTile& tile, const Scores& weights, const PerRow& shrink) {
+    v_.add_weighted(arithmetic_, tile, seen_, weights, shrink, outputs_[n]);
   }
+
+  OutputSums sums(Index n) const { return {outputs_[n], parked_[n], s_.sizes.value}; }
+  static bool must_redo() { return false; }
 
   void store(Index n, const Strip& strip, const PerRow& factor) const {
     strip.write_columns(out_, s_.sizes.value, factor, outputs_[n]);
@@ -64,7 +72,9 @@ class TiledProducts {
   TileOperand<Tile> v_;
   typename Arithmetic::Columns queries_;
   Table<PerRow> outputs_;
+  Table<PerRow> parked_;
   Arithmetic arithmetic_;
+  PairSet seen_{};  ///< Set only for a tile of V that is not finite.
 };
 
 }  // namespace rapt::cpu::RAPT_ISA

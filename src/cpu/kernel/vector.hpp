@@ -61,6 +61,8 @@ inline Vec splat(Real x) { return x - Vec{}; }
 
 inline Vec abs(Vec x) { return Vec(Bits(x) & ~Bits(splat(-0.0))); }
 
+inline Mask is_finite(Vec x) { return x * 0 == 0; }
+
 // Primitives
 
 /// Whether a comparison of vectors held in any lane.

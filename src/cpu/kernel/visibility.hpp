@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cpu/kernel/block_sight.hpp"
+#include "cpu/kernel/pair_set.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
 
@@ -41,8 +42,7 @@ class Visibility {
       by_any_ |= keys;
       by_vector_[r / lanes] |= keys;
       by_all_ &= keys;
-      by_row_[0][r / lanes][r % lanes] = static_cast<std::uint32_t>(keys);
-      by_row_[1][r / lanes][r % lanes] = static_cast<std::uint32_t>(keys >> 32);
+      by_row_.set_row(r, keys);
     }
   }
 
@@ -64,19 +64,14 @@ class Visibility {
 
   KeySet seen_by_any() const { return by_any_; }
 
-  KeySet seen_by(int row) const {
-    if (by_any_ == by_all_) return by_all_;
-    const auto half = [&](int n) -> KeySet { return by_row_[n][row / lanes][row % lanes]; };
-    return half(0) | half(1) << 32;
-  }
+  KeySet seen_by(int row) const { return by_any_ == by_all_ ? by_all_ : by_row_.of_row(row); }
 
   /// Sets the scores of hidden pairs to -inf. It selects, since adding would keep a NaN.
   void hide(PerRow* scores, int vectors) const {
     for (KeySet rest = ~by_all_ & keys_in(keys()); rest != 0; rest &= rest - 1) {
       const int key = __builtin_ctzll(rest);
-      const Bit bit = Bit{1} << key % 32;
       for (int v = 0; v < vectors; ++v) {
-        const Bits seen = contains(by_any_, key) ? by_row_[key / 32][v] & bit : Bits{};
+        const Bits seen = contains(by_any_, key) ? by_row_.of_key(key, v) : Bits{};
         scores[key][v] = seen != 0 ? scores[key][v] : splat(-infinity);
       }
     }
@@ -94,7 +89,7 @@ class Visibility {
   KeySet by_any_ = 0;
   KeySet by_all_ = 0;
   KeySet by_vector_[register_vectors] = {};
-  Bits by_row_[2][register_vectors];  ///< Each row's set in halves; unset if the rows agree.
+  PairSet by_row_;  ///< Unset if the rows agree.
 };
 
 }  // namespace rapt::cpu::RAPT_ISA

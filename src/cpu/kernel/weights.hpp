@@ -69,6 +69,7 @@ class WeighedStrip {
         reinterpret_cast<OnlineSoftmax*>(task.statistics) + first_row / strip_rows * task.splits;
     if (task.goal == WeightsGoal::statistics) {
       states_[task.split].start(s, strip);
+      parked_.start();
       return;
     }
     join_splits(task.splits, strip.vectors, s.dropout.scale);
@@ -81,6 +82,7 @@ class WeighedStrip {
                                  const ForwardStrip& strip, const KeyTile& tile,
                                  const Scores& scores) {
     if (task.goal == WeightsGoal::statistics) {
+      parked_.before_tile(states_[task.split], strip.rows.vectors);
       states_[task.split].weigh(scores, strip.rows.rows);
       return;
     }
@@ -99,7 +101,8 @@ class WeighedStrip {
     unwritten_ += run.size();
   }
 
-  void finish(const WeightsTask& task) {
+  void finish(const WeightsTask& task, const Strip& strip) {
+    if (task.goal == WeightsGoal::statistics) parked_.finish(states_[task.split], strip.vectors);
     if (task.goal == WeightsGoal::weights) write_zeros(task.out, task.keys.end);
   }
 
@@ -152,6 +155,7 @@ class WeighedStrip {
   }
 
   OnlineSoftmax* states_;  ///< One for each split.
+  ParkedSoftmax parked_;
   PerRow offset_;
   PerRow factor_;
   Strip places_;     ///< The rows as `out` numbers them.
@@ -193,7 +197,8 @@ class WeightsPass {
     strips_[n].consume(s_, task_, strip, tile, scores);
   }
 
-  void finish(Index n, const Strip& /*strip*/, Index /*kv_head*/) { strips_[n].finish(task_); }
+  static bool must_redo() { return false; }
+  void finish(Index n, const Strip& strip, Index /*kv_head*/) { strips_[n].finish(task_, strip); }
 
  private:
   const Sequence& s_;
