@@ -20,7 +20,8 @@ using CacheScale = std::variant<std::monostate, double, TensorView>;
 /// How a call reads its cache.
 struct CacheOptions {
   /// Integers, (B, pages for each sequence): key j of sequence b is in slot j % slots of page
-  /// page_table[b][j / slots]. Entries past a sequence's length are not read.
+  /// page_table[b][j / slots]. Entries past a sequence's length are not read. A packed table has
+  /// one axis, and lists just the pages that the lengths reach, sequence after sequence.
   std::optional<TensorView> page_table{};
   /// With these offsets q is (tokens, H, D), as for attention_packed: so prefill chunks and single
   /// tokens share a call.
@@ -52,9 +53,12 @@ struct WriteOptions {
 /// Stores each token of k and v in its slot: row · slots in a row + offset, or -1 for none.
 ///
 /// k is (..., tokens, Hk, D), or as the layout says, and `slots` is (..., tokens). Numbers are
-/// divided by their scale and rounded to nearest, ties to even; 8-bit types saturate. Tokens that
-/// already have the cache's 8-bit type are copied as they are. If `v_cache` is some channels of
+/// divided by their scale and rounded to nearest, ties to even. If `v_cache` is some channels of
 /// `k_cache`, then v must equal those channels of k. On an error nothing is written.
+///
+/// With a scale, 8-bit types saturate. Without one, a number past float8's range is an error. NaN
+/// and infinities are errors for int8, and float8 stores them as NaN. Tokens that already have the
+/// cache's 8-bit type are copied as they are.
 void write_cache(const MutableTensorView& k_cache, const MutableTensorView& v_cache,
                  const TensorView& k, const TensorView& v, const TensorView& slots,
                  const WriteOptions& options = {});

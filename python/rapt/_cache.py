@@ -103,6 +103,7 @@ def attention_cached(
         kv_lengths: (B,): how many keys each sequence has, the new ones included.
         page_table: (B, pages): key j is in slot j % slots of row page_table[b, j // slots].
             Entries past a length are not read. Without a table, row b holds sequence b.
+            A packed table, (pages,), lists just the pages that the lengths reach, end to end.
         cu_seqlens_q: B + 1 offsets into q, as in `attention_packed`. With them, chunks of prompts
             and single tokens share a call.
         k_scale: A number, or (Hk,): a key is its stored value times this. int8 needs one.
@@ -146,8 +147,9 @@ def write_cache(
 ) -> None:
     """Store each token of k and v in its slot of a cache, in place.
 
-    Numbers are divided by their scale and rounded to the cache's type, to nearest even. The 8-bit
-    types saturate. Tokens that already have the cache's 8-bit type are copied as they are.
+    Numbers are divided by their scale and rounded to the cache's type, to nearest even. With a
+    scale, the 8-bit types saturate. float8 stores NaN for NaN and for an infinity. Tokens that
+    already have the cache's 8-bit type are copied as they are.
 
     Args:
         k_cache: (rows, slots, Hk, D), as for `attention_cached`.
@@ -161,8 +163,9 @@ def write_cache(
         v_scale: The same for the values.
 
     Raises:
-        rapt.Error: An argument is wrong, such as a slot that is out of range or named twice.
-            Nothing has been written. On a GPU those are raised by `rapt.check`.
+        rapt.Error: An argument is wrong, such as a slot that is out of range or named twice, a
+            number that is not finite for int8, or one past float8's range with no scale. Nothing
+            has been written. On a GPU those are raised by `rapt.check`.
     """
     others = {
         "slots": from_list("slots", slots, int),

@@ -28,11 +28,14 @@ std::string words_for(Finding finding) {
     case FaultKind::page:
       return text("page_table[", a, ", ", b, "] is ", c, ", and a length of ", d,
                   " reaches it; expected the number of one of the ", e, " pages of k_cache");
+    case FaultKind::page_count:
+      return text("page_table has shape ", Dims{a}, ", and kv_lengths reach ", b,
+                  " pages; expected just those, end to end, or (sequences, pages for each)");
     case FaultKind::start:
       return text("q_start is ", a, "; expected a position within 2^56 of zero");
     case FaultKind::key_mask: return text("key_mask holds ", a, "; expected only 0 and 1");
     case FaultKind::scale:
-      return text(a == 0 ? "k_scale" : "v_scale", " is ", finding.scale, " for KV head ", b,
+      return text(a == 0 ? "k_scale" : "v_scale", " is ", finding.number, " for KV head ", b,
                   "; expected a positive number in float32's normal range");
     case FaultKind::too_few_rows:
     case FaultKind::too_few_columns:
@@ -62,6 +65,16 @@ std::string words_for(Finding finding) {
     case FaultKind::scales_differ:
       return "v_cache is some channels of k_cache, but v_scale differs from k_scale; expected the "
              "same scale";
+    case FaultKind::not_finite:
+    case FaultKind::too_large: {
+      const std::string_view of = a == 0 ? "k" : "v";
+      return text(of, " holds ", finding.number, " at (token, head, channel) = ", Dims{b, c, d},
+                  finding.kind == FaultKind::not_finite
+                      ? "; expected a finite number, since an int8 cache has no other"
+                      : text(", and a float8_e4m3fn cache ends at 448; expected a smaller number, "
+                             "a wider type of cache, or ",
+                             of, "_scale"));
+    }
   }
   return "the record of a fault is damaged";
 }

@@ -68,6 +68,10 @@ CacheWrite::Side describe_side(const MutableTensorView& writable, const Tokens& 
   } else {
     side.scales = describe_scales(scale_name, scale, cache);
     side.device_scales = device_scales(scale_name, scale);
+    if (cache.tensor.dtype == DType::i8) side.refused = checks::Refused::not_finite;
+    if (cache.tensor.dtype == DType::f8_e4m3 && side.scales.empty()) {
+      side.refused = checks::Refused::too_large;
+    }
   }
   return side;
 }

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "core/operand.hpp"
+#include "portable/checks.hpp"
 #include "rapt/cache.hpp"
 
 namespace rapt {
@@ -16,6 +17,8 @@ struct CacheWrite {
     Operand tokens;
     std::vector<double> scales;  ///< One for each head, or none.
     Operand device_scales{};     ///< In their place, if they lie on a GPU.
+    /// The job looks for these among the tokens before it writes any.
+    checks::Refused refused = checks::Refused::nothing;
   };
 
   /// What is left for a GPU's kernels to check.
@@ -39,6 +42,11 @@ struct CacheWrite {
     return from.slice(batch, n / tokens, n % tokens);
   }
   MutableSlice slot(const MutableOperand& cache, Index n) const;
+
+  bool refuses_numbers() const {
+    return sides.front().refused != checks::Refused::nothing ||
+           sides.back().refused != checks::Refused::nothing;
+  }
 };
 
 CacheWrite describe_write(const MutableTensorView& k_cache, const MutableTensorView& v_cache,

@@ -21,9 +21,10 @@ Operand describe_lengths(const TensorView& tensor, Device device, Index sequence
 Operand describe_page_table(const TensorView& table, Device device, Index sequences) {
   check_memory("page_table", table, device);
   check_integer("page_table", table);
+  if (table.rank() == 1) return {"page_table", table, {.column = 0}};
   if (table.rank() != 2 || table.shape[0] != sequences) {
     fail("page_table has shape ", table.shape, "; expected (sequences, pages for each), with ",
-         sequences, " sequences");
+         sequences, " sequences, or all their pages on one axis");
   }
   return {"page_table", table, {.batch_rank = 1, .column = 1}};
 }
@@ -31,7 +32,8 @@ Operand describe_page_table(const TensorView& table, Device device, Index sequen
 /// The most keys that one sequence can have.
 Index capacity_of(const Tokens& cache, const Operand& table) {
   const Index size = cache.count();
-  return table ? std::min(table.size(1), max_position / std::max<Index>(size, 1)) * size : size;
+  if (!table) return size;
+  return std::min(table.size(table.axes.column), max_position / std::max<Index>(size, 1)) * size;
 }
 
 void check_lengths(std::span<const Index> lengths, Index capacity, const auto& room) {
@@ -48,15 +50,19 @@ void read_pages(const Operand& table, const Tokens& cache, CachedKeys& keys) {
   keys.first_pages.reserve(sequences + 1);
   keys.first_pages.push_back(0);
   for (const Index length : keys.lengths) {
-    keys.first_pages.push_back(total += length == 0 ? 0 : (length - 1) / size + 1);
+    total = std::min(total + (length == 0 ? 0 : (length - 1) / size + 1), 2 * max_position);
+    keys.first_pages.push_back(total);
   }
+  const bool is_packed = table.tensor.rank() == 1;
+  if (is_packed) require(checks::page_count(table.size(0), total));
   keys.pages.resize(total);
   const Dims batch{sequences};
   const Index pool = cache.size(0);
   for (Index b = 0; b < sequences; ++b) {
     const Slice row = table.slice(batch, b);
+    const Index first = is_packed ? keys.first_pages[b] : 0;
     for (Index n = 0; n < keys.first_pages[b + 1] - keys.first_pages[b]; ++n) {
-      const Index page = read_integer(row.at(0, 0, n), row.dtype);
+      const Index page = read_integer(row.at(0, 0, first + n), row.dtype);
       require(checks::page(b, n, page, keys.lengths[b], pool));
       keys.pages[keys.first_pages[b] + n] = page;
     }
@@ -100,8 +106,8 @@ void describe_cached_keys(const Cached& cached, const Tokens& cache, Batch& batc
   for_each_integer(lengths.tensor, [&](Index length) { keys.lengths.push_back(length); });
   check_lengths(keys.lengths, capacity_of(cache, table), [&] {
     return table
-               ? text("page_table has ", table.size(1), " pages for each sequence, of ",
-                      cache.count(), " slots")
+               ? text("page_table has ", table.size(table.axes.column),
+                      " pages for a sequence, of ", cache.count(), " slots")
                : text(cache.name, " is ", cache.tensor.shape, ", read as ", cache.reading.words());
   });
   if (table) read_pages(table, cache, keys);

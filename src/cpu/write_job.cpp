@@ -1,7 +1,10 @@
 #include "cpu/write_job.hpp"
 
 #include <cstring>
+#include <limits>
 
+#include "base/element.hpp"
+#include "base/faults.hpp"
 #include "base/float_mode.hpp"
 #include "base/formats.hpp"
 #include "cpu/cost.hpp"
@@ -35,6 +38,28 @@ void copy_row(const Slice& from, const MutableSlice& to, Index head, Index chann
   });
 }
 
+template <checks::Refused refused>
+bool can_store_token(const Operand& tokens, const Slice& from) {
+  const Index heads = tokens.size(tokens.axes.head);
+  const Index channels = tokens.size(tokens.axes.column);
+  return formats::with_type(from.dtype, [&]<class T>() {
+    int faults = 0;
+    for (Index head = 0; head < heads && faults == 0; ++head) {
+      for_each_channel<T>(from, head, channels, [&](Index /*c*/, const std::byte* element) {
+        faults += checks::can_store(refused, formats::widen(formats::load<T>(element))) ? 0 : 1;
+      });
+    }
+    return faults == 0;
+  });
+}
+
+bool can_store(const CacheWrite::Side& side, const Slice& from) {
+  using enum checks::Refused;
+  if (side.refused == nothing) return true;
+  return side.refused == not_finite ? can_store_token<not_finite>(side.tokens, from)
+                                    : can_store_token<too_large>(side.tokens, from);
+}
+
 template <class Real>
 void convert_row(const Slice& from, const MutableSlice& to, Index head, Index channels,
                  double scale) {
@@ -44,6 +69,12 @@ void convert_row(const Slice& from, const MutableSlice& to, Index head, Index ch
       row[c] = static_cast<Real>(formats::widen(formats::load<T>(element)));
     });
   });
+  if (to.dtype == DType::f8_e4m3) {
+    // float8 has no infinity, and would saturate, so it stores NaN for one.
+    for (Index c = 0; c < channels; ++c) {
+      row[c] = checks::is_finite(row[c]) ? row[c] : std::numeric_limits<Real>::quiet_NaN();
+    }
+  }
   if (scale != 1) {
     for (Index c = 0; c < channels; ++c) row[c] /= static_cast<Real>(scale);
   }
@@ -88,16 +119,44 @@ WriteJob::WriteJob(const CacheWrite& write, int threads)
       workers_(
           workers_for(cost_of_token(write) * static_cast<double>(write.slots.size()), threads)) {}
 
-void WriteJob::run_piece(int /*phase*/, Index piece, int /*worker*/,
+void WriteJob::run_piece(int phase, Index piece, int /*worker*/,
                          std::byte* /*workspace*/) const noexcept {
   const FloatMode mode(Subnormals::keep);
+  const bool is_check = phase < phases() - 1;
+  if (is_faulty_) return;
   const Range own = part_of(std::ssize(write_.slots), 1, workers_, piece);
   for (const CacheWrite::Side& side : write_.sides) {
     for (Index n = own.begin; n < own.end; ++n) {
       if (write_.slots[n] < 0) continue;
-      store(side, write_.token(side.tokens, n), write_.slot(side.cache, n));
+      const Slice from = write_.token(side.tokens, n);
+      if (!is_check) {
+        store(side, from, write_.slot(side.cache, n));
+      } else if (!can_store(side, from)) {
+        is_faulty_ = true;
+        return;
+      }
     }
   }
+}
+
+void WriteJob::raise_fault() const {
+  if (!is_faulty_) return;
+  const FloatMode mode(Subnormals::keep);
+  for (Index number = 0; number < std::ssize(write_.sides); ++number) {
+    const CacheWrite::Side& side = write_.sides[number];
+    const Operand& tokens = side.tokens;
+    for (Index n = 0; n < std::ssize(write_.slots); ++n) {
+      const Slice from = write_.token(tokens, n);
+      if (write_.slots[n] < 0 || can_store(side, from)) continue;
+      for (Index head = 0; head < tokens.size(tokens.axes.head); ++head) {
+        for (Index c = 0; c < tokens.size(tokens.axes.column); ++c) {
+          const double value = read_float(from.at(head, 0, c), from.dtype);
+          require(checks::element(side.refused, number, n, head, c, value));
+        }
+      }
+    }
+  }
+  fail("k or v changed during the write; expected no other thread to write them");
 }
 
 }  // namespace rapt::cpu

@@ -17,7 +17,9 @@ void write_cache(const MutableTensorView& k_cache, const MutableTensorView& v_ca
     if (write.device_metadata) {
       run(*cuda::plan_write(write), parallel_for);
     } else {
-      run(cpu::WriteJob(write, threads), nullptr, parallel_for);
+      const cpu::WriteJob job(write, threads);
+      run(job, nullptr, parallel_for);
+      job.raise_fault();
     }
   });
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "portable/arguments.hpp"
+#include "portable/checks.hpp"
 #include "portable/launch.hpp"
 #include "portable/splits.hpp"
 
@@ -20,15 +21,15 @@ struct Placement {
   Index first_position;
   int query_slot;  ///< Where the first query lies along its array's tokens.
   int queries;
-  int key_slot;
+  int key_slot;  ///< The same for keys. In a paged cache, where its pages start along the table.
   int keys;
   Health health;
 };
 
 /// Strides are in bytes.
 struct PageTable {
-  const char* data;  ///< Null for a dense cache.
-  Index sequence_stride;
+  const char* data;       ///< Null for a dense cache.
+  Index sequence_stride;  ///< Along the first axis, which in a packed table is the only one.
   Index page_stride;
   int pool;  ///< How many pages there are.
   Divisor page_size;
@@ -175,6 +176,7 @@ struct Place : Launch {
   Array key_offsets;
   Array lengths;
   Element page_type;
+  int packed_pages;  ///< The entries of a packed page table, or -1 if each sequence has a row.
 
   Array starts;
   bool has_common_start;  ///< In `batch.alike`.
@@ -258,6 +260,7 @@ struct Write : Launch {
     Array tokens;
     Scale scale;
     int channels;
+    checks::Refused refused;
     bool is_vector_copy;  ///< Whether each head's row is whole, aligned pieces of 16 bytes.
   };
 

@@ -13,6 +13,7 @@ enum class FaultKind : std::int32_t {
   key_offset,       ///< index, offset, the offset before, tokens
   length,           ///< sequence, length, capacity
   page,             ///< sequence, index, page, length, pages
+  page_count,       ///< the entries of a packed table, the pages that the lengths reach
   start,            ///< q_start
   key_mask,         ///< value
   scale,            ///< 0 for K or 1 for V, head
@@ -25,12 +26,14 @@ enum class FaultKind : std::int32_t {
   slot_twice,       ///< token, slot, the later token or -1 if that is not known
   v_differs,        ///< token, the first channel of K that is V, the channels of V
   scales_differ,
+  not_finite,  ///< 0 for K or 1 for V, token, head, channel
+  too_large,   ///< 0 for K or 1 for V, token, head, channel
 };
 
 struct Finding {
   FaultKind kind;
   Index values[5] = {};
-  double scale = 0;  ///< For FaultKind::scale.
+  double number = 0;  ///< The scale, or the element that cannot be stored.
 };
 
 namespace gpu {

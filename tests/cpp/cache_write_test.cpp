@@ -46,8 +46,7 @@ TEST(CacheWrites, PutEachTokenInItsSlotInAnyTypeAndLayout) {
 
 TEST(CacheWrites, RoundAndSaturateInt8AndCopyItAsItIs) {
   Factory make;
-  const TensorView k = make.of(DType::f32, {1, 1, 9},
-                               {1, 3, -5, 1.01, 255, -257, infinity, -infinity, not_a_number});
+  const TensorView k = make.of(DType::f32, {1, 1, 9}, {1, 3, -5, 1.01, 255, -257, 3e38, -3e38, 0});
   const TensorView v = make.of(DType::i8, {1, 1, 2}, {-128, 7});
   const MutableTensorView k_cache = make.poisoned(DType::i8, {1, 1, 1, 9});
   const MutableTensorView v_cache = make.poisoned(DType::i8, {1, 1, 1, 2});
@@ -55,6 +54,28 @@ TEST(CacheWrites, RoundAndSaturateInt8AndCopyItAsItIs) {
               {.k_scale = 2.0, .v_scale = 2.0});
   EXPECT_EQ(values_of(k_cache), (std::vector<double>{0, 2, -2, 1, 127, -128, 127, -128, 0}));
   EXPECT_EQ(values_of(v_cache), values_of(v));
+}
+
+TEST(CacheWrites, StoreNothingOnAnyThreadIfOneNumberIsRefused) {
+  Factory make;
+  const TensorView k = make.normal(DType::f32, {1, 61, 1, 512});
+  const MutableTensorView v = make.copy(k, DType::f32);
+  const TensorView slots = make.array(DType::i32, {1, 61}, [](const Dims& at) { return at[1]; });
+  const auto refuses = [&](DType stored, double value, const WriteOptions& options) {
+    set(v, {0, 60, 0, 511}, value);
+    const MutableTensorView both = make.poisoned(stored, {2, 61, 1, 512});
+    EXPECT_TRUE(throws<ArgumentError>("(token, head, channel) = (60, 0, 511)", [&] {
+      write_cache(narrow(both, 0, {0, 1}), narrow(both, 0, {1, 2}), k, v, slots, options, 3,
+                  [](int count, Task task) {
+                    for (int n = 0; n < count; ++n) task(n);
+                  });
+    }));
+    EXPECT_TRUE(is_untouched(both));
+  };
+  for (const double value : {infinity, -infinity, not_a_number}) {
+    refuses(DType::i8, value, {.k_scale = 1.0, .v_scale = 1.0});
+  }
+  refuses(DType::f8_e4m3, -464.5, {.k_scale = 1.0});
 }
 
 TEST(CacheWrites, AreSharedAmongThreads) {
@@ -185,7 +206,9 @@ TEST_F(BadInput, InLengthsOrPagesIsNamed) {
   EXPECT_TRUE(refuses(reading, "page_table[1, 1] is -1", lengths, integers({2}, {8, 5})));
   EXPECT_TRUE(
       refuses(reading, "page_table[1, 0] is 2", cache.page_table, integers({2, 1}, {0, 2})));
-  EXPECT_TRUE(refuses(reading, "page_table has shape", cache.page_table, integers({2}, {0, 1})));
+  EXPECT_TRUE(refuses(reading, "page_table has shape", cache.page_table, integers({1, 1}, {0})));
+  EXPECT_TRUE(refuses(reading, "reach 2 pages", cache.page_table, integers({3}, {0, 1, 0})));
+  EXPECT_TRUE(refuses(reading, "page_table[1, 0] is 2", cache.page_table, integers({2}, {0, 2})));
   k_cache.shape[0] = v_cache.shape[0] = 1;
   EXPECT_TRUE(refuses(reading, "k_cache has 1 rows", cache.page_table, std::nullopt));
 }

@@ -174,6 +174,7 @@ REFUSALS = {
     "no lengths": ({"kv_lengths": None}, TypeError, "kv_lengths"),
     "a reached page of -1": ({"kv_lengths": [5, 8]}, ValueError, "page_table"),
     "a page past the pool": ({"page_table": [[2, -1], [0, 4]]}, ValueError, "page_table"),
+    "a flattened table": ({"page_table": [2, -1, 0, 3]}, ValueError, "page_table"),
     "a ragged table": ({"page_table": [[2], [0, 3]]}, ValueError, "page_table"),
     "int8 without a scale": ({"k_cache": INT8, "v_cache": INT8}, ValueError, "k_scale"),
     "a scale of 0": ({"k_scale": 0}, ValueError, "k_scale"),
@@ -201,6 +202,12 @@ def test_bad_input_is_refused_by_name_before_anything_is_written(change, error_t
     assert isinstance(raised.value, rapt.Error)
     assert_names(raised.value, word)
     assert (out == UNTOUCHED).all()
+
+
+def test_a_packed_page_table_gives_the_bits_of_a_padded_one():
+    arguments = small_arguments()
+    packed = rapt.attention_cached(**arguments | {"page_table": [2, 0, 3]})
+    assert_same_bits(packed, rapt.attention_cached(**arguments))
 
 
 def test_learned_tensors_are_welcome_without_grad_mode():

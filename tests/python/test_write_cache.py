@@ -41,11 +41,11 @@ def test_tokens_are_scaled_rounded_and_put_in_their_slots(stored, way):
         assert torch.equal(own[f"{name}_cache"].double().flatten(0, 1), expected)
 
 
-def test_float8_saturates_and_keeps_nan():
+def test_float8_saturates_under_a_scale_and_keeps_nan():
     k_cache, v_cache = torch.zeros(2, 1, 1, 1, 4).to(FLOAT8)
     x = torch.tensor([[[math.inf, -1e9, math.nan, 17.0]]])
-    rapt.write_cache(k_cache, v_cache, x, x.to(FLOAT8), [0])
-    expected = torch.tensor([448, -448, math.nan, 16.0])
+    rapt.write_cache(k_cache, v_cache, x, x.to(FLOAT8), [0], k_scale=1)
+    expected = torch.tensor([math.nan, -448, math.nan, 16.0])
     torch.testing.assert_close(k_cache.float().flatten(), expected, rtol=0, atol=0, equal_nan=True)
     assert torch.equal(bits(v_cache)[0], bits(x.to(FLOAT8)))
 

@@ -86,7 +86,7 @@ class Placer {
     }
     check_reach(b, at);
     if (call_.integer_key_mask.data != nullptr && !is_faulty_) check_key_mask(b, at.keys);
-    if (batch_.pages.data != nullptr) check_pages(b, at.keys);
+    if (batch_.pages.data != nullptr) place_pages(b, at);
     check_scales();
   }
 
@@ -112,13 +112,34 @@ class Placer {
     }
   }
 
-  RAPT_INLINE void check_pages(int b, int keys) {
+  RAPT_INLINE int pages_for(int keys) const {
+    return keys == 0 ? 0 : batch_.pages.page_size.quotient(keys - 1) + 1;
+  }
+
+  /// The pages that the first `count` sequences reach. Each warp adds them up for itself.
+  RAPT_INLINE Index pages_before(int count) const {
+    Index pages = 0;
+    for (int b = lane(); b < count; b += warp_size) {
+      const auto keys = clamped<Index>(integer(call_.lengths, b), 0, call_.key_tokens);
+      pages += pages_for(static_cast<int>(keys));
+    }
+    return sum_of_warp(pages);
+  }
+
+  RAPT_INLINE void place_pages(int b, Placement& at) {
     const PageTable& table = batch_.pages;
-    const int count = keys == 0 ? 0 : table.page_size.quotient(keys - 1) + 1;
-    for (int n = thread_index(); n < count; n += place_threads) {
-      const Index page = read_integer(
-          table.data + (b * table.sequence_stride + n * table.page_stride), call_.page_type);
-      require(checks::page(b, n, page, keys, table.pool));
+    at.key_slot = b;
+    if (call_.packed_pages >= 0) {
+      const int sequences = batch_.has_packed_queries ? batch_.count - 2 : batch_.count;
+      const checks::Check fits = checks::page_count(call_.packed_pages, pages_before(sequences));
+      require(fits);
+      if (!fits.holds) at.keys = 0;
+      at.key_slot = fits.holds ? static_cast<int>(pages_before(b)) : 0;
+    }
+    for (int n = thread_index(); n < pages_for(at.keys); n += place_threads) {
+      const Index offset = at.key_slot * table.sequence_stride + n * table.page_stride;
+      const Index page = read_integer(table.data + offset, call_.page_type);
+      require(checks::page(b, n, page, at.keys, table.pool));
     }
   }
 

@@ -47,12 +47,34 @@ RAPT_INLINE bool v_agrees_with_k(const WriteCall& call, Index n) {
   return true;
 }
 
-/// A thread takes a token, and also a head's scales.
+/// The threads of a block share the elements of token `n`.
+template <class Require>
+RAPT_INLINE void check_elements(const WriteCall& call, Index n, const Require& require) {
+  if (n >= call.count || slot_of(call, n) == checks::no_slot) return;
+  for (int number = 0; number < call.written_sides; ++number) {
+    const Write::Side& side = call.sides[number];
+    if (side.refused == checks::Refused::nothing) continue;
+    const Array& tokens = side.tokens;
+    const char* const token = token_in(call, tokens, n);
+    for (Index element = thread_index(); element < Index{call.heads} * side.channels;
+         element += simple_threads) {
+      const Index head = element / side.channels;
+      const Index channel = element % side.channels;
+      const char* const from = token + (head * tokens.head_stride + channel * tokens.column_stride);
+      const auto value = read_float<double>(from, tokens.type);
+      require(checks::element(side.refused, number, n, head, channel, value));
+    }
+  }
+}
+
+/// A thread takes a token's slot, and also a head's scales. If the cache refuses some numbers,
+/// there is a block for each token, which looks for them.
 RAPT_INLINE void check_write(const WriteCall& call) {
   const auto require = [&](const checks::Check& check) {
     if (!check.holds && store_if_zero(call.is_faulty, 1) == 0) report(call, check.otherwise);
     return check.holds;
   };
+  check_elements(call, block_number(call), require);
   const Index n = block_number(call) * simple_threads + thread_index();
   if (n < call.heads) {
     const double scales[2] = {scale_of(call.sides[0].scale, static_cast<int>(n)),
@@ -71,14 +93,21 @@ RAPT_INLINE void check_write(const WriteCall& call) {
            {FaultKind::v_differs, {n, call.v_in_k, call.sides[1].channels}}});
 }
 
+/// float8 has no infinity, and would saturate, so it stores NaN for one.
+template <class T>
+RAPT_INLINE void write_scaled(char* to, Element type, T value, T scale) {
+  const bool becomes_nan = type == Element::f8_e4m3 && !checks::is_finite(value);
+  write_float<T>(to, type, becomes_nan ? not_a_number() : value / scale);
+}
+
 RAPT_INLINE void convert(const char* from, Element from_type, char* to, Element to_type,
                          double scale) {
   if (from_type == to_type && (scale == 1 || size_of(to_type) == 1)) {
     for (int byte = 0; byte < size_of(to_type); ++byte) to[byte] = from[byte];
   } else if (from_type == Element::f64 || to_type == Element::f64) {
-    write_float(to, to_type, read_float<double>(from, from_type) / scale);
+    write_scaled(to, to_type, read_float<double>(from, from_type), scale);
   } else {
-    write_float(to, to_type, read_float<float>(from, from_type) / static_cast<float>(scale));
+    write_scaled(to, to_type, read_float<float>(from, from_type), static_cast<float>(scale));
   }
 }
 

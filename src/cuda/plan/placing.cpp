@@ -24,7 +24,7 @@ gpu::Batch batch_of(const Problem& problem) {
     const Index size = std::clamp<Index>(problem.k.size(problem.k.axes.row), 1, gpu::max_count);
     result.pages = {.data = static_cast<const char*>(table.tensor.data),
                     .sequence_stride = table.stride(0),
-                    .page_stride = table.stride(1),
+                    .page_stride = table.stride(table.axes.column),
                     .pool = static_cast<int>(problem.k.size(0)),
                     .page_size = gpu::Divisor::of(static_cast<int>(size))};
   }
@@ -74,7 +74,11 @@ gpu::Batch place_sequences(Queue& queue, const Problem& problem) {
   call.query_offsets = arguments.array(device_metadata.query_offsets);
   call.key_offsets = arguments.array(device_metadata.key_offsets);
   call.lengths = arguments.array(device_metadata.lengths);
-  if (device_metadata.page_table) call.page_type = device_metadata.page_table.tensor.dtype;
+  if (const Operand& table = device_metadata.page_table) {
+    call.page_type = table.tensor.dtype;
+    const auto entries = static_cast<int>(std::min<Index>(table.size(0), gpu::max_count));
+    call.packed_pages = table.tensor.rank() == 1 ? entries : -1;
+  }
   call.starts = arguments.array(device_metadata.starts);
   call.has_common_start = problem.masking.common_start.has_value();
   if (has_integer_key_mask) call.integer_key_mask = arguments.array(key_mask);

@@ -16,6 +16,7 @@ gpu::Write::Side side_of(const CacheWrite::Side& side, Arguments& arguments) {
           .tokens = arguments.array(side.tokens),
           .scale = arguments.scale(side.scales, side.device_scales),
           .channels = static_cast<int>(cache.size(cache.axes.column)),
+          .refused = side.refused,
           .is_vector_copy =
               is_copy && has_aligned_rows(cache, 16) && has_aligned_rows(side.tokens, 16)};
 }
@@ -46,8 +47,9 @@ void queue_write(Queue& queue, const CacheWrite& write,
   call.set_mask = set_words - 1;
   call.is_faulty = queue.take<std::uint64_t>(static_cast<Index>(set_words) + 1);
   queue.fill_with_zeros(call.is_faulty, (set_words + 1) * sizeof(std::uint64_t));
+  const Index blocks = blocks_for(std::max(call.count, heads), gpu::simple_threads);
   queue.launch({.routine = Routine::check_write},
-               blocks_for(std::max(call.count, heads), gpu::simple_threads), call, arguments);
+               write.refuses_numbers() ? std::max(blocks, call.count) : blocks, call, arguments);
   queue.launch({.routine = Routine::write}, call.count, call, arguments);
 }
 

@@ -1,9 +1,10 @@
-// Cache writes, which must store the CPU's very bits, and merges.
+// Cache writes, which must store the CPU's very bits, packed page tables, and merges.
 #include "base/text.hpp"
 #include "core/argument.hpp"
 #include "on_gpu.hpp"
 #include "support/accuracy.hpp"
 #include "support/fixtures.hpp"
+#include "support/formats.hpp"
 #include "support/views.hpp"
 
 namespace rapt::test {
@@ -33,18 +34,25 @@ struct Write {
   }
 };
 
-/// 2 x 3 sequences of 4 tokens, for 5 pages of 6.
+/// 2 x 3 sequences of 4 tokens, for 5 pages of 6. The cache refuses none of their numbers.
 Write random_write(Factory& make, DType stored, DType given, Strides strides) {
   const std::vector<Index> order = make.random().permutation(30);
   const auto slot = [&](const Dims& at) {
     return at[2] == 1 ? -1 : order[at[0] * 12 + at[1] * 4 + at[2]];
   };
+  // Contiguous writes have no scale, but for int8's. In float16 a larger number is infinite.
+  const bool is_unscaled_float8 = stored == DType::f8_e4m3 && strides == Strides::contiguous;
+  const bool must_be_finite = stored == DType::i8 && given == DType::f16;
+  const double most = is_unscaled_float8 ? 464 : must_be_finite ? 65504 : infinity;
   const auto number = [&](const Dims&) {
-    if (make.random().chance(0.05))
-      return make.random().pick({infinity, -infinity, not_a_number, -0.0});
+    if (make.random().chance(0.05)) {
+      return stored == DType::i8 ? -0.0
+                                 : make.random().pick({infinity, -infinity, not_a_number, -0.0});
+    }
     // Few digits, so that many are ties.
-    return std::ldexp(static_cast<double>(make.random().between(-600, 600)),
-                      static_cast<int>(make.random().between(-30, 8)));
+    const double x = std::ldexp(static_cast<double>(make.random().between(-600, 600)),
+                                static_cast<int>(make.random().between(-30, 8)));
+    return std::clamp(x, -most, most);
   };
   return {make.poisoned(stored, {5, 6, 2, 48}, strides),
           make.poisoned(stored, {5, 6, 2, 16}, strides),
@@ -114,6 +122,22 @@ TEST(Writes, ThatAreFaultyStoreNothing) {
   });
 }
 
+TEST(Writes, OfANumberThatTheCacheRefusesStoreNothing) {
+  Factory make;
+  const auto refuses = [&](DType stored, double value, std::string_view words) {
+    Write write = random_write(make, stored, DType::bf16, Strides::contiguous);
+    if (stored == DType::i8) write.options = {.k_scale = 1.0, .v_scale = 1.0};
+    set(write.k, {0, 0, 1, 0, 0}, value);  // This token is skipped.
+    set(write.v, {1, 2, 3, 1, 15}, value);
+    EXPECT_TRUE(throws<ArgumentError>(text(words, " at (token, head, channel) = (23, 1, 15)"),
+                                      [&] { write.on_gpu(); }));
+    EXPECT_TRUE(is_untouched(write.k_cache) && is_untouched(write.v_cache)) << words;
+  };
+  refuses(DType::i8, not_a_number, "v holds nan");
+  refuses(DType::i8, -infinity, "v holds -inf");
+  refuses(DType::f8_e4m3, 466, "v holds 466");
+}
+
 TEST(Writes, TakeValuesThatAreSomeChannelsOfTheKeys) {
   Factory make;
   Write write = random_write(make, DType::f32, DType::f32, Strides::contiguous);
@@ -125,6 +149,29 @@ TEST(Writes, TakeValuesThatAreSomeChannelsOfTheKeys) {
   EXPECT_FALSE(is_untouched(write.v_cache));
   write.on_cpu();
   EXPECT_EQ(bytes_of(write.k_cache), written);
+}
+
+RAPT_TEST_ON_EACH_GPU_BACKEND(PackedPageTables);
+
+TEST_P(PackedPageTables, GiveTheBitsOfPaddedOnesAndMustFitTheLengths) {
+  // More sequences than a warp has lanes.
+  std::vector<Lengths> sequences(34, {0, 3});
+  sequences.insert(sequences.end(), {{2, 70}, {1, 0}, {1, 17}});
+  CachedCall cached(make, ragged(sequences), {16});
+  const Result padded = run_on_gpu(make, cached, backend());
+  std::vector<double> pages;
+  for (Index b = 0; b < std::ssize(sequences); ++b) {
+    for (Index n = 0; n * 16 < sequences[b].keys; ++n) {
+      pages.push_back(get(present(cached.cache.page_table), {b, n}));
+    }
+  }
+  const TensorView table =
+      make.of(present(cached.cache.page_table).dtype, {std::ssize(pages)}, pages, Strides::tangled);
+  cached.cache.page_table = table;
+  EXPECT_TRUE(same_bits(run_on_gpu(make, cached, backend()).out, padded.out));
+  cached.cache.page_table = narrow(table, 0, {0, 40});
+  EXPECT_TRUE(
+      throws<ArgumentError>("reach 41 pages", [&] { run_on_gpu(make, cached, backend()); }));
 }
 
 TEST(Merges, OfDisjointKeysGiveTheWholeCallEvenInPlace) {

@@ -29,13 +29,16 @@ def _rotated(call: Arguments, x: Tensor, rows: Tensor) -> Tensor:
 
 def _run(*arguments: Any) -> Any:
     call = Arguments(*arguments)
-    q, k = call.q, call.k
+    q, k, v = call.q, call.k, call.v
     places = _kvcache_gpu.Places(call) if q.is_cuda else _kvcache_cpu.Places(call)
 
     # Positions matter only by their differences, so padding is keys that do not exist.
     key_mask = None if call.cache_leftpad is None else places.key_mask()
 
     if call.rotary_cos is not None:
+        if k.dtype is call.k_cache.dtype is torch.float8_e4m3fn:
+            # A rotation may leave float8's range, which the write must get to see.
+            k, v = k.float(), v.float() if v.dtype is k.dtype else v
         is_ordered = call.causal or call.window is not None
         q = _rotated(call, q, places.rotary_rows(q.shape[1], is_ordered))
         k = _rotated(call, k, places.rotary_rows(k.shape[1], True))
@@ -51,7 +54,7 @@ def _run(*arguments: Any) -> Any:
     if k is not None:
         problem.explain(None, scoped_backend.get())
         slots = places.slots()
-        _cached_call.write(call.k_cache, call.v_cache, k, call.v, slots, None, None, "bshd")
+        _cached_call.write(call.k_cache, call.v_cache, k, v, slots, None, None, "bshd")
     return forward(attention, True, None, lambda *_: problem)
 
 

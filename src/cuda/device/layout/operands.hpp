@@ -89,13 +89,12 @@ class PagedRows {
   const Array& array;
   const int& channels;
 
-  RAPT_INLINE PagedRows(const Sequence& s, const Array& of, const int& size, int head,
-                        int /*first*/)
+  RAPT_INLINE PagedRows(const Sequence& s, const Array& of, const int& size, int head, int first)
       : array(of),
         channels(size),
         table_(s.call.batch.pages),
         first_(of.data + head * of.head_stride),
-        pages_(table_.data + s.number * table_.sequence_stride) {}
+        pages_(table_.data + first * table_.sequence_stride) {}
 
   /// The page has been checked. It is clamped in case another stream has changed it since.
   RAPT_INLINE Location locate(int token) const {

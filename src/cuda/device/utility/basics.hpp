@@ -104,7 +104,7 @@ RAPT_INLINE void report(const Launch& call, const Finding& finding) {
   fault.finding.kind = finding.kind;
   RAPT_UNROLLED
   for (int n = 0; n < 5; ++n) fault.finding.values[n] = finding.values[n];
-  fault.finding.scale = finding.scale;
+  fault.finding.number = finding.number;
   fence_for_host();
   fault.is_ready = 1;
 }
