@@ -70,6 +70,7 @@ add_library(rapt STATIC
   src/core/backward.cpp
   src/core/cache_write.cpp
   src/core/merge.cpp
+  src/core/page_manager.cpp
   src/core/problem.cpp
   src/core/rebind.cpp
   src/core/score_mod.cpp
@@ -107,6 +108,7 @@ add_library(rapt STATIC
   src/dispatch/choose.cpp
   src/dispatch/gpu_self_check.cpp
   src/dispatch/merge.cpp
+  src/dispatch/paged_cache.cpp
   src/dispatch/plan.cpp
   src/dispatch/registry.cpp
   src/dispatch/run.cpp

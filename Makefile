@@ -166,7 +166,7 @@ test-threads: have-compiler $(VENV)/.build ## Call from many threads, under TSan
 	$(CONFIGURE) -B $(BUILD)/tsan -DRAPT_TESTS=ON -DRAPT_SANITIZE=thread \
 	  -DRAPT_UNSANITIZED_ISAS="generic64;avx512" -DCMAKE_BUILD_TYPE=Debug \
 	  -DCMAKE_CXX_FLAGS_DEBUG="-O1 -g1"
-	$(call build-and-test,tsan,--target rapt_stress,--tests-regex 'ManyThreads|Interruption')
+	$(call build-and-test,tsan,--target rapt_stress,--tests-regex 'ManyThreads|Interruption|PagedCaches')
 
 test-endurance: module $(VENV)/.transformers $(VENV)/.test ## Check leaks, limits and Ctrl-C
 	$(BIN)/python -m pytest -rP --repeated-calls=$(CALLS) \

@@ -12,6 +12,7 @@
 #include "rapt/function.hpp"
 #include "rapt/merge.hpp"
 #include "rapt/options.hpp"
+#include "rapt/paged_cache.hpp"
 #include "rapt/plan.hpp"
 #include "rapt/stream.hpp"
 #include "rapt/tensor.hpp"

@@ -17,6 +17,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN rapt
   merge.cpp
   module.cpp
   options.cpp
+  page_manager.cpp
   problem.cpp
   queue.cpp
   staging.cpp

@@ -18,6 +18,7 @@ void bind_gpu_memory(nb::module_& module);
 void bind_machine(nb::module_& module);
 void bind_merge(nb::module_& module);
 void bind_options(const nb::module_& module);
+void bind_page_manager(const nb::module_& module);
 void bind_problem(nb::module_& module);
 void bind_queue(const nb::module_& module);
 void bind_threads(nb::module_& module);

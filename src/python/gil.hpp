@@ -12,6 +12,16 @@
 
 namespace rapt::python {
 
+/// Calls `body`, which calls Python's C API and nothing that throws.
+template <class Body>
+auto sleeping_at_exit(const Body& body) noexcept {
+  try {
+    return body();
+  } catch (...) {
+    while (true) pause();
+  }
+}
+
 /// The thread runs without the GIL, which it must hold, while this lives.
 class WithoutGil {
  public:
@@ -26,11 +36,7 @@ class WithoutGil {
   static void release() { released_ = PyEval_SaveThread(); }
 
   static void take_back() noexcept {
-    try {
-      PyEval_RestoreThread(std::exchange(released_, nullptr));
-    } catch (...) {
-      while (true) pause();
-    }
+    sleeping_at_exit([] { PyEval_RestoreThread(std::exchange(released_, nullptr)); });
   }
 
   static inline thread_local PyThreadState* released_ = nullptr;

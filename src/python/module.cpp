@@ -59,6 +59,7 @@ NB_MODULE(_native, module) {
   bind_machine(module);
   bind_merge(module);
   bind_options(module);
+  bind_page_manager(module);
   bind_problem(module);
   bind_queue(module);
   bind_threads(module);

@@ -117,9 +117,11 @@ endfunction()
 rapt_add_program(rapt_properties property_test.cpp)
 rapt_add_shards(rapt_properties 4 "")
 
-rapt_add_program(rapt_stress concurrency_test.cpp interrupt_test.cpp out_of_memory_test.cpp)
+rapt_add_program(rapt_stress concurrency_test.cpp interrupt_test.cpp out_of_memory_test.cpp
+                 paged_cache_test.cpp)
 rapt_join_all(rapt_stress)
-foreach(suite FirstUseByManyThreads ManyThreads Interruption FirstUseOutOfMemory OutOfMemory)
+foreach(suite FirstUseByManyThreads ManyThreads Interruption FirstUseOutOfMemory OutOfMemory
+              PagedCaches PageManagers)
   add_test(NAME rapt_stress_${suite}
            COMMAND rapt_stress --gtest_shuffle --gtest_brief=1 --gtest_filter=${suite}.*)
 endforeach()

@@ -160,7 +160,7 @@ def test_forks_share_pages_and_copy_only_a_last_one_that_they_add_to():
     children = [cache.fork(parent), cache.fork(parent, 5)]
     assert cache.free_pages == 2
     step = fill(cache, {parent: 1, children[0]: 2, children[1]: 1})
-    assert cache.free_pages == 0  # The last of the three kept the page.
+    assert cache.free_pages == 0  # One of the three kept the page.
     assert mean_position(step) == pytest.approx([3, 3.5, 3.5, 2.5])
 
 

@@ -1,21 +1,19 @@
-"""The sequences of a PagedCache, and the pages that they hold."""
+"""PagedCache: memory of the caller's library, under the bookkeeping of C++."""
 
 from __future__ import annotations
 
-import copy
 import sys
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from rapt import _scalars
+from rapt import _native, _scalars
 from rapt._arrays import is_array
 from rapt._arrays.kind import wrong_device
-from rapt._errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
-from rapt._paged.pool import Pool
-from rapt._paged.step import CacheStep, Entry
+from rapt._errors import ArgumentError, ArgumentTypeError
+from rapt._paged import pickles
+from rapt._paged.step import CacheStep
 from rapt._paged.storage import Geometry, GpuStorage, Storage, is_torch_type
 from rapt._typing import CacheScale
 
@@ -48,6 +46,10 @@ def _gpu(device: Any, dtype: Any) -> Any:
     return None if target.type == "cpu" else sys.modules["torch"].empty(0, device=target).device
 
 
+def _pages_in(sequences: pickles.Sequences) -> list[int]:
+    return sorted({page for pages, _length, _written in sequences.values() for page in pages})
+
+
 def _layer_scales(name: str, scale: Any, geometry: Geometry) -> list[Any]:
     """A copy for each layer, since the meaning of what is stored must not change."""
     if scale is None:
@@ -75,7 +77,8 @@ class PagedCache:
             step.write(layer, k, v)
             out = step.attend(layer, q, causal=True)
 
-    Any error leaves the cache exactly as it was. It has no lock: call it from one thread at a time.
+    Any threads may use it and its steps at once. Each call takes effect whole or not at all, even
+    if Ctrl-C stops it.
 
     Args:
         layers: How many layers keep keys and values.
@@ -138,27 +141,20 @@ class PagedCache:
         kind = Storage if geometry.gpu is None else GpuStorage
         self._storage = kind(geometry, [{"k_scale": k, "v_scale": v} for k, v in scales])
         self._storage.check()
-        self._page_size = geometry.page_size
-        self._pool = Pool(geometry.pages)
-        self._entries: dict[int, Entry] = {}
-        self._added = 0
-
-    def __copy__(self) -> PagedCache:
-        # Two caches over one set of sequences would give out the same numbers.
-        return copy.deepcopy(self)
+        self._keep_books({}, 0)
 
     @property
     def free_pages(self) -> int:
         """How many pages no sequence holds."""
-        return len(self._pool)
+        return self._manager.free_pages
 
     def length(self, sequence: int) -> int:
         """How many tokens a sequence has, those reserved included."""
-        return self._entry(sequence).length
+        return self._manager.length(_scalars.integer("sequence", sequence))
 
     def add(self) -> int:
         """Start an empty sequence, and return its number. A number is never used again."""
-        return self._insert(Entry())
+        return self._manager.add()
 
     def reserve(self, tokens: Mapping[int, int]) -> CacheStep:
         """Lengthen each sequence by its number of tokens: all of them, or none.
@@ -169,111 +165,66 @@ class PagedCache:
         """
         if not isinstance(tokens, Mapping):
             raise _scalars.wrong_type("tokens", tokens, "a dict from each sequence to a count")
-        entries = [self._written(sequence, None) for sequence in tokens]
-        if len({id(entry) for entry in entries}) < len(entries):
-            raise ArgumentError("tokens names a sequence twice; expected each once")
-        counts = [_scalars.at_least(0, f"tokens[{key}]", count) for key, count in tokens.items()]
-
-        kept = self._kept_pages(entries, counts)
-        lacking = [
-            self._pages_for(entry.length + count) - len(own)
-            for entry, count, own in zip(entries, counts, kept, strict=True)
+        growths = [
+            (_scalars.integer("sequence", key), _scalars.integer(f"tokens[{key}]", count))
+            for key, count in tokens.items()
         ]
-        if sum(lacking) > self.free_pages:
-            raise OutOfMemoryError(
-                f"the step needs {sum(lacking)} more pages, and {self.free_pages} are free; "
-                "expected fewer tokens, or a sequence to be freed first"
-            )
-        fresh = iter(self._pool.next_pages(sum(lacking)))
-        pages = [
-            own + [next(fresh) for _ in range(n)] for own, n in zip(kept, lacking, strict=True)
-        ]
-        step = CacheStep(self._storage, entries, counts, pages)
 
-        # Nothing below can fail.
-        self._pool.take(sum(lacking))
-        for sequence, entry, count, own in zip(tokens, entries, counts, pages, strict=True):
-            last = len(entry.pages) - 1
-            if entry.pages and own[last] != entry.pages[last]:
-                self._storage.copy_page(entry.pages[last], own[last])
-                self._pool.release(entry.pages[last:])
-            entry.end_step(f"sequence {sequence} has been reserved again")
-            entry.pages, entry.length, entry.lease = own, entry.length + count, step._lease
-        return step
+        def prepare(step: _native.Step, copies: list[tuple[int, int, int]]) -> CacheStep:
+            for source, target, slots in copies:
+                self._storage.copy_page(source, target, slots)
+            return CacheStep(self, step)
+
+        return self._manager.reserve(growths, prepare)
 
     def fork(self, sequence: int, length: int | None = None) -> int:
         """Start a sequence with the first `length` tokens of another, by default all.
 
         The two share those pages. A partly filled one is copied when either adds to it.
         """
-        if length is not None:
-            length = self._prefix(sequence, length)
-        parent = self._written(sequence, length)
-        length = parent.length if length is None else length
-        pages = parent.pages[: self._pages_for(length)]
-        self._pool.share(pages)
-        return self._insert(Entry(pages, length, length))
+        length = None if length is None else _scalars.integer("length", length)
+        return self._manager.fork(_scalars.integer("sequence", sequence), length)
 
     def truncate(self, sequence: int, length: int) -> None:
         """Keep a sequence's first `length` tokens. This also gives up a step that is unfinished."""
-        entry, length = self._entry(sequence), self._prefix(sequence, length)
-        entry.end_step(f"sequence {sequence} has been truncated")
-        self._pool.release(entry.pages[self._pages_for(length) :])
-        del entry.pages[self._pages_for(length) :]
-        entry.length, entry.written = length, min(entry.written, length)
+        length = _scalars.integer("length", length)
+        self._manager.truncate(_scalars.integer("sequence", sequence), length)
 
     def free(self, sequence: int) -> None:
-        """End a sequence. Its pages are free once no fork holds them."""
-        entry = self._entry(sequence)
-        entry.end_step(f"sequence {sequence} has been freed")
-        self._pool.release(entry.pages)
-        del self._entries[_scalars.integer("sequence", sequence)]
+        """End a sequence. Its pages are free once no fork holds them, and no call uses them."""
+        self._manager.free(_scalars.integer("sequence", sequence))
 
-    def _pages_for(self, tokens: int) -> int:
-        return -(-tokens // self._page_size)
+    def __getstate__(self) -> dict[str, Any]:
+        """It has a copy of the pages in use, so even `copy.copy` gives a cache its own memory."""
+        storage = self._storage
+        settings = dict(vars(storage.geometry))
+        settings["device"] = settings.pop("gpu")
+        for name, first in storage.scales[0].items():
+            settings[name] = None if first is None else np.stack([x[name] for x in storage.scales])
+        own = ("_storage", "_manager")
+        return self._manager.save(
+            lambda sequences, next_sequence: {
+                "version": pickles.VERSION,
+                "settings": settings,
+                "sequences": sequences,
+                "next_sequence": next_sequence,
+                "contents": storage.save(_pages_in(sequences)),
+                "attributes": {name: x for name, x in vars(self).items() if name not in own},
+            }
+        )
 
-    def _insert(self, entry: Entry) -> int:
-        self._entries[self._added] = entry
-        self._added += 1
-        return self._added - 1
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if pickles.has_version(state):
+            PagedCache.__init__(self, **state["settings"])
+            self._keep_books(state["sequences"], state["next_sequence"])
+            self._storage.load(_pages_in(state["sequences"]), state["contents"])
+            vars(self).update(state["attributes"])
+        else:
+            self._keep_books(*pickles.migrate_cache(self, state))
+        pickles.finish_loading(self)
 
-    def _entry(self, sequence: object) -> Entry:
-        number = _scalars.integer("sequence", sequence)
-        if number not in self._entries:
-            fate = "has been freed" if 0 <= number < self._added else "is not in this cache"
-            raise ArgumentError(f"sequence {number} {fate}; expected a live one, from add or fork")
-        return self._entries[number]
-
-    def _prefix(self, sequence: int, length: object) -> int:
-        number, most = _scalars.integer("length", length), self.length(sequence)
-        if not 0 <= number <= most:
-            raise ArgumentError(
-                f"length is {number}; expected 0 to {most}, the length of sequence {sequence}"
-            )
-        return number
-
-    def _written(self, sequence: int, length: int | None) -> Entry:
-        """A sequence whose first `length` tokens, or all, are in every layer."""
-        entry = self._entry(sequence)
-        if entry.written < (entry.length if length is None else length):
-            raise ArgumentError(
-                f"sequence {sequence} has tokens from {entry.written} on that some layer has not "
-                f"written; expected a finished step, or truncate({sequence}, {entry.written})"
-            )
-        return entry
-
-    def _kept_pages(self, entries: list[Entry], counts: list[int]) -> list[list[int]]:
-        """Each entry's pages, without a last one that it must copy before it adds to it.
-
-        If all the holders of a page add to it, the last of them keeps it.
-        """
-        leavers: Counter[int] = Counter()
-        kept = []
-        for entry, count in zip(entries, counts, strict=True):
-            last = entry.pages[-1] if count > 0 and entry.length % self._page_size > 0 else None
-            if last is not None and self._pool.holders[last] - leavers[last] > 1:
-                leavers[last] += 1
-                kept.append(entry.pages[:-1])
-            else:
-                kept.append(entry.pages)
-        return kept
+    def _keep_books(self, sequences: pickles.Sequences, next_sequence: int) -> None:
+        g = self._storage.geometry
+        self._manager = _native.PageManager(
+            g.layers, g.pages, g.page_size, sequences, next_sequence
+        )

@@ -53,7 +53,7 @@ class Storage:
     def __init__(self, geometry: Geometry, scales: list[dict[str, Any]]) -> None:
         """`scales` has each layer's keywords."""
         self.geometry = g = geometry
-        self._scales = self._keywords = scales
+        self.scales = self._keywords = scales
         self._is_torch = is_torch_type(g.dtype)
         sizes = [g.head_size] if g.value_in_key else [g.head_size, g.value_size]
         rows = (g.layers, g.pages, g.kv_heads, g.page_size)
@@ -64,13 +64,17 @@ class Storage:
         self._heads_first = list(zip(keys, values, strict=True))
         self._tokens_first = [(k.swapaxes(1, 2), v.swapaxes(1, 2)) for k, v in self._heads_first]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Copied one by one, the views would no longer share their memory.
-        return type(self), (self.geometry, self._scales), self._bytes
-
     def __setstate__(self, contents: list[Any]) -> None:
+        """Pickles without a version hold a Storage, with all of its pages."""
+        self.load(slice(None), contents)
+
+    def save(self, pages: list[int]) -> list[Any]:
+        """A copy of the bytes of some pages."""
+        return [memory[:, pages] for memory in self._bytes]
+
+    def load(self, pages: list[int] | slice, contents: list[Any]) -> None:
         for own, other in zip(self._bytes, contents, strict=True):
-            own[...] = other
+            own[:, pages] = other
 
     def _allocate(self, shape: tuple[int, ...]) -> Any:
         return _allocate(shape)
@@ -95,11 +99,11 @@ class Storage:
             self.write(layer, k, v, [], "bshd")
         self.attend(0, k, [0], cu_seqlens_q=[0, 0])
 
-    def copy_page(self, source: int, target: int) -> None:
+    def copy_page(self, source: int, target: int, slots: int) -> None:
         for memory in self._bytes:
             # One layer at a time, since NumPy would take the two for overlapping, and copy twice.
             for pages in memory:
-                pages[target] = pages[source]
+                pages[target, :, :slots] = pages[source, :, :slots]
 
     def _caches(self, layer: int, layout: Any) -> tuple[Any, Any]:
         return (self._heads_first if layout == "bhsd" else self._tokens_first)[layer]
@@ -148,8 +152,12 @@ class GpuStorage(Storage):
 
     def check(self) -> None:
         """Kernels would find a bad scale only later, so one page on the CPU is judged instead."""
-        Storage(replace(self.geometry, pages=1, gpu=None), self._scales).check()
+        Storage(replace(self.geometry, pages=1, gpu=None), self.scales).check()
 
-    def copy_page(self, source: int, target: int) -> None:
+    def load(self, pages: list[int] | slice, contents: list[Any]) -> None:
+        # torch.load's map_location may have put the contents elsewhere.
+        super().load(pages, [part.to(self.geometry.gpu) for part in contents])
+
+    def copy_page(self, source: int, target: int, slots: int) -> None:
         for memory in self._bytes:
-            memory[:, target] = memory[:, source]
+            memory[:, target, :, :slots] = memory[:, source, :, :slots]
