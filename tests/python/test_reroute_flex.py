@@ -106,6 +106,29 @@ def test_what_rapt_cannot_serve_is_left(score_mod, mask_mod, channels, reason, i
     assert_unharmed(lambda: run(*torch.randn(3, 1, 2, 9, channels)), left=(reason, 1))
 
 
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_mask_that_is_given_an_untraceable_function_is_left(is_compiled):
+    attend = torch.compile(flex_attention, backend="eager", fullgraph=True)
+
+    def run():
+        mask = create_block_mask(causal, None, None, 9, 9, "cpu")
+        mask.mask_mod = where_bessel_is_small
+        qkv = torch.randn(3, 1, 2, 9, 8)
+        return (attend if is_compiled else flex_attention)(*qkv, block_mask=mask)
+
+    assert_unharmed(run, left=("cannot be traced", 1))
+
+
+def test_a_mask_whose_function_becomes_untraceable_is_left():
+    def run():
+        functions = [causal]
+        mask = create_block_mask(lambda b, h, i, j: functions[0](b, h, i, j), 1, 1, 9, 9, "cpu")
+        functions[0] = where_bessel_is_small
+        return flex_attention(*torch.randn(3, 1, 2, 9, 8), block_mask=mask)
+
+    assert_unharmed(run, left=("cannot be traced", 1))
+
+
 def test_a_function_that_was_compiled_earlier_is_served():
     attend = torch.compile(flex_attention, backend="eager", fullgraph=True)
     q = torch.randn(1, 1, 4, 8)

@@ -7,6 +7,7 @@ import torch
 
 from rapt._arrays import gpu_device
 from rapt._torch import capture
+from rapt._trace import has_been_traced
 from rapt.compat import _count, flex
 from rapt.compat._reroute import obstacles
 from rapt.compat.flex._functions import gpu_or_none, is_score_function
@@ -53,8 +54,7 @@ def _obstacle(
     device, in_float64 = gpu_device(query), query.dtype == torch.float64
     if score_mod is not None and not capture.can_trace(score_mod, False, in_float64, device):
         return obstacles.UNTRACEABLE
-    # The function of one of Rapt's masks has been traced already.
-    if block_mask is None or isinstance(block_mask, flex.BlockMask):
+    if block_mask is None or has_been_traced(block_mask.mask_mod):
         return None
     is_traceable = capture.can_trace(block_mask.mask_mod, True, False, device)
     return None if is_traceable else obstacles.UNTRACEABLE

@@ -14,7 +14,7 @@ import rapt
 from rapt import _scalars
 from rapt._arrays import gpu_device
 from rapt._block_mask import Sizes
-from rapt._errors import ArgumentError
+from rapt._errors import ArgumentError, UnsupportedError
 from rapt._torch import internals
 from rapt._trace import Traced, has_been_traced, trace_mask
 from rapt._trace.traced import check_version, for_pickling
@@ -318,7 +318,12 @@ class BlockMask(pytorch.BlockMask):
                 self._function, shape, self.BLOCK_SIZE, gpu_or_none(self._device)
             )
         else:
-            self._built = up_to_date(self._built, self._traced(), shape)
+            try:
+                self._built = up_to_date(self._built, self._traced(), shape)
+            except UnsupportedError:
+                # A call that is left to PyTorch needs lists, and there they are the first ones too.
+                if self._built is None:
+                    raise
             classes = _blocks.of_built(self._built, shape, self.BLOCK_SIZE)
         return (classes if self._has_full_blocks else classes.clamp(max=PARTIAL)).to(self._device)
 
