@@ -262,7 +262,7 @@ REFUSED = [
     (lambda s, b, h, q, k: s + {0: 1}[h], TYPE, "rapt.table"),
     (lambda s, b, h, q, k: math.exp(s), TYPE, "torch"),
     (lambda s, b, h, q, k: s.item(), TYPE, "number"),
-    (lambda s, b, h, q, k: s + torch.tensor([q, k]).sum(), TYPE, "torch.tensor"),
+    (lambda s, b, h, q, k: s + len(q), TYPE, "len"),
     (lambda s, b, h, q, k: TENSOR[s], TYPE, "float32"),
     (lambda s, b, h, q, k: s & 1, TYPE, "float32"),
     (lambda s, b, h, q, k: (q > 0) - (k > 0), TYPE, "bool"),
@@ -317,20 +317,74 @@ def test_a_function_of_the_wrong_kind():
         trace_score(3)
 
 
-def test_a_tensor_that_changes_after_it_was_used():
+@pytest.mark.parametrize("library", [torch, np])
+@pytest.mark.parametrize("is_inference", [False, True])
+def test_an_array_that_changes_after_it_was_used(library, is_inference):
     def mask(b, h, q, k):
-        edge = torch.zeros((), dtype=torch.int64)
+        edge = library.zeros((), dtype=library.int64)
         edge += 1
         seen = k == edge
         if changes_again:
             edge += 1
         return seen
 
-    changes_again = False
-    assert (dense(mask) == (KEYS == 1)).all()
-    changes_again = True
-    with pytest.raises(rapt.UnsupportedError, match="in place after using it"):
+    with torch.inference_mode(is_inference):
+        changes_again = False
+        assert (dense(mask) == (KEYS == 1)).all()
+        changes_again = True
+        with pytest.raises(rapt.UnsupportedError, match="in place after using it"):
+            trace_mask(mask)
+        assert torch.is_inference_mode_enabled() == is_inference != torch.is_grad_enabled()
+
+
+@torch.inference_mode()
+def test_a_captured_inference_tensor_that_changes():
+    edge = torch.zeros(())
+    with pytest.raises(rapt.UnsupportedError, match="changes a captured tensor"):
+        trace_mask(lambda b, h, q, k: (k == edge) | (k == edge.add_(1)))
+
+
+def frame(i):
+    return i // 4 if type(i) is torch.Tensor else i
+
+
+class Framed(torch.nn.Module):
+    def forward(self, b, h, q, k):
+        return self.of(q) >= k
+
+    def of(self, i):
+        return i // 4 if i.__class__ in (torch.Tensor,) else i
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        lambda b, h, q, k: frame(q) >= k,
+        flex.and_masks(window, lambda b, h, q, k, of=frame: of(q) >= k),
+        rapt.masks.causal() & functools.partial(lambda of, b, h, q, k: of(q) >= k, frame),
+        Framed(),
+        Framed().forward,
+    ],
+)
+def test_an_exact_type_test_is_refused(mask):
+    with pytest.raises(rapt.UnsupportedError, match="expected isinstance"):
         trace_mask(mask)
+
+
+def test_a_type_that_is_only_named_in_a_message():
+    def mask(b, h, q, k):
+        if not isinstance(q, torch.Tensor):
+            raise TypeError(type(q))
+        return q >= k
+
+    np.testing.assert_array_equal(dense(mask), ROWS >= KEYS)
+
+
+def test_erfc_keeps_its_digits_in_the_tail():
+    x = torch.linspace(2, 26, 97, dtype=torch.float64)
+    torch.testing.assert_close(
+        traced_values(lambda k: x[k].erfc(), 97), x.erfc(), rtol=1e-10, atol=0
+    )
 
 
 def test_an_added_axis_has_one_entry():

@@ -265,6 +265,7 @@ def test_a_spelling_hides_what_it_hides_in_pytorchs_flex(source):
 COMPILED = [
     "a = x * y; a[1:] *= 2; c = a; c += d.abs().clamp_(max=4); s *= 2; a * torch.is_tensor(i)",
     'torch.einsum("d,d->", x, y) + F.normalize(x, dim=0).roll(1)[j % 4] + (x * y).cumsum(0)[i % 4]',
+    "(torch.tensor([i, j]) - torch.as_tensor([1, 2])).abs().amax()",
     "torch.as_tensor(d, dtype=s.dtype) * F.cosine_similarity(x, m, dim=-1).softmax(0)",
 ]
 
@@ -329,6 +330,10 @@ def store_where_negative(row):
     return row
 
 
+def times_a_list(row):
+    return row[:3] * torch.tensor([[row[0], 0.5, 2]]) * torch.as_tensor((row[1] > 0, 2, 3))
+
+
 def write_to_out(row):
     signs = torch.zeros_like(row[:2], dtype=torch.bool)
     torch.gt(row[:2], row[2:], out=signs)
@@ -343,10 +348,12 @@ def write_to_out(row):
         sum_first_read_without_gradients,
         store_at_a_traced_place,
         store_where_negative,
+        times_a_list,
         write_to_out,
     ],
 )
-def test_changes_that_vmap_or_autograd_does_not_follow(change):
+@pytest.mark.filterwarnings("ignore:Converting a tensor with requires_grad")
+def test_what_vmap_or_autograd_does_not_follow(change):
     rows = torch.randn(5, 4, dtype=torch.float64, requires_grad=True)
 
     def function(k):

@@ -13,8 +13,8 @@ import torch
 
 from rapt._errors import Error, UnsupportedError
 from rapt._torch import internals
-from rapt._torch.stand_in import StandInsFirst, TensorStandIn, captured, stand_in
-from rapt._trace import gradients
+from rapt._torch.stand_in import FROM_LISTS, StandInsFirst, TensorStandIn, captured, stand_in
+from rapt._trace import gradients, source
 from rapt._trace.refusals import unknown
 from rapt._trace.stand_in import StandIn, shown
 from rapt._trace.tape import Tape
@@ -35,6 +35,8 @@ def _explain(error: RuntimeError) -> Error | None:
         return UnsupportedError(
             "it draws random numbers; expected them in a tensor made beforehand"
         )
+    if "Inplace update to inference tensor" in str(error):
+        return UnsupportedError("it changes a captured tensor in place; expected a new value")
     return None
 
 
@@ -46,9 +48,14 @@ def new_tape(is_mask: bool, device: Any) -> Tape:
 
 
 def call_watched(function: Callable[..., Any], arguments: Sequence[StandIn]) -> Any:
+    if torch.is_inference_mode_enabled():
+        # A tensor that is made there keeps no count of its changes, by which the tape finds them.
+        with internals.outside_inference_mode():
+            return call_watched(function, arguments)
+    may_list = not source.names_used_by(function).isdisjoint(FROM_LISTS)
     internals.enter_transform()
     try:
-        if not internals.has_function_mode():
+        if not (may_list or internals.has_function_mode()):
             return function(*arguments)
         with StandInsFirst():
             return function(*arguments)

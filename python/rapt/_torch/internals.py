@@ -209,6 +209,13 @@ def plain_dispatch() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def outside_inference_mode() -> Iterator[None]:
+    with torch._C._InferenceMode(False):
+        torch._C._set_grad_enabled(False)  # Leaving the guard restores this too.
+        yield
+
+
 def decomposition_of(operator: Any) -> Callable[..., Any] | None:
     """PyTorch's own definition of an operator in terms of others."""
     if operator.namespace == "prims":

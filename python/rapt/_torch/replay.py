@@ -11,6 +11,7 @@ from torch.fx.node import map_arg
 
 from rapt._errors import Error
 from rapt._torch import custom, evaluate, internals, schema
+from rapt._torch.stand_in import TensorStandIn, is_from_list
 from rapt._trace.memory import Captured
 from rapt._trace.stand_in import StandIn, shown
 from rapt._trace.tape import Tape
@@ -156,4 +157,6 @@ def _call(node: Node, target: Any, operand: Callable[[Node], Any]) -> Any:
     args, kwargs = map_arg(node.args, operand), map_arg(node.kwargs, operand)
     if node.op == "call_method":
         return getattr(args[0], target)(*args[1:], **kwargs)
+    if is_from_list(target, args):
+        return TensorStandIn.__torch_function__(target, (), args, kwargs)
     return target(*args, **kwargs)

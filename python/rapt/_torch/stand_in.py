@@ -20,6 +20,7 @@ from rapt._trace.stand_in import StandIn, cell_of, method, operate
 from rapt._trace.tape import Tape
 from rapt._trace.value import Value, has_rule, tape_of
 
+FROM_LISTS = frozenset({"as_tensor", "asarray", "tensor"})
 _CPU = torch.device("cpu")
 _TYPES = {name: dtypes.public(name) for name in dtypes.CATEGORY}
 # A stand-in would answer these for the contiguous tensor that it passes for.
@@ -98,13 +99,25 @@ for _name in dir(torch.Tensor):
         setattr(TensorStandIn, _name, method(_name))
 
 
+def is_from_list(function: Any, args: Sequence[Any]) -> bool:
+    """Whether the call makes a tensor of a list that holds stand-ins."""
+    return (
+        getattr(function, "__name__", None) in FROM_LISTS
+        and isinstance(args[0] if args else None, (list, tuple))
+        and any(isinstance(leaf, StandIn) for leaf in internals.tree_leaves(args[0]))
+    )
+
+
 class StandInsFirst(TorchFunctionMode):
-    """Keeps stand-ins from other modes. That of torch.export asks an index for its value."""
+    """Finds stand-ins in lists, where PyTorch does not look, and keeps them from other modes.
+
+    That of torch.export would ask an index for its value.
+    """
 
     def __torch_function__(
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        if TensorStandIn in types:
+        if TensorStandIn in types or is_from_list(function, args):
             return TensorStandIn.__torch_function__(function, types, args, kwargs)
         return function(*args, **(kwargs or {}))
 

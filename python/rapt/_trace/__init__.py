@@ -4,7 +4,7 @@
 - `tape` is the list of operations that values write to.
 - `arithmetic`, `formulas`, `indexing`, `shapes`, `reductions` and `writes` say what each operation
   writes, and `aten` does for those in which PyTorch's decompositions end.
-- `trace` calls the function, and `traced` is what comes of it.
+- `source` reads the function's code, `trace` calls it, and `traced` is what comes of it.
 """
 
 from rapt._trace import (  # noqa: F401 (rules)

@@ -119,7 +119,6 @@ _on_floats("asin")(lambda input: 2 * atan(input / (1 + sqrt((1 - input) * (1 + i
 _on_floats("acos")(lambda input: 2 * atan(sqrt((1 - input) / (1 + input))))
 _on_floats("atanh")(lambda input: (log1p(input) - log1p(-input)) / 2)
 _on_floats("acosh")(lambda input: 2 * log(sqrt((input + 1) / 2) + sqrt((input - 1) / 2)))
-_on_floats("erfc")(lambda input: _in_double(input, lambda x: 1 - erf(x)))
 _on_floats("deg2rad")(lambda input: input * (math.pi / 180))
 _on_floats("rad2deg")(lambda input: input * (180 / math.pi))
 _on_floats("sinc")(lambda input: where(input == 0, 1.0, sin(math.pi * input) / (math.pi * input)))
@@ -134,6 +133,15 @@ _on_floats("xlogy", 2)(
 def _in_double(x: Value, formula: Callable[[Value], Value]) -> Value:
     """For a formula that would lose digits, or overflow, in float32."""
     return formula(cast(x, "float64"))
+
+
+@_on_floats("erfc")
+def _erfc(input: Value) -> Value:
+    """Where 1 - erf would lose its digits, Laplace's continued fraction takes over."""
+    x = fraction = cast(input, "float64")
+    for step in range(16, 0, -1):
+        fraction = x + step / 2 / fraction
+    return where(x > 3, exp(-x * x) / (math.sqrt(math.pi) * fraction), 1 - erf(x))
 
 
 @_on_floats("hypot", 2)

@@ -1,5 +1,6 @@
 """Making, joining and reshaping small vectors."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,8 @@ from rapt._errors import ArgumentError, UnsupportedError
 from rapt._trace import dtypes
 from rapt._trace.arithmetic import detach, where
 from rapt._trace.indexing import axis_of, flat_place, getitem, pick, rearranged, repeated, unbind
-from rapt._trace.nodes import as_value, broadcast, broadcast_index, cast, result_type
+from rapt._trace.nodes import as_value, broadcast, broadcast_index, cast, constant, result_type
+from rapt._trace.refusals import NoRuleError
 from rapt._trace.value import Index, Operand, Shape, Value, count_of, rule, tape_of
 
 rule("dim")(lambda input: input.ndim)
@@ -167,6 +169,21 @@ def _new_tensor(input: Value, data: Any, dtype: Any = None) -> Value:
     if isinstance(data, tuple):
         return stack([_new_tensor(input, item, dtype) for item in data])
     return detach(_full(input, getattr(data, "shape", ()), data, dtype))
+
+
+def _type_of_item(item: Any) -> str:
+    """Unlike operands, the items of a list all count alike."""
+    if not isinstance(item, tuple):
+        return result_type(item)
+    return functools.reduce(lambda a, b: dtypes.PROMOTED[a, b], map(_type_of_item, item))
+
+
+@rule("tensor", "as_tensor", "asarray")
+def _of_list(data: Any, dtype: Any = None) -> Value:
+    if not isinstance(data, tuple):
+        raise NoRuleError("a value is made of no list")
+    like = constant(tape_of(data), 0, _type_of_item(data))
+    return _new_tensor(like, data, dtype)
 
 
 def _filled(word: str, number: int) -> None:

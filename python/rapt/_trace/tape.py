@@ -15,6 +15,9 @@ from rapt._trace.refusals import TooLargeError
 MAX_NODES = 1 << 16
 MAX_TABLES = 1 << 10
 
+# NumPy counts no changes, so they are found by a copy, which each trace has to pay for.
+_MOST_BYTES_WATCHED = 1 << 16
+
 # The words of a node, then its operands. For "read", the first operand is a table's number.
 Node = tuple[str, tuple[int, ...]]
 
@@ -33,10 +36,11 @@ def _identity(array: Any) -> Hashable:
     return id(array)
 
 
-def _changes(array: Any) -> int:
-    if not is_tensor(array):
-        return 0
-    return _lazy.internals.changes_to(array)
+def _changes(array: Any) -> object:
+    """Something that differs once the array has been changed in place."""
+    if type(array) is np.ndarray:
+        return array.tobytes() if array.nbytes <= _MOST_BYTES_WATCHED else None
+    return _lazy.internals.changes_to(array) if is_tensor(array) else None
 
 
 class Tape:
@@ -64,7 +68,7 @@ class Tape:
         self.is_recording: Callable[[], bool] | None = None
         self.nodes: list[Node] = []
         self.tables: list[Any] = []
-        self._changes: list[int] = []  # Each table's, when it was first used.
+        self._changes: list[object] = []  # Each table's, when it was first used.
         self._numbers: dict[Node, int] = {}
         self._table_numbers: dict[Hashable, int] = {}
 

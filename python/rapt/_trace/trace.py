@@ -14,12 +14,11 @@ from rapt._scalars import is_compiling, wrong_type
 from rapt._trace.dtypes import CATEGORY, FLOAT
 from rapt._trace.memory import Cell
 from rapt._trace.nodes import as_value, result_type
+from rapt._trace.source import LIBRARIES
 from rapt._trace.stand_in import PlainStandIn, StandIn
 from rapt._trace.tape import Tape
 from rapt._trace.traced import ARGUMENTS, Traced, has_been_traced
 from rapt._trace.value import Value, count_of, lift
-
-_LIBRARIES = ("rapt", "torch", "numpy")
 
 
 def trace_mask(function: Any, name: str = "mask", *, device: Any = None) -> Traced:
@@ -104,7 +103,7 @@ def place(file: str, line: int | None) -> str:
 def _users_line(error: Exception, function: Any) -> str:
     """The innermost line outside the libraries, or else the function's first."""
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in LIBRARIES:
             return place(frame.f_code.co_filename, line)
     code = getattr(function, "__code__", None)
     return "" if code is None else place(code.co_filename, code.co_firstlineno)
