@@ -380,6 +380,13 @@ def test_a_type_that_is_only_named_in_a_message():
     np.testing.assert_array_equal(dense(mask), ROWS >= KEYS)
 
 
+def test_an_exact_type_test_in_a_model_whose_attribute_is_read():
+    model = Framed()
+    model.width = 2
+    traced = dense(lambda b, h, q, k: window(b, h, q, k, model.width))
+    np.testing.assert_array_equal(traced, dense(window))
+
+
 def test_erfc_keeps_its_digits_in_the_tail():
     x = torch.linspace(2, 26, 97, dtype=torch.float64)
     torch.testing.assert_close(

@@ -104,9 +104,6 @@ def _place_of_vectors(items: list[Any]) -> int:
 
 @rule("getitem")
 def getitem(input: Value, index: Any) -> Value:
-    is_position = type(index) is Value and index.type_name == "int64" and not index.shape
-    if is_position and len(input.shape) == 1:
-        return input.element((index,))  # Most reads are of this form.
     items = [_checked(input.tape, item) for item in (index if type(index) is tuple else (index,))]
     if len(items) == len(input.shape) and all(map(_is_scalar, items)):
         return input.element(tuple(items))

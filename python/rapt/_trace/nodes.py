@@ -1,5 +1,7 @@
 """Writes the expression's own operations, with PyTorch's broadcasting and type promotion."""
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +10,8 @@ from rapt._trace import dtypes
 from rapt._trace.dtypes import CATEGORY, COMPUTED_IN, FLOAT, INTEGER, PROMOTED
 from rapt._trace.tape import Tape
 from rapt._trace.value import Index, Operand, Shape, Value
+
+_NODE = operator.attrgetter("node")
 
 
 def broadcast(shapes: Sequence[Shape]) -> Shape:
@@ -43,11 +47,13 @@ def elementwise(
 
 def apply(words: str, type_name: str, *operands: Value) -> Value:
     """An operation whose result needs no rounding or wrapping."""
-    tape = operands[0].tape
-    nodes = tuple([x.node for x in operands])
+    first, last = operands[0], operands[-1]
+    tape = first.tape
+    # A comprehension would take a fifth of the time of most operations.
+    nodes = (first.node, last.node) if len(operands) == 2 else tuple(map(_NODE, operands))
     if -1 not in nodes:
         return Value(tape, type_name, tape.add(words, nodes))
-    return elementwise(type_name, lambda nodes: tape.add(words, nodes), operands)
+    return elementwise(type_name, functools.partial(tape.add, words), operands)
 
 
 def compute(words: str, type_name: str, *operands: Value) -> Value:
@@ -122,10 +128,13 @@ def float_type(type_name: str) -> str:
 def pair(a: Operand, b: Operand, type_name: str | None = None) -> tuple[Value, Value]:
     """Both in `type_name`, or else in the type that they promote to. One is a Value."""
     if isinstance(a, Value) and type_name is None and not a.is_weak:
-        # Most operations are of these two forms.
+        # Most operations are of these forms.
         if isinstance(b, Value):
             if a.type_name == b.type_name and not b.is_weak:
                 return a, b
+            if not (a.shape or b.shape or b.is_weak):
+                promoted = PROMOTED[a.type_name, b.type_name]
+                return cast(a, promoted), cast(b, promoted)
         elif type(b) is int and a.type_name != "bool":
             return a, constant(a.tape, b, a.type_name)
     tape = a.tape if isinstance(a, Value) else b.tape  # type: ignore[union-attr]

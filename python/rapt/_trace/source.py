@@ -6,6 +6,8 @@ given to `torch.tensor`.
 
 import dis
 import functools
+import itertools
+from collections.abc import Iterable
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -15,7 +17,12 @@ LIBRARIES = ("rapt", "torch", "numpy")
 _ASKS_TYPE = {("LOAD_GLOBAL", "type"), ("LOAD_ATTR", "__class__")}
 _COMPARISONS = {"IS_OP", "COMPARE_OP", "CONTAINS_OP"}
 _ENDS_OF_EXPRESSIONS = ("POP_", "STORE_", "RETURN_", "RAISE_")
-_CALLS = frozenset({"__call__", "forward"})
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
+_CALLS = {"__call__": True, "forward": True}
+
+# The names that some code uses. One that is used whole, and so may be called, maps to True. A model
+# whose attribute a function reads is no part of that function.
+Names = dict[str, bool]
 
 
 def _compares_with_tensor(code: CodeType) -> bool:
@@ -31,16 +38,26 @@ def _compares_with_tensor(code: CodeType) -> bool:
     return False
 
 
+def _merge(names: Names, more: Iterable[tuple[str, bool]]) -> None:
+    for name, is_whole in more:
+        names[name] = is_whole or names.get(name, False)
+
+
 @functools.lru_cache(maxsize=1024)
-def _names_in(code: CodeType) -> frozenset[str]:
-    """The globals and attributes that it and its inner functions name."""
+def _names_in(code: CodeType) -> Names:
+    """With those of its inner functions."""
     if _compares_with_tensor(code):
         raise UnsupportedError(
             f"{code.co_name} compares a type with torch.Tensor, of which a traced value is a "
             "subclass; expected isinstance(x, torch.Tensor)"
         )
-    inner = [_names_in(each) for each in code.co_consts if isinstance(each, CodeType)]
-    return frozenset(code.co_names).union(*inner)
+    names: Names = {}
+    for step, following in itertools.pairwise(dis.get_instructions(code)):
+        if isinstance(step.argval, CodeType):
+            _merge(names, _names_in(step.argval).items())
+        elif step.opname in ("LOAD_GLOBAL", "LOAD_DEREF", *_ATTRIBUTES):
+            _merge(names, [(step.argval, following.opname not in _ATTRIBUTES)])
+    return names
 
 
 @functools.lru_cache(maxsize=1024)
@@ -57,71 +74,79 @@ def _own_classes(kind: type) -> tuple[type, ...]:
     )
 
 
-def _visit_function(function: FunctionType, found: set[str], seen: set[int]) -> frozenset[str]:
-    space = function.__globals__
-    names = _CALLS if _is_library(space.get("__name__")) else _names_in(function.__code__)
-    found |= names
-    for name in names:
-        if name in space:
-            _visit(space[name], names, found, seen)
-    for cell in function.__closure__ or ():
-        try:
-            captured = cell.cell_contents
-        except ValueError:
-            continue  # The name is not bound yet.
-        _visit(captured, names, found, seen)
-    for default in function.__defaults__ or ():
-        _visit(default, names, found, seen)
-    return names
+class _Walk:
+    __slots__ = ("found", "seen")
 
+    def __init__(self) -> None:
+        self.found: set[str] = set()
+        self.seen: set[int] = set()
 
-def _visit_object(x: Any, names: frozenset[str], found: set[str], seen: set[int]) -> None:
-    """The names that its methods use are those of its attributes too."""
-    attributes = getattr(x, "__dict__", {})
-    spaces = [attributes, attributes.get("_modules", {}), *map(vars, _own_classes(type(x)))]
-    waiting, known = [*names, *_CALLS], {*names, *_CALLS}
-    while waiting:
-        name = waiting.pop()
-        for member in [space[name] for space in spaces if name in space]:
-            member = member.__func__ if isinstance(member, (classmethod, staticmethod)) else member
-            if type(member) is FunctionType and id(member) not in seen:
-                seen.add(id(member))
-                more = _visit_function(member, found, seen) - known
-                waiting += more
-                known |= more
-            else:
-                _visit(member, names, found, seen)
+    def visit(self, x: Any, names: Names, is_whole: bool = True) -> None:
+        """Follows all that code which uses those names may call through `x`."""
+        kind = type(x)
+        if kind is int or id(x) in self.seen:
+            return
+        self.seen.add(id(x))
+        parts: Any = ()
+        if kind is FunctionType:
+            self.visit_function(x)
+        elif kind is ModuleType:
+            if not _is_library(x.__name__):
+                self.visit_object(x, names)
+        elif kind is tuple or kind is list:
+            parts = x if x and callable(x[0]) else ()
+        elif kind is MethodType and type(x.__func__) is FunctionType:
+            self.visit(x.__self__, self.visit_function(x.__func__), False)
+        elif kind is functools.partial:
+            parts = (x.func, *x.args, *x.keywords.values())
+        elif _own_classes(kind):
+            self.visit_object(x, names | _CALLS if is_whole else names)
+        elif is_whole and callable(x) and not isinstance(x, type):
+            parts = getattr(x, "__dict__", {}).values()  # A library's wrapper of other functions.
+        for part in parts:
+            self.visit(part, names)
 
+    def visit_function(self, function: FunctionType) -> Names:
+        space, code = function.__globals__, function.__code__
+        names = {} if _is_library(space.get("__name__")) else _names_in(code)
+        self.found.update(names)
+        for name in names:
+            if name in space:
+                self.visit(space[name], names, names[name])
+        if function.__closure__:
+            for name, cell in zip(code.co_freevars, function.__closure__, strict=True):
+                try:
+                    captured = cell.cell_contents
+                except ValueError:
+                    continue  # The name is not bound yet.
+                self.visit(captured, names, names.get(name, True))
+        for default in function.__defaults__ or ():
+            self.visit(default, names, False)
+        return names
 
-def _visit(x: Any, names: frozenset[str], found: set[str], seen: set[int]) -> None:
-    """Follows all that code which uses those names may call through `x`."""
-    kind = type(x)
-    if kind is int or id(x) in seen:
-        return
-    seen.add(id(x))
-    parts: Any = ()
-    if kind is FunctionType:
-        _visit_function(x, found, seen)
-    elif kind is ModuleType:
-        if not _is_library(x.__name__):
-            parts = [vars(x)[name] for name in names if name in vars(x)]
-    elif kind is tuple or kind is list:
-        parts = x if x and callable(x[0]) else ()
-    elif kind is MethodType:
-        _visit(x.__func__, names, found, seen)
-        _visit(x.__self__, frozenset(found), found, seen)
-    elif kind is functools.partial:
-        parts = (x.func, *x.args, *x.keywords.values())
-    elif _own_classes(kind):
-        _visit_object(x, names, found, seen)
-    elif callable(x) and kind is not type:
-        parts = getattr(x, "__dict__", {}).values()  # A library's wrapper of other functions.
-    for part in parts:
-        _visit(part, names, found, seen)
+    def visit_object(self, x: Any, names: Names) -> None:
+        """The names that its methods use are those of its attributes too."""
+        attributes = getattr(x, "__dict__", {})
+        classes = [vars(each) for each in _own_classes(type(x))]
+        spaces = [attributes, attributes.get("_modules") or {}, *classes]
+        waiting = [names]
+        while waiting:
+            names = waiting.pop()
+            for space, name in itertools.product(spaces, names):
+                if name not in space:
+                    continue
+                member = space[name]
+                member = member.__func__ if type(member) in (classmethod, staticmethod) else member
+                is_method = type(member) is FunctionType and space is not attributes
+                if is_method and id(member) not in self.seen:
+                    self.seen.add(id(member))
+                    waiting.append(self.visit_function(member))
+                else:
+                    self.visit(member, names, names[name])
 
 
 def names_used_by(function: Any) -> set[str]:
     """With those of the functions that it names or has captured. An exact type test raises."""
-    found: set[str] = set()
-    _visit(function, _CALLS, found, set())
-    return found
+    walk = _Walk()
+    walk.visit(function, {})
+    return walk.found

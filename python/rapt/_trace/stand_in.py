@@ -13,7 +13,7 @@ from rapt._trace.memory import Captured, Cell, View, ViewOrCopy
 from rapt._trace.nodes import cast
 from rapt._trace.refusals import NoRuleError, UntraceableError, unknown
 from rapt._trace.tape import Tape
-from rapt._trace.value import Holder, Value, call, has_rule, lift, rule_for
+from rapt._trace.value import Holder, Value, call, has_rule, lift, read_at, rule_for
 
 # The operations whose result may share the memory of their first argument. The first kind give that
 # argument itself if they have nothing to do.
@@ -53,6 +53,11 @@ def _copies(index: Any) -> bool:
     if type(index) is tuple:
         return any(isinstance(item, (StandIn, Value, tuple)) for item in index)
     return isinstance(index, (StandIn, Value, tuple))
+
+
+def _read(tape: Tape, array: Any, index: Any) -> Any:
+    element = read_at(tape, array, index)
+    return shown(call(tape, "getitem", (array, index)) if element is None else element)
 
 
 def _shared(tape: Tape, name: str, first: Any, rest: Sequence[Any], kwargs: Any) -> Any:
@@ -105,7 +110,7 @@ def operate(tape: Tape, name: str, args: Sequence[Any], kwargs: dict[str, Any]) 
             target = args[0] if is_in_place else out[0] if type(out) is tuple else out
             return _overwrite(tape, target, call(tape, name, args, kwargs))
     if name == "getitem" and _copies(args[1]):
-        return shown(call(tape, name, args))
+        return _read(tape, *args)
     if name in _SHARING:
         first = args[0] if args else kwargs.get("input")
         return _shared(tape, name, first, args[1:], {k: kwargs[k] for k in kwargs if k != "input"})
@@ -217,7 +222,7 @@ class StandIn(Holder):
             operate(tape, "copy_", (self[index], value), {})
 
     def read_from(self, array: Any, index: Any) -> Any:
-        return shown(call(self._cell.value.tape, "getitem", (array, index)))
+        return _read(self._cell.value.tape, array, index)
 
     def __len__(self) -> int:
         if not self.ndim:

@@ -1,5 +1,6 @@
 """The operations of one function, in the text form that C++ reads."""
 
+import functools
 import struct
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -41,6 +42,35 @@ def _changes(array: Any) -> object:
     if type(array) is np.ndarray:
         return array.tobytes() if array.nbytes <= _MOST_BYTES_WATCHED else None
     return _lazy.internals.changes_to(array) if is_tensor(array) else None
+
+
+def _spell(nodes: tuple[Node, ...], answer: int) -> tuple[str, tuple[int, ...]]:
+    """The text of what `answer` depends on, and the numbers of the tables that it reads."""
+    needed = {answer}
+    for number in range(answer, 0, -1):
+        if number in needed:
+            words, operands = nodes[number]
+            needed.update(operands[1:] if words == "read" else operands)
+    places: dict[int, str] = {}
+    tables: dict[int, int] = {}
+    lines: list[str] = []
+    for number in sorted(needed):
+        words, operands = nodes[number]
+        if words == "read":
+            words, operands = (
+                f"read {tables.setdefault(operands[0], len(tables))}",
+                operands[1:],
+            )
+        for operand in operands:
+            words += places[operand]
+        places[number] = f" {len(lines)}"
+        lines.append(words)
+    return ";".join(lines), tuple(tables)
+
+
+# A function is traced at each call, and mostly writes the same nodes.
+_MOST_NODES_REMEMBERED = 256
+_spell_short = functools.lru_cache(maxsize=64)(_spell)
 
 
 class Tape:
@@ -103,28 +133,12 @@ class Tape:
 
     def finish(self, answer: int) -> tuple[str, tuple[Any, ...]]:
         """The text and the tables of what `answer` depends on."""
-        needed = {answer}
-        for number in range(answer, 0, -1):
-            if number in needed:
-                words, operands = self.nodes[number]
-                needed.update(operands[1:] if words == "read" else operands)
-        places: dict[int, str] = {}
-        tables: dict[int, int] = {}
-        lines: list[str] = []
-        for number in sorted(needed):
-            words, operands = self.nodes[number]
-            if words == "read":
-                words, operands = (
-                    f"read {tables.setdefault(operands[0], len(tables))}",
-                    operands[1:],
-                )
-            for operand in operands:
-                words += places[operand]
-            places[number] = f" {len(lines)}"
-            lines.append(words)
+        spell = _spell_short if len(self.nodes) <= _MOST_NODES_REMEMBERED else _spell
+        text, tables = spell(tuple(self.nodes), answer)
         # A table is read only later, when every use of it would find its last value.
-        if any(_changes(self.tables[number]) != self._changes[number] for number in tables):
+        used = tuple([self.tables[number] for number in tables])
+        if used and list(map(_changes, used)) != [self._changes[number] for number in tables]:
             raise UnsupportedError(
                 "it changes a tensor in place after using it; expected a new value, as in x = x + y"
             )
-        return ";".join(lines), tuple([self.tables[number] for number in tables])
+        return text, used

@@ -191,6 +191,19 @@ def read_of(tape: Tape, array: Any, identity: Hashable = None) -> Value:
     )
 
 
+def read_at(tape: Tape, array: Any, index: Any) -> Value | None:
+    """`array[index]` in a few steps, if that is one element and each index is a position."""
+    nodes = []
+    for item in index if type(index) is tuple else (index,):
+        at = item._cell.value if isinstance(item, Holder) else None
+        if at is None or at.type_name != "int64" or at.shape or at.tape is not tape:
+            return None
+        nodes.append(at.node)
+    if isinstance(array, Holder) or tape.decomposing or array.ndim != len(nodes):
+        return None
+    return Value(tape, dtypes.name_of(array.dtype), tape.read(tape.table(array), nodes))
+
+
 class Listed(tuple[Any, ...]):
     """What was a list. As an index, it differs from a tuple."""
 
