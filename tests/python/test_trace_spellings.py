@@ -280,6 +280,32 @@ def test_spellings_in_a_graph(source):
     )
 
 
+def test_a_decomposition_leaves_the_lengths_of_a_graph_free():
+    def attend(x, at):
+        def score_mod(s, b, h, i, j):
+            return s + torch.einsum("d,d->", at[i].softmax(0), at[j].flip(0))
+
+        return rapt.attention(x, x, x, score_mod=score_mod)
+
+    torch.compiler.reset()
+    fast = compiled(attend, dynamic=True)
+    for step, length in enumerate((7, 11)):
+        x, at = torch.randn(1, length, 2, 4), torch.randn(length, 3)
+        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+            assert torch.equal(fast(x, at), attend(x, at))
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_a_decomposition_is_exported(strict):
+    class Model(torch.nn.Module):
+        def forward(self, q, k, v, at, m):
+            return on_rapt(q, k, v, lambda s, b, h, i, j: s + at[i].roll(1).cumsum(0)[j % 4])
+
+    inputs = tuple(x.detach() for x in draw_inputs())
+    exported = torch.export.export(Model(), inputs, strict=strict).module()
+    assert torch.equal(exported(*inputs), Model()(*inputs))
+
+
 @pytest.mark.parametrize(
     "mode", [torch.inference_mode, functools.partial(torch.autocast, "cpu")], ids=["infer", "cast"]
 )

@@ -66,7 +66,7 @@ def _is_library(module: str | None) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _own_classes(kind: type) -> tuple[type, ...]:
+def _own_classes(kind: Any) -> tuple[type, ...]:
     return tuple(
         each
         for each in kind.__mro__
@@ -83,7 +83,7 @@ class _Walk:
 
     def visit(self, x: Any, names: Names, is_whole: bool = True) -> None:
         """Follows all that code which uses those names may call through `x`."""
-        kind = type(x)
+        kind: Any = type(x)
         if kind is int or id(x) in self.seen:
             return
         self.seen.add(id(x))
@@ -127,7 +127,7 @@ class _Walk:
     def visit_object(self, x: Any, names: Names) -> None:
         """The names that its methods use are those of its attributes too."""
         attributes = getattr(x, "__dict__", {})
-        classes = [vars(each) for each in _own_classes(type(x))]
+        classes = [vars(each) for each in _own_classes(x.__class__)]
         spaces = [attributes, attributes.get("_modules") or {}, *classes]
         waiting = [names]
         while waiting:

@@ -120,9 +120,9 @@ def operate(tape: Tape, name: str, args: Sequence[Any], kwargs: dict[str, Any]) 
         return _overwrite(tape, args[0], call(tape, name[:-1], args, kwargs))
     if tape.decomposing or not isinstance(args[0], StandIn):
         raise unknown(name)  # PyTorch would go on to read the old shape.
-    target: Any = args[0]
-    target._cell = _shared(tape, name[:-1], target, args[1:], kwargs)._cell
-    return target
+    same: Any = args[0]
+    same._cell = _shared(tape, name[:-1], same, args[1:], kwargs)._cell
+    return same
 
 
 def _unary(name: str) -> Callable[..., Any]:
