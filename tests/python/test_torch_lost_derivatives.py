@@ -97,6 +97,12 @@ def test_a_list_of_constant_tensors_in_a_graph():
     )
 
 
+def test_a_paged_cache_refuses_a_scale_that_needs_a_gradient():
+    sizes = {"layers": 1, "kv_heads": 2, "head_size": 8, "pages": 2, "dtype": torch.int8}
+    with pytest.raises(rapt.UnsupportedError, match="k_scale requires a gradient"):
+        rapt.PagedCache(**sizes, k_scale=torch.ones(2, requires_grad=True), v_scale=1.0)
+
+
 def test_weights_of_arrays_refuse_a_bias_that_needs_a_gradient():
     with pytest.raises(rapt.UnsupportedError, match="bias requires a gradient"):
         rapt.weights(np.asarray(X), np.asarray(X), bias=torch.zeros(6, 6, requires_grad=True))

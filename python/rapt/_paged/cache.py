@@ -54,6 +54,7 @@ def _layer_scales(name: str, scale: Any, geometry: Geometry) -> list[Any]:
     """A copy for each layer, since the meaning of what is stored must not change."""
     if scale is None:
         return [None] * geometry.layers
+    _scalars.check_constant(name, scale)
     shape = geometry.layers, geometry.kv_heads
     try:
         numbers = np.array(scale.tolist() if is_array(scale) else scale, np.float64)
