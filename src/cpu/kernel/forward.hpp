@@ -129,10 +129,10 @@ class AttentionPass {
   bool must_redo() { return products_.must_redo(); }
 
   void finish(Index n, const Strip& strip, Index kv_head) const {
-    OnlineSoftmax& softmax = softmaxes_[n];
     if constexpr (Products::has_long_sums) {
-      parked_[n].finish(softmax, strip.vectors, products_.sums(n));
+      parked_[n].finish(softmaxes_[n], strip.vectors, products_.sums(n));
     }
+    const OnlineSoftmax& softmax = softmaxes_[n];
     const double scale = s_.dropout.scale * scale_of(s_.v, kv_head);
     products_.store(n, strip, softmax.normaliser(strip.vectors, scale));
     if (outputs_.lse) strip.write(outputs_.lse, softmax.log_sum_exp(strip.rows));

@@ -2,10 +2,40 @@
 #pragma once
 
 #include "base/element.hpp"
+#include "cpu/kernel/arena.hpp"
 #include "cpu/kernel/convert.hpp"
 #include "cpu/kernel/long_sums.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
+
+/// A long sum of rows, with the channels across the lanes.
+class RowSum {
+ public:
+  explicit RowSum(int channels) : vectors_(ceil_div(channels, lanes)) {
+    for (Vec& sum : Span<Vec>{recent_, vectors_}) sum = Vec{};
+  }
+
+  /// The sums, for one row to be added to.
+  Vec* for_term() {
+    tally_.count(terms_per_parking, [this] {
+      for (int v = 0; v < vectors_; ++v) {
+        parked_[v] = park(tally_.has_parked ? parked_[v] : Vec{}, recent_[v]);
+      }
+    });
+    return recent_;
+  }
+
+  const Vec* finish() {
+    for (int v = 0; v < vectors_ && tally_.has_parked; ++v) recent_[v] += parked_[v];
+    return recent_;
+  }
+
+ private:
+  Vec recent_[max_head_size / lanes];
+  Vec parked_[max_head_size / lanes];
+  int vectors_;
+  Tally tally_{};
+};
 
 /// Parts are added in order. One that saw no key adds nothing, whatever its output holds.
 inline void merge_row(const Parts& parts, Index head, Index token, int channels,
@@ -23,29 +53,21 @@ inline void merge_row(const Parts& parts, Index head, Index token, int channels,
   double total = 0;
   for (Index n = 0; n < parts.count; ++n) total += weight_of(parts[n]);
 
-  const int vectors = ceil_div(channels, lanes);
-  Vec sums[max_head_size / lanes];
-  Vec parked[max_head_size / lanes];
-  Tally tally{};
-  for (int v = 0; v < vectors; ++v) sums[v] = Vec{};
+  RowSum row_sum(channels);
   for (Index n = 0; n < parts.count && total != 0; ++n) {
     const State part = parts[n];
     if (read(part.max) == hidden && total >= 0) continue;
-    tally.count(terms_per_parking, [&] {
-      for (int v = 0; v < vectors; ++v) {
-        parked[v] = park(tally.has_parked ? parked[v] : Vec{}, sums[v]);
-      }
-    });
     const Vec share = splat(static_cast<Real>(weight_of(part) / total));
+    Vec* const recent = row_sum.for_term();
     with_access(part.out, [&, row = part.out.at(head, token)](const auto access) {
       for (int c = 0; c < channels; c += lanes) {
         const Vec x = access.load(row + c * access.column_stride, min(lanes, channels - c));
-        sums[c / lanes] = multiply_add(x, share, sums[c / lanes]);
+        recent[c / lanes] = multiply_add(x, share, recent[c / lanes]);
       }
     });
   }
-  for (int v = 0; v < vectors && tally.has_parked; ++v) sums[v] += parked[v];
 
+  const Vec* const sums = row_sum.finish();
   with_access(outputs.out, [&, row = outputs.out.at(head, token)](const auto access) {
     for (int c = 0; c < channels; c += lanes) {
       access.store(row + c * access.column_stride, sums[c / lanes], min(lanes, channels - c));

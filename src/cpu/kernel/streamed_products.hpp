@@ -172,7 +172,10 @@ class StreamedProducts {
 
   void add_weighted(Index /*n*/, Values values, const Scores& weights, const PerRow& shrink) {
     const Lookahead ahead = scores_.expect(next_.kv_head, next_.keys);
-    if (is_redoing_) return add_row_by_row(values.rows, weights, shrink);
+    if (is_redoing_) {
+      add_row_by_row(values.rows, weights, shrink);
+      return;
+    }
     for_each_row_group(s_.v.dtype, scores_.rows(), [&]<DType dtype, int rows>(int first) {
       stream_sums<dtype, rows>({values.rows, values.seen, weights.of_key, shrink, first},
                                s_.sizes.value, outputs_[first], ahead);

@@ -48,7 +48,7 @@ class TiledProducts {
     arithmetic_.dot(k_.whole(tile), queries_, n, scores);
   }
 
-  const KeyTile& values_seen(const KeyTile& tile, const Scores& scores, const Visibility& /*by*/) {
+  KeyTile values_seen(const KeyTile& tile, const Scores& scores, const Visibility& /*by*/) {
     if (!v_.whole(tile).finite()) seen_ = scores.seen_pairs();
     return tile;
   }
