@@ -16,6 +16,7 @@ from support.arrays import to_numpy, to_torch
 from support.caches import FLOAT8, dequantise, quantise
 from support.calls import offsets_of
 from support.errors import assert_names
+from support.graphs import compiled
 
 LAYERS, PAGES, HEADS, SIZE = 2, 12, 2, 8
 SCALES = [[0.03, 0.05], [0.04, 0.02]]
@@ -290,6 +291,29 @@ def test_a_copy_goes_its_own_way_in_or_out_of_inference_mode(duplicate):
     assert mean_position(fill(cache, {cache.fork(0, 1): 1})) == pytest.approx([0.5])
     assert mean_position(fill(twin, {twin.fork(0): 1})) == pytest.approx([1.5])
     assert (cache.length(1), twin.length(1)) == (2, 4)
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+def test_one_graph_serves_each_step_and_keeps_its_books(compiler):
+    def model(step, x):
+        for layer in range(LAYERS):
+            step.write(layer, x, -x)
+            x = step.attend(layer, x, causal=True)
+        return x
+
+    torch.compiler.reset()
+    function, ours, theirs = compiled(model, compiler), make_cache(), make_cache()
+    for cache in (ours, theirs):
+        fill(cache, {cache.add(): 5, cache.add(): 1})
+    for count in range(2):
+        x, step = torch.randn(2, HEADS, SIZE), ours.reserve({0: 1, 1: 1})
+        with torch.compiler.set_stance("fail_on_recompile" if count else "default"):
+            assert torch.equal(function(step, x), model(theirs.reserve({0: 1, 1: 1}), x))
+    with pytest.raises(rapt.ArgumentError, match="layer 0 has been written"):
+        function(step, x)
+    ours.free(1)
+    with pytest.raises(rapt.ArgumentError, match="stale"):
+        compiled(lambda x: step.attend(0, x), compiler)(x)
 
 
 def test_a_dropped_cache_gives_its_memory_back_at_once():

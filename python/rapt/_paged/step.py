@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
@@ -19,6 +22,10 @@ if TYPE_CHECKING:
 
 # Pickles without a version name these two.
 Entry = Lease = pickles.Record
+
+# The live steps, by the number that a compiled graph holds in place of one. A WeakValueDictionary
+# would run Python code as each step dies, and a Ctrl-C that came then would be lost.
+BY_TICKET: dict[int, Callable[[], Any]] = {}
 
 
 def _token_axes(step: _native.Step, name: str, array: Any, layout: object) -> list[int]:
@@ -45,6 +52,8 @@ class CacheStep:
         self._table, self._lengths, self._call_offsets, self._slots = map(
             cache._storage.for_calls, tables
         )
+        self._ticket = np.array([id(self)])
+        BY_TICKET[id(self)] = weakref.ref(self, functools.partial(BY_TICKET.pop, id(self)))
 
     @property
     def positions(self) -> Any:
@@ -66,13 +75,18 @@ class CacheStep:
             v: The same, with Dv channels. With `value_in_key`, it is k[..., :Dv].
             layout: "bhsd" puts heads before tokens.
         """
+        layer = _scalars.integer("layer", layer)
+        if self._is_in_graph():
+            import rapt._paged.compiled as compiled
+
+            compiled.write(self, layer, k, v, layout)
+            return
         step = self._native_step()
 
         def store() -> None:
             slots = self._slots.reshape(_token_axes(step, "k", k, layout))
             self._cache._storage.write(layer, k, v, slots, layout)
 
-        layer = _scalars.integer("layer", layer)
         self._cache._manager.write(step, layer, store)
 
     @overload
@@ -107,17 +121,13 @@ class CacheStep:
         Returns:
             What `rapt.attention_cached` does.
         """
-        step = self._native_step()
-
-        def load() -> Any:
-            is_packed = len(_token_axes(step, "q", q, options.get("layout", "bshd"))) == 1
-            offsets = self._call_offsets if is_packed else None
-            return self._cache._storage.attend(
-                layer, q, self._lengths, page_table=self._table, cu_seqlens_q=offsets, **options
-            )
-
         layer = _scalars.integer("layer", layer)
-        return self._cache._manager.read(step, layer, load)
+        if self._is_in_graph():
+            import rapt._paged.compiled as compiled
+
+            return compiled.attend(self, layer, q, options)
+        layout = options.get("layout", "bshd")
+        return self._read(layer, q, layout, lambda: self._attend(layer, q, self._lengths, options))
 
     def __copy__(self) -> CacheStep:
         # Two steps over the same slots would each write a layer once.
@@ -147,6 +157,25 @@ class CacheStep:
         if state["progress"] is not None:
             growths = list(zip(state["sequences"], np.diff(self._offsets).tolist(), strict=True))
             CacheStep.__init__(self, cache, cache._manager.resume(growths, state["progress"]))
+
+    def _is_in_graph(self) -> bool:
+        return _scalars.is_compiling() and self._cache._storage.is_torch and self._step is not None
+
+    def _read(self, layer: int, q: Any, layout: object, body: Callable[[], Any]) -> Any:
+        """Checks the step, the layer and q's shape, and holds the pages while `body` runs."""
+        step = self._native_step()
+
+        def load() -> Any:
+            _token_axes(step, "q", q, layout)
+            return body()
+
+        return self._cache._manager.read(step, layer, load)
+
+    def _attend(self, layer: int, q: Any, lengths: Any, options: dict[str, Any]) -> Any:
+        offsets = self._call_offsets if len(q.shape) == 3 else None
+        return self._cache._storage.attend(
+            layer, q, lengths, page_table=self._table, cu_seqlens_q=offsets, **options
+        )
 
     def _native_step(self) -> _native.Step:
         if self._step is None:

@@ -54,7 +54,7 @@ class Storage:
         """`scales` has each layer's keywords."""
         self.geometry = g = geometry
         self.scales = self._keywords = scales
-        self._is_torch = is_torch_type(g.dtype)
+        self.is_torch = is_torch_type(g.dtype)
         sizes = [g.head_size] if g.value_in_key else [g.head_size, g.value_size]
         rows = (g.layers, g.pages, g.kv_heads, g.page_size)
         self._bytes = [self._allocate((*rows, size * g.dtype.itemsize)) for size in sizes]
@@ -85,7 +85,7 @@ class Storage:
 
     def in_kind(self, array: Any) -> Any:
         """A view that is of the caller's library."""
-        return sys.modules["torch"].from_numpy(array) if self._is_torch else array
+        return sys.modules["torch"].from_numpy(array) if self.is_torch else array
 
     def check(self) -> None:
         """Has C++ judge the type, the sizes and the scales now, by calls that have no tokens."""

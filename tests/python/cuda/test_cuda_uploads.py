@@ -57,7 +57,7 @@ def gpu(monkeypatch):
 
 
 def send_as_a_paged_cache(tensor):
-    storage = mock.Mock(GpuStorage, geometry=mock.Mock(gpu=DEVICE), _is_torch=True)
+    storage = mock.Mock(GpuStorage, geometry=mock.Mock(gpu=DEVICE), is_torch=True)
     return GpuStorage.in_kind(storage, tensor.numpy())
 
 
