@@ -150,6 +150,7 @@ class StreamedProducts {
   void load_queries(Index /*n*/, const Strip& strip, double scale) {
     scores_.load_queries(strip, scale);
     outputs_.cleared(0, round_up(strip.rows, 4));
+    rows_may_differ_ = false;
   }
 
   void begin_tile(const KeyTile& /*tile*/, const Upcoming& next) { next_ = next; }
@@ -167,6 +168,7 @@ class StreamedProducts {
   Values values_seen(const KeyTile& tile, const Scores& scores, const Visibility& visible) {
     if (is_redoing_) seen_ = scores.seen_pairs();
     const bool scores_may_hide = s_.bias_count > 0 || s_.score_mod != nullptr;
+    rows_may_differ_ = rows_may_differ_ || scores_may_hide || !visible.rows_agree();
     return {v_.turn_to(tile), scores_may_hide ? scores.seen() : visible.seen_by_any()};
   }
 
@@ -185,7 +187,7 @@ class StreamedProducts {
   /// Whether the head must be run once more. Rows share each load of V, so a value that is not
   /// finite may have reached one that does not see it, and to look for that earlier would cost.
   bool must_redo() {
-    is_redoing_ = !is_redoing_ && scores_.rows() > 1 && !are_outputs_finite();
+    is_redoing_ = !is_redoing_ && rows_may_differ_ && scores_.rows() > 1 && !are_outputs_finite();
     return is_redoing_;
   }
 
@@ -229,6 +231,7 @@ class StreamedProducts {
   StreamedOperand v_;
   Table<Vec> outputs_;
   Upcoming next_{};
+  bool rows_may_differ_ = false;  ///< In the keys that they have seen.
   bool is_redoing_ = false;
   PairSet seen_{};  ///< Set only while redoing.
 };

@@ -63,8 +63,9 @@ class Visibility {
   }
 
   KeySet seen_by_any() const { return by_any_; }
+  bool rows_agree() const { return by_any_ == by_all_; }
 
-  KeySet seen_by(int row) const { return by_any_ == by_all_ ? by_all_ : by_row_.of_row(row); }
+  KeySet seen_by(int row) const { return rows_agree() ? by_all_ : by_row_.of_row(row); }
 
   /// Sets the scores of hidden pairs to -inf. It selects, since adding would keep a NaN.
   void hide(PerRow* scores, int vectors) const {
