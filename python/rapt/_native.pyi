@@ -43,7 +43,7 @@ class TensorLender(Lender):
         kind: object,
         plain_type: type,
         exporter: object,
-        vet: Callable[[str, Any, Any], None],
+        vet: Callable[[str, Any, Any], Any],
         /,
     ) -> None: ...
 

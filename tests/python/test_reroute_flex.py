@@ -19,6 +19,9 @@ from support.flex import assert_matches, assert_near, causal, dense_flex, flex_i
 from support.rerouting import assert_unharmed, leaving, serving
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
+needs_wide_heads = pytest.mark.skipif(
+    torch.__version__ < (2, 7), reason="this PyTorch's own Flex refuses so wide a head"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -93,7 +96,7 @@ def where_bessel_is_small(b, h, q_idx, kv_idx):
     [
         (by_bessel, causal, 8, "cannot be traced"),
         (None, where_bessel_is_small, 8, "cannot be traced"),
-        (halve, causal, 1032, "head"),
+        pytest.param(halve, causal, 2048, "head", marks=needs_wide_heads),
     ],
     ids=["score", "mask", "head"],
 )

@@ -55,6 +55,23 @@ def test_eager_calls_show_in_the_profiler_with_their_shapes():
     assert all(event.input_shapes == [[1, 5, 2, 8]] * 3 for event in events)
 
 
+def test_the_other_calls_show_in_the_profiler():
+    x, lse = torch.randn(1, 5, 2, 8), torch.randn(1, 2, 5)
+    with torch.autograd.profiler.profile() as profile:
+        rapt.weights(x, x)
+        rapt.merge([x, x], [lse, lse])
+        rapt.write_cache(x.clone(), x.clone(), x[0, :1], x[0, :1], [3])
+    names = [event.name for event in profile.function_events if event.name.startswith("rapt::")]
+    assert names == ["rapt::weigh", "rapt::merge", "rapt::write_cache"]
+
+
+def test_bad_input_gets_rapts_error_in_the_profiler():
+    x = torch.randn(1, 5, 2, 8)
+    profile = torch.autograd.profiler.profile(record_shapes=True)
+    with profile, pytest.raises(rapt.ArgumentTypeError, match="k is"):
+        rapt.attention(x, x.numpy(), None)
+
+
 @pytest.mark.parametrize("storage", ["dense", "packed"])
 @pytest.mark.parametrize("used", [(0,), (1,), (0, 1)], ids=["out", "lse", "both"])
 def test_batched_gradients_equal_a_loop(storage, used):

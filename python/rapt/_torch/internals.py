@@ -45,7 +45,7 @@ is_jit_tracing = torch._C._is_tracing
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_transforming = torch._C._are_functorch_transforms_active
 # The context in which work shows in torch.profiler as an operator does: (name, inputs).
-profiled: Callable[[str, Sequence[Any]], Any] = torch._C._profiler._RecordFunctionFast
+profiled: Callable[..., Any] = torch._C._profiler._RecordFunctionFast
 is_profiling = torch._C._autograd._profiler_enabled
 # A tensor of the older vmap, by which autograd itself batches gradients.
 is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor

@@ -79,6 +79,9 @@ operators.register("merge", merge_now, _shapes, _record, vmap.one_by_one(_MERGE)
 
 def merge(outputs: list[Tensor], lses: list[Tensor], layout: str) -> tuple[Any, Any]:
     is_tracked = torch.is_grad_enabled() and any(part.requires_grad for part in (*outputs, *lses))
-    run = _MERGE if constant.needs_operator(outputs[0]) or is_tracked else merge_now
-    out, lse = run(outputs, lses, layout)
+    if constant.needs_operator(outputs[0]) or is_tracked:
+        out, lse = _MERGE(outputs, lses, layout)
+    else:
+        with internals.profiled("rapt::merge", outputs):
+            out, lse = merge_now(outputs, lses, layout)
     return out, lse

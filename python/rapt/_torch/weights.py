@@ -7,7 +7,7 @@ import torch
 from rapt import _weighing
 from rapt._call import Call
 from rapt._errors import UnsupportedError
-from rapt._torch import constant, derivatives, inputs, route, schema, shapes, vmap
+from rapt._torch import constant, derivatives, inputs, internals, route, schema, shapes, vmap
 
 _PARAMETERS = {
     "out_type": "ScalarType",
@@ -107,5 +107,7 @@ def weigh(call: Call, per_key: bool, rows: Any, heads: Any, out: Any) -> Any:
     call.v = call.k
     inputs.complete(call)
     is_tracked = is_out_tracked or (is_recording and call.needs_gradient())
-    run = _through_operator if constant.needs_operator(call.q) or is_tracked else _weighing.weigh
-    return run(call, per_key, rows, heads, out)
+    if constant.needs_operator(call.q) or is_tracked:
+        return _through_operator(call, per_key, rows, heads, out)
+    with internals.profiled("rapt::weigh", (call.q, call.k)):
+        return _weighing.weigh(call, per_key, rows, heads, out)

@@ -89,7 +89,7 @@ def _as_now(reinstall: Function, function: Function) -> Function:
     if repeats_pytorchs_call():
         return function
     was_math_alone = is_math_alone_enabled()
-    backends = attention._cur_sdpa_kernel_backends()  # type: ignore[no-untyped-call]
+    backends = attention._cur_sdpa_kernel_backends()
 
     def repeat(*args: Any) -> Any:
         with ExitStack() as stack:

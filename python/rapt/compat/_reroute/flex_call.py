@@ -65,7 +65,7 @@ def build(
 ) -> Any:
     """A mask from one of Rapt's builders, or from PyTorch's if Rapt cannot trace its function."""
     if torch.compiler.is_dynamo_compiling():
-        function = args[0] if args else kwargs.get("mask_mod", kwargs.get("mod_fn"))
+        function: Any = args[0] if args else kwargs.get("mask_mod", kwargs.get("mod_fn"))
         is_mask = ours is flex.create_block_mask or not is_score_function(function)
         is_traceable = capture.can_trace(function, is_mask, False, gpu_or_none(device))
         return (ours if is_traceable else pytorchs)(*args, **kwargs)

@@ -66,7 +66,7 @@ def _attend(
     mask_type: int | None = None,
 ) -> Tensor:
     def project(tokens: Tensor) -> tuple[Tensor, ...]:
-        return linear(tokens, qkv_weight, qkv_bias).unflatten(-1, (3, heads, -1)).unbind(-3)
+        return torch.unflatten(linear(tokens, qkv_weight, qkv_bias), -1, (3, heads, -1)).unbind(-3)
 
     if not x.is_nested:
         q, k, v = project(x)

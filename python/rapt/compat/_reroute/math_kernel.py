@@ -53,9 +53,9 @@ def attend_as_freely(call: Arguments) -> Tensor:
 
     # A snapshot leaves out a tensor's repeats, but each of them may need a gradient of its own.
     copies = [x.clone() if x.requires_grad else inputs.snapshot(x) for x in tensors]
-    call = call._replace(**dict(zip(call._fields, copies, strict=False)))
+    call = Arguments._make((*copies, *call[len(copies) :]))
     generator = _generator_state(call.query.device) if call.dropout_p else None
-    result: Tensor = _Free.apply(call, generator, call.attend(), *copies)  # type: ignore[no-untyped-call]
+    result: Tensor = _Free.apply(call, generator, call.attend(), *copies)
     return result
 
 
@@ -149,7 +149,8 @@ def _kept(call: Arguments, generator: Tensor) -> Tensor:
     mask = call.mask if is_causal_bias(call.mask) else None  # It sets the queries' positions.
     gpus = [q.device] if q.is_cuda else []
     parts = []
-    for columns in torch.eye(k.shape[-2], dtype=q.dtype, device=q.device).split(_KEYS_AT_ONCE, 1):
+    identity = torch.eye(k.shape[-2], dtype=q.dtype, device=q.device)
+    for columns in torch.split(identity, _KEYS_AT_ONCE, 1):
         v = columns.expand(*call.value.shape[:-2], -1, -1)
         with torch.random.fork_rng(gpus):
             if gpus:

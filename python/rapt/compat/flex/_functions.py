@@ -15,6 +15,8 @@ from rapt.compat.flex import _blocks
 Mod = Callable[..., Any]
 Device = torch.device | str | int
 
+_DYNAMO_READS_CODE = torch.__version__ >= "2.7"  # This compares versions, not strings.
+
 
 def noop_mask(batch: Any, head: Any, token_q: Any, token_kv: Any) -> Any:
     """The mask function that keeps every pair."""
@@ -71,10 +73,6 @@ def create_mask(
     return (pairs == _blocks.FULL).to(device)
 
 
-def is_score_function(function: Mod) -> bool:
-    return _required_parameters(function) == 5
-
-
 def gpu_or_none(device: Device | None) -> torch.device | None:
     """What `trace_mask` takes as its device."""
     named = torch.device("cpu" if device is None else device)
@@ -100,14 +98,16 @@ def _check_functions(mask_mods: tuple[Mod, ...]) -> None:
         check_function(f"mask_mods[{index}]", mask_mod)
 
 
-def _required_parameters(function: Mod) -> int:
+def is_score_function(function: Mod) -> bool:
+    """Whether it has five required parameters."""
     function = getattr(function, "forward", function)
     is_disguised = hasattr(function, "__wrapped__") or hasattr(function, "__signature__")
-    if isinstance(function, FunctionType) and not is_disguised:
+    if isinstance(function, FunctionType) and not is_disguised and _DYNAMO_READS_CODE:
         # The Dynamo of PyTorch 2.11 cannot take the signature of a closure that its graph made.
-        return function.__code__.co_argcount - len(function.__defaults__ or ())
+        return function.__code__.co_argcount - len(function.__defaults__ or ()) == 5
     parameters = inspect.signature(function).parameters.values()
-    return sum(
+    required = sum(
         each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD
         for each in parameters
     )
+    return required == 5
