@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import itertools
 
 import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad
 from torch.autograd.functional import hessian, jacobian, jvp
+from torch.autograd.graph import saved_tensors_hooks
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
@@ -330,6 +332,58 @@ def test_another_librarys_checkpoint_is_served_and_may_not_outlast_the_rerouting
         assert_close(torch.autograd.grad(out.sin().sum(), x, retain_graph=True), expected)
     with pytest.raises(rapt.UnsupportedError, match="before the rerouting ends"):
         out.sum().backward()
+
+
+def checkpoint_by_hooks(function, x):
+    """Recomputes when a saved tensor is unpacked, as other libraries' non-reentrant ones do."""
+    state, numbers, saved = torch.get_rng_state(), itertools.count(), []
+
+    def unpack(number):
+        if not saved:
+            torch.set_rng_state(state)
+            with torch.enable_grad(), saved_tensors_hooks(lambda t: saved.append(t.detach()), id):
+                function(x)
+        return saved[number]
+
+    with saved_tensors_hooks(lambda _: next(numbers), unpack):
+        return function(x)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.4])
+def test_another_librarys_checkpoint_is_served_from_a_hook(dropout):
+    def attend(x):
+        return sdpa(x, x, x, dropout_p=dropout).cos()
+
+    x = normal(1, 2, 9, 4)
+    with install(), serving(3):
+        torch.manual_seed(0)
+        expected = gradients(attend(x), x)
+        torch.manual_seed(0)
+        assert_close(gradients(checkpoint_by_hooks(attend, x), x), expected)
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient * ctx.saved_tensors[0]
+
+
+def test_an_autograd_function_may_start_the_recomputation_of_pytorchs_call():
+    def attend(x):
+        return Square.apply(sdpa(x, x, x, dropout_p=0.4))
+
+    x = normal(1, 2, 9, 4)
+    torch.manual_seed(0)
+    expected = gradients(attend(x), x)
+    torch.manual_seed(0)
+    out = checkpoint(attend, x, use_reentrant=False)
+    with install():
+        assert_close(gradients(out, x), expected)
 
 
 @pytest.mark.parametrize(

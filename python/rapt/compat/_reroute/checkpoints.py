@@ -5,7 +5,7 @@ and the other repeated it, the gradients would be refused or, under dropout, sil
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from contextvars import ContextVar
 from functools import partial, wraps
@@ -16,6 +16,8 @@ from rapt._errors import UnsupportedError
 from rapt.compat._reroute.patching import replace, when_imported
 
 Function = Callable[..., Any]
+
+_MODULE = "torch.utils.checkpoint"
 
 # The fused operators of PyTorch that a rerouted call stands for, on the CPU and on a GPU.
 _FUSED = {
@@ -33,8 +35,8 @@ def reroute(undo: ExitStack, install: Function, sdpa: bool, flex: bool) -> None:
         _in_force.add("sdpa")
         undo.callback(_in_force.clear)
     reinstall = partial(install, flash_attn=False, sdpa=sdpa, flex=flex)
-    when_imported(undo, "torch.utils.checkpoint", partial(_repeat_alike, reinstall))
-    when_imported(undo, "torch.utils.checkpoint", _translate_policies)
+    when_imported(undo, _MODULE, partial(_repeat_alike, reinstall))
+    when_imported(undo, _MODULE, _translate_policies)
 
 
 def is_math_alone_enabled() -> bool:
@@ -53,15 +55,28 @@ def repeats_pytorchs_call() -> bool:
     node = torch._C._current_autograd_node()
     if node is None or _is_repeating.get():
         return False
-    # Another library's autograd function may well be repeating a call that Rapt served.
-    return not _is_other_function(node)
+    # Another library's autograd function or hook may well be repeating a call that Rapt served.
+    return _is_checkpoint(node) or any(
+        frame.f_code.co_name == "recompute_fn" and frame.f_globals.get("__name__") == _MODULE
+        for frame in _frames(sys._getframe(1))
+    )
+
+
+def _frames(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _is_checkpoint(node: object) -> bool:
+    """Whether it is the context of PyTorch's reentrant checkpoint."""
+    return getattr(getattr(node, "_forward_cls", None), "__module__", None) == _MODULE
 
 
 def _is_other_function(node: object) -> bool:
     """Whether it is the context of an autograd function other than PyTorch's checkpoint."""
     is_function = isinstance(node, sys.modules["torch"].autograd.function.BackwardCFunction)
-    owner = getattr(node, "_forward_cls", None)
-    return is_function and getattr(owner, "__module__", None) != "torch.utils.checkpoint"
+    return is_function and not _is_checkpoint(node)
 
 
 def _repeat_alike(reinstall: Function, undo: ExitStack, checkpoint: ModuleType) -> None:
@@ -112,14 +127,12 @@ def guard_other_functions() -> None:
     # Both modes of differentiation are off only there, and in inference mode.
     if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
         return
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
+    for frame in _frames(sys._getframe(1)):
         code = frame.f_code
         if code.co_name == "forward" and code.co_argcount > 0:
             ctx: Any = frame.f_locals.get(code.co_varnames[0])
             if _is_other_function(ctx):
                 ctx.register_prehook(_check_in_force)
-        frame = frame.f_back
 
 
 def _check_in_force(_gradients: object) -> None:
