@@ -1,7 +1,9 @@
 """A mask answers from what its function reads at the call. Only a pickle is a snapshot."""
 
 import copy
+import gc
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -213,3 +215,14 @@ def test_a_mask_passes_through_vmap_as_an_argument():
     for mask in (flex_mask(scene.keeps), rapt.block_mask(scene.keeps, LENGTH, LENGTH)):
         out = torch.vmap(attend, (0, 0, 0, None))(*(x[:, None] for x in qkv), mask)
         assert_near(out[:, 0], expected)
+
+
+def test_tracing_does_not_keep_a_module_that_has_a_class_of_its_own():
+    def use_and_drop():
+        layer = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(4, 4))
+        create_block_mask(lambda b, h, i, j: layer.bias[i] > layer.bias[j], 1, 1, 4, 4)
+        return weakref.ref(layer)
+
+    layer = use_and_drop()
+    gc.collect()
+    assert layer() is None

@@ -65,13 +65,13 @@ def _is_library(module: str | None) -> bool:
     return (module or "").partition(".")[0] in LIBRARIES
 
 
-@functools.lru_cache(maxsize=1024)
-def _own_classes(kind: Any) -> tuple[type, ...]:
-    return tuple(
+def _own_classes(kind: Any) -> list[type]:
+    """Not cached, since a class may hold tensors: `parametrize` makes one for each module."""
+    return [
         each
         for each in kind.__mro__
         if each.__module__ != "builtins" and not _is_library(each.__module__)
-    )
+    ]
 
 
 class _Walk:
@@ -84,7 +84,7 @@ class _Walk:
     def visit(self, x: Any, names: Names, is_whole: bool = True) -> None:
         """Follows all that code which uses those names may call through `x`."""
         kind: Any = type(x)
-        if kind is int or id(x) in self.seen:
+        if kind is int or kind is float or id(x) in self.seen:
             return
         self.seen.add(id(x))
         parts: Any = ()
