@@ -132,6 +132,15 @@ def test_a_mask_whose_function_becomes_untraceable_is_left():
     assert_unharmed(run, left=("cannot be traced", 1))
 
 
+def test_a_function_with_a_cond_is_left():
+    def branching(score, b, h, q_idx, kv_idx):
+        return torch.cond(q_idx > kv_idx, lambda x: x * 2, lambda x: x * 3, (score,))
+
+    assert_unharmed(
+        lambda: flex_attention(*torch.randn(3, 1, 2, 9, 8), branching), left=("cannot be traced", 1)
+    )
+
+
 def test_a_function_that_was_compiled_earlier_is_served():
     attend = torch.compile(flex_attention, backend="eager", fullgraph=True)
     q = torch.randn(1, 1, 4, 8)

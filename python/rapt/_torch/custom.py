@@ -37,6 +37,8 @@ def _explain(error: RuntimeError) -> Error | None:
         )
     if "Inplace update to inference tensor" in str(error):
         return UnsupportedError("it changes a captured tensor in place; expected a new value")
+    if type(error).__name__ == "UncapturedHigherOrderOpError":  # Its module imports all of Dynamo.
+        return UnsupportedError("it calls torch.cond or a loop operator; expected torch.where")
     return None
 
 
