@@ -170,6 +170,17 @@ def test_an_attribute_that_eager_reads_and_rapt_lacks_is_refused(eager):
         assert_as_eager(eager, {"heat": 2.0})
 
 
+@pytest.mark.parametrize(
+    "decorate",
+    [torch.compiler.disable, functools.partial(torch.compile, backend="eager")],
+    ids=["disable", "compile"],
+)
+def test_pytorchs_decorators_read_no_keyword(decorate):
+    assert_as_eager(decorate(plain), **UNREAD)
+    with pytest.raises(rapt.UnsupportedError, match="Module reads the keyword heat"):
+        assert_as_eager(decorate(plain), heat=2.0)
+
+
 def test_a_parameter_that_is_named_but_never_used_is_not_read():
     assert_as_eager(naming_only, {"heat": 2.0}, heat=2.0)
 

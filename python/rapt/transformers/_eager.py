@@ -107,7 +107,15 @@ def _reads_of_layer(layer_class: type, eager: object) -> _Reads | None:
         for base in layer_class.__mro__:
             source = sys.modules.get(base.__module__)
             eager = eager or getattr(source, "eager_attention_forward", None)
+    # PyTorch's decorators, such as compile, use the keywords only to hand them on.
+    while hasattr(eager, "__wrapped__") and _is_pytorchs(eager):
+        eager = eager.__wrapped__
     return _reads_of(eager) if isinstance(eager, FunctionType) else None
+
+
+def _is_pytorchs(function: object) -> bool:
+    """`functools.wraps` copies `__module__`, so that does not say who wrote a wrapper."""
+    return str(getattr(function, "__globals__", {}).get("__name__")).startswith("torch.")
 
 
 @functools.lru_cache(maxsize=256)
