@@ -11,16 +11,25 @@ def write_atomically(path: Path, data: bytes | memoryview) -> None:
     """A reader, or a crash, finds the old file or the new one, and never a part of either.
 
     Otherwise it is as a plain write: it follows a link, keeps the file's mode and owner, and sends
-    the data through a pipe or a device.
+    the data through a pipe, a device or an open descriptor.
     """
     try:
         old = path.stat() if path.exists() else None
-        if old is None or stat.S_ISREG(old.st_mode):
+        if old is None or (stat.S_ISREG(old.st_mode) and not _is_descriptor(path)):
             _replace(path.resolve(), old, data)
         else:
             path.write_bytes(data)
     except OSError as error:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+
+
+def _is_descriptor(path: Path) -> bool:
+    """Whoever holds it would keep the old file if that were replaced."""
+    while path.parent.resolve() != Path("/dev/fd").resolve():
+        if not path.is_symlink():
+            return False
+        path = path.parent / path.readlink()
+    return True
 
 
 def _replace(target: Path, old: os.stat_result | None, data: bytes | memoryview) -> None:

@@ -64,6 +64,13 @@ Dims PageManager::Step::token_axes(std::string_view name, const Dims& shape, Lay
        is_batch ? text(" or as a batch of ", batch) : "");
 }
 
+std::vector<bool> PageManager::Step::progress() const {
+  std::vector<bool> written;
+  written.reserve(layers_.size());
+  for (const Layer layer : layers_) written.push_back(layer == Layer::written);
+  return written;
+}
+
 PageManager::PageManager(Index layers, Index pages, Index page_size, State state)
     : layers_(layers), page_size_(page_size), holders_(pages), next_sequence_(state.next_sequence) {
   const auto is_page = [&](Index page) { return page >= 0 && page < pages; };
@@ -174,7 +181,11 @@ void PageManager::read(Step& step, Index layer, FunctionRef<void()> load) {
 void PageManager::save(FunctionRef<void(const State&)> copy) {
   std::unique_lock lock(mutex_);
   State state{.sequences = {}, .next_sequence = next_sequence_};
-  for (const auto& [sequence, entry] : entries_) state.sequences.emplace(sequence, entry);
+  for (const auto& [sequence, entry] : entries_) {
+    state.sequences.emplace(sequence, entry);
+    const std::shared_ptr<Step> step = entry.step.lock();
+    if (step && step->ending_ == nullptr) state.steps.try_emplace(step->number, step->progress());
+  }
   for (const auto& [sequence, own] : state.sequences) hold(own.pages);
   const auto release_all = [&] {
     for (const auto& [sequence, own] : state.sequences) release(own.pages);
@@ -186,10 +197,7 @@ void PageManager::save(FunctionRef<void(const State&)> copy) {
 std::optional<std::vector<bool>> PageManager::progress(const Step& step) const {
   const std::scoped_lock lock(mutex_);
   if (step.ending_ != nullptr) return {};
-  std::vector<bool> written;
-  written.reserve(layers_);
-  for (const Step::Layer layer : step.layers_) written.push_back(layer == Step::Layer::written);
-  return written;
+  return step.progress();
 }
 
 std::shared_ptr<PageManager::Step> PageManager::resume(std::span<const Growth> growths,
@@ -203,7 +211,7 @@ std::shared_ptr<PageManager::Step> PageManager::resume(std::span<const Growth> g
     if (std::ssize(progress) != layers_ || growth.tokens > entry.length ||
         entry.written != entry.length - (is_finished ? 0 : growth.tokens)) {
       fail("the saved step does not fit sequence ", growth.sequence,
-           "; expected one that was saved with its cache, while no thread used it");
+           "; expected one that was saved with its cache");
     }
     append(*step, growth, entry.length, entry.pages);
   }
@@ -295,8 +303,9 @@ void PageManager::mark_if_finished(const Step& step) noexcept {
   }
 }
 
-std::shared_ptr<PageManager::Step> PageManager::empty_step() const {
+std::shared_ptr<PageManager::Step> PageManager::empty_step() {
   auto step = std::make_shared<Step>();
+  step->number = next_step_++;
   step->offsets.push_back(0);
   step->layers_.resize(layers_, Step::Layer::unwritten);
   return step;

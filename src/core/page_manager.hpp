@@ -37,6 +37,7 @@ class PageManager {
   /// Room for some new tokens. Its public members never change once a callback has seen it.
   class Step {
    public:
+    Index number = 0;  ///< No other step of its manager has it.
     std::vector<Index> sequences;
     std::vector<Index> lengths;  ///< With the new tokens.
     std::vector<Index> offsets;  ///< Of each sequence's first new token, and then their total.
@@ -51,6 +52,8 @@ class PageManager {
    private:
     friend PageManager;
     enum class Layer : std::uint8_t { unwritten, being_written, written };
+
+    std::vector<bool> progress() const;
 
     std::vector<Layer> layers_;
     int users_ = 0;                 ///< Callbacks that are running.
@@ -68,6 +71,9 @@ class PageManager {
   struct State {
     std::map<Index, SequenceState> sequences;
     Index next_sequence = 0;
+    /// The progress of each step that serves a sequence, by its number. Asked for later, it could
+    /// include a layer that the copy lacks.
+    std::map<Index, std::vector<bool>> steps{};
   };
 
   using Prepare = FunctionRef<void(const std::shared_ptr<Step>&, std::span<const PageCopy>)>;
@@ -122,7 +128,7 @@ class PageManager {
   void leave(Step& step) noexcept;
   void mark_if_finished(const Step& step) noexcept;
 
-  std::shared_ptr<Step> empty_step() const;
+  std::shared_ptr<Step> empty_step();
   void append(Step& step, Growth growth, Index length, std::span<const Index> pages) const;
   std::vector<bool> find_copiers(std::span<const Growth> growths) const;
   Reservation begin(std::span<const Growth> growths);
@@ -137,6 +143,7 @@ class PageManager {
   std::vector<Index> free_;     ///< Taken from the end. It has capacity for every page.
   std::map<Index, Entry> entries_;
   Index next_sequence_;
+  Index next_step_ = 0;
 };
 
 }  // namespace rapt

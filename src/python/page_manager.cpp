@@ -82,7 +82,7 @@ nb::object save_state(PageManager& self, nb::handle copy) {
     for (const auto& [sequence, own] : state.sequences) {
       sequences[sequence] = {own.pages, own.length, own.written};
     }
-    result = call_back(copy, nb::make_tuple(sequences, state.next_sequence));
+    result = call_back(copy, nb::make_tuple(sequences, state.next_sequence, state.steps));
   });
   return result;
 }
@@ -105,6 +105,7 @@ std::vector<Index> token_axes(const HeldStep& self, std::string_view name,
 void bind_page_manager(const nb::module_& module) {
   using Step = PageManager::Step;
   nb::class_<HeldStep>(module, "Step")
+      .def_prop_ro("number", [](const HeldStep& self) { return self.step->number; })
       .def_prop_ro("sequences", view_list<&Step::sequences>)
       .def_prop_ro("lengths", view_list<&Step::lengths>)
       .def_prop_ro("offsets", view_list<&Step::offsets>)

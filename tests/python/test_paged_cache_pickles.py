@@ -99,6 +99,25 @@ def test_a_step_may_be_an_attribute_of_its_cache():
     check_whole(through_pickle(saved["cache"]).saved, "numpy")
 
 
+@pytest.mark.parametrize("layers_meanwhile", [1, 2])
+def test_a_layer_written_after_the_cache_was_saved_is_unwritten_in_the_copy(layers_meanwhile):
+    cache = rapt.PagedCache(layers=2, pages=1, kv_heads=1, head_size=2, dtype=np.float32)
+    step = cache.reserve({cache.add(): 1})
+    token = np.full((1, 1, 2), 7, np.float32)
+
+    class OtherThread:
+        def __reduce__(self):
+            for layer in range(layers_meanwhile):
+                step.write(layer, token, token)
+            return int, ()
+
+    _, _, loaded = pickle.loads(pickle.dumps((cache, OtherThread(), step)))
+    with pytest.raises(rapt.ArgumentError, match="has not been written"):
+        loaded.attend(0, token)
+    loaded.write(0, token, token + 1)
+    assert loaded.attend(0, token).tolist() == [[[8, 8]]]
+
+
 def test_a_pickle_holds_only_the_pages_in_use():
     cache = rapt.PagedCache(layers=1, pages=4096, kv_heads=1, head_size=64, dtype=np.float32)
     cache.reserve({cache.add(): 1})

@@ -91,6 +91,17 @@ def test_a_save_writes_through_a_pipe(tmp_path):
     assert loaded == [MASK]
 
 
+@pytest.mark.parametrize("is_named", [True, False])
+def test_a_save_reaches_the_holder_of_a_descriptor(tmp_path, is_named):
+    with open(tmp_path / "mask", "w+b") as file:
+        if not is_named:
+            (tmp_path / "mask").unlink()
+        (tmp_path / "link").symlink_to(f"/dev/fd/{file.fileno()}")
+        MASK.save(tmp_path / "link")
+        (tmp_path / "copy").write_bytes(file.read())
+    assert rapt.BlockMask.load(tmp_path / "copy") == MASK
+
+
 def test_the_benchmark_turns_off_telemetry_before_it_imports_its_peers():
     printed = run_python(
         """

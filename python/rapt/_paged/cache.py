@@ -202,13 +202,14 @@ class PagedCache:
         settings["device"] = settings.pop("gpu")
         for name, first in storage.scales[0].items():
             settings[name] = None if first is None else np.stack([x[name] for x in storage.scales])
-        own = ("_storage", "_manager")
+        own = ("_storage", "_manager", "_saved_steps")
         return self._manager.save(
-            lambda sequences, next_sequence: {
+            lambda sequences, next_sequence, steps: {
                 "version": pickles.VERSION,
                 "settings": settings,
                 "sequences": sequences,
                 "next_sequence": next_sequence,
+                "steps": steps,
                 "contents": storage.save(_pages_in(sequences)),
                 "attributes": {name: x for name, x in vars(self).items() if name not in own},
             }
@@ -219,6 +220,7 @@ class PagedCache:
             PagedCache.__init__(self, **state["settings"])
             self._keep_books(state["sequences"], state["next_sequence"])
             self._storage.load(_pages_in(state["sequences"]), state["contents"])
+            self._saved_steps: dict[int, list[bool]] = state["steps"]
             vars(self).update(state["attributes"])
         else:
             self._keep_books(*pickles.migrate_cache(self, state))

@@ -140,6 +140,7 @@ class CacheStep:
             "cache": self._cache,
             "positions": self._positions,
             "offsets": self._offsets,
+            "number": None if step is None else step.number,
             "sequences": None if step is None else step.sequences.tolist(),
             "progress": None if step is None else self._cache._manager.progress(step),
         }
@@ -147,9 +148,15 @@ class CacheStep:
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._step = None
         if pickles.has_version(state):
-            pickles.once_loaded(state["cache"], lambda: self._resume(state))
+            pickles.once_loaded(state["cache"], lambda: self._rejoin(state))
         else:
             pickles.migrate_step(state, self._resume)
+
+    def _rejoin(self, state: dict[str, Any]) -> None:
+        """The cache's record decides, since a thread may have used the step between the saves."""
+        if state["sequences"]:
+            state = {**state, "progress": state["cache"]._saved_steps.get(state["number"])}
+        self._resume(state)
 
     def _resume(self, state: dict[str, Any]) -> None:
         cache = self._cache = state["cache"]
