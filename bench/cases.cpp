@@ -35,7 +35,7 @@ struct Workplace {
     s.k = {rows};
     s.band = {Band::open, Band::open};
     strip.place(s, 0, {0, strip_rows});
-    blocks.prepare(s, 0, strip.tokens(), nullptr);
+    blocks.prepare(s, strip, nullptr);
   }
 
   KeyTile tile() const { return {s, 0, 0}; }
