@@ -111,6 +111,7 @@ def test_the_calls_left_to_pytorch_are_counted_by_reason(rapt_run):
         from torch.nn.functional import scaled_dot_product_attention as sdpa
         from torch.utils.flop_counter import FlopCounterMode
 
+        torch.set_num_threads(1)  # PyTorch's own pool of threads does not survive a fork.
         q, wide = torch.ones(1, 3, 4), torch.ones(1, 3, 1025)
         with FlopCounterMode(display=False) as counter:
             sdpa(q, q, q)
