@@ -191,7 +191,7 @@ def test_compiled_documents_follow_their_lengths_or_raise(kind):
             check(mask, documents(3, 37), run)
 
 
-@pytest.mark.parametrize("kind", [np.array, torch.tensor])
+@pytest.mark.parametrize("kind", [np.array, torch.tensor, lambda x: np.array(x, np.uint64)])
 def test_sides_and_sizes_that_are_arrays_are_followed(kind):
     side, size = kind(1), kind(2)
     window, chunks = masks.window(side, 0), masks.chunks(size, right=side)

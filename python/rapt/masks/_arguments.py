@@ -26,7 +26,12 @@ def count(least: int, name: str, value: Any, otherwise: str = "") -> Any:
     if is_array(value) and getattr(value, "ndim", None) == 0 and is_intercepted():
         return array(name, value, INTEGERS, {0: "()"})
     number = _scalars.at_least(least, name, value, otherwise)
-    return array(name, value, INTEGERS, {0: "()", 1: "(1,)"}) if is_array(value) else number
+    if not is_array(value):
+        return number
+    if str(getattr(value, "dtype", "")).endswith("uint64") and number < 2**63:
+        # No table is of uint64, and a view follows changes as the array would.
+        value = value.view(sys.modules["torch"].int64 if is_tensor(value) else np.int64)
+    return array(name, value, INTEGERS, {0: "()", 1: "(1,)"})
 
 
 def side(name: str, value: object) -> Any:
