@@ -100,7 +100,8 @@ class PairPanels {
 
   Real number(int key, int channel) const {
     const Words pairs = by_key_.at(key, channel / paired_lanes);
-    return (channel % 2 == 0 ? first_of(pairs) : second_of(pairs))[channel % paired_lanes / 2];
+    const Vec numbers = channel % 2 == 0 ? first_of(pairs) : second_of(pairs);
+    return numbers[channel % paired_lanes / 2];
   }
 
   KeySet zero_non_finite(int count) {
