@@ -54,7 +54,8 @@ RAPT_INLINE T from_lane_xor(T value, int bits) {
 
 using Shared = int;
 
-extern __shared__ __align__(128) unsigned char shared_memory[];
+/// The swizzle of TMA and wgmma is a function of the address, and repeats every 1,024 bytes.
+extern __shared__ __align__(1024) unsigned char shared_memory[];
 
 /// T has 4, 8 or 16 bytes, and is aligned to its size.
 template <class T>
