@@ -19,9 +19,11 @@ target_sources(rapt PRIVATE
   src/cuda/plan/generic_family.cpp
   src/cuda/plan/merge.cpp
   src/cuda/plan/named_variant.cpp
+  src/cuda/plan/persistent.cpp
   src/cuda/plan/placing.cpp
   src/cuda/plan/queue.cpp
   src/cuda/plan/sm80_family.cpp
+  src/cuda/plan/sm90_family.cpp
   src/cuda/plan/tiling_table.cpp
   src/cuda/plan/write.cpp
   src/cuda/runtime/driver.cpp

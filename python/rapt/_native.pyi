@@ -273,6 +273,7 @@ class CudaKernel:
         value_size: int,
         options: Sequence[str],
         /,
+        family: str = "sm80",
     ) -> None:
         """The options are paged, key_mask, blocks, softcap, alibi, bias and dropout."""
 

@@ -78,9 +78,11 @@ class Kernels final : public Backend {
   std::optional<std::string> obstacle_on(Device device) const {
     if (auto found = absence_of(device)) return found;
     const Gpu& gpu = Gpu::at(device.index);
-    if (gpu.limits().architecture >= family_.oldest_architecture) return {};
-    return text("it needs sm_", family_.oldest_architecture, " or later, and ", device, ", ",
-                gpu.name(), ", is sm_", gpu.limits().architecture);
+    const int newer = gpu.limits().architecture - family_.oldest_architecture;
+    if (newer == 0 || (newer > 0 && !family_.is_specific)) return {};
+    return text("it needs sm_", family_.oldest_architecture,
+                family_.is_specific ? ", and " : " or later, and ", device, ", ", gpu.name(),
+                ", is sm_", gpu.limits().architecture);
   }
 
   Target target_of(const Problem& problem) const {
@@ -95,8 +97,9 @@ class Kernels final : public Backend {
 
 std::vector<const Backend*> backends() {
   // Never destroyed, since other threads may still be in a call while the process exits.
-  static const auto* const both = new std::array{Kernels(sm80_family), Kernels(generic_family)};
-  return {&both->front(), &both->back()};
+  static const auto* const all =
+      new std::array{Kernels(sm80_family), Kernels(generic_family), Kernels(sm90_family)};
+  return {&all->at(0), &all->at(1), &all->at(2)};
 }
 
 std::unique_ptr<Job> plan_write(const CacheWrite& write) {

@@ -83,6 +83,7 @@ struct Schedule {
   std::uint64_t* claims;  ///< How many items the blocks have claimed beyond their first.
   int block_rows[2];
   int chunks[2];
+  bool splits_chunks;  ///< Whether the wide kernel also takes `Splits::is_long_chunk`.
 
   void* states;
   Index state_count;

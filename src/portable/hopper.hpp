@@ -13,6 +13,9 @@ inline constexpr int slab_channels = 64;
 /// The rows of a box, of a tile and of one warpgroup's products.
 inline constexpr int box_rows = 64;
 
+/// A block's barriers and notes come before its matrices, and take this much shared memory.
+inline constexpr int control_bytes = 1024;
+
 /// A CUtensorMap. Its axes are the channel, the head, the token, and the batch entry or the page.
 struct alignas(64) TensorMap {
   std::uint64_t opaque[16];
@@ -24,7 +27,8 @@ struct Claims {
   /// of its own number.
   std::uint64_t* counter;
   Index items;
-  int section;  ///< How many lines of the grid have their items interleaved.
+  int section;    ///< How many lines of the grid have their items interleaved.
+  int odd_lines;  ///< Those that are left over from whole sections.
 };
 
 /// The sums of dQ in float32, to which the blocks that own keys add in turn.

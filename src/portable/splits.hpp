@@ -40,6 +40,15 @@ struct Splits {
     return kv_heads == 1 ? lone : 2 * lone;
   }
 
+  /// A chunk of a prefill with no more rows than this, over all its KV heads, leaves half of the
+  /// multiprocessors idle unless its keys are split too.
+  static constexpr int chunk_rows = enough_items / 2 * wide_rows;
+
+  static constexpr bool is_long_chunk(Index rows, Index kv_heads, Index keys) {
+    return rows > 0 && rows <= chunk_rows / kv_heads &&
+           keys / 2 >= least_keys(static_cast<int>(rows), static_cast<int>(kv_heads));
+  }
+
   /// No such sequence with `keys` keys or fewer has more splits.
   static constexpr int limit(int rows, int kv_heads, int keys) {
     const int by_items = enough_items / kv_heads / ((rows + wide_rows - 1) / wide_rows);

@@ -44,13 +44,14 @@ class CudaKernel {
  public:
   CudaKernel(int architecture, std::string kernel, std::string_view query_type,
              std::string_view cache_type, int key_size, int value_size,
-             std::vector<std::string> options)
+             std::vector<std::string> options, std::string family)
       : names_{architecture,
                std::move(kernel),
                dtype_named(query_type),
                cache_type_named(cache_type),
                {key_size, value_size},
-               std::move(options)} {
+               std::move(options),
+               std::move(family)} {
     variant_named(names_);  // Bad names fail here, and not at their first use.
   }
 
@@ -92,7 +93,9 @@ void bind_cuda(nb::module_& module) {
   module.def("use_tiling_table", cuda::use_tiling_table);
   nb::class_<CudaKernel>(module, "CudaKernel")
       .def(nb::init<int, std::string, std::string_view, std::string_view, int, int,
-                    std::vector<std::string>>())
+                    std::vector<std::string>, std::string>(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg("family") = "sm80")
       .def("compile", &CudaKernel::compile)
       .def("precompile", &CudaKernel::precompile)
       .def_prop_ro("shape", [](const CudaKernel& self) { return to_tuple(self.variant().tiling); })

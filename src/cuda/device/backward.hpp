@@ -3,13 +3,13 @@
 // five would do, but no block adds to another's sums, so their bits never vary.
 #pragma once
 
-#include "cuda/device/layout/parked.hpp"
+#include "cuda/device/gradients.hpp"
 #include "cuda/device/main_loop.hpp"
 
 namespace rapt::gpu {
 
 RAPT_INLINE void query_gradients(const Call& call) {
-  const WorkItem item = find_work_item_of_rows(call, block_rows);
+  const WorkItem item = find_work_item_of_rows(call, block_number(call), block_rows);
   const Sequence s(call, item.place, item.kv_head);
   const Range rows = rows_of(s, item.piece, block_rows);
   if (rows.empty()) return;
@@ -18,20 +18,15 @@ RAPT_INLINE void query_gradients(const Call& call) {
   const Queries queries(s, call.q, call.key_size);
   const GroupRows<variant::grad_out_type> grad_out(s, call.grad_out, call.value_size);
   const auto d_out = own_rows<variant::value_width>(arena, grad_out, rows);
-  RowTerms<Real> terms[held_queries];
-  RAPT_UNROLLED
-  for (int r = 0; r < held_rows; ++r) {
-    const int row = lesser(rows.begin + row_offset(r), rows.end - 1);
-    terms[r] = load<RowTerms<Real>>(s.query_row(call.row_terms, row));
-  }
-  const auto terms_at = [&](int q) { return terms[q]; };
+  const HeldTerms terms(s, rows);
   ScoreStage stage(s);
   LongSum<variant::key_chunk>::Total parked;
   LongSum<variant::key_chunk> d_q(parked);
   const auto add = [&](Scores& weights, const Cell& cell, const auto& tiles) {
     Scores d_scores = dot(d_out, tiles.values());
-    const PairSet seen = stage.differentiate(weights, d_scores, cell, terms_at, item.chunk == 0);
-    add_weighted(d_q.sums, d_scores, seen, tiles.keys(), item.chunk);
+    auto tape = stage.recompute(weights, cell, terms);
+    stage.differentiate(weights, d_scores, cell, terms, tape, item.chunk == 0);
+    add_weighted(d_q.sums, d_scores, tape.seen, tiles.keys(), item.chunk);
   };
   for (KeyLoop<Queries> loop(s, arena, queries, rows, all_keys(), stage);; d_q.park()) {
     loop.run(loop.next_key() + longest_sum, add);
@@ -39,13 +34,11 @@ RAPT_INLINE void query_gradients(const Call& call) {
   }
   d_q.gather();
   stage.flush_gradients();
-  const Sequence after = s.read_again();
-  store_rows(d_q.sums, stage.scale() * after.taint(),
-             GroupRows<variant::result_type>(after, call.grad_q, call.key_size), rows, item.chunk);
+  store_query_gradients(s, rows, item.chunk, d_q.sums, stage.scale());
 }
 
 RAPT_INLINE void key_gradients(const Call& call) {
-  const WorkItem item = find_work_item_of_keys(call, block_rows);
+  const WorkItem item = find_work_item_of_keys(call, block_number(call), block_rows);
   const Sequence s(call, item.place, item.kv_head);
   const Range keys = keys_of(s, item.piece, block_rows);
   if (keys.empty()) return;
@@ -61,9 +54,10 @@ RAPT_INLINE void key_gradients(const Call& call) {
   const auto add = [&](Scores& weights, const Cell& cell, const auto& tiles) {
     Scores d_scores = dot(v, tiles.values());
     const auto terms_at = [&](int q) { return tiles.terms(column_offset(q)); };
-    const PairSet seen = stage.differentiate(weights, d_scores, cell, terms_at, false);
-    add_weighted(d_v.sums, weights, seen, tiles.values(), item.chunk);
-    add_weighted(d_k.sums, d_scores, seen, tiles.keys(), item.chunk);
+    auto tape = stage.recompute(weights, cell, terms_at);
+    stage.differentiate(weights, d_scores, cell, terms_at, tape, false);
+    add_weighted(d_v.sums, weights, tape.seen, tiles.values(), item.chunk);
+    add_weighted(d_k.sums, d_scores, tape.seen, tiles.keys(), item.chunk);
   };
   query_loop(s, arena, keys, stage, add, [&] {
     d_k.park();
@@ -71,15 +65,7 @@ RAPT_INLINE void key_gradients(const Call& call) {
   });
   d_k.gather();
   d_v.gather();
-  const Sequence after = s.read_again();
-  store_rows(
-      d_k.sums, stage.scale() * after.taint(),
-      HeadRows<variant::result_type>(after, call.grad_k, call.key_size, s.kv_head, after.key_slot),
-      keys, item.chunk);
-  store_rows(d_v.sums, value_of(call.dropout_scale) * after.taint(),
-             HeadRows<variant::second_result_type>(after, call.grad_v, call.value_size, s.kv_head,
-                                                   after.key_slot),
-             keys, item.chunk);
+  store_key_gradients(s, keys, item.chunk, d_k.sums, d_v.sums, stage.scale());
 }
 
 }  // namespace rapt::gpu

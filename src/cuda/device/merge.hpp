@@ -72,7 +72,7 @@ RAPT_INLINE RowWeight merge_row(int parts, const PartAt& part_at, const Finish& 
 
 /// The blocks of a KV head take its rows in turn.
 RAPT_INLINE void merge_splits(const Call& call) {
-  const WorkItem item = find_work_item(call, false, [](int) { return 0; });
+  const WorkItem item = find_work_item(call, block_number(call), false, [](int) { return 0; });
   const Sequence s(call, item.place, item.kv_head);
   if (!is_decoding(s)) return;
   const SplitKeys splits(s);

@@ -9,6 +9,9 @@
 
 namespace rapt::gpu {
 
+inline constexpr int narrow_kernel = 0;
+inline constexpr int wide_kernel = 1;
+
 /// The splits of a decoding sequence. Only the band is cut, so that a window over a long cache
 /// still spreads its work.
 class SplitKeys {
@@ -20,13 +23,17 @@ class SplitKeys {
 
   RAPT_INLINE int count() const { return splits_.count; }
   RAPT_INLINE int size() const { return splits_.keys; }
-  RAPT_INLINE Range keys() const { return keys_; }
-  RAPT_INLINE Range keys(int split) const {
+
+  /// A sequence without states has each work item take all its splits.
+  RAPT_INLINE Range keys_of_item(int split) const {
+    if (first_state() < 0) return keys_;
     return {keys_.begin + split * size(), keys_.begin + (split + 1) * size()};
   }
 
   /// Which of the two decoding kernels takes the sequence.
-  RAPT_INLINE int kernel() const { return s_.rows() <= Splits::narrow_rows ? 0 : 1; }
+  RAPT_INLINE int kernel() const {
+    return s_.rows() <= Splits::narrow_rows ? narrow_kernel : wide_kernel;
+  }
 
   RAPT_INLINE int row_blocks() const {
     const int each = s_.call.schedule.block_rows[kernel()];
@@ -63,6 +70,44 @@ class SplitKeys {
   Range keys_;
   Splits splits_;
 };
+
+RAPT_INLINE Index count_decoding_items(const Call& call, int kernel) {
+  const Grant* const grants = call.schedule.grants;
+  if (grants != nullptr) return grants[call.batch.count].first_items[kernel];
+  const Sequence first(call, 0, 0);
+  const SplitKeys splits(first);
+  return splits.items_per_split() * splits.count() * call.batch.count;
+}
+
+struct DecodingItem {
+  WorkItem item;
+  int split;
+};
+
+/// Neighbouring items read the same keys, or those of the next KV head, so they share cache lines.
+RAPT_INLINE DecodingItem find_decoding_item(const Call& call, int kernel, Index number) {
+  const Grant* const grants = call.schedule.grants;
+  WorkItem item{};
+  if (grants != nullptr) {
+    const auto first_item = [&](int n) { return grants[n].first_items[kernel]; };
+    item.place = find_placement(call.batch, number, first_item);
+    number -= first_item(item.place);
+  }
+  const auto take = [&](int count) {
+    const auto digit = static_cast<int>(number % count);
+    number /= count;
+    return digit;
+  };
+  const Sequence first(call, item.place, 0);
+  const SplitKeys splits(first);
+  item.chunk = take(variant::has_chunks ? call.schedule.chunks[kernel] : 1);
+  item.piece = take(splits.row_blocks());
+  item.kv_head = take(call.kv_heads);
+  const int split = take(splits.count());
+  // What is left numbers the sequence, if all are alike.
+  item.place += static_cast<int>(number);
+  return {item, split};
+}
 
 /// The sum of `own` over the threads before this one, on top of `total`, which then takes them all.
 RAPT_INLINE Index take_from(Index& total, Index own) {
@@ -103,8 +148,8 @@ RAPT_INLINE void schedule(const Call& call) {
     const Index first_state = take_from(states, wanted);
     const bool has_states = wanted > 0 && first_state + wanted <= plan.state_count;
     const Index own = per_split * (has_states ? split_count : 1);
-    const Grant grant{.first_items = {take_from(items[0], kernel == 0 ? own : 0),
-                                      take_from(items[1], kernel == 1 ? own : 0)},
+    const Grant grant{.first_items = {take_from(items[0], kernel == narrow_kernel ? own : 0),
+                                      take_from(items[1], kernel == wide_kernel ? own : 0)},
                       .first_state = has_states ? first_state : -1};
     if (n <= count) plan.grants[n] = grant;
   }

@@ -104,7 +104,7 @@ RAPT_INLINE void chosen_weights(const Call& call) {
 
 /// dV for a dO of ones, which needs no product. A forward pass has left the terms of each row.
 RAPT_INLINE void key_weights(const Call& call) {
-  const WorkItem item = find_work_item_of_keys(call, block_rows);
+  const WorkItem item = find_work_item_of_keys(call, block_number(call), block_rows);
   const Sequence s(call, item.place, item.kv_head);
   const Range keys = keys_of(s, item.piece, block_rows);
   ScoreStage stage(s);

@@ -85,7 +85,8 @@ Compiled compile(const Recipe& recipe) {
   const Nvrtc& nvrtc = require_nvrtc();
   std::vector<std::string> options = recipe.options;
   // Machine code, which any driver of this major version loads. PTX needs one as new as NVRTC.
-  options.push_back(text("--gpu-architecture=sm_", recipe.architecture));
+  options.push_back(
+      text("--gpu-architecture=sm_", recipe.architecture, recipe.source.is_specific ? "a" : ""));
   Program program(nvrtc, recipe);
   const NvrtcStatus status = program.compile(options);
   if (status != NvrtcStatus::success)

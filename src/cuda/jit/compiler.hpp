@@ -13,6 +13,7 @@ namespace rapt::cuda {
 struct Source {
   std::string kernel;  ///< The name of its one `extern "C"` entry point.
   std::string text;
+  bool is_specific = false;  ///< Whether it uses instructions that only its architecture has.
 };
 
 struct Compiled {

@@ -1,5 +1,6 @@
 #include "cuda/jit/variant.hpp"
 
+#include <algorithm>
 #include <array>
 #include <string_view>
 
@@ -7,6 +8,7 @@
 #include "cuda/jit/function_text.hpp"
 #include "cuda/plan/family.hpp"
 #include "portable/calls.hpp"
+#include "portable/hopper.hpp"
 
 namespace rapt::cuda {
 namespace {
@@ -18,14 +20,16 @@ struct Home {
 };
 
 const Home& home_of(Routine routine) {
-  static constexpr std::array<Home, 17> homes{{
+  static constexpr std::array<Home, 19> homes{{
       {"forward", "forward", "Attention"},
       {"decode", "decode", "Attention"},
       {"decode_wide", "decode", "Attention"},
       {"query_gradients", "backward", "Attention"},
       {"key_gradients", "backward", "Attention"},
+      {"all_gradients", "backward", "Attention"},
       {"chosen_weights", "weights", "Attention"},
       {"key_weights", "weights", "Attention"},
+      {"finish_query_sums", "query_sums", "Attention"},
       {"merge_splits", "merge", "Attention"},
       {"schedule", "schedule", "Attention"},
       {"merge_parts", "merge", "Merge"},
@@ -38,6 +42,14 @@ const Home& home_of(Routine routine) {
       {"write", "write", "Write"},
   }};
   return homes[static_cast<std::size_t>(routine)];
+}
+
+/// Within src/cuda/device. Hopper has main loops of its own.
+std::string header_of(const Variant& variant) {
+  const std::string_view header = home_of(variant.routine).header;
+  if (!variant.is_for_hopper()) return std::string(header);
+  if (variant.routine == Routine::query_gradients) return "sm90/query_gradients";
+  return text("sm90/", variant.routine == Routine::decode_wide ? "forward" : header);
 }
 
 bool has_tiles(Routine routine) { return routine <= Routine::key_weights; }
@@ -78,11 +90,32 @@ void define_tiling(Writer& out, const Tiling& tiling) {
   out.define("splits_columns", tiling.splits_columns);
   out.define("warps", tiling.warps);
   out.define("strips", tiling.strips);
-  out.define("tile", tiling.tile);
+  out.define("tile", std::min(tiling.tile, gpu::widest_tile));
   out.define("key_width", tiling.key_width);
   out.define("value_width", tiling.value_width);
   out.define("key_chunk", tiling.key_chunk);
   out.define("value_chunk", tiling.value_chunk);
+}
+
+/// A block starts with equal shares of a multiprocessor's registers, in steps of 8.
+int producer_registers_of(const Variant& variant) {
+  const int groups = variant.threads() / gpu::warpgroup_size;
+  const int at_start = (64 << 10) / variant.threads() / 8 * 8;
+  return groups * at_start - (groups - 1) * variant.tiling.registers;
+}
+
+void define_pipeline(Writer& out, const Variant& variant) {
+  const Tiling& tiling = variant.tiling;
+  out.define("is_backward", !is_forward(variant.loop()));
+  out.define("sums_queries", variant.loop() == Loop::all_gradients);
+  out.define("step_tiles", tiling.tile / gpu::widest_tile);
+  out.define("stages", tiling.stages);
+  out.define("registers", tiling.registers);
+  out.define("producer_registers", producer_registers_of(variant));
+  out.define("takes_turns", tiling.takes_turns);
+  out.define("waits_late", tiling.waits_late);
+  out.define("maps_queries", variant.features.maps_queries);
+  out.define("maps_keys", variant.features.maps_keys);
 }
 
 void define_features(Writer& out, const Features& features) {
@@ -119,7 +152,9 @@ void define_features(Writer& out, const Features& features) {
 std::string_view name_of(Routine routine) { return home_of(routine).name; }
 
 int Variant::threads() const {
-  if (has_tiles(routine)) return tiling.warps * gpu::warp_size;
+  if (has_tiles(routine)) {
+    return tiling.warps * gpu::warp_size + (tiling.is_persistent() ? gpu::warpgroup_size : 0);
+  }
   return sums_over_its_block(routine) ? gpu::place_threads : gpu::simple_threads;
 }
 
@@ -139,13 +174,16 @@ Source source_of(const Variant& variant) {
   out.line("namespace variant {");
   out.define("batch_axes", variant.batch_axes);
   out.define("words", variant.words);
-  out.define("has_chunks", variant.tiling.key_chunk != variant.tiling.key_width);
+  out.define("has_chunks", variant.tiling.key_chunk != variant.tiling.key_width ||
+                               variant.tiling.parts_gradients ||
+                               variant.routine == Routine::finish_query_sums);
   out.define("has_chosen_rows", variant.routine == Routine::chosen_weights);
   out.define("fuses_exponent", variant.tiling.fuses_exponent);
   if (is_tiled) {
-    out.define("owns_keys", owns_keys(static_cast<Loop>(variant.routine)));
+    out.define("owns_keys", owns_keys(variant.loop()));
     define_tiling(out, variant.tiling);
     define_features(out, variant.features);
+    if (variant.tiling.is_persistent()) define_pipeline(out, variant);
   }
   out.line("}\n}");
   if (is_tiled) {
@@ -157,13 +195,15 @@ Source source_of(const Variant& variant) {
              features.score_source != nullptr ? *features.score_source : print_no_score(), "}");
     out.include(text("cuda/device/", variant.tiling.family->name, "/family"));
   }
-  out.include(text("cuda/device/", home.header));
+  out.include(text("cuda/device/", header_of(variant)));
 
+  const std::string parameter =
+      variant.is_for_hopper() ? "HopperCall" : text("Parameter<", home.parameter, ">");
   const std::string kernel = text("rapt_", home.name);
   out.line("namespace rapt::gpu {");
   out.line("RAPT_KERNEL(", kernel, ", ", variant.threads(), ", ", variant.tiling.resident_blocks,
-           ", Parameter<", home.parameter, ">) { ", home.name, "(call); }\n}");
-  return {kernel, out.finish()};
+           ", ", parameter, ") { ", home.name, "(call); }\n}");
+  return {kernel, out.finish(), variant.tiling.is_persistent()};
 }
 
 }  // namespace rapt::cuda

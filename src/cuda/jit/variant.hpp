@@ -19,8 +19,10 @@ enum class Routine : std::uint8_t {
   decode_wide,
   query_gradients,
   key_gradients,
+  all_gradients,
   chosen_weights,
   key_weights,
+  finish_query_sums,
   merge_splits,
   schedule,
   merge_parts,
@@ -44,6 +46,8 @@ struct Features {
   bool is_paged = false;
   DType page_type = DType::i32;
   bool converts_float8 = false;  ///< Whether the GPU has an instruction to widen this cache.
+  bool maps_queries = false;     ///< Whether TMA copies q and dO.
+  bool maps_keys = false;        ///< Whether it copies k and v.
 
   bool has_key_mask = false;
   DType key_mask_type = DType::boolean;
@@ -87,6 +91,13 @@ struct Variant {
   // These follow from the parameter, so a Queue sets them.
   int batch_axes = 0;  ///< 0 unless there are several.
   int words = 0;
+
+  Loop loop() const { return static_cast<Loop>(routine); }  ///< If it has one.
+
+  /// Whether its parameter ends with a gpu::Hopper.
+  bool is_for_hopper() const {
+    return tiling.is_persistent() || routine == Routine::finish_query_sums;
+  }
 
   int threads() const;
   int shared_bytes() const;

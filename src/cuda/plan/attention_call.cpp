@@ -7,6 +7,7 @@
 #include "cuda/jit/function_source.hpp"
 #include "cuda/jit/function_text.hpp"
 #include "cuda/plan/counts.hpp"
+#include "cuda/plan/persistent.hpp"
 #include "cuda/plan/placing.hpp"
 #include "mask/grid.hpp"
 
@@ -169,7 +170,9 @@ Variant AttentionCall::variant(Loop loop, const std::vector<bool>* wanted_tables
     f.score_reads_tables = may_miss_a_table(scoring.score_mod->graph);
     f.score_source = &score_source(scoring.score_mod->graph, *score_plan_, wanted_tables);
   }
-  return tiled_variant(loop, f, problem_.sum_type(), sizes_, target_);
+  Variant made = tiled_variant(loop, f, problem_.sum_type(), sizes_, target_);
+  choose_copiers(made, problem_);
+  return made;
 }
 
 gpu::Attention AttentionCall::begin(Queue& queue, Arguments& arguments,

@@ -33,6 +33,8 @@ class AttentionCall {
   const Target& target() const { return target_; }
   HeadSizes sizes() const { return sizes_; }  ///< Values that are ignored have no channels.
 
+  bool has_sparse_mask() const { return mask_ || problem_.device_metadata->block_mask; }
+
   /// Of one KV head, in one sequence or in all that are packed.
   Index rows() const {
     return problem_.q.tensor.empty() ? 0 : problem_.batch.query_tokens * problem_.heads.group();

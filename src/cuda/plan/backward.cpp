@@ -5,6 +5,7 @@
 #include "cuda/plan/counts.hpp"
 #include "cuda/plan/forward_kernels.hpp"
 #include "cuda/plan/launch_sequences.hpp"
+#include "cuda/plan/persistent.hpp"
 
 namespace rapt::cuda {
 namespace {
@@ -80,8 +81,7 @@ class Backward {
       : call_(problem, target),
         arrays_(arrays),
         copies_grad_out_(target.family->has_tensor_cores &&
-                         (arrays.grad_out.tensor.dtype != problem.q.tensor.dtype ||
-                          !has_aligned_rows(arrays.grad_out, 16))) {
+                         !is_readable(arrays.grad_out, problem, target)) {
     const auto is_wanted = [](const MutableOperand& gradient) {
       return static_cast<bool>(gradient);
     };
@@ -93,16 +93,22 @@ class Backward {
     has_exact_sums_ = arrays.is_deterministic &&
                       (shared_biases_ != 0 || std::ranges::any_of(arrays.grad_tables, is_wanted));
     std::vector<bool> tables(problem.scoring.tables().size());
-    if (arrays.grad_k || arrays.grad_v) {
-      for_keys_ = variant(Loop::key_gradients, tables, arrays.grad_k);
-      if (arrays.grad_v) for_keys_->features.second_result_type = arrays.grad_v.tensor.dtype;
+    const bool wants_pairs = arrays.grad_q || std::ranges::any_of(arrays.grad_biases, is_wanted) ||
+                             std::ranges::any_of(arrays.grad_tables, is_wanted);
+    // Under a sparse mask a block that skips tiles would wait for its turn behind one that does
+    // not.
+    const bool has_five_products = wants_pairs && target.family == &sm90_family &&
+                                   has_room_for_five_products(problem.sizes) &&
+                                   !call_.has_sparse_mask();
+    if ((arrays.grad_k || arrays.grad_v) && !has_five_products) {
+      for_keys_ = variant(Loop::key_gradients, tables);
     }
-    // Each pair is visited once in either kernel. This one has a bias's columns across its lanes.
-    if (arrays.grad_q || std::ranges::any_of(arrays.grad_biases, is_wanted) ||
-        std::ranges::any_of(arrays.grad_tables, is_wanted)) {
+    // Each pair is visited once in either kernel. The one for dQ adds to biases and tables.
+    if (wants_pairs) {
       std::transform(arrays.grad_tables.begin(), arrays.grad_tables.end(), tables.begin(),
                      is_wanted);
-      for_queries_ = variant(Loop::query_gradients, tables, arrays.grad_q);
+      for_queries_ =
+          variant(has_five_products ? Loop::all_gradients : Loop::query_gradients, tables);
       for_queries_->features.has_exact_sums = has_exact_sums_;
       for (std::size_t n = 0; n < arrays.grad_biases.size(); ++n) {
         if (!arrays.grad_biases[n]) continue;
@@ -117,41 +123,86 @@ class Backward {
     const std::vector<void*> table_sums = start_tables(queue);
     Arguments arguments(problem.batch.shape);
     gpu::Attention call = call_.begin(queue, arguments, table_sums);
-    prepare_rows(queue, call, arguments);
+    const Operand grad_out = prepare_rows(queue, call, arguments);
     call.grad_q = arguments.array(arrays_.grad_q);
     call.grad_k = arguments.array(arrays_.grad_k);
     call.grad_v = arguments.array(arrays_.grad_v);
     const std::vector<void*> bias_sums = start_biases(queue, call, arguments);
 
-    if (for_queries_) {
-      const Tiling& tiling = for_queries_->tiling;
-      if (has_exact_sums_) {
-        gpu::Attention first = call;
-        first.finds_exponents = true;
-        first.grad_q = {};
-        const Index blocks = call_.grid_over_rows(first, tiling.block_rows(), 1);
-        queue.launch(*for_queries_, blocks, first, arguments);
-      }
-      const int chunks = arrays_.grad_q ? tiling.chunks(Loop::query_gradients, problem.sizes) : 1;
-      const Index blocks = call_.grid_over_rows(call, tiling.block_rows(), chunks);
-      queue.launch(*for_queries_, blocks, call, arguments);
+    if (has_exact_sums_ && for_queries_) {
+      gpu::Attention first = call;
+      first.finds_exponents = true;
+      first.grad_q = first.grad_k = first.grad_v = {};
+      launch(queue, *for_queries_, first, arguments, grad_out);
     }
-    if (for_keys_) {
-      const Tiling& tiling = for_keys_->tiling;
-      const Index blocks = call_.grid_over_keys(call, tiling.block_rows(),
-                                                tiling.chunks(Loop::key_gradients, problem.sizes));
-      queue.launch(*for_keys_, blocks, call, arguments);
-    }
+    if (for_queries_) launch(queue, *for_queries_, call, arguments, grad_out);
+    if (for_keys_) launch(queue, *for_keys_, call, arguments, grad_out);
     store_sums(queue, arrays_.grad_biases, bias_sums);
     store_sums(queue, arrays_.grad_tables, table_sums);
   }
 
  private:
-  Variant variant(Loop loop, const std::vector<bool>& tables, const MutableOperand& result) const {
+  Variant variant(Loop loop, const std::vector<bool>& tables) const {
     Variant made = call_.variant(loop, &tables);
-    if (!copies_grad_out_) made.features.grad_out_type = arrays_.grad_out.tensor.dtype;
-    if (result) made.features.result_type = result.tensor.dtype;
+    Features& features = made.features;
+    if (!copies_grad_out_) features.grad_out_type = arrays_.grad_out.tensor.dtype;
+    if (const MutableOperand& result = owns_keys(loop) ? arrays_.grad_k : arrays_.grad_q) {
+      features.result_type = result.tensor.dtype;
+    }
+    if (owns_keys(loop) && arrays_.grad_v)
+      features.second_result_type = arrays_.grad_v.tensor.dtype;
     return made;
+  }
+
+  /// Whether tensor cores can read it as it is. TMA must be able to, wherever it reads q.
+  static bool is_readable(const Operand& grad_out, const Problem& problem, const Target& target) {
+    const auto maps_as_q_does = [&](Index box_heads) {
+      return !can_be_mapped(problem.q, problem, box_heads) ||
+             can_be_mapped(grad_out, problem, box_heads);
+    };
+    return grad_out.tensor.dtype == problem.q.tensor.dtype && has_aligned_rows(grad_out, 16) &&
+           (target.family != &sm90_family ||
+            (maps_as_q_does(1) && maps_as_q_does(problem.heads.group())));
+  }
+
+  void launch(Queue& queue, const Variant& variant, gpu::Attention& call,
+              const Arguments& arguments, const Operand& grad_out) const {
+    const Tiling& tiling = variant.tiling;
+    const bool wants_d_q = call.grad_q.data != nullptr;
+    const bool sums_d_q = wants_d_q && variant.loop() == Loop::all_gradients;
+    const GradientArrays arrays{grad_out,
+                                sums_d_q ? take_query_sums(queue, call, tiling) : gpu::QuerySums{}};
+    const int chunks = tiling.chunks(variant.loop(), call_.sizes());
+    const Index items =
+        owns_keys(variant.loop())
+            ? call_.grid_over_keys(call, tiling.block_rows(), chunks)
+            : call_.grid_over_rows(call, tiling.block_rows(), wants_d_q ? chunks : 1);
+    launch_items(queue, call_, variant, items, call, arguments, arrays);
+    if (!sums_d_q) return;
+
+    gpu::Hopper hopper{};
+    hopper.query_sums = arrays.query_sums;
+    const bool is_packed = call.batch.has_packed_queries;
+    const Index slots = hopper.query_sums.tiles / (is_packed ? 1 : call.batch.count);
+    queue.launch({.routine = Routine::finish_query_sums},
+                 AttentionCall::grid(call, is_packed, slots, call.group.value), call, arguments,
+                 &hopper);
+  }
+
+  /// Only the turns start as zeros, since the first block to reach a tile stores its terms.
+  gpu::QuerySums take_query_sums(Queue& queue, const gpu::Attention& call,
+                                 const Tiling& tiling) const {
+    const Index heads = call_.problem().heads.query;
+    const Index tokens = call.batch.alike.queries;
+    const Index count = call.batch.count;
+    gpu::QuerySums sums{};
+    sums.tokens = call.batch.has_packed_queries ? tokens : count * tokens;
+    sums.tiles = call.batch.has_packed_queries ? tokens / gpu::box_rows + count
+                                               : count * blocks_for(tokens, gpu::box_rows);
+    sums.numbers = queue.take<float>(heads * sums.tokens * tiling.key_width);
+    sums.turns = queue.take<std::uint32_t>(heads * sums.tiles);
+    queue.fill_with_zeros(sums.turns, heads * sums.tiles * sizeof *sums.turns);
+    return sums;
   }
 
   bool fuses_exponent() const {
@@ -205,15 +256,18 @@ class Backward {
     return sums;
   }
 
-  /// Queues the terms of each row, and the gradient of the sinks, which needs nothing else.
-  void prepare_rows(Queue& queue, gpu::Attention& attention, Arguments& attention_arguments) const {
+  /// Queues the terms of each row, and the gradient of the sinks, which needs nothing else. Returns
+  /// dO as the kernels will read it.
+  Operand prepare_rows(Queue& queue, gpu::Attention& attention,
+                       Arguments& attention_arguments) const {
     const Problem& problem = call_.problem();
     const Operand terms = take_terms(queue, problem);
     const Operand copy = copies_grad_out_ ? take_array(queue, problem.q.tensor.dtype,
                                                        problem.out_shape(), problem.q.axes)
                                           : Operand{};
     attention.row_terms = attention_arguments.array(terms);
-    attention.grad_out = attention_arguments.array(copies_grad_out_ ? copy : arrays_.grad_out);
+    const Operand& grad_out = copies_grad_out_ ? copy : arrays_.grad_out;
+    attention.grad_out = attention_arguments.array(grad_out);
 
     Arguments arguments(problem.batch.shape);
     gpu::RowCall call = row_call(problem, arrays_.statistics, terms, arguments);
@@ -227,6 +281,7 @@ class Backward {
     find_terms(queue, problem, fuses_exponent(), call, arguments);
     queue.launch({.routine = Routine::sum_sinks, .sum_type = problem.sum_type()},
                  arrays_.grad_sinks ? call.heads : 0, call, arguments);
+    return grad_out;
   }
 
   AttentionCall call_;

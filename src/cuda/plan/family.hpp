@@ -1,4 +1,4 @@
-// A family of kernels, as the host knows it. On the device it supplies a layout, two products and a
+// A family of kernels, as the host knows it. On the device it supplies a layout, its products and a
 // pipeline. The score stage, visibility and the walk are shared.
 #pragma once
 
@@ -16,6 +16,7 @@ namespace rapt::cuda {
 struct KernelFamily {
   std::string_view name;  ///< Of its folder in device/. Its back end is "cuda-" and this.
   int oldest_architecture;
+  bool is_specific = false;  ///< Whether it runs on that architecture alone.
 
   /// Whether it multiplies in the 16-bit type of q, from rows that are aligned to 16 bytes.
   bool has_tensor_cores;
@@ -25,10 +26,15 @@ struct KernelFamily {
 
   /// A value size of 0 gives a kernel without values.
   Tiling (*tiling_for)(Loop loop, HeadSizes sizes, const Demands& demands, const Limits& limits);
+
+  /// Every shape that the tiling table may give a kernel. Some would spill registers.
+  std::vector<TileShape> (*legal_shapes)(Loop loop, HeadSizes sizes,
+                                         const Limits& limits) = nullptr;
 };
 
 extern const KernelFamily generic_family;
 extern const KernelFamily sm80_family;
+extern const KernelFamily sm90_family;
 
 /// What a back end runs on.
 struct Target {
@@ -42,7 +48,7 @@ constexpr bool suits_tensor_cores(int head_size) {
   return head_size % 8 == 0 && head_size <= widest_tensor_core_head;
 }
 
-/// Every shape that a kernel of cuda-sm80 could have on this GPU. Some would spill registers.
-std::vector<TileShape> legal_shapes(Loop loop, HeadSizes sizes, const Limits& limits);
+/// Whether one block of cuda-sm90 has the registers and the shared memory to sum dQ, dK and dV.
+bool has_room_for_five_products(HeadSizes sizes);
 
 }  // namespace rapt::cuda

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cuda/plan/counts.hpp"
+#include "cuda/plan/persistent.hpp"
 
 namespace rapt::cuda {
 namespace {
@@ -33,8 +34,10 @@ struct DecodingBounds {
   DecodingBounds(const AttentionCall& attention, const gpu::Attention& call) {
     const gpu::Batch& batch = call.batch;
     const int group = call.group.value;
+    const Index of_a_chunk = call.schedule.splits_chunks ? Splits::chunk_rows / call.kv_heads : 0;
     most_rows = static_cast<int>(std::min(
-        attention.rows(), std::max(Index{Splits::wide_rows}, Index{Splits::most_queries} * group)));
+        attention.rows(),
+        std::max({Index{Splits::wide_rows}, Index{Splits::most_queries} * group, of_a_chunk})));
     fewest_rows = batch.has_packed_queries ? group : most_rows;
 
     const bool is_paged = static_cast<bool>(attention.problem().device_metadata->page_table);
@@ -78,8 +81,15 @@ ForwardKernels::ForwardKernels(const AttentionCall& attention, DType result_type
   // Even with few rows in all, broken offsets leave them to the tiled kernel.
   const bool is_packed = problem.batch.packed();
   const bool decodes = Splits::is_decoding(problem.batch.query_tokens, rows);
-  if (is_packed || !decodes) tiled_ = variant(Loop::forward);
-  if (!is_packed && !decodes) return;
+  // The fewer its rows, the fewer keys make a chunk long. Only in a cache may its keys be fewer
+  // than the host knows of.
+  splits_chunks_ = attention.target().family == &sm90_family && attention.sizes().value > 0 &&
+                   !decodes &&
+                   Splits::is_long_chunk(is_packed ? Splits::wide_rows : rows, problem.heads.kv,
+                                         problem.batch.key_tokens);
+  const bool is_all_split = decodes || (splits_chunks_ && !problem.batch.cached);
+  if (is_packed || !is_all_split) tiled_ = variant(Loop::forward);
+  if (!is_packed && !decodes && !splits_chunks_) return;
   const Index fewest_rows = is_packed ? problem.heads.group() : rows;
   if (fewest_rows <= Splits::narrow_rows) decoding_[0] = variant(Loop::decode);
   if (rows > Splits::narrow_rows) decoding_[1] = variant(Loop::decode_wide);
@@ -87,11 +97,12 @@ ForwardKernels::ForwardKernels(const AttentionCall& attention, DType result_type
 
 void ForwardKernels::launch(Queue& queue, const AttentionCall& attention, gpu::Attention& call,
                             const Arguments& arguments) const {
+  call.schedule.splits_chunks = splits_chunks_;
   if (tiled_) {
     const Tiling& tiling = tiled_->tiling;
-    const Index blocks = attention.grid_over_rows(call, tiling.block_rows(),
-                                                  tiling.chunks(Loop::forward, attention.sizes()));
-    queue.launch(*tiled_, blocks, call, arguments);
+    const Index items = attention.grid_over_rows(call, tiling.block_rows(),
+                                                 tiling.chunks(Loop::forward, attention.sizes()));
+    launch_items(queue, attention, *tiled_, items, call, arguments);
   }
   if (decoding_[0] || decoding_[1]) decode(queue, attention, call, arguments);
 }
@@ -124,7 +135,7 @@ void ForwardKernels::decode(Queue& queue, const AttentionCall& attention, gpu::A
     const Index items = heads * bounds.splits *
                         blocks_for(bounds.most_rows, schedule.block_rows[n]) * schedule.chunks[n];
     call.grid = {.chunks = 1, .slots = are_alike ? items : std::min(items, claiming_blocks)};
-    queue.launch(*kernel, call.grid.slots, call, arguments);
+    launch_items(queue, attention, *kernel, call.grid.slots, call, arguments);
   }
 
   const Index slots = std::clamp<Index>(

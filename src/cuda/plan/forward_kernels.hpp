@@ -22,6 +22,7 @@ class ForwardKernels {
   void decode(Queue& queue, const AttentionCall& attention, gpu::Attention& call,
               const Arguments& arguments) const;
 
+  bool splits_chunks_ = false;
   std::optional<Variant> tiled_;
   std::array<std::optional<Variant>, 2> decoding_;  ///< The narrow one, and the wide one.
 };

@@ -9,7 +9,7 @@ namespace {
 /// The figures are those of the CUDA programming guide's table of compute capabilities.
 Limits limits_of_architecture(int architecture) {
   const auto with_shared_kib = [&](int kib) {
-    return Limits{architecture, (kib - 1) << 10, kib << 10};
+    return Limits{architecture, (kib - 1) << 10, kib << 10, 1};
   };
   switch (architecture) {
     case 80:
@@ -26,6 +26,10 @@ Limits limits_of_architecture(int architecture) {
       fail("the architecture is ", architecture,
            "; expected one of 80, 86, 87, 89, 90, 100, 103, 110, 120 and 121");
   }
+}
+
+const KernelFamily& family_of(const VariantNames& names) {
+  return names.family == sm90_family.name ? sm90_family : sm80_family;
 }
 
 HeadSizes sizes_in(const VariantNames& names, Loop loop) {
@@ -90,8 +94,12 @@ Variant variant_named(const VariantNames& names) {
                     .result_type = names.query_type,
                     .second_result_type = names.query_type};
   for (const std::string& option : names.options) add_option(features, option);
-  const Variant variant = tiled_variant(loop, features, DType::f32, sizes_in(names, loop),
-                                        {limits_of_architecture(names.architecture), &sm80_family});
+  Variant variant = tiled_variant(loop, features, DType::f32, sizes_in(names, loop),
+                                  {limits_of_architecture(names.architecture), &family_of(names)});
+  if (variant.tiling.is_persistent()) {
+    variant.features.maps_queries = true;
+    variant.features.maps_keys = !features.is_paged && size_of(features.key_type) == 2;
+  }
   // The queue adds what follows from the parameter.
   return dry_run([&](Queue& queue) { queue.launch(variant, 1, gpu::Attention{}, Arguments({})); })
       .variants.front();
@@ -99,7 +107,8 @@ Variant variant_named(const VariantNames& names) {
 
 std::vector<TileShape> legal_shapes(const VariantNames& names) {
   const Loop loop = loop_named(names.kernel);
-  return legal_shapes(loop, sizes_in(names, loop), limits_of_architecture(names.architecture));
+  return family_of(names).legal_shapes(loop, sizes_in(names, loop),
+                                       limits_of_architecture(names.architecture));
 }
 
 }  // namespace rapt::cuda

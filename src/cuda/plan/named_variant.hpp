@@ -17,6 +17,7 @@ struct VariantNames {
   DType cache_type;
   HeadSizes sizes;
   std::vector<std::string> options;  ///< Of paged, key_mask, blocks, softcap, alibi, bias, dropout.
+  std::string family = "sm80";
 };
 
 /// Throws ArgumentError unless a kernel with a tile loop has this name.

@@ -6,6 +6,7 @@
 
 #include "base/text.hpp"
 #include "cuda/jit/nvrtc_search.hpp"
+#include "cuda/plan/counts.hpp"
 #include "cuda/runtime/driver.hpp"
 #include "cuda/runtime/faults.hpp"
 #include "cuda/runtime/memo.hpp"
@@ -14,8 +15,18 @@
 namespace rapt::cuda {
 namespace {
 
-/// They fill the 4 KiB that a parameter could have before CUDA 12.1.
-constexpr int small_words = 248;
+/// How many words fill a parameter: the 4 KiB that it could have before CUDA 12.1, or the 32 KiB
+/// since. A gpu::Hopper and its alignment leave room for fewer.
+struct WordRoom {
+  int small;
+  int large;
+
+  static WordRoom of(const Variant& variant) {
+    constexpr int of_hopper = (sizeof(gpu::Hopper) + alignof(gpu::Hopper)) / sizeof(Index);
+    const int taken = variant.is_for_hopper() ? of_hopper : 0;
+    return {248 - taken, max_words + Dims::capacity - taken};
+  }
+};
 
 /// The sizes that a parameter holds. One axis needs none.
 std::span<const Index> several_axes_of(const Arguments& arguments) {
@@ -24,15 +35,22 @@ std::span<const Index> several_axes_of(const Arguments& arguments) {
 }
 
 /// Few counts are allowed, so that calls share variants.
-int word_count(const Arguments& arguments) {
+int word_count(const Variant& variant, const Arguments& arguments) {
+  const auto [small, large] = WordRoom::of(variant);
   const Index needed = arguments.size() + std::ssize(several_axes_of(arguments));
-  return needed <= 32 ? 32 : needed <= small_words ? small_words : max_words + Dims::capacity;
+  if (needed > large) {
+    fail<UnsupportedError>("this call's tables take ", needed,
+                           " words to describe, and cuda-sm90 has room for ", large,
+                           ". Stack the tables.");
+  }
+  return needed <= 32 ? 32 : needed <= small ? small : large;
 }
 
 void check_parameter_size(const Variant& variant) {
   const std::optional<Nvrtc>& nvrtc = found_nvrtc().nvrtc;
   for (const auto& version : {driver().version, nvrtc ? nvrtc->version : driver().version}) {
-    if (variant.words <= small_words || !version || version->major > 12 || version->minor > 0) {
+    if (variant.words <= WordRoom::of(variant).small || !version || version->major > 12 ||
+        version->minor > 0) {
       continue;
     }
     fail<UnsupportedError>(
@@ -48,15 +66,16 @@ class DryRun final : public Queue {
   DryRun() : Queue(workspace_alignment) { variants.reserve(4); }
 
   void fill_with_zeros(void* /*memory*/, std::size_t /*bytes*/) override {}
+  gpu::TensorMap map(const TensorLayout& /*layout*/) override { return {}; }
 
   std::vector<Variant> variants;
 
  private:
   void launch(const Variant& variant, Index /*blocks*/, std::span<const std::byte> /*fixed*/,
-              const Arguments& arguments) override {
+              const Arguments& arguments, const gpu::Hopper* /*hopper*/) override {
     Variant& whole = variants.emplace_back(variant);
     whole.batch_axes = static_cast<int>(several_axes_of(arguments).size());
-    whole.words = word_count(arguments);
+    whole.words = word_count(variant, arguments);
   }
 };
 
@@ -74,19 +93,26 @@ class Launcher final : public Queue {
     if (bytes > 0) gpu_.fill_with_zeros(memory, bytes, stream_);
   }
 
+  gpu::TensorMap map(const TensorLayout& layout) override { return gpu_.map(layout); }
+
  private:
-  void launch(const Variant& /*variant*/, Index blocks, std::span<const std::byte> fixed,
-              const Arguments& arguments) override {
+  void launch(const Variant& variant, Index blocks, std::span<const std::byte> fixed,
+              const Arguments& arguments, const gpu::Hopper* hopper) override {
     constexpr std::size_t word_bytes = sizeof(Index);
-    alignas(16) std::array<std::byte, max_fixed_bytes + (max_words + Dims::capacity) * word_bytes>
-        memory;
-    const std::span parameter(memory.data(), fixed.size() + word_count(arguments) * word_bytes);
+    alignas(gpu::Hopper)
+        std::array<std::byte, max_fixed_bytes + (max_words + Dims::capacity) * word_bytes>
+            memory;
+    std::size_t bytes = fixed.size() + word_count(variant, arguments) * word_bytes;
+    if (hopper != nullptr)
+      bytes = round_up(static_cast<int>(bytes), alignof(gpu::Hopper)) + sizeof *hopper;
+    const std::span parameter(memory.data(), bytes);
     const std::span sizes = several_axes_of(arguments);
     auto end = parameter.begin();
     for (const auto part : {fixed, std::as_bytes(arguments.all()), std::as_bytes(sizes)}) {
       end = std::copy(part.begin(), part.end(), end);
     }
     std::fill(end, parameter.end(), std::byte{0});
+    if (hopper != nullptr) std::memcpy(&parameter[bytes - sizeof *hopper], hopper, sizeof *hopper);
 
     constexpr Index max_grid = (Index{1} << 31) - 1;
     gpu::Launch start = common_;

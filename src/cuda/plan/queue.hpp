@@ -31,22 +31,24 @@ class Queue {
   /// Workspace that holds these numbers for the launches that follow.
   const int* send(std::span<const int> numbers);
 
-  /// It sets the members of gpu::Launch. With no blocks it does nothing.
+  /// It sets the members of gpu::Launch. With no blocks it does nothing. `hopper` is for a variant
+  /// whose parameter ends with one.
   template <class Fixed>
-  void launch(const Variant& variant, Index blocks, const Fixed& fixed,
-              const Arguments& arguments) {
-    if (blocks > 0) load_and_launch(variant, blocks, fixed, arguments);
+  void launch(const Variant& variant, Index blocks, const Fixed& fixed, const Arguments& arguments,
+              const gpu::Hopper* hopper = nullptr) {
+    if (blocks > 0) load_and_launch(variant, blocks, fixed, arguments, hopper);
   }
 
   /// Loads the kernel even for no blocks, so that a longer call of the same kind compiles nothing.
   template <class Fixed>
   void load_and_launch(const Variant& variant, Index blocks, const Fixed& fixed,
-                       const Arguments& arguments) {
+                       const Arguments& arguments, const gpu::Hopper* hopper = nullptr) {
     static_assert(std::is_base_of_v<gpu::Launch, Fixed> && sizeof(Fixed) <= max_fixed_bytes);
-    launch(variant, blocks, std::as_bytes(std::span(&fixed, 1)), arguments);
+    launch(variant, blocks, std::as_bytes(std::span(&fixed, 1)), arguments, hopper);
   }
 
   virtual void fill_with_zeros(void* memory, std::size_t bytes) = 0;
+  virtual gpu::TensorMap map(const TensorLayout& layout) = 0;
 
   std::size_t workspace_bytes() const { return used_; }
 
@@ -57,7 +59,7 @@ class Queue {
 
  private:
   virtual void launch(const Variant& variant, Index blocks, std::span<const std::byte> fixed,
-                      const Arguments& arguments) = 0;
+                      const Arguments& arguments, const gpu::Hopper* hopper) = 0;
 
   std::uintptr_t workspace_;
   std::size_t used_ = 0;

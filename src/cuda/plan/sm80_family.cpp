@@ -83,50 +83,7 @@ int register_budget(Loop loop, const Tiling& t, const Demands& demands, int arch
   return is_tight ? 152 : 168;
 }
 
-/// The rule of thumb, for kernels that nobody has measured.
-TileShape likely_shape(Loop loop, HeadSizes sizes, const Demands& demands, const Limits& limits) {
-  const bool may_double =
-      !demands.has_score_terms &&
-      (loop == Loop::forward || loop == Loop::query_gradients || loop == Loop::key_weights);
-  const std::vector<TileShape> shapes = legal_shapes(loop, sizes, limits);
-  std::optional<TileShape> fitting;
-  for (const TileShape& shape : shapes) {
-    const Tiling t = tiling_of(shape, loop, sizes);
-    if ((t.warps != 4 && loop != Loop::decode) || (t.strips > 1 && !may_double) ||
-        registers_of(loop, t) > register_budget(loop, t, demands, limits.architecture)) {
-      continue;
-    }
-    // A second block has work for the tensor cores, or the memory, while the first waits.
-    if (blocks_that_fit(t, limits) >= 2) return shape;
-    if (!fitting) fitting = shape;
-  }
-  return fitting.value_or(shapes.back());
-}
-
-/// A row of the table may name a shape that these kernels cannot have. Such a row is ignored.
-TileShape chosen_shape(Loop loop, HeadSizes sizes, const Demands& demands, const Limits& limits) {
-  const std::optional<TileShape> measured = tabled_shape(
-      {limits.architecture, loop, padded(sizes.key), padded(sizes.value), extras_of(demands)});
-  if (measured && std::ranges::count(legal_shapes(loop, sizes, limits), *measured) > 0) {
-    return *measured;
-  }
-  return likely_shape(loop, sizes, demands, limits);
-}
-
-Tiling sm80_tiling(Loop loop, HeadSizes sizes, const Demands& demands, const Limits& limits) {
-  Tiling t =
-      tiling_of(chosen_shape(loop, sizes, demands, limits), loop, sizes, demands.has_byte_cache);
-  // Eight warps on a multiprocessor leave each thread all the registers that it can have. Decoding
-  // needs fewer, and more blocks keep more bytes on their way.
-  const int warps =
-      is_decoding(loop) && registers_of(loop, t) <= 72 && !demands.has_score_terms ? 12 : 8;
-  t.resident_blocks = std::clamp(blocks_that_fit(t, limits), 1, warps / t.warps);
-  return t;
-}
-
-}  // namespace
-
-std::vector<TileShape> legal_shapes(Loop loop, HeadSizes sizes, const Limits& limits) {
+std::vector<TileShape> sm80_shapes(Loop loop, HeadSizes sizes, const Limits& limits) {
   // Among those of one count of warps, the likeliest come first. Two strips halve the loads from
   // shared memory for each product, and wide tiles spread the cost of a barrier. The last takes at
   // most 97 KiB, which every GPU with these instructions has.
@@ -154,10 +111,55 @@ std::vector<TileShape> legal_shapes(Loop loop, HeadSizes sizes, const Limits& li
   return shapes;
 }
 
+/// The rule of thumb, for kernels that nobody has measured.
+TileShape likely_shape(Loop loop, HeadSizes sizes, const Demands& demands, const Limits& limits) {
+  const bool may_double =
+      !demands.has_score_terms &&
+      (loop == Loop::forward || loop == Loop::query_gradients || loop == Loop::key_weights);
+  const std::vector<TileShape> shapes = sm80_shapes(loop, sizes, limits);
+  std::optional<TileShape> fitting;
+  for (const TileShape& shape : shapes) {
+    const Tiling t = tiling_of(shape, loop, sizes);
+    if ((t.warps != 4 && loop != Loop::decode) || (t.strips > 1 && !may_double) ||
+        registers_of(loop, t) > register_budget(loop, t, demands, limits.architecture)) {
+      continue;
+    }
+    // A second block has work for the tensor cores, or the memory, while the first waits.
+    if (blocks_that_fit(t, limits) >= 2) return shape;
+    if (!fitting) fitting = shape;
+  }
+  return fitting.value_or(shapes.back());
+}
+
+/// A row of the table may name a shape that these kernels cannot have. Such a row is ignored.
+TileShape chosen_shape(Loop loop, HeadSizes sizes, const Demands& demands, const Limits& limits) {
+  const std::optional<TileShape> measured =
+      tabled_shape({limits.architecture, loop, padded(sizes.key), padded(sizes.value),
+                    extras_of(demands), &sm80_family});
+  if (measured && std::ranges::count(sm80_shapes(loop, sizes, limits), *measured) > 0) {
+    return *measured;
+  }
+  return likely_shape(loop, sizes, demands, limits);
+}
+
+Tiling sm80_tiling(Loop loop, HeadSizes sizes, const Demands& demands, const Limits& limits) {
+  Tiling t =
+      tiling_of(chosen_shape(loop, sizes, demands, limits), loop, sizes, demands.has_byte_cache);
+  // Eight warps on a multiprocessor leave each thread all the registers that it can have. Decoding
+  // needs fewer, and more blocks keep more bytes on their way.
+  const int warps =
+      is_decoding(loop) && registers_of(loop, t) <= 72 && !demands.has_score_terms ? 12 : 8;
+  t.resident_blocks = std::clamp(blocks_that_fit(t, limits), 1, warps / t.warps);
+  return t;
+}
+
+}  // namespace
+
 constinit const KernelFamily sm80_family{.name = "sm80",
                                          .oldest_architecture = 80,
                                          .has_tensor_cores = true,
                                          .refusal = tensor_core_refusal,
-                                         .tiling_for = sm80_tiling};
+                                         .tiling_for = sm80_tiling,
+                                         .legal_shapes = sm80_shapes};
 
 }  // namespace rapt::cuda

@@ -19,6 +19,7 @@ enum class Loop : std::uint8_t {
   decode_wide,  ///< For more rows.
   query_gradients,
   key_gradients,
+  all_gradients,  ///< With dQ too, in five products.
   chosen_weights,
   key_weights
 };
@@ -27,14 +28,22 @@ constexpr bool is_forward(Loop loop) { return loop <= Loop::decode_wide; }
 constexpr bool is_decoding(Loop loop) { return loop == Loop::decode || loop == Loop::decode_wide; }
 
 constexpr bool owns_keys(Loop loop) {
-  return loop == Loop::key_gradients || loop == Loop::key_weights;
+  return loop == Loop::key_gradients || loop == Loop::all_gradients || loop == Loop::key_weights;
 }
 
 /// The part of a tiling that is tuned. device/layout/quad.hpp explains the terms.
 struct TileShape {
-  int warps = 0;
+  int warps = 0;  ///< Without those of a producer.
   int strips = 0;
-  int tile = 0;
+  int tile = 0;  ///< The columns of one step of the main loop.
+
+  // The rest is for kernels with a producer, and 0 for the others.
+  int stages = 0;
+  int registers = 0;         ///< Each consumer's. The producer has the rest.
+  bool takes_turns = false;  ///< Whether the warpgroups play ping-pong.
+  bool waits_late = false;   ///< Whether the wait for a product with V follows the next softmax.
+
+  bool is_persistent() const { return stages > 0; }
 
   auto operator<=>(const TileShape&) const = default;
 };
@@ -49,6 +58,7 @@ struct Tiling : TileShape {
   /// The channels that one block sums. Wider heads take several blocks, each with all the scores.
   int key_chunk = 0;
   int value_chunk = 0;
+  bool parts_gradients = false;  ///< Whether dK and dV are two chunks, each of its whole width.
   int shared_bytes = 0;
   int resident_blocks = 2;  ///< How many should fit on a multiprocessor, which caps the registers.
 
@@ -56,6 +66,7 @@ struct Tiling : TileShape {
 
   int chunks(Loop loop, HeadSizes sizes) const {
     if (sizes.value == 0) return 1;
+    if (parts_gradients) return 2;
     const Index of_keys = is_forward(loop) ? 0 : blocks_for(sizes.key, key_chunk);
     const Index of_values =
         loop == Loop::query_gradients ? 0 : blocks_for(sizes.value, value_chunk);

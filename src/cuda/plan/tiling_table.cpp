@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/text.hpp"
+#include "cuda/plan/family.hpp"
 #include "cuda/plan/named_variant.hpp"
 
 namespace rapt::cuda {
@@ -50,8 +51,8 @@ ShapesByKey parse_tiling_table(std::string_view rows) {
     };
     const auto extras = std::ranges::find(extras_names, words[4]) - extras_names.begin();
     if (extras == std::ssize(extras_names)) refuse_row(line);
-    const TilingKey key{number(0), loop_named(words[1]), number(2), number(3),
-                        static_cast<Extras>(extras)};
+    const TilingKey key{number(0), loop_named(words[1]),        number(2),
+                        number(3), static_cast<Extras>(extras), &sm80_family};
     if (!shapes.emplace(key, TileShape{number(5), number(6), number(7)}).second) {
       fail("the tiling table has a second row for one kernel, '", line, "'; expected one");
     }

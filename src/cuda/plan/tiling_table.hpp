@@ -21,6 +21,7 @@ struct TilingKey {
   int key_width;  ///< The head sizes, padded as the kernel pads them.
   int value_width;
   Extras extras;
+  const KernelFamily* family;
 
   auto operator<=>(const TilingKey&) const = default;
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <optional>
 #include <string>
 
@@ -32,6 +33,12 @@ enum class DeviceAttribute {
 enum class FunctionAttribute { max_dynamic_shared_size_bytes = 8 };
 enum class CaptureStatus { none = 0 };
 enum class CaptureMode { relaxed = 2 };
+
+enum class MapType { float16 = 6, bfloat16 = 9 };
+enum class MapInterleave { none = 0 };
+enum class MapSwizzle { of_128_bytes = 3 };
+enum class MapPromotion { of_128_bytes = 2 };
+enum class MapFill { zeros = 0 };
 
 inline constexpr unsigned host_memory_portable = 1;
 inline constexpr unsigned host_memory_mapped = 2;
@@ -71,6 +78,10 @@ struct DriverApi {
                unsigned block_y, unsigned block_z, unsigned shared_bytes, void* stream,
                void** parameters, void** extra)>
       launch{library, "cuLaunchKernel"};
+  Entry<Status(void* map, MapType, std::uint32_t rank, void* data, const std::uint64_t* sizes,
+               const std::uint64_t* strides, const std::uint32_t* box, const std::uint32_t* steps,
+               MapInterleave, MapSwizzle, MapPromotion, MapFill)>
+      encode_tensor_map{library, "cuTensorMapEncodeTiled"};
 
   Entry<Status(Address, unsigned char value, std::size_t bytes, void* stream)> fill{
       library, "cuMemsetD8Async"};

@@ -44,8 +44,8 @@ struct Gpu::State {
                               attribute(DeviceAttribute::compute_capability_minor),
               .shared_per_block = attribute(DeviceAttribute::max_shared_memory_per_block_optin),
               .shared_per_multiprocessor =
-                  attribute(DeviceAttribute::max_shared_memory_per_multiprocessor)};
-    multiprocessors = attribute(DeviceAttribute::multiprocessor_count);
+                  attribute(DeviceAttribute::max_shared_memory_per_multiprocessor),
+              .multiprocessors = attribute(DeviceAttribute::multiprocessor_count)};
     has_pools = attribute(DeviceAttribute::memory_pools_supported) != 0;
     if (!obstacle) obstacle = choose_target();
   }
@@ -135,7 +135,6 @@ struct Gpu::State {
   int device = 0;
   std::string name;
   std::size_t memory_bytes = 0;
-  int multiprocessors = 0;
   bool has_pools = false;
   Limits limits{};
   int target = 0;  ///< The architecture that kernels are compiled for.
@@ -183,7 +182,6 @@ std::vector<Gpu*> Gpu::in_use() {
 int Gpu::index() const { return state_->call.index; }
 const std::string& Gpu::name() const { return state_->name; }
 const Limits& Gpu::limits() const { return state_->limits; }
-int Gpu::multiprocessors() const { return state_->multiprocessors; }
 std::size_t Gpu::memory_bytes() const { return state_->memory_bytes; }
 const std::optional<std::string>& Gpu::obstacle() const { return state_->obstacle; }
 
@@ -208,6 +206,20 @@ void Gpu::launch(const Kernel& kernel, std::uint32_t blocks, std::span<const std
   void* parameter = const_cast<std::byte*>(arguments.data());  // The driver only copies it.
   state_->call(state_->api.launch, kernel.function, blocks, 1, 1, kernel.threads, 1, 1,
                kernel.shared_bytes, stream, &parameter, nullptr);
+}
+
+gpu::TensorMap Gpu::map(const TensorLayout& layout) {
+  const CurrentContext current = state_->enter();
+  // The kernels need less alignment than cuda.h gives its own type.
+  alignas(128) gpu::TensorMap map{};
+  constexpr std::array<std::uint32_t, 4> steps = {1, 1, 1, 1};
+  state_->call(state_->api.encode_tensor_map, &map,
+               layout.is_bfloat16 ? MapType::bfloat16 : MapType::float16,
+               static_cast<std::uint32_t>(layout.sizes.size()), const_cast<void*>(layout.data),
+               layout.sizes.data(), layout.strides.data(), layout.box.data(), steps.data(),
+               MapInterleave::none, MapSwizzle::of_128_bytes, MapPromotion::of_128_bytes,
+               MapFill::zeros);
+  return map;
 }
 
 void Gpu::fill_with_zeros(void* memory, std::size_t bytes, void* stream) {

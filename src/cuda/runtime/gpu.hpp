@@ -1,6 +1,7 @@
 // A GPU as the rest of the back end sees it. Nothing here is touched until a call needs a GPU.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -10,6 +11,7 @@
 #include <vector>
 
 #include "cuda/jit/compiler.hpp"
+#include "portable/hopper.hpp"
 
 namespace rapt::cuda {
 
@@ -25,6 +27,17 @@ struct Limits {
   int architecture;               ///< 80 for sm_80.
   int shared_per_block;           ///< Bytes, for a kernel that opts in.
   int shared_per_multiprocessor;  ///< Bytes, of which each block also loses 1 KiB to the system.
+  int multiprocessors = 1;        ///< And so the number of persistent blocks.
+};
+
+/// An array of 16-bit numbers, and the boxes in which TMA copies it. Its innermost axis comes
+/// first.
+struct TensorLayout {
+  const void* data;
+  bool is_bfloat16;
+  std::array<std::uint64_t, 4> sizes;
+  std::array<std::uint64_t, 3> strides;  ///< In bytes, of all but the first axis.
+  std::array<std::uint32_t, 4> box;
 };
 
 /// A kernel in one GPU's context. It is never unloaded, since a captured graph may hold it.
@@ -50,7 +63,6 @@ class Gpu {
   int index() const;
   const std::string& name() const;
   const Limits& limits() const;
-  int multiprocessors() const;
   std::size_t memory_bytes() const;
 
   /// Why no kernel can be built for this GPU, if none can.
@@ -62,6 +74,9 @@ class Gpu {
   /// `arguments` is the kernel's one parameter. There are from 1 to 2^31 - 1 blocks.
   void launch(const Kernel& kernel, std::uint32_t blocks, std::span<const std::byte> arguments,
               void* stream);
+
+  /// Its boxes land with the swizzle of 128 bytes.
+  gpu::TensorMap map(const TensorLayout& layout);
 
   void fill_with_zeros(void* memory, std::size_t bytes, void* stream);
 

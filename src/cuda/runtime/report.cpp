@@ -10,7 +10,7 @@ GpuReport report_on(const Gpu& gpu) {
   return {.index = gpu.index(),
           .name = gpu.name(),
           .memory_bytes = gpu.memory_bytes(),
-          .multiprocessors = gpu.multiprocessors(),
+          .multiprocessors = gpu.limits().multiprocessors,
           .limits = gpu.limits(),
           .obstacle = gpu.obstacle()};
 }

@@ -15,6 +15,11 @@ struct Pair {
   int q;
   int k;
 
+  static constexpr Pair numbered(int n) {
+    constexpr int columns = Scores::held_columns;
+    return variant::owns_keys ? Pair{n % columns, n / columns} : Pair{n / columns, n % columns};
+  }
+
   constexpr int row() const { return variant::owns_keys ? k : q; }
   constexpr int column() const { return variant::owns_keys ? q : k; }
   constexpr int number() const { return row() * Scores::held_columns + column(); }
@@ -56,8 +61,7 @@ class PairSet {
   }
 
   RAPT_INLINE Pair first() const {
-    const int n = bits_[0] != 0 ? lowest_bit(bits_[0]) : 32 + lowest_bit(bits_[words - 1]);
-    return variant::owns_keys ? Pair{n % columns, n / columns} : Pair{n / columns, n % columns};
+    return Pair::numbered(bits_[0] != 0 ? lowest_bit(bits_[0]) : 32 + lowest_bit(bits_[words - 1]));
   }
 
  private:

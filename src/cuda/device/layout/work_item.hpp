@@ -34,16 +34,17 @@ RAPT_INLINE int find_placement(const Batch& batch, Index number, const FirstOf& 
 /// `first_slot(n)` bounds the pieces of all packed sequences before the nth. It follows from the
 /// offsets alone, so the host can size the grid and no kernel need count pieces.
 template <class FirstSlot>
-RAPT_INLINE WorkItem find_work_item(const Call& call, bool is_packed, const FirstSlot& first_slot) {
+RAPT_INLINE WorkItem find_work_item(const Call& call, Index number, bool is_packed,
+                                    const FirstSlot& first_slot) {
   const Batch& batch = call.batch;
   const int chunks = variant::has_chunks ? call.grid.chunks : 1;
-  const Index cell = block_number(call) / chunks;
+  const Index cell = number / chunks;
   const Index line = cell / call.grid.slots;
   const Index slot = cell % call.grid.slots;
   WorkItem item{.place = static_cast<int>(line / call.kv_heads),
                 .kv_head = static_cast<int>(line % call.kv_heads),
                 .piece = static_cast<int>(slot),
-                .chunk = static_cast<int>(block_number(call) % chunks)};
+                .chunk = static_cast<int>(number % chunks)};
   if (has_broken_offsets(batch)) {
     item.place = batch.count;
   } else if (is_packed) {
@@ -54,8 +55,8 @@ RAPT_INLINE WorkItem find_work_item(const Call& call, bool is_packed, const Firs
 }
 
 /// For a grid over blocks of `size` rows.
-RAPT_INLINE WorkItem find_work_item_of_rows(const Call& call, int size) {
-  return find_work_item(call, call.batch.has_packed_queries, [&](int n) {
+RAPT_INLINE WorkItem find_work_item_of_rows(const Call& call, Index number, int size) {
+  return find_work_item(call, number, call.batch.has_packed_queries, [&](int n) {
     return call.batch.placements[n].query_slot * call.group.value / size + n;
   });
 }
@@ -67,8 +68,8 @@ RAPT_INLINE Range rows_of(const Sequence& s, int piece, int size) {
 }
 
 /// For a grid over blocks of `size` keys.
-RAPT_INLINE WorkItem find_work_item_of_keys(const Call& call, int size) {
-  return find_work_item(call, call.batch.has_packed_keys,
+RAPT_INLINE WorkItem find_work_item_of_keys(const Call& call, Index number, int size) {
+  return find_work_item(call, number, call.batch.has_packed_keys,
                         [&](int n) { return call.batch.placements[n].key_slot / size + n; });
 }
 
@@ -80,7 +81,10 @@ RAPT_INLINE Range keys_of(const Sequence& s, int piece, int size) {
 
 /// Whether the sequence belongs to the decoding kernels.
 RAPT_INLINE bool is_decoding(const Sequence& s) {
-  return Splits::is_decoding(s.queries, s.rows()) && !has_broken_offsets(s.call.batch);
+  const bool is_chunk =
+      s.call.schedule.splits_chunks && Splits::is_long_chunk(s.rows(), s.call.kv_heads, s.keys);
+  return (Splits::is_decoding(s.queries, s.rows()) || is_chunk) &&
+         !has_broken_offsets(s.call.batch);
 }
 
 }  // namespace rapt::gpu

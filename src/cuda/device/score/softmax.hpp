@@ -7,9 +7,14 @@
 
 namespace rapt::gpu {
 
-/// `scores` times `unit` are the logits. exponent_at(q) gives that of a thread's qth query.
-template <class ExponentAt>
-RAPT_INLINE void exponentiate(Scores& scores, Real unit, const ExponentAt& exponent_at) {
+/// `tiles` times `unit` are the logits. exponent_at(q) gives that of a thread's qth query.
+template <int count, class ExponentAt>
+RAPT_INLINE void exponentiate(Scores* tiles, Real unit, const ExponentAt& exponent_at) {
+  const auto for_each_score = [&](const auto& visit) {
+    RAPT_UNROLLED
+    for (int n = 0; n < count; ++n)
+      for_each_pair([&](Pair pair) { visit(pair, pair.in(tiles[n])); });
+  };
   if constexpr (variant::fuses_exponent) {
     const auto is_huge = [&](int q) { return fabs(exponent_at(q).offset) >= huge_offset; };
     Real shifts[held_queries];
@@ -21,24 +26,32 @@ RAPT_INLINE void exponentiate(Scores& scores, Real unit, const ExponentAt& expon
     }
     if (rarely(any_lane(has_huge))) {
       const Real inverse = fast_reciprocal(unit);
-      for_each_pair([&](Pair pair) {
+      for_each_score([&](Pair pair, Real& x) {
         if (!is_huge(pair.q)) return;
-        Real& x = pair.in(scores);
         x = (x * unit - offset_for(exponent_at(pair.q).offset)) * inverse;
         shifts[pair.q] = exponent_at(pair.q).factor;
       });
     }
-    for_each_pair([&](Pair pair) {
-      pair.in(scores) = fast_exp2(fma(pair.in(scores), unit * log2_e, shifts[pair.q]));
-    });
+    for_each_score(
+        [&](Pair pair, Real& x) { x = fast_exp2(fma(x, unit * log2_e, shifts[pair.q])); });
   } else {
     Exponent<Real> row{};
-    for_each_pair([&](Pair pair) {
+    for_each_score([&](Pair pair, Real& x) {
       if (pair.k == 0) row = exponent_at(pair.q);
-      pair.in(scores) = exponential(pair.in(scores) * unit - offset_for(row.offset)) * row.factor;
+      x = exponential(x * unit - offset_for(row.offset)) * row.factor;
     });
   }
 }
+
+/// What each row's earlier weights are multiplied by, when its reference rises.
+struct Shrinkage {
+  Real of_row[held_rows];
+
+  template <int channels>
+  RAPT_INLINE void apply(Fragment<channels>& out) const {
+    Fragment<channels>::for_each([&](int r, int c) { out.at(r, c) *= of_row[r]; });
+  }
+};
 
 /// Softmax over keys that arrive tile by tile. Weights are relative to a reference for each row,
 /// which is a maximum that the row has had. The threads of a row agree on the reference, and keep
@@ -50,16 +63,29 @@ class OnlineSoftmax {
     for (int r = 0; r < held_rows; ++r) highest_[r] = reference_[r] = hidden();
   }
 
-  /// Turns scores into weights, and shrinks `out` as all earlier weights have shrunk.
-  template <int channels>
-  RAPT_INLINE void weigh(Scores& scores, Fragment<channels>& out) {
-    Scores::for_each([&](int r, int c) { highest_[r] = fmax(highest_[r], scores.at(r, c)); });
+  /// Turns the scores of `count` tiles into weights. If earlier weights have shrunk, it first calls
+  /// shrink(shrinkage), which must see to their sums of values.
+  template <int count, class Shrink>
+  RAPT_INLINE void weigh(Scores* tiles, const Shrink& shrink) {
+    RAPT_UNROLLED
+    for (int n = 0; n < count; ++n) {
+      Scores::for_each([&](int r, int c) { highest_[r] = fmax(highest_[r], tiles[n].at(r, c)); });
+    }
     bool has_risen = false;
     RAPT_UNROLLED
     for (int r = 0; r < held_rows; ++r) has_risen |= outgrows(highest_[r] * unit_, r);
-    if (rarely(any_lane(has_risen))) raise_references(out);
-    exponentiate(scores, unit_, [&](int r) { return exponent_of(reference_[r]); });
-    Scores::for_each([&](int r, int c) { sum_[r] += scores.at(r, c); });
+    if (rarely(any_lane(has_risen))) shrink(raise_references());
+    exponentiate<count>(tiles, unit_, [&](int r) { return exponent_of(reference_[r]); });
+    RAPT_UNROLLED
+    for (int n = 0; n < count; ++n) {
+      Scores::for_each([&](int r, int c) { sum_[r] += tiles[n].at(r, c); });
+    }
+  }
+
+  /// For one tile, whose earlier sums are at hand.
+  template <int channels>
+  RAPT_INLINE void weigh(Scores& scores, Fragment<channels>& out) {
+    weigh<1>(&scores, [&](const Shrinkage& shrinkage) { shrinkage.apply(out); });
   }
 
   /// What makes a row's weights, and its sums of values, relative to its maximum.
@@ -78,18 +104,17 @@ class OnlineSoftmax {
     return to == reference_[r] ? 1 : exponential(reference_[r] - to);
   }
 
-  template <int channels>
-  RAPT_INLINE void raise_references(Fragment<channels>& out) {
-    Real shrink[held_rows];
+  RAPT_INLINE Shrinkage raise_references() {
+    Shrinkage shrink;
     RAPT_UNROLLED
     for (int r = 0; r < held_rows; ++r) {
       const Real highest = max(r);
       const Real raised = outgrows(highest, r) ? highest : reference_[r];
-      shrink[r] = shrinkage(r, raised);
-      sum_[r] *= shrink[r];
+      shrink.of_row[r] = shrinkage(r, raised);
+      sum_[r] *= shrink.of_row[r];
       reference_[r] = raised;
     }
-    Fragment<channels>::for_each([&](int r, int c) { out.at(r, c) *= shrink[r]; });
+    return shrink;
   }
 
   Real unit_;

@@ -11,6 +11,16 @@ namespace rapt::gpu {
 
 class ScoreStage {
  public:
+  /// Whether a score may come out as -inf, which hides a pair even in a full tile.
+  static constexpr bool scores_may_hide = variant::biases > 0 || variant::has_score_function;
+
+  /// What the way back needs.
+  struct Tape {
+    PairSet seen;
+    Scores tangents;  ///< Of the cap.
+    Scores function_inputs;
+  };
+
   RAPT_INLINE explicit ScoreStage(const Sequence& s)
       : s_(s),
         call_(s.call),
@@ -53,35 +63,41 @@ class ScoreStage {
 
   /// Turns products into the weights that dropout keeps. The others are 0 even in a row of NaN.
   template <class ExponentAt>
-  RAPT_INLINE void weigh(Scores& scores, const Cell& cell, const ExponentAt& exponent_at) {
+  RAPT_INLINE PairSet weigh(Scores& scores, const Cell& cell, const ExponentAt& exponent_at) {
     const PairSet seen = finish(scores, cell);
-    exponentiate(scores, unit(), exponent_at);
+    exponentiate<1>(&scores, unit(), exponent_at);
     if (may_hide(cell)) hide(scores, seen, 0);
     drop(scores, cell);
+    return seen;
   }
 
-  /// Turns Q·Kᵀ into the weights that dropout keeps, and dO·Vᵀ into the gradient of scale · Q·Kᵀ.
-  /// The blocks that are `in_charge` also add to the gradients of biases and tables.
+  /// Turns Q·Kᵀ into weights, before dropout. `differentiate` then hides the pairs that are not
+  /// seen.
   template <class TermsAt>
-  RAPT_INLINE PairSet differentiate(Scores& weights, Scores& d_scores, const Cell& cell,
-                                    const TermsAt& terms_at, bool in_charge) {
+  RAPT_INLINE Tape recompute(Scores& weights, const Cell& cell, const TermsAt& terms_at) {
     Tape tape;
-    const PairSet seen = finish(weights, cell, tape);
+    tape.seen = finish(weights, cell, tape);
     Exponent<Real> exponents[held_queries];
-    PairSet dropped;
-    RowTerms<Real> terms{};
+    RAPT_UNROLLED
+    for (int q = 0; q < held_queries; ++q) exponents[q] = terms_at(q).exponent;
+    exponentiate<1>(&weights, unit(), [&](int q) { return exponents[q]; });
+    return tape;
+  }
+
+  /// Turns those weights into the ones that dropout keeps, and dO·Vᵀ into the gradient of
+  /// scale · Q·Kᵀ. The blocks that are `in_charge` also add to the gradients of biases and tables.
+  template <class TermsAt>
+  RAPT_INLINE void differentiate(Scores& weights, Scores& d_scores, const Cell& cell,
+                                 const TermsAt& terms_at, Tape& tape, bool in_charge) {
+    const PairSet seen = tape.seen;
+    Real delta = 0;
     for_each_pair([&](Pair pair) {
-      if (pair.k == 0) terms = terms_at(pair.q);
-      exponents[pair.q] = terms.exponent;
-      dropped.add(pair, !is_kept(cell, pair));
+      if (pair.k == 0) delta = terms_at(pair.q).delta;
+      const bool is_dropped = !is_kept(cell, pair);
       Real& gradient = pair.in(d_scores);
-      if (variant::has_dropout) gradient *= dropped.has(pair) ? 0 : value_of(call_.dropout_scale);
-      gradient -= terms.delta;
-    });
-    exponentiate(weights, unit(), [&](int q) { return exponents[q]; });
-    for_each_pair([&](Pair pair) {
-      pair.in(d_scores) *= pair.in(weights);
-      if (dropped.has(pair)) pair.in(weights) = 0;
+      if (variant::has_dropout) gradient *= is_dropped ? 0 : value_of(call_.dropout_scale);
+      gradient = (gradient - delta) * pair.in(weights);
+      if (is_dropped) pair.in(weights) = 0;
     });
     // A hidden pair has a weight of 0, which would not stop a NaN of its row or its value.
     if (may_hide(cell)) {
@@ -100,7 +116,6 @@ class ScoreStage {
         gradient *= fma(-pair.in(tape.tangents), pair.in(tape.tangents), Real{1});
       }
     });
-    return seen;
   }
 
   /// Ends the work of a block that was in charge.
@@ -110,17 +125,9 @@ class ScoreStage {
   static constexpr int held_heads =
       variant::owns_keys || variant::has_chosen_rows ? 1 : held_queries;
 
-  static constexpr bool scores_may_hide = variant::biases > 0 || variant::has_score_function;
-
   /// If nothing is added to the scores, a fused exponent multiplies them at no cost.
   static constexpr bool defers_factor =
       variant::fuses_exponent && !variant::has_alibi && !scores_may_hide;
-
-  /// What the way back needs.
-  struct Tape {
-    Scores tangents;  ///< Of the cap.
-    Scores function_inputs;
-  };
 
   /// Whether it is positive, and far from where the fused exponent would overflow or underflow.
   RAPT_INLINE static bool is_ordinary(Real factor) { return factor > 0x1p-40F && factor < 0x1p40F; }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/device/sm80/matrix.hpp"
-#include "cuda/device/sm80/widen.hpp"
+#include "cuda/device/utility/widen.hpp"
 
 namespace rapt::gpu {
 

@@ -81,9 +81,9 @@ class WeightedSum {
       std::uint32_t b[4];
       load(b, n / (channels / 16), n % (channels / 16) * 16);
       RAPT_UNROLLED
-      for (const std::uint32_t word : b) marks |= mark_non_finite(word);
+      for (const std::uint32_t word : b) marks |= mark_non_finite<is_bfloat16>(word);
     }
-    return !any_lane((marks & signs) != 0);
+    return !any_lane((marks & signs_of_halves) != 0);
   }
 
   /// Tensor cores take the finite numbers, which leaves the sums of every other row as they would
@@ -106,7 +106,7 @@ class WeightedSum {
       for (int c = 0; c < channels / 4; c += 2) {
         const Shared piece = tile_.place(column_offset(held, holder), 0, 0, first_ + 4 * c);
         const auto word = load_shared<std::uint32_t>(piece + 2 * channel_offset(0));
-        const std::uint32_t rest = word & non_finite_halves(word);
+        const std::uint32_t rest = word & non_finite_halves<is_bfloat16>(word);
         RAPT_UNROLLED
         for (int r = 0; r < held_rows; ++r) {
           if (!is_seen[r]) continue;
@@ -115,20 +115,13 @@ class WeightedSum {
         }
       }
     }
-    add(sums, weights, [](std::uint32_t word) { return word & ~non_finite_halves(word); });
+    add(sums, weights,
+        [](std::uint32_t word) { return word & ~non_finite_halves<is_bfloat16>(word); });
   }
 
  private:
   static constexpr bool is_bfloat16 = Tile::is_bfloat16;
-  static constexpr std::uint32_t signs = 0x80008000;
 
-  /// Sets the sign of each half whose exponent is all ones, by the carry of adding one to that.
-  static constexpr std::uint32_t mark_non_finite(std::uint32_t word) {
-    return is_bfloat16 ? (word & 0x7f807f80) + 0x00800080 : (word & 0x7c007c00) + 0x04000400;
-  }
-  static constexpr std::uint32_t non_finite_halves(std::uint32_t word) {
-    return ((mark_non_finite(word) & signs) >> 15) * 0xffff;
-  }
   RAPT_INLINE static float value(std::uint32_t bits) {
     return is_bfloat16 ? bfloat16_value(bits) : float16_value(bits);
   }

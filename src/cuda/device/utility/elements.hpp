@@ -41,6 +41,20 @@ RAPT_INLINE void store(char* to, T value) {
 
 RAPT_INLINE float bfloat16_value(std::uint32_t bits) { return float_of_bits(bits << 16); }
 
+inline constexpr std::uint32_t signs_of_halves = 0x80008000;
+
+/// Sets the sign of each half whose exponent is all ones, by the carry of adding one to that.
+template <bool is_bfloat16>
+constexpr std::uint32_t mark_non_finite(std::uint32_t word) {
+  return is_bfloat16 ? (word & 0x7f807f80) + 0x00800080 : (word & 0x7c007c00) + 0x04000400;
+}
+
+/// All the bits of each such half.
+template <bool is_bfloat16>
+constexpr std::uint32_t non_finite_halves(std::uint32_t word) {
+  return ((mark_non_finite<is_bfloat16>(word) & signs_of_halves) >> 15) * 0xffff;
+}
+
 /// Puts the bits under a float's, and corrects the exponent's bias, which serves subnormals too.
 RAPT_INLINE float float8_value(std::uint32_t bits) {
   const float value = float_of_bits((bits & 0x80) << 24 | (bits & 0x7f) << 20) * 0x1p120F;
