@@ -1,82 +1,132 @@
+// Which thread runs next. operations.cpp has what is done where threads meet.
 #include "emulator/block.hpp"
 
 #include <algorithm>
-#include <deque>
+#include <bit>
 #include <numeric>
-
-#include "emulator/fiber.hpp"
+#include <set>
+#include <utility>
 
 namespace rapt::emulator {
-namespace {
 
-Stack& stack_of(std::size_t thread) {
-  // Never destroyed, since another static object's destructor may still wait for a kernel.
-  static auto& stacks = *new std::deque<Stack>;
-  while (stacks.size() <= thread) stacks.emplace_back();
-  return stacks[thread];
-}
-
-const char* name_of(Operation operation) {
-  switch (operation) {
-    case Operation::exit: return "exit";
-    case Operation::sync_block: return "sync_block";
-    case Operation::sync_warp: return "sync_warp";
-    case Operation::ballot: return "ballot";
-    case Operation::from_lane: return "from_lane";
-    case Operation::load_matrices: return "load_matrices";
-    case Operation::load_matrices_transposed: return "load_matrices_transposed";
-    default: return "multiply_add_matrices";
+Block::Block(const Launch& launch, int slot, Sites& sites, Banks& banks)
+    : launch_(launch),
+      slot_(slot),
+      random_(launch.seed + (slot << 20)),
+      sites_(sites),
+      banks_(banks),
+      threads_(launch.threads),
+      requests_(launch.threads),
+      warps_(launch.threads / warp_size) {
+  for (int group = 0; launch.is_sm_90a && group < launch.threads / warpgroup_size; ++group) {
+    products_.emplace_back(group, sites_, clocks_, shared_, complaint_);
   }
 }
 
-}  // namespace
-
-Block::Block(const Launch& launch)
-    : launch_(launch),
-      random_(launch.seed),
-      shared_(launch.shared_bytes, sites_),
-      threads_(launch.threads) {}
+Stack& Block::stack_of(int thread) const {
+  // Never destroyed, since another static object's destructor may still wait for a kernel.
+  static auto& stacks = *new std::deque<Stack>;
+  const std::size_t index = slot_ * threads_.size() + thread;
+  while (stacks.size() <= index) stacks.emplace_back();
+  return stacks[index];
+}
 
 // The scheduler
 
-std::optional<std::string> Block::run(std::uint32_t index) {
-  running_ = this;
+void Block::begin(std::uint32_t index) {
   index_ = index;
+  clocks_.begin_block();
   shared_.begin_block();
-  for (std::size_t thread = 0; thread < threads_.size(); ++thread) {
+  copies_.begin_block();
+  barriers_.begin_block();
+  named_barriers_.begin_block();
+  registers_.begin_block();
+  for (Products& products : products_) products.begin_block();
+  for (int thread = 0; thread < launch_.threads; ++thread) {
     threads_[thread].fiber = stack_of(thread).start(run_thread);
-    threads_[thread].groups = 0;
   }
+  for (Warp& warp : warps_) warp.ready = all_lanes;
+  live_warps_.resize(warps_.size());
+  std::iota(live_warps_.begin(), live_warps_.end(), 0);
+}
 
-  std::vector<int> warps(threads_.size() / warp_size);
-  std::iota(warps.begin(), warps.end(), 0);
-  while (!warps.empty() && !fault_) {
-    std::shuffle(warps.begin(), warps.end(), random_);
-    for (const int warp : warps) run_warp(warp);
-    // As on a GPU, a barrier does not wait for warps that have exited.
-    std::erase_if(warps, [&](int warp) { return first_of(warp).operation == Operation::exit; });
-    for (const int warp : warps) require_together(warp * warp_size, warps[0] * warp_size);
-    shared_.pass_block_barrier();
+bool Block::advance() {
+  if (fault_ || has_ended()) return false;
+  running_ = this;
+  bool has_moved = false;
+  std::shuffle(live_warps_.begin(), live_warps_.end(), random_);
+  for (const int warp : live_warps_) {
+    wake_lanes(warp);
+    if (warps_[warp].ready == 0) continue;
+    has_moved = true;
+    // A warp that sits a round out lets others overtake it.
+    if (random_() % 4 != 0) run_warp(warp);
+    if (fault_) return true;
   }
-  running_ = nullptr;
-  return fault_;
+  std::erase_if(live_warps_, [&](int warp) { return held_at(warp) == Operation::exit; });
+  if (has_ended()) {
+    require_nothing_in_flight();
+    return true;
+  }
+  return pass_block_barrier() || has_moved;
+}
+
+std::optional<Operation> Block::held_at(int warp) const {
+  if ((warps_[warp].ready | warps_[warp].waiting) != 0) return std::nullopt;
+  return first_of(warp).operation;
+}
+
+void Block::wake_lanes(int warp) {
+  Warp& own = warps_[warp];
+  for (Lanes rest = own.waiting; rest != 0; rest &= rest - 1) {
+    const int lane = std::countr_zero(rest);
+    const Request& wait = requests_[warp * warp_size + lane];
+    if (wait.counter != nullptr ? *wait.counter == wait.count
+                                : barriers_.has_ended(wait.barrier, static_cast<int>(wait.count))) {
+      own.ready |= Lanes{1} << lane;
+    }
+  }
+  own.waiting &= ~own.ready;
 }
 
 void Block::run_warp(int warp) {
+  Warp& own = warps_[warp];
   warp_ = warp;
-  lane_order_ = static_cast<int>(random_() % warp_size);
+  first_lane_ = static_cast<int>(random_() % warp_size);
   const int first = warp * warp_size;
-  while (!fault_) {
-    lane_ = lane_order_;
-    rapt_switch_fiber(&scheduler_, threads_[thread()].fiber);
-    for (int lane = 1; lane < warp_size; ++lane) require_together(first + lane, first);
-    if (fault_) return;
-    const Operation operation = threads_[first].operation;
-    perform(operation, threads_[first].line);
+  while (own.ready != 0 && !fault_) {
+    to_run_ = std::rotr(std::exchange(own.ready, 0), first_lane_);
+    rapt_switch_fiber(&scheduler_, take_next_lane());
+    if (own.waiting == 0) {
+      for (int lane = 1; lane < warp_size; ++lane) require_together(first + lane, first);
+      if (!fault_) perform(threads_[first].operation, threads_[first].line);
+    }
     banks_.settle();
-    if (operation == Operation::exit || operation == Operation::sync_block) return;
   }
 }
+
+void* Block::take_next_lane() {
+  if (to_run_ == 0) return scheduler_;
+  lane_ = (std::countr_zero(to_run_) + first_lane_) & (warp_size - 1);
+  to_run_ &= to_run_ - 1;
+  return threads_[thread()].fiber;
+}
+
+/// As on a GPU, it does not wait for warps that have exited.
+bool Block::pass_block_barrier() {
+  for (const int warp : live_warps_) {
+    if (held_at(warp) != Operation::sync_block) return false;
+  }
+  for (const int warp : live_warps_) {
+    require_together(warp * warp_size, live_warps_[0] * warp_size);
+    warps_[warp].ready = all_lanes;
+  }
+  clocks_.pass_block_barrier();
+  shared_.pass_block_barrier();
+  return true;
+}
+
+// Faults
 
 void Block::require_together(int a, int b) {
   if (threads_[a].operation == threads_[b].operation && threads_[a].line == threads_[b].line)
@@ -93,51 +143,47 @@ void Block::require_together(int a, int b) {
              std::to_string(b) + ' ' + elsewhere);
 }
 
-void Block::perform(Operation operation, const Line& line) {
-  switch (operation) {
-    case Operation::exit:
-    case Operation::sync_block: break;
-    case Operation::sync_warp: shared_.pass_warp_barrier(warp_); break;
-    case Operation::ballot: {
-      std::uint64_t votes = 0;
-      for (int lane = 0; lane < warp_size; ++lane) votes |= operands_.offered[lane] << lane;
-      operands_.received.fill(votes);
-      break;
-    }
-    case Operation::from_lane:
-      for (int lane = 0; lane < warp_size; ++lane) {
-        operands_.received[lane] = operands_.offered[operands_.places[lane] & (warp_size - 1)];
-      }
-      break;
-    case Operation::load_matrices: load_matrices(false, line); break;
-    case Operation::load_matrices_transposed: load_matrices(true, line); break;
-    case Operation::multiply_float16:
-    case Operation::multiply_bfloat16:
-      multiply_add(operands_.fragments, operation == Operation::multiply_bfloat16,
-                   launch_.architecture);
-      break;
+void Block::require_nothing_in_flight() {
+  if (const std::optional<Site> site = barriers_.in_flight()) {
+    fault_ = text_of(sites_.line(*site)) + ": block " + std::to_string(index_) +
+             " exits with this copy in flight";
   }
 }
 
-void Block::load_matrices(bool transposed, const Line& line) {
-  Rows rows;
-  const Site site = sites_.find(line, sizeof(rows[0]));
-  const Party whole_warp{static_cast<std::int8_t>(warp_), Party::several};
-  for (int lane = 0; lane < warp_size; ++lane) {
-    if (!shared_.read(rows[lane].data(), operands_.places[lane], whole_warp, site)) {
-      report(line, warp_ * warp_size + lane, shared_.complaint());
-      return;
-    }
-    banks_.note(site, lane, operands_.places[lane]);
-  }
-  for (int lane = 0; lane < warp_size; ++lane) {
-    deal_rows(rows, transposed, lane, operands_.destinations[lane]);
-  }
+std::string Block::sentence(const Line& line, int thread, const std::string& predicate) const {
+  return text_of(line) + ": thread " + std::to_string(thread) + " of block " +
+         std::to_string(index_) + ' ' + predicate;
 }
 
 void Block::report(const Line& line, int thread, const std::string& complaint) {
-  fault_ = text_of(line) + ": thread " + std::to_string(thread) + " of block " +
-           std::to_string(index_) + ' ' + complaint;
+  fault_ = sentence(line, thread, complaint);
+}
+
+std::string Block::awaited_by(int thread) const {
+  const Request& wait = requests_[thread];
+  switch (threads_[thread].operation) {
+    case Operation::await_phase: return " for " + barriers_.state_of(wait.barrier);
+    case Operation::await_counter:
+      return " for " + std::to_string(wait.count) + ", and finds " + std::to_string(*wait.counter);
+    case Operation::sync_named: return " for " + named_barriers_.state_of(wait.barrier);
+    case Operation::grow_registers: return " for " + registers_.state_of(thread / warpgroup_size);
+    default: return "";
+  }
+}
+
+std::vector<std::string> Block::waiters() const {
+  std::vector<std::string> sentences;
+  std::set<std::string> told;
+  for (int thread = 0; thread < launch_.threads; ++thread) {
+    const Thread& waiter = threads_[thread];
+    if (waiter.operation == Operation::exit) continue;
+    const std::string predicate =
+        std::string("waits at ") + name_of(waiter.operation) + awaited_by(thread);
+    if (told.insert(text_of(waiter.line) + predicate).second) {
+      sentences.push_back(sentence(waiter.line, thread, predicate));
+    }
+  }
+  return sentences;
 }
 
 // The threads
@@ -145,8 +191,14 @@ void Block::report(const Line& line, int thread, const std::string& complaint) {
 void Block::run_thread() {
   Block& block = running();
   block.launch_.entry.body(block.launch_.parameter);
-  if (const std::vector<Copy>& copies = block.threads_[block.thread()].copies; !copies.empty()) {
-    block.fail(block.sites_.line(copies[0].site), "exits with this copy in flight");
+  const auto require_none = [&](std::optional<Site> site, const char* complaint) {
+    if (site) block.fail(block.sites_.line(*site), complaint);
+  };
+  const int thread = block.thread();
+  require_none(block.copies_.unannounced(thread), "exits with this copy in flight");
+  require_none(block.bulk_stores_.exit(thread), "exits with this copy in flight");
+  if (const int group = thread / warpgroup_size; group < std::ssize(block.products_)) {
+    require_none(block.products_[group].in_flight(), "exits with this product in flight");
   }
   block.meet(Operation::exit, {});
 }
@@ -155,14 +207,10 @@ void Block::meet(Operation operation, const Line& line) {
   Thread& arrived = threads_[thread()];
   arrived.operation = operation;
   arrived.line = line;
+  if (is_of_one_lane(operation)) warps_[warp_].waiting |= Lanes{1} << lane_;
   // Going straight to the next lane halves the switches, and lets the processor predict its
   // returns.
-  void* next = scheduler_;
-  if (const int nth = (lane_ ^ lane_order_) + 1; nth < warp_size) {
-    lane_ = nth ^ lane_order_;
-    next = threads_[thread()].fiber;
-  }
-  rapt_switch_fiber(&arrived.fiber, next);
+  rapt_switch_fiber(&arrived.fiber, take_next_lane());
 }
 
 /// The fiber is never resumed, so its callers must own nothing.
@@ -173,33 +221,20 @@ void Block::fail(const Line& line, const char* complaint) {
 
 void Block::load(void* to, int from, int bytes, const Line& line) {
   const Site site = sites_.find(line, bytes);
-  if (!shared_.read(to, from, party(), site)) fail(line, shared_.complaint().c_str());
+  check(shared_.read(to, from, clocks_.party_of_thread(thread()), site), line);
   banks_.note(site, lane_, from);
 }
 
 void Block::store(int to, const void* from, int bytes, const Line& line) {
   const Site site = sites_.find(line, bytes);
-  if (!shared_.write(to, from, party(), site)) fail(line, shared_.complaint().c_str());
+  check(shared_.write(to, from, clocks_.party_of_thread(thread()), site), line);
   banks_.note(site, lane_, to);
 }
 
 void Block::start_copy(int to, const void* contents, int bytes, const Line& line) {
   const Site site = sites_.find(line, bytes);
-  if (!shared_.start_copy(to, party(), site)) fail(line, shared_.complaint().c_str());
+  check(copies_.start(thread(), to, contents, site), line);
   banks_.note(site, lane_, to);
-  Thread& copier = threads_[thread()];
-  Copy copy{{}, to, copier.groups, site};
-  __builtin_memcpy(copy.contents.data(), contents, sizeof(copy.contents));
-  copier.copies.push_back(copy);
-}
-
-void Block::await_copies(int pending) {
-  Thread& copier = threads_[thread()];
-  auto copy = copier.copies.begin();
-  for (; copy != copier.copies.end() && copy->group < copier.groups - pending; ++copy) {
-    shared_.land_copy(copy->to, copy->contents.data(), copy->site);
-  }
-  copier.copies.erase(copier.copies.begin(), copy);
 }
 
 }  // namespace rapt::emulator

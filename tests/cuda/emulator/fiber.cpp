@@ -51,10 +51,14 @@ Stack::Stack() {
 
 Stack::~Stack() { munmap(memory_, mapped_bytes); }
 
-void* Stack::start(void (*body)()) {
+std::byte* Stack::top() const {
   // If all stacks began at one offset, their busiest lines would share a few sets of the cache.
   const std::size_t stagger = reinterpret_cast<std::uintptr_t>(memory_) / mapped_bytes % 32 * 1152;
-  auto* saved = reinterpret_cast<std::uintptr_t*>(memory_ + mapped_bytes - stagger) - saved_words;
+  return memory_ + mapped_bytes - stagger;
+}
+
+void* Stack::start(void (*body)()) {
+  auto* saved = reinterpret_cast<std::uintptr_t*>(top()) - saved_words;
   std::fill_n(saved, saved_words, 0);
   saved[resumed_word] = reinterpret_cast<std::uintptr_t>(body);
   return saved;

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
 
 /// Saves the caller in `*from`, and resumes `to`.
 extern "C" void rapt_switch_fiber(void** from, void* to) noexcept;
@@ -22,7 +23,14 @@ class Stack {
   /// A fiber that will call `body`, which must not return. It replaces the stack's last one.
   void* start(void (*body)());
 
+  /// All the frames of its fiber, which is not running.
+  std::span<const std::byte> frames_of(const void* fiber) const {
+    return {static_cast<const std::byte*>(fiber), top()};
+  }
+
  private:
+  std::byte* top() const;
+
   std::byte* memory_;
 };
 

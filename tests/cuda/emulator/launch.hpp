@@ -1,4 +1,5 @@
-// Runs a kernel that was built for the host. Its blocks run in turn, and each thread is a fiber.
+// Runs a kernel that was built for the host. Each thread is a fiber. Blocks run in turn, or a few
+// at once if they were built for sm_90a, since those may wait for each other.
 #pragma once
 
 #include <cstdint>
@@ -11,6 +12,8 @@
 namespace rapt::emulator {
 
 inline constexpr int warp_size = 32;
+inline constexpr int warps_in_group = 4;
+inline constexpr int warpgroup_size = warps_in_group * warp_size;
 
 struct Launch {
   Entry entry;
@@ -18,7 +21,8 @@ struct Launch {
   std::uint32_t blocks;
   int threads;  ///< Whole warps.
   int shared_bytes;
-  int architecture;    ///< 80 for sm_80.
+  int architecture;  ///< 80 for sm_80.
+  bool is_sm_90a;
   std::uint32_t seed;  ///< Picks the order of the blocks, the warps and the lanes.
 };
 

@@ -14,11 +14,11 @@ std::uint32_t shifted_to_even(std::uint32_t bits, int shift) {
   return (bits + (1U << (shift - 1)) - 1 + (bits >> shift & 1)) >> shift;
 }
 
+}  // namespace
+
 float flushed(float x) {
   return std::fabs(x) < std::numeric_limits<float>::min() ? std::copysign(0.0F, x) : x;
 }
-
-}  // namespace
 
 float value_of_float8(std::uint32_t bits) {
   const auto exponent = static_cast<int>(bits >> 3 & 15);

@@ -19,6 +19,9 @@ inline float value_of_float16(std::uint32_t bits) {
 
 float value_of_float8(std::uint32_t bits);
 
+/// A subnormal number becomes the zero of its sign.
+float flushed(float x);
+
 /// To nearest, ties to even. As on a GPU, every NaN becomes 0x7fff.
 std::uint16_t round_to_bfloat16(float value);
 std::uint16_t round_to_float16(float value);

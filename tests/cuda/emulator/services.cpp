@@ -46,12 +46,12 @@ void copy_async(int to, const void* contents, int bytes, const void* source, Lin
 
 void commit_copies(Line line) noexcept {
   Block::running().require_ampere(line);
-  Block::running().commit_copies();
+  Block::running().copies().commit(thread_index());
 }
 
 void await_copies(int pending, Line line) noexcept {
   Block::running().require_ampere(line);
-  Block::running().await_copies(pending);
+  Block::running().copies().await(thread_index(), pending);
 }
 
 void load_matrices(std::uint32_t* to, int row, bool transposed, Line line) noexcept {

@@ -22,8 +22,12 @@ constexpr Line here(const char* file = __builtin_FILE(), int number = __builtin_
 struct Entry {
   void (*body)(const void* parameter);
   int max_threads;
+  int blocks;  ///< How many its launch bounds would fit on a multiprocessor.
   int parameter_bytes;
 };
+
+/// Where an H100 puts a block's dynamic shared memory.
+inline constexpr int first_shared_address = 1024;
 
 int thread_index() noexcept;
 std::uint32_t block_index() noexcept;

@@ -38,7 +38,7 @@ TEST(Emulator, FindsRacesInAnyOrder) {
   for (int order = 0; order < 8; ++order) {
     EXPECT_TRUE(faults("writes .* wrote at .* with no sync_block",
                        [] { misbehave(subject::write_after_write); }));
-    EXPECT_TRUE(faults("(several warps read|thread 0 wrote) at .* with no sync_block",
+    EXPECT_TRUE(faults("(lanes of warp 1 read|thread 0 wrote) at .* with no sync_block",
                        [] { misbehave(subject::write_after_reads_of_two_warps); }));
     EXPECT_TRUE(faults("reads .* which thread 0 wrote at .* with no sync_warp",
                        [] { misbehave(subject::rely_on_shuffle); }));

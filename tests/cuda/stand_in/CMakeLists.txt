@@ -1,7 +1,8 @@
 # One library that serves as both the driver and NVRTC, with the emulator inside it. It must not be
 # named libcuda: the real NVRTC would open it, and crash for want of a private table.
 
-set(emulator banks block fiber launch matrices numbers services shared_memory)
+set(emulator banks block bulk_stores clocks copies fiber hopper_services launch loads matrices
+             memory_barriers named_barriers numbers operations products services shared_memory)
 list(TRANSFORM emulator REPLACE ".+" "../emulator/\\0.cpp")
 
 add_library(rapt_stand_in SHARED
@@ -14,7 +15,8 @@ add_library(rapt_stand_in SHARED
   memory.cpp
   modules.cpp
   nvrtc.cpp
-  streams.cpp)
+  streams.cpp
+  tensor_maps.cpp)
 
 # The sanitizers are for the kernels, and would only slow the emulator. Without them a plain Python
 # can load this library too.

@@ -3,6 +3,8 @@
 #include <dlfcn.h>
 #include <elf.h>
 
+#include <algorithm>
+#include <array>
 #include <cerrno>
 #include <cstdlib>
 #include <cstring>
@@ -18,6 +20,10 @@ namespace rapt::stand_in {
 namespace {
 
 namespace fs = std::filesystem;
+
+/// The emulator has its own version of each, under the same name.
+constexpr std::array replaced_headers{"cuda/device/utility/primitives.hpp",
+                                      "cuda/device/sm90/primitives.hpp"};
 
 std::string for_shell(const std::string& word) {
   std::string result = "'";
@@ -77,10 +83,10 @@ class TemporaryFolder {
   fs::path path_;
 };
 
-void stamp(std::string& object, int architecture) {
+void stamp(std::string& object, int target) {
   Elf64_Ehdr header;
   std::memcpy(&header, object.data(), sizeof(header));
-  header.e_flags = architecture;
+  header.e_flags = target;
   header.e_entry = fingerprint();
   std::memcpy(object.data(), &header, sizeof(header));
 }
@@ -90,21 +96,22 @@ void stamp(std::string& object, int architecture) {
 int fingerprint() {
   static const int value = [] {
     std::string all = RAPT_HOST_COMPILER RAPT_HOST_COMPILER_VERSION + compiler_flags();
-    for (const char* name :
-         {"cuda/device/utility/primitives.hpp", "mathematics.hpp", "services.hpp"}) {
-      all += contents_of(fs::path(RAPT_CUDA_TESTS_DIR "/emulator") / name);
+    const fs::path folder = RAPT_CUDA_TESTS_DIR "/emulator";
+    for (const char* name : replaced_headers) all += contents_of(folder / name);
+    for (const char* name : {"hopper_services.hpp", "mathematics.hpp", "services.hpp"}) {
+      all += contents_of(folder / name);
     }
     return static_cast<int>(std::hash<std::string>{}(all) % 900'000'000 + 100'000'000);
   }();
   return value;
 }
 
-void build(Program& program, int architecture, const std::vector<std::string>& definitions) {
+void build(Program& program, int target, const std::vector<std::string>& definitions) {
   const TemporaryFolder folder;
   folder.write(program.source);
   for (const File& header : program.headers) {
-    if (header.name == "cuda/device/utility/primitives.hpp") {
-      folder.write({header.name, "#include \"emulator/cuda/device/utility/primitives.hpp\"\n"});
+    if (std::ranges::find(replaced_headers, header.name) != replaced_headers.end()) {
+      folder.write({header.name, "#include \"emulator/" + header.name + "\"\n"});
     } else if (header.name != "cstdint") {
       folder.write(header);
     }
@@ -125,7 +132,7 @@ void build(Program& program, int architecture, const std::vector<std::string>& d
 
   program.log = contents_of(folder.path() / ".log");
   program.cubin = status == 0 ? contents_of(folder.path() / "kernel.so") : "";
-  if (!program.cubin.empty()) stamp(program.cubin, architecture);
+  if (!program.cubin.empty()) stamp(program.cubin, target);
 }
 
 }  // namespace rapt::stand_in

@@ -1,6 +1,6 @@
 // Builds a kernel's source for the emulator, as a shared object that serves as its cubin.
 //
-// The object's header bears the architecture in `e_flags`, as a cubin's does, and the fingerprint
+// The object's header bears the target in `e_flags`, as a cubin's does, and the fingerprint
 // in `e_entry`. The loader reads neither.
 #pragma once
 
@@ -9,6 +9,10 @@
 #include <vector>
 
 namespace rapt::stand_in {
+
+/// In a target, beside the number of its architecture, this bit stands for the "a" of sm_90a.
+inline constexpr int specific_target = 0x800;
+inline constexpr int sm_90a = 90 | specific_target;
 
 struct File {
   std::string name;
@@ -28,6 +32,6 @@ struct Program {
 int fingerprint();
 
 /// Sets the log, and the cubin if it succeeds.
-void build(Program& program, int architecture, const std::vector<std::string>& definitions);
+void build(Program& program, int target, const std::vector<std::string>& definitions);
 
 }  // namespace rapt::stand_in

@@ -91,6 +91,7 @@ CUresult cuLaunchKernel(CUfunction handle, unsigned blocks, unsigned grid_y, uns
                           .threads = static_cast<int>(threads),
                           .shared_bytes = static_cast<int>(shared_bytes),
                           .architecture = function.architecture,
+                          .is_sm_90a = function.is_sm_90a,
                           .seed = ++runs});
     });
     count(Event::launch);

@@ -17,12 +17,15 @@
 namespace rapt::stand_in {
 namespace {
 
+/// Drivers before CUDA 12.1 take the lesser, and only Hopper's kernels may count on a later one.
 constexpr int most_parameter_bytes = 4096;
+constexpr int most_hopper_parameter_bytes = 32764;
 
 struct Module {
   void* library;
   const Gpu* gpu;
   int architecture;
+  bool is_sm_90a;
   std::list<Function> functions{};
 };
 
@@ -100,12 +103,15 @@ CUresult cuModuleLoadData(CUmodule* handle, const void* image) {
     require_no_capture("cuModuleLoadData");  // It may allocate and wait.
     const auto* bytes = static_cast<const char*>(image);
     const Elf64_Ehdr header = header_of(bytes);
-    const auto architecture = static_cast<int>(header.e_flags);
+    const int architecture = static_cast<int>(header.e_flags) & ~specific_target;
+    const bool is_sm_90a = header.e_flags == sm_90a;
     require(
         architecture / 10 == gpu.model.architecture / 10 && architecture <= gpu.model.architecture,
         CUDA_ERROR_NO_BINARY_FOR_GPU,
-        "code for sm_" + std::to_string(architecture) + " cannot run on this GPU");
-    modules().push_back({open_object({bytes, size_of(bytes, header)}), &gpu, architecture});
+        "code for sm_" + std::to_string(architecture) + (is_sm_90a ? "a" : "") +
+            " cannot run on this GPU");
+    modules().push_back(
+        {open_object({bytes, size_of(bytes, header)}), &gpu, architecture, is_sm_90a});
     count(Event::module_load);
     *handle = reinterpret_cast<CUmodule>(&modules().back());
   });
@@ -121,10 +127,11 @@ CUresult cuModuleGetFunction(CUfunction* handle, CUmodule within, const char* na
     void* symbol = dlsym(loaded.library, name);
     require(symbol != nullptr, CUDA_ERROR_NOT_FOUND, std::string("there is no kernel ") + name);
     const auto entry = reinterpret_cast<rapt::emulator::Entry (*)()>(symbol)();
-    require(entry.parameter_bytes <= most_parameter_bytes, CUDA_ERROR_INVALID_IMAGE,
+    const int limit = loaded.is_sm_90a ? most_hopper_parameter_bytes : most_parameter_bytes;
+    require(entry.parameter_bytes <= limit, CUDA_ERROR_INVALID_IMAGE,
             "the parameter has " + std::to_string(entry.parameter_bytes) +
-                " bytes, and older drivers take 4096");
-    loaded.functions.push_back({name, entry, loaded.gpu, loaded.architecture});
+                " bytes, and older drivers take " + std::to_string(limit));
+    loaded.functions.push_back({name, entry, loaded.gpu, loaded.architecture, loaded.is_sm_90a});
     *handle = reinterpret_cast<CUfunction>(&loaded.functions.back());
   });
 }

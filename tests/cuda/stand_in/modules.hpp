@@ -14,6 +14,7 @@ struct Function {
   emulator::Entry entry;
   const Gpu* gpu;
   int architecture;  ///< The one that it was compiled for.
+  bool is_sm_90a;
   int most_shared_bytes = shared_bytes_by_default;
 };
 

@@ -22,14 +22,16 @@ constexpr std::array architectures{75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 1
 Program& program_of(nvrtcProgram handle) { return *reinterpret_cast<Program*>(handle); }
 
 /// 0 unless the options ask for machine code that this version could make.
-int architecture_in(std::span<const char* const> options) {
+int target_in(std::span<const char* const> options) {
+  const auto asks_for = [&](const std::string& name) {
+    return std::any_of(options.begin(), options.end(), [&](const char* option) {
+      return option == "--gpu-architecture=" + name || option == "-arch=" + name;
+    });
+  };
   for (const int architecture : architectures) {
-    const std::string name = "=sm_" + std::to_string(architecture);
-    for (const char* option : options) {
-      if (option == "--gpu-architecture" + name || option == "-arch" + name) return architecture;
-    }
+    if (asks_for("sm_" + std::to_string(architecture))) return architecture;
   }
-  return 0;
+  return asks_for("sm_90a") ? sm_90a : 0;
 }
 
 }  // namespace
@@ -79,8 +81,8 @@ nvrtcResult nvrtcDestroyProgram(nvrtcProgram* handle) {
 nvrtcResult nvrtcCompileProgram(nvrtcProgram handle, int option_count, const char* const* options) {
   Program& program = program_of(handle);
   const std::span all(options, option_count);
-  const int architecture = architecture_in(all);
-  if (architecture == 0) {
+  const int target = target_in(all);
+  if (target == 0) {
     program.log = "nvrtc: error: invalid value for --gpu-architecture (-arch)";
     return NVRTC_ERROR_INVALID_OPTION;
   }
@@ -89,7 +91,7 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram handle, int option_count, const cha
 
   count(Event::compilation);
   try {
-    build(program, architecture, definitions);
+    build(program, target, definitions);
   } catch (const std::exception& error) {
     program.log = error.what();
     return NVRTC_ERROR_INTERNAL_ERROR;

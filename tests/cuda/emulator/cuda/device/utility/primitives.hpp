@@ -19,7 +19,7 @@
   extern "C" __attribute__((visibility("default"))) ::rapt::emulator::Entry name() {           \
     static_assert((blocks) >= 1);                                                              \
     return {[](const void* call) { name##_body(*static_cast<const Call*>(call)); }, (threads), \
-            sizeof(Call)};                                                                     \
+            (blocks), sizeof(Call)};                                                           \
   }                                                                                            \
   static void name##_body([[maybe_unused]] const Call& call)
 // NOLINTEND(bugprone-macro-parentheses, misc-definitions-in-headers)
@@ -80,6 +80,8 @@ template <OneAccess T>
 void store_shared(Shared to, T value, emulator::Line line = emulator::here()) {
   emulator::store_shared(to, &value, sizeof(T), line);
 }
+
+inline std::uint32_t address_of(Shared place) { return emulator::first_shared_address + place; }
 
 // Ampere and later
 
