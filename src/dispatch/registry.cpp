@@ -48,6 +48,14 @@ const CheckResult& Candidate::check(Family family, int gpu, const Stream& stream
   return *known;
 }
 
+void Candidate::waive_checks() const {
+  for (auto& slot : checks_) {
+    const CheckResult* known = nullptr;
+    const auto* const passed = new CheckResult;
+    if (!slot.compare_exchange_strong(known, passed)) delete passed;
+  }
+}
+
 std::optional<std::string> Candidate::obstacle(Family family) const {
   if (auto obstacle = backend_.obstacle()) return obstacle;
   if (backend_.device_kind() == DeviceKind::cpu) return failure_of(family, check(family));

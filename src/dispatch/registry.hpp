@@ -28,6 +28,10 @@ class Candidate {
   /// be able to run the back end. Each GPU has its own check, which is queued on `stream`.
   const CheckResult& check(Family family, int gpu = 0, const Stream& stream = {}) const;
 
+  /// Counts the checks that have not run as passed. It is for the tool that looks for the smallest
+  /// call on which new hardware fails.
+  void waive_checks() const;
+
   /// Why it cannot run this family here, if it cannot. A GPU is not woken for a self-check.
   std::optional<std::string> obstacle(Family family) const;
 

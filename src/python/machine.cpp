@@ -42,6 +42,11 @@ void bind_machine(nb::module_& module) {
   module.def("cpu_features", cpu::features);
   module.def("backends", [] { return runnable(registry()); }, Unlocked());
   module.def("backend_reports", backend_reports);
+  module.def("waive_self_checks", [](std::string_view backend) {
+    for (const Candidate& candidate : registry()) {
+      if (candidate.name() == backend) candidate.waive_checks();
+    }
+  });
   module.def(
       "check_scoped_backend", [](std::string_view name) { check_scoped_backend(registry(), name); },
       Unlocked());
