@@ -15,7 +15,7 @@ from rapt._cli.arguments import positive_int
 
 def main(argv: list[str] | None = None) -> int:
     # A child takes up to 10 GB of the GPU's memory.
-    parser = command_line.make_parser(__doc__, jobs=4)
+    parser = command_line.make_parser_of_cases(__doc__, jobs=4)
     parser.add_argument("--repeats", type=positive_int, help="if None, 50; rehearsing, 1")
     arguments = parser.parse_args(argv)
     trials, _, groups = command_line.start(arguments)

@@ -1,4 +1,4 @@
-"""Compiles, checks and times every legal tiling of the tensor-core kernels, beside SDPA's kernels.
+"""Compiles, checks and times the legal tilings of the tensor-core kernels, beside SDPA's kernels.
 
 It writes the winners to tilings.txt, as rows for src/cuda/plan/tiling_table.txt, and each result to
 sweep.jsonl. A rerun resumes from there. The exit status is 1 if a tiling was wrong, crashed or
@@ -11,26 +11,35 @@ import time
 from pathlib import Path
 
 from on_gpu import ROOT, command_line
-from on_gpu.cases import OPTIONS, PADDED_SIZES, SCALES, groups_of_cases
+from on_gpu.cases import FAMILIES, OPTIONS, groups_of_cases
 from on_gpu.sweep import Journal, Sweep
 
 from rapt._cli.arguments import positive_int
 
+# With so many for each case, the plain cases of cuda-sm90 should fit in one stage of check-gpu.sh.
+MOST_SHAPES = 32
+
 
 def table_of(sweep: Sweep, setup: str) -> str:
     """It has a row for every case in the journal, those of earlier runs included."""
-    groups = groups_of_cases(list(SCALES), PADDED_SIZES, list(OPTIONS))
-    rows = (sweep.row(case) for group in groups for case in group if sweep.is_finished(case))
+    cases = (
+        case
+        for name, family in FAMILIES.items()
+        for group in groups_of_cases(name, family.kernels, family.padded_sizes, list(OPTIONS))
+        for case in group
+    )
+    rows = (sweep.row(x) for x in cases if sweep.journal.mentions(x) and sweep.is_finished(x))
     return "".join(f"{line}\n" for line in (f"# {setup}", *rows) if line)
 
 
 def main(argv: list[str] | None = None) -> int:
     started = time.monotonic()
-    parser = command_line.make_parser(__doc__, jobs=len(os.sched_getaffinity(0)))
+    parser = command_line.make_parser_of_cases(__doc__, jobs=len(os.sched_getaffinity(0)))
     add = parser.add_argument
     add("--folder", type=Path, default=ROOT / "build/gpu/sweep", help="where the results go")
     add("--seconds", type=positive_int, default=450, help="no child starts later than this")
-    add("--shapes", type=positive_int, help="the most for each case; if None, all; rehearsing, 2")
+    most = f"the most for each case; if None, {MOST_SHAPES}; rehearsing, 2"
+    add("--shapes", type=positive_int, help=most)
     add("--spill-bytes", type=int, default=0, help="what any shape may spill")
     arguments = parser.parse_args(argv)
     trials, setup, groups = command_line.start(arguments)
@@ -41,7 +50,7 @@ def main(argv: list[str] | None = None) -> int:
         arguments.jobs,
         arguments.child_seconds,
         deadline=started + arguments.seconds,
-        most_shapes=arguments.shapes or (2 if arguments.rehearse else None),
+        most_shapes=arguments.shapes or (2 if arguments.rehearse else MOST_SHAPES),
         allowed_spill_bytes=arguments.spill_bytes,
     )
 

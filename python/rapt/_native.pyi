@@ -284,11 +284,11 @@ class CudaKernel:
         """Compiles it into the disk cache, where a call will find it, and returns the log."""
 
     @property
-    def shape(self) -> tuple[int, int, int]:
-        """Warps, strips and tile."""
+    def shape(self) -> tuple[int, ...]:
+        """The values that end a row of the tiling table."""
 
     @property
-    def legal_shapes(self) -> list[tuple[int, int, int]]: ...
+    def legal_shapes(self) -> list[tuple[int, ...]]: ...
     @property
     def shared_bytes(self) -> int: ...
     @property

@@ -37,7 +37,9 @@ DType cache_type_named(std::string_view name) {
 }
 
 nb::tuple to_tuple(const cuda::TileShape& shape) {
-  return nb::make_tuple(shape.warps, shape.strips, shape.tile);
+  if (!shape.is_persistent()) return nb::make_tuple(shape.warps, shape.strips, shape.tile);
+  return nb::make_tuple(shape.warps, shape.strips, shape.tile, shape.stages, shape.registers,
+                        static_cast<int>(shape.takes_turns), static_cast<int>(shape.waits_late));
 }
 
 class CudaKernel {

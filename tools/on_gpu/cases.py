@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from rapt import _cuda, _native
 
-Shape = tuple[int, int, int]  # Warps, strips and tile.
+Shape = tuple[int, ...]  # The first three of these for cuda-sm80, and all of them for cuda-sm90.
+SHAPE_FIELDS = ("warps", "strips", "tile", "stages", "registers", "takes_turns", "waits_late")
 
 
 class Sizes(NamedTuple):
@@ -26,6 +27,7 @@ class Scale(NamedTuple):
 _TRAINING = Scale(Sizes(2, 4, 2, 333, 517), Sizes(2, 64, 8, 8192, 8192), Sizes(1, 2, 1, 150, 170))
 SCALES = {
     "forward": _TRAINING,
+    "all_gradients": _TRAINING,
     "query_gradients": _TRAINING,
     "key_gradients": _TRAINING,
     "decode": Scale(Sizes(2, 8, 2, 1, 2500), Sizes(32, 32, 8, 1, 8192), Sizes(1, 4, 1, 1, 300)),
@@ -33,11 +35,22 @@ SCALES = {
         Sizes(2, 16, 2, 7, 2500), Sizes(32, 64, 8, 8, 8192), Sizes(1, 8, 1, 3, 300)
     ),
 }
-GRADIENTS = {"query_gradients": "q", "key_gradients": "kv"}
+GRADIENTS = {"all_gradients": "qkv", "query_gradients": "q", "key_gradients": "kv"}
 # The option that stands for each of the table's classes.
 OPTIONS = {"plain": (), "masks": ("key_mask",), "score_terms": ("alibi",)}
 PADDED_SIZES = range(32, 257, 32)
 HEAD_SIZES = (128, 64, 256)  # The common ones, with the commonest first.
+
+
+class Family(NamedTuple):
+    kernels: Sequence[str]
+    padded_sizes: range
+
+
+FAMILIES = {
+    "sm80": Family([name for name in SCALES if name != "all_gradients"], PADDED_SIZES),
+    "sm90": Family([name for name in SCALES if name != "decode"], range(64, 257, 64)),
+}
 
 
 @dataclass(frozen=True)
@@ -45,11 +58,16 @@ class Case:
     """One row of the tiling table, in bfloat16."""
 
     kernel: str
-    head_size: int  # One of PADDED_SIZES.
+    head_size: int  # One of its family's padded sizes.
     extras: str
+    family: str = "sm80"
 
     def __str__(self) -> str:
-        return f"{self.kernel} {self.head_size} {self.extras}"
+        return f"{self.family} {self.kernel} {self.head_size} {self.extras}"
+
+    @property
+    def backend(self) -> str:
+        return f"cuda-{self.family}"
 
     @property
     def is_decoding(self) -> bool:
@@ -60,7 +78,7 @@ class Case:
         options = OPTIONS[self.extras] + (("paged",) if self.is_decoding else ())
         sizes = self.head_size, self.head_size
         return _native.CudaKernel(
-            architecture, self.kernel, "bfloat16", "bfloat16", *sizes, options
+            architecture, self.kernel, "bfloat16", "bfloat16", *sizes, options, self.family
         )
 
     def row(self, architecture: int, shape: Shape) -> str:
@@ -76,9 +94,10 @@ class Case:
 
 
 def groups_of_cases(
-    kernels: Sequence[str], head_sizes: Sequence[int], extras: Sequence[str]
+    family: str, kernels: Sequence[str], head_sizes: Sequence[int], extras: Sequence[str]
 ) -> Iterator[list[Case]]:
-    """Each group has all the kernels. Plain calls come first, as they matter most."""
+    """Each group has all the kernels of one head size. Plain calls matter most, and come first."""
     for each in dict.fromkeys(extras):
         for size in dict.fromkeys(head_sizes):
-            yield [Case(kernel, size, each) for kernel in dict.fromkeys(kernels)]
+            existing = (x for x in dict.fromkeys(kernels) if x != "all_gradients" or size <= 128)
+            yield [Case(kernel, size, each, family) for kernel in existing]

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import ne
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,9 @@ class Journal:
 
     def get(self, trial: str, case: Case, contender: Contender) -> Entry | None:
         return self._entries.get((trial, str(case), _name_of(contender)))
+
+    def mentions(self, case: Case) -> bool:
+        return any(name == str(case) for _, name, _ in self._entries)
 
     def add(self, trial: str, case: Case, contender: Contender, result: Entry) -> None:
         name = _name_of(contender)
@@ -70,10 +74,14 @@ class Sweep:
     allowed_spill_bytes: int = 0
 
     def shapes(self, case: Case) -> list[Shape]:
-        """The shape that the case has now comes first, and then those least likely to spill."""
+        """The shape that the case has now comes first, and then those most like it.
+
+        Among equals, those least likely to spill come first.
+        """
         kernel = case.native(self.trials.architecture)
-        shapes = dict.fromkeys([kernel.shape, *reversed(kernel.legal_shapes)])
-        return list(shapes)[: self.most_shapes]
+        present, shapes = kernel.shape, kernel.legal_shapes[::-1]
+        shapes.sort(key=lambda shape: sum(map(ne, shape, present)))
+        return shapes[: self.most_shapes]
 
     def run(self, cases: Sequence[Case], after_each: Callable[[], object] = lambda: None) -> None:
         """Does what the journal lacks: compiles and checks side by side, and then times alone."""
@@ -116,10 +124,14 @@ class Sweep:
         return entry is not None and "failure" not in entry
 
     def _worth_checking(self, case: Case) -> list[Shape]:
-        """A shape may spill no more than the present one, which is the one to beat."""
+        """A shape may spill no more than the present one, which is the one to beat.
+
+        The assembler must also leave its products as they are written. If it serialises them, a
+        call runs the kernel of cuda-sm80 instead.
+        """
         shapes = self.shapes(case)
         entries = {shape: self.journal.get("compile", case, shape) or {} for shape in shapes}
-        spills = {x: entry["spilled_bytes"] for x, entry in entries.items() if "registers" in entry}
+        spills = {x: e["spilled_bytes"] for x, e in entries.items() if e.get("c75_messages") == 0}
         limit = max(self.allowed_spill_bytes, spills.get(shapes[0], 0))
         return [shape for shape, spilled in spills.items() if spilled <= limit]
 

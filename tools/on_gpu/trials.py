@@ -1,4 +1,4 @@
-"""What the children of the sweep and the stress do. Each task is a generator for `children`."""
+"""What the children of the sweep, the stress and the ladder do. Each task is a generator."""
 
 import hashlib
 import os
@@ -14,21 +14,22 @@ from kernel_counts import resources_in
 
 import rapt
 from on_gpu.cases import SCALES, Case, Shape
+from on_gpu.ladder import Rung
 from on_gpu.machine import open_machine
-from on_gpu.workload import BACKEND, Results, Workload
+from on_gpu.workload import Results, Workload
 from rapt import _cuda, _native
 from rapt._cli.text import one_line
 
 _ROUNDS = 5
 
 
-def describe_machine(stand_in: Path | None) -> Iterator[dict[str, Any]]:
+def describe_machine(backend: str, stand_in: Path | None) -> Iterator[dict[str, Any]]:
     """All that a result depends on, beside its case and its shape."""
     machine = open_machine(stand_in)
     report = _cuda.report()
     if report.obstacle or not (report.driver and report.nvrtc):
         raise RuntimeError(report.obstacle)
-    _native.check_scoped_backend(BACKEND)
+    _native.check_scoped_backend(backend)
     machine.lend(torch.zeros(1, device=machine.place))  # PyTorch must reach the GPU too.
     yield {
         "gpu": report.gpus[0].name,
@@ -108,6 +109,16 @@ class Trials:
                     raise AssertionError(f"the bits of {name} changed in repeat {number}")
             yield number
 
+    def climb(self, rung: Rung) -> Iterator[Shape]:
+        """Yields the rung's shape, and then checks its call."""
+        workload = Workload(rung.case, rung.sizes, open_machine(self.stand_in), rung.form)
+        shape = rung.shape(self.architecture)
+        yield shape
+        if rung.wanted is not None:
+            rung.case.force(self.architecture, shape)
+            _native.waive_self_checks(rung.case.backend)
+        workload.check(_results_of(workload))
+
     def _workload(self, case: Case, is_large: bool) -> Workload:
         scale = SCALES[case.kernel]
         sizes = scale.rehearsed if self.stand_in else scale.timed if is_large else scale.checked
@@ -115,8 +126,11 @@ class Trials:
 
 
 def _results_of(workload: Workload) -> Results:
-    run, read = workload.bind()
-    run()
+    with warnings.catch_warnings():
+        # Rapt warns when it runs another kernel than the one that was asked for.
+        warnings.simplefilter("error", RuntimeWarning)
+        run, read = workload.bind()
+        run()
     return read()
 
 

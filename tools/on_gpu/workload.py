@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -16,22 +16,31 @@ from rapt._arrays import kind_of, view
 from rapt._call import Call
 from rapt._forward import describe
 
-BACKEND = "cuda-sm80"
 PEERS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
-_PAGE_SIZE = 16
 
 Results = dict[str, torch.Tensor]  # The output as "out", or gradients as "q", "k" and "v".
 
 
+class Form(NamedTuple):
+    causal: bool = False
+    page_size: int | None = None  # None for dense keys and values.
+    has_float8_pages: bool = False
+
+
 class Workload:
-    def __init__(self, case: Case, sizes: Sizes, machine: Machine) -> None:
-        self._case, self._machine = case, machine
+    def __init__(
+        self, case: Case, sizes: Sizes, machine: Machine, form: Form | None = None
+    ) -> None:
+        form = form or (Form(page_size=16) if case.is_decoding else Form(causal=True))
+        self._case, self._machine, self._form = case, machine, form
         torch.manual_seed(0)
         batch, heads, kv_heads, queries, keys = sizes
         normal = partial(torch.randn, dtype=torch.bfloat16, device=machine.place)
         q, self._grad_out = (normal(batch, queries, heads, case.head_size) for _ in range(2))
         k, v = (normal(batch, keys, kv_heads, case.head_size) for _ in range(2))
-        self._call: dict[str, Any] = {"q": q, "k": k, "v": v, "causal": not case.is_decoding}
+        if form.has_float8_pages:
+            k, v = (x.to(torch.float8_e4m3fn).to(x.dtype) for x in (k, v))
+        self._call: dict[str, Any] = {"q": q, "k": k, "v": v, "causal": form.causal}
         if "key_mask" in OPTIONS[case.extras]:
             # As with padding on the left, most tiles are whole.
             positions = torch.arange(keys, device=machine.place).repeat(batch, 1)
@@ -40,7 +49,7 @@ class Workload:
             # With steeper slopes, the distant keys would have no weight for a check to see.
             self._call["alibi"] = torch.linspace(1, 2, heads, device=machine.place) / keys
         self._arguments = _each_tensor(
-            machine.lend, _paged(self._call) if case.is_decoding else self._call
+            machine.lend, _paged(self._call, form) if form.page_size else self._call
         )
 
     def bind(self) -> tuple[Callable[[], object], Callable[[], Results]]:
@@ -54,8 +63,8 @@ class Workload:
             run = self._backward(results)
         else:
             results = {"out": self._blank(self._call["q"].shape)}
-            attend: Any = rapt.attention_cached if self._case.is_decoding else rapt.attention
-            run = partial(attend, **self._arguments, **results, backend=BACKEND)
+            attend: Any = rapt.attention_cached if self._form.page_size else rapt.attention
+            run = partial(attend, **self._arguments, **results, backend=self._case.backend)
 
         def read() -> Results:
             rapt.check()
@@ -108,11 +117,12 @@ class Workload:
         problem, threads = describe(call, kind_of("q", call.q)), _threads.current()
         out = view("out", self._blank(problem.out_shape))
         statistics = view("statistics", self._blank(problem.statistics_shape, torch.float32))
-        problem.forward(out, None, statistics, BACKEND, None, threads)
+        backend = self._case.backend
+        problem.forward(out, None, statistics, backend, None, threads)
         grad_out = view("grad_out", self._machine.lend(self._grad_out))
         dq, dk, dv = (view(x, gradients[x]) if x in gradients else None for x in "qkv")
         return lambda: problem.backward(
-            out, statistics, grad_out, None, dq, dk, dv, [], None, [], BACKEND, threads
+            out, statistics, grad_out, None, dq, dk, dv, [], None, [], backend, threads
         )
 
 
@@ -120,17 +130,20 @@ def _each_tensor(convert: Callable[[torch.Tensor], Any], items: dict[str, Any]) 
     return {name: convert(x) if isinstance(x, torch.Tensor) else x for name, x in items.items()}
 
 
-def _paged(call: dict[str, Any]) -> dict[str, Any]:
+def _paged(call: dict[str, Any], form: Form) -> dict[str, Any]:
     """The same call over shuffled pages, whose spare slots hold NaN."""
     arguments = dict(call)
     batch, keys, *head = call["k"].shape
-    spare, place = -keys % _PAGE_SIZE, call["k"].device
-    order = torch.randperm(batch * (keys + spare) // _PAGE_SIZE, device=place)
+    spare, place = -keys % form.page_size, call["k"].device
+    order = torch.randperm(batch * (keys + spare) // form.page_size, device=place)
     for name in "kv":
         padded = torch.nn.functional.pad(
             arguments.pop(name), (0, 0, 0, 0, 0, spare), value=torch.nan
         )
-        arguments[f"{name}_cache"] = padded.reshape(-1, _PAGE_SIZE, *head)[order]
+        pages = padded.reshape(-1, form.page_size, *head)[order]
+        if form.has_float8_pages:
+            pages, arguments[f"{name}_scale"] = pages.to(torch.float8_e4m3fn), 1.0
+        arguments[f"{name}_cache"] = pages
     arguments["page_table"] = order.argsort().reshape(batch, -1).int()
     arguments["kv_lengths"] = torch.full((batch,), keys, dtype=torch.int32, device=place)
     return arguments

@@ -29,7 +29,14 @@ Limits limits_of_architecture(int architecture) {
 }
 
 const KernelFamily& family_of(const VariantNames& names) {
-  return names.family == sm90_family.name ? sm90_family : sm80_family;
+  if (names.family == sm80_family.name) return sm80_family;
+  if (names.family != sm90_family.name) {
+    fail("the family is '", names.family, "'; expected sm80 or sm90");
+  }
+  if (names.architecture != sm90_family.oldest_architecture) {
+    fail("the architecture is ", names.architecture, "; expected 90 for the family sm90");
+  }
+  return sm90_family;
 }
 
 HeadSizes sizes_in(const VariantNames& names, Loop loop) {
@@ -88,6 +95,11 @@ Loop loop_named(std::string_view kernel) {
 Variant variant_named(const VariantNames& names) {
   check_types_and_sizes(names);
   const Loop loop = loop_named(names.kernel);
+  if (loop == Loop::all_gradients &&
+      (&family_of(names) != &sm90_family || !has_room_for_five_products(names.sizes))) {
+    fail(names.family, " has no all_gradients for head sizes ", names.sizes.key, " and ",
+         names.sizes.value, "; expected query_gradients or key_gradients");
+  }
   Features features{.query_type = names.query_type,
                     .key_type = names.cache_type,
                     .grad_out_type = names.query_type,

@@ -31,7 +31,9 @@ std::vector<std::string_view> split_at(std::string_view whole, std::string_view 
 [[noreturn]] void refuse_row(std::string_view line) {
   fail("a row of the tiling table is '", line,
        "'; expected an architecture, a kernel, two head sizes, one of plain, masks and "
-       "score_terms, and then warps, strips and a tile");
+       "score_terms, and then warps, strips and a tile; for sm90, also stages, registers, and 0 or "
+       "1 "
+       "for each of ping-pong and the late wait");
 }
 
 ShapesByKey parse_tiling_table(std::string_view rows) {
@@ -40,7 +42,8 @@ ShapesByKey parse_tiling_table(std::string_view rows) {
   for (const std::string_view line : split_at(rows, "\r\n")) {
     const std::vector<std::string_view> words = split_at(line.substr(0, line.find('#')), " \t");
     if (words.empty()) continue;
-    if (words.size() != 8) refuse_row(line);
+    const bool is_sm90 = words.size() == 12;
+    if (words.size() != 8 && !is_sm90) refuse_row(line);
     const auto number = [&](int column) {
       int value = 0;
       const char* const first = std::to_address(words[column].begin());
@@ -49,11 +52,26 @@ ShapesByKey parse_tiling_table(std::string_view rows) {
       if (error != std::errc() || last != end) refuse_row(line);
       return value;
     };
+    const auto flag = [&](int column) {
+      if (words[column] != "0" && words[column] != "1") refuse_row(line);
+      return words[column] == "1";
+    };
     const auto extras = std::ranges::find(extras_names, words[4]) - extras_names.begin();
     if (extras == std::ssize(extras_names)) refuse_row(line);
-    const TilingKey key{number(0), loop_named(words[1]),        number(2),
-                        number(3), static_cast<Extras>(extras), &sm80_family};
-    if (!shapes.emplace(key, TileShape{number(5), number(6), number(7)}).second) {
+    const TilingKey key{.architecture = number(0),
+                        .loop = loop_named(words[1]),
+                        .key_width = number(2),
+                        .value_width = number(3),
+                        .extras = static_cast<Extras>(extras),
+                        .family = is_sm90 ? &sm90_family : &sm80_family};
+    TileShape shape{.warps = number(5), .strips = number(6), .tile = number(7)};
+    if (is_sm90) {
+      shape.stages = number(8);
+      shape.registers = number(9);
+      shape.takes_turns = flag(10);
+      shape.waits_late = flag(11);
+    }
+    if (!shapes.emplace(key, shape).second) {
       fail("the tiling table has a second row for one kernel, '", line, "'; expected one");
     }
   }

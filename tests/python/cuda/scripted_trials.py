@@ -40,11 +40,16 @@ class ScriptedTrials:
     def compile(self, case, shape):
         fate = self.fates.get(("compile", shape))
         act(fate)
-        yield {"registers": 255, "spilled_bytes": 8 * (fate == "spill")}
+        faults = {"spilled_bytes": 8 * (fate == "spill"), "c75_messages": int(fate == "serialise")}
+        yield {"registers": 255} | faults
 
     def check(self, case, shape):
         act(self.fates.get(("check", shape)))
         yield None
+
+    def climb(self, rung):
+        yield (4, 1, 64)
+        act(self.fates.get(("climb", rung.name)))
 
     def time(self, case, contenders):
         for contender in contenders:

@@ -4,16 +4,19 @@ import json
 import math
 import os
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import gpu_ladder
 import gpu_stress
 import kernel_counts
 import pytest
 import sweep_tilings
 import torch
 from on_gpu import children, command_line, trials
-from on_gpu.cases import GRADIENTS, OPTIONS, SCALES, Case, Sizes
+from on_gpu.cases import FAMILIES, GRADIENTS, HEAD_SIZES, OPTIONS, SCALES, Case, Sizes
+from on_gpu.ladder import RUNGS
 from on_gpu.machine import open_machine
 from on_gpu.sweep import Journal, Sweep
 from on_gpu.workload import Workload
@@ -28,7 +31,13 @@ TABLE = ROOT / "src/cuda/plan/tiling_table.txt"
 H100 = 90
 FORWARD = Case("forward", 32, "plain")
 # Every kernel, and every kind of extra.
-CASES = [Case(kernel, 32, list(OPTIONS)[n % 3]) for n, kernel in enumerate(SCALES)]
+CASES = [
+    Case(kernel, 32, list(OPTIONS)[n % 3]) for n, kernel in enumerate(FAMILIES["sm80"].kernels)
+]
+HOPPER = Case("forward", 64, "plain", "sm90")
+CASES += [HOPPER, replace(HOPPER, kernel="all_gradients")]
+if "RAPT_TEST_MATRIX" in os.environ:
+    CASES += [Case(name, 64, x, "sm90") for name in FAMILIES["sm90"].kernels for x in OPTIONS]
 
 
 @pytest.fixture(autouse=True)
@@ -39,8 +48,10 @@ def _own_table():
     _native.use_tiling_table(TABLE.read_text())
 
 
-def kernel(name="forward", sizes=(64, 64), options=(), architecture=H100, cache="bfloat16"):
-    return _native.CudaKernel(architecture, name, "bfloat16", cache, *sizes, options)
+def kernel(
+    name="forward", sizes=(64, 64), options=(), architecture=H100, cache="bfloat16", family="sm80"
+):
+    return _native.CudaKernel(architecture, name, "bfloat16", cache, *sizes, options, family)
 
 
 def shapes_taken_from(table):
@@ -48,7 +59,8 @@ def shapes_taken_from(table):
     _native.use_tiling_table(table)
     rows = [line.partition("#")[0].split() for line in table.splitlines()]
     for architecture, name, key_size, value_size, extras, *shape in filter(None, rows):
-        named = kernel(name, (int(key_size), int(value_size)), OPTIONS[extras], int(architecture))
+        sizes, family = (int(key_size), int(value_size)), "sm80" if len(shape) == 3 else "sm90"
+        named = kernel(name, sizes, OPTIONS[extras], int(architecture), family=family)
         yield tuple(map(int, shape)), named.shape
 
 
@@ -81,6 +93,13 @@ def test_a_row_serves_its_own_kernel_whatever_the_paging_and_the_cache(extras, s
     assert [each.shape for each in unserved] == before
 
 
+def test_each_family_has_its_own_row_and_takes_any_of_its_legal_shapes():
+    older = kernel().legal_shapes[-1]
+    for shape in HOPPER.native(H100).legal_shapes:
+        table = f"{replace(HOPPER, family='sm80').row(H100, older)}\n{HOPPER.row(H100, shape)}"
+        assert list(shapes_taken_from(table)) == [(older, older), (shape, shape)]
+
+
 def test_a_shape_that_the_kernel_cannot_have_is_never_taken():
     usual = FORWARD.native(H100).shape
     with pytest.raises(ValueError, match=r"\(3, 1, 48\) is not legal"):
@@ -93,6 +112,8 @@ def test_a_shape_that_the_kernel_cannot_have_is_never_taken():
     [
         ("90 forward 64 64 plain 4 1", "expected an architecture, a kernel"),
         ("90 forward 64 64 plain 4 1 16 2", "expected an architecture, a kernel"),
+        ("90 forward 64 64 plain 8 1 128 2 240 1", "expected an architecture, a kernel"),
+        ("90 forward 64 64 plain 8 1 128 2 240 1 2", "expected an architecture, a kernel"),
         ("90 forward 64 64 paged 4 1 16", "expected an architecture, a kernel"),
         ("90a forward 64 64 plain 4 1 16", "expected an architecture, a kernel"),
         ("90 forward 64 64 plain 4 1 99999999999", "expected an architecture, a kernel"),
@@ -115,6 +136,10 @@ def test_a_bad_row_is_named_and_changes_nothing(row, words):
         ({"sizes": (0, 64)}, "a head size is 0"),
         ({"cache": "float16"}, "the cache is float16"),
         ({"options": ["causal"]}, "an option is 'causal'"),
+        ({"family": "sm100"}, "the family is 'sm100'"),
+        ({"family": "sm90", "architecture": 80}, "the architecture is 80"),
+        ({"name": "all_gradients"}, "sm80 has no all_gradients"),
+        ({"name": "all_gradients", "family": "sm90", "sizes": (256, 256)}, "sm90 has no all_"),
     ],
 )
 def test_names_that_describe_no_kernel_are_refused(names, words):
@@ -173,9 +198,12 @@ def test_the_stress_notices_one_changed_bit(monkeypatch):
         list(trials.Trials(H100, STAND_IN).repeat(FORWARD, 2))
 
 
-def test_spills_are_read_from_the_assemblers_log():
+def test_spills_and_remarks_are_read_from_the_assemblers_log():
     log = "16 bytes stack frame, 12 bytes spill stores, 20 bytes spill loads\nUsed 255 registers"
-    assert kernel_counts.resources_in(log) == {"registers": 255, "spilled_bytes": 12}
+    found = {"registers": 255, "spilled_bytes": 12, "c75_messages": 0}
+    assert kernel_counts.resources_in(log) == found
+    log += "\nptxas info    : (C7510) Potential Performance Loss: wgmma.mma_async instructions are"
+    assert kernel_counts.resources_in(log) == found | {"c75_messages": 1}
     with pytest.raises(ValueError, match="counts no registers"):
         kernel_counts.resources_in("")
 
@@ -227,6 +255,29 @@ def test_a_shape_that_spills_or_is_wrong_or_crashes_cannot_win(tmp_path):
         "check: AssertionError: out is off by 1",
         "time: ended by signal 9 (Killed)",
     ]
+
+
+def test_a_shape_whose_products_are_serialised_is_neither_checked_nor_timed(tmp_path):
+    present, serialised, best = scripted_sweep(tmp_path, ScriptedTrials()).shapes(HOPPER)[:3]
+    script = ScriptedTrials({("compile", serialised): "serialise"}, {serialised: 0.1, best: 0.5})
+    sweep = scripted_sweep(tmp_path, script, most_shapes=3)
+    sweep.run([HOPPER])
+    assert sweep.journal.get("check", HOPPER, present)
+    assert not sweep.journal.get("check", HOPPER, serialised)
+    assert list(shapes_taken_from(sweep_tilings.table_of(sweep, "A GPU"))) == [(best, best)]
+
+
+@pytest.mark.parametrize("head_size", HEAD_SIZES)
+def test_the_shapes_that_are_timed_include_each_change_of_one_value(tmp_path, head_size):
+    case = replace(HOPPER, head_size=head_size)
+    sweep = scripted_sweep(tmp_path, ScriptedTrials(), most_shapes=sweep_tilings.MOST_SHAPES)
+    present, *others = sweep.shapes(case)
+    legal = case.native(H100).legal_shapes
+    assert present == case.native(H100).shape
+    assert {x for x in legal if sum(a != b for a, b in zip(x, present, strict=True)) == 1} <= set(
+        others
+    )
+    assert {x[0] for x in others} == {x[0] for x in legal}
 
 
 @pytest.mark.parametrize(
@@ -285,3 +336,26 @@ def test_a_rehearsed_sweep_writes_winners_that_the_table_takes(tmp_path, monkeyp
 def test_a_rehearsed_stress_passes(capsys):
     assert gpu_stress.main(f"--kernels forward --extras plain --rehearse {STAND_IN}".split()) == 0
     assert "forward 32 plain: the same bits" in capsys.readouterr().out
+
+
+# The ladder
+
+
+def test_every_rung_has_a_legal_shape():
+    for rung in (*RUNGS["forward"], *RUNGS["backward"]):
+        assert rung.shape(H100) in rung.case.native(H100).legal_shapes
+
+
+def test_the_ladder_names_the_first_rung_that_fails_and_goes_no_higher(capsys):
+    script = ScriptedTrials({("climb", "two slabs"): "wrong", ("climb", "many tiles"): "crash"})
+    failure = gpu_ladder.first_failure(script, RUNGS["forward"], 300)
+    assert failure.startswith("the rung 'two slabs' (sm90 forward 128 plain, ")
+    assert failure.endswith("tile 64): AssertionError: out is off by 1")
+    assert [line.split(":")[0] for line in capsys.readouterr().out.splitlines()] == ["one tile"]
+
+
+@pytest.mark.parametrize("ladder", RUNGS if "RAPT_TEST_MATRIX" in os.environ else ["forward"])
+def test_a_rehearsed_ladder_passes(ladder, capsys):
+    rungs = [] if "RAPT_TEST_MATRIX" in os.environ else ["--rung", "one tile"]
+    assert gpu_ladder.main([ladder, *rungs, "--rehearse", str(STAND_IN)]) == 0
+    assert "one tile: right" in capsys.readouterr().out
