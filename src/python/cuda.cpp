@@ -67,7 +67,7 @@ class CudaKernel {
   std::string precompile() const {
     const cuda::Recipe recipe = recipe_for(source_of(variant()), names_.architecture);
     cuda::Compiled compiled = cuda::compile(recipe);
-    cuda::CacheEntry(recipe).write(compiled.cubin);
+    cuda::CacheEntry(recipe).write(compiled);
     return std::move(compiled.log);
   }
 

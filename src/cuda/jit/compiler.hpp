@@ -19,6 +19,8 @@ struct Source {
 struct Compiled {
   std::string cubin;
   std::string log;  ///< With the assembler's count of registers and spills.
+
+  bool operator==(const Compiled&) const = default;
 };
 
 /// All that decides a kernel's machine code.

@@ -8,37 +8,11 @@
 #include <cstdlib>
 
 #include "base/text.hpp"
+#include "cuda/jit/digest.hpp"
 #include "cuda/runtime/library.hpp"
 
 namespace rapt::cuda {
 namespace {
-
-/// FNV-1a in 128 bits. It guards against accidents: whoever can write to the cache is trusted.
-class Digest {
- public:
-  static constexpr std::size_t digits = 32;
-
-  /// With its length, so that moving a byte from one part to the next makes a difference.
-  void add(std::string_view part) {
-    mix(text(part.size(), ":"));
-    mix(part);
-  }
-
-  std::string hexadecimal() const {
-    std::string written;
-    for (int shift = 124; shift >= 0; shift -= 4)
-      written += "0123456789abcdef"[static_cast<int>(state_ >> shift) & 15];
-    return written;
-  }
-
- private:
-  void mix(std::string_view bytes) {
-    constexpr __uint128_t prime = (__uint128_t{1} << 88) + 0x13b;
-    for (const char byte : bytes) state_ = (state_ ^ static_cast<unsigned char>(byte)) * prime;
-  }
-
-  __uint128_t state_ = (__uint128_t{0x6c62272e07bb0142} << 64) + 0x62b821756295c58d;
-};
 
 std::string key_of(const Recipe& recipe) {
   Digest digest;
@@ -97,17 +71,19 @@ CacheEntry::CacheEntry(const Recipe& recipe) : key_(key_of(recipe)) {
     path_ = text(*folder, "/", recipe.source.kernel, "-", key_, ".cubin");
 }
 
-std::optional<std::string> CacheEntry::read() const {
+std::optional<Compiled> CacheEntry::read() const {
   const std::string bytes = contents_of(path_);
   if (bytes.size() < Digest::digits) return {};
-  std::string cubin = bytes.substr(0, bytes.size() - Digest::digits);
-  if (!bytes.ends_with(checksum(cubin))) return {};
-  return cubin;
+  const std::string_view body(bytes.data(), bytes.size() - Digest::digits);
+  if (!bytes.ends_with(checksum(body))) return {};
+  const std::size_t null = body.rfind('\0');
+  return Compiled{std::string(body.substr(0, null)), std::string(body.substr(null + 1))};
 }
 
-void CacheEntry::write(std::string_view cubin) const {
+void CacheEntry::write(const Compiled& compiled) const {
   if (path_.empty()) return;
-  const std::string bytes = text(cubin, checksum(cubin));
+  std::string bytes = compiled.cubin + '\0' + compiled.log;
+  bytes += checksum(bytes);
   make_folders_of(path_);
   // A random name, since processes in containers, or on hosts that share a home, share numbers.
   std::string draft = path_ + ".XXXXXX";
@@ -122,10 +98,10 @@ void CacheEntry::write(std::string_view cubin) const {
 }
 
 /// It covers the key, so a sound file under another kernel's name counts as damaged.
-std::string CacheEntry::checksum(std::string_view cubin) const {
+std::string CacheEntry::checksum(std::string_view body) const {
   Digest digest;
   digest.add(key_);
-  digest.add(cubin);
+  digest.add(body);
   return digest.hexadecimal();
 }
 

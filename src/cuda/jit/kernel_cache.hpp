@@ -12,8 +12,9 @@ namespace rapt::cuda {
 /// RAPT_CACHE_DIR, or else rapt in XDG_CACHE_HOME, or else in ~/.cache. None without a home.
 std::optional<std::string> cache_folder();
 
-/// The place of one kernel. Its file is the cubin and then a checksum, and appears whole, by
-/// renaming. So any number of threads and processes may use it at once, with no lock.
+/// The place of one kernel. Its file holds the cubin, a null, the compiler's log and a checksum,
+/// and appears whole, by renaming. So any number of threads and processes may use it at once, with
+/// no lock.
 class CacheEntry {
  public:
   explicit CacheEntry(const Recipe& recipe);
@@ -22,13 +23,13 @@ class CacheEntry {
   const std::string& path() const { return path_; }
 
   /// None if the file is absent or damaged.
-  std::optional<std::string> read() const;
+  std::optional<Compiled> read() const;
 
   /// Replaces whatever was there.
-  void write(std::string_view cubin) const;
+  void write(const Compiled& compiled) const;
 
  private:
-  std::string checksum(std::string_view cubin) const;
+  std::string checksum(std::string_view body) const;
 
   std::string key_;
   std::string path_;

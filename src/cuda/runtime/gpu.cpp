@@ -117,16 +117,16 @@ struct Gpu::State {
   void* load_or_compile(const Source& source) const {
     const Recipe recipe = recipe_for(source, target);
     const CacheEntry entry(recipe);
-    if (const std::optional<std::string> cubin = entry.read()) {
+    if (const std::optional<Compiled> cached = entry.read()) {
       try {
-        return load_function(*cubin, source.kernel);
+        return load_function(cached->cubin, source.kernel);
       } catch (const BackendError&) {  // NOLINT(bugprone-empty-catch)
         // If the entry was not to blame, the same error will come again.
       }
     }
-    const std::string cubin = compile(recipe).cubin;
-    void* function = load_function(cubin, source.kernel);
-    entry.write(cubin);
+    const Compiled compiled = compile(recipe);
+    void* function = load_function(compiled.cubin, source.kernel);
+    entry.write(compiled);
     return function;
   }
 

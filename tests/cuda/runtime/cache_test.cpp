@@ -24,21 +24,21 @@ class DiskCache : public testing::Test {
 
   const ScratchFolder folder;
   const Recipe recipe{{"kernel", "text"}, 80, headers, {"-a", "-b"}, "compiler"};
-  const std::string cubin{"machine\0code", 12};
+  const cuda::Compiled compiled{{"machine\0code\0", 13}, "a\nlog"};
 };
 
 TEST_F(DiskCache, ReturnsWhatWasLastWritten) {
   EXPECT_EQ(CacheEntry(recipe).read(), std::nullopt);
-  CacheEntry(recipe).write("a longer and older cubin");
-  CacheEntry(recipe).write(cubin);
-  EXPECT_EQ(CacheEntry(recipe).read(), cubin);
+  CacheEntry(recipe).write({"a longer and older cubin", "and its log"});
+  CacheEntry(recipe).write(compiled);
+  EXPECT_EQ(CacheEntry(recipe).read(), compiled);
   EXPECT_EQ(folder.count_files(), 1);
 }
 
 TEST_F(DiskCache, MakesItsFolders) {
   set("RAPT_CACHE_DIR", folder.path() + "/a/b/");
-  CacheEntry(recipe).write(cubin);
-  EXPECT_EQ(CacheEntry(recipe).read(), cubin);
+  CacheEntry(recipe).write(compiled);
+  EXPECT_EQ(CacheEntry(recipe).read(), compiled);
 }
 
 TEST_F(DiskCache, KeyCoversTheWholeRecipe) {
@@ -59,7 +59,7 @@ TEST_F(DiskCache, KeyCoversTheWholeRecipe) {
 
 TEST_F(DiskCache, NoticesEveryFlippedBitAndEveryTruncation) {
   const CacheEntry entry(recipe);
-  entry.write(cubin);
+  entry.write(compiled);
   const std::string sound = read_file(entry.path());
   std::vector<std::string> damaged{sound + '\0', std::string(sound.size(), '\0')};
   for (std::size_t at = 0; at < sound.size(); ++at) {
@@ -71,14 +71,14 @@ TEST_F(DiskCache, NoticesEveryFlippedBitAndEveryTruncation) {
     write_file(entry.path(), bytes);
     ASSERT_EQ(entry.read(), std::nullopt);
   }
-  entry.write(cubin);
-  EXPECT_EQ(entry.read(), cubin);
+  entry.write(compiled);
+  EXPECT_EQ(entry.read(), compiled);
 }
 
 TEST_F(DiskCache, NoticesAnotherKernelsFile) {
   Recipe other = recipe;
   other.architecture = 90;
-  CacheEntry(other).write(cubin);
+  CacheEntry(other).write(compiled);
   write_file(CacheEntry(recipe).path(), read_file(CacheEntry(other).path()));
   EXPECT_EQ(CacheEntry(recipe).read(), std::nullopt);
 }
@@ -89,19 +89,19 @@ TEST_F(DiskCache, BearsAnEntryThatIsNoFile) {
     std::remove(entry.path().c_str());
     ASSERT_EQ(make(entry.path().c_str(), 0700), 0);
     in_child([&] { EXPECT_EQ(entry.read(), std::nullopt); });
-    entry.write(cubin);
+    entry.write(compiled);
     EXPECT_EQ(folder.count_files(), entry.read() ? 1 : 0);
   }
 }
 
 TEST_F(DiskCache, ServesWhenReadOnly) {
-  CacheEntry(recipe).write(cubin);
+  CacheEntry(recipe).write(compiled);
   ASSERT_EQ(chmod(folder.path().c_str(), 0555), 0);
   in_child([&] {
     constexpr uid_t nobody = 65534;  // Permissions do not hold root back.
     ASSERT_TRUE(geteuid() != 0 || seteuid(nobody) == 0);
-    CacheEntry(recipe).write("another");
-    EXPECT_EQ(CacheEntry(recipe).read(), cubin);
+    CacheEntry(recipe).write({"another", ""});
+    EXPECT_EQ(CacheEntry(recipe).read(), compiled);
   });
   chmod(folder.path().c_str(), 0700);
 }
@@ -109,7 +109,7 @@ TEST_F(DiskCache, ServesWhenReadOnly) {
 TEST_F(DiskCache, BearsAFolderThatCannotBeMade) {
   write_file(folder.path() + "/file", "");
   set("RAPT_CACHE_DIR", folder.path() + "/file/cache");
-  CacheEntry(recipe).write(cubin);
+  CacheEntry(recipe).write(compiled);
   EXPECT_EQ(CacheEntry(recipe).read(), std::nullopt);
 }
 
@@ -118,7 +118,7 @@ TEST_F(DiskCache, LeavesNothingOnAFullDisk) {
     std::signal(SIGXFSZ, SIG_IGN);
     const rlimit few_bytes{.rlim_cur = 5, .rlim_max = 5};
     ASSERT_EQ(setrlimit(RLIMIT_FSIZE, &few_bytes), 0);
-    CacheEntry(recipe).write(cubin);
+    CacheEntry(recipe).write(compiled);
   });
   EXPECT_EQ(folder.count_files(), 0);
 }
@@ -128,8 +128,8 @@ TEST_F(DiskCache, ManyProcessesNeverSeePartOfAnEntry) {
   in_children(12, [&] {
     const std::string mine(50'000, static_cast<char>(getpid()));
     for (int round = 0; round < 20; ++round) {
-      CacheEntry(recipe).write(mine);
-      const std::string found = CacheEntry(recipe).read().value_or("missing");
+      CacheEntry(recipe).write({mine, ""});
+      const std::string found = CacheEntry(recipe).read().value_or(compiled).cubin;
       ASSERT_TRUE(found == std::string(mine.size(), found.front()));
     }
   });
@@ -147,7 +147,7 @@ TEST_F(DiskCache, FolderFollowsTheEnvironment) {
     EXPECT_EQ(cuda::cache_folder(), "/home/me/.cache/rapt");
     unsetenv("HOME");
     EXPECT_EQ(cuda::cache_folder(), std::nullopt);
-    CacheEntry(recipe).write(cubin);
+    CacheEntry(recipe).write(compiled);
     EXPECT_EQ(CacheEntry(recipe).read(), std::nullopt);
   });
 }
