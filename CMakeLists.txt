@@ -66,6 +66,7 @@ add_library(rapt STATIC
   src/base/memory.cpp
   src/base/tensor.cpp
   src/base/text.cpp
+  src/base/warning.cpp
   src/core/argument.cpp
   src/core/backward.cpp
   src/core/cache_write.cpp

@@ -19,6 +19,8 @@ class BackendReport:
     """Why it cannot run here. None if it can."""
     self_checks: dict[str, str | None]
     """Each kernel family's failure. None if it passed."""
+    only_when_named: dict[str, str]
+    """Why, for each such pass. That pass is checked only if RAPT_BACKEND names the back end."""
 
 
 def compiler() -> str:

@@ -52,6 +52,13 @@ class Job {
   }
 };
 
+/// The forward pass includes decoding, merges and weights.
+enum class Pass : std::uint8_t { forward, backward };
+
+constexpr std::string_view name_of(Pass pass) {
+  return pass == Pass::forward ? "forward" : "backward";
+}
+
 /// A way to compute attention. It may refuse a machine or a type, but never an option.
 class Backend {
  public:
@@ -65,6 +72,13 @@ class Backend {
 
   /// Why it cannot run this problem, if it cannot.
   virtual std::optional<std::string> refusal(const Problem& problem) const = 0;
+
+  /// Why it runs this pass only for a call that names it, if that is so. Asking touches no device.
+  virtual std::optional<std::string_view> reservation(Pass /*pass*/) const { return {}; }
+
+  /// A back end with persistent blocks gives its own kernels on two blocks, so that a self-check of
+  /// modest size has more work items than blocks. Any other gives null.
+  virtual const Backend* on_two_blocks() const { return nullptr; }
 
   /// A pure function of its arguments. `threads` changes the schedule, but no bit of the result.
   virtual std::unique_ptr<Job> plan_forward(const Problem& problem, const Outputs& outputs,

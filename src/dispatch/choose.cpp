@@ -4,7 +4,6 @@
 #include <cstdlib>
 
 #include "base/text.hpp"
-#include "reference/reference.hpp"
 
 namespace rapt {
 namespace {
@@ -24,8 +23,12 @@ const Candidate* find(const Registry& candidates, std::string_view name) {
   return found == candidates.end() ? nullptr : &*found;
 }
 
-bool is_automatic(const Candidate& candidate) {
-  return &candidate.backend() != &reference::backend();
+/// Why a candidate that the call has not named could not run it. One that runs only when named is
+/// spared its self-check, which would run its kernels.
+std::optional<std::string> obstacle_unnamed(const Candidate& candidate, const Problem& problem,
+                                            Family family) {
+  return candidate.backend().reservation(pass_of(family)) ? candidate.misfit(problem)
+                                                          : candidate.obstacle(problem, family);
 }
 
 /// The override that applies. A scope or a variable leaves other kinds of device alone.
@@ -68,20 +71,38 @@ std::optional<std::string_view> backend_from_environment() {
 
 const Backend& choose(const Registry& candidates, const Problem& problem, Family family,
                       const Overrides& overrides) {
-  const auto obstacle_of = [&](const Candidate& each) { return each.obstacle(problem, family); };
   if (const auto request = request_for(candidates, problem.device(), overrides)) {
+    const auto obstacle_of = [&](const Candidate& each) {
+      return each.name() == request->name ? each.obstacle(problem, family)
+                                          : obstacle_unnamed(each, problem, family);
+    };
     return grant(candidates, *request, obstacle_of).backend();
   }
   std::string obstacles;
   for (const Candidate& candidate : candidates) {
-    if (!is_automatic(candidate) || candidate.backend().device_kind() != problem.device().kind) {
+    const Backend& backend = candidate.backend();
+    if (backend.device_kind() != problem.device().kind || backend.reservation(pass_of(family))) {
       continue;
     }
-    const auto obstacle = obstacle_of(candidate);
-    if (!obstacle) return candidate.backend();
+    const auto obstacle = candidate.obstacle(problem, family);
+    if (!obstacle) return backend;
     obstacles += text("\n  ", candidate.name(), ": ", *obstacle);
   }
   fail<BackendError>("no back end can run this call:", obstacles);
+}
+
+const Backend& choose_for_backward(const Registry& candidates, const Problem& problem,
+                                   const Backend& of_forward, const Overrides& overrides) {
+  if (!of_forward.reservation(Pass::backward) ||
+      request_for(candidates, problem.device(), overrides)) {
+    return of_forward;
+  }
+  // There may be no backward pass, so its self-check is left to it.
+  for (const Candidate& candidate : candidates) {
+    const Backend& backend = candidate.backend();
+    if (!backend.reservation(Pass::backward) && !candidate.misfit(problem)) return backend;
+  }
+  fail<BackendError>("no back end can run this call's backward pass");
 }
 
 Explanation explain_choice(const Registry& candidates, const Problem& problem, Family family,
@@ -94,11 +115,12 @@ Explanation explain_choice(const Registry& candidates, const Problem& problem, F
       .passed_over = {}};
   for (const Candidate& other : candidates) {
     if (&other.backend() == &chosen) continue;
-    const std::string outranked = request ? text(request->source, " asks for ", chosen.name())
-                                  : is_automatic(other) ? text(chosen.name(), " is faster")
-                                                        : "it is never chosen automatically";
+    const auto reservation = other.backend().reservation(pass_of(family));
+    const std::string outranked = request       ? text(request->source, " asks for ", chosen.name())
+                                  : reservation ? std::string(*reservation)
+                                                : text(chosen.name(), " is faster");
     explanation.passed_over.push_back(
-        {std::string(other.name()), other.obstacle(problem, family).value_or(outranked)});
+        {std::string(other.name()), obstacle_unnamed(other, problem, family).value_or(outranked)});
   }
   return explanation;
 }

@@ -1,7 +1,8 @@
 // Each problem of a GPU's self-check costs a compile, which its first call must wait for. So a
-// family has one or two. They prove the compiler, the driver, the products and the
-// softmax, which all the variants share, and leave their other code to the tests.
+// family has at most three. They prove the compiler, the driver, the products and the softmax,
+// which all the variants share, and leave their other code to the tests.
 #include <algorithm>
+#include <vector>
 
 #include "base/float_mode.hpp"
 #include "core/validate.hpp"
@@ -29,31 +30,75 @@ Problem small_problem(Sample& sample, DType dtype, const Stream& stream) {
                            .stream = stream});
 }
 
-/// A step of paged decoding for two sequences, one of which has its keys split and merged. Each
-/// ends within a page.
-Problem decoding_problem(Sample& sample, DType dtype, const Stream& stream) {
+/// For two persistent blocks, whose rings have up to four stages. Going forward, there are three
+/// work items of 192 rows or four of 128, and the longest has five tiles of 128 keys. Going
+/// backward, each of those tiles is a work item, of up to eight steps of 64 queries, and all five
+/// add to the last tile of dQ. Most tiles are full, and the head size reaches every step of a
+/// product. The scale makes a few keys carry each row, so that a lost tile shows.
+Problem pipelined_problem(Sample& sample, DType dtype, const Stream& stream) {
+  constexpr Index queries = 200;
+  constexpr Index keys = 530;
+  constexpr Index channels = 56;
+  const Inputs inputs{sample.array(dtype, {queries, 2, channels}),
+                      sample.array(dtype, {keys, 1, channels}),
+                      sample.array(dtype, {keys, 1, channels})};
+  return describe(inputs, {.causal = true, .scale = 1.0, .stream = stream});
+}
+
+/// Each query of a step of decoding has four rows.
+struct DecodingStep {
+  Index queries;
+  std::int32_t keys;  ///< Of its longer sequence, up to 1,100.
+};
+
+/// Paged decoding for two sequences, one of which has its keys split and merged. Each ends within a
+/// page.
+Problem decoding_problem(Sample& sample, DType dtype, DecodingStep step, const Stream& stream) {
   constexpr Index channels = 24;
+  constexpr Index page_size = 100;
   const auto integers = [&](const Dims& shape, std::initializer_list<std::int32_t> numbers) {
     const MutableTensorView array = sample.array(DType::i32, shape);
     std::ranges::copy(numbers, static_cast<std::int32_t*>(array.data));
     return array;
   };
-  Inputs inputs{sample.array(dtype, {2, 1, 4, channels}),
-                sample.array(dtype, {4, 100, 1, channels}),
-                sample.array(dtype, {4, 100, 1, channels})};
-  inputs.cached =
-      Cached{integers({2}, {290, 37}), {.page_table = integers({2, 3}, {2, 0, 3, 1, 0, 0})}};
+  Inputs inputs{sample.array(dtype, {2, step.queries, 4, channels}),
+                sample.array(dtype, {12, page_size, 1, channels}),
+                sample.array(dtype, {12, page_size, 1, channels})};
+  const MutableTensorView pages = integers({2, 11}, {2, 0, 3, 11, 5, 9, 4, 10, 7, 6, 8,  //
+                                                     1, 0, 0, 0,  0, 0, 0, 0,  0, 0, 0});
+  inputs.cached = Cached{integers({2}, {step.keys, 37}), {.page_table = pages}};
   return describe(inputs, {.causal = true, .scale = 2.0, .stream = stream});
 }
 
-/// `problem` is the small one.
-Results results_of(const Backend& backend, const Problem& problem, Sample& sample, Family family) {
+/// What a back end is checked on.
+struct Exam {
+  const Backend& backend;
+  Problem (*problem)(Sample& sample, DType dtype, const Stream& stream);
+  std::vector<DecodingStep> steps;
+};
+
+Exam exam_for(const Backend& backend) {
+  constexpr DecodingStep narrow{.queries = 1, .keys = 290};
+  // Its 20 rows go to `decode_wide`, in six splits.
+  constexpr DecodingStep wide{.queries = 5, .keys = 1090};
+  const Backend* const persistent = backend.on_two_blocks();
+  if (persistent != nullptr) return {*persistent, pipelined_problem, {narrow, wide}};
+  return {backend, small_problem, {narrow}};
+}
+
+/// `problem` is the exam's.
+Results results_of(const Backend& backend, const Exam& exam, const Problem& problem, Sample& sample,
+                   Family family) {
   const DType dtype = problem.q.tensor.dtype;
   const Outputs saved = run_forward(backend, problem, sample, dtype);
-  if (family == forward_family(problem)) {
-    const Outputs decoded =
-        run_forward(backend, decoding_problem(sample, dtype, problem.stream), sample, dtype);
-    return {saved.out, saved.lse, saved.statistics, decoded.out, decoded.lse};
+  if (pass_of(family) == Pass::forward) {
+    Results results{saved.out, saved.lse, saved.statistics};
+    for (const DecodingStep step : exam.steps) {
+      const Problem decoding = decoding_problem(sample, dtype, step, problem.stream);
+      const Outputs decoded = run_forward(backend, decoding, sample, dtype);
+      results.insert(results.end(), {decoded.out, decoded.lse});
+    }
+    return results;
   }
 
   const Gradients gradients{.out = sample.array(dtype, problem.out_shape()),
@@ -74,10 +119,11 @@ CheckResult self_check_on_gpu(const Backend& backend, Family family, Device devi
   constexpr std::array<std::pair<DType, double>, 3> tolerances = {
       {{DType::f32, 1e-4}, {DType::bf16, 0x1p-5}, {DType::f64, 1e-12}}};
   const FloatMode mode(Subnormals::keep);
+  const Exam exam = exam_for(backend);
   for (const auto& [dtype, tolerance] : tolerances) {
     if ((dtype == DType::f64) != is_float64(family)) continue;
     Sample on_host;
-    const Problem wanted = small_problem(on_host, dtype, {});
+    const Problem wanted = exam.problem(on_host, dtype, {});
     // The same sizes and alignment tell whether it applies, before anything wakes the GPU.
     Problem moved = wanted;
     moved.q.tensor.device = device;
@@ -86,19 +132,19 @@ CheckResult self_check_on_gpu(const Backend& backend, Family family, Device devi
     cuda::Gpu& gpu = cuda::Gpu::at(device.index);
     cuda::check_not_capturing(gpu, stream);
     Sample on_gpu(device);
-    const Problem problem = small_problem(on_gpu, dtype, stream);
+    const Problem problem = exam.problem(on_gpu, dtype, stream);
     Results got;
     std::optional<std::string> failure;
     try {
-      got = results_of(backend, problem, on_gpu, family);
+      got = results_of(exam.backend, exam, problem, on_gpu, family);
     } catch (const BackendError& error) {
       failure = error.what();
     }
     // An error here has broken the context, and is no reason to try another back end.
     gpu.wait_for(stream.handle);
     if (failure) return {.failure = std::move(failure)};
-    return {.failure = difference(got, results_of(reference::backend(), wanted, on_host, family),
-                                  tolerance)};
+    const Results right = results_of(reference::backend(), exam, wanted, on_host, family);
+    return {.failure = difference(got, right, tolerance)};
   }
   return {.applies = false};
 }

@@ -1,7 +1,5 @@
 #include "dispatch/registry.hpp"
 
-#include <cstdio>
-
 #include "base/text.hpp"
 #include "cpu/backends.hpp"
 #include "cuda/backends.hpp"
@@ -9,12 +7,6 @@
 
 namespace rapt {
 namespace {
-
-void print_warning(const std::string& message) {
-  std::fprintf(stderr, "rapt: %s\n", message.c_str());
-}
-
-constinit std::atomic<Candidate::Warn> warning_handler = print_warning;
 
 std::string failure_words(Family family, const std::string& failure) {
   return text("its ", name_of(family), " kernels failed their self-check: ", failure);
@@ -63,28 +55,28 @@ std::optional<std::string> Candidate::obstacle(Family family) const {
   return known == nullptr ? std::nullopt : failure_of(family, *known);
 }
 
-std::optional<std::string> Candidate::obstacle(const Problem& problem, Family family) const {
+std::optional<std::string> Candidate::misfit(const Problem& problem) const {
   // This comes first, so that a call on the CPU never loads a GPU's driver.
-  const Device device = problem.device();
-  if (backend_.device_kind() != device.kind) return "it is for another device";
+  if (backend_.device_kind() != problem.device().kind) return "it is for another device";
   if (auto obstacle = backend_.obstacle()) return obstacle;
-  if (auto refusal = backend_.refusal(problem)) return refusal;
-  return failure_of(family, check(family, device.index, problem.stream));
+  return backend_.refusal(problem);
+}
+
+std::optional<std::string> Candidate::obstacle(const Problem& problem, Family family) const {
+  if (auto found = misfit(problem)) return found;
+  return failure_of(family, check(family, problem.device().index, problem.stream));
 }
 
 const Registry& registry() {
   // Never destroyed, since other threads may still be in a call while the process exits.
   static const Registry* const all = [] {
-    const auto warn = [](const std::string& message) { warning_handler.load()(message); };
     auto made = std::make_unique<Registry>();
-    for (const Backend* backend : cuda::backends()) made->emplace_back(*backend, warn);
-    for (const Backend* backend : cpu::backends()) made->emplace_back(*backend, warn);
-    made->emplace_back(reference::backend(), warn);
+    for (const Backend* backend : cuda::backends()) made->emplace_back(*backend, issue_warning);
+    for (const Backend* backend : cpu::backends()) made->emplace_back(*backend, issue_warning);
+    made->emplace_back(reference::backend(), issue_warning);
     return made.release();
   }();
   return *all;
 }
-
-void set_warning_handler(Candidate::Warn warn) { warning_handler = warn; }
 
 }  // namespace rapt

@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 
+#include "base/warning.hpp"
 #include "core/backend.hpp"
 #include "dispatch/self_check.hpp"
 
@@ -14,8 +15,6 @@ namespace rapt {
 /// A back end, and what is known of its health.
 class Candidate {
  public:
-  using Warn = void (*)(const std::string& message);
-
   Candidate(const Backend& backend, Warn warn) : backend_(backend), warn_(warn) {}
   Candidate(const Candidate&) = delete;
   Candidate& operator=(const Candidate&) = delete;
@@ -35,6 +34,9 @@ class Candidate {
   /// Why it cannot run this family here, if it cannot. A GPU is not woken for a self-check.
   std::optional<std::string> obstacle(Family family) const;
 
+  /// Why it cannot take this problem here, so far as that is known without running any kernel.
+  std::optional<std::string> misfit(const Problem& problem) const;
+
   /// Why it cannot run this problem here, if it cannot.
   std::optional<std::string> obstacle(const Problem& problem, Family family) const;
 
@@ -53,8 +55,5 @@ using Registry = std::deque<Candidate>;
 
 /// The back ends of this build.
 const Registry& registry();
-
-/// Sends the warnings of registry() elsewhere than to stderr.
-void set_warning_handler(Candidate::Warn warn);
 
 }  // namespace rapt

@@ -150,6 +150,11 @@ bool is_float64(Family family) {
   return family == Family::forward_float64 || family == Family::backward_float64;
 }
 
+Pass pass_of(Family family) {
+  return family == Family::forward || family == Family::forward_float64 ? Pass::forward
+                                                                        : Pass::backward;
+}
+
 Family forward_family(const Problem& problem) {
   return problem.sum_type() == DType::f64 ? Family::forward_float64 : Family::forward;
 }

@@ -18,6 +18,7 @@ inline constexpr std::array families = {Family::forward, Family::forward_float64
 
 std::string_view name_of(Family family);
 bool is_float64(Family family);
+Pass pass_of(Family family);
 Family forward_family(const Problem& problem);
 Family backward_family(const Problem& problem);
 

@@ -23,13 +23,20 @@ constexpr const char* compiler = "GCC " __VERSION__;
 nb::list backend_reports() {
   nb::list reports;
   for (const Candidate& candidate : registry()) {
+    const Backend& backend = candidate.backend();
     const nb::dict checks;
+    const nb::dict reservations;
     for (const Family family : families) {
-      if (candidate.backend().obstacle()) break;
+      if (backend.obstacle()) break;
+      if (const auto reservation = backend.reservation(pass_of(family))) {
+        reservations[nb::cast(name_of(pass_of(family)))] = *reservation;
+        if (backend_from_environment() != backend.name()) continue;
+      }
       const CheckResult& result = candidate.check(family);
       if (result.applies) checks[nb::cast(name_of(family))] = result.failure;
     }
-    reports.append(nb::make_tuple(candidate.name(), candidate.obstacle(Family::forward), checks));
+    reports.append(nb::make_tuple(candidate.name(), candidate.obstacle(Family::forward), checks,
+                                  reservations));
   }
   return reports;
 }

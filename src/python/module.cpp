@@ -1,6 +1,6 @@
 #include <new>
 
-#include "dispatch/registry.hpp"
+#include "base/warning.hpp"
 #include "python/bindings.hpp"
 #include "python/interrupt.hpp"
 #include "rapt/error.hpp"

@@ -66,6 +66,14 @@ class HeldProblem {
     return nb::make_tuple(why.backend, why.reason, passed_over);
   }
 
+  /// What `forward` would return.
+  std::string_view backward_backend(Name argument, Name scoped) const {
+    const Overrides overrides = overrides_of(argument, scoped);
+    const WithoutGil unlocked;
+    const Backend& of_forward = choose(registry(), problem_, forward_family(problem_), overrides);
+    return choose_for_backward(registry(), problem_, of_forward, overrides).name();
+  }
+
   std::vector<std::string_view> bias_gradient_types() const {
     std::vector<std::string_view> types;
     types.reserve(problem_.scoring.biases.size());
@@ -168,6 +176,7 @@ void bind_problem(nb::module_& module) {
           [](const HeldProblem& self) { return to_tuple(self.problem().statistics_shape()); })
       .def_prop_ro("bias_gradient_types", &HeldProblem::bias_gradient_types)
       .def("explain", &HeldProblem::explain, maybe, maybe)
+      .def("backward_backend", &HeldProblem::backward_backend, maybe, maybe)
       .def("forward", &HeldProblem::forward, nb::arg(), maybe, maybe, maybe, maybe, nb::arg())
       .def("attend", &HeldProblem::attend, nb::arg(), nb::arg(), maybe, nb::arg(), maybe, maybe,
            nb::arg())

@@ -21,6 +21,7 @@ inline Overrides overrides_of(Name argument, Name scoped) {
 }
 
 /// Runs the job that `plan(backend, threads)` gives, on the back end that suits a forward pass.
+/// Returns the name that a backward pass is to ask for, when the overrides may be gone.
 template <class PlanFor>
 std::string_view run_forward(const Problem& problem, const nb::object& held_queue, Name argument,
                              Name scoped, const Threads& threads, const PlanFor& plan) {
@@ -33,7 +34,7 @@ std::string_view run_forward(const Problem& problem, const nb::object& held_queu
   interruptibly([&] { run(*job, threads); });
   if (queue != nullptr) queue->finish(problem.device());
   problem.raise_fault();
-  return backend.name();
+  return choose_for_backward(registry(), problem, backend, overrides).name();
 }
 
 }  // namespace rapt::python

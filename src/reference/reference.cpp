@@ -11,6 +11,9 @@ class Reference final : public Backend {
   DeviceKind device_kind() const override { return DeviceKind::cpu; }
   std::optional<std::string> obstacle() const override { return {}; }
   std::optional<std::string> refusal(const Problem& /*problem*/) const override { return {}; }
+  std::optional<std::string_view> reservation(Pass /*pass*/) const override {
+    return "it is never chosen automatically";
+  }
 
   std::unique_ptr<Job> plan_forward(const Problem& problem, const Outputs& outputs,
                                     int threads) const override {

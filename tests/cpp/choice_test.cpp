@@ -1,6 +1,7 @@
 // The choice of a back end: among made-up ones, and then through the public API.
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <atomic>
 #include <map>
 #include <thread>
@@ -54,6 +55,7 @@ struct Traits {
   bool takes_float64 = true;
   Fault fault = nullptr;
   Fault backward_fault = nullptr;
+  std::vector<Pass> only_when_named{};
 };
 
 class MadeUp final : public Backend {
@@ -68,6 +70,11 @@ class MadeUp final : public Backend {
     if (problem.device().kind != traits_.device) return "it is for another device";
     if (problem.sum_type() == DType::f64 && !traits_.takes_float64) return "it lacks float64";
     return {};
+  }
+
+  std::optional<std::string_view> reservation(Pass pass) const override {
+    if (std::ranges::count(traits_.only_when_named, pass) == 0) return {};
+    return "it is untried";
   }
 
   std::unique_ptr<Job> plan_forward(const Problem& problem, const Outputs& outputs,
@@ -194,6 +201,39 @@ TEST_F(Choice, ChecksABackEndOnceAndOnlyIfItIsNeeded) {
   EXPECT_EQ(made_up[3].plans(), 0);
   chosen();
   EXPECT_EQ(made_up[0].plans(), 0);
+}
+
+TEST_F(Choice, NeverTriesABackEndThatRunsOnlyWhenNamedUntilItIs) {
+  install({{.name = "new", .takes_float64 = false, .only_when_named = {Pass::forward}},
+           {.name = "old"}});
+  EXPECT_EQ(chosen(), "old");
+  EXPECT_EQ(explained().passed_over.front().reason, "it is untried");
+  EXPECT_EQ(explained({}, DType::f64).passed_over.front().reason, "it lacks float64");
+  EXPECT_EQ(chosen({.argument = "old"}), "old");
+  EXPECT_TRUE(throws<BackendError>("These can run: new, old", [&] { chosen({.argument = "x"}); }));
+  EXPECT_EQ(made_up[0].plans(), 0);
+
+  for (const Overrides& naming :
+       {Overrides{.argument = "new"}, {.scoped = "new"}, {.environment = "new"}}) {
+    EXPECT_EQ(chosen(naming), "new");
+  }
+  EXPECT_GT(made_up[0].plans(), 0);
+}
+
+TEST_F(Choice, OfABackwardPassFollowsTheForwardOneUnlessThatWouldRunUnnamed) {
+  install({{.name = "new", .only_when_named = {Pass::backward}}, {.name = "old"}});
+  Factory make;
+  const Call call = plain_call(make, {});
+  const Problem problem = describe({call.q, call.k, call.v}, {});
+  const auto following = [&](const Overrides& overrides) {
+    const Backend& of_forward = choose(candidates, problem, Family::forward, overrides);
+    return choose_for_backward(candidates, problem, of_forward, overrides).name();
+  };
+  EXPECT_EQ(following({}), "old");
+  EXPECT_EQ(made_up[1].plans(), 0);
+  for (const char* name : {"new", "old", "reference"}) EXPECT_EQ(following({.scoped = name}), name);
+  EXPECT_EQ(chosen(), "new");
+  EXPECT_EQ(explained({}, DType::f32, backward_family).backend, "old");
 }
 
 std::map<std::string, Fault> faults() {

@@ -55,7 +55,7 @@ def test_every_back_end_can_run_or_says_why_not(capsys):
 
 
 def test_a_failed_self_check_is_a_problem(capsys, monkeypatch):
-    report = _machine.BackendReport("cpu-avx2", None, {"fp32": None, "bf16": "off by 0.5"})
+    report = _machine.BackendReport("cpu-avx2", None, {"fp32": None, "bf16": "off by 0.5"}, {})
     monkeypatch.setattr(_machine, "backend_reports", lambda: [report])
     status, diagnosis, text = doctor(capsys)
     assert status == 1

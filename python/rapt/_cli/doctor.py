@@ -181,6 +181,9 @@ def _describe_gpu(gpu: _cuda.Gpu) -> str:
 
 def _describe(backend: _machine.BackendReport) -> str:
     parts = ["can run" if backend.obstacle is None else f"cannot run: {backend.obstacle}"]
+    for reason in dict.fromkeys(backend.only_when_named.values()):
+        passes = (name for name, why in backend.only_when_named.items() if why == reason)
+        parts.append(f"{', '.join(passes)}: {reason}")
     passed = [family for family, failure in backend.self_checks.items() if failure is None]
     failed = [family for family in backend.self_checks if family not in passed]
     for outcome, families in (("passed", passed), ("FAILED", failed)):

@@ -30,8 +30,9 @@ class Saved(NamedTuple):
 
     out: torch.Tensor
     statistics: torch.Tensor
-    # The back end's name, as bytes. The statistics are exact only for the scores of the back end
-    # that made them, so this must go wherever they go: through a graph, and into a recomputation.
+    # The name of the backward pass's back end, as bytes. The statistics are exact only for scores
+    # that round as the forward pass's did, so this must go wherever they go: through a graph, and
+    # into a recomputation.
     ran_on: torch.Tensor
 
 
@@ -108,7 +109,7 @@ def differentiate(
         [lend(name) for name, _ in call.named("bias")],
         lend("sinks"),
         [lend(name) for name, _ in call.named("score_tables")],
-        backend_of(saved.ran_on) or problem.explain(call.backend, scoped_backend.get())[0],
+        backend_of(saved.ran_on) or problem.backward_backend(call.backend, scoped_backend.get()),
         _threads.current(),
         torch.are_deterministic_algorithms_enabled(),
     )
