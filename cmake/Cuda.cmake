@@ -21,6 +21,7 @@ target_sources(rapt PRIVATE
   src/cuda/plan/named_variant.cpp
   src/cuda/plan/persistent.cpp
   src/cuda/plan/placing.cpp
+  src/cuda/plan/proofs.cpp
   src/cuda/plan/queue.cpp
   src/cuda/plan/sm80_family.cpp
   src/cuda/plan/sm90_family.cpp
@@ -51,18 +52,20 @@ function(rapt_embed_device_code)
   target_sources(rapt PRIVATE ${output})
 endfunction()
 
-function(rapt_embed_tiling_table)
-  set(table ${PROJECT_SOURCE_DIR}/src/cuda/plan/tiling_table.txt)
-  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${table})
-  file(READ ${table} rows)
-  set(output ${PROJECT_BINARY_DIR}/embedded_tiling_table.cpp)
+# Defines embedded_NAME(), which cuda/plan/NAME.hpp declares, as the text of a file beside it.
+function(rapt_embed_rows name file)
+  set(path ${PROJECT_SOURCE_DIR}/src/cuda/plan/${file})
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${path})
+  file(READ ${path} rows)
+  set(output ${PROJECT_BINARY_DIR}/embedded_${name}.cpp)
   file(CONFIGURE OUTPUT ${output} @ONLY CONTENT [[
-#include "cuda/plan/tiling_table.hpp"
+#include "cuda/plan/@name@.hpp"
 
-std::string_view rapt::cuda::embedded_tiling_table() { return R"rows(@rows@)rows"; }
+std::string_view rapt::cuda::embedded_@name@() { return R"rows(@rows@)rows"; }
 ]])
   target_sources(rapt PRIVATE ${output})
 endfunction()
 
 rapt_embed_device_code()
-rapt_embed_tiling_table()
+rapt_embed_rows(proofs proved.txt)
+rapt_embed_rows(tiling_table tiling_table.txt)

@@ -295,6 +295,12 @@ class CudaKernel:
     @property
     def source(self) -> str: ...
 
+def proof_row(name: str, /) -> str:
+    """The row of src/cuda/plan/proved.txt that would vouch for "forward" or "backward"."""
+
+def use_proofs(rows: str, /) -> None:
+    """Replaces src/cuda/plan/proved.txt, for this process."""
+
 def use_tiling_table(rows: str, /) -> None:
     """Replaces src/cuda/plan/tiling_table.txt, for this process."""
 

@@ -1,8 +1,12 @@
 #include "cuda/backends.hpp"
 
+#include <atomic>
+
 #include "base/text.hpp"
+#include "base/warning.hpp"
 #include "cuda/plan/attention_call.hpp"
 #include "cuda/plan/launch_sequences.hpp"
+#include "cuda/plan/proofs.hpp"
 
 namespace rapt::cuda {
 namespace {
@@ -14,11 +18,18 @@ std::optional<std::string> absence_of(Device device) {
   return text("there is no ", device, ", as the driver shows ", gpu_count(), " GPUs");
 }
 
+/// How a back end departs from running its family on the whole GPU.
+struct Departures {
+  /// The family that takes a call if the compiler has serialised one of its kernels.
+  const KernelFamily* fallback = nullptr;
+  std::optional<int> multiprocessors{};
+};
+
 /// The back end of one family of kernels.
-class Kernels final : public Backend {
+class Kernels : public Backend {
  public:
-  explicit Kernels(const KernelFamily& family)
-      : name_(text("cuda-", family.name)), family_(family) {}
+  explicit Kernels(const KernelFamily& family, const Departures& departures = {})
+      : name_(text("cuda-", family.name)), family_(family), departures_(departures) {}
 
   std::string_view name() const override { return name_; }
   DeviceKind device_kind() const override { return DeviceKind::cuda; }
@@ -45,16 +56,18 @@ class Kernels final : public Backend {
     const EntryPoint entry = problem.batch.cached     ? EntryPoint::attention_cached
                              : problem.batch.packed() ? EntryPoint::attention_packed
                                                       : EntryPoint::attention;
-    return make_job(forward_launches(problem, outputs, target_of(problem)), entry, problem.device(),
-                    problem.stream);
+    return job_for(problem, entry, [&](const Target& target) {
+      return forward_launches(problem, outputs, target);
+    });
   }
 
   std::unique_ptr<Job> plan_backward(const Problem& problem, const BackwardArrays& arrays,
                                      int /*threads*/) const override {
     const EntryPoint entry = problem.batch.packed() ? EntryPoint::attention_packed_backward
                                                     : EntryPoint::attention_backward;
-    return make_job(backward_launches(problem, arrays, target_of(problem)), entry, problem.device(),
-                    problem.stream);
+    return job_for(problem, entry, [&](const Target& target) {
+      return backward_launches(problem, arrays, target);
+    });
   }
 
   std::unique_ptr<Job> plan_merge(const Merge& merge, int /*threads*/) const override {
@@ -64,14 +77,15 @@ class Kernels final : public Backend {
 
   std::unique_ptr<Job> plan_weights(const Problem& problem, const ChosenWeights& chosen,
                                     int /*threads*/) const override {
-    return make_job(weights_launches(problem, chosen, target_of(problem)), EntryPoint::weights,
-                    problem.device(), problem.stream);
+    return job_for(problem, EntryPoint::weights,
+                   [&](const Target& target) { return weights_launches(problem, chosen, target); });
   }
 
   std::unique_ptr<Job> plan_key_weights(const Problem& problem, const KeyWeights& totals,
                                         int /*threads*/) const override {
-    return make_job(key_weights_launches(problem, totals, target_of(problem)),
-                    EntryPoint::key_weights, problem.device(), problem.stream);
+    return job_for(problem, EntryPoint::key_weights, [&](const Target& target) {
+      return key_weights_launches(problem, totals, target);
+    });
   }
 
  private:
@@ -85,21 +99,64 @@ class Kernels final : public Backend {
                 ", is sm_", gpu.limits().architecture);
   }
 
-  Target target_of(const Problem& problem) const {
-    return {Gpu::at(problem.device().index).limits(), &family_};
+  template <class LaunchesFor>
+  std::unique_ptr<Job> job_for(const Problem& problem, EntryPoint entry,
+                               const LaunchesFor& launches_for) const {
+    Limits limits = Gpu::at(problem.device().index).limits();
+    limits.multiprocessors = departures_.multiprocessors.value_or(limits.multiprocessors);
+    Fallback fallback;
+    if (departures_.fallback != nullptr) {
+      fallback = [&](const std::string& complaint) {
+        warn_once(complaint);
+        return launches_for({limits, departures_.fallback});
+      };
+    }
+    return make_job(launches_for({limits, &family_}), entry, problem.device(), problem.stream,
+                    fallback);
+  }
+
+  void warn_once(const std::string& complaint) const {
+    if (has_warned_.exchange(true)) return;
+    issue_warning(text("NVRTC has serialised a kernel of ", name_,
+                       ", so calls that need such a kernel run on those of cuda-",
+                       departures_.fallback->name,
+                       ". Another release of NVRTC may not. It said: ", complaint));
   }
 
   std::string name_;
   const KernelFamily& family_;
+  Departures departures_;
+  mutable std::atomic<bool> has_warned_ = false;
+};
+
+/// A hang or a trap in these would destroy the context that the caller's other libraries share.
+class HopperKernels final : public Kernels {
+ public:
+  HopperKernels() : Kernels(sm90_family, {.fallback = &sm80_family}) {}
+
+  std::optional<std::string_view> reservation(Pass pass) const override {
+    if (is_proved(pass)) return {};
+    return "it has not yet passed on a real GPU, and so runs only when named";
+  }
+
+  const Backend* on_two_blocks() const override { return &on_two_blocks_; }
+
+ private:
+  /// It has no fallback, or a self-check could pass without running what it vouches for.
+  Kernels on_two_blocks_{sm90_family, {.multiprocessors = 2}};
 };
 
 }  // namespace
 
 std::vector<const Backend*> backends() {
+  struct All {
+    HopperKernels sm90;
+    Kernels sm80{sm80_family};
+    Kernels generic{generic_family};
+  };
   // Never destroyed, since other threads may still be in a call while the process exits.
-  static const auto* const all =
-      new std::array{Kernels(sm80_family), Kernels(generic_family), Kernels(sm90_family)};
-  return {&all->at(0), &all->at(1), &all->at(2)};
+  static const auto* const all = new All();
+  return {&all->sm90, &all->sm80, &all->generic};
 }
 
 std::unique_ptr<Job> plan_write(const CacheWrite& write) {

@@ -5,8 +5,10 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "base/text.hpp"
 #include "cuda/jit/kernel_cache.hpp"
 #include "cuda/plan/named_variant.hpp"
+#include "cuda/plan/proofs.hpp"
 #include "cuda/plan/tiling_table.hpp"
 #include "cuda/runtime/report.hpp"
 #include "python/array.hpp"
@@ -34,6 +36,13 @@ nb::tuple cuda_report() {
 
 DType cache_type_named(std::string_view name) {
   return name == name_of(DType::f8_e4m3) ? DType::f8_e4m3 : dtype_named(name);
+}
+
+Pass pass_named(std::string_view name) {
+  for (const Pass pass : {Pass::forward, Pass::backward}) {
+    if (name == name_of(pass)) return pass;
+  }
+  fail("the pass is '", name, "'; expected forward or backward");
 }
 
 nb::tuple to_tuple(const cuda::TileShape& shape) {
@@ -92,6 +101,8 @@ void bind_cuda(nb::module_& module) {
     for (const nb::bytes& folder : folders) paths.emplace_back(folder.c_str(), folder.size());
     cuda::set_nvrtc_folders(std::move(paths));
   });
+  module.def("proof_row", [](std::string_view pass) { return cuda::proof_row(pass_named(pass)); });
+  module.def("use_proofs", cuda::use_proofs);
   module.def("use_tiling_table", cuda::use_tiling_table);
   nb::class_<CudaKernel>(module, "CudaKernel")
       .def(nb::init<int, std::string, std::string_view, std::string_view, int, int,

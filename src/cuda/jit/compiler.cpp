@@ -63,6 +63,14 @@ class Program {
 
 }  // namespace
 
+std::string Compiled::complaint() const {
+  // Other messages of the series C75xx only report a wait or a fence that was added.
+  const std::size_t words = log.find("Potential Performance Loss");
+  if (words == std::string::npos) return {};
+  const std::size_t start = log.rfind('\n', words) + 1;
+  return log.substr(start, log.find('\n', words) - start);
+}
+
 Recipe recipe_for(const Source& source, int architecture) {
   const Nvrtc& nvrtc = require_nvrtc();
   std::vector<std::string> options{

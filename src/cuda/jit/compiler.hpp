@@ -20,6 +20,10 @@ struct Compiled {
   std::string cubin;
   std::string log;  ///< With the assembler's count of registers and spills.
 
+  /// The line of the log in which the assembler says that it has serialised wgmma, or has ignored
+  /// the registers that the warpgroups ask for. Empty if there is none.
+  std::string complaint() const;
+
   bool operator==(const Compiled&) const = default;
 };
 

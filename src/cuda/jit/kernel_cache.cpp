@@ -17,7 +17,7 @@ namespace {
 std::string key_of(const Recipe& recipe) {
   Digest digest;
   digest.add(recipe.compiler);
-  digest.add(text(recipe.architecture));
+  digest.add(text(recipe.architecture, recipe.source.is_specific ? "a" : ""));
   digest.add(recipe.source.kernel);
   digest.add(recipe.source.text);
   for (const std::string& option : recipe.options) digest.add(option);

@@ -81,7 +81,7 @@ class DryRun final : public Queue {
 
 class Launcher final : public Queue {
  public:
-  Launcher(Gpu& gpu, void* stream, std::byte* workspace, const Kernel* kernels,
+  Launcher(Gpu& gpu, void* stream, std::byte* workspace, const Kernel* const* kernels,
            const gpu::Launch& common)
       : Queue(reinterpret_cast<std::uintptr_t>(workspace)),
         gpu_(gpu),
@@ -117,7 +117,7 @@ class Launcher final : public Queue {
     constexpr Index max_grid = (Index{1} << 31) - 1;
     gpu::Launch start = common_;
     start.batch_sizes = arguments.size();
-    const Kernel& kernel = *next_++;
+    const Kernel& kernel = **next_++;
     for (; start.first_block < blocks; start.first_block += max_grid) {
       std::memcpy(parameter.data(), &start, sizeof start);
       const auto count = static_cast<std::uint32_t>(std::min(blocks - start.first_block, max_grid));
@@ -127,11 +127,11 @@ class Launcher final : public Queue {
 
   Gpu& gpu_;
   void* stream_;
-  const Kernel* next_;
+  const Kernel* const* next_;
   gpu::Launch common_;
 };
 
-Kernel kernel_for(Gpu& gpu, const Variant& variant, const Stream& stream) {
+const Kernel& kernel_for(Gpu& gpu, const Variant& variant, const Stream& stream) {
   // Never destroyed, since other threads may still be in a call while the process exits.
   static auto* const loaded = new Memo<std::pair<int, Variant>, Kernel>();
   return loaded->get({gpu.index(), variant}, [&] {
@@ -144,17 +144,18 @@ Kernel kernel_for(Gpu& gpu, const Variant& variant, const Stream& stream) {
 class QueuedJob final : public Job {
  public:
   QueuedJob(LaunchSequence launches, gpu::EntryPoint entry_point, Device device,
-            const Stream& stream)
+            const Stream& stream, const Fallback& fallback)
       : launches_(std::move(launches)),
         entry_point_(entry_point),
         device_(device),
         gpu_(Gpu::at(device.index)),
         stream_(stream) {
-    const Needs needs = dry_run(launches_);
-    workspace_bytes_ = needs.workspace_bytes;
-    kernels_.reserve(needs.variants.size());
-    for (const Variant& variant : needs.variants) {
-      kernels_.push_back(kernel_for(gpu_, variant, stream));
+    load_kernels();
+    const auto has_complaint = [](const Kernel* kernel) { return !kernel->complaint.empty(); };
+    if (const auto slow = std::ranges::find_if(kernels_, has_complaint);
+        slow != kernels_.end() && fallback) {
+      launches_ = fallback((*slow)->complaint);
+      load_kernels();
     }
     if (!kernels_.empty()) faults_ = &Faults::of(gpu_);
   }
@@ -189,6 +190,16 @@ class QueuedJob final : public Job {
   }
 
  private:
+  void load_kernels() {
+    const Needs needs = dry_run(launches_);
+    workspace_bytes_ = needs.workspace_bytes;
+    kernels_.clear();
+    kernels_.reserve(needs.variants.size());
+    for (const Variant& variant : needs.variants) {
+      kernels_.push_back(&kernel_for(gpu_, variant, stream_));
+    }
+  }
+
   void release(void* memory) const noexcept {
     if (stream_.allocator != nullptr) {
       stream_.allocator->release(memory, device_, stream_.handle);
@@ -203,7 +214,7 @@ class QueuedJob final : public Job {
   Gpu& gpu_;
   const Stream& stream_;
   std::size_t workspace_bytes_ = 0;
-  std::vector<Kernel> kernels_;
+  std::vector<const Kernel*> kernels_;
   Faults* faults_ = nullptr;
 };
 
@@ -229,8 +240,8 @@ Needs dry_run(const LaunchSequence& launches) {
 }
 
 std::unique_ptr<Job> make_job(LaunchSequence launches, gpu::EntryPoint entry_point, Device device,
-                              const Stream& stream) {
-  return std::make_unique<QueuedJob>(std::move(launches), entry_point, device, stream);
+                              const Stream& stream, const Fallback& fallback) {
+  return std::make_unique<QueuedJob>(std::move(launches), entry_point, device, stream, fallback);
 }
 
 void check_not_capturing(Gpu& gpu, const Stream& stream) {

@@ -7,6 +7,7 @@
 #include <functional>
 #include <memory>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "core/backend.hpp"
@@ -75,9 +76,13 @@ struct Needs {
 
 Needs dry_run(const LaunchSequence& launches);
 
-/// Loads the sequence's kernels. The job reads `stream` each time that it runs.
+/// Gives the sequence that replaces one of whose kernels the compiler has complained.
+using Fallback = std::function<LaunchSequence(const std::string& complaint)>;
+
+/// Loads the sequence's kernels. The job reads `stream` each time that it runs. With no fallback, a
+/// kernel runs whatever the compiler has said.
 std::unique_ptr<Job> make_job(LaunchSequence launches, gpu::EntryPoint entry_point, Device device,
-                              const Stream& stream);
+                              const Stream& stream, const Fallback& fallback = {});
 
 /// For a first use, which compiles and waits. Throws BackendError if `stream` is being captured.
 void check_not_capturing(Gpu& gpu, const Stream& stream);

@@ -3,6 +3,7 @@
 #include <array>
 #include <atomic>
 #include <cstring>
+#include <utility>
 
 #include "base/text.hpp"
 #include "cuda/jit/kernel_cache.hpp"
@@ -114,12 +115,13 @@ struct Gpu::State {
     return function;
   }
 
-  void* load_or_compile(const Source& source) const {
+  /// Gives the function, and the compiler's complaint about it.
+  std::pair<void*, std::string> load_or_compile(const Source& source) const {
     const Recipe recipe = recipe_for(source, target);
     const CacheEntry entry(recipe);
     if (const std::optional<Compiled> cached = entry.read()) {
       try {
-        return load_function(cached->cubin, source.kernel);
+        return {load_function(cached->cubin, source.kernel), cached->complaint()};
       } catch (const BackendError&) {  // NOLINT(bugprone-empty-catch)
         // If the entry was not to blame, the same error will come again.
       }
@@ -127,7 +129,7 @@ struct Gpu::State {
     const Compiled compiled = compile(recipe);
     void* function = load_function(compiled.cubin, source.kernel);
     entry.write(compiled);
-    return function;
+    return {function, compiled.complaint()};
   }
 
   const Caller call;
@@ -193,11 +195,11 @@ Kernel Gpu::load(const Source& source, int threads, int shared_bytes) {
                        limits().shared_per_block, ".");
   const CurrentContext current = state_->enter();
   const OutsideCaptures outside(state_->call);
-  void* function = state_->load_or_compile(source);
+  auto [function, complaint] = state_->load_or_compile(source);
   if (shared_bytes > shared_bytes_by_default)
     state_->call(state_->api.set_attribute, function,
                  FunctionAttribute::max_dynamic_shared_size_bytes, shared_bytes);
-  return {function, threads, shared_bytes};
+  return {function, threads, shared_bytes, std::move(complaint)};
 }
 
 void Gpu::launch(const Kernel& kernel, std::uint32_t blocks, std::span<const std::byte> arguments,

@@ -45,6 +45,7 @@ struct Kernel {
   void* function;
   int threads;
   int shared_bytes;
+  std::string complaint{};  ///< See Compiled::complaint.
 };
 
 /// Any thread may use one. Each function makes the GPU's primary context current while it needs it,

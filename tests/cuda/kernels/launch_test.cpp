@@ -23,12 +23,12 @@ TEST(Choice, IsTensorCoresWhereTheyCanReadTheArrays) {
   const auto why_not = [&](const Call& call, Card card = {}) {
     const Explanation why = explained(call, card);
     EXPECT_EQ(why.backend, generic);
-    return why.passed_over.front().reason;
+    return why.passed_over.at(1).reason;
   };
   const auto of_size = [&](int size) {
     return plain_call(make, {.keys = 2, .head = {size, 8}}, DType::f16);
   };
-  EXPECT_EQ(explained(of_size(256)).backend, sm80);
+  EXPECT_TRUE(explained(of_size(256)).backend.starts_with("cuda-sm"));
   EXPECT_EQ(why_not(plain_call(make, {})), "it takes float16 and bfloat16, and q is float32");
   EXPECT_TRUE(why_not(of_size(264)).ends_with("multiples of 8 up to 256, not 264"));
   EXPECT_TRUE(why_not(of_size(12)).ends_with("not 12"));
@@ -48,7 +48,7 @@ TEST(Choice, KeepsEachBackEndToItsOwnDevice) {
   EXPECT_TRUE(throws<BackendError>("another device", [&] { run(make, call, generic); }));
   const UseBackend scope("cpu-generic");
   EXPECT_EQ(explained(call).backend, generic);
-  EXPECT_EQ(backends().front(), sm80);
+  EXPECT_TRUE(backends().front().starts_with("cuda-sm"));
 }
 
 /// As a compiler or a GPU that gets the scores wrong would leave it.
@@ -87,7 +87,7 @@ class Miscompiled final : public Backend {
   bool only_in_decoding = false;
 
  private:
-  const Backend& real_ = *cuda::backends().front();
+  const Backend& real_ = *cuda::backends().at(1);  // cuda-sm80
   mutable Problem wrong_;
 };
 

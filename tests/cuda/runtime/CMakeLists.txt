@@ -19,6 +19,7 @@ add_executable(rapt_cuda_runtime_tests
   cache_test.cpp
   declarations_test.cpp
   gpu_test.cpp
+  hopper_test.cpp
   machine_test.cpp
   process.cpp
   search_test.cpp

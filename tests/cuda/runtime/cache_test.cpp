@@ -44,7 +44,7 @@ TEST_F(DiskCache, MakesItsFolders) {
 TEST_F(DiskCache, KeyCoversTheWholeRecipe) {
   constexpr std::array<cuda::Header, 3> others{
       {{"b.hpp", "int a;"}, {"a.hpp", "int b;"}, {"a.hppi", "nt a;"}}};
-  std::vector<Recipe> recipes(10, recipe);
+  std::vector<Recipe> recipes(11, recipe);
   recipes[1].source.kernel = "other";
   recipes[2].source.text = "test";
   recipes[3].architecture = 86;
@@ -52,6 +52,7 @@ TEST_F(DiskCache, KeyCoversTheWholeRecipe) {
   recipes[5].options = {"-a-", "b"};
   recipes[6].compiler = "another";
   for (std::size_t n = 0; n < others.size(); ++n) recipes[7 + n].headers = {&others.at(n), 1};
+  recipes[10].source.is_specific = true;
   std::set<std::string> paths;
   for (const Recipe& changed : recipes) paths.insert(CacheEntry(changed).path());
   EXPECT_EQ(paths.size(), recipes.size());

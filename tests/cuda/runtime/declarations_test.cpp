@@ -9,6 +9,7 @@
 
 #include "cuda/jit/nvrtc.hpp"
 #include "cuda/runtime/driver.hpp"
+#include "portable/hopper.hpp"
 
 namespace rapt::cuda {
 namespace {
@@ -42,6 +43,12 @@ template <> struct Translation<CUdevice_attribute> : Becomes<CUdevice_attribute,
 template <> struct Translation<CUfunction_attribute> : Becomes<CUfunction_attribute, FunctionAttribute> {};
 template <> struct Translation<CUstreamCaptureMode> : Becomes<CUstreamCaptureMode, CaptureMode> {};
 template <> struct Translation<CUstreamCaptureStatus> : Becomes<CUstreamCaptureStatus, CaptureStatus> {};
+template <> struct Translation<CUtensorMap*> : Becomes<CUtensorMap*, void*> {};
+template <> struct Translation<CUtensorMapDataType> : Becomes<CUtensorMapDataType, MapType> {};
+template <> struct Translation<CUtensorMapInterleave> : Becomes<CUtensorMapInterleave, MapInterleave> {};
+template <> struct Translation<CUtensorMapSwizzle> : Becomes<CUtensorMapSwizzle, MapSwizzle> {};
+template <> struct Translation<CUtensorMapL2promotion> : Becomes<CUtensorMapL2promotion, MapPromotion> {};
+template <> struct Translation<CUtensorMapFloatOOBfill> : Becomes<CUtensorMapFloatOOBfill, MapFill> {};
 template <> struct Translation<nvrtcProgram> : Becomes<nvrtcProgram, void*> {};
 template <> struct Translation<nvrtcResult> : Becomes<nvrtcResult, NvrtcStatus> {};
 // clang-format on
@@ -89,6 +96,7 @@ TEST_F(Declarations, OfTheDriversFunctions) {
   COMPARE(api.get_function, cuModuleGetFunction);
   COMPARE(api.set_attribute, cuFuncSetAttribute);
   COMPARE(api.launch, cuLaunchKernel);
+  COMPARE(api.encode_tensor_map, cuTensorMapEncodeTiled);
   COMPARE(api.fill, cuMemsetD8Async);
   COMPARE(api.upload, cuMemcpyHtoDAsync);
   COMPARE(api.allocate, cuMemAllocAsync);
@@ -157,6 +165,13 @@ TEST_F(Declarations, OfConstants) {
             FunctionAttribute{CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES});
   EXPECT_EQ(CaptureStatus::none, CaptureStatus{CU_STREAM_CAPTURE_STATUS_NONE});
   EXPECT_EQ(CaptureMode::relaxed, CaptureMode{CU_STREAM_CAPTURE_MODE_RELAXED});
+  EXPECT_EQ(MapType::float16, MapType{CU_TENSOR_MAP_DATA_TYPE_FLOAT16});
+  EXPECT_EQ(MapType::bfloat16, MapType{CU_TENSOR_MAP_DATA_TYPE_BFLOAT16});
+  EXPECT_EQ(MapInterleave::none, MapInterleave{CU_TENSOR_MAP_INTERLEAVE_NONE});
+  EXPECT_EQ(MapSwizzle::of_128_bytes, MapSwizzle{CU_TENSOR_MAP_SWIZZLE_128B});
+  EXPECT_EQ(MapPromotion::of_128_bytes, MapPromotion{CU_TENSOR_MAP_L2_PROMOTION_L2_128B});
+  EXPECT_EQ(MapFill::zeros, MapFill{CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE});
+  EXPECT_EQ(sizeof(gpu::TensorMap), sizeof(CUtensorMap));
   EXPECT_EQ(host_memory_portable, CU_MEMHOSTALLOC_PORTABLE);
   EXPECT_EQ(host_memory_mapped, CU_MEMHOSTALLOC_DEVICEMAP);
   EXPECT_EQ(NvrtcStatus::success, NvrtcStatus{NVRTC_SUCCESS});

@@ -91,6 +91,24 @@ TEST(GpuCalls, CompileOnlyWhatTheCacheCannotSupply) {
   });
 }
 
+TEST(GpuCalls, EncodeATensorMapInTheGpusContext) {
+  on_scripted_machine([](Script& script) {
+    cuda::TensorLayout layout{&script, true, {64, 2, 70, 3}, {128, 256, 17920}, {64, 2, 32, 1}};
+    const auto encoded = [&] {
+      const gpu::TensorMap map = Gpu::at(0).map(layout);
+      EXPECT_EQ(map.opaque[0], reinterpret_cast<std::uintptr_t>(&script));
+      return std::vector(map.opaque + 1, map.opaque + 13);
+    };
+    EXPECT_EQ(encoded(), (std::vector<std::uint64_t>{CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 64, 2, 70, 3,
+                                                     128, 256, 17920, 64, 2, 32, 1}));
+    layout.is_bfloat16 = false;
+    EXPECT_EQ(encoded().front(), CU_TENSOR_MAP_DATA_TYPE_FLOAT16);
+    EXPECT_TRUE(script.contexts.empty());
+    script.failures["cuTensorMapEncodeTiled"] = CUDA_ERROR_INVALID_VALUE;
+    EXPECT_TRUE(says(error_of([&] { encoded(); }), {"cuTensorMapEncodeTiled failed on cuda:0"}));
+  });
+}
+
 TEST(GpuCalls, AllocateAndFillInAStreamsOrder) {
   on_scripted_machine([](Script& script) {
     Gpu& gpu = Gpu::at(0);

@@ -21,7 +21,8 @@ struct Script {
   CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
   int retains = 0;
   int pushes = 0;
-  std::vector<std::string> images;  ///< Each that was offered.
+  std::vector<std::string> images;   ///< Each that was offered.
+  std::vector<std::string> kernels;  ///< Each that was looked up.
   int modules = 0;
   int allowed_shared_bytes = 48 << 10;
   int allocations = 0;
@@ -34,6 +35,7 @@ struct Script {
     unsigned shared_bytes = 0;
     int argument = 0;
   } last;
+  Work last_launch;
 };
 
 }  // namespace rapt::test

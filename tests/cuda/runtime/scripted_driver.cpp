@@ -1,6 +1,8 @@
 // A CUDA driver for one thread. It runs nothing, but keeps the rules on contexts and captures, and
 // can be any release, have any GPUs and fail anywhere.
+#include <algorithm>
 #include <array>
+#include <cstdint>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -55,11 +57,12 @@ void* pointer_to(CUdeviceptr address) {
 }
 
 int attribute(CUdevice_attribute which, CUdevice gpu) {
+  const int shared_kib = script().architectures.at(gpu) == 90 ? 228 : 100;
   switch (which) {
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return script().architectures.at(gpu) / 10;
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: return script().architectures.at(gpu) % 10;
-    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: return 99 << 10;
-    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR: return 100 << 10;
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: return (shared_kib - 1) << 10;
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR: return shared_kib << 10;
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: return 28;
     case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED: return script().has_pools ? 1 : 0;
     default: std::abort();
@@ -142,8 +145,8 @@ CUresult cuModuleUnload(CUmodule) {
   return attempt(__func__, Needs::no_capture, [] { --script().modules; });
 }
 
-CUresult cuModuleGetFunction(CUfunction*, CUmodule, const char*) {
-  return attempt(__func__, Needs::no_capture, [] {});
+CUresult cuModuleGetFunction(CUfunction*, CUmodule, const char* name) {
+  return attempt(__func__, Needs::no_capture, [&] { script().kernels.emplace_back(name); });
 }
 
 CUresult cuFuncSetAttribute(CUfunction, CUfunction_attribute which, int value) {
@@ -160,6 +163,23 @@ CUresult cuLaunchKernel(CUfunction, unsigned grid_x, unsigned grid_y, unsigned g
   return attempt(__func__, Needs::context, [&] {
     const int argument = *static_cast<const int*>(*parameters);
     script().last = {script().contexts.back(), stream, grid_x, block_x, shared_bytes, argument};
+    script().last_launch = script().last;
+  });
+}
+
+/// The map holds the address, the type, and then the sizes, the strides and the box.
+CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank,
+                                void* data, const cuuint64_t* sizes, const cuuint64_t* strides,
+                                const cuuint32_t* box, const cuuint32_t* steps,
+                                CUtensorMapInterleave, CUtensorMapSwizzle, CUtensorMapL2promotion,
+                                CUtensorMapFloatOOBfill) {
+  if (reinterpret_cast<std::uintptr_t>(map) % alignof(CUtensorMap) != 0 ||
+      std::count(steps, steps + rank, 1U) != rank)
+    return CUDA_ERROR_INVALID_VALUE;
+  return attempt(__func__, Needs::context, [&] {
+    *map = {{reinterpret_cast<std::uintptr_t>(data), type}};
+    cuuint64_t* const after_sizes = std::copy_n(sizes, rank, map->opaque + 2);
+    std::copy_n(box, rank, std::copy_n(strides, rank - 1, after_sizes));
   });
 }
 
