@@ -2,12 +2,14 @@
 // fallback.
 #include <algorithm>
 #include <set>
+#include <tuple>
 #include <utility>
 
 #include "base/text.hpp"
 #include "base/warning.hpp"
 #include "core/validate.hpp"
 #include "cuda/backends.hpp"
+#include "cuda/plan/named_variant.hpp"
 #include "cuda/plan/proofs.hpp"
 #include "dispatch/choose.hpp"
 #include "dispatch/sample.hpp"
@@ -102,6 +104,30 @@ TEST(Hopper, ChecksItsOwnKernelsOnTwoBlocksWhateverTheCompilerSays) {
     EXPECT_TRUE(gpu.runs_own_kernel(*hopper_backend().on_two_blocks()));
     EXPECT_EQ(script.last_launch.blocks, 2);
     EXPECT_TRUE(ScriptedHopper::warnings.empty());
+  });
+}
+
+TEST(Hopper, HasASelfCheckThatWrapsTheRingsAndOutnumbersTheBlocksOfAnyTiling) {
+  on_scripted_machine([](Script& script) {
+    const ScriptedHopper gpu(script, "");
+    script.failures["cuLaunchKernel"] = CUDA_ERROR_INVALID_VALUE;
+    self_check_on_gpu(hopper_backend(), Family::forward, first_gpu, {});
+    // The first maps are those of q and k, whose axes are the channel, the head and the token.
+    const std::vector q = script.mapped_sizes.at(0);
+    const std::vector k = script.mapped_sizes.at(1);
+    const auto rows = static_cast<int>(q[2] * q[1] / k[1]);
+    const auto keys = static_cast<int>(k[2]);
+    const auto channels = static_cast<int>(q[0]);
+    for (const auto& [kernel, owned, visited] :
+         {std::tuple{"forward", rows, keys}, std::tuple{"all_gradients", keys, rows}}) {
+      const std::vector shapes = cuda::legal_shapes(
+          {90, kernel, DType::bf16, DType::bf16, {channels, channels}, {}, "sm90"});
+      EXPECT_FALSE(shapes.empty());
+      for (const cuda::TileShape& shape : shapes) {
+        EXPECT_GT(visited, shape.stages * shape.tile) << kernel;
+        EXPECT_GT(owned, 2 * cuda::Tiling{shape}.block_rows()) << kernel;
+      }
+    }
   });
 }
 

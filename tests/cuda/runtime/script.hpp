@@ -21,8 +21,9 @@ struct Script {
   CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
   int retains = 0;
   int pushes = 0;
-  std::vector<std::string> images;   ///< Each that was offered.
-  std::vector<std::string> kernels;  ///< Each that was looked up.
+  std::vector<std::string> images;                    ///< Each that was offered.
+  std::vector<std::string> kernels;                   ///< Each that was looked up.
+  std::vector<std::vector<cuuint64_t>> mapped_sizes;  ///< Of each tensor map.
   int modules = 0;
   int allowed_shared_bytes = 48 << 10;
   int allocations = 0;

@@ -177,6 +177,7 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuui
       std::count(steps, steps + rank, 1U) != rank)
     return CUDA_ERROR_INVALID_VALUE;
   return attempt(__func__, Needs::context, [&] {
+    script().mapped_sizes.emplace_back(sizes, sizes + rank);
     *map = {{reinterpret_cast<std::uintptr_t>(data), type}};
     cuuint64_t* const after_sizes = std::copy_n(sizes, rank, map->opaque + 2);
     std::copy_n(box, rank, std::copy_n(strides, rank - 1, after_sizes));

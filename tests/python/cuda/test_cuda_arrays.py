@@ -26,8 +26,8 @@ def small_call(**options):
     return dense_call((2, 2, 9, 16), (2, 1, 12, 16), **options)
 
 
-def test_both_back_ends_are_listed():
-    assert {"cuda-sm80", "cuda-generic"} <= set(rapt.backends())
+def test_the_back_ends_are_listed_fastest_first():
+    assert rapt.backends()[:3] == ["cuda-sm90", "cuda-sm80", "cuda-generic"]
 
 
 @pytest.mark.parametrize(

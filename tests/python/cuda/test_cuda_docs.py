@@ -17,7 +17,7 @@ INPUTS = {
 }
 
 
-@pytest.mark.parametrize("name", ["cuda-sm80", "cuda-generic"])
+@pytest.mark.parametrize("name", ["cuda-sm90", "cuda-sm80", "cuda-generic"])
 def test_a_back_end_is_granted_where_the_table_says_yes(name):
     def claim_for(arrays):
         try:

@@ -7,6 +7,8 @@ import rapt
 
 if not torch.cuda.is_available() or torch.version.hip is not None:
     collect_ignore_glob = ["test_*.py"]
+elif torch.cuda.get_device_capability(0) != (9, 0):
+    collect_ignore_glob = ["test_gpu_hopper.py"]
 
 
 @pytest.fixture

@@ -35,7 +35,7 @@ def test_both_passes(device, dtype, backend):
 def test_the_tensor_cores_are_chosen_where_there_are_any(device):
     has_them = torch.cuda.get_device_capability(device) >= (8, 0)
     call = on(device, plain_call()) | {"alibi": [0.5] * 4}
-    assert rapt.explain(**call).backend == ("cuda-sm80" if has_them else "cuda-generic")
+    assert rapt.explain(**call).backend.startswith("cuda-sm" if has_them else "cuda-generic")
 
 
 @pytest.mark.parametrize("storage", ["dense", "packed"])
