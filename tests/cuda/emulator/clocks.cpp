@@ -37,7 +37,8 @@ void learn(Clock& clock, const Stamp& delivery) {
 
 Clocks::Clocks(int threads) : threads_(threads), warps_(threads / warp_size) {
   const Times zeros(2 * threads + most_memory_barriers);
-  blank_ = std::make_shared<const Clock>(Clock{zeros, zeros, Times(threads)});
+  blank_ =
+      std::make_shared<const Clock>(Clock{zeros, zeros, Times(threads + most_memory_barriers)});
   for (Thread& thread : threads_) thread.view = blank_;
 }
 

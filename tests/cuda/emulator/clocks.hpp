@@ -35,9 +35,11 @@ struct Stamp {
 
 /// For each agent, a time before which something is sure.
 struct Clock {
-  std::vector<std::uint32_t> known;    ///< Its accesses can be seen.
-  std::vector<std::uint32_t> fenced;   ///< They also lie behind a proxy fence.
-  std::vector<std::uint32_t> reached;  ///< It has at least run that far. Only threads have this.
+  std::vector<std::uint32_t> known;   ///< Its accesses can be seen.
+  std::vector<std::uint32_t> fenced;  ///< They also lie behind a proxy fence.
+
+  /// How far each thread has run, and then how many phases of each mbarrier have ended.
+  std::vector<std::uint32_t> reached;
 };
 
 /// Threads that know the same share one clock.
@@ -102,6 +104,13 @@ class Clocks {
   void signal(int thread, Gathering& into);
 
   static void release(const Stamp& delivery, Gathering& into);
+  void signal_phases(int barrier, std::uint32_t ended, Gathering& into) const {
+    into.clock.reached[threads_.size() + barrier] = ended;
+  }
+  std::uint32_t phases_known_to(int thread, int barrier) const {
+    return threads_[thread].view->reached[threads_.size() + barrier];
+  }
+
   void acquire(int thread, const View& from);
   void acquire(int thread, const Stamp& delivery);
 

@@ -81,7 +81,8 @@ void await_phase(int barrier, int parity, Line line) noexcept {
   while (!block.barriers().has_ended(barrier, parity)) {
     meet_with(Operation::await_phase, {.barrier = barrier, .count = parity}, line);
   }
-  block.barriers().end_wait(block.thread(), barrier, block.site_of(line, barrier_bytes));
+  const Site site = block.site_of(line, barrier_bytes);
+  block.check(block.barriers().end_wait(block.thread(), barrier, site), line);
 }
 
 void await_counter(const std::uint32_t* counter, std::uint32_t value, Line line) noexcept {

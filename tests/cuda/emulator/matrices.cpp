@@ -78,7 +78,7 @@ inline float power_of_two(int exponent) { return std::bit_cast<float>((exponent 
 /// The same sums as `add_group`, in float32 and integers, which are many times faster. That is
 /// exact unless a sum's largest term is near an end of float32's range, or the sum may be -0. Then
 /// this returns false, and has changed nothing.
-__attribute__((target_clones("arch=x86-64-v4", "avx2", "default"))) bool add_row_quickly(
+__attribute__((target_clones("avx512f", "avx2", "default"))) bool add_row_quickly(
     std::array<float, square_size>& c, const Factor& a, int row, const Factor& b) {
   std::int16_t largest[square_size];
   for (int n = 0; n < square_size; ++n) largest[n] = exponent_of(c[n], -126);
@@ -143,9 +143,9 @@ void add_row(std::array<float, square_size>& c, const Factor& a, int row, const 
   }
 }
 
-__attribute__((target_clones("arch=x86-64-v4", "avx2", "default"))) void decode(Factor& factor,
-                                                                                const Bits& bits,
-                                                                                bool is_bfloat16) {
+__attribute__((target_clones("avx512f", "avx2", "default"))) void decode(Factor& factor,
+                                                                         const Bits& bits,
+                                                                         bool is_bfloat16) {
   for (int k = 0; k < product_depth; ++k) {
     for (int n = 0; n < square_size; ++n) {
       const float x = is_bfloat16 ? value_of_bfloat16(bits[k][n]) : value_of_float16(bits[k][n]);

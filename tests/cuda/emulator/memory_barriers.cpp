@@ -123,8 +123,8 @@ void MemoryBarriers::end_phase(Barrier& barrier) {
   for (const auto& [announcement, site] : barrier.phase.copies) {
     Clocks::release(copies_.deliver(announcement), barrier.released);
   }
+  clocks_.signal_phases(barrier.number, ++barrier.phases, barrier.released);
   barrier.ended = std::make_shared<const Clock>(barrier.released.clock);
-  barrier.parity ^= 1;
   barrier.phase = {};
 }
 
@@ -135,24 +135,29 @@ bool MemoryBarriers::begin_wait(int thread, int place, int parity) {
 
 bool MemoryBarriers::has_ended(int place, int parity) {
   Barrier& barrier = barriers_.at(place);
-  if (barrier.parity == parity && barrier.phase.arrivals == barrier.arrivals &&
+  if (barrier.parity() == parity && barrier.phase.arrivals == barrier.arrivals &&
       barrier.phase.started_bytes == barrier.phase.expected_bytes) {
     end_phase(barrier);
   }
-  return barrier.parity != parity;
+  return barrier.parity() != parity;
 }
 
-void MemoryBarriers::end_wait(int thread, int place, Site site) {
+bool MemoryBarriers::end_wait(int thread, int place, Site site) {
   Barrier& barrier = barriers_.at(place);
+  if (clocks_.phases_known_to(thread, barrier.number) + 1 < barrier.phases) {
+    return complain_("waits at " + barrier_at(place) +
+                     ", and could take an earlier phase of the same parity for this one");
+  }
   if (barrier.ended != nullptr) clocks_.acquire(thread, barrier.ended);
   barrier.phase.waits.push_back({clocks_.party_of_thread(thread), site});
+  return true;
 }
 
 std::string MemoryBarriers::state_of(int place) const {
   const Barrier& barrier = barriers_.at(place);
   const Phase& phase = barrier.phase;
-  return barrier_at(place) + ", whose phase of parity " + std::to_string(barrier.parity) + " has " +
-         std::to_string(phase.arrivals) + " of " + std::to_string(barrier.arrivals) +
+  return barrier_at(place) + ", whose phase of parity " + std::to_string(barrier.parity()) +
+         " has " + std::to_string(phase.arrivals) + " of " + std::to_string(barrier.arrivals) +
          " arrivals and " + std::to_string(phase.started_bytes) + " of " +
          std::to_string(phase.expected_bytes) + " bytes";
 }

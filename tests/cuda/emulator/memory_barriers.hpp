@@ -36,7 +36,7 @@ class MemoryBarriers {
   /// A wait is `begin_wait`, then `has_ended` until it is true, and then `end_wait`.
   [[nodiscard]] bool begin_wait(int thread, int place, int parity);
   bool has_ended(int place, int parity);
-  void end_wait(int thread, int place, Site site);
+  [[nodiscard]] bool end_wait(int thread, int place, Site site);
 
   /// What the current phase still lacks.
   std::string state_of(int place) const;
@@ -64,9 +64,11 @@ class MemoryBarriers {
     int number;
     int arrivals;
     Gathering released;
-    View ended{};  ///< What was released until the last phase ended. Null in the first.
-    int parity = 0;
+    View ended{};              ///< What was released until the last phase ended. Null in the first.
+    std::uint32_t phases = 0;  ///< Those that have ended.
     Phase phase{};
+
+    int parity() const { return static_cast<int>(phases % 2); }
   };
 
   Barrier* use(int thread, int place);

@@ -2,8 +2,11 @@
 
 add_executable(rapt_cuda_harness_tests
   emulator_test.cpp
+  hopper_subjects.cpp
+  hopper_test.cpp
   mirror_test.cpp
   planted_bugs_test.cpp
+  planted_hopper_bugs_test.cpp
   stand_in_test.cpp
   subjects.cpp)
 rapt_configure(rapt_cuda_harness_tests)
@@ -17,7 +20,8 @@ target_link_libraries(rapt_cuda_harness_tests PRIVATE rapt_cuda_test_support GTe
 rapt_add_stand_in_test(cuda_harness rapt_cuda_harness_tests)
 
 if(RAPT_CUTLASS_INCLUDE_DIR)
-  target_sources(rapt_cuda_harness_tests PRIVATE cute_layouts.cpp layouts_test.cpp)
+  target_sources(rapt_cuda_harness_tests PRIVATE cute_layouts.cpp hopper_layouts_test.cpp
+                                                 layouts_test.cpp)
   set_source_files_properties(cute_layouts.cpp PROPERTIES COMPILE_OPTIONS -fno-sanitize=all)
   target_include_directories(rapt_cuda_harness_tests SYSTEM PRIVATE ${RAPT_CUTLASS_INCLUDE_DIR}
                                                                     ${RAPT_CUDA_INCLUDE_DIR}/cccl)

@@ -7,30 +7,35 @@
 #include <map>
 #include <stdexcept>
 
-#include "cuda/jit/compiler.hpp"
-
 namespace rapt::test {
 
+std::string build_subjects(const cuda::Source& source, int architecture) {
+  if (!is_stand_in())
+    throw std::runtime_error("these tests need the stand-in; run them with CTest");
+  return cuda::compile(source, architecture).cubin;
+}
+
+CUfunction function_in(const std::string& image, const char* name) {
+  CUmodule loaded = nullptr;
+  CUfunction function = nullptr;
+  RAPT_CALL_DRIVER(cuModuleLoadData, &loaded, image.data());
+  RAPT_CALL_DRIVER(cuModuleGetFunction, &function, loaded, name);
+  return function;
+}
+
 const std::string& subjects_for(int architecture) {
-  // The stand-in finds these headers itself, so the disk cache would not see them change.
   static const cuda::Source source{"subjects",
                                    "#include \"harness/attention_kernel.hpp\"\n"
                                    "#include \"harness/small_kernels.hpp\"\n"};
   static std::map<int, std::string> images;
-  if (!is_stand_in())
-    throw std::runtime_error("these tests need the stand-in; run them with CTest");
   std::string& image = images[architecture];
-  if (image.empty()) image = cuda::compile(source, architecture).cubin;
+  if (image.empty()) image = build_subjects(source, architecture);
   return image;
 }
 
 CUfunction subject_named(const char* name, int gpu) {
   constexpr std::array architectures{90, 80, 80, 75};
-  CUmodule loaded = nullptr;
-  CUfunction function = nullptr;
-  RAPT_CALL_DRIVER(cuModuleLoadData, &loaded, subjects_for(architectures.at(gpu)).data());
-  RAPT_CALL_DRIVER(cuModuleGetFunction, &function, loaded, name);
-  return function;
+  return function_in(subjects_for(architectures.at(gpu)), name);
 }
 
 std::vector<std::uint32_t> run_small(const char* name, const Shape& shape,

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "cuda/jit/compiler.hpp"
 #include "harness/calls.hpp"
 #include "support/device.hpp"
 #include "support/driver.hpp"
@@ -21,7 +22,13 @@ inline constexpr int ampere = 1;
 inline constexpr int consumer_ampere = 2;
 inline constexpr int turing = 3;
 
-/// All the kernels, in one image.
+/// The stand-in finds this folder's headers itself, so the disk cache would not see them change.
+std::string build_subjects(const cuda::Source& source, int architecture);
+
+/// From a new module in the current context.
+CUfunction function_in(const std::string& image, const char* name);
+
+/// All the kernels that are not Hopper's, in one image.
 const std::string& subjects_for(int architecture);
 
 /// From a new module in the current context, which is that of `gpu`.
