@@ -61,7 +61,7 @@ RUNGS = {
         Rung("an odd group", "forward", Sizes(1, 3, 1, 70, 330), _PING_PONG, _CAUSAL),
         Rung("pages of 64", "forward", _GROUPED, _PLAIN, Form(page_size=64)),
         Rung("pages of 16", "forward", _GROUPED, _PLAIN, Form(page_size=16)),
-        Rung("8-bit pages", "forward", _GROUPED, _PLAIN, Form(False, 16, has_float8_pages=True)),
+        Rung("8-bit pages", "forward", _GROUPED, _PLAIN, Form(False, 16, has_int8_pages=True)),
         Rung("split keys", "decode_wide", _DRAFTS, {}, Form(causal=True, page_size=16)),
         *(Rung(f"as it ships, {n}", "forward", _GROUPED, None, _CAUSAL, n) for n in (128, 256)),
     ),

@@ -76,11 +76,14 @@ class Sweep:
     def shapes(self, case: Case) -> list[Shape]:
         """The shape that the case has now comes first, and then those most like it.
 
-        Among equals, those least likely to spill come first.
+        Each size of block and tile has one shape before any has a second. Among equals, those least
+        likely to spill come first.
         """
         kernel = case.native(self.trials.architecture)
         present, shapes = kernel.shape, kernel.legal_shapes[::-1]
         shapes.sort(key=lambda shape: sum(map(ne, shape, present)))
+        nearest = {shape[:3]: shape for shape in reversed(shapes)}
+        shapes.sort(key=lambda shape: shape != nearest[shape[:3]])
         return shapes[: self.most_shapes]
 
     def run(self, cases: Sequence[Case], after_each: Callable[[], object] = lambda: None) -> None:

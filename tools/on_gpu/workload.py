@@ -17,6 +17,7 @@ from rapt._call import Call
 from rapt._forward import describe
 
 PEERS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
+_INT8_SCALE = 1 / 32  # A power of two, so that bfloat16 holds each value for the oracle.
 
 Results = dict[str, torch.Tensor]  # The output as "out", or gradients as "q", "k" and "v".
 
@@ -24,7 +25,7 @@ Results = dict[str, torch.Tensor]  # The output as "out", or gradients as "q", "
 class Form(NamedTuple):
     causal: bool = False
     page_size: int | None = None  # None for dense keys and values.
-    has_float8_pages: bool = False
+    has_int8_pages: bool = False
 
 
 class Workload:
@@ -38,8 +39,8 @@ class Workload:
         normal = partial(torch.randn, dtype=torch.bfloat16, device=machine.place)
         q, self._grad_out = (normal(batch, queries, heads, case.head_size) for _ in range(2))
         k, v = (normal(batch, keys, kv_heads, case.head_size) for _ in range(2))
-        if form.has_float8_pages:
-            k, v = (x.to(torch.float8_e4m3fn).to(x.dtype) for x in (k, v))
+        if form.has_int8_pages:
+            k, v = ((x / _INT8_SCALE).round().clamp(-127, 127) * _INT8_SCALE for x in (k, v))
         self._call: dict[str, Any] = {"q": q, "k": k, "v": v, "causal": form.causal}
         if "key_mask" in OPTIONS[case.extras]:
             # As with padding on the left, most tiles are whole.
@@ -48,9 +49,8 @@ class Workload:
         if "alibi" in OPTIONS[case.extras]:
             # With steeper slopes, the distant keys would have no weight for a check to see.
             self._call["alibi"] = torch.linspace(1, 2, heads, device=machine.place) / keys
-        self._arguments = _each_tensor(
-            machine.lend, _paged(self._call, form) if form.page_size else self._call
-        )
+        call = _paged(self._call, form.page_size, form.has_int8_pages) if form.page_size else None
+        self._arguments = _each_tensor(machine.lend, call or self._call)
 
     def bind(self) -> tuple[Callable[[], object], Callable[[], Results]]:
         """A function that queues Rapt's kernel, and one that reads its results.
@@ -130,19 +130,20 @@ def _each_tensor(convert: Callable[[torch.Tensor], Any], items: dict[str, Any]) 
     return {name: convert(x) if isinstance(x, torch.Tensor) else x for name, x in items.items()}
 
 
-def _paged(call: dict[str, Any], form: Form) -> dict[str, Any]:
-    """The same call over shuffled pages, whose spare slots hold NaN."""
+def _paged(call: dict[str, Any], page_size: int, is_int8: bool) -> dict[str, Any]:
+    """The same call over shuffled pages, whose spare slots hold NaN, or 127 in int8."""
     arguments = dict(call)
     batch, keys, *head = call["k"].shape
-    spare, place = -keys % form.page_size, call["k"].device
-    order = torch.randperm(batch * (keys + spare) // form.page_size, device=place)
+    spare, place = -keys % page_size, call["k"].device
+    order = torch.randperm(batch * (keys + spare) // page_size, device=place)
     for name in "kv":
         padded = torch.nn.functional.pad(
             arguments.pop(name), (0, 0, 0, 0, 0, spare), value=torch.nan
         )
-        pages = padded.reshape(-1, form.page_size, *head)[order]
-        if form.has_float8_pages:
-            pages, arguments[f"{name}_scale"] = pages.to(torch.float8_e4m3fn), 1.0
+        pages = padded.reshape(-1, page_size, *head)[order]
+        if is_int8:
+            pages = (pages / _INT8_SCALE).nan_to_num(127).to(torch.int8)
+            arguments[f"{name}_scale"] = _INT8_SCALE
         arguments[f"{name}_cache"] = pages
     arguments["page_table"] = order.argsort().reshape(batch, -1).int()
     arguments["kv_lengths"] = torch.full((batch,), keys, dtype=torch.int32, device=place)

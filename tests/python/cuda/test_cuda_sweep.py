@@ -249,12 +249,12 @@ def test_a_shape_that_spills_or_is_wrong_or_crashes_cannot_win(tmp_path):
     sweep.run([FORWARD])
 
     assert sweep.is_finished(FORWARD)
-    assert list(shapes_taken_from(sweep.row(FORWARD))) == [(best, best)]
     assert [failure.partition(", in its ")[2] for failure in sweep.failures(FORWARD)] == [
         "compile: ended by signal 9 (Killed)",
         "check: AssertionError: out is off by 1",
         "time: ended by signal 9 (Killed)",
     ]
+    assert list(shapes_taken_from(sweep.row(FORWARD))) == [(best, best)]
 
 
 def test_a_shape_whose_products_are_serialised_is_neither_checked_nor_timed(tmp_path):
@@ -277,7 +277,7 @@ def test_the_shapes_that_are_timed_include_each_change_of_one_value(tmp_path, he
     assert {x for x in legal if sum(a != b for a, b in zip(x, present, strict=True)) == 1} <= set(
         others
     )
-    assert {x[0] for x in others} == {x[0] for x in legal}
+    assert {x[:3] for x in others} == {x[:3] for x in legal}
 
 
 @pytest.mark.parametrize(
