@@ -53,7 +53,7 @@ def environment_for(build: Path) -> dict[str, str]:
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
-    stages = "".join(f"  {name:<12}{stage.__doc__}\n" for name, stage in STAGES.items())
+    stages = "".join(f"  {name:<16}{stage.__doc__}\n" for name, stage in STAGES.items())
     parser = argparse.ArgumentParser(
         prog="check-gpu.sh",
         description=__doc__,

@@ -32,6 +32,8 @@ def indices(device: str, values: Any) -> torch.Tensor:
 
 def train(attend: Callable[..., torch.Tensor], *leaves: torch.Tensor) -> Results:
     out = attend(*(leaf.requires_grad_() for leaf in leaves))
+    if not torch.is_grad_enabled():
+        return [out]
     return [out, *torch.autograd.grad(out, leaves, normal(str(out.device), *out.shape))]
 
 
@@ -192,12 +194,16 @@ def faults(device: str, backends: list[str], cases: Sequence[Case]) -> Iterator[
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=BACKENDS, default="cuda")
+    parser.add_argument("--backend", action="append", help="in place of the device's usual ones")
+    parser.add_argument("--no-grad", action="store_true", help="leave out the backward pass")
     parser.add_argument("--shard", type=int, nargs=2, default=(0, 1), metavar=("INDEX", "COUNT"))
     arguments = parser.parse_args()
     index, count = arguments.shard
     if not 0 <= index < count:
         parser.error(f"--shard is {index} of {count}; expected an index from 0, below the count")
-    found = list(faults(arguments.device, BACKENDS[arguments.device], CASES[index::count]))
+    backends = arguments.backend or BACKENDS[arguments.device]
+    with torch.set_grad_enabled(not arguments.no_grad):
+        found = list(faults(arguments.device, backends, CASES[index::count]))
     for fault in found:
         print(fault, file=sys.stderr)
     return 1 if found else 0

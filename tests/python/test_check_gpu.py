@@ -1,6 +1,8 @@
 """`tools/check-gpu.sh`: how it runs steps, what its stages ask for, and its slice of calls."""
 
+import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -19,7 +21,8 @@ if sys.platform != "linux":
 
 import check_gpu
 import gpu_slice
-from on_gpu.stages import STAGES, Check
+from on_gpu.proofs import PASSES, PROVING_STAGES
+from on_gpu.stages import PROBES, STAGES, CannotContinueError, Check
 from on_gpu.steps import Runner, Step
 
 
@@ -81,20 +84,23 @@ def test_nothing_that_a_step_starts_outlives_it(runner, tmp_path):
 class Recorder:
     """A runner that runs nothing."""
 
-    def __init__(self, logs):
-        self.logs, self.steps = logs, []
+    def __init__(self, logs, failing=None, digest="1"):
+        self.logs, self.steps, self._failing, self._digest = logs, [], failing, digest
 
     def run(self, *steps):
         self.steps += steps
-        return True
+        if steps[0].name == "find-digests":
+            subject = {name: f"{name} {self._digest}" for name in PASSES} | {"machine": "A GPU"}
+            steps[0].command[3].write_text(json.dumps(subject))
+        return steps[0].name != self._failing
 
     def seconds_left(self):
         return 400
 
 
-def steps_of(stage, folder, is_rehearsal=False):
+def steps_of(stage, folder, is_rehearsal=False, **script):
     (folder / "CMakeCache.txt").write_text("A:BOOL=ON\nRAPT_NVRTC_LIBRARY:FILEPATH=/libnvrtc.so\n")
-    recorder = Recorder(folder)
+    recorder = Recorder(folder, **script)
     STAGES[stage](Check(recorder, folder, is_rehearsal))
     return recorder.steps
 
@@ -118,18 +124,60 @@ def test_each_stage_builds_what_it_needs_and_names_only_what_exists(stage, tmp_p
 
 
 def test_every_file_of_gpu_tests_is_in_one_stage_that_allows_no_skip(tmp_path):
-    steps = [steps_of(stage, tmp_path)[-1] for stage in ("pytorch", "arrays")]
+    steps = [steps_of(stage, tmp_path)[-1] for stage in ("pytorch", "arrays", "sm90-pytorch")]
     named = [Path(word) for step in steps for word in step.command if word.endswith(".py")]
     assert sorted(named) == sorted((ROOT / "tests/python/gpu").glob("test_*.py"))
     assert all("skipped" in step.must_not_print for step in steps)
 
 
-def test_the_shards_of_the_kernels_tests_cover_them_all_and_are_given_an_nvrtc(tmp_path):
-    shards = [step.settings for step in steps_of("kernels", tmp_path) if "shard" in step.name]
+# FloatSums would skip on a GPU, which fails a shard.
+@pytest.mark.parametrize(
+    ("stage", "tests"),
+    [("kernels", "-FloatSums.*:*sm90*:Hopper.*"), ("sm90-kernels", "*sm90*:Hopper.*")],
+)
+def test_the_shards_of_the_kernels_tests_cover_them_all_and_are_given_an_nvrtc(
+    tmp_path, stage, tests
+):
+    shards = [step.settings for step in steps_of(stage, tmp_path) if "shard" in step.name]
     expected = {"RAPT_NVRTC": "/libnvrtc.so", "GTEST_TOTAL_SHARDS": str(len(shards))}
-    expected["GTEST_FILTER"] = "-FloatSums.*"  # It would skip on a GPU, which fails a shard.
+    expected["GTEST_FILTER"] = tests
     assert shards
     assert shards == [expected | {"GTEST_SHARD_INDEX": str(n)} for n in range(len(shards))]
+
+
+def test_each_suite_of_probes_has_a_process(tmp_path):
+    source = (ROOT / "tests/cuda/probes/probes_test.cpp").read_text()
+    assert set(PROBES) == set(re.findall(r"(?m)^TEST(?:_P)?\((\w+),", source))
+    filters = [step.command[-1] for step in steps_of("probes", tmp_path)[-len(PROBES) :]]
+    assert filters == [f"--gtest_filter={suite}.*" for suite in PROBES]
+
+
+def proved_in(logs):
+    file = logs / "proved.txt"
+    return re.findall(r"# A GPU\n(.*)\n", file.read_text()) if file.exists() else None
+
+
+def test_a_pass_is_proved_only_while_all_of_its_stages_have_passed_on_this_build(tmp_path):
+    for stage in PROVING_STAGES["forward"]:
+        assert proved_in(tmp_path) is None
+        steps_of(stage, tmp_path)
+    assert proved_in(tmp_path) == ["forward 1"]
+    steps_of("sm90-kernels", tmp_path)
+    assert proved_in(tmp_path) == ["forward 1", "backward 1"]
+    steps_of("ladder", tmp_path, failing="backward-rungs")
+    assert proved_in(tmp_path) == ["forward 1"]
+    steps_of("ladder", tmp_path)
+    with pytest.raises(CannotContinueError):
+        steps_of("sm90-stress", tmp_path, failing="forward-bits")
+    assert proved_in(tmp_path) is None
+    steps_of("sm90-stress", tmp_path, digest="2")
+    assert proved_in(tmp_path) is None
+
+
+def test_a_rehearsal_proves_nothing(tmp_path):
+    for stage in PROVING_STAGES["backward"]:
+        steps_of(stage, tmp_path, is_rehearsal=True)
+    assert proved_in(tmp_path) is None
 
 
 def test_the_manual_lists_the_stages_in_order():

@@ -11,10 +11,11 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from on_gpu import ROOT, stand_in_settings
+from on_gpu.proofs import PASSES, Ledger
 from on_gpu.steps import Runner, Step
 
 # What `prepare` gathers on a connected machine.
@@ -29,6 +30,13 @@ WORKERS = max(CORES * 3 // 4, 1)
 
 GPU_TESTS = ROOT / "tests/python/gpu"
 OTHER_ARRAYS = GPU_TESTS / "test_gpu_other_arrays.py"
+HOPPER_TESTS = GPU_TESTS / "test_gpu_hopper.py"
+HOPPER_FILTER = "*sm90*:Hopper.*"  # Of the C++ tests. A trap would end the others in its process.
+PROBES = ("Assembler", "OneBox", "Products", "StoredMatrices", "Ring", "Turns", "Additions")
+HOPPER_KERNELS = {
+    "forward": ("forward", "decode_wide"),
+    "backward": ("all_gradients", "query_gradients", "key_gradients"),
+}
 # These run each test on every back end that the processor has.
 BACKEND_TESTS = ("cached", "dropout", "gradients", "masking", "numerics", "packed", "same_bits")
 SANITIZERS = ("memcheck", "racecheck", "synccheck", "initcheck")
@@ -52,6 +60,16 @@ if not pathlib.Path(rapt.__file__).is_relative_to(folder):
 if backend not in rapt.backends():
     sys.exit(f"{backend} cannot run here.")
 """
+_WRITE_SUBJECT = """
+import json, pathlib, sys
+from rapt import _cuda, _native
+path, *passes = sys.argv[1:]
+report = _cuda.report()
+machine = f"{report.gpus[0].name}, driver for CUDA {report.driver.version}"
+subject = {name: _native.proof_row(name) for name in passes}
+subject["machine"] = f"{machine}, NVRTC {report.nvrtc.version}"
+pathlib.Path(path).write_text(json.dumps(subject))
+"""
 
 
 class CannotContinueError(Exception):
@@ -66,6 +84,7 @@ class Check:
 
     def __post_init__(self) -> None:
         self._done: set[str] = set()
+        self._ledger = Ledger(self.build / "proofs", self.runner.logs / "proved.txt")
 
     def require(self, step: Step) -> None:
         if not self.runner.run(step):
@@ -93,6 +112,12 @@ class Check:
         """The settings of a command that reaches a GPU without PyTorch."""
         return stand_in_settings(self.stand_in()) if self.is_rehearsal else {}
 
+    def program_settings(self) -> dict[str, str]:
+        """A C++ program does not look for NVRTC among Python's packages, but CMake has."""
+        cache = (self.build / "CMakeCache.txt").read_text(encoding="utf-8")
+        nvrtc = re.search(r"(?m)^RAPT_NVRTC_LIBRARY:\w+=(/.+)", cache)
+        return {"RAPT_NVRTC": nvrtc[1]} if nvrtc else {}
+
     def module(self) -> None:
         if "module" in self._done:
             return
@@ -110,6 +135,33 @@ class Check:
         self.module()
         self.require(_find_backend(ROOT / "python", "cuda-sm80", self.driver()))
         self._done.add("gpu")
+
+    def hopper(self) -> None:
+        """Makes sure that cuda-sm90 can run, and finds what its stages would prove."""
+        if "hopper" in self._done:
+            return
+        self.gpu()
+        self.require(_find_backend(ROOT / "python", "cuda-sm90", self.driver()))
+        command: list[str | Path] = [PYTHON, "-c", _WRITE_SUBJECT, self._ledger.subject, *PASSES]
+        self.require(Step("find-digests", command, self.driver(), seconds=60))
+        self._done.add("hopper")
+
+    def prove(self, stage: str, passes: Sequence[str], *steps: Step) -> bool:
+        """Runs a stage's steps for these passes. A rehearsal proves nothing."""
+        has_passed = self.runner.run(*steps)
+        if not self.is_rehearsal:
+            self._ledger.record(stage, passes, has_passed)
+        return has_passed
+
+    def prove_each_pass(self, stage: str, steps_of: Callable[[str], Sequence[Step]]) -> None:
+        """The forward pass gets half of the time. The backward pass needs it to be right."""
+        self.hopper()
+        for name, share in zip(PASSES, (0.5, 1), strict=True):
+            steps = steps_of(name)
+            seconds = share * self.runner.seconds_left()
+            named = (replace(x, name=f"{name}-{x.name}", seconds=seconds) for x in steps)
+            if not self.prove(stage, [name], *named) and name != PASSES[-1]:
+                raise CannotContinueError
 
     def gpu_tests(self, files: Sequence[Path], workers: int) -> None:
         self.gpu()
@@ -129,10 +181,11 @@ class Check:
             arguments = f"--q-len 64 --no-peers --seconds 0.01 {variant}"
         self.runner.run(_bench(name, seconds, works, arguments))
 
-    def sweep(self, *extras: str) -> None:
+    def sweep(self, family: str, *extras: str) -> None:
         self.gpu()
         folder = self.build / ("sweep-rehearsal" if self.is_rehearsal else "sweep")
-        command = self.gpu_tool("sweep_tilings.py", "--folder", folder, "--extras", *extras)
+        options = "--family", family, "--extras", *extras
+        command = self.gpu_tool("sweep_tilings.py", "--folder", folder, *options)
         seconds = max(int(self.runner.seconds_left()) - SWEEP_MARGIN_SECONDS, 1)
         self.runner.run(Step("tilings", [*command, "--seconds", str(seconds)]))
         for file in folder.glob("*"):
@@ -166,16 +219,20 @@ def doctor(check: Check) -> None:
 
 def kernels(check: Check) -> None:
     """The C++ tests of the kernels, on the real driver."""
+    # FloatSums is a test of the emulator's order of blocks.
+    shards, long_sums = _kernel_tests(check, f"-FloatSums.*:{HOPPER_FILTER}", "LongSums.*-*sm90*")
+    check.runner.run(*shards)
+    check.runner.run(long_sums)
+
+
+def _kernel_tests(check: Check, tests: str, long_tests: str) -> tuple[list[Step], Step]:
+    """The shards of the tests that one filter names, and the longest sums that another does."""
     check.compile("rapt_cuda_kernel_tests")
     program = check.build / "tests/cuda/kernels/rapt_cuda_kernel_tests"
-    # A C++ program does not look for NVRTC among Python's packages, but CMake has.
-    cache = (check.build / "CMakeCache.txt").read_text(encoding="utf-8")
-    nvrtc = re.search(r"(?m)^RAPT_NVRTC_LIBRARY:\w+=(/.+)", cache)
-    settings = ({"RAPT_NVRTC": nvrtc[1]} if nvrtc else {}) | check.driver()
+    settings = check.program_settings() | check.driver() | {"GTEST_FILTER": tests}
     # A rehearsal runs the first few of many shards, since the emulator is slow.
     settings["GTEST_TOTAL_SHARDS"] = str(100 if check.is_rehearsal else WORKERS)
-    settings["GTEST_FILTER"] = "-FloatSums.*"  # It is a test of the emulator's order of blocks.
-    shards = (
+    shards = [
         Step(
             f"shard-{shard}",
             [program],
@@ -184,20 +241,19 @@ def kernels(check: Check) -> None:
             must_not_print=r"\[  SKIPPED \]",
         )
         for shard in range(WORKERS)
-    )
-    check.runner.run(*shards)
+    ]
     # The emulator only models how tensor cores round, so the longest sums are tried here too.
-    longest = {"GTEST_TOTAL_SHARDS": "1", "GTEST_SHARD_INDEX": "0", "GTEST_FILTER": "LongSums.*"}
+    longest = {"GTEST_TOTAL_SHARDS": "1", "GTEST_SHARD_INDEX": "0", "GTEST_FILTER": long_tests}
     if not check.is_rehearsal:
         longest["RAPT_TEST_MATRIX"] = "1"
-    check.runner.run(
-        Step("long-sums", [program], settings | longest, must_print=r"PASSED  \] [1-9]")
-    )
+    return shards, Step("long-sums", [program], settings | longest, must_print=r"PASSED  \] [1-9]")
 
 
 def pytorch(check: Check) -> None:
     """The Python tests of CUDA tensors, streams, graphs and the drop-ins."""
-    check.gpu_tests(sorted(set(GPU_TESTS.glob("test_*.py")) - {OTHER_ARRAYS}), WORKERS)
+    check.gpu_tests(
+        sorted(set(GPU_TESTS.glob("test_*.py")) - {OTHER_ARRAYS, HOPPER_TESTS}), WORKERS
+    )
 
 
 def arrays(check: Check) -> None:
@@ -224,27 +280,29 @@ def stress(check: Check) -> None:
 def sanitizer(check: Check) -> None:
     """A few calls of each kind under the four tools of compute-sanitizer."""
     check.gpu()
+    check.runner.run(*_sanitized_slices(check))
+
+
+def _sanitized_slices(check: Check, *arguments: str) -> list[Step]:
     # In PyTorch's pool every tensor would border on valid memory, and reuse written bytes.
     settings = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "1"}
     shards = max(CORES // len(SANITIZERS), 1)
     calls = [[PYTHON, "tools/gpu_slice.py", "--shard", str(n), str(shards)] for n in range(shards)]
     if check.is_rehearsal:
-        check.runner.run(*(Step("calls", [*call, "--device", "cpu"], settings) for call in calls))
-        return
+        return [Step("calls", [*call, *arguments, "--device", "cpu"], settings) for call in calls]
     # Libraries probe the driver with calls that are meant to fail, so API errors are no finding.
     # Importing PyTorch may take longer than the tool would wait for the first call on the GPU.
     options = ["--error-exitcode", "1", "--report-api-errors", "no", "--launch-timeout", "0"]
-    steps = (
+    return [
         Step(
             f"{tool}-{shard}",
-            ["compute-sanitizer", "--tool", tool, *options, *call],
+            ["compute-sanitizer", "--tool", tool, *options, *call, *arguments],
             settings,
             must_print="SUMMARY: 0 ",
         )
         for tool in SANITIZERS
         for shard, call in enumerate(calls)
-    )
-    check.runner.run(*steps)
+    ]
 
 
 def bench(check: Check) -> None:
@@ -263,12 +321,84 @@ def bench_more(check: Check) -> None:
 
 def sweep(check: Check) -> None:
     """Compiles, checks and times every tiling of plain calls. A rerun resumes it."""
-    check.sweep("plain")
+    check.sweep("sm80", "plain")
 
 
 def sweep_more(check: Check) -> None:
     """The sweep of tilings for calls with masks, and for those with score terms."""
-    check.sweep("masks", "score_terms")
+    check.sweep("sm80", "masks", "score_terms")
+
+
+def probes(check: Check) -> None:
+    """Hopper's features one by one: TMA, each form of wgmma, barriers and counters."""
+    check.hopper()
+    check.compile("rapt_cuda_probes")
+    steps = (
+        Step(
+            suite,
+            [check.build / "tests/cuda/probes/rapt_cuda_probes", f"--gtest_filter={suite}.*"],
+            check.program_settings() | ({} if suite == "Assembler" else check.driver()),
+            seconds=90,
+            must_print=r"PASSED  \] [1-9]",
+        )
+        for suite in PROBES
+    )
+    check.prove("probes", PASSES, *steps)
+
+
+def ladder(check: Check) -> None:
+    """Calls on cuda-sm90 from one tile to the whole kernels, up to the first that fails."""
+    check.prove_each_pass(
+        "ladder", lambda name: [Step("rungs", check.gpu_tool("gpu_ladder.py", name), is_shown=True)]
+    )
+
+
+def sm90_kernels(check: Check) -> None:
+    """The C++ tests of cuda-sm90. Most of them run both passes."""
+    check.hopper()
+    shards, long_sums = _kernel_tests(check, HOPPER_FILTER, "LongSums.*sm90*")
+    check.prove("sm90-kernels", ["backward"], *shards, long_sums)
+
+
+def sm90_pytorch(check: Check) -> None:
+    """The Python tests of cuda-sm90."""
+    options = ["--collect-only"] if check.is_rehearsal else []
+    check.prove_each_pass(
+        "sm90-pytorch", lambda name: [_pytest([HOPPER_TESTS], WORKERS, "-k", name, *options)]
+    )
+
+
+def sm90_sweep(check: Check) -> None:
+    """The sweep of cuda-sm90's tiles, stages, registers, ping-pong and order of waits."""
+    check.hopper()
+    check.sweep("sm90", "plain")
+
+
+def sm90_bench(check: Check) -> None:
+    """Both passes of cuda-sm90 on large shapes, and eight new tokens on a cache."""
+    check.hopper()
+    check.bench("large", 240, "forward backward", "--backend cuda-sm90 large")
+    drafts = "--q-len 8 --kv-len 8192 --batch 32 --heads 64 --kv-heads 8 --head-size 128"
+    check.bench("drafts", 150, "forward paged", f"--backend cuda-sm90 {drafts}")
+
+
+def sm90_stress(check: Check) -> None:
+    """The stress of repeated bits, on cuda-sm90."""
+
+    def steps_of(name: str) -> list[Step]:
+        options = "--family", "sm90", "--kernels", *HOPPER_KERNELS[name]
+        return [Step("bits", check.gpu_tool("gpu_stress.py", *options))]
+
+    check.prove_each_pass("sm90-stress", steps_of)
+
+
+def sm90_sanitizer(check: Check) -> None:
+    """The calls under compute-sanitizer, on cuda-sm90."""
+    backend = [] if check.is_rehearsal else ["--backend", "cuda-sm90"]
+    check.prove_each_pass(
+        "sm90-sanitizer",
+        lambda name: _sanitized_slices(check, *backend, *["--no-grad"] * (name == "forward")),
+    )
 
 
 def wheel(check: Check) -> None:
@@ -308,7 +438,9 @@ def amx(check: Check) -> None:
 STAGES: dict[str, Callable[[Check], None]] = {
     stage.__name__.replace("_", "-"): stage
     for stage in (
-        *(doctor, kernels, pytorch, demo, bench, sweep, stress, sanitizer, arrays),
-        *(bench_more, sweep_more, amx, cpu, wheel),
+        *(doctor, kernels, pytorch, demo, bench),
+        *(probes, ladder, sm90_pytorch, sm90_kernels),
+        *(sm90_sweep, sm90_bench, sm90_stress, sm90_sanitizer),
+        *(sweep, stress, sanitizer, arrays, bench_more, sweep_more, amx, cpu, wheel),
     )
 }
