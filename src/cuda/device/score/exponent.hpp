@@ -16,10 +16,20 @@ inline constexpr float log2_e = 1.44269504F;
 /// Below this, the fused form errs by less than 2^-13 of a weight.
 inline constexpr float huge_offset = 1024;
 
-/// The factor is held as its binary logarithm where the exponent is fused.
-RAPT_INLINE Exponent<Real> exponent_of(Real max) { return {max, variant::fuses_exponent ? 0 : 1}; }
+RAPT_INLINE bool is_huge(Real offset) { return fabs(offset) >= huge_offset; }
+
+/// Where the exponent is fused, the factor is held as its binary logarithm, and includes the offset
+/// unless that is huge.
+RAPT_INLINE Exponent<Real> fused_exponent(Real offset, Real log_factor) {
+  return {offset, is_huge(offset) ? log_factor : fma(-offset, Real{log2_e}, log_factor)};
+}
+
+RAPT_INLINE Exponent<Real> exponent_of(Real max) {
+  return variant::fuses_exponent ? fused_exponent(max, 0) : Exponent<Real>{max, 1};
+}
+
 RAPT_INLINE Exponent<Real> exponent_of(Real max, Real sum) {
-  return {max, variant::fuses_exponent ? -log2(sum) : 1 / sum};
+  return variant::fuses_exponent ? fused_exponent(max, -log2(sum)) : Exponent<Real>{max, 1 / sum};
 }
 
 }  // namespace rapt::gpu

@@ -7,33 +7,36 @@
 
 namespace rapt::gpu {
 
+/// Whether any of the warp's queries has an offset that the fused exponent cannot take.
+template <class ExponentAt>
+RAPT_INLINE bool any_huge(const ExponentAt& exponent_at) {
+  if constexpr (variant::fuses_exponent) {
+    bool has_huge = false;
+    RAPT_UNROLLED
+    for (int q = 0; q < held_queries; ++q) has_huge |= is_huge(exponent_at(q).offset);
+    return any_lane(has_huge);
+  } else {
+    return false;
+  }
+}
+
 /// `tiles` times `unit` are the logits. exponent_at(q) gives that of a thread's qth query.
 template <int count, class ExponentAt>
-RAPT_INLINE void exponentiate(Scores* tiles, Real unit, const ExponentAt& exponent_at) {
+RAPT_INLINE void exponentiate(Scores* tiles, Real unit, const ExponentAt& exponent_at, bool has_huge) {
   const auto for_each_score = [&](const auto& visit) {
     RAPT_UNROLLED
     for (int n = 0; n < count; ++n)
       for_each_pair([&](Pair pair) { visit(pair, pair.in(tiles[n])); });
   };
   if constexpr (variant::fuses_exponent) {
-    const auto is_huge = [&](int q) { return fabs(exponent_at(q).offset) >= huge_offset; };
-    Real shifts[held_queries];
-    bool has_huge = false;
-    RAPT_UNROLLED
-    for (int q = 0; q < held_queries; ++q) {
-      shifts[q] = fma(-exponent_at(q).offset, Real{log2_e}, exponent_at(q).factor);
-      has_huge |= is_huge(q);
-    }
-    if (rarely(any_lane(has_huge))) {
+    if (rarely(has_huge)) {
       const Real inverse = fast_reciprocal(unit);
       for_each_score([&](Pair pair, Real& x) {
-        if (!is_huge(pair.q)) return;
-        x = (x * unit - offset_for(exponent_at(pair.q).offset)) * inverse;
-        shifts[pair.q] = exponent_at(pair.q).factor;
+        const Real offset = exponent_at(pair.q).offset;
+        if (is_huge(offset)) x = (x * unit - offset_for(offset)) * inverse;
       });
     }
-    for_each_score(
-        [&](Pair pair, Real& x) { x = fast_exp2(fma(x, unit * log2_e, shifts[pair.q])); });
+    for_each_score([&](Pair pair, Real& x) { x = fast_exp2(fma(x, unit * log2_e, exponent_at(pair.q).factor)); });
   } else {
     Exponent<Real> row{};
     for_each_score([&](Pair pair, Real& x) {
@@ -60,7 +63,10 @@ class OnlineSoftmax {
  public:
   RAPT_INLINE explicit OnlineSoftmax(Real unit) : unit_(unit) {
     RAPT_UNROLLED
-    for (int r = 0; r < held_rows; ++r) highest_[r] = reference_[r] = hidden();
+    for (int r = 0; r < held_rows; ++r) {
+ highest_[r] = hidden();
+ exponents_[r] = exponent_of(hidden());
+}
   }
 
   /// Turns the scores of `count` tiles into weights. If earlier weights have shrunk, it first calls
@@ -75,7 +81,8 @@ class OnlineSoftmax {
     RAPT_UNROLLED
     for (int r = 0; r < held_rows; ++r) has_risen |= outgrows(highest_[r] * unit_, r);
     if (rarely(any_lane(has_risen))) shrink(raise_references());
-    exponentiate<count>(tiles, unit_, [&](int r) { return exponent_of(reference_[r]); });
+    const auto exponent_at = [&](int r) { return exponents_[r]; };
+    exponentiate<count>(tiles, unit_, exponent_at, any_huge(exponent_at));
     RAPT_UNROLLED
     for (int n = 0; n < count; ++n) {
       Scores::for_each([&](int r, int c) { sum_[r] += tiles[n].at(r, c); });
@@ -98,10 +105,11 @@ class OnlineSoftmax {
   /// A logit may pass the reference by this much. After a row's first tile it seldom does.
   static constexpr Real headroom = variant::fuses_exponent ? 2 : 0;
 
+  RAPT_INLINE Real reference(int r) const { return exponents_[r].offset; }
   RAPT_INLINE Real max(int r) const { return max_over_row(highest_[r]) * unit_; }
-  RAPT_INLINE bool outgrows(Real logit, int r) const { return logit - reference_[r] > headroom; }
+  RAPT_INLINE bool outgrows(Real logit, int r) const { return logit - reference(r) > headroom; }
   RAPT_INLINE Real shrinkage(int r, Real to) const {
-    return to == reference_[r] ? 1 : exponential(reference_[r] - to);
+    return to == reference(r) ? 1 : exponential(reference(r) - to);
   }
 
   RAPT_INLINE Shrinkage raise_references() {
@@ -109,17 +117,17 @@ class OnlineSoftmax {
     RAPT_UNROLLED
     for (int r = 0; r < held_rows; ++r) {
       const Real highest = max(r);
-      const Real raised = outgrows(highest, r) ? highest : reference_[r];
+      const Real raised = outgrows(highest, r) ? highest : reference(r);
       shrink.of_row[r] = shrinkage(r, raised);
       sum_[r] *= shrink.of_row[r];
-      reference_[r] = raised;
+      exponents_[r] = exponent_of(raised);
     }
     return shrink;
   }
 
   Real unit_;
   Real highest_[held_rows];
-  Real reference_[held_rows];
+  Exponent<Real> exponents_[held_rows];
   Real sum_[held_rows] = {};
 };
 

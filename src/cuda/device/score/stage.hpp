@@ -35,6 +35,11 @@ class ScoreStage {
   /// their logits.
   RAPT_INLINE Real unit() const { return defers_factor ? unit_ : 1; }
 
+  /// Whether `finish` leaves a full tile as it is.
+  RAPT_INLINE bool passes_full_tiles() const {
+    return defers_factor && !variant::has_softcap && unit_ == factor();
+  }
+
   /// Reads what the heads of this cell's queries need. They are those of all the block's cells, or
   /// of all with one head.
   RAPT_INLINE void start(const Cell& cell) {
@@ -65,7 +70,7 @@ class ScoreStage {
   template <class ExponentAt>
   RAPT_INLINE PairSet weigh(Scores& scores, const Cell& cell, const ExponentAt& exponent_at) {
     const PairSet seen = finish(scores, cell);
-    exponentiate<1>(&scores, unit(), exponent_at);
+    exponentiate<1>(&scores, unit(), exponent_at, any_huge(exponent_at));
     if (may_hide(cell)) hide(scores, seen, 0);
     drop(scores, cell);
     return seen;
@@ -73,15 +78,18 @@ class ScoreStage {
 
   /// Turns Q·Kᵀ into weights, before dropout. `differentiate` then hides the pairs that are not
   /// seen.
+  /// `has_huge` is as any_huge would find it.
   template <class TermsAt>
-  RAPT_INLINE Tape recompute(Scores& weights, const Cell& cell, const TermsAt& terms_at) {
+  RAPT_INLINE Tape recompute(Scores& weights, const Cell& cell, const TermsAt& terms_at, bool has_huge) {
     Tape tape;
     tape.seen = finish(weights, cell, tape);
-    Exponent<Real> exponents[held_queries];
-    RAPT_UNROLLED
-    for (int q = 0; q < held_queries; ++q) exponents[q] = terms_at(q).exponent;
-    exponentiate<1>(&weights, unit(), [&](int q) { return exponents[q]; });
+    exponentiate<1>(&weights, unit(), [&](int q) { return terms_at(q).exponent; }, has_huge);
     return tape;
+  }
+
+  template <class TermsAt>
+  RAPT_INLINE Tape recompute(Scores& weights, const Cell& cell, const TermsAt& terms_at) {
+    return recompute(weights, cell, terms_at, any_huge([&](int q) { return terms_at(q).exponent; }));
   }
 
   /// Turns those weights into the ones that dropout keeps, and dO·Vᵀ into the gradient of

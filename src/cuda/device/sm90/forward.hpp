@@ -35,7 +35,7 @@ class ForwardLoop {
   struct Weighed {
     PairSet seen[step_tiles];
     Shrinkage shrinkage;
-    bool shrinks;
+    int shrinks;  ///< A bool would be packed into a byte, and unpacked again.
   };
 
   /// The main loop, over the steps up to the end of a split.
@@ -56,7 +56,7 @@ class ForwardLoop {
         pipe_.values.hold_back_waits();
         finish_values(out, weights);
       }
-      if (rarely(weighed.shrinks)) weighed.shrinkage.apply(out);
+      if (rarely(weighed.shrinks != 0)) weighed.shrinkage.apply(out);
       weights = weights_of(scores, weighed);
     }
     start_values(out, weights);
@@ -91,13 +91,17 @@ class ForwardLoop {
   RAPT_INLINE Weighed weigh(StepScores& scores, OnlineSoftmax& softmax) {
     Weighed weighed;
     RAPT_UNROLLED
-    for (int n = 0; n < step_tiles; ++n) {
-      weighed.seen[n] = stage_.finish(scores.tiles[n], cell_of(s_, rows_, step_, n));
+    for (PairSet& seen : weighed.seen) seen = PairSet::all();
+    if (rarely(!stage_.passes_full_tiles() || step_.may_hide())) {
+      RAPT_UNROLLED
+      for (int n = 0; n < step_tiles; ++n) {
+        weighed.seen[n] = stage_.finish(scores.tiles[n], cell_of(s_, rows_, step_, n));
+      }
     }
-    weighed.shrinks = false;
+    weighed.shrinks = 0;
     softmax.weigh<step_tiles>(scores.tiles, [&](const Shrinkage& shrinkage) {
       weighed.shrinkage = shrinkage;
-      weighed.shrinks = true;
+      weighed.shrinks = 1;
     });
     RAPT_UNROLLED
     for (int n = 0; n < step_tiles; ++n) stage_.drop(scores.tiles[n], cell_of(s_, rows_, step_, n));

@@ -50,7 +50,7 @@ struct SharedMatrix {
     constexpr std::uint32_t stride_of_8_rows = 8 * line_bytes / 16;
     constexpr std::uint32_t swizzle_of_128_bytes = 1U << 30;
     const std::uint32_t start = (address_of(0) & 0x3ffff) / 16 + static_cast<unsigned>(first) / 16;
-    const std::uint32_t low = start + (skipped / 16 + (leading_bytes / 16 << 16));
+    const std::uint32_t low = settled(start) + (skipped / 16 + (leading_bytes / 16 << 16));
     return Descriptor{stride_of_8_rows | swizzle_of_128_bytes} << 32 | low;
   }
 };

@@ -81,10 +81,11 @@ RAPT_INLINE void restore_terms(Fragment<channels>& sums, PairSet seen, const Mar
       is_seen[r] = (from_quad(seen.row(r), holder) >> held & 1) != 0;
     }
     if (!is_seen[0] && !is_seen[1]) continue;
-    const char* const row = from[from.locate(first + column)];
+    const int indent = pinned(channel_offset(0));
+    const char* const row = from[from.locate(first + column)] + indent * size_of(Rows::type);
     Fragment<channels>::for_each([&](int r, int c) {
-      const int channel = lesser(channel_offset(c), from.channels - 1);
-      const float x = read_float(row + channel * size_of(Rows::type), Rows::type);
+      if (column_step(c) >= from.channels - indent) return;
+      const float x = read_float(row + column_step(c) * size_of(Rows::type), Rows::type);
       if (is_seen[r] && isnan(x - x)) sums.at(r, c) += x;
     });
   }

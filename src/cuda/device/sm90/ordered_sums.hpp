@@ -13,11 +13,9 @@ namespace rapt::gpu {
 /// The nearest block of keys before `keys` that has a key to show, or -1. The band's edges only
 /// move forward, so no earlier block visits a tile that this one has passed by.
 RAPT_INLINE int block_before(const Sequence& s, Range keys) {
-  if (!variant::has_key_mask) return keys.begin / block_rows - 1;
-  for (int first = keys.begin - warp_size; first >= 0; first -= warp_size) {
-    if (any_lane(has_key(s, first + lane()))) return first / block_rows;
-  }
-  return -1;
+  int end = keys.begin;
+  while (variant::has_key_mask && end > 0 && !any_lane(has_key(s, end - 1 - lane()))) end -= warp_size;
+  return (end + block_rows - 1) / block_rows - 1;
 }
 
 class OrderedSums {
@@ -71,10 +69,13 @@ class OrderedSums {
       float of[2];
     };
     ring_.await_empty();
-    const Shared slab = tile() + group % slabs * slab_channels * 4;
+    const Shared first = tile() + 4 * SumTile::offset(row_offset(0) % box_rows,
+                                                      group % slabs * slab_channels + channel_offset(0), width);
     Terms::for_each([&](int r, int c) {
       if (c % 2 != 0) return;
-      store_shared(slab + 4 * SumTile::offset(row_offset(r) % box_rows, channel_offset(c), width),
+      // All that depends on the lane is in `first`, so four registers serve every store.
+      const int skipped = 4 * column_step(c);
+      store_shared((first ^ skipped % 128) + (skipped / 128 * 128 + 4 * width * row_step(r)),
                    Two{{terms.at(r, c), terms.at(r, c + 1)}});
     });
     fence_shared_proxy();
@@ -86,7 +87,7 @@ class OrderedSums {
   /// For the adders, at each item. Each has one of the buffers, so that one's turn may come while
   /// the other's terms are on their way. The first block to reach a tile stores its terms.
   RAPT_INLINE void add_in_turn(const QuerySums& sums, const Sequence& s, Range keys) {
-    const int own_buffer = loader() / warp_size - loader_warps;
+    const int own_buffer = producer_warp() - loader_warps;
     const int before = s.health == Health::sound ? block_before(s, keys) : -1;
     const int shared_end =
         before < 0 ? 0 : s.tokens_in_band({before * block_rows, (before + 1) * block_rows}).end;

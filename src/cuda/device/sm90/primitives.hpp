@@ -8,13 +8,18 @@
 #include "portable/hopper.hpp"
 
 // A wait that has not ended after half a minute never will, so it traps instead of holding the GPU.
-// The upper word of the timer counts 4.3 s. The trap is inside the wait's own block because
-// `__trap()` would hold a warpgroup to the registers that it started with.
-#define RAPT_BOUNDED_WAIT(attempt)                                 \
-  "{ .reg .pred done, late; .reg .u32 start, now, word;" attempt   \
-  "@done bra DONE; mov.u32 start, %%globaltimer_hi;"               \
-  "AGAIN: mov.u32 now, %%globaltimer_hi; sub.u32 now, now, start;" \
-  "setp.gt.u32 late, now, 8; @late trap;" attempt "@!done bra AGAIN; DONE: }"
+// The upper word of the timer counts 4.3 s. `brkpt` assembles to the instruction that `trap` does,
+// but ptxas holds a kernel with a `trap` to the registers that it started with.
+// clang-format off
+#define RAPT_BOUNDED_WAIT(attempt)                                    \
+  "{ .reg .pred done, again; .reg .u32 start, time, word;"            \
+  attempt "@done bra DONE;"                                           \
+  "mov.u32 start, %%globaltimer_hi;"                                  \
+  "AGAIN:" attempt                                                    \
+  "mov.u32 time, %%globaltimer_hi; sub.u32 time, time, start;"        \
+  "setp.le.and.u32 again, time, 8, !done; @again bra AGAIN;"          \
+  "@!done brkpt; DONE: }"
+// clang-format on
 
 namespace rapt::gpu {
 

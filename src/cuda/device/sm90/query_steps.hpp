@@ -59,6 +59,15 @@ class TileTerms {
     };
   }
 
+  /// Each lane looks at two queries, so none holds all the offsets of its own.
+  RAPT_INLINE bool has_huge(int stage) const {
+    const auto is_huge_at = [&](int query) {
+      return is_huge(load_shared<RowTerms<float>>(of_stage(stage) + query * each).exponent.offset);
+    };
+    const bool is_either = is_huge_at(lane()) + is_huge_at(lane() + warp_size) != 0;
+    return any_lane(is_either);
+  }
+
  private:
   static constexpr int count = variant::stages * tile_columns;
 

@@ -33,14 +33,14 @@ class Ring {
     }
   }
 
-  RAPT_INLINE int stage() const { return static_cast<int>(count_ % stages); }
+  RAPT_INLINE int stage() const { return stage_; }
   RAPT_INLINE Shared full() const { return barriers_ + 16 * stage(); }
   RAPT_INLINE Shared empty() const { return full() + 8; }
 
-  RAPT_INLINE void await_full() const { await_phase(full(), lap()); }
+  RAPT_INLINE void await_full() const { await_phase(full(), lap_); }
 
   /// On the first lap this returns at once.
-  RAPT_INLINE void await_empty() const { await_phase(empty(), lap() ^ 1); }
+  RAPT_INLINE void await_empty() const { await_phase(empty(), lap_ ^ 1); }
 
   /// Arrives once for a whole warp, and moves on.
   RAPT_INLINE void leave(Shared barrier) {
@@ -50,16 +50,19 @@ class Ring {
   }
 
   RAPT_INLINE void advance() {
-    ++count_;
-    // A count that wraps by itself does so at a multiple of any power of two.
-    if ((stages & (stages - 1)) != 0 && count_ == 2 * stages) count_ = 0;
+    if constexpr (stages == 2) {
+      lap_ ^= stage_;
+      stage_ ^= 1;
+    } else if (++stage_ == stages) {
+      stage_ = 0;
+      lap_ ^= 1;
+    }
   }
 
  private:
-  RAPT_INLINE int lap() const { return static_cast<int>(count_ / stages % 2); }
-
   Shared barriers_;
-  std::uint32_t count_ = 0;
+  int stage_ = 0;
+  int lap_ = 0;  ///< Only its parity.
 };
 
 }  // namespace rapt::gpu

@@ -19,8 +19,12 @@ enum NamedBarrier : int { among_loaders = 1, among_consumers, first_turn };
 RAPT_INLINE int warpgroup() { return from_lane(thread_index() / warpgroup_size, 0); }
 
 /// A producer thread's number in its warpgroup. The first is the leader, which starts TMA.
-RAPT_INLINE int loader() { return thread_index() % warpgroup_size; }
+RAPT_INLINE int loader() { return pinned(thread_index()) & (warpgroup_size - 1); }
 RAPT_INLINE bool is_leader() { return loader() == 0; }
+
+/// A producer warp's number in its warpgroup.
+RAPT_INLINE int producer_warp() { return from_lane(loader() / warp_size, 0); }
+RAPT_INLINE bool is_loader() { return adder_warps == 0 || producer_warp() < loader_warps; }
 
 RAPT_INLINE void sync_loaders() {
   sync_warp();

@@ -223,6 +223,11 @@ RAPT_INLINE const char* settled(const char* address) {
   return address;
 }
 
+RAPT_INLINE std::uint32_t settled(std::uint32_t number) {
+  asm("" : "+r"(number));
+  return number;
+}
+
 /// The same number. What a rare branch makes of it stays in that branch, where the compiler would
 /// compute it before the loop and keep it in registers.
 RAPT_INLINE int pinned(int number) {

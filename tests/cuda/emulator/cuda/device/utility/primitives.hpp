@@ -157,6 +157,7 @@ inline float fast_reciprocal(float x) { return emulator::fast_reciprocal(x); }
 inline int pinned(int number) { return number; }
 inline int opaque_zero() { return 0; }
 inline const char* settled(const char* address) { return address; }
+inline std::uint32_t settled(std::uint32_t number) { return number; }
 
 inline int lowest_bit(std::uint32_t bits, emulator::Line line = emulator::here()) {
   return emulator::lowest_bit(bits, line);
