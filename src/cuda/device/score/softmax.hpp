@@ -22,7 +22,8 @@ RAPT_INLINE bool any_huge(const ExponentAt& exponent_at) {
 
 /// `tiles` times `unit` are the logits. exponent_at(q) gives that of a thread's qth query.
 template <int count, class ExponentAt>
-RAPT_INLINE void exponentiate(Scores* tiles, Real unit, const ExponentAt& exponent_at, bool has_huge) {
+RAPT_INLINE void exponentiate(Scores* tiles, Real unit, const ExponentAt& exponent_at,
+                              bool has_huge) {
   const auto for_each_score = [&](const auto& visit) {
     RAPT_UNROLLED
     for (int n = 0; n < count; ++n)
@@ -36,7 +37,9 @@ RAPT_INLINE void exponentiate(Scores* tiles, Real unit, const ExponentAt& expone
         if (is_huge(offset)) x = (x * unit - offset_for(offset)) * inverse;
       });
     }
-    for_each_score([&](Pair pair, Real& x) { x = fast_exp2(fma(x, unit * log2_e, exponent_at(pair.q).factor)); });
+    for_each_score([&](Pair pair, Real& x) {
+      x = fast_exp2(fma(x, unit * log2_e, exponent_at(pair.q).factor));
+    });
   } else {
     Exponent<Real> row{};
     for_each_score([&](Pair pair, Real& x) {
@@ -64,9 +67,9 @@ class OnlineSoftmax {
   RAPT_INLINE explicit OnlineSoftmax(Real unit) : unit_(unit) {
     RAPT_UNROLLED
     for (int r = 0; r < held_rows; ++r) {
- highest_[r] = hidden();
- exponents_[r] = exponent_of(hidden());
-}
+      highest_[r] = hidden();
+      exponents_[r] = exponent_of(hidden());
+    }
   }
 
   /// Turns the scores of `count` tiles into weights. If earlier weights have shrunk, it first calls

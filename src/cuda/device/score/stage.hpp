@@ -80,7 +80,8 @@ class ScoreStage {
   /// seen.
   /// `has_huge` is as any_huge would find it.
   template <class TermsAt>
-  RAPT_INLINE Tape recompute(Scores& weights, const Cell& cell, const TermsAt& terms_at, bool has_huge) {
+  RAPT_INLINE Tape recompute(Scores& weights, const Cell& cell, const TermsAt& terms_at,
+                             bool has_huge) {
     Tape tape;
     tape.seen = finish(weights, cell, tape);
     exponentiate<1>(&weights, unit(), [&](int q) { return terms_at(q).exponent; }, has_huge);
@@ -89,7 +90,8 @@ class ScoreStage {
 
   template <class TermsAt>
   RAPT_INLINE Tape recompute(Scores& weights, const Cell& cell, const TermsAt& terms_at) {
-    return recompute(weights, cell, terms_at, any_huge([&](int q) { return terms_at(q).exponent; }));
+    return recompute(weights, cell, terms_at,
+                     any_huge([&](int q) { return terms_at(q).exponent; }));
   }
 
   /// Turns those weights into the ones that dropout keeps, and dO·Vᵀ into the gradient of

@@ -69,7 +69,8 @@ class BackwardLoop {
     start_dot(d_scores, pipe_.own_values.matrix().from_box(group_), pipe_.values.matrix());
 
     finish_scores<1>(weights, step);
-    auto tape = stage_.recompute(weights.tiles[0], cell, terms, terms_.has_huge(pipe_.keys.stage()));
+    auto tape =
+        stage_.recompute(weights.tiles[0], cell, terms, terms_.has_huge(pipe_.keys.stage()));
     pipe_.values.hold_back_waits();
     await_sums<0>(d_scores);
     stage_.differentiate(weights.tiles[0], d_scores.tiles[0], cell, terms, tape,

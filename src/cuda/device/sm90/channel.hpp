@@ -63,7 +63,7 @@ class Channel {
 
   /// Under TMA the other loaders do not wait. They fill nothing, so the ring could lap them.
   RAPT_INLINE void reserve() const {
-    if (copier != Copier::tma || is_leader()) ring_.await_empty();
+    if (copier != Copier::tma || has_leader()) ring_.await_empty();
   }
 
   template <class Note>
@@ -86,7 +86,7 @@ class Channel {
     if constexpr (copier == Copier::tma) {
       if (is_leader()) copy_by_tma(matrix(), from, span_of, scrubs ? landing_ : ring_.full());
       if (!scrubs) return ring_.advance();
-      if (is_leader()) await_phase(landing_, landings_);
+      if (has_leader()) await_phase(landing_, landings_);
       landings_ ^= 1;
     } else {
       copy_by_threads(matrix(), from.rows, span_of);

@@ -14,7 +14,8 @@ namespace rapt::gpu {
 /// move forward, so no earlier block visits a tile that this one has passed by.
 RAPT_INLINE int block_before(const Sequence& s, Range keys) {
   int end = keys.begin;
-  while (variant::has_key_mask && end > 0 && !any_lane(has_key(s, end - 1 - lane()))) end -= warp_size;
+  while (variant::has_key_mask && end > 0 && !any_lane(has_key(s, end - 1 - lane())))
+    end -= warp_size;
   return (end + block_rows - 1) / block_rows - 1;
 }
 
@@ -69,8 +70,9 @@ class OrderedSums {
       float of[2];
     };
     ring_.await_empty();
-    const Shared first = tile() + 4 * SumTile::offset(row_offset(0) % box_rows,
-                                                      group % slabs * slab_channels + channel_offset(0), width);
+    const Shared first =
+        tile() + 4 * SumTile::offset(row_offset(0) % box_rows,
+                                     group % slabs * slab_channels + channel_offset(0), width);
     Terms::for_each([&](int r, int c) {
       if (c % 2 != 0) return;
       // All that depends on the lane is in `first`, so four registers serve every store.
@@ -92,10 +94,10 @@ class OrderedSums {
     const int shared_end =
         before < 0 ? 0 : s.tokens_in_band({before * block_rows, (before + 1) * block_rows}).end;
     for_each_query_tile(s, keys, [&](int head, const Tile& queries) {
-      if (ring_.stage() == own_buffer && lane() == 0) {
+      if (ring_.stage() == own_buffer) {
         if (sums.numbers == nullptr) {
           ring_.await_full();
-          arrive(ring_.empty());
+          if (elected()) arrive(ring_.empty());
         } else {
           const bool is_first = queries.first >= shared_end;
           add(SumTile(s, sums, head, queries.first, width), is_first ? 0 : before + 1,
@@ -116,8 +118,9 @@ class OrderedSums {
 
   RAPT_INLINE void add(const SumTile& to, int awaited_turn, int own_turn) const {
     if (awaited_turn != 0) await_counter(to.turn, awaited_turn);
-    fence_global_proxy();
     ring_.await_full();
+    if (!elected()) return;
+    fence_global_proxy();
     if (awaited_turn != 0) {
       add_bulk(to.numbers, tile(), to.rows * width * 4);
     } else {

@@ -38,6 +38,15 @@ RAPT_INLINE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(count));
 }
 
+/// True in one lane of the warp, and always the same one. Under this condition, unlike any other,
+/// the compiler goes on using the warp's uniform registers.
+RAPT_INLINE bool elected() {
+  std::uint32_t is_elected;
+  asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.u32 %0, 1, 0, one; }"
+               : "=r"(is_elected));
+  return is_elected != 0;
+}
+
 // Named barriers, from 1 to 15, at which whole warps meet. `threads` counts all that take part.
 
 RAPT_INLINE void sync_named(int barrier, int threads) {

@@ -45,7 +45,7 @@ class Ring {
   /// Arrives once for a whole warp, and moves on.
   RAPT_INLINE void leave(Shared barrier) {
     sync_warp();
-    if (lane() == 0) arrive(barrier);
+    if (elected()) arrive(barrier);
     advance();
   }
 

@@ -18,13 +18,16 @@ enum NamedBarrier : int { among_loaders = 1, among_consumers, first_turn };
 /// registers.
 RAPT_INLINE int warpgroup() { return from_lane(thread_index() / warpgroup_size, 0); }
 
-/// A producer thread's number in its warpgroup. The first is the leader, which starts TMA.
+/// A producer thread's number in its warpgroup.
 RAPT_INLINE int loader() { return pinned(thread_index()) & (warpgroup_size - 1); }
-RAPT_INLINE bool is_leader() { return loader() == 0; }
 
 /// A producer warp's number in its warpgroup.
-RAPT_INLINE int producer_warp() { return from_lane(loader() / warp_size, 0); }
+RAPT_INLINE int producer_warp() { return from_lane(warp() % 4, 0); }
 RAPT_INLINE bool is_loader() { return adder_warps == 0 || producer_warp() < loader_warps; }
+
+/// One lane of the first loader warp is the leader, which writes notes and starts TMA.
+RAPT_INLINE bool has_leader() { return producer_warp() == 0; }
+RAPT_INLINE bool is_leader() { return has_leader() && elected(); }
 
 RAPT_INLINE void sync_loaders() {
   sync_warp();
