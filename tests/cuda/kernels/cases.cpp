@@ -44,6 +44,18 @@ constexpr auto all_cases = std::to_array<Case>({
     {generic, h100, f64, {32, 200}, "paged chunks tree array alibi score_mod"},
     {generic, turing, f16, {32, 32}, "cache tree function key_mask bias softcap dropout"},
     {generic, h100, f32, {32, 32}, "paged blocks alibi mixed"},
+    {sm90, h100, bf16, {128, 128}, "packed"},
+    {sm90, h100, f16, {256, 256}, "key_mask"},
+    {sm90, h100, bf16, {192, 128}, "packed function starts"},
+    {sm90,
+     h100,
+     f16,
+     {64, 64},
+     "axes key_mask array softcap alibi bias score_mod dropout starts mixed"},
+    {sm90, h100, bf16, {64, 192}, "blocks softcap bias dropout"},
+    {sm90, h100, f16, {128, 128}, "paged chunks tree"},
+    {sm90, h100, bf16, {64, 64}, "paged chunks float8 blocks key_mask starts"},
+    {sm90, h100, f16, {96, 64}, "cache int8 tree function alibi score_mod mixed"},
 });
 
 /// Covers every sequence, head and position that is drawn.
@@ -75,7 +87,7 @@ class Drawing {
   }
 
  private:
-  bool uses_tensor_cores() const { return std::string_view(case_.backend) == sm80; }
+  bool uses_tensor_cores() const { return std::string_view(case_.backend) != generic; }
 
   Index length() {
     if (random_.chance(0.3)) return random_.between(1, 140);
@@ -211,7 +223,9 @@ class Drawing {
   }
 
   CachedCall in_cache(const Call& call) {
-    const Index page_size = case_.has("paged") ? random_.pick({1, 3, 16, 16, 100}) : 0;
+    // TMA copies pages that hold whole tiles.
+    const Index large = std::string_view(case_.backend) == sm90 ? 128 : 100;
+    const Index page_size = case_.has("paged") ? random_.pick<Index>({1, 3, 16, 16, large}) : 0;
     const Order order = random_.pick({Order::token_major, Order::head_major,
                                       uses_tensor_cores() ? Order::token_major : Order::tangled});
     CachedCall cached(make_, call, {page_size, order});

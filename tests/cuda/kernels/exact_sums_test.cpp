@@ -31,8 +31,8 @@ struct Kind {
 
 class ExactSums : public testing::TestWithParam<Kind> {};
 INSTANTIATE_TEST_SUITE_P(, ExactSums,
-                         testing::Values(Kind{sm80, DType::bf16}, Kind{generic, DType::f32},
-                                         Kind{generic, DType::f64}),
+                         testing::Values(Kind{sm90, DType::bf16}, Kind{sm80, DType::bf16},
+                                         Kind{generic, DType::f32}, Kind{generic, DType::f64}),
                          [](const auto& each) { return std::string(name_of(each.param.dtype)); });
 
 TEST_P(ExactSums, AreAccurateAndHaveTheSameBitsAtEachRun) {

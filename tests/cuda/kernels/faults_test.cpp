@@ -41,7 +41,8 @@ struct Faults : OnEachGpuBackend {
   static constexpr Range second{40, 42};
   static constexpr Range all{0, 43};
 };
-INSTANTIATE_TEST_SUITE_P(, Faults, testing::Values<std::string>(sm80, generic), name_of_backend);
+INSTANTIATE_TEST_SUITE_P(, Faults, testing::Values<std::string>(sm90, sm80, generic),
+                         name_of_backend);
 
 TEST_P(Faults, OffsetsSpoilEveryRow) {
   const auto with = [&](bool of_keys, Index index, double offset) {

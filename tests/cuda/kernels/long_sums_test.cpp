@@ -65,7 +65,8 @@ class LongSums : public testing::TestWithParam<Subject> {
 };
 
 INSTANTIATE_TEST_SUITE_P(, LongSums,
-                         testing::Values(Subject{sm80, DType::f16, 2e-4},
+                         testing::Values(Subject{sm90, DType::f16, 2e-4},
+                                         Subject{sm80, DType::f16, 2e-4},
                                          Subject{generic, DType::f32, 2e-6}),
                          [](const auto& each) { return each.param.backend + sizeof "cuda"; });
 

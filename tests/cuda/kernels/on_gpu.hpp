@@ -12,6 +12,7 @@
 
 namespace rapt::test {
 
+inline constexpr const char* sm90 = "cuda-sm90";
 inline constexpr const char* sm80 = "cuda-sm80";
 inline constexpr const char* generic = "cuda-generic";
 
@@ -72,11 +73,11 @@ testing::AssertionResult is_accurate_on_gpu(Factory& make, const Call& call,
 testing::AssertionResult is_accurate_on_gpu(Factory& make, const CachedCall& cached,
                                             const std::string& backend, Card card = {});
 
-/// Repeats a test on both back ends. Those that keep to plain() share their few variants.
+/// Repeats a test on each back end. Those that keep to plain() share their few variants.
 class OnEachGpuBackend : public testing::TestWithParam<std::string> {
  protected:
   static const std::string& backend() { return GetParam(); }
-  static DType dtype() { return backend() == sm80 ? DType::bf16 : DType::f32; }
+  static DType dtype() { return backend() == generic ? DType::f32 : DType::bf16; }
 
   Call plain(const Sizes& sizes) { return plain_call(make, sizes, dtype()); }
   Call ragged(const std::vector<Lengths>& sequences, Heads heads = {2, 1}) {
@@ -86,9 +87,9 @@ class OnEachGpuBackend : public testing::TestWithParam<std::string> {
   Factory make;
 };
 
-#define RAPT_TEST_ON_EACH_GPU_BACKEND(Suite)                                     \
-  struct Suite : OnEachGpuBackend {};                                            \
-  INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values<std::string>(sm80, generic), \
+#define RAPT_TEST_ON_EACH_GPU_BACKEND(Suite)                                           \
+  struct Suite : OnEachGpuBackend {};                                                  \
+  INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values<std::string>(sm90, sm80, generic), \
                            [](const auto& each) { return each.param.substr(sizeof "cuda"); })
 
 }  // namespace rapt::test

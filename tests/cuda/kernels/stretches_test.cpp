@@ -119,7 +119,7 @@ TEST_P(Stretches, GiveTheWholeCallsOutputAndGradients) {
 }
 
 TEST(StretchList, HasTheOptionsThatNumberOrCutKeysOnBothBackEnds) {
-  for (const std::string_view backend : {sm80, generic}) {
+  for (const std::string_view backend : {sm90, sm80, generic}) {
     for (const char* option :
          {"key_mask", "function", "blocks", "alibi", "bias", "score_mod", "dropout", "starts"}) {
       const auto covers = [&](std::size_t n) {

@@ -27,6 +27,12 @@ void grow_registers(RAPT_LINE) {
   emulator::change_registers(count, true, line);
 }
 
+/// No kernel may count on the first lane.
+inline bool elected(RAPT_LINE) {
+  emulator::ballot(true, line);
+  return emulator::thread_index() % 32 == 5;
+}
+
 // Named barriers
 
 inline void sync_named(int barrier, int threads, RAPT_LINE) {
