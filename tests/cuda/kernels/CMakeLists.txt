@@ -19,6 +19,7 @@ rapt_add_kernel_tests(rapt_cuda_kernel_tests
   faults_test.cpp
   function_source_test.cpp
   functions_test.cpp
+  hopper_test.cpp
   launch_test.cpp
   long_sums_test.cpp
   property_test.cpp

@@ -2,6 +2,7 @@
 // in a new order, as a GPU may.
 #include <numeric>
 
+#include "base/text.hpp"
 #include "on_gpu.hpp"
 #include "support/accuracy.hpp"
 #include "support/views.hpp"
@@ -33,7 +34,9 @@ class ExactSums : public testing::TestWithParam<Kind> {};
 INSTANTIATE_TEST_SUITE_P(, ExactSums,
                          testing::Values(Kind{sm90, DType::bf16}, Kind{sm80, DType::bf16},
                                          Kind{generic, DType::f32}, Kind{generic, DType::f64}),
-                         [](const auto& each) { return std::string(name_of(each.param.dtype)); });
+                         [](const auto& each) {
+                           return text(each.param.backend + sizeof "cuda", "_", each.param.dtype);
+                         });
 
 TEST_P(ExactSums, AreAccurateAndHaveTheSameBitsAtEachRun) {
   const auto [backend, dtype] = GetParam();

@@ -46,8 +46,12 @@ class LongSums : public testing::TestWithParam<Subject> {
   }
 
   /// The A100 rounds twice in each product, and so drifts the most.
+  static Card card() {
+    return std::string_view(GetParam().backend) == sm90 ? Card::h100 : Card::a100;
+  }
+
   Training train(const Call& call, const Gradients& asked) {
-    return train_on_gpu(make, call, asked, GetParam().backend, Card::a100);
+    return train_on_gpu(make, call, asked, GetParam().backend, card());
   }
 
   static void expect_close(const TensorView& actual, const TensorView& exact, const char* name) {
@@ -82,7 +86,7 @@ TEST_P(LongSums, OverKeysDoNotDrift) {
 
 TEST_P(LongSums, OverTheKeysOfDecodingDoNotDrift) {
   const Call call = call_of(1, length());
-  expect_close(run_on_gpu(make, call, GetParam().backend, Card::a100).out,
+  expect_close(run_on_gpu(make, call, GetParam().backend, card()).out,
                run(make, widened(make, call), "reference").out, "out");
 }
 

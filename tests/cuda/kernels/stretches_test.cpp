@@ -118,7 +118,7 @@ TEST_P(Stretches, GiveTheWholeCallsOutputAndGradients) {
   }
 }
 
-TEST(StretchList, HasTheOptionsThatNumberOrCutKeysOnBothBackEnds) {
+TEST(StretchList, HasTheOptionsThatNumberOrCutKeysOnEachBackEnd) {
   for (const std::string_view backend : {sm90, sm80, generic}) {
     for (const char* option :
          {"key_mask", "function", "blocks", "alibi", "bias", "score_mod", "dropout", "starts"}) {
