@@ -99,7 +99,12 @@ TileShape likely_shape(Loop loop, HeadSizes sizes, const Demands& demands, const
     shape.registers = 256;
     shape.takes_turns = false;
   }
-  if (owns_keys(loop) && shape.warps == 8) shape.registers = 232;
+  if (loop == Loop::all_gradients) shape.registers = 232;
+  // At head size 64 the softmax outlasts the products, which a third warpgroup makes up for.
+  if (loop == Loop::forward && std::max(sizes.key, sizes.value) <= 64 && demands.is_plain()) {
+    shape.warps = 12;
+    shape.registers = 160;
+  }
   // Short steps need more stages to cover the memory's latency.
   while (shape.stages < 4 && shape.stages * shape.tile * (sizes.key + sizes.value) < 1 << 16) {
     ++shape.stages;

@@ -82,6 +82,8 @@ struct Demands {
   bool has_masks;
   bool has_score_terms;
   bool has_byte_cache = false;
+
+  bool is_plain() const { return !has_masks && !has_score_terms && !has_byte_cache; }
 };
 
 }  // namespace rapt::cuda

@@ -106,8 +106,8 @@ TEST_F(Hopper, LongChunksHaveTheirKeysSplitWithTheSameBitsInEveryStorage) {
     OnGpu gpu;
     return plan_into(gpu(outputs_for(make, call)), gpu(call), backend, 1).workspace_bytes();
   };
-  ASSERT_EQ(workspace_on(sm80), 0U);
-  ASSERT_GT(workspace_on(sm90), 0U);
+  // Only states take a workspace of this size.
+  ASSERT_GT(workspace_on(sm90), workspace_on(sm80) + sizeof(float) * 2 * 80 * 16);
   const Result apart = run_on_gpu(make, call, sm90);
   EXPECT_TRUE(Expectation(call).admits(apart));
   EXPECT_TRUE(same_bits(rows_of(run_on_gpu(make, packed, sm90), {0, 40}), apart));
