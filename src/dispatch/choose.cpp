@@ -91,16 +91,16 @@ const Backend& choose(const Registry& candidates, const Problem& problem, Family
   fail<BackendError>("no back end can run this call:", obstacles);
 }
 
-const Backend& choose_for_backward(const Registry& candidates, const Problem& problem,
+std::string_view name_for_backward(const Registry& candidates, const Problem& problem,
                                    const Backend& of_forward, const Overrides& overrides) {
   if (!of_forward.reservation(Pass::backward) ||
       request_for(candidates, problem.device(), overrides)) {
-    return of_forward;
+    return of_forward.name();
   }
   // There may be no backward pass, so its self-check is left to it.
   for (const Candidate& candidate : candidates) {
     const Backend& backend = candidate.backend();
-    if (!backend.reservation(Pass::backward) && !candidate.misfit(problem)) return backend;
+    if (!backend.reservation(Pass::backward) && !candidate.misfit(problem)) return backend.name();
   }
   fail<BackendError>("no back end can run this call's backward pass");
 }

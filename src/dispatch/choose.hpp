@@ -25,9 +25,10 @@ std::optional<std::string_view> backend_from_environment();
 const Backend& choose(const Registry& candidates, const Problem& problem, Family family,
                       const Overrides& overrides);
 
-/// The back end for the backward pass of a call whose forward pass `choose` gave to `of_forward`.
-/// It is the same one, unless that was not named and runs a backward pass only when it is.
-const Backend& choose_for_backward(const Registry& candidates, const Problem& problem,
+/// The back end that a backward pass is to ask for, if `choose` gave its forward pass to
+/// `of_forward`. It is the same one, unless that was not named and runs a backward pass only when
+/// it is.
+std::string_view name_for_backward(const Registry& candidates, const Problem& problem,
                                    const Backend& of_forward, const Overrides& overrides);
 
 Explanation explain_choice(const Registry& candidates, const Problem& problem, Family family,

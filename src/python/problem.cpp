@@ -71,7 +71,7 @@ class HeldProblem {
     const Overrides overrides = overrides_of(argument, scoped);
     const WithoutGil unlocked;
     const Backend& of_forward = choose(registry(), problem_, forward_family(problem_), overrides);
-    return choose_for_backward(registry(), problem_, of_forward, overrides).name();
+    return name_for_backward(registry(), problem_, of_forward, overrides);
   }
 
   std::vector<std::string_view> bias_gradient_types() const {

@@ -34,7 +34,7 @@ std::string_view run_forward(const Problem& problem, const nb::object& held_queu
   interruptibly([&] { run(*job, threads); });
   if (queue != nullptr) queue->finish(problem.device());
   problem.raise_fault();
-  return choose_for_backward(registry(), problem, backend, overrides).name();
+  return name_for_backward(registry(), problem, backend, overrides);
 }
 
 }  // namespace rapt::python

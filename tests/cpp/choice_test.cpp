@@ -227,7 +227,7 @@ TEST_F(Choice, OfABackwardPassFollowsTheForwardOneUnlessThatWouldRunUnnamed) {
   const Problem problem = describe({call.q, call.k, call.v}, {});
   const auto following = [&](const Overrides& overrides) {
     const Backend& of_forward = choose(candidates, problem, Family::forward, overrides);
-    return choose_for_backward(candidates, problem, of_forward, overrides).name();
+    return name_for_backward(candidates, problem, of_forward, overrides);
   };
   EXPECT_EQ(following({}), "old");
   EXPECT_EQ(made_up[1].plans(), 0);
