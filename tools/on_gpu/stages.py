@@ -40,6 +40,8 @@ HOPPER_KERNELS = {
 # These run each test on every back end that the processor has.
 BACKEND_TESTS = ("cached", "dropout", "gradients", "masking", "numerics", "packed", "same_bits")
 SANITIZERS = ("memcheck", "racecheck", "synccheck", "initcheck")
+# With this warning, a call that named cuda-sm90 has run the kernels of cuda-sm80.
+FALLBACK = "NVRTC has serialised"
 # The time that the sweep leaves for its last children, and for writing its winners.
 SWEEP_MARGIN_SECONDS = 15
 
@@ -205,7 +207,7 @@ def _pytest(files: Sequence[Path], workers: int, *options: str) -> Step:
 def _bench(name: str, seconds: float, works: str, arguments: str) -> Step:
     command = [PYTHON, "-m", "rapt", "bench", "--dtype", "bf16", *arguments.split()]
     command += [f"--work={work}" for work in works.split()]
-    return Step(name, command, seconds=seconds, is_shown=True)
+    return Step(name, command, seconds=seconds, must_not_print=FALLBACK, is_shown=True)
 
 
 def doctor(check: Check) -> None:
@@ -238,7 +240,7 @@ def _kernel_tests(check: Check, tests: str, long_tests: str) -> tuple[list[Step]
             [program],
             settings | {"GTEST_SHARD_INDEX": str(shard)},
             must_print=r"PASSED  \] [1-9]",
-            must_not_print=r"\[  SKIPPED \]",
+            must_not_print=rf"\[  SKIPPED \]|{FALLBACK}",
         )
         for shard in range(WORKERS)
     ]
@@ -299,6 +301,7 @@ def _sanitized_slices(check: Check, *arguments: str) -> list[Step]:
             ["compute-sanitizer", "--tool", tool, *options, *call, *arguments],
             settings,
             must_print="SUMMARY: 0 ",
+            must_not_print=FALLBACK,
         )
         for tool in SANITIZERS
         for shard, call in enumerate(calls)
