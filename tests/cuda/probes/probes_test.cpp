@@ -256,7 +256,7 @@ TEST_P(Ring, HandsOverMoreTilesThanItHasStages) {
   }
   Halves images(tiles.size());
   Launch launch;
-  auto* const lent = launch.lend<std::uint32_t>(tiles);
+  const auto* const lent = launch.lend<std::uint32_t>(tiles);
   launch("go_round", probe::ring_threads,
          probe::Ring{map_of(lent, sizes, 1), lent, launch.lend<std::uint32_t>(images), GetParam()});
   EXPECT_TRUE(same_rows(images, expected, slab_channels));
