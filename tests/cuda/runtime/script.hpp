@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include <deque>
 #include <map>
 #include <string>
 #include <vector>
@@ -25,7 +26,7 @@ struct Script {
   std::vector<std::string> kernels;                   ///< Each that was looked up.
   std::vector<std::vector<cuuint64_t>> mapped_sizes;  ///< Of each tensor map.
   int modules = 0;
-  int allowed_shared_bytes = 48 << 10;
+  std::deque<int> allowed_shared_bytes;  ///< For each function, whose handle is its address here.
   int allocations = 0;
 
   struct Work {

@@ -40,6 +40,8 @@ CUresult attempt(const char* function, Needs needs, const auto& action) {
 
 CUcontext context_of(int gpu) { return reinterpret_cast<CUcontext>(&handles.at(gpu)); }
 
+int& shared_bytes_allowed(CUfunction function) { return *reinterpret_cast<int*>(function); }
+
 void note(CUstream stream) { script().last = {.gpu = script().contexts.back(), .stream = stream}; }
 
 void* allocate(std::size_t bytes) {
@@ -145,20 +147,23 @@ CUresult cuModuleUnload(CUmodule) {
   return attempt(__func__, Needs::no_capture, [] { --script().modules; });
 }
 
-CUresult cuModuleGetFunction(CUfunction*, CUmodule, const char* name) {
-  return attempt(__func__, Needs::no_capture, [&] { script().kernels.emplace_back(name); });
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule, const char* name) {
+  return attempt(__func__, Needs::no_capture, [&] {
+    script().kernels.emplace_back(name);
+    *function = reinterpret_cast<CUfunction>(&script().allowed_shared_bytes.emplace_back(48 << 10));
+  });
 }
 
-CUresult cuFuncSetAttribute(CUfunction, CUfunction_attribute which, int value) {
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute which, int value) {
   if (which != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) return CUDA_ERROR_INVALID_VALUE;
-  return attempt(__func__, Needs::context, [&] { script().allowed_shared_bytes = value; });
+  return attempt(__func__, Needs::context, [&] { shared_bytes_allowed(function) = value; });
 }
 
-CUresult cuLaunchKernel(CUfunction, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
                         unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
                         CUstream stream, void** parameters, void**) {
   if (grid_y * grid_z * block_y * block_z != 1 ||
-      static_cast<int>(shared_bytes) > script().allowed_shared_bytes)
+      static_cast<int>(shared_bytes) > shared_bytes_allowed(function))
     return CUDA_ERROR_INVALID_VALUE;
   return attempt(__func__, Needs::context, [&] {
     const int argument = *static_cast<const int*>(*parameters);
