@@ -1,12 +1,29 @@
 #include "emulator/loads.hpp"
 
 #include <algorithm>
+#include <span>
 
 #include "emulator/global_memory.hpp"
 #include "emulator/shared_memory.hpp"
 #include "emulator/swizzle.hpp"
 
 namespace rapt::emulator {
+namespace {
+
+/// All the channels of a box's nth row, or none if it lies outside the array.
+std::span<const std::byte> row_in_array(const TiledMap& map, const std::array<int, 4>& corner,
+                                        int nth) {
+  std::int64_t offset = 0;
+  for (int axis = 1; axis < map.rank; ++axis) {
+    const std::int64_t index = std::int64_t{corner[axis]} + nth % map.box[axis];
+    if (index < 0 || index >= map.sizes[axis]) return {};
+    offset += index * map.strides[axis];
+    nth /= map.box[axis];
+  }
+  return {map.base + offset, static_cast<std::size_t>(map.sizes[0] * map.strides[0])};
+}
+
+}  // namespace
 
 bool plan_box(Load& load, int to, const TiledMap& map, const std::array<int, 4>& corner,
               Complaint& complain) {
@@ -21,17 +38,11 @@ bool plan_box(Load& load, int to, const TiledMap& map, const std::array<int, 4>&
   if (first % chunk_bytes != 0) return complain("loads a box whose rows are not aligned to 16");
 
   for (int row = 0; row < map.box[1] * map.box[2] * map.box[3]; ++row) {
-    std::int64_t offset = 0;
-    std::int64_t row_bytes = map.sizes[0] * map.strides[0];
-    for (int axis = 1, rest = row; axis < map.rank; rest /= map.box[axis++]) {
-      const std::int64_t index = std::int64_t{corner[axis]} + rest % map.box[axis];
-      if (index < 0 || index >= map.sizes[axis]) row_bytes = 0;
-      if (row_bytes > 0) offset += index * map.strides[axis];
-    }
+    const std::span<const std::byte> bytes = row_in_array(map, corner, row);
     for (std::int64_t at = first; at < end; at += chunk_bytes, to += chunk_bytes) {
-      const auto present =
-          static_cast<int>(at < 0 ? 0 : std::clamp<std::int64_t>(row_bytes - at, 0, chunk_bytes));
-      const std::byte* from = present > 0 ? map.base + offset + at : nullptr;
+      const auto present = static_cast<int>(
+          at < 0 ? 0 : std::clamp<std::int64_t>(std::ssize(bytes) - at, 0, chunk_bytes));
+      const std::byte* from = present > 0 ? &bytes[at] : nullptr;
       if (!is_allocated(from, present)) return complain("loads a box from beyond any allocation");
       load.push_back({from, map.is_swizzled ? swizzled(to) : to, present});
     }
