@@ -15,12 +15,9 @@ bool BulkStores::start(int thread, float* to, int from, int bytes, bool adds, Si
                      text_of(*queue.unfenced_wait));
   }
   if (!check_bulk(to, bytes, complain_)) return false;
-  const Party reader = clocks_.party_of_thread(thread);
-  for (int at = from; at < from + bytes; at += chunk_bytes) {
-    if (!shared_.start_async_read(at, reader, site)) return false;
-  }
-  queue.stores.push_back({to, from, bytes, adds, site});
-  return true;
+  Store& store = queue.stores.emplace_back(Store{to, {}, adds, site});
+  for (int at = from; at < from + bytes; at += chunk_bytes) store.chunks.push_back(at);
+  return shared_.start_async_reads(store.chunks, clocks_.party_of_thread(thread), site);
 }
 
 void BulkStores::commit(int thread) {
@@ -30,11 +27,10 @@ void BulkStores::commit(int thread) {
 void BulkStores::await_reads(int thread) {
   for (Store& store : queues_[thread].stores) {
     if (!store.is_committed || !store.numbers.empty()) continue;
-    store.numbers.resize(store.bytes / sizeof(float));
-    std::memcpy(store.numbers.data(), shared_.contents(store.from), store.bytes);
-    for (int at = 0; at < store.bytes; at += chunk_bytes) {
-      shared_.end_async_read(store.from + at, clocks_.party_of_thread(thread));
-    }
+    const std::size_t bytes = store.chunks.size() * chunk_bytes;
+    store.numbers.resize(bytes / sizeof(float));
+    std::memcpy(store.numbers.data(), shared_.contents(store.chunks[0]), bytes);
+    shared_.end_async_reads(store.chunks, clocks_.party_of_thread(thread));
   }
 }
 

@@ -35,8 +35,7 @@ class BulkStores {
  private:
   struct Store {
     float* to;
-    int from;
-    int bytes;
+    std::vector<int> chunks;  ///< In shared memory, side by side.
     bool adds;
     Site site;
     bool is_committed = false;

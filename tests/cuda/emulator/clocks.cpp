@@ -7,6 +7,8 @@ namespace {
 
 using Times = std::vector<std::uint32_t>;
 
+constexpr std::size_t most_steps = 16;
+
 void raise_to(std::uint32_t& time, std::uint32_t least) { time = std::max(time, least); }
 
 __attribute__((target_clones("avx2", "default"))) void raise_each(Times& times,
@@ -138,19 +140,29 @@ std::uint32_t Clocks::tick(int thread) {
   return time;
 }
 
-void Clocks::pass_proxy_fence(int thread) {
-  Thread& fencer = threads_[thread];
+void Clocks::take_step(int thread, const View& with, const auto& change) {
+  View& view = threads_[thread].view;
   Warp& warp = warps_[thread / warp_size];
-  if (warp.last_step.from != fencer.view || warp.last_step.with != nullptr) {
-    const auto next = std::make_shared<Clock>(*fencer.view);
-    raise_each(next->fenced, next->known);
-    for (std::uint32_t& time : next->fenced) raise_to(time, block_barrier_);
-    raise_warp(next->fenced, thread / warp_size, warp.barrier);
-    warp.last_step = {fencer.view, nullptr, next};
-  }
-  fencer.view = warp.last_step.to;
-  fencer.fence = tick(thread);
   has_views_ = warp.is_split = true;
+  for (const Step& step : warp.steps) {
+    if (step.from != view || step.with != with) continue;
+    view = step.to;
+    return;
+  }
+  const auto next = std::make_shared<Clock>(*view);
+  change(*next);
+  if (warp.steps.size() == most_steps) warp.steps.erase(warp.steps.begin());
+  warp.steps.push_back({view, with, next});
+  view = next;
+}
+
+void Clocks::pass_proxy_fence(int thread) {
+  take_step(thread, nullptr, [&](Clock& clock) {
+    raise_each(clock.fenced, clock.known);
+    for (std::uint32_t& time : clock.fenced) raise_to(time, block_barrier_);
+    raise_warp(clock.fenced, thread / warp_size, warps_[thread / warp_size].barrier);
+  });
+  threads_[thread].fence = tick(thread);
 }
 
 void Clocks::release(int thread, Gathering& into) {
@@ -174,15 +186,7 @@ void Clocks::signal(int thread, Gathering& into) {
 void Clocks::release(const Stamp& delivery, Gathering& into) { learn(into.clock, delivery); }
 
 void Clocks::acquire(int thread, const View& from) {
-  View& view = threads_[thread].view;
-  Warp& warp = warps_[thread / warp_size];
-  if (warp.last_step.from != view || warp.last_step.with != from) {
-    const auto next = std::make_shared<Clock>(*view);
-    join(*next, *from);
-    warp.last_step = {view, from, next};
-  }
-  view = warp.last_step.to;
-  has_views_ = warp.is_split = true;
+  take_step(thread, from, [&](Clock& clock) { join(clock, *from); });
 }
 
 void Clocks::acquire(int thread, const Stamp& delivery) {

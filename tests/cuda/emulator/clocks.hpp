@@ -123,7 +123,7 @@ class Clocks {
     std::uint32_t fence = 0;  ///< Its own accesses before this are fenced.
   };
 
-  /// Lanes mostly take the same step from the same view, so a warp remembers the last.
+  /// Lanes mostly take the same steps from the same view, so a warp remembers its latest.
   struct Step {
     View from;
     View with;  ///< Null for a proxy fence.
@@ -135,7 +135,7 @@ class Clocks {
     std::uint32_t earliest = 0;  ///< No lane's time is less.
     std::uint32_t latest = 0;
     bool is_split = false;  ///< A lane may know what another does not.
-    Step last_step;
+    std::vector<Step> steps;
   };
 
   static Lanes missing_from(const std::vector<std::uint32_t>& times, const Stamp& access,
@@ -154,6 +154,7 @@ class Clocks {
   bool any_is_before(const Stamp& stamp, const std::vector<std::uint32_t>& times) const;
   std::uint32_t tick(int thread);
   Stamp stamp_agent(int agent);
+  void take_step(int thread, const View& with, const auto& change);
   void share_views(int first, int end);
 
   std::vector<Thread> threads_;

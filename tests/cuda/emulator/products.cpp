@@ -116,8 +116,8 @@ bool Products::take_shared(const Descriptor& descriptor, int first_line, bool is
   }
   for (int warp = 0; warp < warps_in_group; ++warp) {
     const Party reader = clocks_.party_of_warp(first_warp_ + warp);
-    for (const int place : is_a ? share_of(warp, places) : places) {
-      if (!shared_.start_async_read(place, reader, started.site)) return false;
+    if (!shared_.start_async_reads(is_a ? share_of(warp, places) : places, reader, started.site)) {
+      return false;
     }
   }
   std::vector<int>& chunks = is_a ? started.chunks_of_a : started.chunks_of_b;
@@ -206,10 +206,8 @@ bool Products::finish(const Started& started) {
   }
   for (int warp = 0; warp < warps_in_group; ++warp) {
     const Party reader = clocks_.party_of_warp(first_warp_ + warp);
-    for (const int place : share_of(warp, started.chunks_of_a)) {
-      shared_.end_async_read(place, reader);
-    }
-    for (const int place : started.chunks_of_b) shared_.end_async_read(place, reader);
+    shared_.end_async_reads(share_of(warp, started.chunks_of_a), reader);
+    shared_.end_async_reads(started.chunks_of_b, reader);
   }
   return true;
 }

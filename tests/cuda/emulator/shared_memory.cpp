@@ -76,33 +76,40 @@ inline void SharedMemory::note_read(Reads& reads, const Party& reader, Site site
   reads.last = {reader, site};
 }
 
-bool SharedMemory::start_async_read(int from, const Party& reader, Site site) {
-  if (!fits("reads", from, chunk_bytes)) return false;
-  for (int at = from; at < from + chunk_bytes; at += word_bytes) {
-    const Access& write = words_[at / word_bytes].write;
-    if (at > from && std::memcmp(&write, &words_[at / word_bytes - 1].write, sizeof(write)) == 0) {
-      continue;
-    }
-    if (!write.is_readable() || !clocks_.precedes(write.stamp(), reader)) {
-      return object_to_write("reads", at, write, reader);
-    }
-    if (write.state == State::written && !clocks_.is_fenced(write.stamp(), reader)) {
-      return object_to_proxy("reads", at, write);
-    }
-  }
+bool SharedMemory::start_async_reads(std::span<const int> chunks, const Party& reader, Site site) {
   std::vector<AsyncReads>& of_warp = async_reads_[reader.group];
   if (of_warp.empty()) of_warp.resize(async_readers_.size());
-  AsyncReads& reads = of_warp[from / chunk_bytes];
-  reads.last = {reader, site};
-  ++reads.in_flight;
-  async_readers_[from / chunk_bytes] |= 1U << reader.group;
+  const Access* allowed = nullptr;  // Most words were written by the same access as the last.
+  for (const int from : chunks) {
+    if (!fits("reads", from, chunk_bytes)) return false;
+    for (int at = from; at < from + chunk_bytes; at += word_bytes) {
+      const Access& write = words_[at / word_bytes].write;
+      if (allowed != nullptr && std::memcmp(&write, allowed, sizeof(write)) == 0) continue;
+      if (!may_read_async(at, write, reader)) return false;
+      allowed = &write;
+    }
+    AsyncReads& reads = of_warp[from / chunk_bytes];
+    reads.last = {reader, site};
+    ++reads.in_flight;
+    async_readers_[from / chunk_bytes] |= 1U << reader.group;
+  }
   return true;
 }
 
-void SharedMemory::end_async_read(int from, const Stamp& reader) {
-  AsyncReads& reads = async_reads_[reader.group][from / chunk_bytes];
-  reads.last = {reader, reads.last.site};
-  --reads.in_flight;
+bool SharedMemory::may_read_async(int place, const Access& write, const Party& reader) {
+  if (!write.is_readable() || !clocks_.precedes(write.stamp(), reader)) {
+    return object_to_write("reads", place, write, reader);
+  }
+  return write.state == State::written_async || clocks_.is_fenced(write.stamp(), reader) ||
+         object_to_proxy("reads", place, write);
+}
+
+void SharedMemory::end_async_reads(std::span<const int> chunks, const Stamp& reader) {
+  for (const int from : chunks) {
+    AsyncReads& reads = async_reads_[reader.group][from / chunk_bytes];
+    reads.last = {reader, reads.last.site};
+    --reads.in_flight;
+  }
 }
 
 // Writes

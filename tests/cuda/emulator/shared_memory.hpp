@@ -7,6 +7,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -36,8 +37,8 @@ class SharedMemory {
   void land(int to, const void* from, const Stamp& writer, Site site);
 
   /// From the start of a read through the async proxy until its end, nobody may write its chunk.
-  [[nodiscard]] bool start_async_read(int from, const Party& reader, Site site);
-  void end_async_read(int from, const Stamp& reader);
+  [[nodiscard]] bool start_async_reads(std::span<const int> chunks, const Party& reader, Site site);
+  void end_async_reads(std::span<const int> chunks, const Stamp& reader);
   const std::byte* contents(int place) const { return &bytes_[place]; }
 
   /// From then on, the words serve for nothing else.
@@ -87,6 +88,7 @@ class SharedMemory {
   };
 
   bool fits(const char* verb, int place, int bytes);
+  bool may_read_async(int place, const Access& write, const Party& reader);
   void note_read(Reads& reads, const Party& reader, Site site);
   bool claim(const char* verb, int place, const Party& writer, Site site, State state);
   bool retire_reads(const char* verb, int place, const Reads& reads, const Party& writer);
