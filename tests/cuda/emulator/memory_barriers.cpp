@@ -104,7 +104,7 @@ bool MemoryBarriers::follows_waits(const Barrier& barrier, int place) {
   }
   for (const auto& [wait, site] : barrier.phase.waits) {
     if ((warps >> wait.group & 1) != 0) continue;
-    return complain_("ends a phase of " + barrier_at(place) + ", and could lap the wait of " +
+    return complain_("finds that a phase of " + barrier_at(place) + " could lap the wait of " +
                      clocks_.name_of(wait) + " at " + text_of(sites_.line(site)));
   }
   return true;
@@ -135,10 +135,7 @@ bool MemoryBarriers::begin_wait(int thread, int place, int parity) {
 
 bool MemoryBarriers::has_ended(int place, int parity) {
   Barrier& barrier = barriers_.at(place);
-  if (barrier.parity() == parity && barrier.phase.arrivals == barrier.arrivals &&
-      barrier.phase.started_bytes == barrier.phase.expected_bytes) {
-    end_phase(barrier);
-  }
+  if (barrier.parity() == parity && barrier.is_due()) end_phase(barrier);
   return barrier.parity() != parity;
 }
 
@@ -150,7 +147,7 @@ bool MemoryBarriers::end_wait(int thread, int place, Site site) {
   }
   if (barrier.ended != nullptr) clocks_.acquire(thread, barrier.ended);
   barrier.phase.waits.push_back({clocks_.party_of_thread(thread), site});
-  return true;
+  return !barrier.is_due() || follows_waits(barrier, place);
 }
 
 std::string MemoryBarriers::state_of(int place) const {

@@ -69,6 +69,11 @@ class MemoryBarriers {
     Phase phase{};
 
     int parity() const { return static_cast<int>(phases % 2); }
+
+    /// Whether its phase lacks only the landing of what has been started.
+    bool is_due() const {
+      return phase.arrivals == arrivals && phase.started_bytes == phase.expected_bytes;
+    }
   };
 
   Barrier* use(int thread, int place);

@@ -41,8 +41,9 @@ struct Shape {
 };
 
 template <class Call>
-CUresult launch(CUfunction function, const Shape& shape, Call call, void* stream = nullptr) {
-  void* parameters[] = {&call};  // NOLINT(misc-const-correctness)
+CUresult launch(CUfunction function, const Shape& shape, const Call& call, void* stream = nullptr) {
+  Call copy = call;
+  void* parameters[] = {&copy};  // NOLINT(misc-const-correctness)
   return RAPT_DRIVER(cuLaunchKernel)(function, shape.blocks, 1, 1, shape.threads, 1, 1,
                                      shape.shared_bytes, static_cast<CUstream>(stream), parameters,
                                      nullptr);
