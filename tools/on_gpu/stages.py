@@ -32,7 +32,16 @@ GPU_TESTS = ROOT / "tests/python/gpu"
 OTHER_ARRAYS = GPU_TESTS / "test_gpu_other_arrays.py"
 HOPPER_TESTS = GPU_TESTS / "test_gpu_hopper.py"
 HOPPER_FILTER = "*sm90*:Hopper.*"  # Of the C++ tests. A trap would end the others in its process.
-PROBES = ("Assembler", "OneBox", "Products", "StoredMatrices", "Ring", "Turns", "Additions")
+PROBES = (
+    "Assembler",
+    "OneBox",
+    "Products",
+    "StoredMatrices",
+    "Election",
+    "Ring",
+    "Turns",
+    "Additions",
+)
 HOPPER_KERNELS = {
     "forward": ("forward", "decode_wide"),
     "backward": ("all_gradients", "query_gradients", "key_gradients"),

@@ -38,7 +38,7 @@ struct Product {
   bool is_bfloat16;
 };
 
-struct Matrices {
+struct Image {
   std::uint32_t* image;
 };
 

@@ -131,13 +131,21 @@ RAPT_KERNEL(multiply, warpgroup_size, 1, Product) {
 }
 
 /// Each lane stores four words that name it, and the rows lie in reverse order.
-RAPT_KERNEL(store_four, warp_size, 1, Matrices) {
+RAPT_KERNEL(store_four, warp_size, 1, Image) {
   const auto first = static_cast<std::uint32_t>(thread_index()) << 8;
   const std::uint32_t words[4] = {first, first + 1, first + 2, first + 3};
   store_matrices(16 * (warp_size - 1 - thread_index()), words);
   sync_warp();
   for (int word = thread_index(); word < 4 * warp_size; word += warp_size) {
     call.image[word] = load_shared<std::uint32_t>(4 * word);
+  }
+}
+
+/// Each warp gives the lanes of two elections.
+RAPT_KERNEL(elect_twice, warpgroup_size, 1, Image) {
+  for (int round = 0; round < 2; ++round) {
+    const std::uint32_t lanes = gpu::ballot(elected());
+    if (lane() == 0) call.image[round * 4 + warp()] = lanes;
   }
 }
 

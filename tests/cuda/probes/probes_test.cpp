@@ -234,8 +234,18 @@ TEST(StoredMatrices, TakeEachRowFromFourLanes) {
     }
   }
   Launch launch;
-  launch("store_four", gpu::warp_size, probe::Matrices{launch.lend<std::uint32_t>(image)});
+  launch("store_four", gpu::warp_size, probe::Image{launch.lend<std::uint32_t>(image)});
   EXPECT_TRUE(same_rows(image, expected, 4));
+}
+
+TEST(Election, ChoosesOneLaneAndAlwaysTheSame) {
+  Words lanes(8);
+  Launch launch;
+  launch("elect_twice", gpu::warpgroup_size, probe::Image{launch.lend<std::uint32_t>(lanes)});
+  for (int warp = 0; warp < 4; ++warp) {
+    EXPECT_TRUE(std::has_single_bit(lanes[warp])) << lanes[warp];
+    EXPECT_EQ(lanes[4 + warp], lanes[warp]);
+  }
 }
 
 // Barriers.
