@@ -73,12 +73,28 @@ class Case:
     def is_decoding(self) -> bool:
         return self.kernel.startswith("decode")
 
+    @property
+    def takes_five_products(self) -> bool:
+        """Whether a call that wants dQ reaches all_gradients, unless it has a sparse mask."""
+        return self.family == "sm90" and self.head_size <= 128
+
+    @property
+    def exists(self) -> bool:
+        """Whether any call reaches this row."""
+        if self.kernel == "all_gradients":
+            return self.takes_five_products
+        return self.extras != "plain" or "blocks" not in self.options
+
+    @property
+    def options(self) -> tuple[str, ...]:
+        needs_blocks = self.kernel == "query_gradients" and self.takes_five_products
+        return OPTIONS[self.extras] + ("paged",) * self.is_decoding + ("blocks",) * needs_blocks
+
     def native(self, architecture: int) -> _native.CudaKernel:
         _cuda.prepare()
-        options = OPTIONS[self.extras] + (("paged",) if self.is_decoding else ())
         sizes = self.head_size, self.head_size
         return _native.CudaKernel(
-            architecture, self.kernel, "bfloat16", "bfloat16", *sizes, options, self.family
+            architecture, self.kernel, "bfloat16", "bfloat16", *sizes, self.options, self.family
         )
 
     def row(self, architecture: int, shape: Shape) -> str:
@@ -99,5 +115,5 @@ def groups_of_cases(
     """Each group has all the kernels of one head size. Plain calls matter most, and come first."""
     for each in dict.fromkeys(extras):
         for size in dict.fromkeys(head_sizes):
-            existing = (x for x in dict.fromkeys(kernels) if x != "all_gradients" or size <= 128)
-            yield [Case(kernel, size, each, family) for kernel in existing]
+            cases = (Case(kernel, size, each, family) for kernel in dict.fromkeys(kernels))
+            yield [case for case in cases if case.exists]

@@ -68,6 +68,8 @@ def start(arguments: argparse.Namespace) -> tuple[Trials, dict[str, Any], list[l
             expected = ", ".join(map(str, known))
             sys.exit(f"{arguments.family} has no rows for {strays[0]}; expected any of {expected}")
     groups = list(groups_of_cases(arguments.family, kernels, sizes, arguments.extras))
+    if not any(groups):
+        sys.exit(f"No call reaches those kernels of {arguments.family}. See docs/tuning.md.")
     return *look_at_machine(arguments, arguments.family), groups
 
 

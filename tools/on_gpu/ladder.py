@@ -71,7 +71,7 @@ RUNGS = {
         Rung("dQ in order between blocks", "all_gradients", Sizes(1, 1, 1, 192, 640), {}),
         Rung("partial tiles", "all_gradients", _GROUPED, {}, _CAUSAL),
         Rung("persistence", "all_gradients", _MANY_ITEMS, {}),
-        Rung("seven products, dQ", "query_gradients", _GROUPED, {}, _CAUSAL),
+        Rung("seven products, dQ", "query_gradients", _GROUPED, {}, _CAUSAL, 192),
         Rung("seven products, dK and dV", "key_gradients", _GROUPED, {}, _CAUSAL),
         Rung("as it ships, 128", "all_gradients", _GROUPED, None, _CAUSAL, 128),
         *(

@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import rapt
-from on_gpu.cases import GRADIENTS, OPTIONS, Case, Sizes
+from on_gpu.cases import GRADIENTS, Case, Sizes
 from on_gpu.machine import Machine, from_tests
 from rapt import _threads
 from rapt._arrays import kind_of, view
@@ -42,15 +42,18 @@ class Workload:
         if form.has_int8_pages:
             k, v = ((x / _INT8_SCALE).round().clamp(-127, 127) * _INT8_SCALE for x in (k, v))
         self._call: dict[str, Any] = {"q": q, "k": k, "v": v, "causal": form.causal}
-        if "key_mask" in OPTIONS[case.extras]:
+        if "key_mask" in case.options:
             # As with padding on the left, most tiles are whole.
             positions = torch.arange(keys, device=machine.place).repeat(batch, 1)
             self._call["key_mask"] = positions >= 5
-        if "alibi" in OPTIONS[case.extras]:
+        if "alibi" in case.options:
             # With steeper slopes, the distant keys would have no weight for a check to see.
             self._call["alibi"] = torch.linspace(1, 2, heads, device=machine.place) / keys
         call = _paged(self._call, form.page_size, form.has_int8_pages) if form.page_size else None
         self._arguments = _each_tensor(machine.lend, call or self._call)
+        if "blocks" in case.options:
+            # It hides nothing, so the oracle need not know of it.
+            self._arguments["mask"] = rapt.block_mask(lambda b, h, p, j: j >= 0, keys, keys)
 
     def bind(self) -> tuple[Callable[[], object], Callable[[], Results]]:
         """A function that queues Rapt's kernel, and one that reads its results.

@@ -15,7 +15,16 @@ import pytest
 import sweep_tilings
 import torch
 from on_gpu import children, command_line, trials
-from on_gpu.cases import FAMILIES, GRADIENTS, HEAD_SIZES, OPTIONS, SCALES, Case, Sizes
+from on_gpu.cases import (
+    FAMILIES,
+    GRADIENTS,
+    HEAD_SIZES,
+    OPTIONS,
+    SCALES,
+    Case,
+    Sizes,
+    groups_of_cases,
+)
 from on_gpu.ladder import RUNGS
 from on_gpu.machine import open_machine
 from on_gpu.sweep import Journal, Sweep
@@ -37,7 +46,8 @@ CASES = [
 HOPPER = Case("forward", 64, "plain", "sm90")
 CASES += [HOPPER, replace(HOPPER, kernel="all_gradients")]
 if "RAPT_TEST_MATRIX" in os.environ:
-    CASES += [Case(name, 64, x, "sm90") for name in FAMILIES["sm90"].kernels for x in OPTIONS]
+    for group in groups_of_cases("sm90", FAMILIES["sm90"].kernels, (64, 192), list(OPTIONS)):
+        CASES += [case for case in group if case not in CASES]
 
 
 @pytest.fixture(autouse=True)
@@ -341,8 +351,9 @@ def test_a_rehearsed_stress_passes(capsys):
 # The ladder
 
 
-def test_every_rung_has_a_legal_shape():
+def test_every_rung_has_a_kernel_that_calls_reach_and_a_legal_shape():
     for rung in (*RUNGS["forward"], *RUNGS["backward"]):
+        assert rung.case.exists
         assert rung.shape(H100) in rung.case.native(H100).legal_shapes
 
 
