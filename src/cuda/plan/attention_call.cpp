@@ -107,7 +107,8 @@ Variant tiled_variant(Loop loop, Features features, DType sum_type, HeadSizes si
                         .has_score_terms = keeps_tangents || features.has_alibi ||
                                            features.biases > 0 || features.has_score_function ||
                                            features.has_dropout,
-                        .has_byte_cache = size_of(features.key_type) == 1};
+                        .has_byte_cache = size_of(features.key_type) == 1,
+                        .has_softcap = features.has_softcap};
   features.converts_float8 =
       features.key_type == DType::f8_e4m3 && target.limits.architecture >= 89;
   static_assert(static_cast<Routine>(Loop::key_weights) == Routine::key_weights);

@@ -59,8 +59,10 @@ std::vector<TileShape> all_shapes(Loop loop) {
       for (const int stages : {2, 3, 4}) {
         for (const int order : {3, 2, 1, 0}) {
           const bool takes_turns = (order & 1) != 0;
-          if ((order != 0 && !is_forward(loop)) || (takes_turns && warps == 4)) continue;
-          shapes.push_back({warps, 1, tile, stages, registers, takes_turns, order >= 2});
+          const bool waits_late = order >= 2;
+          if (takes_turns && (!is_forward(loop) || warps == 4)) continue;
+          if (!waits_late && loop == Loop::query_gradients) continue;
+          shapes.push_back({warps, 1, tile, stages, registers, takes_turns, waits_late});
         }
       }
     }
@@ -90,7 +92,7 @@ TileShape likely_shape(Loop loop, HeadSizes sizes, const Demands& demands, const
                   .stages = 2,
                   .registers = 224,
                   .takes_turns = is_forward_pass,
-                  .waits_late = is_forward_pass};
+                  .waits_late = true};
   const auto tiling = [&] { return tiling_of(shape, loop, sizes, demands.has_byte_cache); };
   const auto fits = [&] { return tiling().shared_bytes <= limits.shared_per_block; };
   if (!fits() || registers_of(loop, tiling()) > 192) shape.tile = 64;
@@ -100,6 +102,8 @@ TileShape likely_shape(Loop loop, HeadSizes sizes, const Demands& demands, const
     shape.takes_turns = false;
   }
   if (loop == Loop::all_gradients) shape.registers = 232;
+  if (owns_keys(loop) && demands.has_score_terms && registers_of(loop, tiling()) > 160)
+    shape.waits_late = false;
   // At head size 64 the softmax outlasts the products, which a third warpgroup makes up for.
   if (loop == Loop::forward && std::max(sizes.key, sizes.value) <= 64 && demands.is_plain()) {
     shape.warps = 12;

@@ -41,7 +41,7 @@ struct TileShape {
   int stages = 0;
   int registers = 0;         ///< Each consumer's. The producer has the rest.
   bool takes_turns = false;  ///< Whether the warpgroups play ping-pong.
-  bool waits_late = false;   ///< Whether the wait for a product with V follows the next softmax.
+  bool waits_late = false;   ///< Whether P·V, or dP, is still running during the softmax.
 
   bool is_persistent() const { return stages > 0; }
 
@@ -82,8 +82,11 @@ struct Demands {
   bool has_masks;
   bool has_score_terms;
   bool has_byte_cache = false;
+  bool has_softcap = false;
 
-  bool is_plain() const { return !has_masks && !has_score_terms && !has_byte_cache; }
+  bool is_plain() const {
+    return !has_masks && !has_score_terms && !has_byte_cache && !has_softcap;
+  }
 };
 
 }  // namespace rapt::cuda

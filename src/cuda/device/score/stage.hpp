@@ -223,8 +223,11 @@ class ScoreStage {
       });
     } else {
       // One address serves all of a query's keys.
+      const char* const corner = cell.element(array, {0, 0});
       for_each_pair([&](Pair pair) {
-        const char* const first = cell.element(array, {pair.q, 0});
+        const char* const first = variant::owns_keys
+                                      ? corner + column_step(pair.q) * array.row_stride
+                                      : cell.element(array, {pair.q, 0});
         pair.in(bias) = read_float(first + Index{Cell::key_step(pair.k)} * size_of(type), type);
       });
     }

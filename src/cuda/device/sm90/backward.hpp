@@ -65,13 +65,16 @@ class BackwardLoop {
     StepScores weights;
     StepScores d_scores;
     start_dot(weights, pipe_.own.matrix().from_box(group_), pipe_.keys.matrix());
-    pipe_.values.await();
-    start_dot(d_scores, pipe_.own_values.matrix().from_box(group_), pipe_.values.matrix());
+    if (variant::waits_late) start_d_scores(d_scores);
 
-    finish_scores<1>(weights, step);
+    finish_scores<variant::waits_late ? 1 : 0>(weights, step);
     auto tape =
         stage_.recompute(weights.tiles[0], cell, terms, terms_.has_huge(pipe_.keys.stage()));
-    pipe_.values.hold_back_waits();
+    if (variant::waits_late) {
+      pipe_.values.hold_back_waits();
+    } else {
+      start_d_scores(d_scores);
+    }
     await_sums<0>(d_scores);
     stage_.differentiate(weights.tiles[0], d_scores.tiles[0], cell, terms, tape,
                          variant::sums_queries);
@@ -112,6 +115,12 @@ class BackwardLoop {
 
   RAPT_INLINE Cell cell_of(const Step& step) const {
     return {s_, step.head, step.first[0], keys_.begin, step.is_partial(0)};
+  }
+
+  /// dP may run beside the score stage, unless that needs its registers.
+  RAPT_INLINE void start_d_scores(StepScores& d_scores) const {
+    pipe_.values.await();
+    start_dot(d_scores, pipe_.own_values.matrix().from_box(group_), pipe_.values.matrix());
   }
 
   /// Q is scrubbed for the sake of dK, and K for that of dQ. A row that sees such a number has a dS
