@@ -24,8 +24,8 @@ RAPT_INLINE void query_gradients(const Call& call) {
   LongSum<variant::key_chunk> d_q(parked);
   const auto add = [&](Scores& weights, const Cell& cell, const auto& tiles) {
     Scores d_scores = dot(d_out, tiles.values());
-    auto tape = stage.recompute(weights, cell, terms);
-    stage.differentiate(weights, d_scores, cell, terms, tape, item.chunk == 0);
+    auto tape = stage.recompute(weights, cell, terms, terms.has_huge());
+    stage.differentiate(d_scores, cell, terms, tape, item.chunk == 0);
     add_weighted(d_q.sums, d_scores, tape.seen, tiles.keys(), item.chunk);
   };
   for (KeyLoop<Queries> loop(s, arena, queries, rows, all_keys(), stage);; d_q.park()) {
@@ -54,8 +54,9 @@ RAPT_INLINE void key_gradients(const Call& call) {
   const auto add = [&](Scores& weights, const Cell& cell, const auto& tiles) {
     Scores d_scores = dot(v, tiles.values());
     const auto terms_at = [&](int q) { return tiles.terms(column_offset(q)); };
-    auto tape = stage.recompute(weights, cell, terms_at);
-    stage.differentiate(weights, d_scores, cell, terms_at, tape, false);
+    const bool has_huge = any_huge_in_tile([&](int column) { return tiles.terms(column); });
+    auto tape = stage.recompute(weights, cell, terms_at, has_huge);
+    stage.differentiate(d_scores, cell, terms_at, tape, false);
     add_weighted(d_v.sums, weights, tape.seen, tiles.values(), item.chunk);
     add_weighted(d_k.sums, d_scores, tape.seen, tiles.keys(), item.chunk);
   };

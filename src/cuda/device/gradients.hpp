@@ -2,8 +2,8 @@
 #pragma once
 
 #include "cuda/device/layout/operands.hpp"
-#include "cuda/device/layout/pairs.hpp"
 #include "cuda/device/layout/parked.hpp"
+#include "cuda/device/score/softmax.hpp"
 
 namespace rapt::gpu {
 
@@ -19,6 +19,10 @@ class HeldTerms {
   }
 
   RAPT_INLINE RowTerms<Real> operator()(int q) const { return terms_[q]; }
+
+  RAPT_INLINE bool has_huge() const {
+    return any_huge([&](int q) { return terms_[q].exponent; });
+  }
 
  private:
   RowTerms<Real> terms_[held_rows];

@@ -101,7 +101,9 @@ TileShape likely_shape(Loop loop, HeadSizes sizes, const Demands& demands, const
     shape.registers = 256;
     shape.takes_turns = false;
   }
-  if (loop == Loop::all_gradients) shape.registers = 232;
+  // The producer keeps more registers where it has more to do, unless the consumers are short.
+  const bool is_tight = is_forward_pass ? demands.has_masks : demands.has_score_terms;
+  if (shape.warps == 8 && (is_tight || loop == Loop::all_gradients)) shape.registers = 232;
   if (owns_keys(loop) && demands.has_score_terms && registers_of(loop, tiling()) > 160)
     shape.waits_late = false;
   // At head size 64 the softmax outlasts the products, which a third warpgroup makes up for.

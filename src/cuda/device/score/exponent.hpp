@@ -24,6 +24,11 @@ RAPT_INLINE Exponent<Real> fused_exponent(Real offset, Real log_factor) {
   return {offset, is_huge(offset) ? log_factor : fma(-offset, Real{log2_e}, log_factor)};
 }
 
+/// For a maximum that is not huge.
+RAPT_INLINE Exponent<Real> ordinary_exponent_of(Real max) {
+  return {max, variant::fuses_exponent ? fma(-max, Real{log2_e}, Real{0}) : 1};
+}
+
 RAPT_INLINE Exponent<Real> exponent_of(Real max) {
   return variant::fuses_exponent ? fused_exponent(max, 0) : Exponent<Real>{max, 1};
 }

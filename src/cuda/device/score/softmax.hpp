@@ -20,6 +20,18 @@ RAPT_INLINE bool any_huge(const ExponentAt& exponent_at) {
   }
 }
 
+/// The same for a block that owns keys. The lanes share out the tile's queries, so that none holds
+/// the offsets of all its own.
+template <class TermsOfColumn>
+RAPT_INLINE bool any_huge_in_tile(const TermsOfColumn& terms_of) {
+  bool has_huge = false;
+  RAPT_UNROLLED
+  for (int first = 0; first < tile_columns && variant::fuses_exponent; first += warp_size) {
+    has_huge |= is_huge(terms_of(first + lane() % tile_columns).exponent.offset);
+  }
+  return variant::fuses_exponent && any_lane(has_huge);
+}
+
 /// `tiles` times `unit` are the logits. exponent_at(q) gives that of a thread's qth query.
 template <int count, class ExponentAt>
 RAPT_INLINE void exponentiate(Scores* tiles, Real unit, const ExponentAt& exponent_at,
@@ -66,10 +78,7 @@ class OnlineSoftmax {
  public:
   RAPT_INLINE explicit OnlineSoftmax(Real unit) : unit_(unit) {
     RAPT_UNROLLED
-    for (int r = 0; r < held_rows; ++r) {
-      highest_[r] = hidden();
-      exponents_[r] = exponent_of(hidden());
-    }
+    for (int r = 0; r < held_rows; ++r) highest_[r] = reference_[r] = hidden();
   }
 
   /// Turns the scores of `count` tiles into weights. If earlier weights have shrunk, it first calls
@@ -84,8 +93,17 @@ class OnlineSoftmax {
     RAPT_UNROLLED
     for (int r = 0; r < held_rows; ++r) has_risen |= outgrows(highest_[r] * unit_, r);
     if (rarely(any_lane(has_risen))) shrink(raise_references());
-    const auto exponent_at = [&](int r) { return exponents_[r]; };
-    exponentiate<count>(tiles, unit_, exponent_at, any_huge(exponent_at));
+    Exponent<Real> exponents[held_rows];
+    const auto exponent_at = [&](int r) { return exponents[r]; };
+    RAPT_UNROLLED
+    for (int r = 0; r < held_rows; ++r) exponents[r] = ordinary_exponent_of(reference_[r]);
+    const bool has_huge = any_huge(exponent_at);
+    // Outside a branch, ptxas would repeat this choice for every score.
+    if (rarely(has_huge)) {
+      RAPT_UNROLLED
+      for (int r = 0; r < held_rows; ++r) exponents[r] = exponent_of(reference_[r]);
+    }
+    exponentiate<count>(tiles, unit_, exponent_at, has_huge);
     RAPT_UNROLLED
     for (int n = 0; n < count; ++n) {
       Scores::for_each([&](int r, int c) { sum_[r] += tiles[n].at(r, c); });
@@ -108,11 +126,10 @@ class OnlineSoftmax {
   /// A logit may pass the reference by this much. After a row's first tile it seldom does.
   static constexpr Real headroom = variant::fuses_exponent ? 2 : 0;
 
-  RAPT_INLINE Real reference(int r) const { return exponents_[r].offset; }
   RAPT_INLINE Real max(int r) const { return max_over_row(highest_[r]) * unit_; }
-  RAPT_INLINE bool outgrows(Real logit, int r) const { return logit - reference(r) > headroom; }
+  RAPT_INLINE bool outgrows(Real logit, int r) const { return logit - reference_[r] > headroom; }
   RAPT_INLINE Real shrinkage(int r, Real to) const {
-    return to == reference(r) ? 1 : exponential(reference(r) - to);
+    return to == reference_[r] ? 1 : exponential(reference_[r] - to);
   }
 
   RAPT_INLINE Shrinkage raise_references() {
@@ -120,17 +137,17 @@ class OnlineSoftmax {
     RAPT_UNROLLED
     for (int r = 0; r < held_rows; ++r) {
       const Real highest = max(r);
-      const Real raised = outgrows(highest, r) ? highest : reference(r);
+      const Real raised = outgrows(highest, r) ? highest : reference_[r];
       shrink.of_row[r] = shrinkage(r, raised);
       sum_[r] *= shrink.of_row[r];
-      exponents_[r] = exponent_of(raised);
+      reference_[r] = raised;
     }
     return shrink;
   }
 
   Real unit_;
   Real highest_[held_rows];
-  Exponent<Real> exponents_[held_rows];
+  Real reference_[held_rows];
   Real sum_[held_rows] = {};
 };
 

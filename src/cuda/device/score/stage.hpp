@@ -17,6 +17,8 @@ class ScoreStage {
   /// What the way back needs.
   struct Tape {
     PairSet seen;
+    PairSet dropped;
+    Scores factors;   ///< What dP - delta is multiplied by: the weights before dropout.
     Scores tangents;  ///< Of the cap.
     Scores function_inputs;
   };
@@ -76,54 +78,49 @@ class ScoreStage {
     return seen;
   }
 
-  /// Turns Q·Kᵀ into weights, before dropout. `differentiate` then hides the pairs that are not
-  /// seen.
-  /// `has_huge` is as any_huge would find it.
+  /// Turns Q·Kᵀ into the weights that dropout keeps. `has_huge` is as any_huge would find it.
   template <class TermsAt>
   RAPT_INLINE Tape recompute(Scores& weights, const Cell& cell, const TermsAt& terms_at,
                              bool has_huge) {
     Tape tape;
     tape.seen = finish(weights, cell, tape);
     exponentiate<1>(&weights, unit(), [&](int q) { return terms_at(q).exponent; }, has_huge);
+    if (may_hide(cell)) hide(weights, tape.seen, 0);
+    for_each_pair([&](Pair pair) {
+      pair.in(tape.factors) = pair.in(weights);
+      if (folds_softcap) pair.in(tape.factors) *= slope_of_cap(pair.in(tape.tangents));
+      const bool is_dropped = !is_kept(cell, pair);
+      tape.dropped.add(pair, is_dropped);
+      if (is_dropped) pair.in(weights) = 0;
+    });
     return tape;
   }
 
+  /// Turns dO·Vᵀ into the gradient of scale · Q·Kᵀ. The blocks that are `in_charge` also add to the
+  /// gradients of biases and tables.
   template <class TermsAt>
-  RAPT_INLINE Tape recompute(Scores& weights, const Cell& cell, const TermsAt& terms_at) {
-    return recompute(weights, cell, terms_at,
-                     any_huge([&](int q) { return terms_at(q).exponent; }));
-  }
-
-  /// Turns those weights into the ones that dropout keeps, and dO·Vᵀ into the gradient of
-  /// scale · Q·Kᵀ. The blocks that are `in_charge` also add to the gradients of biases and tables.
-  template <class TermsAt>
-  RAPT_INLINE void differentiate(Scores& weights, Scores& d_scores, const Cell& cell,
-                                 const TermsAt& terms_at, Tape& tape, bool in_charge) {
-    const PairSet seen = tape.seen;
+  RAPT_INLINE void differentiate(Scores& d_scores, const Cell& cell, const TermsAt& terms_at,
+                                 Tape& tape, bool in_charge) {
     Real delta = 0;
     for_each_pair([&](Pair pair) {
       if (pair.k == 0) delta = terms_at(pair.q).delta;
-      const bool is_dropped = !is_kept(cell, pair);
       Real& gradient = pair.in(d_scores);
-      if (variant::has_dropout) gradient *= is_dropped ? 0 : value_of(call_.dropout_scale);
-      gradient = (gradient - delta) * pair.in(weights);
-      if (is_dropped) pair.in(weights) = 0;
+      if (variant::has_dropout)
+        gradient *= tape.dropped.has(pair) ? 0 : value_of(call_.dropout_scale);
+      gradient = (gradient - delta) * pair.in(tape.factors);
     });
     // A hidden pair has a weight of 0, which would not stop a NaN of its row or its value.
-    if (may_hide(cell)) {
-      hide(weights, seen, 0);
-      hide(d_scores, seen, 0);
-    }
+    if (may_hide(cell)) hide(d_scores, tape.seen, 0);
     for_each_pair([&](Pair pair) {
       Real& gradient = pair.in(d_scores);
       if constexpr (variant::has_score_function) {
         gradient = score_derivative(call_.words, cell.point(pair), pair.in(tape.function_inputs),
                                     gradient, in_charge, table_sums_);
       }
-      if (in_charge && seen.has(pair)) add_to_biases(call_, gradient, cell, pair);
+      if (in_charge && tape.seen.has(pair)) add_to_biases(call_, gradient, cell, pair);
       // The tangent of a hidden key may be NaN.
-      if (variant::has_softcap && gradient != 0) {
-        gradient *= fma(-pair.in(tape.tangents), pair.in(tape.tangents), Real{1});
+      if (variant::has_softcap && !folds_softcap && gradient != 0) {
+        gradient *= slope_of_cap(pair.in(tape.tangents));
       }
     });
   }
@@ -138,6 +135,12 @@ class ScoreStage {
   /// If nothing is added to the scores, a fused exponent multiplies them at no cost.
   static constexpr bool defers_factor =
       variant::fuses_exponent && !variant::has_alibi && !scores_may_hide;
+
+  /// If nothing comes between the cap and softmax, the cap's slope goes into the tape's factors,
+  /// and the tangents need no registers while dP does.
+  static constexpr bool folds_softcap = variant::has_softcap && !scores_may_hide;
+
+  RAPT_INLINE static Real slope_of_cap(Real tangent) { return fma(-tangent, tangent, Real{1}); }
 
   /// Whether it is positive, and far from where the fused exponent would overflow or underflow.
   RAPT_INLINE static bool is_ordinary(Real factor) { return factor > 0x1p-40F && factor < 0x1p40F; }

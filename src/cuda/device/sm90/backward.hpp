@@ -70,15 +70,16 @@ class BackwardLoop {
     finish_scores<variant::waits_late ? 1 : 0>(weights, step);
     auto tape =
         stage_.recompute(weights.tiles[0], cell, terms, terms_.has_huge(pipe_.keys.stage()));
+    Operand p;
     if (variant::waits_late) {
       pipe_.values.hold_back_waits();
     } else {
+      p.pack(weights);
       start_d_scores(d_scores);
     }
     await_sums<0>(d_scores);
-    stage_.differentiate(weights.tiles[0], d_scores.tiles[0], cell, terms, tape,
-                         variant::sums_queries);
-    const Operand p(weights);
+    stage_.differentiate(d_scores.tiles[0], cell, terms, tape, variant::sums_queries);
+    if (variant::waits_late) p.pack(weights);
     const Operand d_s(d_scores);
 
     if constexpr (variant::sums_queries) d_q_.share(d_s);

@@ -150,7 +150,7 @@ RAPT_INLINE void store_bulk(float* to, Shared from, int bytes) {
                : "memory");
 }
 
-/// Adds each number to its place, rounding to nearest.
+/// Adds each number to its place, rounding to nearest. Subnormal numbers count as 0.
 RAPT_INLINE void add_bulk(float* to, Shared from, int bytes) {
   asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(
                    __cvta_generic_to_global(to)),

@@ -43,7 +43,10 @@ struct Packed {
 
   std::uint32_t operands[count][4];
 
-  RAPT_INLINE explicit Packed(const StepScores& weights) {
+  Packed() = default;
+  RAPT_INLINE explicit Packed(const StepScores& weights) { pack(weights); }
+
+  RAPT_INLINE void pack(const StepScores& weights) {
     RAPT_UNROLLED
     for (int n = 0; n < 4 * count; ++n) {
       // The layout of two blocks of sums is that of one `a`.

@@ -30,11 +30,11 @@ RAPT_INLINE void sum_over_keys(const Sequence& s, Range rows, Pipeline& pipe) {
       restore_products(weights.tiles[0], cell,
                        [&](int /*row*/, int key) { return marks.has(key); });
     }
-    auto tape = stage.recompute(weights.tiles[0], cell, terms);
+    auto tape = stage.recompute(weights.tiles[0], cell, terms, terms.has_huge());
     pipe.values.hold_back_waits();
     await_sums<0>(d_scores);
     pipe.values.release();
-    stage.differentiate(weights.tiles[0], d_scores.tiles[0], cell, terms, tape, true);
+    stage.differentiate(d_scores.tiles[0], cell, terms, tape, true);
 
     const Packed<variant::query_type == Element::bf16> packed(d_scores);
     start_weighted(d_q.sums, packed, pipe.keys.matrix());

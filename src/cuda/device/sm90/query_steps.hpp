@@ -52,20 +52,17 @@ class TileTerms {
 
   RAPT_INLINE Shared of_stage(int stage) const { return first_ + stage * tile_columns * each; }
 
-  /// Gives the terms of a thread's qth query.
-  RAPT_INLINE auto in_stage(int stage) const {
-    return [first = of_stage(stage)](int q) {
-      return load_shared<RowTerms<float>>(first + column_offset(q) * each);
-    };
+  RAPT_INLINE RowTerms<float> of_column(int stage, int column) const {
+    return load_shared<RowTerms<float>>(of_stage(stage) + column * each);
   }
 
-  /// Each lane looks at two queries, so none holds all the offsets of its own.
+  /// Gives the terms of a thread's qth query.
+  RAPT_INLINE auto in_stage(int stage) const {
+    return [this, stage](int q) { return of_column(stage, column_offset(q)); };
+  }
+
   RAPT_INLINE bool has_huge(int stage) const {
-    const auto is_huge_at = [&](int query) {
-      return is_huge(load_shared<RowTerms<float>>(of_stage(stage) + query * each).exponent.offset);
-    };
-    const bool is_either = is_huge_at(lane()) + is_huge_at(lane() + warp_size) != 0;
-    return any_lane(is_either);
+    return any_huge_in_tile([&](int column) { return of_column(stage, column); });
   }
 
  private:

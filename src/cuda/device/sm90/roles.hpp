@@ -19,7 +19,7 @@ enum NamedBarrier : int { among_loaders = 1, among_consumers, first_turn };
 RAPT_INLINE int warpgroup() { return from_lane(thread_index() / warpgroup_size, 0); }
 
 /// A producer thread's number in its warpgroup.
-RAPT_INLINE int loader() { return pinned(thread_index()) & (warpgroup_size - 1); }
+RAPT_INLINE int loader() { return thread_index() % warpgroup_size; }
 
 /// A producer warp's number in its warpgroup.
 RAPT_INLINE int producer_warp() { return from_lane(warp() % 4, 0); }
