@@ -24,8 +24,10 @@ function(rapt_add_kernel_sample target source)
   target_compile_definitions(${target} PRIVATE ${ARGN})
 endfunction()
 
-rapt_add_kernel_sample(rapt_sample_tensor_cores samples/variant.cpp RAPT_HAS_TENSOR_CORES=1)
-rapt_add_kernel_sample(rapt_sample_plain samples/variant.cpp RAPT_HAS_TENSOR_CORES=0)
+rapt_add_kernel_sample(rapt_sample_sm90_keys samples/variant.cpp RAPT_FAMILY=90 RAPT_OWNS_KEYS=1)
+rapt_add_kernel_sample(rapt_sample_sm90_rows samples/variant.cpp RAPT_FAMILY=90 RAPT_OWNS_KEYS=0)
+rapt_add_kernel_sample(rapt_sample_sm80 samples/variant.cpp RAPT_FAMILY=80 RAPT_OWNS_KEYS=0)
+rapt_add_kernel_sample(rapt_sample_generic samples/variant.cpp RAPT_FAMILY=0 RAPT_OWNS_KEYS=0)
 rapt_add_kernel_sample(rapt_sample_subjects samples/subjects.cpp)
 rapt_add_kernel_sample(rapt_sample_probes samples/probes.cpp)
 

@@ -293,7 +293,8 @@ std::vector<std::size_t> cases_of_weights() {
   std::vector<std::size_t> numbers;
   for (std::size_t n = 0; n < all_cases.size(); ++n) {
     const Case& each = all_cases[n];
-    if (each.is_cached() || each.has("packed")) continue;
+    // The weights of cuda-sm90 are the kernels of cuda-sm80.
+    if (each.is_cached() || each.has("packed") || std::string_view(each.backend) == sm90) continue;
     // These few have every option between them.
     if (is_whole_matrix() || each.has("axes") || each.has("blocks")) numbers.push_back(n);
   }

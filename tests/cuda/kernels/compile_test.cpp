@@ -26,6 +26,8 @@ constexpr std::array<Limits, 7> gpus{{{75, 64 * kib, 64 * kib},
                                       {100, 227 * kib, 228 * kib},
                                       {120, 99 * kib, 100 * kib}}};
 
+constexpr Limits hopper = gpus[4];
+
 /// Planning reads no array on a GPU, so host arrays will do under its name.
 template <class View>
 View labelled(View array) {
@@ -114,6 +116,7 @@ std::string compiled(const Variant& variant, const Limits& gpu) {
   const cuda::Compiled result = compile(source, gpu.architecture);
   EXPECT_FALSE(result.cubin.empty());
   EXPECT_EQ(result.log.find("warning"), std::string::npos) << result.log << source.text;
+  EXPECT_EQ(result.log.find("(C75"), std::string::npos) << result.log << source.text;
   return result.log;
 }
 
@@ -141,13 +144,16 @@ void expect_no_spills(const Variant& variant, const Limits& gpu) {
 /// The cases take the GPUs in turn, and so do they their tiled kernels.
 void compile_case(std::size_t number, decltype(&variants_for) variants_of) {
   const Case& each = cases()[number];
-  const bool has_tensor_cores = std::string_view(each.backend) == sm80;
-  const std::span suited = std::span(gpus).subspan(has_tensor_cores ? 1 : 0);
+  const std::string_view backend = each.backend;
+  const cuda::KernelFamily& family = backend == sm90   ? cuda::sm90_family
+                                     : backend == sm80 ? cuda::sm80_family
+                                                       : cuda::generic_family;
+  const auto oldest =
+      std::ranges::lower_bound(gpus, family.oldest_architecture, {}, &Limits::architecture);
+  const std::span<const Limits> suited(oldest, family.is_specific ? oldest + 1 : gpus.end());
   for (const Limits& gpu : is_whole_matrix() ? suited : suited.subspan(number % suited.size(), 1)) {
     Draw draw(each, 0);
-    std::vector<Variant> all =
-        variants_of(draw.make, draw.drawn,
-                    {gpu, has_tensor_cores ? &cuda::sm80_family : &cuda::generic_family});
+    std::vector<Variant> all = variants_of(draw.make, draw.drawn, {gpu, &family});
     std::erase_if(all, [](const Variant& variant) { return variant.tiling.warps == 0; });
     for (std::size_t n = 0; n < all.size(); ++n) {
       if (is_whole_matrix() || n == number % all.size()) compiled(all[n], gpu);
@@ -169,16 +175,17 @@ TEST_P(WeightVariants, Compile) { compile_case(GetParam(), variants_for_weights)
 
 TEST(SmallKernels, Compile) {
   std::size_t turn = 0;
-  for (int routine = static_cast<int>(Routine::merge_splits);
+  for (int routine = static_cast<int>(Routine::finish_query_sums);
        routine <= static_cast<int>(Routine::write); ++routine) {
     for (const Limits& gpu :
          is_whole_matrix() ? gpus : std::span(gpus).subspan(turn++ % gpus.size(), 1)) {
-      const bool is_rare = routine % 2 == 0;
+      const bool is_for_hopper = routine == static_cast<int>(Routine::finish_query_sums);
+      const bool is_rare = routine % 2 == 0 && !is_for_hopper;
       compiled({.routine = static_cast<Routine>(routine),
                 .sum_type = is_rare ? DType::f64 : DType::f32,
                 .batch_axes = is_rare ? 3 : 0,
                 .words = is_rare ? cuda::max_words + Dims::capacity : 32},
-               gpu);
+               is_for_hopper ? hopper : gpu);
     }
   }
 }
@@ -262,6 +269,25 @@ TEST(Tilings, FitEveryGpuAtEveryHeadSize) {
         ASSERT_LE(cuda::sm80_family.tiling_for(loop, sizes, demands, gpu).shared_bytes,
                   gpu.shared_per_block);
       }
+    }
+  }
+}
+
+TEST(Tilings, OfHopperFitAndAreLegalAtEveryHeadSize) {
+  using cuda::Loop;
+  for (const Loop loop : {Loop::forward, Loop::decode_wide, Loop::query_gradients,
+                          Loop::key_gradients, Loop::all_gradients}) {
+    for (int n = 0; n < 4 * 4 * 8; ++n) {
+      const HeadSizes sizes{64 * (n % 4 + 1), 64 * (n / 4 % 4 + 1)};
+      if (loop == Loop::all_gradients && !cuda::has_room_for_five_products(sizes)) continue;
+      const cuda::Demands demands{DType::f32, (n & 16) != 0, (n & 32) != 0,
+                                  (n & 64) != 0 && is_forward(loop)};
+      const cuda::Tiling tiling = cuda::sm90_family.tiling_for(loop, sizes, demands, hopper);
+      ASSERT_LE(tiling.shared_bytes, hopper.shared_per_block) << n;
+      ASSERT_EQ(std::ranges::count(cuda::sm90_family.legal_shapes(loop, sizes, hopper),
+                                   cuda::TileShape(tiling)),
+                1)
+          << n;
     }
   }
 }

@@ -12,13 +12,13 @@ namespace variant {
 constexpr int batch_axes = 2;
 constexpr int words = 8;
 constexpr bool has_chunks = true;
-constexpr bool has_chosen_rows = true;
-constexpr bool owns_keys = false;
+constexpr bool has_chosen_rows = RAPT_FAMILY != 90;
+constexpr bool owns_keys = RAPT_OWNS_KEYS != 0;
 
-constexpr bool fuses_exponent = RAPT_HAS_TENSOR_CORES != 0;
-constexpr bool packs_halves = RAPT_HAS_TENSOR_CORES != 0;
-constexpr bool splits_columns = true;
-constexpr int warps = 4;
+constexpr bool fuses_exponent = RAPT_FAMILY != 0;
+constexpr bool packs_halves = RAPT_FAMILY != 0;
+constexpr bool splits_columns = RAPT_FAMILY != 90;
+constexpr int warps = RAPT_FAMILY == 90 ? 8 : 4;
 constexpr int strips = 1;
 constexpr int tile = 64;
 constexpr int key_width = 64;
@@ -27,19 +27,19 @@ constexpr int key_chunk = 64;
 constexpr int value_chunk = 64;
 
 constexpr auto query_type = Element::f16;
-constexpr auto key_type = Element::f8_e4m3;
+constexpr auto key_type = owns_keys ? Element::f16 : Element::f8_e4m3;
 constexpr auto grad_out_type = Element::f16;
 constexpr auto result_type = Element::bf16;
 constexpr auto second_result_type = Element::bf16;
-constexpr bool is_paged = true;
+constexpr bool is_paged = !owns_keys;
 constexpr auto page_type = Element::i32;
 [[maybe_unused]] constexpr bool converts_float8 = false;
 constexpr bool has_key_mask = true;
 constexpr auto key_mask_type = Element::boolean;
 constexpr bool has_mask_array = true;
 constexpr bool has_new_token_mask = true;
-constexpr bool has_blocks = true;
-constexpr bool has_mask_function = true;
+constexpr bool has_blocks = !owns_keys;
+constexpr bool has_mask_function = !owns_keys;
 constexpr bool has_masks = true;
 constexpr bool mask_may_fault = true;
 constexpr bool mask_reads_tables = true;
@@ -52,6 +52,19 @@ constexpr bool has_exact_sums = true;
 constexpr bool has_score_function = true;
 constexpr bool score_reads_tables = true;
 constexpr bool has_dropout = true;
+
+#if RAPT_FAMILY == 90
+constexpr bool is_backward = owns_keys;
+constexpr bool sums_queries = owns_keys;
+constexpr int step_tiles = 1;
+constexpr int stages = 2;
+constexpr int registers = 232;
+constexpr int producer_registers = 40;
+constexpr bool takes_turns = true;
+constexpr bool waits_late = true;
+constexpr bool maps_queries = true;
+constexpr bool maps_keys = false;
+#endif
 
 }  // namespace variant
 }  // namespace rapt::gpu
@@ -71,12 +84,20 @@ Real score_derivative(const Index* words, Point at, Real score, Real upstream, b
 
 }  // namespace rapt::gpu
 
-#if RAPT_HAS_TENSOR_CORES
+#if RAPT_FAMILY == 90
+#include "cuda/device/sm90/family.hpp"
+#elif RAPT_FAMILY == 80
 #include "cuda/device/sm80/family.hpp"
 #else
 #include "cuda/device/generic/family.hpp"
 #endif
 
+#if RAPT_OWNS_KEYS
+#include "cuda/device/sm90/backward.hpp"
+#elif RAPT_FAMILY == 90
+#include "cuda/device/sm90/forward.hpp"
+#include "cuda/device/sm90/query_gradients.hpp"
+#else
 #include "cuda/device/forward.hpp"
 
 #include "cuda/device/backward.hpp"
@@ -87,3 +108,4 @@ Real score_derivative(const Index* words, Point at, Real score, Real upstream, b
 #include "cuda/device/rows.hpp"
 #include "cuda/device/weights.hpp"
 #include "cuda/device/write.hpp"
+#endif

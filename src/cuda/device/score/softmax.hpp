@@ -94,9 +94,9 @@ class OnlineSoftmax {
     for (int r = 0; r < held_rows; ++r) has_risen |= outgrows(highest_[r] * unit_, r);
     if (rarely(any_lane(has_risen))) shrink(raise_references());
     Exponent<Real> exponents[held_rows];
-    const auto exponent_at = [&](int r) { return exponents[r]; };
     RAPT_UNROLLED
     for (int r = 0; r < held_rows; ++r) exponents[r] = ordinary_exponent_of(reference_[r]);
+    const auto exponent_at = [&](int r) { return exponents[r]; };
     const bool has_huge = any_huge(exponent_at);
     // Outside a branch, ptxas would repeat this choice for every score.
     if (rarely(has_huge)) {
