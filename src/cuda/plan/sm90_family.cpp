@@ -46,23 +46,25 @@ int registers_of(Loop loop, const Tiling& t) {
   return sums / 2 + t.tile;
 }
 
+/// Only the forward loop pairs its tiles and plays ping-pong, and that of dQ always waits late.
+bool suits(const TileShape& shape, Loop loop) {
+  if (is_forward(loop)) return !shape.takes_turns || shape.warps > 4;
+  if (shape.tile > 64 || shape.takes_turns) return false;
+  if (loop == Loop::query_gradients) return shape.waits_late;
+  return loop != Loop::all_gradients || shape.warps == 8;
+}
+
 /// Among those of one count of warps and one tile, the likeliest come first.
-std::vector<TileShape> all_shapes(Loop loop) {
+std::vector<TileShape> all_shapes() {
   // Registers are those of each consumer. One warpgroup of them has all that a thread can have.
-  constexpr auto crews = std::to_array<std::pair<int, int>>(
+  constexpr auto consumers = std::to_array<std::pair<int, int>>(
       {{12, 160}, {12, 152}, {8, 232}, {8, 224}, {8, 240}, {4, 256}});
   std::vector<TileShape> shapes;
-  for (const auto& [warps, registers] : crews) {
-    if (loop == Loop::all_gradients && warps != 8) continue;
+  for (const auto& [warps, registers] : consumers) {
     for (const int tile : {128, 64}) {
-      if (tile > 64 && !is_forward(loop)) continue;
       for (const int stages : {2, 3, 4}) {
         for (const int order : {3, 2, 1, 0}) {
-          const bool takes_turns = (order & 1) != 0;
-          const bool waits_late = order >= 2;
-          if (takes_turns && (!is_forward(loop) || warps == 4)) continue;
-          if (!waits_late && loop == Loop::query_gradients) continue;
-          shapes.push_back({warps, 1, tile, stages, registers, takes_turns, waits_late});
+          shapes.push_back({warps, 1, tile, stages, registers, order % 2 != 0, order >= 2});
         }
       }
     }
@@ -72,11 +74,11 @@ std::vector<TileShape> all_shapes(Loop loop) {
 
 std::vector<TileShape> legal_shapes(Loop loop, HeadSizes sizes, const Limits& limits) {
   if (!has_own_kernel(loop, sizes)) return sm80_family.legal_shapes(loop, sizes, limits);
-  std::vector<TileShape> shapes = all_shapes(loop);
+  std::vector<TileShape> shapes = all_shapes();
   std::erase_if(shapes, [&](const TileShape& shape) {
     constexpr int fewest_other_registers = 24;
     const Tiling t = tiling_of(shape, loop, sizes, false);
-    return t.shared_bytes > limits.shared_per_block ||
+    return !suits(shape, loop) || t.shared_bytes > limits.shared_per_block ||
            registers_of(loop, t) + fewest_other_registers > shape.registers;
   });
   return shapes;

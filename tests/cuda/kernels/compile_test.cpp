@@ -148,7 +148,7 @@ void compile_case(std::size_t number, decltype(&variants_for) variants_of) {
   const cuda::KernelFamily& family = backend == sm90   ? cuda::sm90_family
                                      : backend == sm80 ? cuda::sm80_family
                                                        : cuda::generic_family;
-  const auto oldest =
+  const auto* const oldest =
       std::ranges::lower_bound(gpus, family.oldest_architecture, {}, &Limits::architecture);
   const std::span<const Limits> suited(oldest, family.is_specific ? oldest + 1 : gpus.end());
   for (const Limits& gpu : is_whole_matrix() ? suited : suited.subspan(number % suited.size(), 1)) {

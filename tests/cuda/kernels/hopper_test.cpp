@@ -30,7 +30,8 @@ class Hopper : public testing::Test {
 };
 
 TEST_F(Hopper, BlocksClaimMoreWorkItemsThanThereAreMultiprocessors) {
-  Call call = plain({.batch = {35}, .queries = 66, .keys = 9, .heads = {4, 4}, .head = {8, 8}});
+  const Call call =
+      plain({.batch = {35}, .queries = 66, .keys = 9, .heads = {4, 4}, .head = {8, 8}});
   EXPECT_TRUE(trains_accurately(call));
 }
 

@@ -88,7 +88,7 @@ RAPT_INLINE void copy_by_threads(const Matrix& to, const Rows& from, const SpanO
     RAPT_UNROLLED
     for (int turn = 0; turn < turns; ++turn) {
       const char* const start =
-          from.array.data + (from_lane(own, lane() / 8 * 8 + turn) + channel * number);
+          from.array.data + (from_lane(own, lane() / 8 * 8 + turn) + Index{channel} * number);
       const bool has_row = span.has(turn * rows_at_once + loader() / 8);
       RAPT_UNROLLED
       for (int slab = 0; slab < Matrix::slabs; ++slab) {

@@ -86,7 +86,7 @@ RAPT_INLINE void restore_terms(Fragment<channels>& sums, PairSet seen, const Mar
     Fragment<channels>::for_each([&](int r, int c) {
       if (column_step(c) >= from.channels - indent) return;
       const float x = read_float(row + column_step(c) * size_of(Rows::type), Rows::type);
-      if (is_seen[r] && isnan(x - x)) sums.at(r, c) += x;
+      if (is_seen[r] && isnan(x * 0)) sums.at(r, c) += x;
     });
   }
 }
@@ -105,7 +105,9 @@ RAPT_INLINE void restore_products(Scores& products, const Cell& cell, const IsMa
     if (query.token >= s.queries || key >= s.keys) continue;
     if (!is_marked(row_offset(pair.row()), column_offset(pair.column()))) continue;
     const char* const q = s.element(s.call.q, query.head, s.query_slot + query.token);
-    const char* const k = keys[keys.locate(key)];
+    // NOLINTNEXTLINE(readability-static-accessed-through-instance): only pages need the instance.
+    const auto key_at = keys.locate(key);
+    const char* const k = keys[key_at];
     float sum = 0;
     RAPT_ROLLED
     for (Index at = 0; at < 2 * Index{s.call.key_size} && !isnan(sum); at += 2) {

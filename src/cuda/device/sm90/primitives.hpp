@@ -47,15 +47,16 @@ RAPT_INLINE bool elected() {
   return is_elected != 0;
 }
 
-// Named barriers, from 1 to 15, at which whole warps meet. `threads` counts all that take part.
+// Named barriers, from 1 to 15, at which whole warps meet. `count` is of all the threads that take
+// part.
 
-RAPT_INLINE void sync_named(int barrier, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+RAPT_INLINE void sync_named(int barrier, int count) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(count) : "memory");
 }
 
 /// Counts this warp, and does not wait.
-RAPT_INLINE void arrive_named(int barrier, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+RAPT_INLINE void arrive_named(int barrier, int count) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(count) : "memory");
 }
 
 // An mbarrier is 8 aligned bytes of shared memory. Its phase ends once it has had all its arrivals

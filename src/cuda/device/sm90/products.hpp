@@ -64,7 +64,7 @@ RAPT_INLINE void start_dot(StepScores& scores, const Own& own, const Tile& tile)
   const auto start = [&]<bool adds>(int channel) {
     const Descriptor a = own.channels_from(channel);
     const Descriptor b = tile.channels_from(channel);
-    const Sums low = scores.tiles[0].blocks[0];
+    Sums low = scores.tiles[0].blocks[0];
     if constexpr (step_tiles == 1) {
       start_product<Tile::is_bfloat16, false, adds>(a, b, low);
     } else {

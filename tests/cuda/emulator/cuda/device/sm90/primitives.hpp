@@ -35,12 +35,12 @@ inline bool elected(RAPT_LINE) {
 
 // Named barriers
 
-inline void sync_named(int barrier, int threads, RAPT_LINE) {
-  emulator::arrive_named(barrier, threads, true, line);
+inline void sync_named(int barrier, int count, RAPT_LINE) {
+  emulator::arrive_named(barrier, count, true, line);
 }
 
-inline void arrive_named(int barrier, int threads, RAPT_LINE) {
-  emulator::arrive_named(barrier, threads, false, line);
+inline void arrive_named(int barrier, int count, RAPT_LINE) {
+  emulator::arrive_named(barrier, count, false, line);
 }
 
 // mbarriers
