@@ -68,6 +68,7 @@ RUNGS = {
     "backward": (
         Rung("one tile", "all_gradients", Sizes(1, 1, 1, 64, 64), {}),
         Rung("many tiles", "all_gradients", Sizes(1, 1, 1, 640, 64), {}),
+        Rung("overlap", "all_gradients", Sizes(1, 1, 1, 640, 64), _OVERLAP),
         Rung("dQ in order between blocks", "all_gradients", Sizes(1, 1, 1, 192, 640), {}),
         Rung("partial tiles", "all_gradients", _GROUPED, {}, _CAUSAL),
         Rung("persistence", "all_gradients", _MANY_ITEMS, {}),

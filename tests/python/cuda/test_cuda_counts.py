@@ -72,8 +72,8 @@ if "RAPT_TEST_MATRIX" in os.environ:
 def test_the_assembler_leaves_a_hopper_kernel_as_it_was_written(line):
     row = hopper(line)
     assert (row["spilled"], row["c75"]) == (0, 0)
-    if row["waits_late"] and "gradients" not in line:
-        # A thread has half as many scores as a step has keys.
+    if row["waits_late"]:
+        # A thread has half as many scores as a step has columns.
         assert row["overlapped"] >= row["tile"] / 2
 
 
