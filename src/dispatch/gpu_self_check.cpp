@@ -33,16 +33,15 @@ Problem small_problem(Sample& sample, DType dtype, const Stream& stream) {
 /// For two persistent blocks, whose rings have up to four stages. Going forward, there are three
 /// work items of 192 rows or four of 128, and the longest has five tiles of 128 keys. Going
 /// backward, each of those tiles is a work item, of up to eight steps of 64 queries, and all five
-/// add to the last tile of dQ. Most tiles are full, and the head size reaches every step of a
-/// product. The scale makes a few keys carry each row, so that a lost tile shows.
+/// add to the last tile of dQ. Most tiles are full, and both head sizes reach into a second slab of
+/// channels. The scale makes a few keys carry each row, so that a lost tile shows.
 Problem pipelined_problem(Sample& sample, DType dtype, const Stream& stream) {
   constexpr Index queries = 200;
   constexpr Index keys = 530;
-  constexpr Index channels = 56;
+  constexpr Index channels = 120;
   const Inputs inputs{sample.array(dtype, {queries, 2, channels}),
-                      sample.array(dtype, {keys, 1, channels}),
-                      sample.array(dtype, {keys, 1, channels})};
-  return describe(inputs, {.causal = true, .scale = 1.0, .stream = stream});
+                      sample.array(dtype, {keys, 1, channels}), sample.array(dtype, {keys, 1, 72})};
+  return describe(inputs, {.causal = true, .scale = 0.7, .stream = stream});
 }
 
 /// Each query of a step of decoding has four rows.

@@ -80,7 +80,12 @@ struct Schedule {
   /// One for each placement, and one that ends the lists of items. Null if all sequences are alike,
   /// which gives each block one item.
   Grant* grants;
-  std::uint64_t* claims;  ///< How many items the blocks have claimed beyond their first.
+
+  /// How many items the blocks have claimed: for each decoding kernel, and then for a persistent
+  /// tiled one. That one's count starts past all its items if it has no sequence.
+  std::uint64_t* claims;
+  static constexpr int counters = 3;
+
   int block_rows[2];
   int chunks[2];
   bool splits_chunks;  ///< Whether the wide kernel also takes `Splits::is_long_chunk`.

@@ -52,8 +52,11 @@ class SplitKeys {
   RAPT_INLINE Index first_state() const {
     const Grant* const grants = s_.call.schedule.grants;
     if (grants != nullptr) return grants[s_.place].first_state;
-    return count() == 1 ? -1 : s_.place * states();
+    return s_.call.schedule.state_count == 0 || count() == 1 ? -1 : s_.place * states();
   }
+
+  /// How many work items share the keys of some rows.
+  RAPT_INLINE int parts() const { return first_state() < 0 ? 1 : count(); }
 
   RAPT_INLINE Real* state(int split, int row) const {
     const Index own = (Index{s_.kv_head} * s_.rows() + row) * count() + split;
@@ -76,7 +79,7 @@ RAPT_INLINE Index count_decoding_items(const Call& call, int kernel) {
   if (grants != nullptr) return grants[call.batch.count].first_items[kernel];
   const Sequence first(call, 0, 0);
   const SplitKeys splits(first);
-  return splits.items_per_split() * splits.count() * call.batch.count;
+  return splits.items_per_split() * splits.parts() * call.batch.count;
 }
 
 struct DecodingItem {
@@ -103,7 +106,7 @@ RAPT_INLINE DecodingItem find_decoding_item(const Call& call, int kernel, Index 
   item.chunk = take(variant::has_chunks ? call.schedule.chunks[kernel] : 1);
   item.piece = take(splits.row_blocks());
   item.kv_head = take(call.kv_heads);
-  const int split = take(splits.count());
+  const int split = take(splits.parts());
   // What is left numbers the sequence, if all are alike.
   item.place += static_cast<int>(number);
   return {item, split};
@@ -131,6 +134,7 @@ RAPT_INLINE void schedule(const Call& call) {
   const int count = call.batch.count;
   Index states = 0;
   Index items[2] = {};
+  Index tiled_sequences = has_broken_offsets(call.batch) ? 1 : 0;
   for (int first = 0; first <= count; first += place_threads) {
     const int n = first + thread_index();
     const Sequence s(call, lesser(n, count - 1), 0);
@@ -145,6 +149,7 @@ RAPT_INLINE void schedule(const Call& call) {
       kernel = splits.kernel();
       split_count = splits.count();
     }
+    take_from(tiled_sequences, n < count && s.rows() > 0 && !is_decoding(s) ? 1 : 0);
     const Index first_state = take_from(states, wanted);
     const bool has_states = wanted > 0 && first_state + wanted <= plan.state_count;
     const Index own = per_split * (has_states ? split_count : 1);
@@ -153,7 +158,9 @@ RAPT_INLINE void schedule(const Call& call) {
                       .first_state = has_states ? first_state : -1};
     if (n <= count) plan.grants[n] = grant;
   }
-  if (thread_index() < 2) plan.claims[thread_index()] = 0;
+  if (thread_index() != 0) return;
+  plan.claims[narrow_kernel] = plan.claims[wide_kernel] = 0;
+  plan.claims[2] = tiled_sequences > 0 ? 0 : max_position;
 }
 
 }  // namespace rapt::gpu

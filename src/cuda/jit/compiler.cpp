@@ -63,9 +63,14 @@ class Program {
 
 }  // namespace
 
-std::string Compiled::complaint() const {
+std::string Compiled::complaint(const Source& source) const {
   // Other messages of the series C75xx only report a wait or a fence that was added.
-  const std::size_t words = log.find("Potential Performance Loss");
+  std::size_t words = log.find("Potential Performance Loss");
+  // With fewer, a warpgroup would wait for ever for registers that nobody has to give back.
+  if (words == std::string::npos && source.registers > 0 &&
+      log.find(text("Used ", source.registers, " registers")) == std::string::npos) {
+    words = log.find("Used ");
+  }
   if (words == std::string::npos) return {};
   const std::size_t start = log.rfind('\n', words) + 1;
   return log.substr(start, log.find('\n', words) - start);

@@ -14,6 +14,9 @@ struct Source {
   std::string kernel;  ///< The name of its one `extern "C"` entry point.
   std::string text;
   bool is_specific = false;  ///< Whether it uses instructions that only its architecture has.
+
+  /// Those that each thread must start with, if its warpgroups trade registers, and otherwise 0.
+  int registers = 0;
 };
 
 struct Compiled {
@@ -22,7 +25,7 @@ struct Compiled {
 
   /// The line of the log in which the assembler says that it has serialised wgmma, or has ignored
   /// the registers that the warpgroups ask for. Empty if there is none.
-  std::string complaint() const;
+  std::string complaint(const Source& source) const;
 
   bool operator==(const Compiled&) const = default;
 };

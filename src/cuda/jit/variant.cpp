@@ -98,10 +98,11 @@ void define_tiling(Writer& out, const Tiling& tiling) {
 }
 
 /// A block starts with equal shares of a multiprocessor's registers, in steps of 8.
+int registers_at_start(const Variant& variant) { return (64 << 10) / variant.threads() / 8 * 8; }
+
 int producer_registers_of(const Variant& variant) {
   const int groups = variant.threads() / gpu::warpgroup_size;
-  const int at_start = (64 << 10) / variant.threads() / 8 * 8;
-  return groups * at_start - (groups - 1) * variant.tiling.registers;
+  return groups * registers_at_start(variant) - (groups - 1) * variant.tiling.registers;
 }
 
 void define_pipeline(Writer& out, const Variant& variant) {
@@ -203,7 +204,9 @@ Source source_of(const Variant& variant) {
   out.line("namespace rapt::gpu {");
   out.line("RAPT_KERNEL(", kernel, ", ", variant.threads(), ", ", variant.tiling.resident_blocks,
            ", ", parameter, ") { ", home.name, "(call); }\n}");
-  return {kernel, out.finish(), variant.tiling.is_persistent()};
+  const bool is_persistent = variant.tiling.is_persistent();
+  return {kernel, out.finish(), is_persistent,
+          is_persistent && variant.tiling.warps > 4 ? registers_at_start(variant) : 0};
 }
 
 }  // namespace rapt::cuda

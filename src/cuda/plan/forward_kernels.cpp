@@ -31,10 +31,10 @@ struct DecodingBounds {
   Index splits;  ///< No sequence has more, unless it goes round the pool.
   Index states;  ///< Enough for all of them, unless they share pages.
 
-  DecodingBounds(const AttentionCall& attention, const gpu::Attention& call) {
+  DecodingBounds(const AttentionCall& attention, const gpu::Attention& call, bool with_chunks) {
     const gpu::Batch& batch = call.batch;
     const int group = call.group.value;
-    const Index of_a_chunk = call.schedule.splits_chunks ? Splits::chunk_rows / call.kv_heads : 0;
+    const Index of_a_chunk = with_chunks ? Splits::chunk_rows / call.kv_heads : 0;
     most_rows = static_cast<int>(std::min(
         attention.rows(),
         std::max({Index{Splits::wide_rows}, Index{Splits::most_queries} * group, of_a_chunk})));
@@ -67,6 +67,36 @@ struct DecodingBounds {
   }
 };
 
+/// The keys of chunks are split only to fill the GPU, which this many states do several times over.
+constexpr Index states_for_chunks = 1 << 18;
+
+/// A sequence without states has the same bits, so a batch may decide how many there are.
+DecodingBounds bounds_of(const AttentionCall& attention, const gpu::Attention& call) {
+  DecodingBounds bounds(attention, call, call.schedule.splits_chunks);
+  if (!call.schedule.splits_chunks) return bounds;
+  if (call.batch.placements != nullptr) {
+    bounds.states =
+        std::min(bounds.states, DecodingBounds(attention, call, false).states + states_for_chunks);
+  } else if (attention.rows() * call.kv_heads * call.batch.count > Splits::chunk_rows) {
+    bounds.splits = 1;
+    bounds.states = 0;
+  }
+  return bounds;
+}
+
+/// Takes the states, and queues the kernel that shares them out unless all sequences are alike.
+void schedule_decoding(Queue& queue, const AttentionCall& attention, const DecodingBounds& bounds,
+                       gpu::Attention& call, const Arguments& arguments) {
+  gpu::Schedule& schedule = call.schedule;
+  schedule.state_count = bounds.states;
+  schedule.states = queue.take<std::byte>(bounds.states * Splits::state_size(call.value_size) *
+                                          size_of(attention.problem().sum_type()));
+  if (call.batch.placements == nullptr) return;
+  schedule.grants = queue.take<gpu::Grant>(call.batch.count + 1);
+  schedule.claims = queue.take<std::uint64_t>(gpu::Schedule::counters);
+  queue.launch({.routine = Routine::schedule}, 1, call, arguments);
+}
+
 }  // namespace
 
 ForwardKernels::ForwardKernels(const AttentionCall& attention, DType result_type) {
@@ -98,37 +128,29 @@ ForwardKernels::ForwardKernels(const AttentionCall& attention, DType result_type
 void ForwardKernels::launch(Queue& queue, const AttentionCall& attention, gpu::Attention& call,
                             const Arguments& arguments) const {
   call.schedule.splits_chunks = splits_chunks_;
-  if (tiled_) {
-    const Tiling& tiling = tiled_->tiling;
-    const Index items = attention.grid_over_rows(call, tiling.block_rows(),
-                                                 tiling.chunks(Loop::forward, attention.sizes()));
-    launch_items(queue, attention, *tiled_, items, call, arguments);
-  }
   if (decoding_[0] || decoding_[1]) decode(queue, attention, call, arguments);
+  if (!tiled_) return;
+  const Tiling& tiling = tiled_->tiling;
+  const Index items = attention.grid_over_rows(call, tiling.block_rows(),
+                                               tiling.chunks(Loop::forward, attention.sizes()));
+  launch_items(queue, attention, *tiled_, items, call, arguments);
 }
 
 void ForwardKernels::decode(Queue& queue, const AttentionCall& attention, gpu::Attention& call,
                             const Arguments& arguments) const {
   const DType sum_type = attention.problem().sum_type();
-  const DecodingBounds bounds(attention, call);
+  const DecodingBounds bounds = bounds_of(attention, call);
   const Index heads = Index{call.batch.count} * call.kv_heads;
   gpu::Schedule& schedule = call.schedule;
-  schedule.state_count = bounds.states;
-  schedule.states = queue.take<std::byte>(bounds.states * Splits::state_size(call.value_size) *
-                                          size_of(sum_type));
   for (std::size_t n = 0; n < decoding_.size(); ++n) {
     const std::optional<Variant>& kernel = decoding_[n];
     if (!kernel) continue;
     schedule.block_rows[n] = kernel->tiling.block_rows();
     schedule.chunks[n] = kernel->tiling.chunks(decoding_loops[n], attention.sizes());
   }
-  const bool are_alike = call.batch.placements == nullptr;
-  if (!are_alike) {
-    schedule.grants = queue.take<gpu::Grant>(call.batch.count + 1);
-    schedule.claims = queue.take<std::uint64_t>(2);
-    queue.launch({.routine = Routine::schedule}, 1, call, arguments);
-  }
+  schedule_decoding(queue, attention, bounds, call, arguments);
 
+  const bool are_alike = call.batch.placements == nullptr;
   for (std::size_t n = 0; n < decoding_.size(); ++n) {
     const std::optional<Variant>& kernel = decoding_[n];
     if (!kernel) continue;

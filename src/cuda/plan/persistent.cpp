@@ -51,8 +51,8 @@ double bytes_of_a_line(const Problem& problem, Loop loop) {
 gpu::Claims claims_for(Queue& queue, const Problem& problem, Loop loop, Index items, Index blocks,
                        const gpu::Attention& call) {
   gpu::Claims claims{.counter = nullptr, .items = items, .section = 1, .odd_lines = 0};
-  if (is_decoding(loop) && call.schedule.claims != nullptr) {
-    claims.counter = call.schedule.claims + 1;
+  if (call.schedule.claims != nullptr) {
+    claims.counter = call.schedule.claims + (is_decoding(loop) ? 1 : 2);
   } else if (items > blocks || loop == Loop::all_gradients) {
     // Blocks need not start in the order of their numbers, so those that wait for others claim.
     claims.counter = queue.take<std::uint64_t>(1);

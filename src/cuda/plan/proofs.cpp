@@ -1,5 +1,7 @@
 #include "cuda/plan/proofs.hpp"
 
+#include <algorithm>
+#include <array>
 #include <atomic>
 #include <vector>
 
@@ -14,9 +16,12 @@ namespace {
 /// The score stage, visibility and the walk are left out. They are shared with cuda-sm80, and
 /// take no part in the copies and the waits.
 void add_headers(Digest& digest, std::span<const Header> headers) {
+  constexpr auto others =
+      std::to_array<std::string_view>({"portable/hopper.hpp", "cuda/device/utility/primitives.hpp",
+                                       "cuda/device/layout/work_item.hpp"});
   for (const Header& header : headers) {
     const std::string_view name = header.name;
-    if (!name.starts_with("cuda/device/sm90/") && name != "portable/hopper.hpp") continue;
+    if (!name.starts_with("cuda/device/sm90/") && std::ranges::count(others, name) == 0) continue;
     digest.add(name);
     digest.add(header.text);
   }
@@ -36,7 +41,8 @@ void add_tilings(Digest& digest, Loop loop) {
   for (const DType cache : {DType::bf16, DType::i8}) {
     if (cache == DType::i8 && !is_forward(loop)) continue;
     names.cache_type = cache;
-    for (const Options& options : {Options{}, Options{"key_mask"}, Options{"alibi"}}) {
+    for (const Options& options :
+         {Options{}, Options{"key_mask"}, Options{"alibi"}, Options{"softcap"}}) {
       names.options = options;
       for (int key = step; key <= widest_tensor_core_head; key += step) {
         for (int value = step; value <= widest_tensor_core_head; value += step) {

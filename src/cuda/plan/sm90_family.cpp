@@ -98,13 +98,15 @@ TileShape likely_shape(Loop loop, HeadSizes sizes, const Demands& demands, const
   const auto tiling = [&] { return tiling_of(shape, loop, sizes, demands.has_byte_cache); };
   const auto fits = [&] { return tiling().shared_bytes <= limits.shared_per_block; };
   if (!fits() || registers_of(loop, tiling()) > 192) shape.tile = 64;
-  if (!fits()) {
+  const bool is_crowded =
+      loop == Loop::query_gradients && demands.has_score_terms && sizes.key > 192;
+  if (!fits() || is_crowded) {
     shape.warps = 4;
     shape.registers = 256;
     shape.takes_turns = false;
   }
   // The producer keeps more registers where it has more to do, unless the consumers are short.
-  const bool is_tight = is_forward_pass ? demands.has_masks : demands.has_score_terms;
+  const bool is_tight = demands.has_score_terms || (is_forward_pass && demands.has_masks);
   if (shape.warps == 8 && (is_tight || loop == Loop::all_gradients)) shape.registers = 232;
   if (owns_keys(loop) && demands.has_score_terms && registers_of(loop, tiling()) > 160)
     shape.waits_late = false;

@@ -121,7 +121,7 @@ struct Gpu::State {
     const CacheEntry entry(recipe);
     if (const std::optional<Compiled> cached = entry.read()) {
       try {
-        return {load_function(cached->cubin, source.kernel), cached->complaint()};
+        return {load_function(cached->cubin, source.kernel), cached->complaint(source)};
       } catch (const BackendError&) {  // NOLINT(bugprone-empty-catch)
         // If the entry was not to blame, the same error will come again.
       }
@@ -129,7 +129,7 @@ struct Gpu::State {
     const Compiled compiled = compile(recipe);
     void* function = load_function(compiled.cubin, source.kernel);
     entry.write(compiled);
-    return {function, compiled.complaint()};
+    return {function, compiled.complaint(source)};
   }
 
   const Caller call;

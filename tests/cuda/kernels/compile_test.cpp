@@ -116,6 +116,7 @@ std::string compiled(const Variant& variant, const Limits& gpu) {
   const cuda::Compiled result = compile(source, gpu.architecture);
   EXPECT_FALSE(result.cubin.empty());
   EXPECT_EQ(result.log.find("warning"), std::string::npos) << result.log << source.text;
+  EXPECT_EQ(result.complaint(source), "");
   EXPECT_EQ(result.log.find("(C75"), std::string::npos) << result.log << source.text;
   return result.log;
 }
@@ -271,6 +272,13 @@ TEST(Tilings, FitEveryGpuAtEveryHeadSize) {
       }
     }
   }
+}
+
+TEST(Complaints, IncludeAnotherCountOfRegistersThanTheWarpgroupsTrade) {
+  const cuda::Source source{.kernel = "k", .text = "", .is_specific = true, .registers = 168};
+  EXPECT_EQ((cuda::Compiled{"", "a\nptxas info : Used 168 registers\nb"}.complaint(source)), "");
+  EXPECT_EQ((cuda::Compiled{"", "a\nptxas info : Used 160 registers\nb"}.complaint(source)),
+            "ptxas info : Used 160 registers");
 }
 
 TEST(Tilings, OfHopperFitAndAreLegalAtEveryHeadSize) {

@@ -118,6 +118,19 @@ TEST_F(Hopper, LongChunksHaveTheirKeysSplitWithTheSameBitsInEveryStorage) {
   }
 }
 
+TEST_F(Hopper, ABatchOfChunksThatFillsTheGpuTakesNoStatesAndHasTheSameBits) {
+  const Call one = plain({.batch = {1}, .queries = 65, .keys = 600, .head = {8, 8}});
+  Call many = one;
+  for (MutableTensorView* array : {&many.q, &many.k, &many.v}) {
+    array->shape[0] = 127;
+    array->strides[0] = 0;
+  }
+  OnGpu gpu;
+  EXPECT_LT(plan_into(gpu(outputs_for(make, many)), gpu(many), sm90, 1).workspace_bytes(), 1024U);
+  EXPECT_TRUE(same_bits(narrow(run_on_gpu(make, many, sm90).out, 0, {126, 127}),
+                        run_on_gpu(make, one, sm90).out));
+}
+
 TEST_F(Hopper, EveryValueOfATilingGivesAccurateResults) {
   Call call = plain({.queries = 200, .keys = 450, .head = {8, 8}});
   call.options.causal = true;

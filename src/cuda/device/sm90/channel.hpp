@@ -83,13 +83,26 @@ class Channel {
   /// It waits for the rows only if it `scrubs` them.
   template <class Rows, class SpanOf>
   RAPT_INLINE void fill(const Source<Rows>& from, const SpanOf& span_of, bool scrubs) {
+    start_fill(from, span_of, scrubs);
+    finish_fill(scrubs);
+  }
+
+  /// The two halves of `fill`, so that other copies may start between them.
+  template <class Rows, class SpanOf>
+  RAPT_INLINE void start_fill(const Source<Rows>& from, const SpanOf& span_of, bool scrubs) const {
     if constexpr (copier == Copier::tma) {
       if (is_leader()) copy_by_tma(matrix(), from, span_of, scrubs ? landing_ : ring_.full());
+    } else {
+      copy_by_threads(matrix(), from.rows, span_of);
+    }
+  }
+
+  RAPT_INLINE void finish_fill(bool scrubs) {
+    if constexpr (copier == Copier::tma) {
       if (!scrubs) return ring_.advance();
       if (has_leader()) await_phase(landing_, landings_);
       landings_ ^= 1;
     } else {
-      copy_by_threads(matrix(), from.rows, span_of);
       if (!scrubs) return publish();
       commit_copies();
       await_copies<0>();

@@ -91,10 +91,12 @@ RAPT_INLINE void send_keys_and_queries(const Hopper& hopper, Pipeline& pipe, con
     pipe.keys.attach(terms.of_stage(pipe.keys.stage()),
                      s.element(call.row_terms, head, s.query_slot + tile.first),
                      lesser(s.queries - tile.first, tile_columns) * TileTerms::each);
-    pipe.keys.fill(rows_in(call.q, call.key_size, hopper.q), span, step.may_hide());
+    pipe.keys.start_fill(rows_in(call.q, call.key_size, hopper.q), span, step.may_hide());
     pipe.values.reserve();
-    pipe.values.fill(rows_in(call.grad_out, call.value_size, hopper.grad_out), span,
-                     step.may_hide());
+    pipe.values.start_fill(rows_in(call.grad_out, call.value_size, hopper.grad_out), span,
+                           step.may_hide());
+    pipe.keys.finish_fill(step.may_hide());
+    pipe.values.finish_fill(step.may_hide());
   });
   pipe.keys.reserve(Step::none());
   pipe.keys.skip();
