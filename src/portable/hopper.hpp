@@ -48,6 +48,7 @@ struct Hopper {
   TensorMap k;
   TensorMap v;
   TensorMap grad_out;
+  bool maps_queries;  ///< Whether `q` and `grad_out` are set.
   Claims claims;
   QuerySums query_sums;
 };

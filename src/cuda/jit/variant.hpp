@@ -46,7 +46,7 @@ struct Features {
   bool is_paged = false;
   DType page_type = DType::i32;
   bool converts_float8 = false;  ///< Whether the GPU has an instruction to widen this cache.
-  bool maps_queries = false;     ///< Whether TMA copies q and dO.
+  bool maps_queries = false;     ///< Whether TMA copies tiles of q and dO.
   bool maps_keys = false;        ///< Whether it copies k and v.
 
   bool has_key_mask = false;

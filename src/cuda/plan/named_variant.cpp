@@ -109,7 +109,7 @@ Variant variant_named(const VariantNames& names) {
   Variant variant = tiled_variant(loop, features, DType::f32, sizes_in(names, loop),
                                   {limits_of_architecture(names.architecture), &family_of(names)});
   if (variant.tiling.is_persistent()) {
-    variant.features.maps_queries = true;
+    variant.features.maps_queries = owns_keys(loop);
     variant.features.maps_keys = !features.is_paged && size_of(features.key_type) == 2;
   }
   // The queue adds what follows from the parameter.

@@ -10,11 +10,6 @@ constexpr double section_bytes = 24 << 20;
 
 constexpr Index stride_limit = Index{1} << 40;
 
-/// A block that owns rows has a KV head's whole group in each box.
-Index heads_in_box_of_queries(const Variant& variant, const Problem& problem) {
-  return owns_keys(variant.loop()) ? 1 : problem.heads.group();
-}
-
 /// The head, the token, and the batch entry or the page.
 std::array<int, 3> outer_axes_of(const Operand& array) {
   return {array.axes.head, array.axes.row, array.axes.batch_rank == 1 ? 0 : Axes::none};
@@ -88,8 +83,7 @@ bool can_be_mapped(const Operand& array, const Problem& problem, Index box_heads
 void choose_copiers(Variant& variant, const Problem& problem) {
   if (!variant.tiling.is_persistent()) return;
   Features& features = variant.features;
-  features.maps_queries =
-      can_be_mapped(problem.q, problem, heads_in_box_of_queries(variant, problem));
+  features.maps_queries = owns_keys(variant.loop()) && can_be_mapped(problem.q, problem, 1);
   const bool has_whole_tiles =
       !features.is_paged || problem.k.size(problem.k.axes.row) % gpu::box_rows == 0;
   features.maps_keys = has_whole_tiles && can_be_mapped(problem.k, problem, 1) &&
@@ -108,8 +102,10 @@ void launch_items(Queue& queue, const AttentionCall& attention, const Variant& v
   gpu::Hopper hopper{};
   hopper.claims = claims_for(queue, problem, variant.loop(), items, blocks, call);
   hopper.query_sums = gradients.query_sums;
-  if (variant.features.maps_queries) {
-    const Index box_heads = heads_in_box_of_queries(variant, problem);
+  // A block that owns rows has a KV head's whole group in each box.
+  const Index box_heads = owns_keys(variant.loop()) ? 1 : problem.heads.group();
+  hopper.maps_queries = can_be_mapped(problem.q, problem, box_heads);
+  if (hopper.maps_queries) {
     hopper.q = queue.map(layout_of(problem.q, box_heads));
     if (gradients.grad_out) hopper.grad_out = queue.map(layout_of(gradients.grad_out, box_heads));
   }

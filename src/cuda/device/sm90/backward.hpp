@@ -162,7 +162,7 @@ RAPT_INLINE void key_gradients(const HopperCall& both) {
   static_assert(step_tiles == 1);
   const Call& call = both.call;
   Arena arena;
-  Pipeline pipe(arena);
+  Pipeline pipe(arena, both.hopper);
   OrderedSums d_q(arena);
   const TileTerms terms(arena);
   pipe.start();

@@ -11,14 +11,16 @@ namespace rapt::gpu {
 enum class Copier : std::uint8_t {
   tma,
   threads,
+  either,    ///< One of those two, as the call says.
   widening,  ///< The loaders copy 8-bit numbers to two buffers of their own, and widen them.
 };
 
 template <class Matrix, int stages, Copier copier>
 class Channel {
  public:
-  RAPT_INLINE explicit Channel(Arena& arena)
-      : ring_(arena),
+  RAPT_INLINE explicit Channel(Arena& arena, bool has_map = false)
+      : has_map_(has_map),
+        ring_(arena),
         landing_(arena.take_control(16)),
         notes_(arena.take_control(stages * note_bytes)),
         marks_(arena.take_control(stages * RowMarks::bytes)),
@@ -27,7 +29,7 @@ class Channel {
 
   /// One thread calls this.
   RAPT_INLINE void init(int using_warps) const {
-    ring_.init(copier == Copier::threads ? 1 + loaders : 1, using_warps);
+    ring_.init(by_threads() ? 1 + loaders : 1, using_warps);
     init_barrier(landing_, 1);
   }
 
@@ -44,7 +46,7 @@ class Channel {
   RAPT_INLINE void await() const {
     ring_.await_full();
     // The loaders did not wait for their copies, so they could not fence them.
-    if constexpr (copier == Copier::threads) fence_shared_proxy();
+    if (by_threads()) fence_shared_proxy();
   }
 
   template <class Note>
@@ -63,7 +65,7 @@ class Channel {
 
   /// Under TMA the other loaders do not wait. They fill nothing, so the ring could lap them.
   RAPT_INLINE void reserve() const {
-    if (copier != Copier::tma || has_leader()) ring_.await_empty();
+    if (!by_tma() || has_leader()) ring_.await_empty();
   }
 
   template <class Note>
@@ -90,7 +92,7 @@ class Channel {
   /// The two halves of `fill`, so that other copies may start between them.
   template <class Rows, class SpanOf>
   RAPT_INLINE void start_fill(const Source<Rows>& from, const SpanOf& span_of, bool scrubs) const {
-    if constexpr (copier == Copier::tma) {
+    if (by_tma()) {
       if (is_leader()) copy_by_tma(matrix(), from, span_of, scrubs ? landing_ : ring_.full());
     } else {
       copy_by_threads(matrix(), from.rows, span_of);
@@ -98,7 +100,7 @@ class Channel {
   }
 
   RAPT_INLINE void finish_fill(bool scrubs) {
-    if constexpr (copier == Copier::tma) {
+    if (by_tma()) {
       if (!scrubs) return ring_.advance();
       if (has_leader()) await_phase(landing_, landings_);
       landings_ ^= 1;
@@ -147,8 +149,13 @@ class Channel {
  private:
   static constexpr int note_bytes = 16;
 
+  RAPT_INLINE bool by_tma() const {
+    return copier == Copier::either ? has_map_ : copier == Copier::tma;
+  }
+  RAPT_INLINE bool by_threads() const { return copier != Copier::widening && !by_tma(); }
+
   RAPT_INLINE void publish() {
-    if constexpr (copier == Copier::threads) arrive_after_copies(ring_.full());
+    if (by_threads()) arrive_after_copies(ring_.full());
     if (is_leader()) arrive(ring_.full());
     ring_.advance();
   }
@@ -164,6 +171,7 @@ class Channel {
     publish();
   }
 
+  bool has_map_;
   Ring<stages> ring_;
   Shared landing_;  ///< The barrier on which TMA counts a matrix that is to be scrubbed.
   Shared notes_;

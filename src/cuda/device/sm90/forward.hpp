@@ -163,7 +163,7 @@ template <class Count, class Send, class Store>
 RAPT_INLINE void attend_to_items(const HopperCall& both, const Count& count, const Send& send,
                                  const Store& store) {
   Arena arena;
-  Pipeline pipe(arena);
+  Pipeline pipe(arena, both.hopper);
   pipe.start();
   const auto produce = [&] { pipe.claim_items(both, count(), [&](Index n) { send(pipe, n); }); };
   const auto consume = [&] {

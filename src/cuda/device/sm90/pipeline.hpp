@@ -47,9 +47,11 @@ class Pipeline {
                                     : variant::maps_keys ? Copier::tma
                                                          : Copier::threads;
 
+  /// Whether a box can hold the rows of a group follows from its size, which is no part of a
+  /// variant.
   template <int width>
   using Own = Channel<SharedMatrix<block_rows, width, variant::query_type>, 1,
-                      variant::owns_keys ? of_keys : of_queries>;
+                      variant::owns_keys ? of_keys : Copier::either>;
 
   template <int width, Element type>
   using Tiles = Channel<SharedMatrix<step_tiles * tile_columns, width, type>, variant::stages,
@@ -64,8 +66,12 @@ class Pipeline {
   Tiles<variant::key_width, variant::query_type> keys;
   Tiles<variant::value_width, value_type> values;
 
-  RAPT_INLINE explicit Pipeline(Arena& arena)
-      : own(arena), own_values(arena), keys(arena), values(arena), claim_(arena.take_control(16)) {}
+  RAPT_INLINE Pipeline(Arena& arena, const Hopper& hopper)
+      : own(arena, hopper.maps_queries),
+        own_values(arena, hopper.maps_queries),
+        keys(arena),
+        values(arena),
+        claim_(arena.take_control(16)) {}
 
   /// Every thread of the block calls this, after it has prepared any other shared memory.
   RAPT_INLINE void start() const {

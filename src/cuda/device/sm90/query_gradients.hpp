@@ -53,7 +53,7 @@ RAPT_INLINE void sum_over_keys(const Sequence& s, Range rows, Pipeline& pipe) {
 
 RAPT_INLINE void query_gradients(const HopperCall& both) {
   Arena arena;
-  Pipeline pipe(arena);
+  Pipeline pipe(arena, both.hopper);
   pipe.start();
   const auto send = [&](Index n) {
     const WorkItem item = find_work_item_of_rows(both.call, longest_first(both, n), block_rows);
