@@ -35,7 +35,9 @@ class ScriptedHopper {
  public:
   ScriptedHopper(Script& script, std::string_view log) : script_(script) {
     script.architectures = {90};
-    set("SCRIPTED_LOG", text("ptxas info    : 0 bytes gmem\n", log, "\nptxas info    : Used 9"));
+    // The forward kernel of head size 64 has 512 threads.
+    set("SCRIPTED_LOG",
+        text("ptxas info    : 0 bytes gmem\n", log, "\nptxas info    : Used 128 registers"));
     set_warning_handler([](const std::string& message) { warnings.push_back(message); });
   }
 

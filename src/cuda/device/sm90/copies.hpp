@@ -68,7 +68,7 @@ inline constexpr int rows_at_once = loaders / 8;
 /// further on, which leaves the swizzle as it is.
 template <class Matrix>
 RAPT_INLINE int first_own_piece() {
-  return Matrix::offset(loader() / 8, loader() % 8);
+  return Matrix::offset(producer_warp() * 4 + lane() / 8, lane() % 8);
 }
 
 /// Every loader calls this. Rows past a span's end, and channels past the head size, arrive as
