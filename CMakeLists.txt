@@ -83,26 +83,26 @@ add_library(rapt STATIC
   src/core/validate_outputs.cpp
   src/core/weights.cpp
   src/cpu/backends.cpp
-  src/cpu/backward_job.cpp
-  src/cpu/backward_schedule.cpp
-  src/cpu/bias_gradients.cpp
+  src/cpu/jobs/backward.cpp
+  src/cpu/jobs/backward_schedule.cpp
+  src/cpu/jobs/bias_gradients.cpp
   src/cpu/caches.cpp
   src/cpu/features.cpp
-  src/cpu/forward_job.cpp
+  src/cpu/jobs/forward.cpp
   src/cpu/function/assembler.cpp
   src/cpu/function/lower.cpp
   src/cpu/function/program.cpp
   src/cpu/function/programs.cpp
   src/cpu/function/tables.cpp
   src/cpu/limits.cpp
-  src/cpu/merge_job.cpp
-  src/cpu/schedule.cpp
-  src/cpu/table_gradients.cpp
+  src/cpu/jobs/merge.cpp
+  src/cpu/jobs/forward_schedule.cpp
+  src/cpu/jobs/table_gradients.cpp
   src/cpu/threads/count.cpp
   src/cpu/threads/openmp.cpp
   src/cpu/threads/pool.cpp
-  src/cpu/weights_job.cpp
-  src/cpu/write_job.cpp
+  src/cpu/jobs/weights.cpp
+  src/cpu/jobs/write.cpp
   src/dispatch/backends.cpp
   src/dispatch/backward.cpp
   src/dispatch/cache.cpp
@@ -160,7 +160,7 @@ target_link_libraries(rapt PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 include(cmake/Cuda.cmake)
 rapt_join_folders(rapt
   FOLDERS src/base src/core src/cpu src/cuda src/dispatch src/expr src/mask src/reference
-  APART src/cpu/backward_schedule.cpp src/cpu/features.cpp src/cpu/threads/pool.cpp
+  APART src/cpu/jobs/backward_schedule.cpp src/cpu/features.cpp src/cpu/threads/pool.cpp
         src/expr/evaluate.cpp src/expr/rewrite.cpp src/mask/saved_form.cpp)
 
 foreach(isa IN LISTS RAPT_ISAS)

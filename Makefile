@@ -98,13 +98,14 @@ demo: module $(VENV)/.transformers ## Run a pretrained model through Rapt
 test: test-cpp test-python ## Run the C++ and the Python tests
 
 # The files whose time goes to other processes, to models, to torch.compile or to repetition.
-NOT_QUICK := build* cli* bench* check_gpu docs demo *example distributed* *workers *transformers* \
-             *compile endurance interrupt memory threads *same_bits
+NOT_QUICK := cli/* distributed/* transformers/* project/test_[bc]* project/test_docs.py *demo.py \
+             *example.py *workers.py *transformers.py *compile.py *endurance.py *interrupt.py \
+             *memory.py *threads.py *same_bits.py
 test-quick: export RAPT_TEST_SLICE = 8
 test-quick: module $(PYTEST_PACKAGES) ## Run the tests of the API, with a sample of each sweep
 	$(call build-and-test,release,--target rapt_tests,-R '^rapt_(tests|properties|stress)_')
 	$(BIN)/python $(PYTEST) --random-calls=50 $(PYTEST_ARGS) \
-	  $(NOT_QUICK:%=--ignore-glob='tests/python/test_%.py')
+	  $(NOT_QUICK:%=--ignore-glob='tests/python/%')
 
 test-cpp: have-toolchain $(VENV)/.build ## Run the C++ tests
 	$(CONFIGURE_RELEASE) -DRAPT_TESTS=ON
@@ -170,7 +171,7 @@ test-threads: have-compiler $(VENV)/.build ## Call from many threads, under TSan
 
 test-endurance: module $(VENV)/.transformers $(VENV)/.test ## Check leaks, limits and Ctrl-C
 	$(BIN)/python -m pytest -rP --repeated-calls=$(CALLS) \
-	  $(patsubst %,tests/python/test_%.py,endurance interrupt limits threads)
+	  $(patsubst %,tests/python/api/test_%.py,endurance interrupt limits threads)
 
 test-tables: module $(VENV)/.transformers ## Measure error, and growth with the length
 	$(BIN)/python bench/accuracy.py

@@ -1,13 +1,13 @@
 // Built once for each instruction set.
 #include "cases.hpp"
 
-#include "cpu/kernel/plain_arithmetic.hpp"
-#include "cpu/kernel/probes.hpp"
-#include "cpu/kernel/softmax.hpp"
-#include "cpu/kernel/streaming.hpp"
+#include "cpu/kernel/loops/probes.hpp"
+#include "cpu/kernel/products/plain_arithmetic.hpp"
+#include "cpu/kernel/products/streaming.hpp"
+#include "cpu/kernel/score/softmax.hpp"
 
 #ifdef RAPT_MULTIPLIES_PAIRS
-#include "cpu/kernel/paired_arithmetic.hpp"
+#include "cpu/kernel/products/paired_arithmetic.hpp"
 #endif
 
 namespace rapt::bench::RAPT_ISA {

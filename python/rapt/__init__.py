@@ -7,11 +7,13 @@ from importlib import import_module as _import_module
 from types import ModuleType as _ModuleType
 
 from rapt import _native, masks
+from rapt._api.attention import attention, attention_packed, explain
+from rapt._api.backends import Explanation, backends, use_backend
+from rapt._api.cache import attention_cached, write_cache
+from rapt._api.merge import merge
+from rapt._api.threads import get_num_threads, set_num_threads
+from rapt._api.weights import key_weights, weights
 from rapt._arrays import has_torch as _has_torch
-from rapt._attention import attention, attention_packed, explain
-from rapt._backends import Explanation, backends, use_backend
-from rapt._block_mask import BlockMask, block_mask
-from rapt._cache import attention_cached, write_cache
 from rapt._cuda import check
 from rapt._errors import (
     ArgumentError,
@@ -22,15 +24,13 @@ from rapt._errors import (
     TableIndexError,
     UnsupportedError,
 )
-from rapt._merge import merge
 from rapt._paged import CacheStep, PagedCache
-from rapt._threads import get_num_threads, set_num_threads
 from rapt._trace.table import table
-from rapt._weights import key_weights, weights
+from rapt.masks._block_mask import BlockMask, block_mask
 
 # torch.export.load needs the operators, and torch.load BlockMask. Either may precede any call.
 if _has_torch():
-    _import_module("rapt._torch.block_masks")
+    _import_module("rapt.masks._tensors")
     _import_module("rapt._torch.caches")
     _import_module("rapt._torch.merge")
     _import_module("rapt._torch.operators")

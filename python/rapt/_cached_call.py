@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from rapt import _native, _scalars, _threads
+from rapt import _native, _scalars
+from rapt._api import threads as _threads
 from rapt._arrays import Kind, Mover, Viewer, check_kind, from_list, is_array, kind_of, viewer_for
 from rapt._call import Call
 

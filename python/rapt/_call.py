@@ -100,7 +100,7 @@ class Call:
     def complete(self) -> None:
         """Draws a seed if one is needed, and brings the arrays to q's GPU, if it lies on one.
 
-        A call on tensors does both in PyTorch's way, with `rapt._torch.inputs.complete`.
+        A call on tensors does both in PyTorch's way, with `rapt._arrays.torch.inputs.complete`.
         """
         if self.needs_seed():
             self.seed = int.from_bytes(os.urandom(8), "little", signed=True)

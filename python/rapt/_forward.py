@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from rapt import _native, _threads
+from rapt import _native
+from rapt._api import threads as _threads
+from rapt._api.backends import scoped_backend
 from rapt._arrays import Kind, check_kind, kind_of, viewer_for
-from rapt._backends import scoped_backend
 from rapt._call import Call
 
 

@@ -20,8 +20,8 @@ from weakref import WeakKeyDictionary
 
 from rapt import _native, _scalars
 from rapt._arrays import Viewer, gpu_device, is_on_gpu, is_tensor, kind_of
-from rapt._block_mask import BlockMask, Sizes, is_build_of
 from rapt._trace import trace_mask, trace_score
+from rapt.masks._block_mask import BlockMask, Sizes, is_build_of
 
 if TYPE_CHECKING:
     from rapt._call import Call

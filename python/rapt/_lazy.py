@@ -9,15 +9,18 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from rapt._torch import custom as custom
-    from rapt._torch import derivatives as derivatives
-    from rapt._torch import inputs as inputs
-    from rapt._torch import internals as internals
+    from rapt._arrays.torch import inputs as inputs
+    from rapt._arrays.torch import internals as internals
+    from rapt._arrays.torch import library as library
     from rapt._torch import route as route
+    from rapt._trace.torch import custom as custom
+
+_PACKAGES = dict.fromkeys(("inputs", "internals", "library"), "_arrays.torch")
+_PACKAGES |= {"custom": "_trace.torch", "route": "_torch"}
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name not in ("custom", "derivatives", "inputs", "internals", "route"):
+    if name not in _PACKAGES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = globals()[name] = importlib.import_module(f"rapt._torch.{name}")
+    module = globals()[name] = importlib.import_module(f"rapt.{_PACKAGES[name]}.{name}")
     return module

@@ -85,7 +85,7 @@ def check_constant(name: str, value: Any) -> None:
             if not isinstance(item, (int, float)):
                 check_constant(name, item)
     elif isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
-        _lazy.derivatives.check_constant(name, cast(Any, value))
+        _lazy.library.check_constant(name, cast(Any, value))
 
 
 def real(name: str, value: Any) -> float:

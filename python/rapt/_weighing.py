@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from rapt import _native, _scalars, _threads
+from rapt import _native, _scalars
+from rapt._api import threads as _threads
+from rapt._api.backends import scoped_backend
 from rapt._arrays import check_kind, host_view, is_array, kind_of, viewer_for
-from rapt._backends import scoped_backend
 from rapt._call import Call
 from rapt._errors import ArgumentError, ArgumentTypeError
 

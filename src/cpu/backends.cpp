@@ -4,11 +4,11 @@
 #include <array>
 
 #include "base/text.hpp"
-#include "cpu/backward_job.hpp"
 #include "cpu/features.hpp"
-#include "cpu/forward_job.hpp"
-#include "cpu/merge_job.hpp"
-#include "cpu/weights_job.hpp"
+#include "cpu/jobs/backward.hpp"
+#include "cpu/jobs/forward.hpp"
+#include "cpu/jobs/merge.hpp"
+#include "cpu/jobs/weights.hpp"
 
 namespace rapt::cpu {
 namespace {

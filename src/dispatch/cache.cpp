@@ -1,8 +1,8 @@
 // The entry points that write a cache.
 #include "rapt/cache.hpp"
 
+#include "cpu/jobs/write.hpp"
 #include "cpu/threads/pool.hpp"
-#include "cpu/write_job.hpp"
 #include "cuda/backends.hpp"
 #include "dispatch/adapters.hpp"
 #include "dispatch/run.hpp"

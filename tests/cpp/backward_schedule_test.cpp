@@ -1,5 +1,5 @@
 // The backward schedule is a function of sizes, so it is tested for large machines and long heads.
-#include "cpu/backward_schedule.hpp"
+#include "cpu/jobs/backward_schedule.hpp"
 
 #include <gtest/gtest.h>
 
@@ -10,8 +10,8 @@
 #include <utility>
 
 #include "base/text.hpp"
-#include "cpu/backward_job.hpp"
-#include "cpu/cost.hpp"
+#include "cpu/jobs/backward.hpp"
+#include "cpu/jobs/cost.hpp"
 #include "support/random_call.hpp"
 #include "support/schedules.hpp"
 #include "support/views.hpp"

@@ -1,5 +1,5 @@
 // The schedule is a function of sizes, so it is tested for machines much larger than this one.
-#include "cpu/schedule.hpp"
+#include "cpu/jobs/forward_schedule.hpp"
 
 #include <gtest/gtest.h>
 

@@ -13,7 +13,7 @@ from rapt._cli.arguments import positive_int
 
 # Autograd imports the last of these at its first use, which would cost each child a second.
 SLOW_IMPORTS = (
-    "rapt._arrays.torch",
+    "rapt._arrays.torch.kind",
     "rapt._cli.bench.gpu",
     "torch.fx.experimental.symbolic_shapes",
 )

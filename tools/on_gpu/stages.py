@@ -439,7 +439,7 @@ def amx(check: Check) -> None:
     check.module()
     backend = "cpu-generic" if check.is_rehearsal else "cpu-amx"
     check.require(_find_backend(ROOT / "python", backend, {}))
-    files = [ROOT / f"tests/python/test_{name}.py" for name in BACKEND_TESTS]
+    files = [ROOT / f"tests/python/api/test_{name}.py" for name in BACKEND_TESTS]
     options = ["--collect-only"] if check.is_rehearsal else []
     check.runner.run(_pytest(files, WORKERS, "-k", backend, *options))
     shapes = "tiny --seconds 0.01" if check.is_rehearsal else "forward --seconds 2"

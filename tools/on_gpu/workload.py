@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import rapt
 from on_gpu.cases import GRADIENTS, Case, Sizes
 from on_gpu.machine import Machine, from_tests
-from rapt import _threads
+from rapt._api import threads as _threads
 from rapt._arrays import kind_of, view
 from rapt._call import Call
 from rapt._forward import describe

@@ -77,7 +77,7 @@ def is_intercepted() -> bool:
     """Whether PyTorch is tracing or transforming, so that tensors need not hold their values."""
     if not has_torch():
         return False
-    import rapt._torch.internals as internals
+    import rapt._arrays.torch.internals as internals
 
     return internals.is_intercepted()
 
@@ -86,7 +86,7 @@ def has_values(array: Any) -> bool:
     """Meta and fake tensors have only shapes."""
     if not is_tensor(array):
         return True
-    import rapt._torch.internals as internals
+    import rapt._arrays.torch.internals as internals
 
     return not (array.is_meta or internals.is_fake(array))
 
@@ -98,7 +98,7 @@ def kind_of(name: str, array: object) -> Kind:
     if isinstance(array, np.ndarray):
         return _NUMPY
     if is_tensor(array):
-        from rapt._arrays.torch import TORCH
+        from rapt._arrays.torch.kind import TORCH
 
         return _kinds.setdefault(sys.modules["torch"].Tensor, TORCH)
     if hasattr(array, "__dlpack__"):

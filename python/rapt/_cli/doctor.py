@@ -9,7 +9,8 @@ from dataclasses import asdict, dataclass
 import numpy as np
 
 import rapt
-from rapt import _cuda, _machine
+from rapt import _cuda
+from rapt._cli import machine as _machine
 from rapt._cli import system
 from rapt._cli.arguments import Subparsers
 from rapt._cli.text import columns, one_line, section

@@ -38,7 +38,7 @@ def _gpu(device: Any, dtype: Any) -> Any:
         return None
     if not is_torch_type(dtype):
         raise ArgumentError(f"device is {device!r}, and dtype is NumPy's; expected a PyTorch type")
-    from rapt._torch.block_masks import device_of
+    from rapt.masks._tensors import device_of
 
     target = device_of(device)
     if target.type not in ("cpu", "cuda"):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rapt import _scalars
 from rapt._arrays import check_kind
-from rapt._arrays.torch import TORCH
+from rapt._arrays.torch.kind import TORCH
 from rapt._paged.step import BY_TICKET, CacheStep
 from rapt._torch import constant
 

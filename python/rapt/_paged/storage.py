@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rapt._cache import attention_cached, write_cache
+from rapt._api.cache import attention_cached, write_cache
 from rapt._errors import OutOfMemoryError
 
 # Rows of keys then start on cache lines, and no vector load straddles two.
@@ -131,7 +131,7 @@ class GpuStorage(Storage):
             ]
 
     def _allocate(self, shape: tuple[int, ...]) -> Any:
-        from rapt._arrays.torch import failed_allocation
+        from rapt._arrays.torch.kind import failed_allocation
 
         torch = sys.modules["torch"]
         like = torch.empty(0, dtype=torch.uint8, device=self.geometry.gpu)
@@ -146,7 +146,7 @@ class GpuStorage(Storage):
     def in_kind(self, array: Any) -> Any:
         if not isinstance(array, np.ndarray):
             return array
-        from rapt._arrays.uploads import send
+        from rapt._arrays.torch.uploads import send
 
         return send("a PagedCache's bookkeeping", super().in_kind(array), self.geometry.gpu)
 

@@ -5,9 +5,10 @@ from typing import Any, NoReturn
 
 import torch
 
+from rapt._arrays.torch import internals, library
 from rapt._call import Call
 from rapt._errors import UnsupportedError
-from rapt._torch import inputs, internals, passes, schema, seeds, vmap
+from rapt._torch import passes, schema, seeds, vmap
 
 # How many arguments a function of the forward pass takes before its tensors.
 _LEADING = 2
@@ -17,7 +18,7 @@ def _record(ctx: Any, call: Call, saved: passes.Saved) -> None:
     """Leaves every tensor with autograd, which may drop and recompute it, and sees it change."""
     arrays = call.arrays()
     # Autograd cannot see an inference tensor change, and so will save only a copy of one.
-    tensors = [inputs.snapshot(x) if x.is_inference() else x for x in arrays.values()]
+    tensors = [library.snapshot(x) if x.is_inference() else x for x in arrays.values()]
     ctx.save_for_backward(*saved, *tensors)
     ctx.names = list(arrays)
     ctx.call = call.with_arrays(dict.fromkeys(arrays))

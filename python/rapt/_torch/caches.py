@@ -6,11 +6,12 @@ import torch
 
 from rapt import _cached_call, _scalars
 from rapt._arrays import check_kind, is_array
-from rapt._arrays.torch import TORCH
+from rapt._arrays.torch import inputs, internals, library
+from rapt._arrays.torch.kind import TORCH
 from rapt._cached_call import CACHE_FIELDS, CachedCall
 from rapt._call import Call
 from rapt._forward import forward
-from rapt._torch import constant, flops, inputs, internals, route, schema, shapes, vmap
+from rapt._torch import calls, constant, flops, route, schema, shapes, vmap
 
 _ATTEND_PARAMETERS = {
     "out_type": "ScalarType",
@@ -61,7 +62,7 @@ def _define_attend(name: str, tags: tuple[torch.Tag, ...]) -> Any:
 
 
 _ATTEND = _define_attend("attend_cached", ())
-_ATTEND_TWIN = _define_attend(f"attend_cached{schema.TWIN}", schema.READS_ON_HOST)
+_ATTEND_TWIN = _define_attend(f"attend_cached{schema.TWIN}", library.READS_ON_HOST)
 _WRITE = constant.define("write_cache", _WRITE_PARAMETERS, "()", _cached_call.write, _write_shapes)
 
 
@@ -95,7 +96,7 @@ def attend(call: CachedCall, return_lse: bool, out: Any) -> Any:
     if torch.is_grad_enabled():
         constant.check_untracked((*call.named_arrays().items(), ("out", out)))
     _apply_autocast(call)
-    inputs.complete(call)
+    calls.complete(call)
     if not constant.needs_operator(call.q):
         with internals.profiled("rapt::attend_cached", (call.q, call.k, call.v)):
             return forward(call, return_lse, out, _cached_call.describe)
@@ -103,7 +104,7 @@ def attend(call: CachedCall, return_lse: bool, out: Any) -> Any:
     flops.teach_counters()  # Inference mode skips the autograd kernel.
     _check_tensors({"k_cache": call.k, "v_cache": call.v}, "q")
     arguments = [_as_tensor(name, value, call.q) for name, value in call.cache_arrays().items()]
-    arguments += schema.to_arguments(inputs.as_tensors(call))
+    arguments += schema.to_arguments(calls.as_tensors(call))
     operator = _ATTEND_TWIN if schema.reads_on_host(call) else _ATTEND
     result, lse = operator(route.type_for(out, call), *arguments)
     result = route.deliver(result, out)

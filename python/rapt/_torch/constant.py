@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import torch
-from torch.autograd import forward_ad
 
 from rapt._arrays.kind import wrong_device
+from rapt._arrays.torch import internals, library
+from rapt._arrays.torch.library import has_derivative
 from rapt._errors import UnsupportedError
-from rapt._torch import internals, operators, schema
+from rapt._torch import operators
 
 
 def _refuse(name: str) -> NoReturn:
@@ -56,7 +57,7 @@ def define(
     `recorded(operator, *arguments)`, if given, serves the calls that need a derivative.
     """
     signature = ", ".join(f"{kind} {parameter}" for parameter, kind in parameters.items())
-    schema.LIBRARY.define(f"{name}({signature}) -> {results}", tags=tags)
+    library.LIBRARY.define(f"{name}({signature}) -> {results}", tags=tags)
     operator = getattr(torch.ops.rapt, name).default
 
     def record(*arguments: Any) -> Any:
@@ -69,9 +70,3 @@ def define(
 
     operators.register(name, run, fake, record, batched and batched(operator))
     return operator
-
-
-def has_derivative(tensor: torch.Tensor) -> bool:
-    if tensor.requires_grad and torch.is_grad_enabled():
-        return True
-    return forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]

@@ -8,31 +8,16 @@ from typing import Any, NoReturn
 
 import torch
 
+from rapt._arrays.torch import internals, library
 from rapt._errors import UnsupportedError
-from rapt._torch import constant, internals, operators, schema
+from rapt._torch import operators
 
-schema.LIBRARY.define("check_constant(Tensor value, str name) -> Tensor")
-schema.LIBRARY.define("check_zero(Tensor gradient) -> Tensor", tags=schema.READS_ON_HOST)
-_CHECK_CONSTANT = torch.ops.rapt.check_constant.default
+library.LIBRARY.define("check_zero(Tensor gradient) -> Tensor", tags=library.READS_ON_HOST)
 _CHECK_ZERO = torch.ops.rapt.check_zero.default
 
 
 def _zero(tensor: torch.Tensor, *_: Any) -> torch.Tensor:
     return tensor.new_zeros(())
-
-
-def _check_constant(value: torch.Tensor, name: str) -> Any:
-    if constant.has_derivative(value):
-        raise UnsupportedError(
-            f"{name} requires a gradient or has a tangent, which Rapt does not give it; "
-            "expected a constant"
-        )
-    return internals.below_autograd(_CHECK_CONSTANT, (value, name))()
-
-
-def check_constant(name: str, value: torch.Tensor) -> None:
-    if value.is_floating_point() and (value.requires_grad or internals.is_intercepted()):
-        _CHECK_CONSTANT(value, name)
 
 
 def _refuse_weights() -> NoReturn:
@@ -56,9 +41,6 @@ def _on_all_entries(operator: Any) -> Callable[..., Any]:
     return lambda info, axes, *arguments: (operator(*arguments), None)
 
 
-operators.register(
-    "check_constant", _zero, _zero, _check_constant, _on_all_entries(_CHECK_CONSTANT)
-)
 operators.register("check_zero", _check_zero, _zero, _unrecorded, _on_all_entries(_CHECK_ZERO))
 
 

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from rapt._arrays import has_values
-from rapt._torch import internals, schema, shapes
+from rapt._arrays.torch import internals
+from rapt._torch import schema, shapes
 
 # How many products run over the channels of q, and how many over those of v.
 _PRODUCTS = {"forward": (1, 1), "attend_cached": (1, 1), "backward": (3, 2)}

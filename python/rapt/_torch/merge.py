@@ -6,11 +6,12 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from rapt._api.merge import lse_shape, merge_now, named_parts
+from rapt._arrays.torch import internals, library
 from rapt._errors import UnsupportedError
-from rapt._merge import lse_shape, merge_now, named_parts
-from rapt._torch import constant, internals, operators, schema, vmap
+from rapt._torch import constant, operators, vmap
 
-schema.LIBRARY.define("merge(Tensor[] outputs, Tensor[] lses, str layout) -> (Tensor, Tensor)")
+library.LIBRARY.define("merge(Tensor[] outputs, Tensor[] lses, str layout) -> (Tensor, Tensor)")
 _MERGE = torch.ops.rapt.merge.default
 
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
+from rapt._arrays.torch import library
 from rapt._call import Call
-from rapt._torch import autograd, flops, inputs, passes, schema, shapes, vmap
+from rapt._torch import autograd, calls, flops, passes, schema, shapes, vmap
 
 
 def _wanted(call: Call, flags: Sequence[bool]) -> list[str]:
@@ -41,14 +42,13 @@ def register(name: str, run: Any, fake: Any, record: Any, batched: Any) -> None:
         flops.teach_counters()
         return record(*arguments)
 
-    library = schema.LIBRARY
     # One kernel for every device, so that a tensor on the wrong one gets Rapt's own error.
-    library.impl(name, run, "CompositeExplicitAutograd")
+    library.LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     # torch.library.register_autograd would drop forward-mode tangents, and fail in torch.func.grad.
-    library.impl(name, count_and_record, "Autograd")
-    torch.library.register_fake(f"rapt::{name}", fake, lib=library)
+    library.LIBRARY.impl(name, count_and_record, "Autograd")
+    torch.library.register_fake(f"rapt::{name}", fake, lib=library.LIBRARY)
     if batched is not None:
-        torch.library.register_vmap(f"rapt::{name}", batched, lib=library)
+        torch.library.register_vmap(f"rapt::{name}", batched, lib=library.LIBRARY)
 
 
 for _suffix in ("", schema.TWIN):
@@ -61,6 +61,6 @@ for _suffix in ("", schema.TWIN):
 def attend(call: Call, out_type: torch.dtype) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """The result, the lse and the statistics."""
     flops.teach_counters()  # Inference mode skips the autograd kernel.
-    arguments = schema.to_arguments(inputs.as_tensors(call))
+    arguments = schema.to_arguments(calls.as_tensors(call))
     out, lse, statistics, _ = schema.forward_for(call)(out_type, *arguments)
     return out, lse, statistics

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-from rapt import _native, _threads
-from rapt._arrays.torch import TORCH, failed_allocation
-from rapt._backends import scoped_backend
+from rapt import _native
+from rapt._api import threads as _threads
+from rapt._api.backends import scoped_backend
+from rapt._arrays.torch.kind import TORCH, failed_allocation
 from rapt._call import Call
 from rapt._forward import describe
 

@@ -4,14 +4,16 @@ from typing import Any
 
 import torch
 
-from rapt import _native, _threads
+from rapt import _native
+from rapt._api import threads as _threads
+from rapt._api.backends import scoped_backend
 from rapt._arrays import check_kind
-from rapt._arrays.torch import TORCH
-from rapt._backends import scoped_backend
+from rapt._arrays.torch import internals
+from rapt._arrays.torch.kind import TORCH
 from rapt._call import Call
 from rapt._errors import ArgumentError, UnsupportedError
 from rapt._forward import forward
-from rapt._torch import autograd, inputs, internals, operators
+from rapt._torch import autograd, calls, operators
 
 
 def check_untracked(out: Any, call: Call) -> None:
@@ -81,10 +83,10 @@ def attend(call: Call, return_lse: bool, out: Any) -> Any:
 
     # Asking about one device is slow, since PyTorch parses its name.
     if is_intercepted or internals.is_any_autocast_enabled():
-        inputs.apply_autocast(call)
+        calls.apply_autocast(call)
     if out is not None:
         check_untracked(out, call)
-    inputs.complete(call)
+    calls.complete(call)
 
     if is_intercepted or (call.q.is_meta and getattr(call.k, "is_meta", False)):
         result, lse, _ = operators.attend(call, type_for(out, call))
@@ -101,13 +103,13 @@ def attend(call: Call, return_lse: bool, out: Any) -> Any:
 def _attend_eagerly(call: Call, return_lse: bool, out: Any) -> Any:
     if not (torch.is_grad_enabled() and call.needs_gradient()):
         return forward(call, return_lse, out)
-    result, lse = autograd.record_eager(inputs.as_tensors(call), return_lse)
+    result, lse = autograd.record_eager(calls.as_tensors(call), return_lse)
     return (result, lse) if return_lse else result
 
 
 def attend_with_maxima(call: Call) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Only the operator returns the statistics, which begin with the maxima."""
-    inputs.apply_autocast(call)
-    inputs.complete(call)
+    calls.apply_autocast(call)
+    calls.complete(call)
     out, lse, statistics = operators.attend(call, call.q.dtype)
     return out, lse, statistics[..., 0].masked_fill(statistics[..., 1] == 0, -torch.inf)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from rapt._arrays.torch.library import LIBRARY, READS_ON_HOST
 from rapt._call import Call
 
 # The operators of both passes end with these fields of a Call. Any tensor may have a gradient as
@@ -37,11 +38,6 @@ CALL = {
 }
 _PARAMETERS = ", ".join(f"{kind} {name}" for name, kind in CALL.items())
 
-LIBRARY: Any = torch.library.Library("rapt", "DEF")  # type: ignore[no-untyped-call]
-# Keeps an operator that reads tensors on the host out of the compiler's CUDA graphs, whose replays
-# would not read them again. A PyTorch without the tag makes no such graph of host tensors at all.
-READS_ON_HOST = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()
-
 # Each operator of a Call has a twin of this name, for the calls that `reads_on_host` picks out.
 TWIN = "_over_blocks"
 for _suffix, _tags in (("", ()), (TWIN, READS_ON_HOST)):
@@ -56,11 +52,8 @@ for _suffix, _tags in (("", ()), (TWIN, READS_ON_HOST)):
         f" Tensor? grad_lse, bool[] wanted, {_PARAMETERS}) -> Tensor[]",
         tags=_tags,
     )
-# A copy that a compiler cannot see through, and so cannot leave out.
-LIBRARY.define("snapshot(Tensor array) -> Tensor")
 FORWARD = torch.ops.rapt.forward.default
 BACKWARD = torch.ops.rapt.backward.default
-SNAPSHOT = torch.ops.rapt.snapshot.default
 _FORWARD_TWIN = torch.ops.rapt.forward_over_blocks.default
 _BACKWARD_TWIN = torch.ops.rapt.backward_over_blocks.default
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import CheckpointPolicy
 
+from rapt._arrays.torch import internals
 from rapt._errors import UnsupportedError
-from rapt._torch import internals
 
 # The bound of the draw, by which it is also told from a graph's other random numbers.
 _SEEDS = 2**63 - 1

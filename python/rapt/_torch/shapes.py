@@ -7,10 +7,10 @@ import torch
 
 from rapt import _native
 from rapt._arrays.kind import wrong_device
-from rapt._arrays.torch import check_device
+from rapt._arrays.torch import internals
+from rapt._arrays.torch.kind import check_device
 from rapt._call import Call
 from rapt._errors import ArgumentError, ArgumentTypeError
-from rapt._torch import internals
 from rapt._torch.passes import BACKEND_BYTES, type_name
 
 

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from rapt._torch import internals, schema
+from rapt._arrays.torch import internals, library
+from rapt._torch import schema
 
 
 def _entry(argument: Any, axis: Any, index: int) -> Any:
@@ -53,7 +54,7 @@ def forward(info: Any, axes: Sequence[Any], *arguments: Any) -> Any:
     # The entries have the same shapes and types, and so the same back end. They may differ in their
     # masks, so this is a copy, which does not lead to the mask that the first one built. On a GPU
     # none is built, and a copy would not lead to the back end either.
-    shared = ran_on[0] if ran_on[0].is_cuda else schema.SNAPSHOT(ran_on[0])
+    shared = ran_on[0] if ran_on[0].is_cuda else library.SNAPSHOT(ran_on[0])
     return (*[_stack(entries, info.batch_size) for entries in results], shared), (0, 0, 0, None)
 
 

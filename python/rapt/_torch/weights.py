@@ -5,9 +5,10 @@ from typing import Any
 import torch
 
 from rapt import _weighing
+from rapt._arrays.torch import inputs, internals, library
 from rapt._call import Call
 from rapt._errors import UnsupportedError
-from rapt._torch import constant, derivatives, inputs, internals, route, schema, shapes, vmap
+from rapt._torch import calls, constant, derivatives, route, schema, shapes, vmap
 
 _PARAMETERS = {
     "out_type": "ScalarType",
@@ -58,7 +59,7 @@ def _define(name: str, tags: tuple[torch.Tag, ...]) -> Any:
 
 
 _WEIGH = _define("weigh", ())
-_WEIGH_TWIN = _define(f"weigh{schema.TWIN}", schema.READS_ON_HOST)
+_WEIGH_TWIN = _define(f"weigh{schema.TWIN}", library.READS_ON_HOST)
 
 
 def _as_tensor(name: str, choice: Any, count: int) -> torch.Tensor | None:
@@ -79,7 +80,7 @@ def _as_tensor(name: str, choice: Any, count: int) -> torch.Tensor | None:
 
 
 def _through_operator(call: Call, per_key: bool, rows: Any, heads: Any, out: Any) -> Any:
-    call = inputs.as_tensors(call)
+    call = calls.as_tensors(call)
     # With too few axes, the operator will refuse q.
     has_axes = call.q.ndim >= 3
     queries, query_heads = shapes.tokens_and_heads(call.q, call.layout) if has_axes else (0, 0)
@@ -103,9 +104,9 @@ def weigh(call: Call, per_key: bool, rows: Any, heads: Any, out: Any) -> Any:
             "out requires a gradient, which weights cannot carry; expected a detached tensor"
         )
     call.v = None  # So that k is cast only once.
-    inputs.apply_autocast(call)
+    calls.apply_autocast(call)
     call.v = call.k
-    inputs.complete(call)
+    calls.complete(call)
     is_tracked = is_out_tracked or (is_recording and call.needs_gradient())
     if constant.needs_operator(call.q) or is_tracked:
         return _through_operator(call, per_key, rows, heads, out)

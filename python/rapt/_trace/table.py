@@ -44,7 +44,7 @@ class Table:
     def __getitem__(self, index: Any) -> Any:
         items = index if isinstance(index, tuple) else (index,)
         if is_compiling():
-            from rapt._torch import inputs
+            from rapt._arrays.torch import inputs
 
             return _beside(items, inputs.as_tensor("a table", self.array))[index]
         for item in items:

@@ -44,7 +44,7 @@ def _trace(function: Any, name: str, is_mask: bool, in_float64: bool, device: An
         raise wrong_type(name, function, _expected(is_mask))
     if is_compiling() or "torch._dynamo" in sys.modules:
         # After a graph break, Dynamo would try to compile the tracer itself.
-        from rapt._torch import capture
+        from rapt._trace.torch import capture
 
         return capture.trace(function, name, is_mask, in_float64, device)
     return trace_eagerly(function, name, is_mask, in_float64, device)

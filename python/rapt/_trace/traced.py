@@ -49,7 +49,7 @@ class Traced:
         if any(isinstance(x, StandIn) for x in arguments):
             return shown(splice(self, arguments))
         if any(is_tensor(x) for x in arguments):
-            from rapt._torch import evaluate as on_tensors
+            from rapt._trace.torch import evaluate as on_tensors
 
             return on_tensors.evaluate(self, arguments)
         return evaluate(self, arguments)[()]

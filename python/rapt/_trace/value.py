@@ -237,7 +237,7 @@ def lift(tape: Tape, given: Any) -> Any:
     if isinstance(given, (int, float)):
         return int(given) if isinstance(given, int) else float(given)
     if kind.__name__ in ("SymInt", "SymFloat", "SymBool"):
-        from rapt._torch import custom
+        from rapt._trace.torch import custom
 
         return custom.run_time_number(tape, given)
     return read_of(tape, given) if not isinstance(given, type) and is_on_gpu(given) else given

@@ -3,8 +3,8 @@
 import torch
 
 from rapt import _scalars
+from rapt._arrays.torch import inputs
 from rapt._errors import ArgumentError
-from rapt._torch import inputs
 
 
 def check_tensor(name: str, value: object) -> None:

@@ -10,11 +10,12 @@ import torch
 import torch.distributed as dist
 
 from rapt import _scalars
-from rapt._arrays.torch import TORCH
+from rapt._arrays.torch import inputs, internals
+from rapt._arrays.torch.kind import TORCH
 from rapt._call import Call
 from rapt._errors import ArgumentError
 from rapt._forward import describe
-from rapt._torch import autograd, inputs, internals, passes, route, seeds
+from rapt._torch import autograd, calls, passes, route, seeds
 from rapt._typing import AnyArray, Layout, MaskFunction, ScoreFunction, Window
 from rapt.distributed import _ring
 from rapt.distributed._agreement import agreement, is_shared, summary
@@ -91,7 +92,7 @@ def _prepare(call: Call, group: Group, out: Any) -> tuple[Call, dict[str, str]]:
     if not isinstance(call.q, torch.Tensor):
         raise _scalars.wrong_type("q", call.q, "a PyTorch tensor")
     call.normalise()
-    inputs.apply_autocast(call)
+    calls.apply_autocast(call)
     own = describe(Call(call.q, call.k, call.v, call.layout), TORCH, will_run=False)
     group.check_carries("q", call.q)
     if out is not None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from rapt import _native
-from rapt._arrays.torch import TORCH
+from rapt._arrays.torch.kind import TORCH
 from rapt._call import Call
 from rapt._forward import describe
 from rapt._torch import passes

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 import torch
 
-from rapt import _native, _threads
-from rapt._arrays.torch import TORCH
-from rapt._backends import scoped_backend
+from rapt import _native
+from rapt._api import threads as _threads
+from rapt._api.backends import scoped_backend
+from rapt._api.merge import lse_shape
+from rapt._arrays.torch.kind import TORCH
 from rapt._call import Call
-from rapt._merge import lse_shape
 from rapt._torch import passes
 from rapt.distributed._pairs import Pair, Tensors, cut, token_axis
 

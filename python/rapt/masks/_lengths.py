@@ -46,7 +46,7 @@ def _as_array(lengths: Any) -> Any:
 
 def _is_readable(tensor: Any) -> bool:
     """Whether its values can be read without waiting, and without a graph keeping them."""
-    import rapt._torch.internals as internals
+    import rapt._arrays.torch.internals as internals
 
     return bool(tensor.is_cpu) and has_values(tensor) and not internals.is_recording()
 

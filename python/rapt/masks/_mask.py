@@ -46,7 +46,7 @@ class Mask:
 
     def __bool__(self) -> bool:
         if has_torch() and not is_compiling():
-            import rapt._torch.internals as internals
+            import rapt._arrays.torch.internals as internals
 
             if internals.is_compiler_running():
                 return True  # Dynamo itself asks this of whatever it is about to call.

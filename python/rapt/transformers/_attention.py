@@ -9,7 +9,8 @@ from torch.nn.attention import flex_attention
 
 import rapt
 from rapt._arrays import gpu_device
-from rapt._torch import inputs, seeds
+from rapt._arrays.torch import inputs
+from rapt._torch import seeds
 from rapt.compat.flex._visibility import mask_option
 from rapt.transformers import _batching, _eager, _weights
 from rapt.transformers._mask import pattern_of, with_values

@@ -7,7 +7,7 @@ import torch
 from transformers import masking_utils
 
 import rapt
-from rapt._torch import internals
+from rapt._arrays.torch import internals
 from rapt.transformers._pattern import Pattern
 
 _ALIASES = (torch.ops.aten.alias.default, torch.ops.aten.detach.default)

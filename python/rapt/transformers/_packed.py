@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 import rapt
-from rapt._torch import inputs
+from rapt._arrays.torch import inputs
 from rapt.transformers._pattern import Options, Pattern, Rule
 
 

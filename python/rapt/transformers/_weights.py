@@ -7,7 +7,7 @@ import torch
 from transformers.utils import output_capturing
 
 import rapt
-from rapt._torch import internals
+from rapt._arrays.torch import internals
 from rapt.transformers._pattern import Options
 
 # The most channels that a value may have.

@@ -1,17 +1,17 @@
 // The one translation unit of an instruction set: the table through which its kernels are reached.
 #include "cpu/kernels.hpp"
 
-#include "cpu/kernel/backward.hpp"
-#include "cpu/kernel/forward.hpp"
-#include "cpu/kernel/merge.hpp"
-#include "cpu/kernel/plain_arithmetic.hpp"
-#include "cpu/kernel/probes.hpp"
-#include "cpu/kernel/streamed_products.hpp"
-#include "cpu/kernel/tiled_products.hpp"
-#include "cpu/kernel/weights.hpp"
+#include "cpu/kernel/loops/backward.hpp"
+#include "cpu/kernel/loops/forward.hpp"
+#include "cpu/kernel/loops/merge.hpp"
+#include "cpu/kernel/loops/probes.hpp"
+#include "cpu/kernel/loops/weights.hpp"
+#include "cpu/kernel/products/plain_arithmetic.hpp"
+#include "cpu/kernel/products/streamed_products.hpp"
+#include "cpu/kernel/products/tiled_products.hpp"
 
 #ifdef RAPT_MULTIPLIES_PAIRS
-#include "cpu/kernel/paired_arithmetic.hpp"
+#include "cpu/kernel/products/paired_arithmetic.hpp"
 #endif
 
 namespace rapt::cpu::RAPT_ISA {

@@ -1,8 +1,8 @@
 // Built once for each instruction set.
 #include "support/micro_kernels.hpp"
 
-#include "cpu/kernel/arithmetic.hpp"
-#include "cpu/kernel/transpose.hpp"
+#include "cpu/kernel/score/arithmetic.hpp"
+#include "cpu/kernel/simd/transpose.hpp"
 
 #define RAPT_QUOTE(word) #word
 #define RAPT_NAME_OF(macro) RAPT_QUOTE(macro)

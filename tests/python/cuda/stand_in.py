@@ -8,7 +8,7 @@ import weakref
 import torch
 
 from rapt import _native
-from rapt._arrays.torch import TORCH, _vet
+from rapt._arrays.torch.kind import TORCH, _vet
 from support.calls import Result
 
 _DRIVER = ctypes.CDLL(os.environ["RAPT_CUDA_DRIVER"])

@@ -5,7 +5,8 @@ import torch
 from stand_in import GpuArray, count, side_stream
 
 import rapt
-from rapt import _native, _threads
+from rapt import _native
+from rapt._api import threads as _threads
 from rapt._arrays import kind_of, view
 from rapt._call import Call
 from rapt._forward import describe

@@ -10,9 +10,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import rapt
-from rapt._arrays import uploads
+from rapt._arrays.torch import internals, uploads
 from rapt._paged.storage import GpuStorage
-from rapt._torch import internals
 
 DEVICE = torch.device("meta", 0)
 

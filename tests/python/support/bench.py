@@ -1,6 +1,6 @@
 """What the tests of `rapt bench` share."""
 
-from rapt import _machine
+from rapt._cli import machine as _machine
 from rapt._cli.bench import timing
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
-from rapt import _machine
+from rapt._cli import machine as _machine
 from rapt._cli import system
 from rapt._cli.bench.dtypes import BF16, DType
 from rapt._cli.bench.shapes import Shape

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from rapt._arrays import gpu_device
-from rapt._torch import capture
 from rapt._trace import has_been_traced
+from rapt._trace.torch import capture
 from rapt.compat import _count, flex
 from rapt.compat._reroute import obstacles
 from rapt.compat.flex._functions import gpu_or_none, is_score_function

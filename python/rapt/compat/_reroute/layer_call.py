@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from rapt._attention import attention, attention_packed
-from rapt._torch import inputs
+from rapt._api.attention import attention, attention_packed
+from rapt._arrays.torch import library
 from rapt.compat import _count
 from rapt.compat._reroute import obstacles
 
@@ -84,5 +84,5 @@ def _attend(
 
 def _visible(mask: Tensor, mask_type: int | None) -> Tensor:
     """The operator hides a key wherever its mask is not zero, even in a mask of floats."""
-    visible = inputs.without_repeats(mask) == 0
+    visible = library.without_repeats(mask) == 0
     return visible[:, None, None] if mask_type == _PADDING_MASK else visible

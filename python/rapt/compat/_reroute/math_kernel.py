@@ -13,7 +13,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.nn.attention import SDPBackend
 
-from rapt._torch import inputs, internals
+from rapt._arrays.torch import internals, library
 from rapt.compat import _count
 from rapt.compat.sdpa import scaled_dot_product_attention
 from rapt.compat.sdpa._masks import is_causal_bias
@@ -52,7 +52,7 @@ def attend_as_freely(call: Arguments) -> Tensor:
         return call.attend()
 
     # A snapshot leaves out a tensor's repeats, but each of them may need a gradient of its own.
-    copies = [x.clone() if x.requires_grad else inputs.snapshot(x) for x in tensors]
+    copies = [x.clone() if x.requires_grad else library.snapshot(x) for x in tensors]
     call = Arguments._make((*copies, *call[len(copies) :]))
     generator = _generator_state(call.query.device) if call.dropout_p else None
     result: Tensor = _Free.apply(call, generator, call.attend(), *copies)

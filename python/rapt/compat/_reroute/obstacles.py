@@ -11,8 +11,8 @@ from torch import Tensor
 from torch._C import _functorch
 from torch._subclasses import fake_tensor, functional_tensor
 
+from rapt._arrays.torch import internals
 from rapt._errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from rapt._torch import internals
 from rapt.compat._reroute import checkpoints, serves
 
 # Rapt's other errors are faults of the program or of the machine, which must be heard of.

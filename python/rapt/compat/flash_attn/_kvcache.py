@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from rapt import _cached_call, _scalars
-from rapt._arrays.torch import TORCH
-from rapt._backends import scoped_backend
+from rapt._api.backends import scoped_backend
+from rapt._arrays.torch.kind import TORCH
 from rapt._cached_call import CachedCall
 from rapt._forward import forward
 from rapt._torch import constant

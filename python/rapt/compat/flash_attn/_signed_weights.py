@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rapt._weights import weights
+from rapt._api.weights import weights
 
 # flash-attn rounds both lengths up to this.
 _BLOCK = 128

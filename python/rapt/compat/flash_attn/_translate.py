@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from rapt import _scalars
-from rapt._attention import attention, attention_packed
-from rapt._cache import attention_cached
-from rapt._torch import inputs, seeds
+from rapt._api.attention import attention, attention_packed
+from rapt._api.cache import attention_cached
+from rapt._arrays.torch import inputs
+from rapt._torch import seeds
 from rapt.compat import _count
 from rapt.compat._tensors import check_axes, is_autocast
 from rapt.compat.flash_attn import _signed_weights

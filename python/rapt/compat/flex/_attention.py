@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.attention import flex_attention as pytorch
 
 from rapt import _scalars
+from rapt._api.attention import attention, attention_with_maxima
 from rapt._arrays import gpu_device
-from rapt._attention import attention, attention_with_maxima
 from rapt._errors import ArgumentError
 from rapt.compat import _count
 from rapt.compat._tensors import (

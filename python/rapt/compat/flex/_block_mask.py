@@ -13,9 +13,8 @@ from torch.nn.attention import flex_attention as pytorch
 import rapt
 from rapt import _scalars
 from rapt._arrays import gpu_device
-from rapt._block_mask import Sizes
+from rapt._arrays.torch import internals
 from rapt._errors import ArgumentError, UnsupportedError
-from rapt._torch import internals
 from rapt._trace import Traced, has_been_traced, trace_mask
 from rapt._trace.traced import check_version, for_pickling
 from rapt.compat.flex import _blocks
@@ -28,6 +27,7 @@ from rapt.compat.flex._functions import (
     gpu_or_none,
     noop_mask,
 )
+from rapt.masks._block_mask import Sizes
 
 _PICKLE_VERSION = 1
 BY_ROW = ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices")

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import rapt
+from rapt._arrays.torch import internals, library
 from rapt._errors import ArgumentError
-from rapt._torch import internals, schema
 from rapt._trace import Traced, trace_mask
 
 HIDDEN, PARTIAL, FULL = 0, 1, 2
@@ -217,9 +217,9 @@ def _shape_of_lists(numbers: Tensor, *arguments: Any) -> Tensor:
 
 # Both read their tensors' values, which a compiler can only leave to an operator.
 def _operator(name: str, parameters: str, run: Any, fake: Any) -> Any:
-    schema.LIBRARY.define(f"{name}({parameters}) -> Tensor", tags=schema.READS_ON_HOST)
-    schema.LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"rapt::{name}", fake, lib=schema.LIBRARY)
+    library.LIBRARY.define(f"{name}({parameters}) -> Tensor", tags=library.READS_ON_HOST)
+    library.LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"rapt::{name}", fake, lib=library.LIBRARY)
     return getattr(torch.ops.rapt, name).default
 
 

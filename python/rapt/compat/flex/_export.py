@@ -2,10 +2,11 @@
 
 import torch
 
+from rapt._arrays.torch import inputs, internals
 from rapt._errors import Error
-from rapt._torch import inputs, internals, pytrees
 from rapt._trace import Traced
 from rapt.compat.flex._block_mask import BY_ROW, BlockMask, _lost_by_indexing
+from rapt.masks import _pytrees as pytrees
 
 
 def _traced(mask: BlockMask) -> Traced | None:

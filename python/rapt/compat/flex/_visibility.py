@@ -15,9 +15,9 @@ from torch.nn.attention import flex_attention as pytorch
 import rapt
 from rapt import _scalars
 from rapt._arrays import gpu_device, is_on_gpu, is_tensor
+from rapt._arrays.torch import internals
 from rapt._errors import ArgumentError
 from rapt._functions import Rebuildable
-from rapt._torch import internals
 from rapt._trace import Traced, has_been_traced, trace_mask
 from rapt.compat.flex import _blocks
 from rapt.compat.flex._block_mask import BlockMask, sizes_of, up_to_date

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from rapt._attention import attention
+from rapt._api.attention import attention
 from rapt._errors import ArgumentError
 from rapt.compat import _count
 from rapt.compat._tensors import (

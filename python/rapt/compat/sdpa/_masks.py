@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rapt._arrays.torch import inputs, internals, library
 from rapt._errors import ArgumentError, ArgumentTypeError
-from rapt._torch import inputs, internals
 from rapt.compat._tensors import check_tensor
 
 
@@ -40,7 +40,9 @@ def for_backward(mask: Tensor, *qkv: Tensor) -> Tensor:
     if not (is_hidden or any(tensor.requires_grad for tensor in qkv)):
         return mask
     # The operator's copy is one that a compiler cannot leave out.
-    return inputs.frozen("attn_mask", mask) if internals.is_intercepted() else inputs.snapshot(mask)
+    return (
+        inputs.frozen("attn_mask", mask) if internals.is_intercepted() else library.snapshot(mask)
+    )
 
 
 def check_mask(mask: Tensor, scores: tuple[int, ...]) -> None:

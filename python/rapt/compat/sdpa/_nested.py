@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rapt._attention import attention, attention_packed
+from rapt._api.attention import attention, attention_packed
 from rapt._errors import ArgumentError, ArgumentTypeError
 from rapt.compat._tensors import has_tokens_outside_heads
 from rapt.compat.sdpa._broadcast import attend

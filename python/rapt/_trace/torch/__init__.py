@@ -1,0 +1,1 @@
+"""Tracing under PyTorch, whose stand-ins are tensors without memory."""

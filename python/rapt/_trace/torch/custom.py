@@ -1,0 +1,194 @@
+"""Traces a user's own autograd functions and operators.
+
+An autograd function would simply run its forward on the stand-ins, and its backward would be lost.
+Inside a torch.func transform it is dispatched like an operator instead, so tracing takes place
+inside one, as it does in PyTorch's own flex_attention.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+
+from rapt._arrays.torch import internals
+from rapt._errors import Error, UnsupportedError
+from rapt._trace import gradients, source
+from rapt._trace.refusals import unknown
+from rapt._trace.stand_in import StandIn, shown
+from rapt._trace.tape import Tape
+from rapt._trace.torch.stand_in import FROM_LISTS, StandInsFirst, TensorStandIn, captured, stand_in
+from rapt._trace.value import Value, lift, read_of, tape_of
+
+# Whether a custom backward gives the gradient of what is being traced.
+_is_gradient_given: ContextVar[bool] = ContextVar("is_gradient_given", default=False)
+
+
+def _explain(error: RuntimeError) -> Error | None:
+    """PyTorch refuses these in words that would not tell a user what to do."""
+    if "must override the setup_context" in str(error):
+        return UnsupportedError(
+            "it calls an autograd.Function whose forward takes ctx; expected one with a separate "
+            "setup_context, as torch.func and PyTorch's flex_attention do"
+        )
+    if "vmap" in str(error) and "random" in str(error):
+        return UnsupportedError(
+            "it draws random numbers; expected them in a tensor made beforehand"
+        )
+    if "Inplace update to inference tensor" in str(error):
+        return UnsupportedError("it changes a captured tensor in place; expected a new value")
+    if type(error).__name__ == "UncapturedHigherOrderOpError":  # Its module imports all of Dynamo.
+        return UnsupportedError("it calls torch.cond or a loop operator; expected torch.where")
+    return None
+
+
+def new_tape(is_mask: bool, device: Any) -> Tape:
+    tape = Tape(is_mask, device, stand_in)
+    if not is_mask and torch.is_grad_enabled():
+        tape.is_recording = torch.is_grad_enabled
+    return tape
+
+
+def call_watched(function: Callable[..., Any], arguments: Sequence[StandIn]) -> Any:
+    if torch.is_inference_mode_enabled():
+        # A tensor that is made there keeps no count of its changes, by which the tape finds them.
+        with internals.outside_inference_mode():
+            return call_watched(function, arguments)
+    may_list = not source.names_used_by(function).isdisjoint(FROM_LISTS)
+    internals.enter_transform()
+    try:
+        if not (may_list or internals.has_function_mode()):
+            return function(*arguments)
+        with StandInsFirst():
+            return function(*arguments)
+    except RuntimeError as error:
+        explained = _explain(error)
+        if explained is None:
+            raise
+        raise explained.with_traceback(error.__traceback__) from None
+    finally:
+        internals.leave_transform()
+
+
+def run_time_number(tape: Tape, number: Any, identity: Hashable = None) -> Value:
+    """A number that is symbolic to the compiler, as a table that promotes like a number."""
+    device = tape.device or "cpu"
+    if isinstance(number, (float, torch.SymFloat)):
+        # A product is one of the few uses for which the compiler does not pin a float's value.
+        tensor = torch.ones((), dtype=torch.float64, device=device) * number
+    else:
+        dtype = torch.bool if isinstance(number, (bool, torch.SymBool)) else torch.int64
+        tensor = torch.full((), number, dtype=dtype, device=device)
+    value = read_of(tape, tensor, identity)
+    value.is_weak = True
+    return value
+
+
+class _Context:
+    """What an autograd function's setup_context and backward take as ctx."""
+
+    def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
+        self.needs_input_grad = needs_input_grad
+        self.saved_tensors: tuple[Any, ...] = ()
+        self._rapt_is_constant = False  # Users keep attributes of their own here.
+
+    def save_for_backward(self, *tensors: Any) -> None:
+        self.saved_tensors = tensors
+
+    def save_for_forward(self, *tensors: Any) -> None:
+        """There is no forward-mode differentiation."""
+
+    def set_materialize_grads(self, value: bool) -> None:
+        """The one output always has a gradient."""
+
+    def mark_non_differentiable(self, *tensors: Any) -> None:
+        self._rapt_is_constant = True
+
+    def mark_dirty(self, *tensors: Any) -> None:
+        raise UnsupportedError("an autograd.Function changes its input; expected a new value")
+
+
+def apply_with_backward(
+    name: str,
+    inputs: Sequence[Any],
+    forward: Callable[[], Any],
+    backward: Callable[[StandIn], Sequence[Any]],
+) -> Any:
+    """The value of `forward`, with the gradients for `inputs` that `backward` gives."""
+    tape = tape_of(inputs)
+    token = _is_gradient_given.set(True)
+    try:
+        values, output = lift(tape, inputs), lift(tape, forward())
+        return shown(gradients.with_backward(name, values, output, lambda x: backward(shown(x))))
+    finally:
+        _is_gradient_given.reset(token)
+
+
+def _apply_function(tape: Tape, function: Any, *given: Any) -> Any:
+    inputs = [captured(tape, x) for x in given]
+    context = _Context(tuple(gradients.is_differentiable(x) for x in lift(tape, inputs)))
+
+    def forward() -> Any:
+        output = function.forward(*inputs)
+        function.setup_context(context, tuple(inputs), output)
+        return output
+
+    def backward(gradient: StandIn) -> Sequence[Any]:
+        if context._rapt_is_constant:
+            return [None] * len(inputs)
+        found = function.backward(context, gradient)
+        return found if isinstance(found, tuple) else (found,)
+
+    return apply_with_backward(function.__name__, inputs, forward, backward)
+
+
+class _Carrier(torch.Tensor):
+    """Takes a stand-in to an operator's kernel. One in C++ would read memory, so it has some."""
+
+    carried: TensorStandIn
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if function is torch.Tensor.untyped_storage:
+            # PyTorch checks that an operator's result is no alias of its input.
+            return super().__torch_function__(function, types, args, kwargs)  # type: ignore[no-untyped-call]
+        args, kwargs = internals.tree_map(_unload, (args, kwargs or {}))
+        if function.__name__ == "__get__":
+            result = getattr(args[0], function.__self__.__name__)
+        else:
+            result = TensorStandIn.__torch_function__(function, types, args, kwargs)
+        return internals.tree_map(_load, result)
+
+
+def _load(value: Any) -> Any:
+    if not isinstance(value, TensorStandIn):
+        return value
+    carrier = internals.plain_zeros(_Carrier, value.shape, value.dtype)
+    carrier.carried = value
+    return carrier
+
+
+def _unload(tensor: Any) -> Any:
+    return tensor.carried if isinstance(tensor, _Carrier) else tensor
+
+
+def _open_operator(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> StandIn:
+    """Traces the operator's CPU kernel, which must be Python that calls PyTorch."""
+    result = internals.run_cpu_kernel(operator, *internals.tree_map(_load, (args, kwargs)))
+    if not isinstance(result, _Carrier):
+        raise unknown(str(operator))
+    return result.carried
+
+
+def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Something that is no part of PyTorch has been called on a stand-in."""
+    tape = tape_of(args, kwargs)
+    if function is internals.apply_autograd_function:
+        return _apply_function(tape, *args)
+    is_operator = hasattr(getattr(function, "default", function), "redispatch")
+    # An operator may have a gradient of its own, which its kernel does not show.
+    if is_operator and (tape.is_recording is None or _is_gradient_given.get()):
+        return _open_operator(function, args, kwargs)
+    raise unknown(str(function) if is_operator else function.__name__)

@@ -1,0 +1,93 @@
+#include "cpu/jobs/forward.hpp"
+
+#include "base/float_mode.hpp"
+#include "cpu/jobs/cost.hpp"
+
+namespace rapt::cpu {
+namespace {
+
+Slice column_of(const MutableSlice& slice, Index column) {
+  return {slice.at(0, 0, column), slice.dtype, slice.head_stride, slice.row_stride,
+          slice.column_stride};
+}
+
+}  // namespace
+
+ForwardJob::ForwardJob(const Kernels& kernels, const Problem& problem, const Outputs& outputs,
+                       int threads)
+    : kernels_(kernels),
+      problem_(problem),
+      outputs_(outputs),
+      programs_(problem, kernels.shape),
+      schedule_(schedule_forward(problem, kernels.shape, threads)),
+      scratch_bytes_(aligned(kernels.forward_scratch_bytes(problem.sizes, programs_.functions(),
+                                                           schedule_.most_rows))),
+      state_bytes_(Index{problem.sizes.value + 2} * kernels.shape.real_bytes) {}
+
+Index ForwardJob::pieces(int phase) const {
+  if (phase == 0) return std::ssize(schedule_.pieces);
+  return workers_for(merge_cost * static_cast<double>(schedule_.state_rows), workers());
+}
+
+void ForwardJob::run_piece(int phase, Index piece, int worker,
+                           std::byte* workspace) const noexcept {
+  // Peaked scores give subnormal weights, each of which can cost a hundred cycles to multiply.
+  const FloatMode mode(Subnormals::flush);
+  if (phase == 0) {
+    attend(schedule_.pieces[piece], workspace + worker * scratch_bytes_, workspace);
+  } else {
+    merge(piece, workspace);
+  }
+}
+
+void ForwardJob::attend(const Piece& piece, std::byte* scratch, std::byte* workspace) const {
+  const Placement placement = problem_.batch.placement(piece.placement);
+  Sequence s = problem_.sequence(placement);
+  if (piece.split < 0) {
+    kernels_.forward(s, programs_.functions(), {piece.kv_heads, piece.rows, {0, s.keys}},
+                     outputs_.sequence(problem_.batch, placement), scratch);
+    return;
+  }
+  const SplitSequence& sequence = schedule_.split[piece.split];
+  const Slice sinks = s.sinks;
+  for (Index head = piece.kv_heads.begin; head < piece.kv_heads.end; ++head) {
+    for (Index split = piece.splits.begin; split < piece.splits.end; ++split) {
+      s.sinks = split == 0 ? sinks : Slice{};
+      kernels_.forward(s, programs_.functions(),
+                       {{head, head + 1}, piece.rows, sequence.keys_of(split)},
+                       state_of(sequence, split, workspace), scratch);
+    }
+  }
+}
+
+void ForwardJob::merge(Index piece, std::byte* workspace) const {
+  const Index heads = problem_.heads.query;
+  const Range own = part_of(std::ssize(schedule_.split) * heads, 1, pieces(1), piece);
+  for (Index n = own.begin; n < own.end; ++n) {
+    const SplitSequence& sequence = schedule_.split[n / heads];
+    const Placement placement = problem_.batch.placement(sequence.placement);
+    const SequenceOutputs first = state_of(sequence, 0, workspace);
+    const State state{.out = column_of(first.out, 0),
+                      .max = column_of(first.statistics, 0),
+                      .sum = column_of(first.statistics, 1)};
+    const Parts parts{&state, sequence.splits, heads * first.out.head_stride};
+    kernels_.merge(parts, {n % heads, n % heads + 1}, {0, placement.queries.size()},
+                   problem_.sizes.value, outputs_.sequence(problem_.batch, placement));
+  }
+}
+
+SequenceOutputs ForwardJob::state_of(const SplitSequence& sequence, Index split,
+                                     std::byte* workspace) const {
+  const Index queries = problem_.batch.placement(sequence.placement).queries.size();
+  const Index row = sequence.first_state + split * problem_.heads.query * queries;
+  const MutableSlice out{.data = workspace + scratch_bytes_ * workers() + row * state_bytes_,
+                         .dtype = problem_.sum_type(),
+                         .head_stride = queries * state_bytes_,
+                         .row_stride = state_bytes_,
+                         .column_stride = kernels_.shape.real_bytes};
+  MutableSlice statistics = out;
+  statistics.data = out.at(0, 0, problem_.sizes.value);
+  return {.out = out, .lse = {}, .statistics = statistics};
+}
+
+}  // namespace rapt::cpu

@@ -1,0 +1,131 @@
+#include "cpu/jobs/forward_schedule.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "cpu/caches.hpp"
+#include "cpu/jobs/cost.hpp"
+
+namespace rapt::cpu {
+namespace {
+
+/// Calls `visit` with each sequence that has rows, its placement's number and its rows.
+template <class Visit>
+void for_each_sequence(const Problem& problem, const Visit& visit) {
+  if (problem.q.tensor.empty()) return;
+  for (Index index = 0; index < problem.batch.placements(); ++index) {
+    const Sequence s = problem.sequence(problem.batch.placement(index));
+    if (s.queries > 0) visit(s, index, Range{0, s.rows()});
+  }
+}
+
+/// Blocks of one head stay together, so that they find its K and V in the cache. Only the end of
+/// the list decides the balance: there the longest pieces go first.
+void sort_tail(std::vector<Piece>& pieces, int workers) {
+  const auto costlier = [](const Piece& a, const Piece& b) { return a.cost > b.cost; };
+  double left = 8.0 * workers * std::min_element(pieces.begin(), pieces.end(), costlier)->cost;
+  auto tail = pieces.end();
+  while (tail != pieces.begin() && left > 0) left -= (--tail)->cost;
+  std::stable_sort(tail, pieces.end(), costlier);
+}
+
+/// Streamed rows cost their own multiplies, about two rows' worth of widening, and a softmax that
+/// takes a vector for each key.
+double forward_cost(const Sequence& s, Range kv_heads, Range rows, KernelShape shape) {
+  if (s.rows() > shape.few_rows) return cost_of(s, kv_heads, rows, {0, s.keys}, shape);
+  const Index per_key = (s.rows() + 2) * ceil_div(s.sizes.key + s.sizes.value, shape.lanes) + 24;
+  return (mean_keys_in_sight(s, kv_heads, rows, {0, s.keys}) + 16) * static_cast<double>(per_key);
+}
+
+/// A split is long enough for its state to be small beside its keys. Sizes and options alone decide
+/// the splits, so the threads and the batch mates change no bit.
+SplitSequence splits_of(const Sequence& s) {
+  const Range band = s.keys_in_band({0, s.queries});
+  const Index size = 1024 * std::max<Index>(ceil_div(s.rows(), 32), 1);
+  const Index first = band.begin - band.begin % size;
+  const Index count = s.rows() > most_split_rows ? 1 : ceil_div(band.end - first, size);
+  return {
+      .placement = 0, .first_key = first, .split_keys = size, .splits = count, .first_state = 0};
+}
+
+class Planner {
+ public:
+  Planner(const Problem& problem, KernelShape shape, int threads)
+      : problem_(problem), shape_(shape) {
+    double total = 0;
+    for_each_sequence(problem, [&](const Sequence& s, Index /*index*/, Range rows) {
+      total +=
+          forward_cost(s, {0, s.heads.kv}, rows, shape) * static_cast<double>(problem.heads.kv);
+    });
+    workers_ = workers_for(total, threads);
+    most_cost_ = workers_ == 1 ? total : total / (workers_ * pieces_per_worker);
+    joined_cost_ = joined_cost(total, workers_);
+  }
+
+  Schedule plan() && {
+    for_each_sequence(problem_,
+                      [&](const Sequence& s, Index index, Range rows) { add(s, index, rows); });
+    schedule_.workers =
+        static_cast<int>(std::clamp<Index>(std::ssize(schedule_.pieces), 1, workers_));
+    if (schedule_.workers > 1) sort_tail(schedule_.pieces, schedule_.workers);
+    return std::move(schedule_);
+  }
+
+ private:
+  /// Heads are joined if they are small, and cut into parts if they are large.
+  void add(const Sequence& s, Index index, Range rows) {
+    const double head_cost = forward_cost(s, {0, s.heads.kv}, rows, shape_);
+    const auto for_balance = static_cast<Index>(std::ceil(head_cost / most_cost_));
+    const auto heads = static_cast<Index>(
+        std::clamp<double>(joined_cost_ / head_cost, 1, static_cast<double>(s.heads.kv)));
+    const Index strips = ceil_div(rows.size(), shape_.strip_rows);
+    const Index fewest =
+        ceil_div(strips, strips_per_block(s.sizes.key + s.sizes.value, shape_, level_two_bytes()));
+
+    SplitSequence split = splits_of(s);
+    const bool is_split = split.splits > 1;
+    const Index blocks = is_split ? fewest : std::clamp(for_balance, fewest, strips);
+    const Index runs = is_split ? std::clamp<Index>(for_balance, 1, split.splits) : 1;
+    if (is_split) {
+      split.placement = index;
+      split.first_state = schedule_.state_rows;
+      schedule_.state_rows += split.splits * s.heads.query * s.queries;
+      schedule_.split.push_back(split);
+    }
+
+    for (Index head = 0; head < s.heads.kv; head += heads) {
+      for (Index part = 0; part < blocks * runs; ++part) {
+        Piece piece{.placement = index,
+                    .kv_heads = {head, std::min(head + heads, s.heads.kv)},
+                    .rows = part_of(rows.size(), shape_.strip_rows, blocks, part % blocks),
+                    .cost = 0};
+        piece.cost = forward_cost(s, piece.kv_heads, piece.rows, shape_) *
+                     static_cast<double>(piece.kv_heads.size());
+        if (is_split) {
+          piece.split = std::ssize(schedule_.split) - 1;
+          piece.splits = part_of(split.splits, 1, runs, part / blocks);
+          piece.cost *=
+              static_cast<double>(piece.splits.size()) / static_cast<double>(split.splits);
+        }
+        schedule_.most_rows = std::max(schedule_.most_rows, piece.rows.size());
+        schedule_.pieces.push_back(piece);
+      }
+    }
+  }
+
+  const Problem& problem_;
+  KernelShape shape_;
+  int workers_;
+  double most_cost_;
+  double joined_cost_;
+  Schedule schedule_;
+};
+
+}  // namespace
+
+Schedule schedule_forward(const Problem& problem, KernelShape shape, int threads) {
+  return Planner(problem, shape, threads).plan();
+}
+
+}  // namespace rapt::cpu

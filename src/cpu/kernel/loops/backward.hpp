@@ -1,0 +1,226 @@
+// The backward pass over one cell: a block of query rows against a run of keys.
+#pragma once
+
+#include "cpu/kernel/loops/backward_strip.hpp"
+#include "cpu/kernel/loops/tile_walk.hpp"
+#include "cpu/kernel/products/key_gradients.hpp"
+#include "cpu/kernel/products/query_gradients.hpp"
+#include "cpu/kernel/products/register_tile.hpp"
+#include "cpu/kernel/products/streamed_products.hpp"
+#include "cpu/kernel/products/tile_operand.hpp"
+
+namespace rapt::cpu::RAPT_ISA {
+
+struct KeySums {
+  KeyGradients k;
+  KeyGradients v;
+
+  KeySums(Arena& arena, const Sequence& s, const SequenceGradients& g)
+      : k(arena, g.grad_k, s.keys, s.sizes.key), v(arena, g.grad_v, s.keys, s.sizes.value) {}
+};
+
+template <class Arithmetic>
+class BackwardCell {
+ public:
+  BackwardCell(Arena& arena, const Sequence& s, const Functions& functions,
+               const SequenceGradients& g, const Cell& cell)
+      : s_(s),
+        g_(g),
+        cell_(cell),
+        k_(arena, s.k, s.sizes.key),
+        v_(arena, s.v, s.sizes.value),
+        streamed_(arena, s),
+        weights_(arena.take<PerRow>(tile_keys)),
+        grad_scores_(arena.take<PerRow>(tile_keys + lanes)),
+        outputs_(arena.take<PerRow>(padded(s.sizes.value))),
+        strips_(arena.take_span<BackwardStrip>(ceil_div(cell.rows.size(), strip_rows))),
+        queries_(arena, strips_.size, s.sizes.key),
+        upstream_(arena, strips_.size, s.sizes.value),
+        query_rows_(arena, strips_.size, s.sizes.key),
+        upstream_rows_(arena, strips_.size, s.sizes.value),
+        arithmetic_(arena),
+        stage_(arena, s, functions, strips_.size, g),
+        mask_scratch_(arena.take<std::byte>(functions.mask_scratch_bytes)) {
+    for (int n = 0; n < s.bias_count; ++n) {
+      needs_grad_scores_ |= static_cast<bool>(g.grad_biases[n]);
+    }
+  }
+
+  void run(const QueryGradients& query_sums, const KeySums& key_sums) {
+    load_strips(query_sums);
+    if (cell_.rows.end == s_.rows()) {
+      key_sums.k.clear(cell_.keys);
+      key_sums.v.clear(cell_.keys);
+    }
+
+    const Range tokens = s_.tokens_of(cell_.rows);
+    for (TileWalk walk(s_, cell_.kv_head, strips_, tokens, visible_keys()); walk.more();) {
+      const KeyTile tile = walk.take();
+      look_ahead(tile, walk, key_sums);
+      for (Index n = strips_.size - 1; n >= 0; --n) differentiate(n, tile, query_sums, key_sums);
+    }
+
+    if (cell_.keys.end == s_.keys && g_.grad_q) {
+      for (Index n = 0; n < strips_.size; ++n) query_sums.store(n, strips_[n].rows, s_.scale);
+    }
+    if (cell_.rows.begin == 0) {
+      key_sums.k.store(cell_.kv_head, cell_.keys);
+      key_sums.v.store(cell_.kv_head, cell_.keys);
+    }
+  }
+
+ private:
+  /// The five products: S = Q Kᵀ, dP = dO Vᵀ, and then, with dS = P (dP - delta),
+  /// dV += Pᵀ dO, dK += dSᵀ Q and dQ += dS K.
+  void differentiate(Index n, const KeyTile& tile, const QueryGradients& query_sums,
+                     const KeySums& sums) {
+    BackwardStrip& strip = strips_[n];
+    const int rows = strip.rows.rows;
+    const Visibility visible(s_, strip.rows, strip.blocks, tile);
+    if (visible.none()) return;
+    const Scores p(weights_, strip.rows, visible);
+    const Scores ds(grad_scores_, strip.rows, visible);
+
+    if (s_.rows() <= few_rows) {
+      streamed_.score(tile, p, streamed_.idle());
+    } else {
+      arithmetic_.dot(k_.whole(tile), queries_, n, p);
+    }
+    stage_.finish(p, n, strip.rows, tile, visible);
+    const bool are_keys_finite = !g_.grad_q || k_.whole(tile).finite();
+    if (!are_keys_finite || !strip.is_upstream_finite) seen_ = p.seen_pairs();
+    if (needs_grad_scores_) arithmetic_.dot(v_.whole(tile), upstream_, n, ds);
+    strip.through_softmax(s_, tile, p, ds);
+    if (sums.v.wanted()) {
+      const TileSums grad_values = sums.v.for_term(tile);
+      arithmetic_.add_over_rows(upstream_rows_, n, rows, p, grad_values);
+      if (!strip.is_upstream_finite) add_non_finite_upstream(strip, p, grad_values);
+    }
+    if (!needs_grad_scores_) return;
+
+    stage_.differentiate(ds, n, strip.rows, tile, visible, cell_.table_sums);
+    if (sums.k.wanted()) arithmetic_.add_over_rows(query_rows_, n, rows, ds, sums.k.for_term(tile));
+    if (!g_.grad_q) return;
+    PerRow* const grad_queries = query_sums.for_term(n, strip.rows);
+    k_.add_weighted(arithmetic_, tile, seen_, ds, splat_rows(1), grad_queries);
+  }
+
+  /// Adds the numbers of dO that Pᵀ dO left out, to just the keys that their rows see.
+  [[gnu::noinline]] void add_non_finite_upstream(const BackwardStrip& strip, const Scores& p,
+                                                 const TileSums& grad_values) const {
+    const auto put = [&](int chunk, int r, int v, Vec x) __attribute__((noinline)) {
+      const Real factor = strip.factor.of_row(r);
+      const Vec left_out = is_finite(x * factor) ? Vec{} : x * factor;
+      if (factor == 0 || !any(left_out != 0)) return;
+      const auto add = grad_values.adder(chunk, p.keys);
+      for (KeySet keys = seen_.of_row(r); keys != 0; keys &= keys - 1) {
+        const int key = __builtin_ctzll(keys);
+        add(key, v, left_out * p.of_key[key].of_row(r));
+      }
+    };
+    read_rows(strip.rows, g_.grad_out, s_.sizes.value, put);
+  }
+
+  Range visible_keys() const {
+    if (cell_.rows.empty() || !(needs_grad_scores_ || g_.grad_v)) return {0, 0};
+    return s_.keys_in_band(s_.tokens_of(cell_.rows)).within(cell_.keys);
+  }
+
+  void load_strips(const QueryGradients& sums) {
+    const bool is_first = cell_.keys.begin == 0;
+    if (is_first && g_.grad_q) sums.clear(strips_.size);
+    for (Index n = 0; n < strips_.size; ++n) {
+      BackwardStrip& strip = strips_[n];
+      strip.rows.place(s_, cell_.kv_head, {cell_.rows.begin + n * strip_rows, cell_.rows.end});
+      strip.blocks.prepare(s_, strip.rows, mask_scratch_);
+      stage_.prepare(n, strip.rows);
+      strip.survivors.prepare(s_, strip.rows);
+      load_queries(n, strip.rows);
+      load_upstream(n, strip);
+      if (is_first && g_.sink_terms) strip.rows.write(g_.sink_terms, strip.sink_terms(s_));
+    }
+  }
+
+  void load_queries(Index n, const Strip& rows) {
+    const PerRow scale = splat_rows(s_.scale);
+    if (s_.rows() <= few_rows) {
+      streamed_.load_queries(rows, s_.scale);
+    } else {
+      queries_.load(n, rows, s_.q, scale);
+    }
+    // What is not finite is left out of these rows, and reaches the keys that it sees through dS.
+    if (g_.grad_k) query_rows_.load(n, rows, s_.q, scale);
+  }
+
+  /// An empty row takes no gradient, whatever arrives for it. delta is summed in the order of dP,
+  /// so that the two cancel in a row with one key; on AMX they only nearly do.
+  void load_upstream(Index n, BackwardStrip& strip) {
+    const Strip& rows = strip.rows;
+    const OnlineSoftmax softmax = strip.load_statistics(g_.statistics);
+    const PerRow normaliser = softmax.normaliser(rows.vectors, 1);
+    strip.factor = softmax.normaliser(rows.vectors, s_.dropout.scale);
+    const PerRow grad_lse = g_.grad_lse ? rows.read(g_.grad_lse) : PerRow{};
+    const auto unscale = static_cast<Real>(s_.dropout.scale == 0 ? 0 : 1 / s_.dropout.scale);
+    upstream_.load(n, rows, g_.grad_out, strip.factor);
+    rows.read_columns(g_.out, 0, s_.sizes.value, splat_rows(1), outputs_);
+    Mask faults{};
+    for (int v = 0; v < rows.vectors; ++v) {
+      const Mask is_empty = normaliser[v] == 0;
+      const Vec dot = upstream_.void_and_dot(n, v, is_empty, outputs_);
+      strip.delta[v] = is_empty ? Vec{} : dot * unscale - grad_lse[v] * normaliser[v];
+      faults |= ~is_finite(dot);
+    }
+    strip.is_upstream_finite = !any(faults);
+    if (g_.grad_v) upstream_rows_.load(n, rows, g_.grad_out, strip.factor);
+  }
+
+  /// Queues the memory that is needed after `tile`: the next one, or else the gradients and, for a
+  /// head that fits one cell, the start of the next head.
+  void look_ahead(const KeyTile& tile, const TileWalk& walk, const KeySums& sums) {
+    const Index head = cell_.kv_head;
+    const Range next = walk.next();
+    Prefetcher& ahead = arithmetic_.ahead;
+    ahead.clear();
+    k_.expect(ahead, head, next);
+    v_.expect(ahead, head, next);
+    sums.k.expect_sums(ahead, next);
+    sums.v.expect_sums(ahead, next);
+    if (cell_.rows.begin == 0) {
+      sums.k.expect_store(ahead, head, tile.keys());
+      sums.v.expect_store(ahead, head, tile.keys());
+    }
+    if (next.empty() && g_.grad_q) ahead.add_group(g_.grad_q, s_, head, cell_.rows, s_.sizes.key);
+    if (next.empty() && cell_.rows.size() == s_.rows() && head + 1 < s_.heads.kv) {
+      ahead.add_group(s_.q, s_, head + 1, cell_.rows, s_.sizes.key);
+      ahead.add_group(g_.grad_out, s_, head + 1, cell_.rows, s_.sizes.value);
+      ahead.add_group(g_.out, s_, head + 1, cell_.rows, s_.sizes.value);
+      k_.expect(ahead, head + 1, walk.first());
+      v_.expect(ahead, head + 1, walk.first());
+    }
+    ahead.spread_over(
+        steps_for(cell_.rows.size(), tile.count, 3 * s_.sizes.key + 2 * s_.sizes.value));
+  }
+
+  const Sequence& s_;
+  const SequenceGradients& g_;
+  const Cell& cell_;
+  bool needs_grad_scores_ = g_.grad_q || g_.grad_k || cell_.table_sums != nullptr;
+  TileOperand<typename Arithmetic::Tile> k_;
+  TileOperand<typename Arithmetic::Tile> v_;
+  StreamedScores streamed_;
+  PerRow* weights_;
+  PerRow* grad_scores_;  ///< With room for a whole square from any key on.
+  PerRow* outputs_;      ///< The columns of O, for one strip.
+  Span<BackwardStrip> strips_;
+  // Q and dO enter two products each: by columns against K and V, and by rows against dS and P.
+  typename Arithmetic::Columns queries_;
+  typename Arithmetic::Columns upstream_;
+  typename Arithmetic::Rows query_rows_;
+  typename Arithmetic::Rows upstream_rows_;
+  Arithmetic arithmetic_;
+  ScoreStage stage_;
+  std::byte* mask_scratch_;
+  PairSet seen_{};  ///< Set only where K or dO is not finite.
+};
+
+}  // namespace rapt::cpu::RAPT_ISA

@@ -1,0 +1,151 @@
+// The forward tile loop over one block of query rows, and attention's pass through it.
+#pragma once
+
+#include "cpu/kernel/loops/tile_walk.hpp"
+#include "cpu/kernel/score/dropout.hpp"
+#include "cpu/kernel/score/parked_softmax.hpp"
+
+namespace rapt::cpu::RAPT_ISA {
+
+/// A strip, with what it carries from tile to tile.
+struct ForwardStrip {
+  Strip rows;
+  BlockSight blocks;
+  Survivors survivors;
+};
+
+/// The same block of rows in each of some KV heads, one head after another. `Pass` says which
+/// queries the rows are, forms Q Kᵀ, and consumes the finished scores: it is AttentionPass or
+/// WeightsPass.
+template <class Pass>
+class ForwardBlock {
+ public:
+  ForwardBlock(Arena& arena, const Sequence& s, const Functions& functions, Range rows,
+               const typename Pass::Target& target)
+      : s_(s),
+        rows_(rows),
+        pass_(arena, s, rows, target),
+        scores_(arena.take<PerRow>(tile_keys + lanes)),
+        strips_(arena.take_span<ForwardStrip>(ceil_div(rows.size(), strip_rows))),
+        stage_(arena, s, functions, strips_.size),
+        mask_scratch_(arena.take<std::byte>(functions.mask_scratch_bytes)) {}
+
+  [[gnu::noinline]] void run(Range kv_heads, Range keys) {
+    const Range tokens = pass_.tokens();
+    const Range band = s_.keys_in_band(tokens);
+    for (Index head = kv_heads.begin; head < kv_heads.end; ++head) {
+      for (bool is_wanted = true; is_wanted; is_wanted = pass_.must_redo()) {
+        load_strips(head);
+        for (TileWalk walk(s_, head, strips_, tokens, band.within(keys)); walk.more();) {
+          const KeyTile tile = walk.take();
+          pass_.begin_tile(tile, after(tile, walk, band, head + 1 < kv_heads.end));
+          for (Index n = 0; n < strips_.size; ++n) step(n, tile);
+        }
+      }
+      for (Index n = 0; n < strips_.size; ++n) pass_.finish(n, strips_[n].rows, head);
+    }
+  }
+
+ private:
+  void step(Index n, const KeyTile& tile) {
+    ForwardStrip& strip = strips_[n];
+    const Visibility visible(s_, strip.rows, strip.blocks, tile);
+    if (visible.none()) return;
+    const Scores scores(scores_, strip.rows, visible);
+    pass_.score(n, tile, scores);
+    stage_.finish(scores, n, strip.rows, tile, visible);
+    pass_.consume(n, strip, tile, scores, visible);
+  }
+
+  void load_strips(Index kv_head) {
+    for (Index n = 0; n < strips_.size; ++n) {
+      ForwardStrip& strip = strips_[n];
+      pass_.start(n, strip.rows, kv_head, {rows_.begin + n * strip_rows, rows_.end});
+      strip.blocks.prepare(s_, strip.rows, mask_scratch_);
+      strip.survivors.prepare(s_, strip.rows);
+      stage_.prepare(n, strip.rows);
+    }
+  }
+
+  /// The next tile, or else the first of the next head, or else that of the next split.
+  Upcoming after(const KeyTile& tile, const TileWalk& walk, Range band, bool more_heads) const {
+    if (walk.more()) return {tile.kv_head, walk.next(), false};
+    if (more_heads) return {tile.kv_head + 1, walk.first(), true};
+    const Index next = tile.first + tile_keys;
+    return {tile.kv_head, Range{next, next + tile_keys}.within(band), true};
+  }
+
+  const Sequence& s_;
+  Range rows_;
+  Pass pass_;
+  PerRow* scores_;  ///< With room for a whole square from any key on.
+  Span<ForwardStrip> strips_;
+  ScoreStage stage_;
+  std::byte* mask_scratch_;
+};
+
+/// `Products` is TiledProducts, or for decoding StreamedProducts. It keeps the scaled queries, and
+/// the outputs that are not yet divided by the softmax's sum.
+template <class Products>
+class AttentionPass {
+ public:
+  using Target = SequenceOutputs;
+
+  AttentionPass(Arena& arena, const Sequence& s, Range rows, const SequenceOutputs& outputs)
+      : s_(s),
+        rows_(rows),
+        outputs_(outputs),
+        products_(arena, s, rows, outputs.out),
+        softmaxes_(arena.take<OnlineSoftmax>(ceil_div(rows.size(), strip_rows))),
+        parked_(arena.take<ParkedSoftmax>(ceil_div(rows.size(), strip_rows))) {}
+
+  Range tokens() const { return s_.tokens_of(rows_); }
+
+  void start(Index n, Strip& strip, Index kv_head, Range wanted) {
+    strip.place(s_, kv_head, wanted);
+    softmaxes_[n].start(s_, strip);
+    parked_[n].start();
+    products_.load_queries(n, strip, s_.scale * scale_of(s_.k, kv_head));
+  }
+
+  void begin_tile(const KeyTile& tile, const Upcoming& next) { products_.begin_tile(tile, next); }
+
+  void score(Index n, const KeyTile& tile, const Scores& scores) {
+    products_.score(n, tile, scores);
+  }
+
+  /// One step of online softmax: P = e^(S - max), O = shrink · O + P V.
+  void consume(Index n, const ForwardStrip& strip, const KeyTile& tile, const Scores& scores,
+               const Visibility& visible) {
+    if constexpr (Products::has_long_sums) {
+      parked_[n].before_tile(softmaxes_[n], strip.rows.vectors, products_.sums(n));
+    }
+    const auto& values = products_.values_seen(tile, scores, visible);
+    const PerRow shrink = softmaxes_[n].weigh(scores, strip.rows.rows);
+    strip.survivors.drop(scores, s_, tile);
+    products_.add_weighted(n, values, scores, shrink);
+  }
+
+  bool must_redo() { return products_.must_redo(); }
+
+  void finish(Index n, const Strip& strip, Index kv_head) const {
+    if constexpr (Products::has_long_sums) {
+      parked_[n].finish(softmaxes_[n], strip.vectors, products_.sums(n));
+    }
+    const OnlineSoftmax& softmax = softmaxes_[n];
+    const double scale = s_.dropout.scale * scale_of(s_.v, kv_head);
+    products_.store(n, strip, softmax.normaliser(strip.vectors, scale));
+    if (outputs_.lse) strip.write(outputs_.lse, softmax.log_sum_exp(strip.rows));
+    if (outputs_.statistics) softmax.store(strip, outputs_.statistics);
+  }
+
+ private:
+  const Sequence& s_;
+  Range rows_;
+  const SequenceOutputs& outputs_;
+  Products products_;
+  OnlineSoftmax* softmaxes_;
+  ParkedSoftmax* parked_;
+};
+
+}  // namespace rapt::cpu::RAPT_ISA

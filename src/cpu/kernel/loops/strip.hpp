@@ -1,0 +1,188 @@
+// A strip: the query rows that lie across the lanes of one register tile.
+//
+// With rows across the lanes, softmax needs no step across a vector. The rows of a KV head run
+// token by token through the heads of its group, so those heads share each tile of K and V.
+#pragma once
+
+#include "base/element.hpp"
+#include "core/sequence.hpp"
+#include "cpu/kernel/loops/arena.hpp"
+#include "cpu/kernel/simd/convert.hpp"
+#include "cpu/kernel/simd/transpose.hpp"
+#include "cpu/kernels.hpp"
+
+namespace rapt::cpu::RAPT_ISA {
+
+inline constexpr int strip_rows = register_vectors * lanes;
+
+/// One number for each row of a strip.
+struct PerRow {
+  Vec vectors[register_vectors];
+
+  Vec& operator[](int v) { return vectors[v]; }
+  const Vec& operator[](int v) const { return vectors[v]; }
+
+  const Real* numbers() const { return reinterpret_cast<const Real*>(vectors); }
+  Real* numbers() { return reinterpret_cast<Real*>(vectors); }
+  Real of_row(int row) const { return vectors[row / lanes][row % lanes]; }
+  void set_row(int row, Real x) { vectors[row / lanes][row % lanes] = x; }
+};
+
+/// A list of lines as if each began at its vector `v`.
+template <class Line>
+Line* from_vector(Line* lines, int v) {
+  return reinterpret_cast<Line*>(&(*lines)[v]);
+}
+
+inline PerRow splat_rows(double x) {
+  PerRow all;
+  for (Vec& vector : all.vectors) vector = splat(static_cast<Real>(x));
+  return all;
+}
+
+/// Calls body<width>() with a strip's count of vectors as a constant.
+template <int most = register_vectors, class Body>
+[[gnu::always_inline]] inline void with_width(int vectors, const Body& body) {
+  if constexpr (most > 1) {
+    if (vectors < most) return with_width<most - 1>(vectors, body);
+  }
+  body.template operator()<most>();
+}
+
+/// Spare lanes repeat the last row, so they see no key and no address that a real row does not.
+struct Strip {
+  int rows;
+  int vectors;
+  Index heads_per_token;
+  Index token[strip_rows];
+  Index head[strip_rows];
+
+  /// Takes as many of a KV head's `wanted` rows as fit.
+  void place(const Sequence& s, Index kv_head, Range wanted) {
+    const Index group = s.heads.group();
+    rows = static_cast<int>(min<Index>(wanted.size(), strip_rows));
+    vectors = ceil_div(rows, lanes);
+    heads_per_token = group;
+    Index next_token = wanted.begin / group;
+    Index member = wanted.begin % group;
+    for (int r = 0; r < vectors * lanes; ++r) {
+      token[r] = next_token;
+      head[r] = kv_head * group + member;
+      if (r + 1 < rows && ++member == group) {
+        member = 0;
+        ++next_token;
+      }
+    }
+  }
+
+  /// The same for chosen rows, whose tokens may have gaps and repeats.
+  [[gnu::noinline]] void place(const RowList& list, Range wanted) {
+    rows = static_cast<int>(min<Index>(wanted.size(), strip_rows));
+    vectors = ceil_div(rows, lanes);
+    heads_per_token = list.head_count;
+    for (int r = 0; r < vectors * lanes; ++r) {
+      const Index row = wanted.begin + min(r, rows - 1);
+      token[r] = list.tokens[row / list.head_count];
+      head[r] = list.heads[row % list.head_count];
+    }
+  }
+
+  Range tokens() const { return {token[0], token[rows - 1] + 1}; }
+
+  /// Each row's entry of an array that has no columns.
+  PerRow read(const Slice& from) const {
+    PerRow values{};
+    for (int r = 0; r < vectors * lanes; ++r) {
+      values.set_row(r, to_real(read_float(from.at(head[r], token[r]), from.dtype)));
+    }
+    return values;
+  }
+
+  void write(const MutableSlice& to, const PerRow& values) const {
+    for (int r = 0; r < rows; ++r) {
+      write_float(to.at(head[r], token[r]), to.dtype, values.of_row(r));
+    }
+  }
+
+  /// Reads `count` columns, from `first` on, each row times its factor. `to` has room for whole
+  /// squares.
+  [[gnu::noinline]] void read_columns(const Slice& from, Index first, int count,
+                                      const PerRow& factor, PerRow* to) const {
+    for (int v = 0; v < vectors; ++v) {
+      const std::byte* row[lanes];
+      find_rows(from, v, row);
+      fetch(row, first * from.column_stride, from.column_stride, count);
+      const Vec by = factor[v];
+      for (int c = 0; c < count; c += lanes) {
+        Vec loaded[lanes];
+        with_access(from, [&, width = min(lanes, count - c)](const auto access) {
+          const Index offset = (first + c) * access.column_stride;
+          for (int r = 0; r < lanes; ++r) loaded[r] = access.load(row[r] + offset, width);
+        });
+        transpose([&](int r) { return loaded[r]; },
+                  [&](int i, Vec column) { to[c + i][v] = column * by; });
+      }
+    }
+  }
+
+  /// Writes the first `count` columns, each row times its factor. A factor of 0 writes zeros,
+  /// whatever `from` holds. `from` has room for whole squares.
+  void write_columns(const MutableSlice& to, int count, const PerRow& factor,
+                     const PerRow* from) const {
+    put_columns<false>(to, 0, count, factor, from);
+  }
+
+  /// Writes `count` columns as they are, from `first` on.
+  void write_columns(const MutableSlice& to, Index first, int count, const PerRow* from) const {
+    put_columns<false>(to, first, count, splat_rows(1), from);
+  }
+
+  /// Adds to `count` columns, from `first` on. Rows may be one row of the array; columns may not.
+  void add_columns(const MutableSlice& to, Index first, int count, const PerRow* from) const {
+    put_columns<true>(to, first, count, splat_rows(1), from);
+  }
+
+  /// Where the rows of vector `v` begin.
+  template <class Byte>
+  void find_rows(BasicSlice<Byte> slice, int v, Byte* (&row)[lanes]) const {
+    for (int r = 0; r < lanes; ++r) row[r] = slice.at(head[v * lanes + r], token[v * lanes + r]);
+  }
+
+ private:
+  /// Asks for the rows in the order of memory, which a walk by squares does not follow.
+  template <class Byte>
+  [[gnu::always_inline]] static void fetch(Byte* const (&row)[lanes], Index offset, Index stride,
+                                           int count) {
+    if (stride > 8) return;
+    for (const std::byte* const first : row) {
+      for (Index at = 0; at < count * stride; at += cache_line_bytes) {
+        __builtin_prefetch(first + offset + at);
+      }
+    }
+  }
+
+  template <bool adds>
+  [[gnu::noinline]] void put_columns(const MutableSlice& to, Index first, int count,
+                                     const PerRow& factor, const PerRow* from) const {
+    for (int v = 0; v < vectors; ++v) {
+      std::byte* row[lanes];
+      find_rows(to, v, row);
+      fetch(row, first * to.column_stride, to.column_stride, count);
+      const Vec by = factor[v];
+      const int real_rows = min(lanes, rows - v * lanes);
+      for (int c = 0; c < count; c += lanes) {
+        Vec ready[lanes];
+        transpose([&](int i) { return by == 0 ? Vec{} : from[c + i][v] * by; },
+                  [&](int r, Vec values) { ready[r] = values; });
+        with_access(to, [&, width = min(lanes, count - c)](const auto access) {
+          for (int r = 0; r < real_rows; ++r) {
+            std::byte* const at = row[r] + (first + c) * access.column_stride;
+            access.store(at, adds ? access.load(at, width) + ready[r] : ready[r], width);
+          }
+        });
+      }
+    }
+  }
+};
+
+}  // namespace rapt::cpu::RAPT_ISA

@@ -1,0 +1,64 @@
+// The one source of keys: where a tile's rows of K or V lie, whatever the storage.
+#pragma once
+
+#include "cpu/kernel/score/key_set.hpp"
+#include "cpu/kernel/simd/convert.hpp"
+
+namespace rapt::cpu::RAPT_ISA {
+
+/// Calls visit(keys, row) for each run of `keys` that lies in one page, with its first row.
+template <class Visit>
+[[gnu::always_inline]] inline void for_each_run(const KeySlice& from, Index kv_head, Range keys,
+                                                const Visit& visit) {
+  if (from.pages == nullptr) return visit(keys, from.at(kv_head, keys.begin));
+  Index page = keys.begin / from.page_size;
+  Index slot = keys.begin % from.page_size;
+  for (Index first = keys.begin; first < keys.end; ++page, slot = 0) {
+    const Index end = min(first + from.page_size - slot, keys.end);
+    visit(Range{first, end}, from.at(kv_head, slot) + from.pages[page] * from.page_stride);
+    first = end;
+  }
+}
+
+/// Loops may take this many keys at a time without testing for the tile's end.
+inline constexpr int most_keys_per_step = 4;
+
+struct KeyRows {
+  const std::byte* of_key[tile_keys + most_keys_per_step];
+
+  /// `keys` is not empty. Its last row is repeated to fill the list.
+  void locate(const KeySlice& from, Index kv_head, Range keys) {
+    const std::byte** next = of_key;
+    for_each_run(from, kv_head, keys,
+                 [&, stride = from.row_stride](Range run, const std::byte* row) {
+                   for (Index n = 0; n < run.size(); ++n) next[n] = row + n * stride;
+                   next += run.size();
+                 });
+    for (const std::byte* last = next[-1]; next != of_key + tile_keys + most_keys_per_step;) {
+      *next++ = last;
+    }
+  }
+};
+
+/// What a head's stored numbers are to be multiplied by.
+inline double scale_of(const KeySlice& stored, Index kv_head) {
+  return stored.scale ? read_float(stored.scale.at(kv_head), stored.scale.dtype) : 1;
+}
+
+/// Calls body<dtype>() with the type of K and V. Validation leaves float64 kernels no other.
+template <class Body>
+[[gnu::always_inline]] inline void with_stored_type(DType dtype, const Body& body) {
+  if constexpr (is_single) {
+    switch (dtype) {
+      case DType::i8: return body.template operator()<DType::i8>();
+      case DType::f8_e4m3: return body.template operator()<DType::f8_e4m3>();
+      case DType::f16: return body.template operator()<DType::f16>();
+      case DType::bf16: return body.template operator()<DType::bf16>();
+      default: return body.template operator()<DType::f32>();
+    }
+  } else {
+    body.template operator()<DType::f64>();
+  }
+}
+
+}  // namespace rapt::cpu::RAPT_ISA

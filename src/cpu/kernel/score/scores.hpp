@@ -1,0 +1,225 @@
+// The score stage: from scale · q·k to the logit that softmax sees.
+#pragma once
+
+#include "cpu/kernel/score/interpreter.hpp"
+#include "cpu/kernel/simd/math.hpp"
+
+namespace rapt::cpu::RAPT_ISA {
+
+/// The scores of one strip against one tile, indexed by key. Only those of `keys` mean anything.
+struct Scores {
+  PerRow* of_key;
+  KeyRun keys;
+  int vectors;
+  const KeySet* of_vector;  ///< Null, or the keys that each vector of rows sees.
+
+  Scores(PerRow* memory, const Strip& strip, const Visibility& visible)
+      : of_key(memory),
+        keys(visible.keys()),
+        vectors(strip.vectors),
+        of_vector(visible.keys_if_staggered(vectors)) {}
+
+  /// Calls multiply<width>(first, keys) for parts, `width` vectors from `first` on, that hold every
+  /// pair that is seen. Their keys may be none.
+  template <class Multiply>
+  [[gnu::always_inline]] void for_each_part(const Multiply& multiply) const {
+    const bool is_whole = of_vector == nullptr;
+    for (int v = 0; v < (is_whole ? 1 : vectors); ++v) {
+      const KeyRun run = is_whole ? keys : of_vector[v] == 0 ? KeyRun{} : run_around(of_vector[v]);
+      with_width(is_whole ? vectors : 1,
+                 [&]<int width>() { multiply.template operator()<width>(v, run); });
+    }
+  }
+
+  /// Among `rows`, a run that holds all that see any of `some` keys.
+  KeyRun rows_that_see(KeyRun some, int rows) const {
+    if (of_vector == nullptr) return {0, rows};
+    const KeySet set = keys_in(some);
+    int begin = 0;
+    int end = vectors;
+    while (begin < end && (of_vector[begin] & set) == 0) ++begin;
+    while (begin < end && (of_vector[end - 1] & set) == 0) --end;
+    return {min(begin * lanes, rows), min(end * lanes, rows)};
+  }
+
+  /// The lanes of the last vector that are among a strip's `rows`, and so are not spare.
+  [[gnu::always_inline]] Mask rows_in_last_vector(int rows) const {
+    Vec lane_numbers{};
+    unrolled<lanes>([&](int lane) { lane_numbers[lane] = static_cast<Real>(lane); });
+    return lane_numbers < static_cast<Real>(rows - (vectors - 1) * lanes);
+  }
+
+  /// Replaces each vector of scores with change(key, v, scores).
+  template <class Change>
+  [[gnu::always_inline]] void update(const Change& change) const {
+    with_width(vectors, [change, scores = of_key, run = keys]<int width>() {
+      // A copy in registers, as the compiler must assume that a store of a Vec changes any other.
+      const Change local = change;
+      PerRow* const first = scores;
+      for (int key = run.begin, end = run.end; key < end; ++key) {
+#pragma GCC unroll 16
+        for (int v = 0; v < width; ++v) first[key][v] = local(key, v, first[key][v]);
+      }
+    });
+  }
+
+  /// The keys that have a score other than -inf, whatever gave the others that one.
+  KeySet seen() const {
+    KeySet set = 0;
+    for (int key = keys.begin; key < keys.end; ++key) {
+      for (int v = 0; v < vectors; ++v) set |= KeySet{any(of_key[key][v] != -infinity)} << key;
+    }
+    return set;
+  }
+
+  /// The same for each row.
+  [[gnu::noinline]] PairSet seen_pairs() const {
+    PairSet pairs{};
+    for (int key = keys.begin; key < keys.end; ++key) {
+      for (int v = 0; v < vectors; ++v) pairs.add(key, v, of_key[key][v] != -infinity);
+    }
+    return pairs;
+  }
+};
+
+/// What the score stage needs of a strip's rows, worked out once for all tiles.
+struct RowTerms {
+  PerRow slopes;
+  PerRow tokens;  ///< Counted from the strip's first.
+
+  void prepare(const Sequence& s, const Strip& strip) {
+    if (!s.alibi) return;
+    slopes = strip.read(s.alibi);
+    for (int r = 0; r < strip.vectors * lanes; ++r) {
+      tokens.set_row(r, static_cast<Real>(strip.token[r] - strip.token[0]));
+    }
+  }
+};
+
+/// `slopes`, if given, receives the derivative.
+inline void cap(const Scores& scores, double softcap, PerRow* slopes) {
+  const auto limit = static_cast<Real>(softcap);
+  const auto inverse = static_cast<Real>(1 / softcap);
+  scores.update([=](int key, int v, Vec x) {
+    const Vec squashed = tanh(x * inverse);
+    if (slopes != nullptr) slopes[key][v] = multiply_add(-squashed, squashed, splat(1));
+    return limit * squashed;
+  });
+}
+
+/// `lead` is p - j for the strip's first row and the tile's first key.
+inline void add_alibi(const Scores& scores, const RowTerms& terms, Index lead) {
+  scores.update([terms, lead](int key, int v, Vec x) {
+    return multiply_add(-terms.slopes[v], abs(terms.tokens[v] + static_cast<Real>(lead - key)), x);
+  });
+}
+
+/// A bias of -inf hides as a mask does, so it too leaves no NaN behind.
+inline void add_biases(const Scores& scores, const Sequence& s, const Strip& strip,
+                       const KeyTile& tile) {
+  const int first = scores.keys.begin;
+  PerRow biases[tile_keys];
+  for (int n = 0; n < s.bias_count; ++n) {
+    strip.read_columns(s.biases[n], tile.first + first, scores.keys.end - first, splat_rows(1),
+                       biases);
+    scores.update([&biases, first](int key, int v, Vec x) {
+      const Vec bias = biases[key - first][v];
+      return bias == -infinity || x == -infinity ? splat(-infinity) : x + bias;
+    });
+  }
+}
+
+inline void add_bias_gradient(const Scores& grads, const MutableSlice& to, const Strip& strip,
+                              const KeyTile& tile) {
+  const KeyRun run = grads.keys;
+  if (to.column_stride != 0) {
+    strip.add_columns(to, tile.first + run.begin, run.end - run.begin, grads.of_key + run.begin);
+    return;
+  }
+  PerRow over_keys[lanes] = {};
+  for (int key = run.begin; key < run.end; ++key) {
+    for (int v = 0; v < grads.vectors; ++v) over_keys[0][v] += grads.of_key[key][v];
+  }
+  strip.add_columns(to, 0, 1, over_keys);
+}
+
+/// Applies each option in its own pass over scores that are still in the L1 cache, so that the
+/// multiplies are built once and not for every combination.
+class ScoreStage {
+ public:
+  /// For a forward pass.
+  ScoreStage(Arena& arena, const Sequence& s, const Functions& functions, Index strips)
+      : s_(s),
+        terms_(arena.take<RowTerms>(strips)),
+        function_(arena, s, functions.score, strips),
+        derivative_(arena, s, functions.derivative, strips) {}
+
+  /// For a backward pass: `finish` keeps what `differentiate` needs.
+  ScoreStage(Arena& arena, const Sequence& s, const Functions& functions, Index strips,
+             const SequenceGradients& g)
+      : ScoreStage(arena, s, functions, strips) {
+    g_ = &g;
+    cap_slopes_ = arena.take<PerRow>(tile_keys);
+    if (derivative_) inputs_ = arena.take<PerRow>(tile_keys);
+  }
+
+  /// Called for each strip of a KV head's block, in order.
+  void prepare(Index n, const Strip& strip) {
+    terms_[n].prepare(s_, strip);
+    function_.prepare(n, strip);
+    derivative_.prepare(n, strip);
+  }
+
+  [[gnu::noinline]] void finish(const Scores& scores, Index n, const Strip& strip,
+                                const KeyTile& tile, const Visibility& visible) {
+    if (s_.softcap != 0) cap(scores, s_.softcap, cap_slopes_);
+    if (s_.alibi) add_alibi(scores, terms_[n], s_.diagonal(strip.token[0]) - tile.first);
+    if (s_.bias_count > 0) add_biases(scores, s_, strip, tile);
+    if (function_) {
+      if (derivative_ && derivative_.reads_score()) {
+        scores.update([inputs = inputs_](int key, int v, Vec x) { return inputs[key][v] = x; });
+      }
+      function_.run(n, {strip, tile, visible, scores.of_key, scores.of_key, nullptr});
+      hide_spare_lanes(scores, strip);
+    }
+    visible.hide(scores.of_key, scores.vectors);
+  }
+
+  /// The stage backwards: hands the logits' gradients to the tables and the biases, and turns them
+  /// into those of scale · q·k.
+  [[gnu::noinline]] void differentiate(const Scores& grads, Index n, const Strip& strip,
+                                       const KeyTile& tile, const Visibility& visible,
+                                       double* table_sums) {
+    if (derivative_) derivative_.run(n, {strip, tile, visible, inputs_, grads.of_key, table_sums});
+    for (const MutableSlice& to : Span<const MutableSlice>{g_->grad_biases, s_.bias_count}) {
+      if (to) add_bias_gradient(grads, to, strip, tile);
+    }
+    if (s_.softcap == 0) return;
+    // A hidden key's slope may be NaN.
+    grads.update(
+        [slopes = cap_slopes_](int key, int v, Vec x) { return x == 0 ? x : x * slopes[key][v]; });
+  }
+
+ private:
+  /// A function of p - j does not repeat the last row in them, and they must add to no table.
+  static void hide_spare_lanes(const Scores& scores, const Strip& strip) {
+    const int last = strip.vectors - 1;
+    if (strip.rows == strip.vectors * lanes) return;
+    Bits is_spare{};
+    for (int lane = strip.rows - last * lanes; lane < lanes; ++lane) is_spare[lane] = 1;
+    for (int key = scores.keys.begin; key < scores.keys.end; ++key) {
+      Vec& x = scores.of_key[key][last];
+      x = is_spare != 0 ? splat(-infinity) : x;
+    }
+  }
+
+  const Sequence& s_;
+  const SequenceGradients* g_ = nullptr;
+  RowTerms* terms_;
+  Interpreter function_;
+  Interpreter derivative_;
+  PerRow* cap_slopes_ = nullptr;
+  PerRow* inputs_ = nullptr;  ///< The scores that the function was given.
+};
+
+}  // namespace rapt::cpu::RAPT_ISA

@@ -1,0 +1,132 @@
+#pragma once
+
+#include "cpu/kernel/score/scores.hpp"
+
+namespace rapt::cpu::RAPT_ISA {
+
+/// What to subtract from a row's scores: its maximum, or 0 while all that it has met is hidden.
+inline Vec offset_for(Vec max) { return max == -infinity ? Vec{} : max; }
+
+/// Softmax over keys that arrive tile by tile. For each row it keeps the highest score so far,
+/// and the sum of e^(score - max).
+struct OnlineSoftmax {
+  PerRow max;
+  PerRow sum;
+
+  /// A sink is a key that came first and has no value.
+  void start(const Sequence& s, const Strip& strip) {
+    if (s.sinks) max = strip.read(s.sinks);
+    for (int v = 0; v < strip.vectors; ++v) {
+      if (!s.sinks) max[v] = splat(-infinity);
+      sum[v] = exp(max[v] - offset_for(max[v]));
+    }
+  }
+
+  /// Turns the scores of a strip's `rows` into weights. Returns the factor by which all earlier
+  /// weights have shrunk.
+  [[gnu::noinline]] PerRow weigh(const Scores& scores, int rows) {
+    PerRow* const keys = scores.of_key + scores.keys.begin;
+    PerRow shrink{};
+    if (lanes > few_lanes && rows <= few_lanes) {
+      shrink[0] = weigh_few(keys, scores.keys.size());
+    } else {
+      with_width(scores.vectors, [&]<int width>() {
+        weigh_lines<width>(keys, scores.keys.size(), shrink,
+                           [](Vec x, auto /*join*/) { return x; });
+      });
+    }
+    return shrink;
+  }
+
+  /// scale / sum, and 0 for a row that saw nothing.
+  PerRow normaliser(int vectors, double scale) const {
+    PerRow factor{};
+    for (int v = 0; v < vectors; ++v) {
+      factor[v] = sum[v] == 0 ? Vec{} : static_cast<Real>(scale) / sum[v];
+    }
+    return factor;
+  }
+
+  /// The two are saved apart, since their rounded total, the lse, loses the sum at large scores.
+  void store(const Strip& strip, const MutableSlice& statistics) const {
+    const PerRow columns[lanes] = {max, sum};
+    strip.write_columns(statistics, 2, splat_rows(1), columns);
+  }
+
+  static OnlineSoftmax load(const Strip& strip, const Slice& statistics) {
+    PerRow columns[lanes];
+    strip.read_columns(statistics, 0, 2, splat_rows(1), columns);
+    return {columns[0], columns[1]};
+  }
+
+  PerRow log_sum_exp(int rows) const {
+    PerRow lse{};
+    for (int r = 0; r < rows; ++r) {
+      lse.set_row(r, static_cast<Real>(max.of_row(r) + __builtin_log(sum.of_row(r))));
+    }
+    return lse;
+  }
+
+ private:
+  static constexpr int few_lanes = 4;
+
+  /// A row may have several lanes in each line. gather(x, join) gives all of them their total.
+  template <int width, class Line, class Gather>
+  [[gnu::always_inline]] void weigh_lines(Line* lines, int count, PerRow& shrink,
+                                          const Gather& gather) {
+    PerRow top = max;
+    for (const Line* line = lines; line != lines + count; ++line) {
+      unrolled<width>([&](int v) { top[v] = greater_of((*line)[v], top[v]); });
+    }
+    PerRow offset;
+    PerRow added{};
+    unrolled<width>([&](int v) {
+      top[v] = gather(top[v], [](Vec a, Vec b) { return greater_of(a, b); });
+      offset[v] = offset_for(top[v]);
+    });
+    for (Line* line = lines; line != lines + count; ++line) {
+      unrolled<width>([&](int v) __attribute__((always_inline)) {
+        (*line)[v] = exp((*line)[v] - offset[v]);
+        added[v] += (*line)[v];
+      });
+    }
+    unrolled<width>([&](int v) __attribute__((always_inline)) {
+      shrink[v] = exp(max[v] - offset[v]);
+      sum[v] =
+          multiply_add(sum[v], shrink[v], gather(added[v], [](Vec a, Vec b) { return a + b; }));
+      max[v] = top[v];
+    });
+  }
+
+  /// Joins the blocks of `few_lanes` lanes, and leaves the result in each.
+  template <int block = lanes / 2, class Join>
+  [[gnu::always_inline]] static Vec join_blocks(Vec x, const Join& join) {
+    if constexpr (block < few_lanes) {
+      return x;
+    } else {
+      Vec other = x;
+      swap_blocks<block>(x, other, std::make_integer_sequence<int, lanes>{});
+      return join_blocks<block / 2>(join(x, other), join);
+    }
+  }
+
+  /// In decoding most lanes would be idle, so several keys share a vector here.
+  Vec weigh_few(PerRow* keys, int count) {
+    constexpr int bytes = min(few_lanes, lanes) * sizeof(Real);
+    const int vectors = ceil_div(count * bytes, sizeof(Vec));
+    Vec shared[tile_keys * bytes / sizeof(Vec)][1];
+    auto* const parts = reinterpret_cast<std::byte*>(shared);
+    shared[vectors - 1][0] = splat(-infinity);
+    for (Index n = 0; n < count; ++n) __builtin_memcpy(parts + n * bytes, &keys[n], bytes);
+    // Each block takes the first one's maximum.
+    const Vec own = max[0];
+    unrolled<lanes>([&](int lane) { max[0][lane] = own[lane % few_lanes]; });
+    PerRow shrink;
+    weigh_lines<1>(shared, vectors, shrink,
+                   [](Vec x, const auto& join) { return join_blocks(x, join); });
+    for (Index n = 0; n < count; ++n) __builtin_memcpy(&keys[n], parts + n * bytes, bytes);
+    return shrink[0];
+  }
+};
+
+}  // namespace rapt::cpu::RAPT_ISA

@@ -1,0 +1,89 @@
+// The steps of a program that touch a table or its gradient.
+//
+// Indices have been checked. Offsets are held to the table once more, so that its safety rests on
+// these lines alone, and not on range analysis.
+#pragma once
+
+#include "cpu/kernel/loops/strip.hpp"
+#include "cpu/kernel/score/registers.hpp"
+#include "cpu/kernels.hpp"
+
+namespace rapt::cpu::RAPT_ISA {
+
+/// With `lanes_agree`, one lane is read for all.
+template <class Offset, class Element>
+[[gnu::noinline]] void gather_as(const TablePlace& table, const Operands& operands,
+                                 bool lanes_agree) {
+  using Result = std::conditional_t<sizeof(Element) == 8, std::uint64_t, std::uint32_t>;
+  const Element* const lowest = static_cast<const Element*>(*table.data) + table.lowest;
+  const auto last = static_cast<Offset>(table.last_offset);
+  const Operands x = operands;
+  for (int n = 0; n < x.count; ++n) {
+    const auto read = [&](int lane) -> Result {
+      Element element;
+      __builtin_memcpy(&element, lowest + min(x.a.number<Offset>(n, lane), last), sizeof element);
+      return element;
+    };
+    if (lanes_agree) {
+      x.result.store(n, 0, Vector<Result, lanes>{} + read(0));
+      continue;
+    }
+    Vector<Result, lanes> pack;
+#pragma GCC unroll 16
+    for (int lane = 0; lane < lanes; ++lane) pack[lane] = read(lane);
+    x.result.store(n, 0, pack);
+  }
+}
+
+template <class Offset>
+void gather(const TablePlace& table, const Operands& x, bool lanes_agree) {
+  switch (table.element_bytes) {
+    case 1: return gather_as<Offset, std::uint8_t>(table, x, lanes_agree);
+    case 2: return gather_as<Offset, std::uint16_t>(table, x, lanes_agree);
+    case 4: return gather_as<Offset, std::uint32_t>(table, x, lanes_agree);
+    default: return gather_as<Offset, std::uint64_t>(table, x, lanes_agree);
+  }
+}
+
+/// Adds the terms `x.b` to `sums` at the offsets `x.a`, whose level is `level`. Terms that are
+/// known to share an offset are first summed in vectors.
+template <class Offset>
+[[gnu::noinline]] void scatter(const TablePlace& table, const Operands& x, Level level,
+                               double* sums) {
+  const auto last = static_cast<Offset>(table.sums.size() - 1);
+  const auto add = [&, first = sums + table.sums.begin](int n, int lane, Real term) {
+    if (term != 0) first[min(x.a.number<Offset>(n, lane), last)] += term;
+  };
+  if (x.a.stride > 0) {
+    for (int n = 0; n < x.count; ++n) {
+      Real total = 0;
+      for (int lane = 0; lane < lanes; ++lane) {
+        const Real term = x.b.number<Real>(n, lane);
+        if (level == Level::key) {
+          total += term;
+        } else {
+          add(n, lane, term);
+        }
+      }
+      add(n, 0, total);
+    }
+    return;
+  }
+
+  // The keys' packs coincide or overlap, and the last key's comes first in memory.
+  const auto step = static_cast<int>(-x.a.stride / static_cast<Index>(sizeof(Offset)));
+  const int span = (x.count - 1) * step + lanes;
+  Real folded[tile_keys * strip_rows / 2 + lanes];
+  __builtin_memset(folded, 0, span * sizeof(Real));
+  const Packs onto{reinterpret_cast<std::byte*>(folded + span - lanes),
+                   -step * static_cast<Index>(sizeof(Real))};
+  // A load that straddles a recent store has to wait for it, so neighbours are taken far apart.
+  for (int phase = 0; phase < lanes; ++phase) {
+    for (int n = phase; n < x.count; n += lanes) {
+      onto.store(n, 0, onto.load<Real>(n) + x.b.load<Real>(n));
+    }
+  }
+  for (int lane = 0; lane < span; ++lane) add(x.count - 1, lane, folded[lane]);
+}
+
+}  // namespace rapt::cpu::RAPT_ISA

@@ -1,0 +1,142 @@
+// Moves one vector between an array of any float type and registers.
+#pragma once
+
+#include "core/sequence.hpp"
+#include "cpu/kernel/simd/vector.hpp"
+
+namespace rapt::cpu::RAPT_ISA {
+
+/// A finite float64 stays finite, so that a bias of its lowest value is still a number.
+inline Real to_real(double x) {
+  constexpr double most = is_single ? __FLT_MAX__ : __DBL_MAX__;
+  return static_cast<Real>(x * 0 == 0 ? max(-most, min(x, most)) : x);
+}
+
+/// How `lanes` elements of one type are stored, and how they become Reals and back.
+template <DType dtype>
+struct Format {
+  using Stored = Vector<std::conditional_t<dtype == DType::f64, double, float>, lanes>;
+
+  static Vec decode(const Stored& x) {
+    if constexpr (sizeof(Stored) <= sizeof(Vec)) return __builtin_convertvector(x, Vec);
+    Vec narrow{};
+    for (int lane = 0; lane < lanes; ++lane) narrow[lane] = to_real(x[lane]);
+    return narrow;
+  }
+  static void encode(Stored& to, Vec x) { to = __builtin_convertvector(x, Stored); }
+};
+
+template <>
+struct Format<DType::f16> {
+  using Stored = Halves;
+
+  static Vec decode(const Halves& x) { return __builtin_convertvector(from_float16(x), Vec); }
+  static void encode(Halves& to, Vec x) { to = to_float16(__builtin_convertvector(x, Floats)); }
+};
+
+template <>
+struct Format<DType::bf16> {
+  using Stored = Halves;
+
+  static Vec decode(const Halves& x) {
+    return __builtin_convertvector(Floats(widen(x) << 16), Vec);
+  }
+  static void encode(Halves& to, Vec x) {
+    const auto bits = Words(__builtin_convertvector(x, Floats));
+    const Words rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    const auto is_nan = (bits & 0x7fffffff) > 0x7f800000;
+    to = __builtin_convertvector(is_nan ? Words{} + 0x7fc0 : rounded, Halves);
+  }
+};
+
+/// The 8-bit types are only ever read.
+template <>
+struct Format<DType::i8> {
+  using Stored = Bytes;
+
+  static Vec decode(const Bytes& x) { return __builtin_convertvector(widen_signed(x), Vec); }
+};
+
+template <>
+struct Format<DType::f8_e4m3> {
+  using Stored = Bytes;
+
+  /// Its bits are placed in a float16, whose exponent's bias is 8 more. Subnormals stay subnormal.
+  static Vec decode(const Bytes& x) {
+    const Halves bits = extend_sign(x) << 7 & 0xbfff;
+    // Adding 1 carries into the spare bit only from the one pattern that is NaN.
+    return Format<DType::f16>::decode(bits | ((bits + 0x80) & 0x4000)) * 256;
+  }
+};
+
+/// Reads and writes up to `lanes` columns of a row. The loops that use it are built once for each
+/// type, and apart for adjacent columns, so that they test neither.
+template <DType dtype, bool adjacent>
+struct RowAccess {
+  using Stored = typename Format<dtype>::Stored;
+  static constexpr int element_bytes = sizeof(Stored) / lanes;
+
+  Index column_stride;
+
+  /// The lanes past `count` are zero.
+  [[gnu::always_inline]] Vec load(const std::byte* from, int count) const {
+    Stored x{};
+    if constexpr (!adjacent) {
+      for (int i = 0; i < count; ++i) {
+        __builtin_memcpy(bytes_of(x) + i * element_bytes, from + i * column_stride, element_bytes);
+      }
+    } else if (count == lanes) {
+      __builtin_memcpy(&x, from, sizeof x);
+    } else {
+      load_first(x, from, count);
+    }
+    return Format<dtype>::decode(x);
+  }
+
+  [[gnu::always_inline]] void store(std::byte* to, Vec values, int count) const {
+    Stored x;
+    Format<dtype>::encode(x, values);
+    if constexpr (!adjacent) {
+      for (int i = 0; i < count; ++i) {
+        __builtin_memcpy(to + i * column_stride, bytes_of(x) + i * element_bytes, element_bytes);
+      }
+    } else if (count == lanes) {
+      __builtin_memcpy(to, &x, sizeof x);
+    } else {
+      store_first(to, x, count);
+    }
+  }
+
+  /// What would be loaded after `values` were stored.
+  static Vec rounded(Vec values) {
+    Stored x;
+    Format<dtype>::encode(x, values);
+    return Format<dtype>::decode(x);
+  }
+
+ private:
+  static std::byte* bytes_of(Stored& x) { return reinterpret_cast<std::byte*>(&x); }
+};
+
+template <DType dtype, class Body>
+[[gnu::always_inline]] inline void with_access_as(Index column_stride, const Body& body) {
+  // Only a float64 bias or output brings that type to a float kernel: too rare for a fast path.
+  if constexpr (dtype != DType::f64 || !is_single) {
+    constexpr RowAccess<dtype, true> adjacent{RowAccess<dtype, true>::element_bytes};
+    if (column_stride == adjacent.column_stride) return body(adjacent);
+  }
+  body(RowAccess<dtype, false>{column_stride});
+}
+
+/// Calls `body` with the RowAccess that suits `slice`.
+template <class Byte, class Body>
+[[gnu::always_inline]] inline void with_access(const BasicSlice<Byte>& slice, const Body& body) {
+  switch (slice.dtype) {
+    case DType::f16: return with_access_as<DType::f16>(slice.column_stride, body);
+    case DType::bf16: return with_access_as<DType::bf16>(slice.column_stride, body);
+    case DType::f32: return with_access_as<DType::f32>(slice.column_stride, body);
+    default: return with_access_as<DType::f64>(slice.column_stride, body);
+  }
+}
+
+}  // namespace rapt::cpu::RAPT_ISA
