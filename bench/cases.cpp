@@ -21,7 +21,7 @@ struct Workplace {
   Arena arena;
   Sequence s{};
   Strip strip;
-  BlockSight blocks;
+  BlockMaskCursor blocks;
 
   Workplace(int channels, DType dtype, std::byte* memory) : arena(memory) {
     const Index bytes = dtype == DType::f32 ? 4 : 2;

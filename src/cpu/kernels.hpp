@@ -29,7 +29,7 @@ struct Block {
   Range keys;
 };
 
-/// Some rows of a KV head against some of its keys, cut at strips and tiles. A row meets its cells
+/// Some rows of a KV head against some of its keys, cut at strips and tiles. A row visits its cells
 /// from the first key to the last, and a key from the last row to the first. The cells at those
 /// ends clear and store the sums.
 struct Cell {

@@ -245,7 +245,7 @@ class Planner {
         const Range keys = part_of(s.keys, tile_keys, side, c);
         // A cell on an edge clears or stores sums, even if it is hidden.
         const bool on_edge = std::min(a, c) == 0 || std::max(a, c) == side - 1;
-        if (!on_edge && keys_in_sight(s, heads, s.tokens_of(rows), keys) == 0) continue;
+        if (!on_edge && count_visible_keys(s, heads, s.tokens_of(rows), keys) == 0) continue;
         schedule_.phases[phase + c + (side - 1 - a)].push_back(
             {.units = {unit, unit + 1},
              .is_cell = true,

@@ -44,7 +44,7 @@ inline Range heads_of(const Sequence& s, Range kv_heads, Range rows) {
 }
 
 /// How many of `keys` the band and the block mask may show to these tokens, in any of `heads`.
-inline Index keys_in_sight(const Sequence& s, Range heads, Range tokens, Range keys) {
+inline Index count_visible_keys(const Sequence& s, Range heads, Range tokens, Range keys) {
   const Range band = s.keys_in_band(tokens).within(keys);
   tokens = tokens.within({0, s.queries});
   if (s.blocks == nullptr || band.empty() || tokens.empty() || s.heads.query == 0) {
@@ -54,14 +54,14 @@ inline Index keys_in_sight(const Sequence& s, Range heads, Range tokens, Range k
                           {s.first_key + band.begin, s.first_key + band.end});
 }
 
-inline double mean_keys_in_sight(const Sequence& s, Range kv_heads, Range rows, Range keys) {
+inline double mean_visible_keys(const Sequence& s, Range kv_heads, Range rows, Range keys) {
   const Range heads = heads_of(s, kv_heads, rows);
   // The middle row speaks for a band. A block mask may be anything, so it is sampled.
   const Index samples = s.blocks == nullptr ? 1 : 4;
   double seen = 0;
   for (Index n = 0; n < samples; ++n) {
     const Index i = (rows.begin + rows.size() * (2 * n + 1) / (2 * samples)) / s.heads.group();
-    seen += static_cast<double>(keys_in_sight(s, heads, {i, i + 1}, keys)) /
+    seen += static_cast<double>(count_visible_keys(s, heads, {i, i + 1}, keys)) /
             static_cast<double>(samples);
   }
   return seen;
@@ -72,7 +72,7 @@ inline double mean_keys_in_sight(const Sequence& s, Range kv_heads, Range rows, 
 /// much as 16 keys.
 inline double cost_of(const Sequence& s, Range kv_heads, Range rows, Range keys,
                       KernelShape shape) {
-  const double seen = mean_keys_in_sight(s, kv_heads, rows, keys);
+  const double seen = mean_visible_keys(s, kv_heads, rows, keys);
   const auto vectors = static_cast<double>(ceil_div(rows.size(), shape.lanes));
   return (vectors + 1) * (seen + 16) * (s.sizes.key + s.sizes.value);
 }

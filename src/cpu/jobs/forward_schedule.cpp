@@ -35,7 +35,7 @@ void sort_tail(std::vector<Piece>& pieces, int workers) {
 double forward_cost(const Sequence& s, Range kv_heads, Range rows, KernelShape shape) {
   if (s.rows() > shape.few_rows) return cost_of(s, kv_heads, rows, {0, s.keys}, shape);
   const Index per_key = (s.rows() + 2) * ceil_div(s.sizes.key + s.sizes.value, shape.lanes) + 24;
-  return (mean_keys_in_sight(s, kv_heads, rows, {0, s.keys}) + 16) * static_cast<double>(per_key);
+  return (mean_visible_keys(s, kv_heads, rows, {0, s.keys}) + 16) * static_cast<double>(per_key);
 }
 
 /// A split is long enough for its state to be small beside its keys. Sizes and options alone decide

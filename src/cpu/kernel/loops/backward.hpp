@@ -1,15 +1,71 @@
 // The backward pass over one cell: a block of query rows against a run of keys.
 #pragma once
 
-#include "cpu/kernel/loops/backward_strip.hpp"
 #include "cpu/kernel/loops/tile_walk.hpp"
 #include "cpu/kernel/products/key_gradients.hpp"
 #include "cpu/kernel/products/query_gradients.hpp"
 #include "cpu/kernel/products/register_tile.hpp"
 #include "cpu/kernel/products/streamed_products.hpp"
 #include "cpu/kernel/products/tile_operand.hpp"
+#include "cpu/kernel/score/dropout.hpp"
+#include "cpu/kernel/score/softmax.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
+
+/// A strip, with what the backward pass needs of its rows.
+///
+/// Weights are left as e^(score - max). Their division by the row's sum, and dropout's scale, are
+/// factors of dO and delta, applied once for each row in place of once for each pair.
+struct BackwardStrip {
+  Strip rows;
+  BlockMaskCursor blocks;
+  DropoutMask dropout_mask;
+  PerRow offset;            ///< What the forward pass subtracted from the scores.
+  PerRow delta;             ///< dO·O - dlse, which softmax subtracts from each dP.
+  PerRow factor;            ///< What dO is multiplied by.
+  bool is_grad_out_finite;  ///< It may be false of a finite dO, but is never wrongly true.
+
+  /// Sets the offsets, and returns the sums, which are 0 for an empty row. A NaN sum moves into the
+  /// offset, from where it reaches only the pairs that are visible.
+  OnlineSoftmax load_statistics(const Slice& statistics) {
+    OnlineSoftmax softmax = OnlineSoftmax::load(rows, statistics);
+    for (int v = 0; v < rows.vectors; ++v) {
+      const Mask is_number = softmax.sum[v] >= 0;
+      offset[v] = is_number ? offset_for(softmax.max[v]) : softmax.sum[v];
+      softmax.sum[v] = is_number ? softmax.sum[v] : Vec{};
+    }
+    return softmax;
+  }
+
+  /// Each row's share of its sink's gradient.
+  PerRow sink_terms(const Sequence& s) const {
+    PerRow share = rows.read(s.sinks);
+    for (int v = 0; v < rows.vectors; ++v) share[v] = -exp(share[v] - offset[v]) * delta[v];
+    return share;
+  }
+
+  /// Turns scores into the weights that dropout left, and dP into dS. A hidden pair gets zeros
+  /// by selection, since its dP may be anything.
+  [[gnu::noinline]] void through_softmax(const Sequence& s, const KeyTile& tile, const Scores& p,
+                                         const Scores& ds) const {
+    const auto with = [&](const auto kept) {
+      p.update(
+          [kept, of_key = ds.of_key, offsets = offset, deltas = delta](int key, int v, Vec score) {
+            const auto is_kept = kept(key, v);
+            const Mask is_hidden = score == -infinity;
+            const Vec weight = is_hidden ? Vec{} : exp(score - offsets[v]);
+            const Vec dp = is_kept ? of_key[key][v] : Vec{};
+            of_key[key][v] = is_hidden ? Vec{} : weight * (dp - deltas[v]);
+            return is_kept ? weight : Vec{};
+          });
+    };
+    if (s.dropout.threshold == 0) {
+      with([](int /*key*/, int /*v*/) { return true; });
+    } else {
+      with(dropout_mask.of(s, tile));
+    }
+  }
+};
 
 struct KeySums {
   KeyGradients k;
@@ -35,9 +91,9 @@ class BackwardCell {
         outputs_(arena.take<PerRow>(padded(s.sizes.value))),
         strips_(arena.take_span<BackwardStrip>(ceil_div(cell.rows.size(), strip_rows))),
         queries_(arena, strips_.size, s.sizes.key),
-        upstream_(arena, strips_.size, s.sizes.value),
+        grad_out_(arena, strips_.size, s.sizes.value),
         query_rows_(arena, strips_.size, s.sizes.key),
-        upstream_rows_(arena, strips_.size, s.sizes.value),
+        grad_out_rows_(arena, strips_.size, s.sizes.value),
         arithmetic_(arena),
         stage_(arena, s, functions, strips_.size, g),
         mask_scratch_(arena.take<std::byte>(functions.mask_scratch_bytes)) {
@@ -88,13 +144,13 @@ class BackwardCell {
     }
     stage_.finish(p, n, strip.rows, tile, visible);
     const bool are_keys_finite = !g_.grad_q || k_.whole(tile).finite();
-    if (!are_keys_finite || !strip.is_upstream_finite) seen_ = p.seen_pairs();
-    if (needs_grad_scores_) arithmetic_.dot(v_.whole(tile), upstream_, n, ds);
+    if (!are_keys_finite || !strip.is_grad_out_finite) seen_ = p.seen_pairs();
+    if (needs_grad_scores_) arithmetic_.dot(v_.whole(tile), grad_out_, n, ds);
     strip.through_softmax(s_, tile, p, ds);
     if (sums.v.wanted()) {
       const TileSums grad_values = sums.v.for_term(tile);
-      arithmetic_.add_over_rows(upstream_rows_, n, rows, p, grad_values);
-      if (!strip.is_upstream_finite) add_non_finite_upstream(strip, p, grad_values);
+      arithmetic_.add_over_rows(grad_out_rows_, n, rows, p, grad_values);
+      if (!strip.is_grad_out_finite) add_non_finite_grad_out(strip, p, grad_values);
     }
     if (!needs_grad_scores_) return;
 
@@ -106,7 +162,7 @@ class BackwardCell {
   }
 
   /// Adds the numbers of dO that Pᵀ dO left out, to just the keys that their rows see.
-  [[gnu::noinline]] void add_non_finite_upstream(const BackwardStrip& strip, const Scores& p,
+  [[gnu::noinline]] void add_non_finite_grad_out(const BackwardStrip& strip, const Scores& p,
                                                  const TileSums& grad_values) const {
     const auto put = [&](int chunk, int r, int v, Vec x) __attribute__((noinline)) {
       const Real factor = strip.factor.of_row(r);
@@ -134,9 +190,9 @@ class BackwardCell {
       strip.rows.place(s_, cell_.kv_head, {cell_.rows.begin + n * strip_rows, cell_.rows.end});
       strip.blocks.prepare(s_, strip.rows, mask_scratch_);
       stage_.prepare(n, strip.rows);
-      strip.survivors.prepare(s_, strip.rows);
+      strip.dropout_mask.prepare(s_, strip.rows);
       load_queries(n, strip.rows);
-      load_upstream(n, strip);
+      load_grad_out(n, strip);
       if (is_first && g_.sink_terms) strip.rows.write(g_.sink_terms, strip.sink_terms(s_));
     }
   }
@@ -154,24 +210,24 @@ class BackwardCell {
 
   /// An empty row takes no gradient, whatever arrives for it. delta is summed in the order of dP,
   /// so that the two cancel in a row with one key; on AMX they only nearly do.
-  void load_upstream(Index n, BackwardStrip& strip) {
+  void load_grad_out(Index n, BackwardStrip& strip) {
     const Strip& rows = strip.rows;
     const OnlineSoftmax softmax = strip.load_statistics(g_.statistics);
     const PerRow normaliser = softmax.normaliser(rows.vectors, 1);
     strip.factor = softmax.normaliser(rows.vectors, s_.dropout.scale);
     const PerRow grad_lse = g_.grad_lse ? rows.read(g_.grad_lse) : PerRow{};
     const auto unscale = static_cast<Real>(s_.dropout.scale == 0 ? 0 : 1 / s_.dropout.scale);
-    upstream_.load(n, rows, g_.grad_out, strip.factor);
+    grad_out_.load(n, rows, g_.grad_out, strip.factor);
     rows.read_columns(g_.out, 0, s_.sizes.value, splat_rows(1), outputs_);
     Mask faults{};
     for (int v = 0; v < rows.vectors; ++v) {
       const Mask is_empty = normaliser[v] == 0;
-      const Vec dot = upstream_.void_and_dot(n, v, is_empty, outputs_);
+      const Vec dot = grad_out_.void_and_dot(n, v, is_empty, outputs_);
       strip.delta[v] = is_empty ? Vec{} : dot * unscale - grad_lse[v] * normaliser[v];
       faults |= ~is_finite(dot);
     }
-    strip.is_upstream_finite = !any(faults);
-    if (g_.grad_v) upstream_rows_.load(n, rows, g_.grad_out, strip.factor);
+    strip.is_grad_out_finite = !any(faults);
+    if (g_.grad_v) grad_out_rows_.load(n, rows, g_.grad_out, strip.factor);
   }
 
   /// Queues the memory that is needed after `tile`: the next one, or else the gradients and, for a
@@ -214,9 +270,9 @@ class BackwardCell {
   Span<BackwardStrip> strips_;
   // Q and dO enter two products each: by columns against K and V, and by rows against dS and P.
   typename Arithmetic::Columns queries_;
-  typename Arithmetic::Columns upstream_;
+  typename Arithmetic::Columns grad_out_;
   typename Arithmetic::Rows query_rows_;
-  typename Arithmetic::Rows upstream_rows_;
+  typename Arithmetic::Rows grad_out_rows_;
   Arithmetic arithmetic_;
   ScoreStage stage_;
   std::byte* mask_scratch_;

@@ -3,15 +3,15 @@
 
 #include "cpu/kernel/loops/tile_walk.hpp"
 #include "cpu/kernel/score/dropout.hpp"
-#include "cpu/kernel/score/parked_softmax.hpp"
+#include "cpu/kernel/score/softmax.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
 
 /// A strip, with what it carries from tile to tile.
 struct ForwardStrip {
   Strip rows;
-  BlockSight blocks;
-  Survivors survivors;
+  BlockMaskCursor blocks;
+  DropoutMask dropout_mask;
 };
 
 /// The same block of rows in each of some KV heads, one head after another. `Pass` says which
@@ -62,7 +62,7 @@ class ForwardBlock {
       ForwardStrip& strip = strips_[n];
       pass_.start(n, strip.rows, kv_head, {rows_.begin + n * strip_rows, rows_.end});
       strip.blocks.prepare(s_, strip.rows, mask_scratch_);
-      strip.survivors.prepare(s_, strip.rows);
+      strip.dropout_mask.prepare(s_, strip.rows);
       stage_.prepare(n, strip.rows);
     }
   }
@@ -122,7 +122,7 @@ class AttentionPass {
     }
     const auto& values = products_.values_seen(tile, scores, visible);
     const PerRow shrink = softmaxes_[n].weigh(scores, strip.rows.rows);
-    strip.survivors.drop(scores, s_, tile);
+    strip.dropout_mask.drop(scores, s_, tile);
     products_.add_weighted(n, values, scores, shrink);
   }
 

@@ -1,8 +1,8 @@
-// The order in which the tile loops meet their keys.
+// The order in which the main loops visit their key tiles.
 #pragma once
 
 #include "base/interrupt.hpp"
-#include "cpu/kernel/score/block_sight.hpp"
+#include "cpu/kernel/score/visibility.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
 
@@ -19,16 +19,16 @@ class TileWalk {
       const Range own = strip.blocks.heads();
       heads = {min(heads.begin, own.begin), max(heads.end, own.end)};
     }
-    sight_.prepare(s, heads, tokens, nullptr);
+    cursor_.prepare(s, heads, tokens, nullptr);
     first_ = next_ =
-        is_interrupted() ? end_ : sight_.skip_hidden(s, tiles_around(keys).begin, end_);
+        is_interrupted() ? end_ : cursor_.skip_hidden(s, tiles_around(keys).begin, end_);
   }
 
   bool more() const { return next_ < end_; }
 
   KeyTile take() {
     const KeyTile tile(s_, kv_head_, next_);
-    next_ = sight_.skip_hidden(s_, next_ + tile_keys, end_);
+    next_ = cursor_.skip_hidden(s_, next_ + tile_keys, end_);
     if (++taken_ % 16 == 0 && is_interrupted()) next_ = end_;
     return tile;
   }
@@ -44,7 +44,7 @@ class TileWalk {
   Index first_;
   Index next_;
   Index taken_ = 0;
-  BlockSight sight_;
+  BlockMaskCursor cursor_;
 };
 
 /// What a forward pass reads and writes after the tile at hand.

@@ -90,7 +90,7 @@ class WeighedStrip {
     scores.update([offsets = offset_, factors = factor_](int /*key*/, int v, Vec score) {
       return score == -infinity ? Vec{} : exp(score - offsets[v]) * factors[v];
     });
-    strip.survivors.drop(scores, s, tile);
+    strip.dropout_mask.drop(scores, s, tile);
     if (task.goal == WeightsGoal::key_sums) {
       add_over_rows(scores, strip.rows.rows, task.key_sums + (tile.first - task.keys.begin));
       return;

@@ -4,7 +4,7 @@
 #include "cpu/kernel/loops/tile_walk.hpp"
 #include "cpu/kernel/products/register_tile.hpp"
 #include "cpu/kernel/products/tile_operand.hpp"
-#include "cpu/kernel/score/parked_softmax.hpp"
+#include "cpu/kernel/score/softmax.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
 

@@ -6,7 +6,7 @@
 namespace rapt::cpu::RAPT_ISA {
 
 /// Which of a strip's pairs survive dropout.
-struct Survivors {
+struct DropoutMask {
   Words low[register_vectors];
   Words high[register_vectors];
 
@@ -28,7 +28,7 @@ struct Survivors {
     };
   }
 
-  /// Zeroes the dropped weights. The survivors are scaled later, once for each row.
+  /// Zeroes the dropped weights. The others are scaled later, once for each row.
   void drop(const Scores& weights, const Sequence& s, const KeyTile& tile) const {
     if (s.dropout.threshold == 0) return;
     weights.update(
