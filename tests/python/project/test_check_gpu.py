@@ -181,7 +181,7 @@ def test_a_rehearsal_proves_nothing(tmp_path):
 
 
 def test_the_manual_lists_the_stages_in_order():
-    rows = DOCS["building.md"].table("Stages")[1:]
+    rows = DOCS["tuning.md"].table("Stages")[1:]
     assert [row[0] for row in rows] == [f"`{name}`" for name in STAGES]
 
 

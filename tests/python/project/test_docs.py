@@ -116,7 +116,7 @@ def test_no_block_escapes_its_test(page):
         compile(source_of(block), page.path, "exec")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=repr)
+@pytest.mark.parametrize("page", [*PAGES, Page(ROOT / "CHANGELOG.md")], ids=repr)
 def test_links_lead_to_a_file_and_a_heading(page):
     def resolves(link):
         name, _, anchor = link.partition("#")
