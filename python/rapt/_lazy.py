@@ -13,10 +13,9 @@ if TYPE_CHECKING:
     from rapt._arrays.torch import internals as internals
     from rapt._arrays.torch import library as library
     from rapt._torch import route as route
-    from rapt._trace.torch import custom as custom
 
 _PACKAGES = dict.fromkeys(("inputs", "internals", "library"), "_arrays.torch")
-_PACKAGES |= {"custom": "_trace.torch", "route": "_torch"}
+_PACKAGES |= {"route": "_torch"}
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -4,7 +4,8 @@
 - `tape` is the list of operations that values write to.
 - `arithmetic`, `formulas`, `indexing`, `shapes`, `reductions` and `writes` say what each operation
   writes, and `aten` does for those in which PyTorch's decompositions end.
-- `source` reads the function's code, `trace` calls it, and `traced` is what comes of it.
+- `eager` calls the function, and `traced` is what comes of it.
+- `trace` reuses a trace under a guard, which `guards` writes from what `bytecode` finds.
 """
 
 from rapt._trace import (  # noqa: F401 (rules)
@@ -16,8 +17,9 @@ from rapt._trace import (  # noqa: F401 (rules)
     shapes,
     writes,
 )
+from rapt._trace.guards import trust
 from rapt._trace.table import Table, table
 from rapt._trace.trace import trace_mask, trace_score
 from rapt._trace.traced import Traced, has_been_traced
 
-__all__ = ["Table", "Traced", "has_been_traced", "table", "trace_mask", "trace_score"]
+__all__ = ["Table", "Traced", "has_been_traced", "table", "trace_mask", "trace_score", "trust"]

@@ -14,6 +14,7 @@ from typing import Any
 from rapt._errors import UnsupportedError
 
 LIBRARIES = ("rapt", "torch", "numpy")
+_IS_HEAP_TYPE = 1 << 9
 _ASKS_TYPE = {("LOAD_GLOBAL", "type"), ("LOAD_ATTR", "__class__")}
 _COMPARISONS = {"IS_OP", "COMPARE_OP", "CONTAINS_OP"}
 _ENDS_OF_EXPRESSIONS = ("POP_", "STORE_", "RETURN_", "RAISE_")
@@ -70,7 +71,7 @@ def _own_classes(kind: Any) -> list[type]:
     return [
         each
         for each in kind.__mro__
-        if each.__module__ != "builtins" and not _is_library(each.__module__)
+        if each.__flags__ & _IS_HEAP_TYPE and not _is_library(getattr(each, "__module__", None))
     ]
 
 

@@ -1,6 +1,7 @@
 """Lets a traced value index an array whose own indexing cannot be intercepted."""
 
 import sys
+import threading
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,15 @@ from numpy.typing import NDArray
 from rapt._arrays import is_on_gpu, is_tensor, kind_of
 from rapt._errors import ArgumentTypeError
 from rapt._scalars import check_constant, is_compiling
+
+
+class _Contents(threading.local):
+    """A trace that has looked at the contents of an array holds for those contents only."""
+
+    were_read = False
+
+
+contents = _Contents()
 
 
 class Table:
@@ -25,6 +35,7 @@ class Table:
         return len(self.array)
 
     def __repr__(self) -> str:
+        contents.were_read = True
         return f"rapt.table({self.array!r})"
 
     def __eq__(self, other: object) -> bool:
@@ -39,6 +50,7 @@ class Table:
     __hash__ = object.__hash__
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        contents.were_read = True
         return np.array(self.array, dtype) if copy else np.asarray(self.array, dtype)
 
     def __getitem__(self, index: Any) -> Any:
@@ -50,8 +62,11 @@ class Table:
         for item in items:
             if hasattr(item, "read_from"):
                 return item.read_from(self.array, index)
+        contents.were_read = True
         if any(is_tensor(item) for item in items):
-            return _beside(items, sys.modules["torch"].tensor(self.array))[index]
+            # PyTorch takes no negative strides.
+            array = self.array.copy() if isinstance(self.array, np.ndarray) else self.array
+            return _beside(items, sys.modules["torch"].as_tensor(array))[index]
         part = self.array[index]
         is_row = part.ndim > 0 and not any(isinstance(item, np.ndarray) for item in items)
         return Table(part) if is_row else part

@@ -1,13 +1,12 @@
 """The operations of one function, in the text form that C++ reads."""
 
-import functools
 import struct
+import zlib
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 
-from rapt import _lazy
 from rapt._arrays import is_tensor
 from rapt._errors import UnsupportedError
 from rapt._trace.refusals import TooLargeError
@@ -15,9 +14,6 @@ from rapt._trace.refusals import TooLargeError
 # These are the limits of rapt::Function.
 MAX_NODES = 1 << 16
 MAX_TABLES = 1 << 10
-
-# NumPy counts no changes, so they are found by a copy, which each trace has to pay for.
-_MOST_BYTES_WATCHED = 1 << 16
 
 # The words of a node, then its operands. For "read", the first operand is a table's number.
 Node = tuple[str, tuple[int, ...]]
@@ -30,21 +26,14 @@ def too_large() -> TooLargeError:
     )
 
 
-def _identity(array: Any) -> Hashable:
+def identity_of(array: Any) -> Hashable:
     """Views of the same NumPy memory are one table. Tensors may differ in their gradients."""
     if type(array) is np.ndarray and array.base is not None:
         return (array.ctypes.data, array.shape, array.strides, array.dtype)
     return id(array)
 
 
-def _changes(array: Any) -> object:
-    """Something that differs once the array has been changed in place."""
-    if type(array) is np.ndarray:
-        return array.tobytes() if array.nbytes <= _MOST_BYTES_WATCHED else None
-    return _lazy.internals.changes_to(array) if is_tensor(array) else None
-
-
-def _spell(nodes: tuple[Node, ...], answer: int) -> tuple[str, tuple[int, ...]]:
+def _spell(nodes: list[Node], answer: int) -> tuple[str, tuple[int, ...]]:
     """The text of what `answer` depends on, and the numbers of the tables that it reads."""
     needed = {answer}
     for number in range(answer, 0, -1):
@@ -68,11 +57,6 @@ def _spell(nodes: tuple[Node, ...], answer: int) -> tuple[str, tuple[int, ...]]:
     return ";".join(lines), tuple(tables)
 
 
-# A function is traced at each call, and mostly writes the same nodes.
-_MOST_NODES_REMEMBERED = 256
-_spell_short = functools.lru_cache(maxsize=64)(_spell)
-
-
 class Tape:
     """A node is written once, however often it is asked for. Nothing is shared between tapes."""
 
@@ -84,6 +68,7 @@ class Tape:
         "device",
         "is_mask",
         "is_recording",
+        "may_change_arrays",
         "nodes",
         "stand_in",
         "tables",
@@ -96,6 +81,7 @@ class Tape:
         self.device = device  # The call's torch.device, if that is a GPU.
         # If set, it tells whether gradients flow through what is being computed now.
         self.is_recording: Callable[[], bool] | None = None
+        self.may_change_arrays = True  # A function with a guard cannot write to a NumPy array.
         self.nodes: list[Node] = []
         self.tables: list[Any] = []
         self._changes: list[object] = []  # Each table's, when it was first used.
@@ -120,7 +106,7 @@ class Tape:
 
     def table(self, array: Any, identity: Hashable = None) -> int:
         count = len(self.tables)
-        number = self._table_numbers.setdefault(identity or _identity(array), count)
+        number = self._table_numbers.setdefault(identity or identity_of(array), count)
         if number == count:
             if count >= MAX_TABLES:
                 raise TooLargeError(
@@ -128,16 +114,27 @@ class Tape:
                     "Stack them, and index the stack"
                 )
             self.tables.append(array)
-            self._changes.append(_changes(array))
+            self._changes.append(self._changes_to(array))
         return number
+
+    def _changes_to(self, array: Any) -> object:
+        """Something that differs once the array has been changed in place."""
+        if is_tensor(array):
+            import rapt._arrays.torch.internals as internals
+
+            return internals.changes_to(array)
+        if not (isinstance(array, np.ndarray) and self.may_change_arrays):
+            return None
+        # NumPy counts no changes, so the array is read, without the repeats of a broadcast.
+        distinct = array[(*[slice(None if stride else 1) for stride in array.strides], ...)]
+        return zlib.crc32(np.ravel(distinct, "K").view(np.uint8).data)
 
     def finish(self, answer: int) -> tuple[str, tuple[Any, ...]]:
         """The text and the tables of what `answer` depends on."""
-        spell = _spell_short if len(self.nodes) <= _MOST_NODES_REMEMBERED else _spell
-        text, tables = spell(tuple(self.nodes), answer)
+        text, tables = _spell(self.nodes, answer)
         # A table is read only later, when every use of it would find its last value.
         used = tuple([self.tables[number] for number in tables])
-        if used and list(map(_changes, used)) != [self._changes[number] for number in tables]:
+        if any(self._changes_to(self.tables[n]) != self._changes[n] for n in tables):
             raise UnsupportedError(
                 "it changes a tensor in place after using it; expected a new value, as in x = x + y"
             )

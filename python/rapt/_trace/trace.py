@@ -1,24 +1,32 @@
-"""Calls a function on stand-ins for its arguments."""
+"""Traces a function, or reuses an earlier trace if a guard proves that the two would be alike."""
 
-import inspect
-import linecache
-import sys
-import traceback
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Hashable
+from types import FunctionType
 from typing import Any
 
-from rapt import _lazy
 from rapt._arrays import has_torch
-from rapt._errors import ArgumentError, ArgumentTypeError, Error, UnsupportedError
 from rapt._scalars import is_compiling, wrong_type
-from rapt._trace.dtypes import CATEGORY, FLOAT
-from rapt._trace.memory import Cell
-from rapt._trace.nodes import as_value, result_type
-from rapt._trace.source import LIBRARIES
-from rapt._trace.stand_in import PlainStandIn, StandIn
-from rapt._trace.tape import Tape
-from rapt._trace.traced import ARGUMENTS, Traced, has_been_traced
-from rapt._trace.value import Value, count_of, lift
+from rapt._trace import eager
+from rapt._trace.guards import Guard, guard_for
+from rapt._trace.table import contents
+from rapt._trace.tape import identity_of
+from rapt._trace.traced import Traced, has_been_traced
+
+# A trace is kept as its text, and the place of each table among the arrays that the guard returns.
+# The places are None if those arrays are the tables. An empty text marks a trace that cannot be
+# reused. A guard that is not complete has no traces.
+Traces = dict[Hashable, tuple[str, tuple[int, ...] | None]]
+
+_MOST_GUARDS_PER_CODE = 16
+_MOST_BYTES = 1 << 24
+_BYTES_PER_ENTRY = 1 << 12
+
+_cache: dict[int, tuple[tuple[Guard, Traces | None], ...]] = {}  # The key is the id of the code.
+_cached_bytes = 0
+_lock = threading.RLock()  # A lookup needs no lock, since it reads each dict in one step.
+_modes: Callable[[], Hashable] | None = None
+_dynamo_callback: Callable[[], object] | None = None
 
 
 def trace_mask(function: Any, name: str = "mask", *, device: Any = None) -> Traced:
@@ -38,114 +46,70 @@ def trace_score(
 
 
 def _trace(function: Any, name: str, is_mask: bool, in_float64: bool, device: Any) -> Traced:
+    global _modes, _dynamo_callback
     if has_been_traced(function):
         return function
     if not callable(function):
-        raise wrong_type(name, function, _expected(is_mask))
-    if is_compiling() or "torch._dynamo" in sys.modules:
-        # After a graph break, Dynamo would try to compile the tracer itself.
+        raise wrong_type(name, function, eager.expected(is_mask))
+    is_compiled = is_compiling()
+    if not is_compiled and _modes is None and has_torch():
+        from rapt._trace.torch import watch
+
+        _dynamo_callback, _modes = watch.dynamo_callback, watch.modes
+    # After a graph break, Dynamo would try to compile the guards and the tracer.
+    if is_compiled or (_dynamo_callback is not None and _dynamo_callback()):
         from rapt._trace.torch import capture
 
         return capture.trace(function, name, is_mask, in_float64, device)
-    return trace_eagerly(function, name, is_mask, in_float64, device)
+
+    code = id(function.__code__ if type(function) is FunctionType else type(function))
+    for guard, traces in _cache.get(code, ()):  # noqa: B007 (the one that passes is used below)
+        if found := guard(function):
+            break
+    else:
+        guard, traces = _add_guard(code, function)
+        found = guard(function)
+    if traces is None or found is None:
+        return eager.trace(function, name, is_mask, in_float64, device)
+    key, arrays = (found[0], is_mask, in_float64, device, _modes and _modes()), found[1]
+    if (entry := traces.get(key)) is None:
+        contents.were_read = False
+        traced = eager.trace(function, name, is_mask, in_float64, device, is_guarded=True)
+        # The function itself, or another thread, may have changed what the guard reads.
+        after = guard(function)
+        if after and after[0] == found[0] and list(map(id, after[1])) == list(map(id, arrays)):
+            _make_room(len(traced.text))
+            traces[key] = ("", None) if contents.were_read else _entry(traced, arrays)
+        return traced
+    text, places = entry
+    if not text:
+        return eager.trace(function, name, is_mask, in_float64, device)
+    return Traced(text, arrays if places is None else tuple([arrays[at] for at in places]))
 
 
-def _expected(is_mask: bool) -> str:
-    return f"a function of ({'' if is_mask else 'score, '}b, h, q_idx, kv_idx)"
+def _entry(traced: Traced, arrays: tuple[Any, ...]) -> tuple[str, tuple[int, ...] | None]:
+    by_id = {id(array): at for at, array in enumerate(arrays)}
+    places = tuple(by_id.get(id(table), -1) for table in traced.tables)
+    # A table that the function made would have to be kept. Two views that were traced as one table
+    # may be different memory next time.
+    if -1 in places or len(set(map(identity_of, arrays))) < len(arrays):
+        return "", None
+    return traced.text, None if places == tuple(range(len(arrays))) else places
 
 
-def stand_ins(tape: Tape) -> list[StandIn]:
-    return [
-        tape.stand_in(Cell(Value(tape, "float32" if name == "score" else "int64", tape.add(name))))
-        for name in ARGUMENTS[tape.is_mask :]
-    ]
+def _make_room(size: int) -> None:
+    global _cached_bytes
+    with _lock:
+        _cached_bytes += size + _BYTES_PER_ENTRY
+        if _cached_bytes > _MOST_BYTES:
+            _cache.clear()
+            _cached_bytes = 0
 
 
-def as_seen(arguments: Sequence[Any], in_float64: bool) -> Sequence[Any]:
-    """A score shows its true type, since functions convert other values to `score.dtype`."""
-    return (arguments[0].double(), *arguments[1:]) if in_float64 else arguments
-
-
-def finish(tape: Tape, returned: Any) -> Traced:
-    answer = lift(tape, returned)
-    if type(answer) is Value and tape.is_mask and answer.type_name == "bool" and not answer.shape:
-        return Traced(*tape.finish(answer.node))
-    expected = "a bool" if tape.is_mask else "a number"
-    if not isinstance(answer, (Value, bool, int, float)):
-        raise ArgumentTypeError(f"it returns {type(returned).__name__}; expected {expected}")
-    if isinstance(answer, Value) and answer.shape:
-        if count_of(answer.shape) != 1:
-            raise ArgumentError(
-                f"it returns a value of shape {answer.shape}; expected {expected}. "
-                "Index it fully, or reduce it with any, all or sum"
-            )
-        answer = answer.element((0,) * answer.ndim)
-    type_name = "float64" if isinstance(answer, float) else result_type(answer)
-    if tape.is_mask and type_name != "bool":
-        raise ArgumentTypeError(
-            f"it returns {type_name}; expected a bool, True where a key is visible. "
-            "Compare the result, as in x != 0"
-        )
-    if not tape.is_mask and type_name == "bool":
-        raise ArgumentTypeError(
-            "it returns bool; expected a number, the new score. To hide keys, pass it as the mask"
-        )
-    if not tape.is_mask and CATEGORY[type_name] != FLOAT:
-        type_name = "float64"
-    return Traced(*tape.finish(as_value(tape, answer, type_name).node))
-
-
-def place(file: str, line: int | None) -> str:
-    source = linecache.getline(file, line or 0).strip()
-    return f'\n  File "{file}", line {line}' + (f"\n    {source}" if source else "")
-
-
-def _users_line(error: Exception, function: Any) -> str:
-    """The innermost line outside the libraries, or else the function's first."""
-    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in LIBRARIES:
-            return place(frame.f_code.co_filename, line)
-    code = getattr(function, "__code__", None)
-    return "" if code is None else place(code.co_filename, code.co_firstlineno)
-
-
-def _call(function: Callable[..., Any], is_mask: bool, in_float64: bool, device: Any) -> Traced:
-    if not has_torch():
-        tape = Tape(is_mask, device, PlainStandIn)
-        return finish(tape, function(*as_seen(stand_ins(tape), in_float64)))
-    custom = _lazy.custom
-    tape = custom.new_tape(is_mask, device)
-    return finish(tape, custom.call_watched(function, as_seen(stand_ins(tape), in_float64)))
-
-
-def _takes_other_arguments(function: Any, is_mask: bool) -> bool:
-    try:
-        signature = inspect.signature(getattr(function, "forward", function))
-    except (TypeError, ValueError):
-        return False
-    try:
-        signature.bind(*ARGUMENTS[is_mask:])
-    except TypeError:
-        return True
-    return False
-
-
-def trace_eagerly(
-    function: Callable[..., Any], name: str, is_mask: bool, in_float64: bool, device: Any
-) -> Traced:
-    try:
-        return _call(function, is_mask, in_float64, device)
-    except Error as error:
-        error.args = (f"{name} cannot be traced: {error}{_users_line(error, function)}",)
-        raise
-    except RecursionError as error:
-        raise UnsupportedError(
-            f"{name} cannot be traced: it nests calls, or operations on vectors, too deeply; "
-            f"expected a few hundred at most{_users_line(error, function)}"
-        ) from None
-    except TypeError as error:
-        if _takes_other_arguments(function, is_mask):
-            raise ArgumentTypeError(
-                f"{name} takes other arguments ({error}); expected {_expected(is_mask)}"
-            ) from None
-        raise
+def _add_guard(code: int, function: Any) -> tuple[Guard, Traces | None]:
+    guard, is_complete = guard_for(function)
+    entry: tuple[Guard, Traces | None] = guard, {} if is_complete else None
+    with _lock:
+        _make_room(0)
+        _cache[code] = (entry, *_cache.get(code, ()))[:_MOST_GUARDS_PER_CODE]
+    return entry

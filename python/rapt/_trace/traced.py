@@ -4,19 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Final, TypeGuard
 
-import numpy as np
-from numpy.typing import NDArray
-
-from rapt import _native
-from rapt._arrays import host_view, is_tensor, kind_of
+from rapt._arrays import is_tensor
 from rapt._errors import ArgumentError, ArgumentTypeError
 from rapt._trace import dtypes
+from rapt._trace.evaluate import ARGUMENTS, check_count, evaluate
 from rapt._trace.nodes import as_value, elementwise, result_type
 from rapt._trace.stand_in import StandIn, shown
+from rapt._trace.table import contents
 from rapt._trace.value import Value, lift, tape_of
 
-# In the order of a score function's parameters. A mask function lacks the first.
-ARGUMENTS = ("score", "batch", "head", "query", "key")
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal")
 _CONSTANT_TYPES = {"bool": "bool", "int": "int64", "real": "float64"}
 
@@ -51,8 +47,9 @@ class Traced:
         if any(is_tensor(x) for x in arguments):
             from rapt._trace.torch import evaluate as on_tensors
 
-            return on_tensors.evaluate(self, arguments)
-        return evaluate(self, arguments)[()]
+            return on_tensors.evaluate(self.text, self.tables, arguments)
+        contents.were_read = True
+        return evaluate(self.text, self.tables, arguments)[()]
 
 
 def has_been_traced(function: object) -> TypeGuard[Traced]:
@@ -73,11 +70,6 @@ def check_version(version: int, newest: int) -> None:
         )
 
 
-def check_count(function: Traced, arguments: Sequence[Any]) -> None:
-    if len(arguments) == 4 and "score" in function.text:
-        raise ArgumentTypeError("a score function is given 4 arguments; expected 5")
-
-
 def _answer_type(function: Traced) -> str:
     lines = function.text.split(";")
     name, *words = lines[-1].split()
@@ -94,7 +86,7 @@ def _answer_type(function: Traced) -> str:
 
 def splice(function: Traced, arguments: Sequence[Any], identities: Sequence[Any] = ()) -> Value:
     """`identities`, if given, tell the tape which of the tables are the same."""
-    check_count(function, arguments)
+    check_count(function.text, arguments)
     tape = tape_of(arguments)
     names = ARGUMENTS[-len(arguments) :]
     operands = []
@@ -123,34 +115,3 @@ def splice(function: Traced, arguments: Sequence[Any], identities: Sequence[Any]
         return nodes[-1]
 
     return elementwise(dtypes.COMPUTED_IN[_answer_type(function)], write, operands)
-
-
-def evaluate(function: Traced, arguments: Sequence[Any]) -> NDArray[Any]:
-    """A mask's answers are bools. A score function's are float64 if the scores are."""
-    check_count(function, arguments)
-    arrays = [np.asarray(x) for x in arguments]
-    for name, array in zip(ARGUMENTS[1:], arrays[-4:], strict=True):
-        if array.dtype.kind not in "iu":
-            raise ArgumentTypeError(f"{name} is {array.dtype}; expected an integer")
-    try:
-        shape = np.broadcast_shapes(*(array.shape for array in arrays))
-    except ValueError:
-        shapes = ", ".join(str(array.shape) for array in arrays)
-        raise ArgumentError(f"the arguments have shapes {shapes}, which do not broadcast") from None
-
-    def lent(array: NDArray[Any], dtype: Any) -> _native.Array:
-        return _native.from_array("argument", np.broadcast_to(np.array(array, dtype), shape))
-
-    is_mask = len(arrays) == 4
-    dtype = "bool" if is_mask else "float64" if arrays[0].dtype == np.float64 else "float32"
-    answers = np.empty(shape, dtype)
-    for table in () if is_mask else function.tables:
-        kind_of("a table", table).check_constant("a table", table)
-    tables = [host_view("a table", table) for table in function.tables]
-    _native.evaluate(
-        _native.Function(function.text, tables),
-        None if is_mask else lent(arrays[0], dtype),
-        [lent(array, np.int64) for array in arrays[-4:]],
-        _native.from_array("out", answers),
-    )
-    return answers

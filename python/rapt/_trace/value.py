@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import math
+import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -204,6 +205,20 @@ def read_at(tape: Tape, array: Any, index: Any) -> Value | None:
     return Value(tape, dtypes.name_of(array.dtype), tape.read(tape.table(array), nodes))
 
 
+def read_symbol(tape: Tape, number: Any, identity: Hashable = None) -> Value:
+    """A number that is symbolic to PyTorch's compiler, as a table that promotes like a number."""
+    torch, device = sys.modules["torch"], tape.device or "cpu"
+    if isinstance(number, (float, torch.SymFloat)):
+        # A product is one of the few uses for which the compiler does not pin a float's value.
+        tensor = torch.ones((), dtype=torch.float64, device=device) * number
+    else:
+        dtype = torch.bool if isinstance(number, (bool, torch.SymBool)) else torch.int64
+        tensor = torch.full((), number, dtype=dtype, device=device)
+    value = read_of(tape, tensor, identity)
+    value.is_weak = True
+    return value
+
+
 class Listed(tuple[Any, ...]):
     """What was a list. As an index, it differs from a tuple."""
 
@@ -237,9 +252,7 @@ def lift(tape: Tape, given: Any) -> Any:
     if isinstance(given, (int, float)):
         return int(given) if isinstance(given, int) else float(given)
     if kind.__name__ in ("SymInt", "SymFloat", "SymBool"):
-        from rapt._trace.torch import custom
-
-        return custom.run_time_number(tape, given)
+        return read_symbol(tape, given)
     return read_of(tape, given) if not isinstance(given, type) and is_on_gpu(given) else given
 
 

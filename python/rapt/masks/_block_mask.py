@@ -16,7 +16,7 @@ from rapt._errors import ArgumentError
 from rapt._files import write_atomically
 from rapt._trace import Traced, trace_mask
 from rapt._typing import MaskFunction
-from rapt.masks import Mask
+from rapt.masks._mask import Mask
 
 if TYPE_CHECKING:
     import torch
@@ -142,25 +142,22 @@ class BlockMask(Mask):
         """
         if not has_torch() and device == "cpu":
             return self
-        import rapt.masks._tensors as block_masks
-
-        target = block_masks.device_of(device)
+        tensors = _tensors()
+        target = tensors.device_of(device)
         if self._is_pending():
             return self  # The operators build it from wherever its tables lie.
         self._hold_as_tensor()
         data = self._bytes
         if target.type not in ("cpu", "cuda"):
-            return self._holding(block_masks.move(data, target, non_blocking))
+            return self._holding(tensors.move(data, target, non_blocking))
         if not (is_tensor(data) and data.is_cpu):
-            data = block_masks.hold(self._host_bytes())
-        gpu = block_masks.copy_to_gpu(data, target) if target.type == "cuda" else None
+            data = tensors.hold(self._host_bytes())
+        gpu = tensors.copy_to_gpu(data, target) if target.type == "cuda" else None
         return self._holding(data, gpu=gpu)
 
     def pin_memory(self) -> BlockMask:
         """The same mask in page-locked memory. `DataLoader(pin_memory=True)` calls this."""
-        import rapt.masks._tensors as block_masks
-
-        return self._holding(block_masks.pin(self._host_bytes()))
+        return self._holding(_tensors().pin(self._host_bytes()))
 
     def is_pinned(self) -> bool:
         return self._gpu is None and is_tensor(self._bytes) and bool(self._bytes.is_pinned())
@@ -199,9 +196,7 @@ class BlockMask(Mask):
     def _hold_as_tensor(self) -> None:
         """For one that was made before PyTorch was imported: copies on GPUs are kept by tensor."""
         if not is_intercepted() and not is_tensor(self._bytes):
-            import rapt.masks._tensors as block_masks
-
-            self._bytes = block_masks.hold(self._bytes)
+            self._bytes = _tensors().hold(self._bytes)
 
     def _built(self) -> _native.BlockMask:
         if self._host is None:
@@ -222,6 +217,8 @@ class BlockMask(Mask):
 
     def _serves(self, traced: Traced, sizes: Sizes) -> bool:
         """Whether it answers as `traced` would, if that were built now for these sizes."""
+        if not traced.tables and self._sizes == sizes and self._host is not None:
+            return self._function.text == traced.text
         return is_build_of(self._built(), traced.text, _lend_tables(traced), sizes)
 
 
@@ -308,9 +305,7 @@ def _wrap(host: _native.BlockMask) -> BlockMask:
     data: Any = host.bytes.to_numpy()
     tables: list[Any]
     if has_torch():
-        import rapt.masks._tensors as block_masks
-
-        data, tables = block_masks.hold(data), [block_masks.table(x) for x in host.tables]
+        data, tables = _tensors().hold(data), [_tensors().table(x) for x in host.tables]
     else:
         # NumPy alone has no bfloat16.
         tables = [x.to_dlpack() if x.dtype == "bfloat16" else x.to_numpy() for x in host.tables]
@@ -322,3 +317,17 @@ def _path(path: object) -> Path:
     if not isinstance(path, (str, os.PathLike)):
         raise _scalars.wrong_type("path", path, "a str or a Path")
     return Path(path)
+
+
+def _tensors() -> Any:
+    """The module that holds masks as tensors. Its first use makes BlockMask known to PyTorch."""
+    import rapt.masks._tensors as tensors
+
+    if not _scalars.is_compiling():
+        tensors.register(BlockMask, from_bytes)
+    return tensors
+
+
+# torch.load and torch.export.load need the class before any mask has been made.
+if has_torch():
+    _tensors()

@@ -9,13 +9,14 @@ from typing import Any
 from rapt._arrays import has_torch
 from rapt._errors import ArgumentTypeError
 from rapt._scalars import is_compiling, wrong_type
-from rapt._trace import trace_mask
+from rapt._trace import trace_mask, trust
 from rapt._trace.traced import Traced, check_version, for_pickling
 from rapt._typing import MaskFunction
 
 _PICKLE_VERSION = 1
 
 
+@trust
 class Mask:
     """A mask function, (b, h, p, j) -> bool, that pickles and combines with `&`, `|` and `~`.
 
@@ -82,6 +83,7 @@ class MaskValue(Mask):
         return duplicate
 
 
+@trust
 class Rule(MaskValue):
     """A function of `_rules`, with the arguments that it takes before the four indices."""
 
@@ -100,6 +102,7 @@ class Rule(MaskValue):
         return f"{self._rule.__name__}({', '.join(shown)})"
 
 
+@trust
 class _Plain(MaskValue):
     """A user's function, or a mask that has been through a pickle."""
 
@@ -115,6 +118,7 @@ class _Plain(MaskValue):
         return self._name or f"<{name}>"
 
 
+@trust
 class _Joined(MaskValue):
     """Its parts are flat, so that a mask joined up in a loop does not nest past Python's stack."""
 
@@ -140,6 +144,7 @@ class _Joined(MaskValue):
         return f"({self!r})"
 
 
+@trust
 class _Inverted(MaskValue):
     def __init__(self, mask: Mask) -> None:
         self._mask = mask

@@ -7,7 +7,7 @@ only, so they also run on integers, NumPy arrays and tensors.
 
 from typing import Any
 
-from rapt._trace.table import table
+from rapt._trace import table, trust
 
 
 def _everything(j: Any) -> Any:
@@ -52,24 +52,29 @@ def _of_pair(values: Any, b: Any, h: Any, row: Any, column: Any) -> Any:
     return table(values)[_shared(b, values.shape[0]), _shared(h, values.shape[1]), row, column]
 
 
+@trust
 def causal(b: Any, h: Any, p: Any, j: Any) -> Any:
     return j <= p
 
 
+@trust
 def window(left: Any, right: Any, b: Any, h: Any, p: Any, j: Any) -> Any:
     return _within(left, right, b, p, j)
 
 
+@trust
 def prefix(length: Any, b: Any, h: Any, p: Any, j: Any) -> Any:
     return j < _of_sequence(length, b)
 
 
+@trust
 def padding(keys: Any, b: Any, h: Any, p: Any, j: Any) -> Any:
     if getattr(keys, "ndim", 0) == 2:
         return _of_token(keys, b, j) != 0
     return j < _of_sequence(keys, b)
 
 
+@trust
 def documents(ids: Any, b: Any, h: Any, p: Any, j: Any) -> Any:
     return _of_token(ids, b, _unwrapped(p, ids.shape[-1])) == _of_token(ids, b, j)
 
@@ -79,11 +84,13 @@ def documents_that_end(ids: Any, ends: Any, p: Any, j: Any) -> Any:
     return ends[ids[_unwrapped(p, ids.shape[0])]] == ends[ids[j]]
 
 
+@trust
 def chunks(size: Any, left: Any, right: Any, b: Any, h: Any, p: Any, j: Any) -> Any:
     size = _of_sequence(size, b)
     return _within(left, right, b, p // size, j // size)
 
 
+@trust
 def global_tokens(tokens: Any, b: Any, h: Any, p: Any, j: Any) -> Any:
     if getattr(tokens, "ndim", 0) == 0:
         count = _of_sequence(tokens, b)
@@ -99,6 +106,7 @@ def _near(query: Any, key: Any, size: int, extent: int) -> Any:
     return is_after_start & is_before_end
 
 
+@trust
 def neighbourhood(
     grid: tuple[int, ...], size: tuple[int, ...], b: Any, h: Any, p: Any, j: Any
 ) -> Any:
@@ -115,10 +123,12 @@ def neighbourhood(
     return seen
 
 
+@trust
 def from_dense(array: Any, b: Any, h: Any, p: Any, j: Any) -> Any:
     rows, columns = array.shape[-2:]
     return _of_pair(array, b, h, 0 if rows == 1 else _unwrapped(p, rows), _shared(j, columns))
 
 
+@trust
 def from_blocks(array: Any, size: tuple[int, int], b: Any, h: Any, p: Any, j: Any) -> Any:
     return _of_pair(array, b, h, _unwrapped(p // size[0], array.shape[-2]), j // size[1])

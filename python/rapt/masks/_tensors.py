@@ -3,6 +3,8 @@
 None is made in inference mode: the mask may serve training later, and autograd must then save it.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -15,10 +17,6 @@ from rapt._arrays.torch import internals, uploads
 from rapt._errors import ArgumentError, UnsupportedError
 from rapt._trace import Traced
 from rapt.masks import _pytrees as pytrees
-from rapt.masks._block_mask import BlockMask, from_bytes
-
-# Unpickling one checks its bytes and runs nothing from them, so torch.load may do it.
-torch.serialization.add_safe_globals([BlockMask])
 
 
 def _of_any_size(data: torch.Tensor) -> torch.Tensor:
@@ -85,7 +83,7 @@ class _Unknown:
     tables = property(refuse)
 
 
-def _take_apart(mask: BlockMask) -> tuple[pytrees.Tensors, pytrees.Layout]:
+def _take_apart(mask: Any) -> tuple[pytrees.Tensors, pytrees.Layout]:
     if mask._bytes is None:
         tables = {f"table_{n}": table for n, table in enumerate(mask._function.tables)}
         return tables, (mask._function.text, mask._sizes)
@@ -98,15 +96,19 @@ def _take_apart(mask: BlockMask) -> tuple[pytrees.Tensors, pytrees.Layout]:
     return {"_bytes": mask._bytes}, (mask._function.text, mask._sizes)
 
 
-def _put_together(tensors: pytrees.Tensors, layout: pytrees.Layout) -> BlockMask:
-    if "_bytes" not in tensors:
-        return BlockMask(_sizes=layout[1], _function=Traced(layout[0], tuple(tensors.values())))
-    data = tensors["_bytes"]
-    if pytrees.is_real(data) and not internals.is_intercepted():
-        return from_bytes(data.cpu().numpy().tobytes())
-    text, sizes = layout or (None, _Unknown())
-    function: Any = _Unknown(text)
-    return BlockMask(_sizes=sizes, _function=function, _bytes=data)
+@functools.cache
+def register(kind: type, from_bytes: Callable[[bytes], Any]) -> None:
+    """Makes `kind`, which is BlockMask, known to torch.load and torch.export."""
 
+    def put_together(tensors: pytrees.Tensors, layout: pytrees.Layout) -> Any:
+        if "_bytes" not in tensors:
+            return kind(_sizes=layout[1], _function=Traced(layout[0], tuple(tensors.values())))
+        data = tensors["_bytes"]
+        if pytrees.is_real(data) and not internals.is_intercepted():
+            return from_bytes(data.cpu().numpy().tobytes())
+        text, sizes = layout or (None, _Unknown())
+        return kind(_sizes=sizes, _function=_Unknown(text), _bytes=data)
 
-pytrees.register(BlockMask, _take_apart, _put_together)
+    # Unpickling a mask checks its bytes and runs nothing from them, so torch.load may do it.
+    torch.serialization.add_safe_globals([kind])
+    pytrees.register(kind, _take_apart, put_together)

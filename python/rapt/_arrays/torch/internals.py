@@ -41,6 +41,8 @@ apply_autograd_function = custom_function_call
 apply_traced_autograd_function = autograd_function_apply
 tensor_without_memory: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 has_function_mode = torch._C._is_torch_function_mode_enabled
+# This is true while Dynamo compiles each Python frame that starts.
+dynamo_callback: Callable[[], object] = torch._C._dynamo.eval_frame.get_eval_frame_callback
 is_jit_tracing = torch._C._is_tracing
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_transforming = torch._C._are_functorch_transforms_active
@@ -287,6 +289,9 @@ def without_numpy_wrapper(target: Any) -> Any:
     if kind == "numpy_method_wrapper":
         return lambda array, *args, **kwargs: getattr(array, target.method)(*args, **kwargs)
     return target.op if kind == "numpy_operator_wrapper" else target
+
+
+READ_FOR_CHANGES = (torch.Tensor.is_inference, vars(torch._C.TensorBase)["_version"].__get__)
 
 
 def changes_to(tensor: torch.Tensor) -> int:

@@ -17,8 +17,8 @@ from torch.overrides import TorchFunctionMode
 
 from rapt._arrays.torch import internals
 from rapt._errors import Error
-from rapt._trace import trace as eager
-from rapt._trace.torch import custom, replay
+from rapt._trace import eager
+from rapt._trace.torch import replay, watch
 from rapt._trace.traced import Traced
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -26,7 +26,7 @@ _allow_in_graph: Decorator = torch.compiler.allow_in_graph
 _assume_constant_result: Decorator = torch.compiler.assume_constant_result
 _disable: Decorator = torch.compiler.disable
 
-trace_eagerly = _disable(eager.trace_eagerly)
+trace_eagerly = _disable(eager.trace)
 
 
 class _ScalarIndices(TorchFunctionMode):
@@ -86,7 +86,7 @@ def _as_tensor(table: Any) -> Any:
 
 def _replay(seal: torch.fx.Node, inputs: Sequence[Any] | None) -> Traced:
     _, name, is_mask, device = seal.args
-    tape = custom.new_tape(bool(is_mask), device)
+    tape = watch.new_tape(bool(is_mask), device)
     try:
         returned = replay.Replay(tape, _open, eager.stand_ins(tape)).answer(seal, inputs)
         traced = eager.finish(tape, returned)

@@ -1,87 +1,22 @@
-"""Traces a user's own autograd functions and operators.
+"""Traces a user's own autograd functions and operators."""
 
-An autograd function would simply run its forward on the stand-ins, and its backward would be lost.
-Inside a torch.func transform it is dispatched like an operator instead, so tracing takes place
-inside one, as it does in PyTorch's own flex_attention.
-"""
-
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 
 from rapt._arrays.torch import internals
-from rapt._errors import Error, UnsupportedError
-from rapt._trace import gradients, source
+from rapt._errors import UnsupportedError
+from rapt._trace import gradients
 from rapt._trace.refusals import unknown
 from rapt._trace.stand_in import StandIn, shown
 from rapt._trace.tape import Tape
-from rapt._trace.torch.stand_in import FROM_LISTS, StandInsFirst, TensorStandIn, captured, stand_in
-from rapt._trace.value import Value, lift, read_of, tape_of
+from rapt._trace.torch.stand_in import TensorStandIn, captured
+from rapt._trace.value import lift, rule, tape_of
 
 # Whether a custom backward gives the gradient of what is being traced.
 _is_gradient_given: ContextVar[bool] = ContextVar("is_gradient_given", default=False)
-
-
-def _explain(error: RuntimeError) -> Error | None:
-    """PyTorch refuses these in words that would not tell a user what to do."""
-    if "must override the setup_context" in str(error):
-        return UnsupportedError(
-            "it calls an autograd.Function whose forward takes ctx; expected one with a separate "
-            "setup_context, as torch.func and PyTorch's flex_attention do"
-        )
-    if "vmap" in str(error) and "random" in str(error):
-        return UnsupportedError(
-            "it draws random numbers; expected them in a tensor made beforehand"
-        )
-    if "Inplace update to inference tensor" in str(error):
-        return UnsupportedError("it changes a captured tensor in place; expected a new value")
-    if type(error).__name__ == "UncapturedHigherOrderOpError":  # Its module imports all of Dynamo.
-        return UnsupportedError("it calls torch.cond or a loop operator; expected torch.where")
-    return None
-
-
-def new_tape(is_mask: bool, device: Any) -> Tape:
-    tape = Tape(is_mask, device, stand_in)
-    if not is_mask and torch.is_grad_enabled():
-        tape.is_recording = torch.is_grad_enabled
-    return tape
-
-
-def call_watched(function: Callable[..., Any], arguments: Sequence[StandIn]) -> Any:
-    if torch.is_inference_mode_enabled():
-        # A tensor that is made there keeps no count of its changes, by which the tape finds them.
-        with internals.outside_inference_mode():
-            return call_watched(function, arguments)
-    may_list = not source.names_used_by(function).isdisjoint(FROM_LISTS)
-    internals.enter_transform()
-    try:
-        if not (may_list or internals.has_function_mode()):
-            return function(*arguments)
-        with StandInsFirst():
-            return function(*arguments)
-    except RuntimeError as error:
-        explained = _explain(error)
-        if explained is None:
-            raise
-        raise explained.with_traceback(error.__traceback__) from None
-    finally:
-        internals.leave_transform()
-
-
-def run_time_number(tape: Tape, number: Any, identity: Hashable = None) -> Value:
-    """A number that is symbolic to the compiler, as a table that promotes like a number."""
-    device = tape.device or "cpu"
-    if isinstance(number, (float, torch.SymFloat)):
-        # A product is one of the few uses for which the compiler does not pin a float's value.
-        tensor = torch.ones((), dtype=torch.float64, device=device) * number
-    else:
-        dtype = torch.bool if isinstance(number, (bool, torch.SymBool)) else torch.int64
-        tensor = torch.full((), number, dtype=dtype, device=device)
-    value = read_of(tape, tensor, identity)
-    value.is_weak = True
-    return value
 
 
 class _Context:
@@ -182,7 +117,8 @@ def _open_operator(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
     return result.carried
 
 
-def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+@rule("torch.user_defined")
+def _call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Something that is no part of PyTorch has been called on a stand-in."""
     tape = tape_of(args, kwargs)
     if function is internals.apply_autograd_function:

@@ -10,15 +10,9 @@ import numpy as np
 import torch
 
 from rapt._arrays.torch import inputs, library
-from rapt._trace import traced
-from rapt._trace.traced import Traced
+from rapt._trace import evaluate as on_arrays
 
 Tensors = Sequence[torch.Tensor]
-
-library.LIBRARY.define(
-    "evaluate(str text, Tensor[] tables, Tensor[] arguments) -> Tensor", tags=library.READS_ON_HOST
-)
-EVALUATE = torch.ops.rapt.evaluate.default
 
 
 def _answer_type(arguments: Tensors) -> torch.dtype:
@@ -33,9 +27,9 @@ def _placed(arguments: Tensors) -> torch.Tensor:
 
 
 def _run(text: str, tables: Tensors, arguments: Tensors) -> torch.Tensor:
-    function = Traced(text, tuple(table.detach().cpu() for table in tables))
+    tables = [table.detach().cpu() for table in tables]
     arrays = [(x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True) for x in arguments]
-    return torch.from_numpy(traced.evaluate(function, arrays)).to(_placed(arguments).device)
+    return torch.from_numpy(on_arrays.evaluate(text, tables, arrays)).to(_placed(arguments).device)
 
 
 def _shapes(text: str, tables: Tensors, arguments: Tensors) -> torch.Tensor:
@@ -65,10 +59,11 @@ def _batched(
     return EVALUATE(text, tables, aligned), 0
 
 
-library.LIBRARY.impl("evaluate", _run, "CompositeExplicitAutograd")
+_SIGNATURE = "(str text, Tensor[] tables, Tensor[] arguments) -> Tensor"
+EVALUATE: Any = library.define(
+    "evaluate", _SIGNATURE, _run, _shapes, _batched, library.READS_ON_HOST
+)
 library.LIBRARY.impl("evaluate", torch.library.fallthrough_kernel, "Autograd")
-torch.library.register_fake("rapt::evaluate", _shapes, lib=library.LIBRARY)
-torch.library.register_vmap("rapt::evaluate", _batched, lib=library.LIBRARY)
 
 
 def _as_tensor(value: Any) -> torch.Tensor:
@@ -79,11 +74,11 @@ def _as_tensor(value: Any) -> torch.Tensor:
     return inputs.as_tensor("a table", np.asarray(value))
 
 
-def evaluate(function: Traced, arguments: Sequence[Any]) -> torch.Tensor:
-    traced.check_count(function, arguments)
-    tables, tensors = [_as_tensor(x) for x in function.tables], [_as_tensor(x) for x in arguments]
+def evaluate(text: str, tables: Sequence[Any], arguments: Sequence[Any]) -> torch.Tensor:
+    on_arrays.check_count(text, arguments)
+    tables, tensors = [_as_tensor(x) for x in tables], [_as_tensor(x) for x in arguments]
     if len(tensors) == 5:
         for tensor in (tensors[0], *tables):
             library.check_constant("a score function's score or table", tensor)
-    answers: torch.Tensor = EVALUATE(function.text, tables, tensors)
+    answers: torch.Tensor = EVALUATE(text, tables, tensors)
     return answers

@@ -17,7 +17,7 @@ from rapt._trace.tape import Tape
 from rapt._trace.torch import custom, evaluate
 from rapt._trace.torch.stand_in import TensorStandIn, is_from_list
 from rapt._trace.traced import Traced, splice
-from rapt._trace.value import read_of
+from rapt._trace.value import read_of, read_symbol
 
 _NUMBERS = (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)
 
@@ -93,7 +93,7 @@ class Replay:
         if isinstance(value, torch.Tensor):
             read = read_of(self._tape, value, identity=_origin(node))
         else:
-            read = custom.run_time_number(self._tape, value, identity=node)
+            read = read_symbol(self._tape, value, identity=node)
         return self._tape.stand_in(Captured(read))
 
     def _is_on_stand_ins(self, node: Node) -> bool:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from rapt._arrays.torch import internals
 from rapt._errors import Error, UnsupportedError
@@ -18,9 +17,10 @@ from rapt._trace.memory import Cell, View
 from rapt._trace.refusals import NoRuleError, unknown
 from rapt._trace.stand_in import StandIn, cell_of, method, operate
 from rapt._trace.tape import Tape
-from rapt._trace.value import Value, has_rule, tape_of
+from rapt._trace.value import Value, has_rule, rule_for, tape_of
 
 FROM_LISTS = frozenset({"as_tensor", "asarray", "tensor"})
+RANDOM = "it draws random numbers; expected them in a tensor made beforehand"
 _CPU = torch.device("cpu")
 _TYPES = {name: dtypes.public(name) for name in dtypes.CATEGORY}
 # A stand-in would answer these for the contiguous tensor that it passes for.
@@ -62,9 +62,7 @@ class TensorStandIn(StandIn, torch.Tensor):  # type: ignore[misc, override]
     ) -> Any:
         name, kwargs = names.of_torch(function), kwargs or {}
         if name is None:
-            from rapt._trace.torch import custom
-
-            return custom.call(function, args, kwargs)
+            return rule_for("torch.user_defined")(function, args, kwargs)
         tape = tape_of(args, kwargs)
         try:
             return operate(tape, "setitem_" if name == "setitem" else name, args, kwargs)
@@ -80,9 +78,7 @@ class TensorStandIn(StandIn, torch.Tensor):  # type: ignore[misc, override]
         name, kwargs = names.of_torch(operator), kwargs or {}
         tape = tape_of(args, kwargs)
         if torch.Tag.nondeterministic_seeded in operator.tags:
-            raise UnsupportedError(
-                "it draws random numbers; expected them in a tensor made beforehand"
-            )
+            raise UnsupportedError(RANDOM)
         if name is not None:
             with contextlib.suppress(NoRuleError):
                 known_as = f"aten.{name}" if has_rule(f"aten.{name}") else name
@@ -106,20 +102,6 @@ def is_from_list(function: Any, args: Sequence[Any]) -> bool:
         and isinstance(args[0] if args else None, (list, tuple))
         and any(isinstance(leaf, StandIn) for leaf in internals.tree_leaves(args[0]))
     )
-
-
-class StandInsFirst(TorchFunctionMode):
-    """Finds stand-ins in lists, where PyTorch does not look, and keeps them from other modes.
-
-    That of torch.export would ask an index for its value.
-    """
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        if TensorStandIn in types or is_from_list(function, args):
-            return TensorStandIn.__torch_function__(function, types, args, kwargs)
-        return function(*args, **(kwargs or {}))
 
 
 def stand_in(cell: Cell) -> TensorStandIn:
