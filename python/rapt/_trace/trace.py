@@ -26,7 +26,7 @@ _cache: dict[int, tuple[tuple[Guard, Traces | None], ...]] = {}  # The key is th
 _cached_bytes = 0
 _lock = threading.RLock()  # A lookup needs no lock, since it reads each dict in one step.
 _modes: Callable[[], Hashable] | None = None
-_dynamo_callback: Callable[[], object] | None = None
+_swap_callback: Callable[[Any], Any] | None = None
 
 
 def trace_mask(function: Any, name: str = "mask", *, device: Any = None) -> Traced:
@@ -46,7 +46,7 @@ def trace_score(
 
 
 def _trace(function: Any, name: str, is_mask: bool, in_float64: bool, device: Any) -> Traced:
-    global _modes, _dynamo_callback
+    global _modes, _swap_callback
     if has_been_traced(function):
         return function
     if not callable(function):
@@ -55,9 +55,11 @@ def _trace(function: Any, name: str, is_mask: bool, in_float64: bool, device: An
     if not is_compiled and _modes is None and has_torch():
         from rapt._trace.torch import watch
 
-        _dynamo_callback, _modes = watch.dynamo_callback, watch.modes
-    # After a graph break, Dynamo would try to compile the guards and the tracer.
-    if is_compiled or (_dynamo_callback is not None and _dynamo_callback()):
+        _swap_callback, _modes = watch.swap_callback, watch.modes
+    if not is_compiled and _swap_callback is not None:
+        # After a graph break, Dynamo would try to compile the guards and the tracer.
+        _swap_callback(is_compiled := _swap_callback(None))
+    if is_compiled:
         from rapt._trace.torch import capture
 
         return capture.trace(function, name, is_mask, in_float64, device)

@@ -41,8 +41,9 @@ apply_autograd_function = custom_function_call
 apply_traced_autograd_function = autograd_function_apply
 tensor_without_memory: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 has_function_mode = torch._C._is_torch_function_mode_enabled
-# This is true while Dynamo compiles each Python frame that starts.
-dynamo_callback: Callable[[], object] = torch._C._dynamo.eval_frame.get_eval_frame_callback
+# Sets the callback by which Dynamo compiles each frame that starts, and returns the last one.
+# The plain getter is of no use: in PyTorch 2.6 it drops a reference, which ends in a crash.
+swap_dynamo_callback: Callable[[Any], Any] = torch._C._dynamo.eval_frame.set_eval_frame
 is_jit_tracing = torch._C._is_tracing
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_transforming = torch._C._are_functorch_transforms_active

@@ -21,7 +21,7 @@ from rapt._trace.tape import Tape
 from rapt._trace.torch import custom  # noqa: F401 (rules)
 from rapt._trace.torch.stand_in import FROM_LISTS, RANDOM, TensorStandIn, is_from_list, stand_in
 
-dynamo_callback = internals.dynamo_callback
+swap_callback = internals.swap_dynamo_callback
 
 # A guard checks what these tell of a tensor, except for the two by which a tape finds changes.
 _METADATA = frozenset(
