@@ -1,6 +1,5 @@
 """A paged KV cache for all the layers of a model."""
 
-from rapt._paged.cache import PagedCache
-from rapt._paged.step import CacheStep
+from rapt._paged.cache import CacheStep, PagedCache
 
 __all__ = ["CacheStep", "PagedCache"]

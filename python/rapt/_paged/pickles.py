@@ -55,12 +55,11 @@ def migrate_cache(cache: Any, state: dict[str, Any]) -> tuple[Sequences, int]:
     return sequences, state["_added"]
 
 
-def migrate_step(state: dict[str, Any], resume: Callable[[dict[str, Any]], None]) -> None:
-    """Until its cache has been loaded, the step is a stale one of a cache with no sequences."""
-    from rapt._paged.cache import PagedCache
-
+def migrate_step(
+    state: dict[str, Any], empty: Any, resume: Callable[[dict[str, Any]], None]
+) -> None:
+    """Until its cache has been loaded, the step is a stale one of `empty`, a blank PagedCache."""
     storage, entries = state["_storage"], state["_entries"]
-    empty = object.__new__(PagedCache)
     empty._storage = storage
     empty._keep_books({}, 0)
     stale = {"positions": state["_positions"], "offsets": state["_offsets"], "progress": None}

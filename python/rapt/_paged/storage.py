@@ -34,19 +34,6 @@ class Geometry:
     gpu: Any = None  # A torch.device, unless the pages lie on the CPU.
 
 
-def _allocate(shape: tuple[int, ...]) -> NDArray[np.uint8]:
-    """The system provides the memory only as it is written."""
-    size = math.prod(shape)
-    try:
-        memory = np.zeros(size + _ALIGNMENT_BYTES, np.uint8)
-    except (MemoryError, ValueError) as error:
-        raise OutOfMemoryError(
-            f"there is not enough memory for {size:,} bytes of cache; expected fewer pages"
-        ) from error
-    first = -memory.ctypes.data % _ALIGNMENT_BYTES
-    return memory[first : first + size].reshape(shape)
-
-
 class Storage:
     """Head-major pages, so that one head's keys stream from one stretch of each page."""
 
@@ -77,7 +64,16 @@ class Storage:
             own[:, pages] = other
 
     def _allocate(self, shape: tuple[int, ...]) -> Any:
-        return _allocate(shape)
+        """The system provides the memory only as it is written."""
+        size = math.prod(shape)
+        try:
+            memory = np.zeros(size + _ALIGNMENT_BYTES, np.uint8)
+        except (MemoryError, ValueError) as error:
+            raise OutOfMemoryError(
+                f"there is not enough memory for {size:,} bytes of cache; expected fewer pages"
+            ) from error
+        first = -memory.ctypes.data % _ALIGNMENT_BYTES
+        return memory[first : first + size].reshape(shape)
 
     def for_calls(self, array: NDArray[Any]) -> Any:
         """The form in which all the layers of a step pass one of its arrays."""
@@ -97,7 +93,7 @@ class Storage:
         )
         for layer in range(g.layers):
             self.write(layer, k, v, [], "bshd")
-        self.attend(0, k, [0], cu_seqlens_q=[0, 0])
+        self.attend(0, k, [0], None, [0, 0], {})
 
     def copy_page(self, source: int, target: int, slots: int) -> None:
         for memory in self._bytes:
@@ -105,21 +101,22 @@ class Storage:
             for pages in memory:
                 pages[target, :, :slots] = pages[source, :, :slots]
 
-    def _caches(self, layer: int, layout: Any) -> tuple[Any, Any]:
-        return (self._heads_first if layout == "bhsd" else self._tokens_first)[layer]
-
     def write(self, layer: int, k: Any, v: Any, slots: Any, layout: Any) -> None:
-        write_cache(
-            *self._caches(layer, layout), k, v, slots, layout=layout, **self._keywords[layer]
-        )
+        k_cache, v_cache = (self._heads_first if layout == "bhsd" else self._tokens_first)[layer]
+        write_cache(k_cache, v_cache, k, v, slots, layout=layout, **self._keywords[layer])
 
-    def attend(self, layer: int, q: Any, lengths: Any, **options: Any) -> Any:
-        k_cache, v_cache = self._caches(layer, options.get("layout"))
-        return attention_cached(q, k_cache, v_cache, lengths, **self._keywords[layer], **options)
+    def attend(
+        self, layer: int, q: Any, lengths: Any, table: Any, offsets: Any, options: dict[str, Any]
+    ) -> Any:
+        caches = self._heads_first if options.get("layout") == "bhsd" else self._tokens_first
+        return attention_cached(
+            q, *caches[layer], lengths, page_table=table, cu_seqlens_q=offsets,
+            **self._keywords[layer], **options,
+        )  # fmt: skip
 
 
 class GpuStorage(Storage):
-    """The same in tensors on a GPU. All of its work is queued on PyTorch's current stream."""
+    """Pages in tensors on a GPU. All of their work is queued on PyTorch's current stream."""
 
     def __init__(self, geometry: Geometry, scales: list[dict[str, Any]]) -> None:
         # A tensor that was made in inference mode could not be written outside it.
