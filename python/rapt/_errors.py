@@ -16,6 +16,10 @@ class ArgumentError(Error, ValueError):
     __module__ = "rapt"
 
 
+class KernelFaultError(ArgumentError):
+    """A GPU's kernel has found a wrong argument, which may be one of an earlier call."""
+
+
 class ArgumentTypeError(Error, TypeError):
     """An argument, or its elements, have the wrong type."""
 

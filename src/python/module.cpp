@@ -1,6 +1,7 @@
 #include <new>
 
 #include "base/warning.hpp"
+#include "cuda/runtime/faults.hpp"
 #include "python/bindings.hpp"
 #include "python/interrupt.hpp"
 #include "rapt/error.hpp"
@@ -17,6 +18,8 @@ void set_error(const char* type, const char* message) {
 void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
+  } catch (const cuda::KernelFaultError& error) {
+    set_error("KernelFaultError", error.what());
   } catch (const ArgumentError& error) {
     set_error("ArgumentError", error.what());
   } catch (const ArgumentTypeError& error) {

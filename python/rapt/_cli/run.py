@@ -14,7 +14,8 @@ from pathlib import Path
 
 import rapt
 from rapt._cli.arguments import Subparsers, UsageError
-from rapt.compat._reroute import launch, tally
+from rapt.compat import _count
+from rapt.compat._reroute import launch
 from rapt.compat._reroute.install import DEFAULT_VERSION, Request
 
 _REROUTINGS = ("flash-attn", "sdpa", "flex")
@@ -66,7 +67,7 @@ def _run(arguments: argparse.Namespace) -> int:
     with tempfile.TemporaryDirectory(prefix="rapt-run-", ignore_cleanup_errors=True) as name:
         directory = Path(name).resolve()
         status = _supervise(command, launch.environment(request, directory))
-        served, left = tally.totals(directory, "served"), tally.totals(directory, "left")
+        served, left = _count.totals(directory, "served"), _count.totals(directory, "left")
         print(_summary(served, left), file=sys.stderr)
     return status
 

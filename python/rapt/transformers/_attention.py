@@ -1,20 +1,18 @@
 """The attention function: turns one layer's call into a call of `rapt.attention`."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch.nn.attention import flex_attention
 
 import rapt
-from rapt._arrays import gpu_device
 from rapt._arrays.torch import inputs
 from rapt._torch import seeds
+from rapt.compat._tensors import apply_autocast
 from rapt.compat.flex._visibility import mask_option
-from rapt.transformers import _batching, _eager, _weights
+from rapt.transformers import _eager, _weights
 from rapt.transformers._mask import pattern_of, with_values
-from rapt.transformers._packed import attend_packed, split_given, split_pattern
+from rapt.transformers._packed import attend_packed, prepare_batch, split_given, split_pattern
 from rapt.transformers._pattern import Options
 
 
@@ -41,8 +39,16 @@ def attention_forward(
     if is_batching:
         # A mask that the model made knows nothing of the cached tokens.
         attention_mask = None
-        key, value, offsets = _batching.prepare(module, key, value, keywords)
-    query, key, value = _unify(query, key, value)
+        key, value, offsets = prepare_batch(module, key, value, keywords)
+    # The matrix products of eager attention autocast and broadcast unasked.
+    if not query.dtype == key.dtype == value.dtype:
+        # Under autocast, rotary embeddings and norms leave some of the three in float32.
+        states = {"q": query, "k": key, "v": value}
+        apply_autocast(states)
+        query, key, value = states["q"], states["k"], states["v"]
+    (query_batch, _, queries, _), (batch, _, keys, _) = query.shape, key.shape
+    if query_batch == 1 and batch != 1:
+        query = query.expand(batch, -1, -1, -1)  # The whole batch shares learned queries.
     wants_weights = _weights.are_wanted(keywords.get("output_attentions"))
 
     position_bias = settings.get("position_bias")
@@ -72,8 +78,7 @@ def attention_forward(
         options |= _band(is_causal, keywords.get("sliding_window"))
         return attend_packed(query, key, value, offsets, options), None
 
-    batch, _, queries, _ = query.shape
-    sizes = batch, queries, key.shape[2]
+    sizes = batch, queries, keys
     pattern = pattern_of(attention_mask)
     visible = None if pattern is None else pattern.options(*sizes)
     causal, window = settings.get("is_causal"), settings.get("sliding_window")
@@ -83,43 +88,23 @@ def attention_forward(
         if attention_mask is None:
             visible = _band(causal, window)
         else:
-            visible = _from_given(with_values(attention_mask), biases, query, sizes[2])
+            visible = _from_given(with_values(attention_mask), biases, query, key)
         if is_packed:
             visible = split_given(visible, biases, sizes, *offsets)
     elif is_packed:
         visible = split_pattern(pattern, *offsets)
 
-    options |= {"bias": biases or None, **visible}
-    if not wants_weights:
-        return _attend(query, key, value, options), None
-    if options["dropout"] > 0:
+    options["bias"] = biases or None
+    options |= visible
+    if wants_weights and options["dropout"] > 0:
         options["seed"] = seeds.draw(inputs.home(query))  # Both calls must drop the same pairs.
-    return _attend(query, key, value, options), _weights.weights_of(query, key, options)
-
-
-def _attend(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: Options
-) -> torch.Tensor:
-    attention: Callable[..., torch.Tensor] = partial(rapt.attention, **options)
-    if query.shape[2] == 1:
+    if queries == 1:
         # With one token the two layouts share their memory, which saves making two views.
-        return attention(query, key, value, layout="bhsd").transpose(1, 2)
-    return attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2))
-
-
-def _unify(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Do what the matrix products of eager attention do unasked: autocast and broadcast."""
-    # Under autocast, rotary embeddings and norms leave some of the three in float32.
-    if not query.dtype == key.dtype == value.dtype and torch.is_autocast_enabled(query.device.type):
-        device = query.device.type
-        dtype = torch.get_autocast_dtype(device)
-        query, key, value = (inputs.autocast(x, dtype, device) for x in (query, key, value))
-    # Learned queries are shared by the whole batch.
-    if query.shape[0] == 1 and key.shape[0] != 1:
-        query = query.expand(key.shape[0], -1, -1, -1)
-    return query, key, value
+        out = rapt.attention(query, key, value, layout="bhsd", **options).transpose(1, 2)
+    else:
+        q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+        out = rapt.attention(q, k, v, **options)
+    return out, _weights.weights_of(query, key, options) if wants_weights else None
 
 
 def _band(causal: bool | None, sliding_window: int | None) -> Options:
@@ -141,13 +126,12 @@ def _require_band(
 
 
 def _from_given(
-    mask: object, biases: list[torch.Tensor], query: torch.Tensor, keys: int
+    mask: object, biases: list[torch.Tensor], query: torch.Tensor, key: torch.Tensor
 ) -> Options:
     """The keywords for a block mask or a bool mask. An additive one joins `biases`."""
-    batch, heads, queries, _ = query.shape
+    queries, keys = query.shape[2], key.shape[2]
     if isinstance(mask, flex_attention.BlockMask):
-        shape = batch, heads, queries, keys
-        return {"mask": mask_option(mask, shape, gpu_device(query)), "q_start": 0}
+        return {"mask": mask_option(mask, query, key), "q_start": 0}
     if isinstance(mask, rapt.BlockMask):
         # Only the mask function learns where a cache puts the queries, and it crops to them.
         if queries not in (keys, mask.q_len):

@@ -9,15 +9,12 @@ import dis
 import functools
 import inspect
 import sys
-from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any
 
 import torch
-from transformers import AttentionInterface
 
 import rapt
-from rapt.transformers._names import NAMES
 
 # The keywords with their defaults, the layer's attributes, and whether any keyword may be read.
 _Reads = tuple[tuple[tuple[str, Any], ...], tuple[str, ...], bool]
@@ -28,21 +25,6 @@ _KEYWORDS = (*_COMMON, "cu_seq_lens_k", "cu_seq_lens_q", "dropout", "output_atte
 _ATTRIBUTES = (*_COMMON, "sinks", "training", "head_dim", "num_key_value_groups")
 
 _LEADING_PARAMETERS = 5  # The layer, the query, the key, the value and the mask.
-
-
-@functools.cache  # Wraps once, however often it is called.
-def pass_eager_functions() -> None:
-    """A layer names its eager function only as the default of its look-up. Hand that on to Rapt."""
-    look_up = AttentionInterface.get_interface
-
-    @functools.wraps(look_up)
-    def get_interface(self: Any, attn_implementation: str, default: Any) -> Callable[..., Any]:
-        function: Callable[..., Any] = look_up(self, attn_implementation, default)
-        if attn_implementation in NAMES:
-            return functools.partial(function, eager_function=default)
-        return function
-
-    AttentionInterface.get_interface = get_interface  # type: ignore[method-assign]
 
 
 def settings_of(

@@ -1,4 +1,7 @@
-"""Sequences laid end to end, with `cu_seq_lens_q` and `cu_seq_lens_k` to say where each starts."""
+"""Sequences laid end to end, with `cu_seq_lens_q` and `cu_seq_lens_k` to say where each starts.
+
+Continuous batching makes one such batch for each step, over Transformers' own paged cache.
+"""
 
 from typing import Any
 
@@ -88,3 +91,31 @@ def _same_sequence(q_offsets: Any, k_offsets: Any, sizes: tuple[int, int, int]) 
     tokens = torch.arange(batch * length, device=offsets.device)
     ids = torch.searchsorted(offsets.contiguous(), tokens, right=True).view(batch, length)
     return lambda b, p, j: ids[b + stray if offsets.is_cuda else b, p] == ids[b, j]
+
+
+def prepare_batch(
+    module: Any, key: torch.Tensor, value: torch.Tensor, keywords: dict[str, Any]
+) -> tuple[torch.Tensor, torch.Tensor, tuple[Any, Any]]:
+    """A layer's keys, values and offsets. Its window is put into `keywords`."""
+    if keywords.get("block_table") is not None:
+        raise rapt.UnsupportedError(
+            f"{type(module).__name__} passed block_table to its attention, but Rapt takes the keys "
+            "that Transformers copies out of its pages. Set max_blocks_per_request=0."
+        )
+    window = keywords["sliding_window"] = keywords.get("sliding_window") or _layer_window(module)
+    k_offsets = keywords.get("cu_seq_lens_k")
+    if isinstance(k_offsets, dict):
+        k_offsets = k_offsets["sliding_attention" if window else "full_attention"]
+    if "cache" in keywords:
+        # In release 5.17 the layer has neither stored the new tokens nor fetched the old ones.
+        indices = keywords["read_index"], keywords["write_index"]
+        stored = keywords["cache"].update(key, value, module.layer_idx, *indices)
+        key, value = (states.transpose(0, 1)[None] for states in stored)
+    return key, value, (keywords.get("cu_seq_lens_q"), k_offsets)
+
+
+def _layer_window(module: Any) -> int | None:
+    """The window by which the manager sizes this layer's cache. Not every layer passes it on."""
+    window: int | None = getattr(module.config, "sliding_window", None)
+    kinds = getattr(module.config, "layer_types", None)
+    return window if kinds is None or kinds[module.layer_idx] == "sliding_attention" else None

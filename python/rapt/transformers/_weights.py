@@ -15,9 +15,11 @@ _KEYS_AT_ONCE = 1024
 
 
 def are_wanted(output_attentions: bool | None) -> bool:
-    """For the attention function to ask. Eager attention always returns its weights, so not every
-    model passes the keyword on: GPT-2 tells only the hooks that collect its layers' results, and
-    Falcon only the layer."""
+    """Whether the layer that has called the attention function must return its weights.
+
+    Eager attention always returns them, so not every model passes the keyword on: GPT-2 tells only
+    the hooks that collect its layers' results, and Falcon only the layer.
+    """
     if output_attentions:
         return True
     collector: Any = output_capturing._active_collector
@@ -30,7 +32,7 @@ def are_wanted(output_attentions: bool | None) -> bool:
 
 
 def _collects_weights(collected: dict[str, Any] | None) -> bool:
-    return any(name.endswith("attentions") for name in collected or ())
+    return any(name.endswith("attentions") for name in collected) if collected else False
 
 
 def weights_of(query: torch.Tensor, key: torch.Tensor, options: Options) -> torch.Tensor:
@@ -67,7 +69,7 @@ class _Weights(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, options: Options, *tensors: Any) -> torch.Tensor:
-        # Not saved with autograd: a checkpoint runs the layer again with nothing collecting.
+        # Autograd cannot save these, since a checkpoint reruns the layer with nothing collecting.
         ctx.tensors, ctx.changes = tensors, _changes(tensors)
         ctx.options = options
         return _constant(tensors[0], tensors[1], options)

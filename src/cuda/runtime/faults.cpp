@@ -34,7 +34,7 @@ bool is_debugging() {
   const FaultKind kind = fault.finding.kind;
   const bool is_function = kind == FaultKind::mask_function || kind == FaultKind::score_function;
   if (is_function && fault.finding.values[4] != 0) throw IndexError(words);
-  throw ArgumentError(words);
+  throw KernelFaultError(words);
 }
 
 }  // namespace

@@ -8,8 +8,16 @@
 #include "base/index.hpp"
 #include "cuda/runtime/gpu.hpp"
 #include "portable/launch.hpp"
+#include "rapt/error.hpp"
 
 namespace rapt::cuda {
+
+/// A wrong argument that a kernel found. Its type tells a caller that retries on a refusal that the
+/// argument may be one of an earlier call.
+class KernelFaultError : public ArgumentError {
+ public:
+  using ArgumentError::ArgumentError;
+};
 
 /// One GPU's record. It holds the first fault since the last one was thrown.
 class Faults {

@@ -14,7 +14,7 @@ from torch.nn.attention.flex_attention import (
 )
 
 from rapt.compat import flex, install
-from rapt.compat._reroute import flex as rerouting
+from rapt.compat._reroute import flex_call
 from support.flex import assert_matches, assert_near, causal, dense_flex, flex_inputs
 from support.rerouting import assert_unharmed, leaving, serving
 
@@ -77,7 +77,7 @@ def test_where_a_mask_may_move_to_an_accelerator_it_is_pytorchs(monkeypatch):
 def test_another_device_is_left_to_pytorch():
     q = torch.empty(1, 1, 4, 8, device="meta")
     with leaving("device"):
-        assert rerouting._attend(lambda *_: "theirs", q, q, q) == "theirs"
+        assert flex_call.flex_attention(lambda *_: "theirs", q, q, q) == "theirs"
     with install():
         assert type(create_block_mask(causal, 1, 1, 4, 4, "meta")) is BlockMask
 

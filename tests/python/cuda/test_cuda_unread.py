@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from rapt.compat.flash_attn import _kvcache_cpu, _kvcache_gpu
-from rapt.compat.flash_attn._kvcache_arguments import Arguments
+from rapt.compat.flash_attn._places import Arguments, Places
 from rapt.compat.flex import _blocks
 
 TABLE = torch.tensor([[7, 1, -1], [0, 5, 2], [3, -1, -1]])
@@ -53,7 +52,7 @@ def answers(places):
 @pytest.mark.parametrize("case", SOUND)
 def test_a_kvcache_call_goes_where_it_does_on_the_cpu(case):
     call = arguments(**SOUND[case])
-    pairs = zip(answers(_kvcache_gpu.Places(call)), answers(_kvcache_cpu.Places(call)), strict=True)
+    pairs = zip(answers(Places(call, False)), answers(Places(call, True)), strict=True)
     for actual, expected in pairs:
         np.testing.assert_array_equal(actual.numpy(), np.asarray(expected))
 
@@ -61,7 +60,7 @@ def test_a_kvcache_call_goes_where_it_does_on_the_cpu(case):
 @pytest.mark.parametrize("case", FAULTY)
 def test_a_faulty_sequence_gets_a_bad_length_and_nothing_is_appended(case):
     call = arguments(**FAULTY[case])
-    table, _, rows, lengths, slots = answers(_kvcache_gpu.Places(call))
+    table, _, rows, lengths, slots = answers(Places(call, False))
     assert ((lengths < 0) | (lengths > 12)).tolist() == [False, True, False]
     assert (slots == -1).all()
     assert table.max() < len(call.k_cache)
@@ -70,7 +69,7 @@ def test_a_faulty_sequence_gets_a_bad_length_and_nothing_is_appended(case):
 
 def test_nothing_is_appended_beside_a_stray_page():
     call = arguments(block_table=TABLE.masked_fill(TABLE == 5, 8))
-    assert (answers(_kvcache_gpu.Places(call))[-1] == -1).all()
+    assert (answers(Places(call, False))[-1] == -1).all()
 
 
 def test_only_the_wrong_rows_of_flexs_lists_are_marked():

@@ -13,5 +13,5 @@ def serves(device_type: str, index: int | None) -> bool:
     return sys.modules["torch"].version.hip is None and _cuda.can_serve(index)
 
 
-# As in `_count`, the mark of `torch.compiler.assume_constant_result`.
+# As in `_count`, this is the mark of `torch.compiler.assume_constant_result`.
 serves._dynamo_marked_constant = True  # type: ignore[attr-defined]

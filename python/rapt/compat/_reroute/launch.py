@@ -7,7 +7,6 @@ from pathlib import Path
 
 from rapt.compat import _count
 from rapt.compat._reroute.install import Request, install
-from rapt.compat._reroute.tally import Tally
 
 _STARTUP = Path(__file__).with_name("startup")
 _VARIABLE = "_RAPT_RUN"  # Read by the `sitecustomize` in that directory.
@@ -28,5 +27,4 @@ def join(variable: str) -> None:
     """Reroute this process, and count its calls, as the variable's value asks."""
     settings = json.loads(variable)
     install(**settings["request"])
-    _count._served = Tally(_count.counts(), Path(settings["tally"]), "served")
-    _count._left = Tally(_count.counts_left(), Path(settings["tally"]), "left")
+    _count.share(Path(settings["tally"]))

@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend
 from rapt._arrays.torch import internals, library
 from rapt.compat import _count
 from rapt.compat.sdpa import scaled_dot_product_attention
-from rapt.compat.sdpa._masks import is_causal_bias
+from rapt.compat.sdpa._dense import is_causal_bias
 
 _KEYS_AT_ONCE = 512
 
@@ -38,19 +38,19 @@ class Arguments(NamedTuple):
         return None if self.mask is None or is_causal_bias(self.mask) else self.mask
 
 
-def attend_as_freely(call: Arguments) -> Tensor:
-    """Rapt's result. It has the math kernel's freedoms if PyTorch would have chosen that kernel."""
-    if call.query.is_nested or call.key.is_nested or call.value.is_nested:
+def lay_out(out: Tensor, call: Arguments) -> Tensor:
+    """Rapt's result, made contiguous if PyTorch would have chosen the math kernel."""
+    return out.contiguous() if _would_run(call) else out
+
+
+def attend(call: Arguments) -> Tensor:
+    """For a call that needs gradients. It has the math kernel's freedoms where PyTorch's has."""
+    if _is_symbolic(call.query):
+        return lay_out(call.attend(), call)
+    if not _would_run(call):
         return call.attend()
     mask = call.dense_mask()
     tensors = call[:3] if mask is None else (*call[:3], mask)
-    is_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-    if not is_tracked or _is_symbolic(call.query):
-        out = call.attend()
-        return out if out.is_contiguous() or not _would_run(call) else out.contiguous()
-    if not _would_run(call):
-        return call.attend()
-
     # A snapshot leaves out a tensor's repeats, but each of them may need a gradient of its own.
     copies = [x.clone() if x.requires_grad else library.snapshot(x) for x in tensors]
     call = Arguments._make((*copies, *call[len(copies) :]))
@@ -69,6 +69,8 @@ def _is_symbolic(query: Tensor) -> bool:
 
 
 def _would_run(call: Arguments) -> bool:
+    if call.query.is_nested or call.key.is_nested or call.value.is_nested:
+        return False
     if not torch.backends.cuda.math_sdp_enabled():  # type: ignore[no-untyped-call]
         return False
     query, mask = call.query, call.dense_mask()
@@ -79,14 +81,8 @@ def _would_run(call: Arguments) -> bool:
             or query.shape[-1] != call.value.shape[-1]
             or (mask is not None and (mask.requires_grad or mask.dim() not in (2, 4)))
         )
-    choice = torch._fused_sdp_choice(
-        *call[:3],
-        mask,
-        call.dropout_p,
-        call.is_causal,
-        scale=call.scale,
-        enable_gqa=call.enable_gqa,
-    )
+    arguments = *call[:3], mask, call.dropout_p, call.is_causal
+    choice = torch._fused_sdp_choice(*arguments, scale=call.scale, enable_gqa=call.enable_gqa)
     return choice == SDPBackend.MATH.value
 
 

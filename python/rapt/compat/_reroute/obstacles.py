@@ -12,13 +12,14 @@ from torch._C import _functorch
 from torch._subclasses import fake_tensor, functional_tensor
 
 from rapt._arrays.torch import internals
-from rapt._errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from rapt.compat._reroute import checkpoints, serves
+from rapt._errors import ArgumentError, ArgumentTypeError, KernelFaultError, UnsupportedError
+from rapt.compat._reroute import serves
 
 # Rapt's other errors are faults of the program or of the machine, which must be heard of.
 REFUSALS = (ArgumentError, ArgumentTypeError, UnsupportedError)
 REFUSED = "arguments that Rapt refuses"
 UNTRACEABLE = "a function that cannot be traced"
+REPEATED = "recomputing what ran before the rerouting"
 
 _TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _LARGEST_HEAD = 1024
@@ -26,11 +27,11 @@ _MOST_AXES = 12
 _TRACERS = (fake_tensor.FakeTensor, functional_tensor.FunctionalTensor)
 
 
-def of_error(error: Exception) -> str:
+def of_error(error: Exception, has_functions: bool = False) -> str:
     """The reason for one of `REFUSALS`. An earlier call's fault on a GPU is raised again."""
-    if "A kernel found this" in str(error):
+    if isinstance(error, KernelFaultError):
         raise error
-    return UNTRACEABLE if "cannot be traced" in str(error) else REFUSED
+    return UNTRACEABLE if has_functions and isinstance(error, UnsupportedError) else REFUSED
 
 
 def of_tensor(tensor: Tensor) -> str | None:
@@ -48,10 +49,12 @@ def of_tensor(tensor: Tensor) -> str | None:
     return "a tensor subclass with its own dispatch" if is_opaque else None
 
 
-def of_inputs(query: Tensor, key: Tensor, value: Tensor) -> str | None:
+def of_inputs(query: Tensor, key: Tensor, value: Tensor, mask: object = None) -> str | None:
     if not (isinstance(query, Tensor) and isinstance(key, Tensor) and isinstance(value, Tensor)):
         return REFUSED
     reason = of_tensor(query) or of_tensor(key) or of_tensor(value)
+    if reason is None and isinstance(mask, Tensor):
+        reason = of_tensor(mask)
     if reason is not None or query.is_nested or value.is_nested:
         return reason
     q_shape, v_shape = query.shape, value.shape
@@ -66,25 +69,17 @@ def of_autograd(tensors: Sequence[Tensor | None]) -> str | None:
     """What follows from how the call is being differentiated. Dynamo cannot trace this."""
     if internals.in_forward_mode():
         return "forward-mode differentiation"
-    if internals.is_transforming() and _may_be_differentiated_twice(tensors):
-        return "a transform that may differentiate it twice"
-    return of_checkpoint()
-
-
-def of_checkpoint() -> str | None:
-    is_repeated = checkpoints.repeats_pytorchs_call()
-    return "recomputing what ran before the rerouting" if is_repeated else None
-
-
-def _may_be_differentiated_twice(tensors: Sequence[Tensor | None]) -> bool:
+    if not internals.is_transforming():
+        return None
     levels = [level.key() for level in _functorch.get_interpreter_stack()]
     kinds = _functorch.TransformType
-    if kinds.Jvp in levels or levels.count(kinds.Grad) > 1:
-        return True
     # Plain autograd, outside the transforms, does not say beforehand what it will be asked.
-    return torch.is_grad_enabled() and any(
+    is_tracked = torch.is_grad_enabled() and any(
         x is not None and _bare(x).requires_grad for x in tensors
     )
+    if is_tracked or kinds.Jvp in levels or levels.count(kinds.Grad) > 1:
+        return "a transform that may differentiate it twice"
+    return None
 
 
 def _bare(tensor: Tensor) -> Tensor:

@@ -76,9 +76,9 @@ def _serve_the_fast_path(undo: ExitStack, torch: ModuleType) -> None:
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
     def attend(keys: Any, *args: Any) -> object:
-        import rapt.compat._reroute.layer_call as call
+        import rapt.compat._reroute.sdpa_call as call
 
-        return call.attend(partial(operator.redispatch, keys & below), *args)
+        return call.attend_in_layer(partial(operator.redispatch, keys & below), *args)
 
     add_kernel(undo, operator, attend, "BackendSelect", with_keyset=True)
 
@@ -90,7 +90,7 @@ def _serve_causal_biases(undo: ExitStack, bias: ModuleType) -> None:
 
 
 def _serve_jagged_tensors(undo: ExitStack, operators: ModuleType) -> None:
-    """Nor does a jagged tensor, for which PyTorch has a function of its own."""
+    """A jagged tensor never reaches the operator either: PyTorch has a function for it."""
     name = "jagged_scaled_dot_product_attention"
     replace(undo, operators, name, _rapt_or_else(getattr(operators, name)))
 

@@ -1,26 +1,103 @@
-"""`flash_attn_with_kvcache`: a checked append, and then attention over the cache.
+"""Calls over a cache: `flash_attn_with_kvcache`, and packed queries with a `block_table`.
 
-On the CPU its checks read lengths, which a graph cannot. So all of it is one operator to the
-compiler.
+On the CPU the checks of an append read lengths, which a graph cannot. So the append and the
+attention after it are one operator to the compiler.
+
+flash-attn takes these calls in grad mode though it has no gradient for them, and so does the
+drop-in. But where flash-attn's gradients would be missing or wrong, a backward pass raises.
 """
 
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from rapt import _cached_call, _scalars
 from rapt._api.backends import scoped_backend
+from rapt._api.cache import attention_cached
 from rapt._arrays.torch.kind import TORCH
 from rapt._cached_call import CachedCall
+from rapt._errors import ArgumentError, UnsupportedError
 from rapt._forward import forward
 from rapt._torch import constant
-from rapt.compat._tensors import check_tensor
-from rapt.compat.flash_attn import _kvcache_cpu, _kvcache_gpu
-from rapt.compat.flash_attn._kvcache_arguments import OPTIONAL_TENSORS, Arguments, check_shapes
-from rapt.compat.flash_attn._no_gradient import without_gradient
-from rapt.compat.flash_attn._translate import serve
+from rapt.compat._count import served
+from rapt.compat._tensors import Call, check_axes, check_tensor, is_autocast
+from rapt.compat.flash_attn._places import Arguments, Places
+from rapt.compat.flash_attn._translate import PACKED, serve
 from rapt.compat.flash_attn.layers._rotation import rotate
+
+_OPTIONAL_TENSORS = Arguments._fields[3:12]
+
+
+def attend_paged(call: Call, block_table: Tensor, return_probs: bool) -> Any:
+    k, v, offsets = call.pop("k"), call.pop("v"), call.pop("cu_seqlens_k")
+    check_axes("k", k, "pages", "page size", "heads", "channels")
+    check_axes("v", v, "pages", "page size", "heads", "channels")
+    check_axes("block_table", block_table, "batch", "pages")
+    check_axes("cu_seqlens_k", offsets, block_table.shape[0] + 1)
+    call = {**call, "k_cache": k, "v_cache": v, "kv_lengths": offsets.diff()}
+    call["page_table"] = block_table
+    arguments = attention_cached, call, PACKED, return_probs
+    return _without_gradient((call["q"], k, v), serve, arguments)
+
+
+def as_lengths(cache_seqlens: Any, q: Tensor) -> Tensor | None:
+    check_tensor("q", q)
+    if cache_seqlens is None or isinstance(cache_seqlens, Tensor):
+        return cache_seqlens
+    length = _scalars.integer("cache_seqlens", cache_seqlens)
+    return torch.full(q.shape[:1], length, dtype=torch.int64, device=q.device)
+
+
+def append_and_attend(tensors: tuple[Any, ...], options: Call, interleaved: bool) -> Any:
+    """The output and Rapt's lse, from the leading `Arguments` and Rapt's keywords."""
+    window = options.get("window")
+    call = Arguments(
+        *tensors, options.get("alibi"), options.get("scale"), options.get("softcap"),
+        None if window is None else list(_scalars.sides("window_size", window)),
+        _scalars.flag("causal", options.get("causal", False)),
+        _scalars.flag("rotary_interleaved", interleaved),
+    )  # fmt: skip
+    _check_shapes(call)
+    run = _run
+    if constant.needs_operator(call.q):
+        run = _READ if call.k is None else _APPEND
+    arguments = tuple(call)
+    if is_autocast(call.q):
+        with torch.autocast(call.q.device.type, enabled=False):
+            results = _without_gradient(arguments, run, arguments)
+    else:
+        results = _without_gradient(arguments, run, arguments)
+    served("flash_attn")
+    return results
+
+
+def _check_shapes(call: Arguments) -> None:
+    """The checks that read no values."""
+    check_axes("q", call.q, "batch", "tokens", "heads", "channels")
+    check_axes("k_cache", call.k_cache, "rows", "slots", "heads", "channels")
+    check_axes("v_cache", call.v_cache, "rows", "slots", "heads", "channels")
+    given = [name for name in _OPTIONAL_TENSORS if getattr(call, name) is not None]
+    for name in given:
+        check_tensor(name, getattr(call, name))
+    for name, needed in (
+        ("k", "v"), ("v", "k"), ("k", "cache_seqlens"),
+        ("rotary_cos", "rotary_sin"), ("rotary_sin", "rotary_cos"), ("rotary_cos", "k"),
+    ):  # fmt: skip
+        if name in given and needed not in given:
+            raise ArgumentError(f"{name} is given without {needed}; expected both")
+
+    batch = call.q.shape[0]
+    if call.k is not None:
+        check_axes("k", call.k, batch, "new tokens", "heads", "channels")
+        check_axes("v", call.v, batch, call.k.shape[1], "heads", "channels")
+    if call.rotary_cos is not None:
+        check_axes("rotary_cos", call.rotary_cos, "positions", "pairs")
+        check_axes("rotary_sin", call.rotary_sin, *call.rotary_cos.shape)
+    if call.block_table is not None:
+        rows = batch if call.cache_batch_idx is None else "rows"
+        check_axes("block_table", call.block_table, rows, "pages")
 
 
 def _rotated(call: Arguments, x: Tensor, rows: Tensor) -> Tensor:
@@ -30,7 +107,7 @@ def _rotated(call: Arguments, x: Tensor, rows: Tensor) -> Tensor:
 def _run(*arguments: Any) -> Any:
     call = Arguments(*arguments)
     q, k, v = call.q, call.k, call.v
-    places = _kvcache_gpu.Places(call) if q.is_cuda else _kvcache_cpu.Places(call)
+    places = Places(call, not q.is_cuda)
 
     # Positions matter only by their differences, so padding is keys that do not exist.
     key_mask = None if call.cache_leftpad is None else places.key_mask()
@@ -68,7 +145,7 @@ def _shapes(q: Tensor, k_cache: Tensor, v_cache: Tensor, *_: Any) -> tuple[Tenso
 
 
 def _define(name: str, k_cache: str, v_cache: str) -> Any:
-    optional = ["Tensor?"] * len(OPTIONAL_TENSORS)
+    optional = ["Tensor?"] * len(_OPTIONAL_TENSORS)
     kinds = ["Tensor", k_cache, v_cache, *optional, "float?", "float?", "SymInt[]?", "bool", "bool"]
     parameters = dict(zip(Arguments._fields, kinds, strict=True))
     return constant.define(name, parameters, "(Tensor, Tensor)", _run, _shapes)
@@ -78,17 +155,45 @@ _READ = _define("flash_kvcache", "Tensor", "Tensor")
 _APPEND = _define("flash_kvcache_append", "Tensor(a!)", "Tensor(b!)")
 
 
-def as_lengths(cache_seqlens: Any, q: Tensor) -> Tensor | None:
-    check_tensor("q", q)
-    if cache_seqlens is None or isinstance(cache_seqlens, Tensor):
-        return cache_seqlens
-    length = _scalars.integer("cache_seqlens", cache_seqlens)
-    return torch.full(q.shape[:1], length, dtype=torch.int64, device=q.device)
+def _refuse(gradient: Tensor) -> NoReturn:
+    raise UnsupportedError(
+        "a gradient has reached the result of attention over a KV cache or a block_table, and "
+        "cannot pass through it; expected a detached result, or a call without a cache"
+    )
 
 
-def attend(call: Arguments) -> Any:
-    """The output and Rapt's lse."""
-    check_shapes(call)
-    operator = _READ if call.k is None else _APPEND
-    run = operator if constant.needs_operator(call.q) else _run
-    return without_gradient(tuple(call), lambda: serve(call.q, lambda: run(*call)))
+# The compiler traces every backward pass, so an operator makes it raise only in one that runs.
+_REFUSE = constant.define(
+    "refuse_gradient", {"gradient": "Tensor"}, "Tensor", _refuse, lambda x: x.new_empty(())
+)
+
+
+class _DeadEnd(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, *tracked: Tensor) -> Tensor:
+        ctx.kinds = [(tensor.shape, tensor.dtype) for tensor in tracked]
+        return result.clone()  # An input that came back as it is could not be changed in place.
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        never = _REFUSE(gradient.detach())
+        return None, *(never.to(dtype).expand(shape) for shape, dtype in ctx.kinds)
+
+
+def _without_gradient(
+    inputs: Iterable[object], run: Callable[..., Any], arguments: tuple[Any, ...]
+) -> Any:
+    """The tensor, or tensors, that `run(*arguments)` makes of `inputs`."""
+    # The compiler refuses a function that is given one tensor twice.
+    tracked: list[Tensor] = []
+    for each in inputs if torch.is_grad_enabled() else ():
+        if isinstance(each, Tensor) and each.requires_grad and not any(each is x for x in tracked):
+            tracked.append(each)
+    if not tracked:
+        return run(*arguments)
+    with torch.no_grad():
+        results = run(*arguments)
+    end: Callable[..., Tensor] = _DeadEnd.apply
+    if isinstance(results, Tensor):
+        return end(results, *tracked)
+    return tuple(end(result, *tracked) for result in results)

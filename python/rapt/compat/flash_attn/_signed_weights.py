@@ -1,67 +1,57 @@
 """`S_dmask`, flash-attn's aid to testing dropout: the attention weights, with dropped ones negated.
 
-Each function takes the call's keywords, with its seed, and returns (B, H, Lq, Lk) with both lengths
-rounded up. `rapt.weights` takes only a batch, so ragged sequences are padded into one. That keeps
-their b, h, p and j, which are all that dropout hashes.
+`rapt.weights` takes only a batch, so ragged sequences are padded into one. That keeps their b, h, p
+and j, which are all that dropout hashes.
 """
-
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from rapt._api.weights import weights
+from rapt.compat._tensors import Call
 
 # flash-attn rounds both lengths up to this.
 _BLOCK = 128
+_OPTIONS = ("scale", "causal", "q_start", "window", "softcap", "alibi", "dropout", "seed")
 
 
-def of_batch(q: Tensor, k: Tensor, keywords: dict[str, Any]) -> Tensor:
-    q, k = q.detach(), k.detach()  # No gradient flows through flash-attn's either.
-    is_dropped = weights(q, k, **keywords) == 0
-    without_dropout: dict[str, Any] = keywords | {"dropout": 0.0}
-    whole = weights(q, k, **without_dropout).to(q.dtype)
-    signed = torch.where(is_dropped, -whole, whole)
-    return functional.pad(signed, (0, -k.shape[1] % _BLOCK, 0, -q.shape[1] % _BLOCK))
-
-
-def of_packed(
-    q: Tensor, k: Tensor, offsets: tuple[Tensor, Tensor], keywords: dict[str, Any]
-) -> Tensor:
-    return _of_ragged(_padded(q, offsets[0]), _padded(k, offsets[1]), keywords)
-
-
-def of_paged(
-    q: Tensor,
-    k: Tensor,
-    offsets: tuple[Tensor, Tensor],
-    block_table: Tensor,
-    keywords: dict[str, Any],
-) -> Tensor:
-    lengths = offsets[1].long().diff()
-    longest = _longest(lengths)
-    reached = block_table[:, : -(-longest // max(k.shape[1], 1))]
-    keys = _rows_of(k, reached.long()).flatten(1, 2)[:, :longest]
-    # An 8-bit cache has no scale here, and its numbers are exact in any wider type.
-    keys = keys.to(q.dtype) if keys.dtype.itemsize == 1 else keys
-    return _of_ragged(_padded(q, offsets[0]), (keys, lengths), keywords)
-
-
-def _of_ragged(
-    queries: tuple[Tensor, Tensor], keys: tuple[Tensor, Tensor], keywords: dict[str, Any]
-) -> Tensor:
-    """Each side is a batch, whose padding may hold anything, and the lengths of its sequences."""
-    (q, query_lengths), (k, key_lengths) = queries, keys
-    keywords = keywords | {"key_mask": _is_within(key_lengths, k.shape[1])}
-    if keywords["q_start"] is None:
-        keywords["q_start"] = key_lengths - query_lengths
-    signed = of_batch(q, k, keywords)
+def signed_weights(call: Call) -> Tensor:
+    """(B, H, Lq, Lk) with both lengths rounded up, for a call that has its seed."""
+    options = {name: call[name] for name in _OPTIONS if name in call}
+    if "cu_seqlens_q" not in call:
+        return _of_batch(call["q"], call["k"], options)
+    q, query_lengths = _padded(call["q"], call["cu_seqlens_q"])
+    if "page_table" in call:
+        k, key_lengths = _from_pages(call["k_cache"], call["page_table"], call["kv_lengths"].long())
+        # An 8-bit cache has no scale here, and its numbers are exact in any wider type.
+        k = k.to(q.dtype) if k.dtype.itemsize == 1 else k
+    else:
+        k, key_lengths = _padded(call["k"], call["cu_seqlens_k"])
+    options["key_mask"] = _is_within(key_lengths, k.shape[1])
+    options.setdefault("q_start", key_lengths - query_lengths)
+    signed = _of_batch(q, k, options)
     is_query = _is_within(query_lengths, signed.shape[2])
     return signed.masked_fill_(~is_query[:, None, :, None], 0)
 
 
+def _of_batch(q: Tensor, k: Tensor, options: Call) -> Tensor:
+    q, k = q.detach(), k.detach()  # No gradient flows through flash-attn's either.
+    is_dropped = weights(q, k, **options) == 0
+    options["dropout"] = 0.0
+    whole = weights(q, k, **options).to(q.dtype)
+    signed = torch.where(is_dropped, -whole, whole)
+    return functional.pad(signed, (0, -k.shape[1] % _BLOCK, 0, -q.shape[1] % _BLOCK))
+
+
+def _from_pages(pages: Tensor, table: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    longest = _longest(lengths)
+    reached = table[:, : -(-longest // max(pages.shape[1], 1))]
+    return _rows_of(pages, reached.long()).flatten(1, 2)[:, :longest], lengths
+
+
 def _padded(tokens: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+    """A batch, whose padding may hold anything, and the lengths of its sequences."""
     edges = torch.as_tensor(offsets, device=tokens.device).long()
     lengths = edges.diff()
     places = edges[:-1, None] + torch.arange(_longest(lengths), device=tokens.device)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -27,7 +28,15 @@ _LATE_ARRIVALS = {"flash_attn_varlen_func": {"block_table": (2, 5, 7)}}
 
 
 def presented_before(major: int, minor: int) -> bool:
-    return _release(package.__version__) < (major, minor, 0)
+    return _is_before(package.__version__, major, minor)
+
+
+def _is_before(version: str, major: int, minor: int) -> bool:
+    return _release(version) < (major, minor, 0)
+
+
+# As in `_count`, this is the mark of `torch.compiler.assume_constant_result`.
+_is_before._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def as_released(presented: Callable[..., Any], version: str) -> Callable[..., Any]:
@@ -55,12 +64,8 @@ def as_released(presented: Callable[..., Any], version: str) -> Callable[..., An
     return released
 
 
+@functools.cache
 def _release(version: str) -> Release:
-    major, minor, patch, *_ = f"{version}.0.0".split(".")
-    return _leading_number(major), _leading_number(minor), _leading_number(patch)
-
-
-def _leading_number(part: str) -> int:
-    """Reads "7" and "7rc1" alike, with string methods that Dynamo can trace."""
-    digits = len(part) - len(part.lstrip("0123456789"))
-    return int(part[:digits] or "0")
+    """Reads "2.7", "2.7.0" and "2.7.0rc1" alike."""
+    parts = f"{version}.0.0".split(".")[:3]
+    return tuple(int(re.sub(r"\D.*", "", part) or 0) for part in parts)

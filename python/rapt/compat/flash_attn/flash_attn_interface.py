@@ -7,18 +7,16 @@ results are always deterministic, it splits keys by a fixed size, and it reads l
 
 from torch import Tensor
 
-from rapt import _scalars
+from rapt._api.attention import attention, attention_packed
+from rapt.compat._tensors import Call
 from rapt.compat.flash_attn import _kvcache
-from rapt.compat.flash_attn._kvcache_arguments import Arguments
 from rapt.compat.flash_attn._translate import (
     DENSE,
     PACKED,
     Result,
-    attend,
-    attend_paged,
+    add_options,
     mark_empty_rows,
-    options,
-    options_1x,
+    serve,
     unstack,
 )
 
@@ -70,8 +68,9 @@ def flash_attn_func(
         in those rows. S_dmask is empty without dropout. With it, it holds the weights, the dropped
         ones negated, as (B, H, Lq, Lk) with both lengths rounded up to a multiple of 128.
     """
-    keywords = options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return attend((q, k, v), None, keywords, return_attn_probs)
+    call = {"q": q, "k": k, "v": v}
+    add_options(call, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return serve(attention, call, DENSE, return_attn_probs)
 
 
 def flash_attn_qkvpacked_func(
@@ -86,8 +85,10 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Result:
     """`flash_attn_func` with q, k and v stacked as (B, L, 3, H, D)."""
-    keywords = options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return attend(unstack("qkv", qkv, DENSE), None, keywords, return_attn_probs)
+    q, k, v = unstack("qkv", qkv, DENSE)
+    call = {"q": q, "k": k, "v": v}
+    add_options(call, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return serve(attention, call, DENSE, return_attn_probs)
 
 
 def flash_attn_kvpacked_func(
@@ -103,8 +104,10 @@ def flash_attn_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Result:
     """`flash_attn_func` with k and v stacked as (B, Lk, 2, Hk, D)."""
-    keywords = options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return attend((q, *unstack("kv", kv, DENSE)), None, keywords, return_attn_probs)
+    k, v = unstack("kv", kv, DENSE)
+    call = {"q": q, "k": k, "v": v}
+    add_options(call, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return serve(attention, call, DENSE, return_attn_probs)
 
 
 def flash_attn_varlen_func(
@@ -134,11 +137,11 @@ def flash_attn_varlen_func(
     With `block_table`, (B, pages), k and v are (pages, page size, Hk, D), the differences of
     `cu_seqlens_k` are the lengths, and there is no gradient.
     """
-    keywords = options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    call = {"q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+    add_options(call, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
     if block_table is not None:
-        offsets = cu_seqlens_q, cu_seqlens_k
-        return attend_paged(q, k, v, offsets, block_table, keywords, return_attn_probs)
-    return attend((q, k, v), (cu_seqlens_q, cu_seqlens_k), keywords, return_attn_probs)
+        return _kvcache.attend_paged(call, block_table, return_attn_probs)
+    return serve(attention_packed, call, PACKED, return_attn_probs)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -155,9 +158,10 @@ def flash_attn_varlen_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Result:
     """`flash_attn_varlen_func` with q, k and v stacked as (tokens, 3, H, D)."""
-    keywords = options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    parts = unstack("qkv", qkv, PACKED)
-    return attend(parts, (cu_seqlens, cu_seqlens), keywords, return_attn_probs)
+    q, k, v = unstack("qkv", qkv, PACKED)
+    call = {"q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens, "cu_seqlens_k": cu_seqlens}
+    add_options(call, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return serve(attention_packed, call, PACKED, return_attn_probs)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -177,9 +181,10 @@ def flash_attn_varlen_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Result:
     """`flash_attn_varlen_func` with k and v stacked as (key tokens, 2, Hk, D)."""
-    keywords = options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    parts = (q, *unstack("kv", kv, PACKED))
-    return attend(parts, (cu_seqlens_q, cu_seqlens_k), keywords, return_attn_probs)
+    k, v = unstack("kv", kv, PACKED)
+    call = {"q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+    add_options(call, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return serve(attention_packed, call, PACKED, return_attn_probs)
 
 
 def flash_attn_unpadded_func(
@@ -197,8 +202,9 @@ def flash_attn_unpadded_func(
     deterministic: bool = False,
 ) -> Result:
     """The 1.x form of `flash_attn_varlen_func`, in which `causal` keeps the keys j <= i."""
-    keywords = options_1x(dropout_p, softmax_scale, causal)
-    return attend((q, k, v), (cu_seqlens_q, cu_seqlens_k), keywords, return_attn_probs)
+    call = {"q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+    add_options(call, dropout_p, softmax_scale, causal)
+    return serve(attention_packed, {**call, "q_start": 0}, PACKED, return_attn_probs)
 
 
 def flash_attn_unpadded_qkvpacked_func(
@@ -212,9 +218,10 @@ def flash_attn_unpadded_qkvpacked_func(
     deterministic: bool = False,
 ) -> Result:
     """`flash_attn_unpadded_func` with q, k and v stacked as (tokens, 3, H, D)."""
-    keywords = options_1x(dropout_p, softmax_scale, causal)
-    parts = unstack("qkv", qkv, PACKED)
-    return attend(parts, (cu_seqlens, cu_seqlens), keywords, return_attn_probs)
+    q, k, v = unstack("qkv", qkv, PACKED)
+    call = {"q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens, "cu_seqlens_k": cu_seqlens}
+    add_options(call, dropout_p, softmax_scale, causal)
+    return serve(attention_packed, {**call, "q_start": 0}, PACKED, return_attn_probs)
 
 
 def flash_attn_unpadded_kvpacked_func(
@@ -231,9 +238,10 @@ def flash_attn_unpadded_kvpacked_func(
     deterministic: bool = False,
 ) -> Result:
     """`flash_attn_unpadded_func` with k and v stacked as (key tokens, 2, Hk, D)."""
-    keywords = options_1x(dropout_p, softmax_scale, causal)
-    parts = (q, *unstack("kv", kv, PACKED))
-    return attend(parts, (cu_seqlens_q, cu_seqlens_k), keywords, return_attn_probs)
+    k, v = unstack("kv", kv, PACKED)
+    call = {"q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+    add_options(call, dropout_p, softmax_scale, causal)
+    return serve(attention_packed, {**call, "q_start": 0}, PACKED, return_attn_probs)
 
 
 def flash_attn_with_kvcache(
@@ -270,9 +278,9 @@ def flash_attn_with_kvcache(
         k: (B, new tokens, Hk, D), to be stored from slot cache_seqlens[b] on.
         v: (B, new tokens, Hk, Dv).
         rotary_cos: (positions, R / 2): rotates the first R channels of q and k. New key t has the
-            position cache_seqlens[b] + t. So has query t, if the call is causal or has a window;
-            otherwise every query has cache_seqlens[b].
-        rotary_sin: The same.
+            position cache_seqlens[b] + t. Query t has that position too if the call is causal or
+            has a window; otherwise every query has cache_seqlens[b].
+        rotary_sin: The sines of the same angles.
         cache_seqlens: An int, or (B,): how many slots are filled before the append. It is not
             changed. By default, all.
         cache_batch_idx: (B,): each sequence's row of the cache, or of `block_table`.
@@ -282,16 +290,11 @@ def flash_attn_with_kvcache(
         num_splits: Has no effect.
         return_softmax_lse: Return (out, softmax_lse).
     """
-    keywords = options(0.0, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    is_local = any(side is not None for side in keywords["window"])
-    call = Arguments(
-        q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, _kvcache.as_lengths(cache_seqlens, q),
-        cache_batch_idx, cache_leftpad, block_table, keywords["alibi"],
-        None if softmax_scale is None else _scalars.real("softmax_scale", softmax_scale),
-        keywords["softcap"],
-        list(_scalars.sides("window_size", keywords["window"])) if is_local else None,
-        _scalars.flag("causal", keywords["causal"]),
-        _scalars.flag("rotary_interleaved", rotary_interleaved),
+    options: Call = {}
+    add_options(options, 0.0, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    tensors = (
+        q, k_cache, v_cache, k, v, rotary_cos, rotary_sin,
+        _kvcache.as_lengths(cache_seqlens, q), cache_batch_idx, cache_leftpad, block_table,
     )  # fmt: skip
-    out, lse = _kvcache.attend(call)
+    out, lse = _kvcache.append_and_attend(tensors, options, rotary_interleaved)
     return (out, mark_empty_rows(lse)) if return_softmax_lse else out

@@ -1,6 +1,5 @@
 """PyTorch's FlexAttention, served by Rapt: fused in both passes, with nothing to compile."""
 
-from rapt.compat.flex import _export  # noqa: F401 (it registers BlockMask)
 from rapt.compat.flex._attention import AuxOutput, AuxRequest, FlexKernelOptions, flex_attention
 from rapt.compat.flex._block_mask import BlockMask, create_block_mask
 from rapt.compat.flex._functions import and_masks, create_mask, noop_mask, or_masks

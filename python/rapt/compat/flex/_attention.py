@@ -10,16 +10,17 @@ from torch.nn.attention import flex_attention as pytorch
 
 from rapt import _scalars
 from rapt._api.attention import attention, attention_with_maxima
-from rapt._arrays import gpu_device
 from rapt._errors import ArgumentError
-from rapt.compat import _count
+from rapt.compat._count import served
 from rapt.compat._tensors import (
-    autocast,
+    Call,
+    apply_autocast,
+    attend_tokens_first,
     check_axes,
     check_tensor,
     has_tokens_outside_heads,
     in_order_of,
-    is_autocast,
+    need_no_views,
 )
 from rapt.compat.flex._functions import Mod
 from rapt.compat.flex._visibility import mask_option
@@ -75,48 +76,47 @@ def flex_attention(
     Returns:
         (B, H, Lq, Dv), with zeros in rows that see no key; or a pair of that and an `AuxOutput`.
     """
-    _check_inputs(query, key, value, _scalars.flag("enable_gqa", enable_gqa))
-    wanted = _wanted(_scalars.flag("return_lse", return_lse), return_aux)
+    call = {
+        "q": query, "k": key, "v": value, "layout": "bhsd", "q_start": 0,
+        "scale": scale, "score_mod": score_mod,
+    }  # fmt: skip
+    if enable_gqa is not False:
+        enable_gqa = _scalars.flag("enable_gqa", enable_gqa)
+    if not need_no_views(query, key, value, enable_gqa):
+        _broadcast(call, enable_gqa)
     if kernel_options is not None and not isinstance(kernel_options, Mapping):
         raise _scalars.wrong_type("kernel_options", kernel_options, "a dict, or None")
-    batch, heads, q_len, _ = query.shape
-    mask = None
+    attend: Any = attention
+    wanted = None
+    if return_lse is not False or return_aux is not None:
+        wanted = _wanted(_scalars.flag("return_lse", return_lse), return_aux)
+        if wanted.max_scores:
+            attend = attention_with_maxima
+        else:
+            call["return_lse"] = True
     if block_mask is not None:
-        mask = mask_option(block_mask, (batch, heads, q_len, key.shape[2]), gpu_device(query))
+        call["mask"] = mask_option(block_mask, query, key)
 
-    q, k, v = query, key, value
-    if is_autocast(query):
-        # Done before broadcasting, since the cast of a broadcast view is a full copy.
-        q, k, v = autocast(q), autocast(k), autocast(v)
-    k, v = k.expand(batch, -1, -1, -1), v.expand(batch, -1, -1, -1)
     # Callers `view` PyTorch's result, which lies in memory as the query does.
-    tokens_first = has_tokens_outside_heads(query)
-    if tokens_first:
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    options: dict[str, Any] = {
-        "layout": "bshd" if tokens_first else "bhsd",
-        "q_start": 0,
-        "mask": mask,
-        "scale": scale,
-        "score_mod": score_mod,
-    }
-    lse = maxima = None
-    if wanted.max_scores:
-        out, lse, maxima = attention_with_maxima(q, k, v, **options)
-    elif wanted.lse:
-        out, lse = attention(q, k, v, return_lse=True, **options)
-    else:
-        out = attention(q, k, v, **options)
-    out = in_order_of(query, out.transpose(1, 2) if tokens_first else out)
+    is_contiguous = query.is_contiguous()
+    tokens_first = not is_contiguous and has_tokens_outside_heads(query)
+    results = attend_tokens_first(attend, call) if tokens_first else attend(**call)
+    out = results if wanted is None else results[0]
+    if not is_contiguous:
+        out = in_order_of(query, out)
 
-    _count.served("flex")
+    served("flex")
+    if wanted is None:
+        return out
+    lse = results[1] if wanted.lse else None
     if return_aux is not None:
-        return out, AuxOutput(lse if wanted.lse else None, maxima)
-    return (out, lse) if return_lse else out
+        return out, AuxOutput(lse, results[2] if wanted.max_scores else None)
+    return (out, lse) if wanted.lse else out
 
 
-def _check_inputs(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> None:
-    """What Flex asks beyond `rapt.attention`, which checks the rest."""
+def _broadcast(call: Call, enable_gqa: bool) -> None:
+    """Checks what Flex asks beyond `rapt.attention`, and repeats a batch of one key and value."""
+    query, key, value = call["q"], call["k"], call["v"]
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         check_tensor(name, tensor)
         if tensor.is_nested:
@@ -134,6 +134,9 @@ def _check_inputs(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -
             f"query has {query.shape[1]} heads and key has {key.shape[1]}; "
             "expected the same number, or enable_gqa=True"
         )
+    apply_autocast(call)
+    for name in "kv":
+        call[name] = call[name].expand(query.shape[0], -1, -1, -1)
 
 
 def _wanted(return_lse: bool, return_aux: Any) -> AuxRequest:

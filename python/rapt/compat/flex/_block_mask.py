@@ -13,12 +13,12 @@ from torch.nn.attention import flex_attention as pytorch
 import rapt
 from rapt import _scalars
 from rapt._arrays import gpu_device
-from rapt._arrays.torch import internals
-from rapt._errors import ArgumentError, UnsupportedError
+from rapt._arrays.torch import inputs, internals
+from rapt._errors import ArgumentError, Error, UnsupportedError
 from rapt._trace import Traced, has_been_traced, trace_mask
 from rapt._trace.traced import check_version, for_pickling
 from rapt.compat.flex import _blocks
-from rapt.compat.flex._blocks import FULL, HIDDEN, PARTIAL, Lists, Pair, Shape
+from rapt.compat.flex._blocks import FULL, HIDDEN, PARTIAL, Lists, Pair
 from rapt.compat.flex._functions import (
     Device,
     Mod,
@@ -27,10 +27,11 @@ from rapt.compat.flex._functions import (
     gpu_or_none,
     noop_mask,
 )
+from rapt.masks import _pytrees as pytrees
 from rapt.masks._block_mask import Sizes
 
 _PICKLE_VERSION = 1
-BY_ROW = ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices")
+_BY_ROW = ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices")
 _BY_COLUMN = ("q_num_blocks", "q_indices", "full_q_num_blocks", "full_q_indices")
 
 
@@ -43,7 +44,7 @@ def _index_array(name: str) -> Any:
         return mask._arrays[name]
 
     def write(mask: BlockMask, array: Tensor | None) -> None:
-        if name in BY_ROW:
+        if name in _BY_ROW:
             mask._follow_lists()
         mask._arrays[name] = array
 
@@ -99,7 +100,7 @@ class BlockMask(pytorch.BlockMask):
         self._start(lengths, BLOCK_SIZE, mask_mod, gpu_device(kv_indices))
         by_row = kv_num_blocks, kv_indices, full_kv_num_blocks, full_kv_indices
         by_column = q_num_blocks, q_indices, full_q_num_blocks, full_q_indices
-        self._arrays.update(zip(BY_ROW + _BY_COLUMN, by_row + by_column, strict=True))
+        self._arrays.update(zip(_BY_ROW + _BY_COLUMN, by_row + by_column, strict=True))
 
     def _start(
         self, lengths: Pair, size: int | Pair, mask_mod: Mod, gpu: torch.device | None
@@ -154,7 +155,7 @@ class BlockMask(pytorch.BlockMask):
             rows, columns = kv_indices.shape[-2:]
             mask.seq_lengths = rows * mask.BLOCK_SIZE[0], columns * mask.BLOCK_SIZE[1]
         if compute_q_blocks:
-            mask._arrays = {name: mask._arrays[name] for name in BY_ROW}
+            mask._arrays = {name: mask._arrays[name] for name in _BY_ROW}
         return mask
 
     @property
@@ -319,7 +320,7 @@ class BlockMask(pytorch.BlockMask):
             )
         else:
             try:
-                self._built = up_to_date(self._built, self._traced(), shape)
+                self._built = up_to_date(self._built, self._traced(), shape[2:] + shape[:2])
             except UnsupportedError:
                 # A call that is left to PyTorch needs lists, and there they are the first ones too.
                 if self._built is None:
@@ -329,9 +330,9 @@ class BlockMask(pytorch.BlockMask):
 
     def _make_lists(self, name: str) -> None:
         """Make the four arrays that this one belongs with."""
-        if name in BY_ROW:
+        if name in _BY_ROW:
             classes = self._classes()
-            self._arrays.update(zip(BY_ROW, _lists(classes, self._has_full_blocks), strict=True))
+            self._arrays.update(zip(_BY_ROW, _lists(classes, self._has_full_blocks), strict=True))
             self._first_listed = classes
             return
         has_full = self.full_kv_indices is not None
@@ -367,7 +368,7 @@ def create_block_mask(
     Args:
         mask_mod: `(b, h, q_idx, kv_idx) -> bool`, true where a query may see a key.
         B: The batch size. None stands for 1, and the mask serves any batch whatever this is.
-        H: The query heads, likewise.
+        H: The query heads. None stands for 1, and the mask serves any number.
         Q_LEN: The queries.
         KV_LEN: The keys.
         device: By default the CPU. On a GPU, the kernels evaluate a function that has captured
@@ -377,7 +378,7 @@ def create_block_mask(
         _compile: It has no effect, as there is nothing to compile.
         separate_full_blocks: If false, the lists hold full blocks among the partial ones.
         compute_dq_write_order: It has no effect: the gradient of the query is deterministic.
-        dq_kv_order: Likewise.
+        dq_kv_order: It has no effect, for the same reason.
 
     Raises:
         IndexError: The function's answer rests on a read outside a tensor.
@@ -391,20 +392,15 @@ def create_block_mask(
     if not internals.is_intercepted():
         function = mask._traced()
         if gpu is None or not function.tables:
-            mask._built = up_to_date(None, function, shape)
+            mask._built = up_to_date(None, function, shape[2:] + shape[:2])
     return mask if device is None or torch.device(device).type == "cpu" else mask.to(device)
 
 
-def sizes_of(shape: Shape) -> Sizes:
-    batch, heads, q_len, kv_len = shape
-    return q_len, kv_len, batch, heads
-
-
-def up_to_date(built: rapt.BlockMask | None, function: Traced, shape: Shape) -> rapt.BlockMask:
+def up_to_date(built: rapt.BlockMask | None, function: Traced, sizes: Sizes) -> rapt.BlockMask:
     """The function's mask as its tables now stand: `built` if that will do, or else a new one."""
-    if built is not None and built._serves(function, sizes_of(shape)):
+    if built is not None and built._serves(function, sizes):
         return built
-    batch, heads, q_len, kv_len = shape
+    q_len, kv_len, batch, heads = sizes
     return rapt.block_mask(function, q_len, kv_len, batch=batch, heads=heads)
 
 
@@ -439,3 +435,43 @@ def _reaches_the_end(part: Any, rows: int) -> bool:
     if isinstance(part, slice):
         return rows - 1 in range(rows)[part]
     return not isinstance(part, (Tensor, list)) and part in (-1, rows - 1)
+
+
+def _traced_if_possible(mask: BlockMask) -> Traced | None:
+    if mask._function is _lost_by_indexing:
+        return None
+    try:
+        return mask._traced()
+    except Error:
+        # A map over a tree never calls the function, so it must not fail for its sake.
+        if internals.is_recording():
+            raise
+        return None
+
+
+def _take_apart(mask: BlockMask) -> tuple[pytrees.Tensors, pytrees.Layout]:
+    """A mask as tensors and a description, for `torch.export`."""
+    traced = _traced_if_possible(mask)
+    text, tables = (None, ()) if traced is None else (traced.text, traced.tables)
+    tensors = {f"table_{n}": inputs.as_tensor("a table", x) for n, x in enumerate(tables)}
+    lists = {name: mask._arrays.get(name) for name in _BY_ROW} | {"unedited": mask._first_listed}
+    tensors.update({name: array for name, array in lists.items() if array is not None})
+    sizes = tuple(mask.seq_lengths), tuple(mask.BLOCK_SIZE), mask._planes
+    return tensors, (text, len(tables), *sizes, mask._has_full_blocks, str(mask._device))
+
+
+def _put_together(tensors: pytrees.Tensors, layout: pytrees.Layout) -> BlockMask:
+    mask = object.__new__(BlockMask)
+    text, count, mask.seq_lengths, mask.BLOCK_SIZE = layout[:4]
+    mask._planes, mask._has_full_blocks, device = layout[4:]
+    tables = tuple(tensors[f"table_{n}"] for n in range(count))
+    mask._function = _lost_by_indexing if text is None else Traced(text, tables)
+    mask._arrays = {name: tensors.get(name) for name in _BY_ROW} if "kv_indices" in tensors else {}
+    mask._first_listed, mask._built = tensors.get("unedited"), None
+    mask._device = torch.device(device)
+    return mask
+
+
+pytrees.register(BlockMask, _take_apart, _put_together)
+# A saved program holds its example inputs. A mask's pickle is data, and runs nothing as it loads.
+torch.serialization.add_safe_globals([BlockMask])

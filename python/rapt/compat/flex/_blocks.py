@@ -35,7 +35,7 @@ def counts(lengths: Pair, size: Pair) -> Pair:
 
 
 def of_function(mask_mod: Callable[..., Any], shape: Shape, size: Pair, gpu: Any) -> Tensor:
-    """On the CPU, wherever the function's tensors lie."""
+    """A function's classes, on the CPU wherever its tensors lie."""
     traced = trace_mask(mask_mod, device=gpu)
     if not internals.is_intercepted():
         return _of_function(traced.text, list(traced.tables), list(shape), list(size))
@@ -74,7 +74,7 @@ def of_lists(mask: Any, unedited: Tensor | None = None) -> Tensor:
 
 
 def of_unread_lists(mask: Any) -> Tensor:
-    """The same for a call on a GPU, which the host must not wait for to check the lists."""
+    """`of_lists` for a call on a GPU, which the host must not wait for to check the lists."""
     return _classes(*lists_of(mask), list(counts(mask.seq_lengths, mask.BLOCK_SIZE)), False)
 
 
@@ -215,24 +215,19 @@ def _shape_of_lists(numbers: Tensor, *arguments: Any) -> Tensor:
     return numbers.new_empty((*(1, 1, *numbers.shape)[-3:-1], *arguments[-1]), dtype=torch.int8)
 
 
-# Both read their tensors' values, which a compiler can only leave to an operator.
-def _operator(name: str, parameters: str, run: Any, fake: Any) -> Any:
-    library.LIBRARY.define(f"{name}({parameters}) -> Tensor", tags=library.READS_ON_HOST)
-    library.LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"rapt::{name}", fake, lib=library.LIBRARY)
-    return getattr(torch.ops.rapt, name).default
-
-
-_OF_FUNCTION = _operator(
+# Both functions read their tensors' values, which a compiler can only leave to an operator.
+_OF_FUNCTION = library.define(
     "blocks_of_function",
-    "str text, Tensor[] tables, SymInt[] shape, SymInt[] size",
+    "(str text, Tensor[] tables, SymInt[] shape, SymInt[] size) -> Tensor",
     _of_function,
     _shape_of_function,
+    tags=library.READS_ON_HOST,
 )
-_OF_LISTS = _operator(
+_OF_LISTS = library.define(
     "blocks_of_lists",
-    "Tensor numbers, Tensor indices, Tensor? full_numbers, Tensor? full_indices, "
-    "Tensor? unedited, SymInt[] grid",
+    "(Tensor numbers, Tensor indices, Tensor? full_numbers, Tensor? full_indices, "
+    "Tensor? unedited, SymInt[] grid) -> Tensor",
     _of_lists,
     _shape_of_lists,
+    tags=library.READS_ON_HOST,
 )

@@ -20,8 +20,9 @@ from rapt._errors import ArgumentError
 from rapt._functions import Rebuildable
 from rapt._trace import Traced, has_been_traced, trace_mask
 from rapt.compat.flex import _blocks
-from rapt.compat.flex._block_mask import BlockMask, sizes_of, up_to_date
+from rapt.compat.flex._block_mask import BlockMask, up_to_date
 from rapt.compat.flex._functions import Mod
+from rapt.masks._block_mask import Sizes
 
 # PyTorch's mark of a mask that fits any lengths, such as the one that stands for no mask.
 _UNBOUNDED_BLOCK = 1 << 30
@@ -30,27 +31,29 @@ _UNBOUNDED_BLOCK = 1 << 30
 _built_within_lists: WeakKeyDictionary[pytorch.BlockMask, rapt.BlockMask] = WeakKeyDictionary()
 
 
-def mask_option(mask: object, shape: _blocks.Shape, gpu: torch.device | None) -> Any:
-    batch, heads, q_len, kv_len = shape
+def mask_option(mask: object, query: Tensor, key: Tensor) -> Any:
     if not isinstance(mask, pytorch.BlockMask):
         raise _scalars.wrong_type("block_mask", mask, "the result of create_block_mask, or None")
-    _check_lengths(mask, q_len, kv_len)
-    classes = _deciding_classes(mask)
-    function = mask.mask_mod if classes is None else _within_blocks(mask, classes, batch, heads)
+    batch, heads, q_len, _ = query.shape
+    kv_len, gpu = key.shape[2], query.device if query.is_cuda else None
+    sizes, lengths = (q_len, kv_len, batch, heads), mask.seq_lengths
+    if lengths[0] != q_len or lengths[1] != kv_len:
+        _check_unbounded(mask, q_len, kv_len)
+    own = mask if isinstance(mask, BlockMask) and mask._function_decides() else None
+    function = _within_blocks(mask, batch, heads) if own is None else own._function
 
     traced = trace_mask(function, device=gpu)
     if internals.is_intercepted():
         # Where a mask holds only an expression, the graph gets that as data too, and so serves
         # the next such mask whatever its function is.
-        return _for_operator(mask, traced, has_been_traced(function), shape, gpu)
+        return _for_operator(mask, traced, has_been_traced(function), sizes, gpu)
 
-    own = mask if classes is None and isinstance(mask, BlockMask) else None
     built = _built_within_lists.get(mask) if own is None else own._built
     if gpu is not None and traced.tables:
         if built is None or any(is_on_gpu(table) for table in traced.tables):
             return traced
-        return built if built._serves(traced, sizes_of(shape)) else traced
-    built = up_to_date(built, traced, shape)
+        return built if built._serves(traced, sizes) else traced
+    built = up_to_date(built, traced, sizes)
     if own is None:
         _built_within_lists[mask] = built
     else:
@@ -59,7 +62,7 @@ def mask_option(mask: object, shape: _blocks.Shape, gpu: torch.device | None) ->
 
 
 def _for_operator(
-    mask: pytorch.BlockMask, traced: Traced, is_data: bool, shape: _blocks.Shape, gpu: Any
+    mask: pytorch.BlockMask, traced: Traced, is_data: bool, sizes: Sizes, gpu: Any
 ) -> Traced | Rebuildable:
     if gpu is not None and traced.tables:
         return traced
@@ -67,15 +70,13 @@ def _for_operator(
     built = mask._built if isinstance(mask, BlockMask) else None
     if built is None or built._bytes is None:
         return Traced(traced.text, tuple(tables))
-    return Rebuildable(built, None if is_data else traced.text, tables, sizes_of(shape))
+    return Rebuildable(built, None if is_data else traced.text, tables, sizes)
 
 
-def _check_lengths(mask: pytorch.BlockMask, q_len: int, kv_len: int) -> None:
+def _check_unbounded(mask: pytorch.BlockMask, q_len: int, kv_len: int) -> None:
     if mask.BLOCK_SIZE[0] == _UNBOUNDED_BLOCK and mask.BLOCK_SIZE[1] == _UNBOUNDED_BLOCK:
         return
     mask_q_len, mask_kv_len = mask.seq_lengths
-    if mask_q_len == q_len and mask_kv_len == kv_len:
-        return
     message = (
         f"block_mask is for {mask_q_len} queries and {mask_kv_len} keys, but the call has "
         f"{q_len} and {kv_len}; expected a mask of the call's lengths."
@@ -85,10 +86,7 @@ def _check_lengths(mask: pytorch.BlockMask, q_len: int, kv_len: int) -> None:
     raise ArgumentError(message)
 
 
-def _deciding_classes(mask: pytorch.BlockMask) -> Tensor | None:
-    """The blocks that the mask's lists give it, or None if its function alone decides."""
-    if isinstance(mask, BlockMask) and mask._function_decides():
-        return None
+def _listed_classes(mask: pytorch.BlockMask) -> Tensor:
     # Merely reading the lists changes nothing, but they may have been edited since.
     unedited = mask._first_listed if isinstance(mask, BlockMask) else None
     if gpu_device(mask.kv_indices) is None:
@@ -102,7 +100,9 @@ def _deciding_classes(mask: pytorch.BlockMask) -> Tensor | None:
     return torch.where((classes == unedited).all(), _blocks.PARTIAL, classes)
 
 
-def _within_blocks(mask: pytorch.BlockMask, classes: Tensor, batch: int, heads: int) -> Mod:
+def _within_blocks(mask: pytorch.BlockMask, batch: int, heads: int) -> Mod:
+    """The function of a mask whose lists decide which blocks are visited."""
+    classes = _listed_classes(mask)
     for name, size, needed in (("B", classes.shape[0], batch), ("H", classes.shape[1], heads)):
         if size != 1 and size < needed:
             raise ArgumentError(

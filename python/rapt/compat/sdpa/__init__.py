@@ -1,22 +1,20 @@
 """PyTorch's `scaled_dot_product_attention`, served by Rapt and fused in every form."""
 
-import functools
-from typing import Any
-
 from torch import Tensor
 
 from rapt._api.attention import attention
-from rapt._errors import ArgumentError
-from rapt.compat import _count
+from rapt._errors import ArgumentError, Error
+from rapt.compat._count import served
 from rapt.compat._tensors import (
-    autocast,
+    Call,
+    apply_autocast,
+    attend_tokens_first,
     check_tensor,
     has_tokens_outside_heads,
     in_order_of,
-    is_autocast,
+    need_no_views,
 )
-from rapt.compat.sdpa._broadcast import attend
-from rapt.compat.sdpa._masks import causal_bias_start, for_backward, is_causal_bias
+from rapt.compat.sdpa._dense import attend_broadcast, check_mask, set_mask
 from rapt.compat.sdpa._nested import attend_nested
 
 __all__ = ["scaled_dot_product_attention"]
@@ -50,35 +48,45 @@ def scaled_dot_product_attention(
     Returns:
         (..., H, Lq, Dv), with zeros in rows that see no key.
     """
+    call = {
+        "q": query, "k": key, "v": value, "layout": "bhsd", "q_start": 0,
+        "causal": is_causal, "scale": scale, "dropout": dropout_p,
+    }  # fmt: skip
+    if need_no_views(query, key, value, enable_gqa):
+        if attn_mask is not None:
+            set_mask(call, attn_mask)
+        try:
+            # Callers `view` PyTorch's result, which lies in memory as a 4-D query does.
+            if query.is_contiguous():
+                out: Tensor = attention(**call)
+            elif has_tokens_outside_heads(query):
+                out = in_order_of(query, attend_tokens_first(attention, call))
+            else:
+                out = in_order_of(query, attention(**call))
+        except Error:
+            check_mask(attn_mask, (*query.shape[:-1], key.shape[-2]))
+            raise
+    else:
+        out = _attend_to_views(call, attn_mask, enable_gqa)
+    served("sdpa")
+    return out
+
+
+def _attend_to_views(call: Call, mask: Tensor | None, enable_gqa: bool) -> Tensor:
+    query, key, value = call["q"], call["k"], call["v"]
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         check_tensor(name, tensor)
         if tensor.dim() < 2:
             raise ArgumentError(
                 f"{name} has shape {tuple(tensor.shape)}; expected (..., tokens, channels)"
             )
-    if is_autocast(query):
-        # Done before broadcasting, since the cast of a broadcast view is a full copy.
-        query, key, value = autocast(query), autocast(key), autocast(value)
-
-    options: dict[str, Any]
-    options = {"causal": is_causal, "q_start": 0, "scale": scale, "dropout": dropout_p}
+    apply_autocast(call)
     if query.is_nested or key.is_nested or value.is_nested:
-        if attn_mask is not None:
+        if mask is not None:
             raise ArgumentError("attn_mask is given with nested tensors; expected None")
-        out = attend_nested(query, key, value, enable_gqa, options)
-    else:
-        if is_causal_bias(attn_mask):
-            if is_causal:
-                raise ArgumentError("attn_mask is a CausalBias; expected is_causal=False with it")
-            start = causal_bias_start(attn_mask, query.shape[-2], key.shape[-2])
-            attn_mask, options = None, {**options, "causal": True, "q_start": start}
-        elif attn_mask is not None:
-            attn_mask = for_backward(attn_mask, query, key, value)
-        # Callers `view` PyTorch's result, which follows a 4-D query's order and else is contiguous.
-        tokens_first = query.dim() == 4 and has_tokens_outside_heads(query)
-        kernel = functools.partial(attention, **options)
-        out = attend(kernel, query, key, value, attn_mask, enable_gqa, tokens_first)
-        if query.dim() == 4:
-            out = in_order_of(query, out)
-    _count.served("sdpa")
-    return out
+        return attend_nested(call, enable_gqa)
+    if query.dim() != 4:
+        return attend_broadcast(attention, call, mask, enable_gqa, False)
+    query = call["q"]
+    tokens_first = has_tokens_outside_heads(query)
+    return in_order_of(query, attend_broadcast(attention, call, mask, enable_gqa, tokens_first))

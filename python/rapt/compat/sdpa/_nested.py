@@ -1,6 +1,5 @@
 """SDPA on nested tensors. A jagged one is already in Rapt's packed form."""
 
-import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -9,8 +8,8 @@ from torch.nn import functional
 
 from rapt._api.attention import attention, attention_packed
 from rapt._errors import ArgumentError, ArgumentTypeError
-from rapt.compat._tensors import has_tokens_outside_heads
-from rapt.compat.sdpa._broadcast import attend
+from rapt.compat._tensors import Call, has_tokens_outside_heads
+from rapt.compat.sdpa._dense import attend_broadcast
 
 
 class _Packed(NamedTuple):
@@ -20,10 +19,14 @@ class _Packed(NamedTuple):
     slots: Tensor | None
 
 
-def attend_nested(q: Any, k: Any, v: Any, enable_gqa: bool, options: dict[str, Any]) -> Tensor:
-    dense = functools.partial(attention, **options)
+def attend_nested(call: Call, enable_gqa: bool) -> Tensor:
+    def attend(function: Any, q: Tensor, k: Tensor, v: Tensor, tokens_first: bool) -> Tensor:
+        own = {**call, "q": q, "k": k, "v": v}
+        return attend_broadcast(function, own, None, enable_gqa, tokens_first)
+
+    q, k, v = call["q"], call["k"], call["v"]
     if all(tensor.layout != torch.jagged for tensor in (q, k, v)):
-        outs = [attend(dense, a, b, c, None, enable_gqa, False) for a, b, c in _sequences(q, k, v)]
+        outs = [attend(attention, a, b, c, False) for a, b, c in _sequences(q, k, v)]
         return torch.nested.as_nested_tensor(outs)
 
     _check_alike("key", k, q)
@@ -32,11 +35,13 @@ def attend_nested(q: Any, k: Any, v: Any, enable_gqa: bool, options: dict[str, A
     _check_same_lengths("value", values, "key", keys)
     ragged = q._ragged_idx
     if ragged == q.dim() - 2:
-        out = _attend_packed(queries, keys, values, enable_gqa, options)
+        call = {**call, "cu_seqlens_q": queries.offsets, "cu_seqlens_k": keys.offsets}
+        tokens_first = queries.values.dim() == 3 and has_tokens_outside_heads(queries.values)
+        out = attend(_attend_packed, queries.values, keys.values, values.values, tokens_first)
     elif ragged < q.dim() - 2:
         # Only a batch axis is ragged, so the values are one dense batch.
         _check_same_lengths("key", keys, "query", queries)
-        out = attend(dense, queries.values, keys.values, values.values, None, enable_gqa, False)
+        out = attend(attention, queries.values, keys.values, values.values, False)
     else:
         raise ArgumentError(f"query has shape {tuple(q.shape)}; expected a fixed head size")
 
@@ -96,17 +101,10 @@ def _pack(tensor: Any) -> _Packed:
     return _Packed(values.index_select(tensor._ragged_idx - 1, slots), closed_up, slots)
 
 
-def _attend_packed(
-    q: _Packed, k: _Packed, v: _Packed, enable_gqa: bool, options: dict[str, Any]
-) -> Tensor:
-    def kernel(*qkv: Tensor, layout: str) -> Tensor:
-        if qkv[0].dim() > 3:
-            # Packed calls have no batch axes of their own, so each entry gets a call.
-            entries = zip(*(tensor.unbind() for tensor in qkv), strict=True)
-            return torch.stack([kernel(*entry, layout=layout) for entry in entries])
-        keywords = {**options, "layout": layout}
-        out: Tensor = attention_packed(qkv[0], qkv[1], qkv[2], q.offsets, k.offsets, **keywords)
-        return out
-
-    tokens_first = q.values.dim() == 3 and has_tokens_outside_heads(q.values)
-    return attend(kernel, q.values, k.values, v.values, None, enable_gqa, tokens_first)
+def _attend_packed(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    if q.dim() > 3:
+        # Packed calls have no batch axes of their own, so each entry gets a call.
+        entries = zip(q.unbind(), k.unbind(), v.unbind(), strict=True)
+        return torch.stack([_attend_packed(*entry, **options) for entry in entries])
+    out: Tensor = attention_packed(q, k, v, **options)
+    return out
