@@ -4,8 +4,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <cstdio>
 #include <cstdlib>
+#include <filesystem>
+#include <fstream>
 
 #include "base/text.hpp"
 #include "cuda/jit/digest.hpp"
@@ -28,31 +29,21 @@ std::string key_of(const Recipe& recipe) {
   return digest.hexadecimal();
 }
 
-/// As much as could be read.
-std::string contents_of(const std::string& path) {
-  struct stat status{};
-  if (stat(path.c_str(), &status) != 0 || !S_ISREG(status.st_mode)) return {};
-  std::string bytes(status.st_size, '\0');
-  std::FILE* file = std::fopen(path.c_str(), "rbe");
-  if (file == nullptr) return {};
-  bytes.resize(std::fread(bytes.data(), 1, bytes.size(), file));
-  std::fclose(file);
+/// As much of a regular file as could be read. Opening anything else, such as a pipe, could block.
+std::string contents_of(const std::filesystem::path& path) {
+  std::error_code error;
+  const auto size = std::filesystem::file_size(path, error);
+  std::string bytes(error ? 0 : size, '\0');
+  if (bytes.empty()) return bytes;
+  std::ifstream file(path, std::ios::binary);
+  bytes.resize(file.read(bytes.data(), std::ssize(bytes)).gcount());
   return bytes;
 }
 
-/// Any of them may exist, or be made by another process meanwhile.
-void make_folders_of(const std::string& path) {
-  for (auto end = path.find('/', 1); end != std::string::npos; end = path.find('/', end + 1))
-    mkdir(path.substr(0, end).c_str(), 0755);
-}
-
-bool write_all(int file, std::string_view bytes) {
-  while (!bytes.empty()) {
-    const ssize_t written = ::write(file, bytes.data(), bytes.size());
-    if (written <= 0) return false;
-    bytes.remove_prefix(written);
-  }
-  return true;
+/// `create_directories` takes no mode, and a loose umask must not let others plant kernels.
+void make_folders(const std::filesystem::path& folder) {
+  if (folder.has_relative_path()) make_folders(folder.parent_path());
+  mkdir(folder.c_str(), 0755);
 }
 
 }  // namespace
@@ -84,20 +75,24 @@ void CacheEntry::write(const Compiled& compiled) const {
   if (path_.empty()) return;
   std::string bytes = compiled.cubin + '\0' + compiled.log;
   bytes += checksum(bytes);
-  make_folders_of(path_);
-  // A random name, since processes in containers, or on hosts that share a home, share numbers.
+  make_folders(std::filesystem::path(path_).parent_path());
+  // The name is random, since processes in containers, or on hosts that share a home, share ids.
   std::string draft = path_ + ".XXXXXX";
-  const int file = mkostemp(draft.data(), O_CLOEXEC);
-  if (file < 0) return;
+  const int descriptor = mkostemp(draft.data(), O_CLOEXEC);
+  if (descriptor < 0) return;
   // One user may fill the cache of an image that another runs.
-  fchmod(file, 0644);
+  fchmod(descriptor, 0644);
+  close(descriptor);
   // There is no fsync: the checksum finds what a crash leaves.
-  const bool is_whole = write_all(file, bytes);
-  if (close(file) != 0 || !is_whole || std::rename(draft.c_str(), path_.c_str()) != 0)
-    unlink(draft.c_str());
+  std::ofstream file(draft, std::ios::binary);
+  file.write(bytes.data(), std::ssize(bytes));
+  file.close();
+  std::error_code error;
+  if (file) std::filesystem::rename(draft, path_, error);
+  if (!file || error) std::filesystem::remove(draft, error);
 }
 
-/// It covers the key, so a sound file under another kernel's name counts as damaged.
+/// The checksum covers the key, so a sound file under another kernel's name counts as damaged.
 std::string CacheEntry::checksum(std::string_view body) const {
   Digest digest;
   digest.add(key_);

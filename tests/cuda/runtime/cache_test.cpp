@@ -41,6 +41,22 @@ TEST_F(DiskCache, MakesItsFolders) {
   EXPECT_EQ(CacheEntry(recipe).read(), compiled);
 }
 
+TEST_F(DiskCache, OthersMayReadButNeverWrite) {
+  set("RAPT_CACHE_DIR", folder.path() + "/a/b");
+  in_child([&] {
+    umask(0);
+    const CacheEntry entry(recipe);
+    entry.write(compiled);
+    const auto mode = [](const std::string& path) {
+      struct stat status{};
+      return stat(path.c_str(), &status) == 0 ? status.st_mode & 0777U : 0U;
+    };
+    EXPECT_EQ(mode(entry.path()), 0644U);
+    EXPECT_EQ(mode(folder.path() + "/a"), 0755U);
+    EXPECT_EQ(mode(folder.path() + "/a/b"), 0755U);
+  });
+}
+
 TEST_F(DiskCache, KeyCoversTheWholeRecipe) {
   constexpr std::array<cuda::Header, 3> others{
       {{"b.hpp", "int a;"}, {"a.hpp", "int b;"}, {"a.hppi", "nt a;"}}};
