@@ -19,10 +19,27 @@ def _in_an_empty_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+class WithDeadline(subprocess.Popen):
+    """The program has a process group of its own, so that a hang can be ended whole."""
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, start_new_session=True, **options)
+
+    def wait(self):
+        try:
+            return super().wait(DEADLINE_SECONDS)
+        except subprocess.TimeoutExpired:
+            os.killpg(self.pid, signal.SIGKILL)
+            super().wait()
+            raise
+
+
 @pytest.fixture
-def rapt_run(capfd):
+def rapt_run(capfd, monkeypatch):
     def run(*arguments):
-        status = main(["run", *arguments])
+        with monkeypatch.context() as patch:
+            patch.setattr(subprocess, "Popen", WithDeadline)
+            status = main(["run", *arguments])
         out, err = capfd.readouterr()
         return status, out.strip(), err.strip().splitlines()
 
