@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 import rapt
 import rapt.distributed
-from rapt._cli.bench.memory import peak_bytes, restart_peak
+from rapt._cli.bench.children import peak_bytes, restart_peak
 
 HEADS, KV_HEADS, HEAD_SIZE = 8, 2, 64
 

@@ -15,9 +15,8 @@ from typing import Any, NamedTuple
 import torch
 
 import rapt
-from rapt._cli.bench.memory import peak_bytes, restart_peak
-from rapt._cli.bench.shapes import SHAPE_SETS, Shape
-from rapt._cli.bench.variants import Dialect
+from rapt._cli.bench.children import peak_bytes, restart_peak
+from rapt._cli.bench.problems import SHAPE_SETS, Dialect, Shape
 
 SHAPES = {
     shape.name: shape

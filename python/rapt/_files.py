@@ -51,5 +51,4 @@ def _replace(target: Path, old: os.stat_result | None, data: bytes | memoryview)
             os.fsync(file.fileno())
         draft.replace(target)
     finally:
-        if os.path.exists(draft):
-            draft.unlink()
+        draft.unlink(missing_ok=True)

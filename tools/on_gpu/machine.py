@@ -11,8 +11,7 @@ import torch
 
 import rapt
 from on_gpu import ROOT, stand_in_settings
-from rapt._cli.bench import cuda, gpu
-from rapt._cli.bench.gpu_timing import GpuStopwatch
+from rapt._cli.bench.gpu import Gpu, Queue
 
 
 def from_tests(module: str) -> Any:
@@ -35,14 +34,15 @@ class Machine:
         """What such an array holds, in PyTorch's place."""
         return torch.as_tensor(array)
 
-    def stopwatch(self) -> GpuStopwatch:
-        return gpu.Gpu(cuda.Queue()).timer
+    def stopwatch(self) -> Gpu:
+        return Gpu(Queue())
 
 
-class _EmulatedQueue:
+class _EmulatedQueue(Queue):
     """The stand-in runs its work when something waits for it, so the host's clock times it."""
 
-    place, gpu_name, cache_bytes = "cpu", "stand-in", 0
+    def __init__(self) -> None:
+        self.place, self.gpu_name, self.cache_bytes = "cpu", "stand-in", 0
 
     def wait(self) -> None:
         rapt.check()
@@ -71,8 +71,8 @@ class _StandIn(Machine):
     def read(self, array: Any) -> torch.Tensor:
         return torch.as_tensor(array.fetch())
 
-    def stopwatch(self) -> GpuStopwatch:
-        return gpu.Gpu(_EmulatedQueue()).timer
+    def stopwatch(self) -> Gpu:
+        return Gpu(_EmulatedQueue())
 
 
 def open_machine(stand_in: Path | None) -> Machine:

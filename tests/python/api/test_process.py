@@ -114,7 +114,8 @@ def test_the_benchmark_turns_off_telemetry_before_it_imports_its_peers():
                     sys.exit()
 
         sys.meta_path.insert(0, Watcher())
-        import rapt._cli.bench.onnx_runtime
+        from rapt._cli import main
+        main(["bench", "tiny", "--peer", "onnxruntime"])
         """,
         ORT_DISABLE_TELEMETRY="0",
     )

@@ -1,6 +1,5 @@
 """`rapt bench` from its arguments to its output, on tiny shapes. Nothing here depends on speed."""
 
-import argparse
 import json
 import os
 import re
@@ -13,13 +12,12 @@ import pytest
 import torch
 
 import rapt
-from rapt._cli import machine as _machine
-from rapt._cli import system
-from rapt._cli.bench import flex, measure, memory, model, options, timing
-from rapt._cli.bench.dtypes import FP32
-from rapt._cli.bench.shapes import NAMED_SHAPES, Shape
-from rapt._cli.bench.variants import VARIANTS
-from support.bench import assert_refused_in_one_line, skip_waiting
+from rapt._cli import machine, system
+from rapt._cli.bench import children, flex, measure, model, options, timing
+from rapt._cli.bench.contenders import Rapt
+from rapt._cli.bench.problems import NAMED_SHAPES, VARIANTS, DType, Shape
+from rapt._cli.bench.pytorch import Tensors
+from support.bench import assert_refused_in_one_line, shapes_for, skip_waiting
 from support.processes import needs_procfs
 
 TINY = "--q-len 9 --heads 4 --kv-heads 2 --head-size 16 --causal --seconds 0"
@@ -41,8 +39,8 @@ def uninstall(monkeypatch, *packages):
 
 
 def test_bf16_is_set_against_the_peak_of_its_own_instructions(bench, monkeypatch):
-    monkeypatch.setattr(_machine, "multiplies_bfloat16", lambda: True)
-    monkeypatch.setattr(_machine, "measure_bfloat16_peak", lambda: 300e9)
+    monkeypatch.setattr(machine, "multiplies_bfloat16", lambda: True)
+    monkeypatch.setattr(machine, "measure_bfloat16_peak", lambda: 300e9)
     rows = rows_of(bench(f"{TINY} --no-peers --json").out)
     peaks = {row["dtype"]: row["limit"]["peak_flops_per_second"]["median"] for row in rows}
     assert peaks == {"fp32": 100e9, "bf16": 300e9, "fp16": 100e9}
@@ -113,6 +111,12 @@ def test_what_is_asked_for_by_name_is_never_left_out(bench, monkeypatch, asked):
     assert bench(f"{TINY} {asked}", status=2).err.startswith(
         f"rapt: cannot time {asked.split()[1]}"
     )
+
+
+def test_onnx_runtime_is_left_out_without_the_package_that_writes_its_models(bench, monkeypatch):
+    pytest.importorskip("onnxruntime")
+    uninstall(monkeypatch, "onnx")
+    assert "onnxruntime is left out: onnx is not installed" in bench(f"{TINY} --dtype fp32").out
 
 
 def test_a_wrong_output_from_rapt_is_not_timed_and_fails_the_run(bench, monkeypatch):
@@ -204,7 +208,8 @@ def test_memory_sees_what_each_pass_allocates_and_checks_the_gradients(tmp_path,
     """
     (tmp_path / "sitecustomize.py").write_text(textwrap.dedent(wasteful))
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    result = memory.measure_memory(Shape("tiny", 1, 1, 1, 9, 9, 16, causal=True), FP32, None)
+    own, shape = Rapt(Tensors(1, "cpu"), None), Shape("tiny", 1, 1, 1, 9, 9, 16, causal=True)
+    result = children.training_memory(own, shape, DType.fp32)
     assert result.forward_bytes == pytest.approx(40e6, rel=0.1)
     assert result.backward_bytes == pytest.approx(80e6, rel=0.1)
     assert result.fault.startswith("its dq is off")
@@ -362,7 +367,7 @@ def test_an_interruption_ends_in_one_line(bench, monkeypatch):
     def interrupt():
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(_machine, "measure_peak", interrupt)
+    monkeypatch.setattr(machine, "measure_peak", interrupt)
     assert bench(TINY_FP32, status=130).err.endswith("\nrapt: interrupted\n")
 
 
@@ -406,14 +411,6 @@ def test_a_bad_override_ends_in_one_line(bench, monkeypatch):
 )
 def test_a_bad_argument_gets_one_line(bench, arguments, words):
     assert_refused_in_one_line(bench, arguments, words)
-
-
-def shapes_for(arguments):
-    parser = argparse.ArgumentParser()
-    options.add_options(parser)
-    parsed = parser.parse_args(arguments.split())
-    (work,) = options.requested_works(parsed)
-    return options.requested_shapes(parsed, work)
 
 
 @pytest.mark.parametrize(

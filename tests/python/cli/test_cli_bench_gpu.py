@@ -1,6 +1,5 @@
 """`rapt bench --device cuda`, with the CPU and a simulated stream in place of `torch.cuda`."""
 
-import argparse
 import json
 import os
 import re
@@ -12,10 +11,9 @@ import torch
 
 import rapt
 from rapt._cli import main, system
-from rapt._cli.bench import cuda, flex, gpu, gpu_timing, options, timing
-from rapt._cli.bench.dtypes import BF16
-from rapt._cli.bench.gpu_timing import GpuStopwatch
-from rapt._cli.bench.work import BACKWARD, FIRST_CALL, FORWARD, PAGED
+from rapt._cli.bench import flex, gpu, timing
+from rapt._cli.bench.problems import BACKWARD, FIRST_CALL, FORWARD, PAGED, DType
+from support.bench import jobs_for
 
 TINY = "--q-len 9 --heads 4 --kv-heads 2 --head-size 16 --causal --seconds 0"
 
@@ -46,7 +44,7 @@ class Immediate:
 
 @pytest.fixture
 def bench(capsys, monkeypatch):
-    monkeypatch.setattr(cuda, "Queue", Immediate)
+    monkeypatch.setattr(gpu, "Queue", Immediate)
     monkeypatch.setattr(gpu, "PRODUCT_SIZE", 8)
     monkeypatch.setattr(gpu, "COPIED_BYTES", 64)
     monkeypatch.setattr(timing, "TURN_SECONDS", 0)
@@ -82,7 +80,7 @@ def test_the_table_names_the_gpu_and_sets_rapt_against_each_peer(bench):
 
 
 def test_a_paged_cache_is_set_against_the_bytes_that_a_copy_reads_and_writes(bench, monkeypatch):
-    monkeypatch.setattr(GpuStopwatch, "turn", lambda self, run: 2.0)
+    monkeypatch.setattr(gpu.Gpu, "turn", lambda self, run: 2.0)
     arguments = "--work paged --q-len 1 --kv-len 40 --head-size 8 --dtype bf16 --seconds 0 --json"
     (result,) = json.loads(bench(arguments).out)["results"]
     (row,) = result["rows"]
@@ -166,10 +164,7 @@ def test_without_a_gpu_the_error_says_so(capsys, monkeypatch):
 
 def test_with_nothing_named_every_kind_of_work_runs_at_full_size(monkeypatch):
     monkeypatch.setattr(system, "memory_bytes", lambda: 2**33)
-    parser = argparse.ArgumentParser()
-    options.add_options(parser)
-    parsed = parser.parse_args(["--device", "cuda"])
-    jobs = {x: options.requested_shapes(parsed, x) for x in options.requested_works(parsed)}
+    jobs = jobs_for("--device cuda")
 
     def large(work):
         return [x.variant or x.causal for x in jobs[work] if (x.q_len, x.head_size) == (8192, 128)]
@@ -177,11 +172,13 @@ def test_with_nothing_named_every_kind_of_work_runs_at_full_size(monkeypatch):
     assert list(jobs) == [FORWARD, BACKWARD, PAGED, FIRST_CALL]
     assert large(FORWARD) == [False, True, "causal", "window", "documents", "alibi", "softcap"]
     assert large(BACKWARD) == [False, True]
-    assert PAGED.traffic_bytes(jobs[PAGED][0], BF16) > 2**30
+    assert PAGED.traffic_bytes(jobs[PAGED][0], DType.bf16) > 2**30
 
 
 class Simulated:
     """A host and a GPU, each with its own time. It stands in for the `time` module too."""
+
+    place, gpu_name, cache_bytes = "cpu", "Paper GPU", 64
 
     def __init__(self):
         self.now = self.busy_until = 0.0
@@ -222,29 +219,33 @@ class Simulated:
 
 @pytest.fixture
 def stream(monkeypatch):
-    monkeypatch.setattr(gpu_timing, "time", Simulated())
-    return gpu_timing.time
+    monkeypatch.setattr(gpu, "time", Simulated())
+    return gpu.time
+
+
+@pytest.fixture
+def device(stream):
+    device = gpu.Gpu(stream)
+    device.evict = stream.evict
+    return device
 
 
 @pytest.mark.parametrize("kernel_seconds", [5e-6, 1e-3, 2.0])
-def test_a_turn_times_neither_the_launch_nor_a_warm_cache(stream, kernel_seconds):
-    stopwatch = GpuStopwatch(stream, stream.evict)
-    seconds = stopwatch.turn(lambda: stream.launch(300e-6, kernel_seconds))
-    assert (seconds, stopwatch.timed_the_host) == (pytest.approx(kernel_seconds), False)
+def test_a_turn_times_neither_the_launch_nor_a_warm_cache(stream, device, kernel_seconds):
+    seconds = device.turn(lambda: stream.launch(300e-6, kernel_seconds))
+    assert (seconds, device.doubt) == (pytest.approx(kernel_seconds), None)
     assert stream.most_waiting <= 16
     assert stream.now < 0.1 + 2 * kernel_seconds
 
 
 @pytest.mark.parametrize("later_seconds", [1e-3, 8e-3])
-def test_calls_that_a_slowed_host_queues_too_late_do_not_count(stream, later_seconds):
+def test_calls_that_a_slowed_host_queues_too_late_do_not_count(stream, device, later_seconds):
     launches = iter([10e-6])
-    stopwatch = GpuStopwatch(stream, stream.evict)
-    seconds = stopwatch.turn(lambda: stream.launch(next(launches, later_seconds), 5e-6))
-    assert (seconds, stopwatch.timed_the_host) == (pytest.approx(5e-6), False)
+    seconds = device.turn(lambda: stream.launch(next(launches, later_seconds), 5e-6))
+    assert (seconds, device.doubt) == (pytest.approx(5e-6), None)
 
 
-def test_a_call_that_synchronises_is_noticed(stream):
-    stopwatch = GpuStopwatch(stream, stream.evict)
-    seconds = stopwatch.turn(lambda: (stream.launch(300e-6, 5e-6), stream.wait()))
-    assert stopwatch.timed_the_host
+def test_a_call_that_synchronises_is_noticed(stream, device):
+    seconds = device.turn(lambda: (stream.launch(300e-6, 5e-6), stream.wait()))
+    assert "include the host's" in device.doubt
     assert seconds > 5e-6

@@ -1,12 +1,10 @@
 """`rapt bench --work sweep` and `--plot`, on tiny lengths. Nothing here depends on speed."""
 
-import argparse
 import errno
 import json
 import os
 import sys
 import textwrap
-from dataclasses import asdict
 from xml.etree import ElementTree
 
 import pytest
@@ -15,11 +13,12 @@ from torch.nn.attention.flex_attention import create_block_mask
 
 import rapt
 from rapt._cli import system
-from rapt._cli.bench import flex, options, sweep, timing
-from rapt._cli.bench.children import run_child
-from rapt._cli.bench.memory import ALLOCATOR_SETTINGS
-from rapt._cli.bench.shapes import Shape
-from support.bench import assert_refused_in_one_line, skip_waiting
+from rapt._cli.bench import children, flex, measure, timing
+from rapt._cli.bench.children import sweep_memory
+from rapt._cli.bench.contenders import Arrays, Rapt
+from rapt._cli.bench.lineup import load_peer
+from rapt._cli.bench.problems import DType, Shape
+from support.bench import assert_refused_in_one_line, shapes_for, skip_waiting
 from support.processes import needs_procfs
 
 TINY = "--min-len 8 --max-len 32 --head-size 16 --seconds 0"
@@ -31,24 +30,16 @@ def _no_waiting(monkeypatch):
     """Starting a process with PyTorch takes seconds, and compiling FlexAttention far longer."""
     skip_waiting(monkeypatch)
     monkeypatch.setattr(flex, "_compiled", lambda function, dynamic: function)
-    monkeypatch.setattr(sweep, "_HAS_PROCFS", True)
-    monkeypatch.setattr(sweep, "_SETTLING_SECONDS", float("inf"))
+    monkeypatch.setattr(measure, "HAS_PROCFS", True)
+    monkeypatch.setattr(measure, "_SETTLING_SECONDS", float("inf"))
     pretend_memory(monkeypatch, lambda name, length: length * 100_000)
 
 
 def pretend_memory(monkeypatch, size_of):
-    def child(module, subject, request, settings):
-        return [size_of(request["name"], sizes["q_len"]) for sizes, _ in request["calls"]]
+    def pretend(contender, dtype, spellings):
+        return {shape: size_of(contender.name, shape.q_len) for shape in spellings}
 
-    monkeypatch.setattr(sweep, "run_child", child)
-
-
-def shapes_for(arguments):
-    parser = argparse.ArgumentParser()
-    options.add_options(parser)
-    parsed = parser.parse_args(arguments.split())
-    (work,) = options.requested_works(parsed)
-    return options.requested_shapes(parsed, work)
+    monkeypatch.setattr(children, "sweep_memory", pretend)
 
 
 @pytest.mark.parametrize("arguments", ["--work sweep", "--plot a.svg", "--work sweep --causal"])
@@ -99,7 +90,7 @@ def test_flex_gets_the_blocks_that_it_would_build_itself(causal, length):
 
 
 def test_a_slow_call_settles_the_spelling_for_greater_lengths(bench, monkeypatch):
-    monkeypatch.setattr(sweep, "_SETTLING_SECONDS", 0)
+    monkeypatch.setattr(measure, "_SETTLING_SECONDS", 0)
     points = json.loads(bench(f"{SWEEP} --no-peers --json").out)["sweep"]
     first, *later = (point["contenders"]["rapt"]["spellings"] for point in points)
     assert len(first["best_seconds"]) == 2
@@ -140,24 +131,23 @@ def test_a_peer_whose_memory_cannot_be_measured_keeps_its_times(bench, monkeypat
 
 
 def test_without_linux_only_the_memory_is_left_out(bench, monkeypatch):
-    monkeypatch.setattr(sweep, "_HAS_PROCFS", False)
+    monkeypatch.setattr(measure, "HAS_PROCFS", False)
     assert "memory is left out" in bench(f"{SWEEP} --no-peers").out
 
 
 @needs_procfs
 def test_memory_leaves_out_the_inputs_and_the_output(bench, monkeypatch):
-    monkeypatch.setattr(sweep, "run_child", run_child)
+    monkeypatch.setattr(children, "sweep_memory", sweep_memory)
     # Each of those is 4 MiB, and then 8.
     sizes = "--batch 256 --min-len 32 --max-len 64 --threads 2"
     points = json.loads(bench(f"--work sweep {sizes} --no-peers --seconds 0 --json").out)["sweep"]
     assert max(point["contenders"]["rapt"]["peak_bytes"] for point in points) < 3e6
 
 
-def peaks_in_a_child(name, spelling, lengths):
-    calls = [(asdict(Shape("any", 1, 1, 1, n, n, 8, causal=True)), spelling) for n in lengths]
-    request = {"name": name, "dtype_name": "fp32", "arrays": "NumPy", "backend": None}
+def peaks_in_a_child(contender, spelling, lengths):
+    spellings = {Shape("any", 1, 1, 1, n, n, 8, causal=True): spelling for n in lengths}
     rapt.set_num_threads(2)
-    return run_child("sweep_child", "memory", request | {"calls": calls}, ALLOCATOR_SETTINGS)
+    return list(sweep_memory(contender, DType.fp32, spellings).values())
 
 
 @needs_procfs
@@ -174,14 +164,16 @@ def test_memory_sees_both_a_freed_workspace_and_a_reused_pool(tmp_path, monkeypa
     """
     (tmp_path / "sitecustomize.py").write_text(textwrap.dedent(wasteful))
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    assert peaks_in_a_child("rapt", "bhsd", [40, 80]) == pytest.approx([30e6, 40e6], rel=0.1)
+    peaks = peaks_in_a_child(Rapt(Arrays(), None), "bhsd", [40, 80])
+    assert peaks == pytest.approx([30e6, 40e6], rel=0.1)
 
 
 @needs_procfs
 def test_no_arena_adds_shorter_lengths_to_the_memory_of_onnx_runtime():
     pytest.importorskip("onnxruntime")
-    (alone,) = peaks_in_a_child("onnxruntime", "Attention, bhsd", [2048])
-    _, after = peaks_in_a_child("onnxruntime", "Attention, bhsd", [1500, 2048])
+    peer = load_peer("onnxruntime", 2, "cpu")
+    (alone,) = peaks_in_a_child(peer, "Attention, bhsd", [2048])
+    _, after = peaks_in_a_child(peer, "Attention, bhsd", [1500, 2048])
     assert after == pytest.approx(alone, abs=3e6)
 
 

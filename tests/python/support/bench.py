@@ -1,16 +1,31 @@
 """What the tests of `rapt bench` share."""
 
-from rapt._cli import machine as _machine
-from rapt._cli.bench import timing
+import argparse
+
+from rapt._cli import machine
+from rapt._cli.bench import options, timing
 
 
 def skip_waiting(monkeypatch):
     """Gives the machine fixed limits in place of measured ones, and each turn no least length."""
     monkeypatch.setattr(timing, "TURN_SECONDS", 0)
     monkeypatch.setattr(timing, "_other_threads_are_busy", lambda: False)
-    monkeypatch.setattr(_machine, "measure_peak", lambda: 100e9)
-    monkeypatch.setattr(_machine, "multiplies_bfloat16", lambda: False)
-    monkeypatch.setattr(_machine, "measure_bandwidth", lambda: 10e9)
+    monkeypatch.setattr(machine, "measure_peak", lambda: 100e9)
+    monkeypatch.setattr(machine, "multiplies_bfloat16", lambda: False)
+    monkeypatch.setattr(machine, "measure_bandwidth", lambda: 10e9)
+
+
+def jobs_for(arguments):
+    """The shapes of each kind of work that these arguments ask for."""
+    parser = argparse.ArgumentParser()
+    options.add_options(parser)
+    parsed = parser.parse_args(arguments.split())
+    return {x: options.requested_shapes(parsed, x) for x in options.requested_works(parsed)}
+
+
+def shapes_for(arguments):
+    (shapes,) = jobs_for(arguments).values()
+    return shapes
 
 
 def assert_refused_in_one_line(bench, arguments, words):

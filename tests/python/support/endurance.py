@@ -9,7 +9,7 @@ import sys
 import numpy as np
 
 import rapt
-from rapt._cli.bench.memory import status_bytes
+from rapt._cli.bench.children import status_bytes
 from support.workloads import workloads
 
 _AGREED = 42  # No exit status that an exception could give.

@@ -1,101 +1,195 @@
-"""Whether an output is right, judged in float64 by code that no contender shares."""
+"""Whether an answer is right, judged in float64 by code that no contender shares."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from rapt._cli.bench.dtypes import Array
-from rapt._cli.bench.inputs import Inputs, visible_keys
-from rapt._cli.bench.shapes import Shape
-from rapt._cli.bench.variants import PLAIN_NUMPY
+import rapt
+from rapt._cli.bench.inputs import Inputs
+from rapt._cli.bench.problems import PLAIN_NUMPY, Array, DType, Shape
+
+Judge = Callable[[Any], str | None]  # It says what is wrong with an answer, if anything.
+
+DROPOUT_OPTIONS: dict[str, Any] = {"dropout": 0.1, "seed": 0}
+MASK_BLOCK = 128  # The size of the blocks by which a built mask is checked.
 
 _SAMPLED_QUERIES = 16
-# fp16's smallest step, below which a result cannot be any closer.
-_LEAST_ERROR = 2.0**-24
-# Of the central difference that differentiates a score function, to about 1e-9.
-_STEP = 2.0**-12
+_LEAST_ERROR = 2.0**-24  # No result in fp16 can be closer than its smallest step.
+_STEP = 2.0**-12  # A central difference with this step is right to about 1e-9.
+_QUERIES_AT_ONCE = 64  # The check of totals holds the scores of so many queries at a time.
+_PROBED_KEYS = 1024  # A probe of the dropout mask reads each key as one bit of a channel.
+_SIGMAS = 6  # How far the count of dropped pairs may stray from its mean.
 
 
-class Judge(Protocol):
-    def fault_in(self, answer: Any, /) -> str | None:
-        """What is wrong with a call's answer, if anything."""
+def compare(name: str, actual: Array, exact: Any, noise: Any, dtype: DType) -> str | None:
+    """Measure an error against the size of the result plus `noise`.
+
+    The noise is the root sum of squares of the result's terms, which is how rounding errors add
+    up. A fixed tolerance would pass anything on long sequences, whose results are close to zero.
+    """
+    if not np.isfinite(actual).all():
+        return f"its {name} is not finite"
+    error = np.abs(actual - exact)
+    if (error > dtype.tolerance * (np.abs(exact) + noise) + _LEAST_ERROR).any():
+        return f"its {name} is off by up to {error.max():.2g}"
+    return None
 
 
-class SampledHead(NamedTuple):
-    """One KV head and the sampled queries of its group, in float64."""
+class _Head:
+    """The exact attention weights of one KV head, for some queries of each head in its group."""
 
-    b: int
-    kv_head: int
-    query_heads: slice
-    q: Array
-    k: Array
-    v: Array
-    weights: Array
-    slopes: Array | float  # The derivative of the score function at each score.
-
-
-class Expected:
-    """The exact output for the sampled queries of every head."""
-
-    def __init__(self, inputs: Inputs) -> None:
+    def __init__(self, inputs: Inputs, b: int, kv_head: int, queries: Array) -> None:
         shape = inputs.shape
-        self._queries = sampled_queries(shape)
-        self._tolerance = inputs.dtype.tolerance
-        self._output = np.empty((shape.batch, shape.heads, len(self._queries), shape.head_size))
-        self._noise = np.empty_like(self._output)
-        for head in sampled_heads(inputs):
-            self._output[head.b, head.query_heads] = head.weights @ head.v
-            self._noise[head.b, head.query_heads] = np.sqrt(head.weights**2 @ head.v**2)
+        heads = slice(kv_head * shape.group, (kv_head + 1) * shape.group)
+        self.rows = b, heads
+        self.q, self.k, self.v = (
+            inputs.dtype.widen(array).astype(np.float64)
+            for array in (
+                inputs.q[self.rows][:, queries],
+                inputs.k[b, kv_head],
+                inputs.v[b, kv_head],
+            )
+        )
+        scores = self.q @ self.k.T / np.sqrt(shape.head_size)
+        self.slopes = 1.0  # The derivative of the score function at each score.
+        if score_mod := shape.functions(PLAIN_NUMPY)[1]:
+            pairs = b, *np.ix_(np.arange(shape.heads)[heads], queries, np.arange(shape.kv_len))
+            above, below = (score_mod(scores + step, *pairs) for step in (_STEP, -_STEP))
+            scores, self.slopes = score_mod(scores, *pairs), (above - below) / (2 * _STEP)
+        # Scores of unit-normal inputs are far too small to overflow a float64 exponential.
+        weights = np.exp(np.where(shape.visible_keys(queries), scores, -np.inf))
+        totals = weights.sum(axis=-1, keepdims=True)
+        self.weights = weights / np.where(totals > 0, totals, 1)
 
-    def fault_in(self, output: Array) -> str | None:
-        """What is wrong with this float32 output in the "bhsd" layout, if anything."""
-        if not np.isfinite(output).all():
-            return "its output is not finite"
-        sampled = output[:, :, self._queries]
-        return compare("output", sampled, self._output, self._noise, self._tolerance)
 
-
-def sampled_queries(shape: Shape) -> Array:
+def _sampled_queries(shape: Shape) -> Array:
     """The first, the last and a random few."""
     inner = np.random.default_rng(0).integers(shape.q_len, size=_SAMPLED_QUERIES - 2)
     return np.unique([0, *inner, shape.q_len - 1])
 
 
-def sampled_heads(inputs: Inputs) -> Iterator[SampledHead]:
-    shape, widen = inputs.shape, inputs.dtype.widen
-    queries = sampled_queries(shape)
-    visible = visible_keys(shape, queries)
-    score_mod = None if shape.variant is None else shape.functions(PLAIN_NUMPY).score
+def output_judge(inputs: Inputs) -> Judge:
+    """Judges the sampled queries of every head of an output in float32 and "bhsd"."""
+    shape, dtype, queries = inputs.shape, inputs.dtype, _sampled_queries(inputs.shape)
+    exact, noise = np.empty((2, shape.batch, shape.heads, len(queries), shape.head_size))
     for b, kv_head in np.ndindex(shape.batch, shape.kv_heads):
-        heads = slice(kv_head * shape.group, (kv_head + 1) * shape.group)
-        q = widen(inputs.q[b, heads][:, queries]).astype(np.float64)
-        k, v = (widen(array[b, kv_head]).astype(np.float64) for array in (inputs.k, inputs.v))
-        scores, slopes = q @ k.T / np.sqrt(shape.head_size), 1.0
-        if score_mod is not None:
-            pairs = b, *np.ix_(np.arange(shape.heads)[heads], queries, np.arange(shape.kv_len))
-            above, below = (score_mod(scores + step, *pairs) for step in (_STEP, -_STEP))
-            scores, slopes = score_mod(scores, *pairs), (above - below) / (2 * _STEP)
-        yield SampledHead(b, kv_head, heads, q, k, v, softmax(scores, visible), slopes)
+        head = _Head(inputs, b, kv_head, queries)
+        exact[head.rows] = head.weights @ head.v
+        noise[head.rows] = np.sqrt(head.weights**2 @ head.v**2)
+
+    def judge(output: Array) -> str | None:
+        if not np.isfinite(output).all():
+            return "its output is not finite"
+        return compare("output", output[:, :, queries], exact, noise, dtype)
+
+    return judge
 
 
-def compare(name: str, actual: Array, exact: Array, noise: Array, tolerance: float) -> str | None:
-    """Measure an error against the size of the result plus `noise`.
+def sparse_grad_out(inputs: Inputs) -> Array:
+    """The output's gradient, with zeros in all but the sampled queries.
 
-    That is the root sum of squares of the result's terms, which is how rounding errors add up. A
-    fixed tolerance would pass anything on long sequences, whose results are close to zero.
+    The gradients of every key then follow from those few queries, in time linear in the length.
     """
-    if not np.isfinite(actual).all():
-        return f"its {name} is not finite"
-    error = np.abs(actual - exact)
-    if (error > tolerance * (np.abs(exact) + noise) + _LEAST_ERROR).any():
-        return f"its {name} is off by up to {error.max():.2g}"
-    return None
+    grad_out, queries = np.zeros_like(inputs.q), _sampled_queries(inputs.shape)
+    grad_out[:, :, queries] = inputs.grad_out[:, :, queries]
+    return grad_out
 
 
-def softmax(scores: Array, visible: Array) -> Array:
-    # Scores of unit-normal inputs are far too small to overflow a float64 exponential.
-    weights = np.exp(np.where(visible, scores, -np.inf))
-    totals = weights.sum(axis=-1, keepdims=True)
-    normalised: Array = weights / np.where(totals > 0, totals, 1)
-    return normalised
+def gradient_judge(inputs: Inputs, dropout: Array | None = None) -> Judge:
+    """Judges the whole of dq, dk and dv under `sparse_grad_out`.
+
+    `dropout` holds the factor of each weight of the sampled queries.
+    """
+    shape, dtype, queries = inputs.shape, inputs.dtype, _sampled_queries(inputs.shape)
+    grad_out = dtype.widen(inputs.grad_out[:, :, queries]).astype(np.float64)
+    # Each array holds an exact gradient and its noise.
+    dq, dk, dv = (np.zeros((2, *x.shape), np.float32) for x in (inputs.q, inputs.k, inputs.v))
+    for b, kv_head in np.ndindex(shape.batch, shape.kv_heads):
+        head = _Head(inputs, b, kv_head, queries)
+        kept = head.weights if dropout is None else head.weights * dropout[head.rows]
+        d_out = grad_out[head.rows]
+        terms = kept * (d_out @ head.v.T)
+        d_scores = terms - head.weights * terms.sum(axis=-1, keepdims=True)
+        d_scores *= head.slopes / np.sqrt(shape.head_size)
+        # The noise sums the squares of the same terms. A row's sum has the size of the output.
+        output_squares = (kept @ head.v) ** 2 + kept**2 @ head.v**2
+        sum_squares = (d_out**2 * output_squares).sum(axis=-1, keepdims=True)
+        squares = kept**2 * (d_out**2 @ head.v.T**2) + head.weights**2 * sum_squares
+        squares = squares / shape.head_size + d_scores**2
+
+        dq[:, b, head.rows[1]][:, :, queries] = d_scores @ head.k, np.sqrt(squares @ head.k**2)
+        dk[:, b, kv_head] = _sum_over_queries(d_scores, squares, head.q)
+        dv[:, b, kv_head] = _sum_over_queries(kept, kept**2, d_out)
+
+    def judge(gradients: Sequence[Array]) -> str | None:
+        parts = zip(("dq", "dk", "dv"), gradients, (dq, dk, dv), strict=True)
+        faults = (compare(name, x, exact, noise, dtype) for name, x, (exact, noise) in parts)
+        return next(filter(None, faults), None)
+
+    return judge
+
+
+def _sum_over_queries(pairs: Array, squares: Array, rows: Array) -> tuple[Array, Array]:
+    """From [head, query, key] and [head, query, channel] to [key, channel], and its noise."""
+    axes = [0, 1], [0, 1]
+    return np.tensordot(pairs, rows, axes), np.sqrt(np.tensordot(squares, rows**2, axes))
+
+
+def dropout_judge(inputs: Inputs) -> Judge:
+    """Judges gradients under the mask that Rapt's forward pass shows, if it drops a fair share."""
+    shape, share = inputs.shape, DROPOUT_OPTIONS["dropout"]
+    kept = np.stack([_kept_keys(shape, int(i)) for i in _sampled_queries(shape)], axis=2)
+    dropped = 1 - kept.mean()
+    if abs(dropped - share) > _SIGMAS * np.sqrt(share * (1 - share) / kept.size):
+        return lambda gradients: f"it drops {dropped:.1%} of the pairs"
+    return gradient_judge(inputs, kept / (1 - share))
+
+
+def _kept_keys(shape: Shape, query: int) -> Array:
+    """For each sequence and head, the keys that this query keeps, read off equal weights."""
+    q = np.zeros((shape.batch, shape.heads, 1, 1), np.float32)
+    bits = np.packbits(np.eye(_PROBED_KEYS, dtype=bool), axis=-1).astype(np.float32)
+    keys = np.arange(shape.kv_len)
+    v = np.broadcast_to(bits[keys % _PROBED_KEYS], (shape.batch, 1, shape.kv_len, bits.shape[1]))
+    options = {**DROPOUT_OPTIONS, "q_start": query + shape.kv_len - shape.q_len}
+    parts = []
+    for first in range(0, shape.kv_len, _PROBED_KEYS):
+        probed = (keys >= first) & (keys < first + _PROBED_KEYS)
+        output = rapt.attention(q, v[..., :1], v, layout="bhsd", mask=probed[None], **options)
+        sums = np.rint(output[:, :, 0] * probed.sum() * (1 - options["dropout"]))
+        parts.append(np.unpackbits(sums.astype(np.uint8), axis=-1))
+    return np.concatenate(parts, axis=-1)[..., : shape.kv_len]
+
+
+def key_weights_judge(inputs: Inputs) -> Judge:
+    """A total needs every query, so only the last KV head's are judged, and the others' sums."""
+    shape = inputs.shape
+    exact = np.zeros(shape.kv_len)
+    for queries in np.array_split(np.arange(shape.q_len), -(-shape.q_len // _QUERIES_AT_ONCE)):
+        exact += _Head(inputs, -1, shape.kv_heads - 1, queries).weights.sum(axis=(0, 1))
+    return lambda totals: (
+        compare("total weight", totals[-1, -1], exact, 0, DType.fp32)
+        or compare("sum of totals", totals.sum(-1, np.float64), exact.sum(), 0, DType.fp32)
+    )
+
+
+def mask_judge(shape: Shape) -> Judge:
+    """Judges which blocks hold a visible pair, in the first, the middle and the last row of them.
+
+    The answer is a function that finds those blocks, since that can take longer than the building.
+    """
+    last = (shape.q_len - 1) // MASK_BLOCK
+    exact = {}
+    for row in (0, last // 2, last):
+        queries = np.arange(shape.q_len)[row * MASK_BLOCK :][:MASK_BLOCK]
+        # A row of blocks may hold a hundred million pairs, so it is taken in parts.
+        seen = [shape.visible_keys(few).any(axis=0) for few in np.array_split(queries, 16)]
+        exact[row] = np.logical_or.reduceat(np.any(seen, 0), np.arange(0, shape.kv_len, MASK_BLOCK))
+
+    def judge(find_blocks: Callable[[], Array]) -> str | None:
+        blocks = find_blocks()
+        wrong = [row for row in exact if not np.array_equal(blocks[row], exact[row])]
+        return f"its blocks are wrong in row {wrong[0]}" if wrong else None
+
+    return judge

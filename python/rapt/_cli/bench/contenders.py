@@ -1,95 +1,190 @@
-"""What the benchmark asks of a library that it times."""
+"""What the benchmark asks of a library that it times, and Rapt as such a library."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
 
-from rapt._cli.bench.dtypes import Array, DType
-from rapt._cli.bench.inputs import Form, Inputs
-from rapt._cli.bench.shapes import Shape
+import numpy as np
 
-RAPT = "rapt"  # The contender that the others are peers of.
+import rapt
+from rapt._cli.bench.check import MASK_BLOCK
+from rapt._cli.bench.inputs import BHSD, BSHD, Form, Inputs, aligned_copy, plausible_forms
+from rapt._cli.bench.problems import Array, Dialect, DType, Shape
+from rapt._cli.text import one_line
+
+RAPT = "rapt"
 PLAIN = "rapt-plain"  # Rapt's plain call, against which dropout, pages or key weights are timed.
-OWN = (RAPT, PLAIN)
 
-MASK_BLOCK = 128  # The size of the blocks by which a built mask is checked.
+_PAGE_SIZE = 16
 
 
 class RefusedError(Exception):
     """The library cannot take this problem in this spelling."""
 
 
-@dataclass(frozen=True)
-class Call:
-    """One attention call with everything prepared."""
-
-    run: Callable[[], object]  # Exactly what is timed.
-    output: Callable[[], object]  # Runs too, and gives the answer that a `check.Judge` takes.
+class Call(NamedTuple):
+    run: Callable[[], Any]  # Exactly what is timed.
+    answer: Callable[[], Any]  # Runs the call too, and gives what its judge takes.
 
 
-@dataclass(frozen=True)
-class Spelling:
-    """One way to put a problem to a library.
-
-    Preparing copies the inputs, so it is left until the spelling's turn. Both that and the first
-    `Call.output` may raise `RefusedError`.
-    """
-
-    name: str
-    prepare: Callable[[], Call]
+# The ways to put a problem to a library, by name. Preparing a call copies the inputs, so it waits
+# for the spelling's turn. Both the preparing and the first answer may raise `RefusedError`.
+Spellings = dict[str, Callable[[], Call]]
 
 
-class Contender(Protocol):
-    name: str
-    version: str
-
-    def takes(self, dtype: DType) -> bool: ...
-
-    def spellings(self, inputs: Inputs) -> Iterator[Spelling]: ...
-
-
-@runtime_checkable
-class MaskBuilder(Protocol):
-    """A library that builds block masks.
-
-    An output is a function that says which blocks hold a visible pair. Finding that out can take
-    longer than the building, and so is kept out of the first call's time.
-    """
-
-    name: str
-
-    def mask_spellings(self, shape: Shape) -> Iterator[Spelling]: ...
-
-
-@runtime_checkable
-class MayStoreScores(Protocol):
-    """A library that sits out a shape whose scores would not fit, unless it is vouched for."""
-
-    def has_room(self, workspace_bytes: float) -> bool: ...
-
-    def vouch_for(self, shape: Shape, spelling: str) -> None: ...
-
-
-@dataclass(frozen=True)
-class Binding:
+class Binding(NamedTuple):
     """q, k and v in a library's own arrays, and its call on them."""
 
-    arrays: tuple[Any, Any, Any]
+    arrays: list[Any]
     attend: Callable[[], Any]
-    orient: Callable[[Array], Array]  # From the form's axes to those of these arrays, or back.
+    axes: Form  # The order of the axes of those arrays, which need not be their order in memory.
 
 
-@runtime_checkable
-class Differentiable(Protocol):
-    """A library whose call PyTorch can record."""
+class Arrays:
+    """Turns stored arrays into those of an array library, and back. This class serves NumPy."""
 
-    name: str
-    version: str
+    name = "NumPy"
+    dialect = Dialect(rapt.table, np)
 
-    def forms(self, shape: Shape) -> list[Form]: ...
+    def place(self, array: Array) -> Any:
+        """Takes an array of a type that NumPy has, such as a page table."""
+        return array
 
-    def bind(self, inputs: Inputs, form: Form) -> Binding: ...
+    def wrap(self, stored: Array, dtype: DType) -> Any:
+        if dtype is not DType.bf16:
+            return stored
+        import ml_dtypes
 
-    def refusals(self) -> AbstractContextManager[None]:
-        """Turns the errors by which the library declines a problem into `RefusedError`."""
+        return stored.view(ml_dtypes.bfloat16)
+
+    def unwrap(self, array: Any, dtype: DType) -> Array:
+        return np.asarray(array.view(np.uint16) if dtype is DType.bf16 else array)
+
+
+class Contender:
+    """A library that is timed. It defines `bind`, or else spellings of its own."""
+
+    dtypes = tuple(DType)
+    refuses_with: tuple[type[Exception], ...] = ()  # Any other error ends the run.
+    forms = staticmethod(plausible_forms)
+
+    def __init__(self, name: str, version: str, arrays: Arrays) -> None:
+        self.name, self.version, self.arrays = name, version, arrays
+        self.known_to_fit: set[tuple[Shape, str]] = set()  # These spellings need no `has_room`.
+
+    def bind(self, inputs: Inputs, form: Form) -> Binding:
+        raise NotImplementedError
+
+    def spellings(self, inputs: Inputs) -> Spellings:
+        return self.in_each_form(self._forward, inputs)
+
+    def mask_spellings(self, shape: Shape) -> Spellings:
+        return {}
+
+    def has_room(self, workspace_bytes: float) -> bool:
+        """Only a library that may store every score can lack the room."""
+        return True
+
+    def in_each_form(self, prepare: Callable[[Inputs, Form], Call], inputs: Inputs) -> Spellings:
+        return {str(form): partial(prepare, inputs, form) for form in self.forms(inputs.shape)}
+
+    @contextmanager
+    def refusals(self) -> Iterator[None]:
+        try:
+            yield
+        except self.refuses_with as error:
+            raise RefusedError(one_line(error)) from error
+
+    def call(self, run: Callable[[], Any], inputs: Inputs, axes: Form) -> Call:
+        """A call whose answer is the output that `run` returns, with its axes in that order."""
+
+        def answer() -> Array:
+            with self.refusals():
+                output = self.arrays.unwrap(run(), inputs.dtype)
+            return inputs.restore(axes.transpose(output))
+
+        return Call(run, answer)
+
+    def _forward(self, inputs: Inputs, form: Form) -> Call:
+        _, attend, axes = self.bind(inputs, form)
+        return self.call(attend, inputs, axes)
+
+
+class Rapt(Contender):
+    def __init__(self, arrays: Arrays, backend: str | None, **options: Any) -> None:
+        super().__init__(RAPT, rapt.__version__, arrays)
+        self.backend, self._options = backend, options
+
+    @staticmethod
+    def forms(shape: Shape) -> list[Form]:
+        return [BSHD, BHSD]
+
+    def bind(self, inputs: Inputs, form: Form) -> Binding:
+        q, k, v = (self.arrays.wrap(array, inputs.dtype) for array in inputs.arrange(form))
+        options = self._settings(inputs, form) | self._options
+        if inputs.shape.variant:
+            mask = self._mask_builder(inputs.shape)()
+            options["mask"] = mask if isinstance(q, np.ndarray) else mask.to(q.device)
+            options["score_mod"] = inputs.shape.functions(self.arrays.dialect)[1]
+        return Binding([q, k, v], partial(rapt.attention, q, k, v, **options), form)
+
+    def backend_for(self, inputs: Inputs) -> str:
+        """The back end that serves these inputs. Raises `rapt.Error` if none does."""
+        q, k, v = (self.arrays.wrap(x, inputs.dtype) for x in (inputs.q, inputs.k, inputs.v))
+        return rapt.explain(q, k, v, **self._settings(inputs, BHSD)).backend
+
+    def mask_spellings(self, shape: Shape) -> Spellings:
+        build = self._mask_builder(shape)
+
+        def answer() -> Callable[[], Array]:
+            mask = build()
+            return lambda: mask.blocks(MASK_BLOCK)[0, 0] != 0
+
+        return {"block_mask": lambda: Call(build, answer)}
+
+    def key_weights_spellings(self, inputs: Inputs) -> Spellings:
+        return self.in_each_form(self._key_weights, inputs)
+
+    def paged_spellings(self, inputs: Inputs) -> Spellings:
+        return {f"{BHSD}, shuffled pages of {_PAGE_SIZE}": partial(self._paged, inputs)}
+
+    def _settings(self, inputs: Inputs, form: Form) -> dict[str, Any]:
+        """Defaults are left out, as they are for the peers: a tiny call would show their cost."""
+        settings = {"layout": form.layout, "causal": inputs.shape.causal, "backend": self.backend}
+        return {name: value for name, value in settings.items() if value}
+
+    def _mask_builder(self, shape: Shape) -> Callable[[], rapt.BlockMask]:
+        mask, _ = shape.functions(self.arrays.dialect)
+        return partial(rapt.block_mask, mask, shape.q_len, shape.kv_len)
+
+    def _key_weights(self, inputs: Inputs, form: Form) -> Call:
+        q, k = (self.arrays.wrap(array, inputs.dtype) for array in inputs.arrange(form)[:2])
+        run = partial(rapt.key_weights, q, k, **self._settings(inputs, form))
+        return Call(run, lambda: self.arrays.unwrap(run(), DType.fp32))
+
+    def _paged(self, inputs: Inputs) -> Call:
+        """In "bhsd", each head's part of a page is one run of memory."""
+        shape = inputs.shape
+        pages = shape.batch * -(-shape.kv_len // _PAGE_SIZE)
+        table = np.random.default_rng(0).permutation(pages).reshape(shape.batch, -1)
+        arrays = aligned_copy(inputs.q), _in_pages(inputs.k, table), _in_pages(inputs.v, table)
+        run = partial(
+            rapt.attention_cached,
+            *(self.arrays.wrap(array, inputs.dtype) for array in arrays),
+            kv_lengths=self.arrays.place(np.full(shape.batch, shape.kv_len)),
+            page_table=self.arrays.place(table),
+            **self._settings(inputs, BHSD),
+        )
+        return self.call(run, inputs, BHSD)
+
+
+def _in_pages(array: Array, table: Array) -> Array:
+    """From [sequence, head, token, channel] to [page, head, slot, channel]."""
+    _, heads, tokens, channels = array.shape
+    zero = np.zeros((), array.dtype)
+    pages = aligned_copy(np.broadcast_to(zero, (table.size, heads, _PAGE_SIZE, channels)))
+    for (sequence, number), page in np.ndenumerate(table):
+        first = number * _PAGE_SIZE
+        pages[page, :, : tokens - first] = array[sequence, :, first : first + _PAGE_SIZE]
+    return pages

@@ -1,100 +1,79 @@
-"""PyTorch's compiled FlexAttention as a peer. Importing this module imports PyTorch."""
+"""PyTorch's compiled FlexAttention as a peer. This module imports PyTorch."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from types import FunctionType
 from typing import Any
 
 import torch
-from torch.nn.attention.flex_attention import (
-    BlockMask,
-    create_block_mask,
-    flex_attention,
-    noop_mask,
-)
+from torch.nn.attention import flex_attention as flex
 
-from rapt._cli.bench.contender import MASK_BLOCK, Call, RefusedError, Spelling
-from rapt._cli.bench.device import CPU
-from rapt._cli.bench.dtypes import Array, DType
-from rapt._cli.bench.inputs import Form, Inputs
-from rapt._cli.bench.pytorch import Tensors, refusals, unwrap
-from rapt._cli.bench.shapes import Shape
-from rapt._cli.bench.variants import is_causal
+from rapt._cli.bench.check import MASK_BLOCK
+from rapt._cli.bench.contenders import Call, Contender, RefusedError, Spellings
+from rapt._cli.bench.inputs import BHSD, Inputs
+from rapt._cli.bench.problems import Array, Function, Shape, is_causal
+from rapt._cli.bench.pytorch import Tensors
 
-# On the CPU its kernel's tile is the mask's block. Each size costs a compilation.
+# On the CPU the kernel's tile is the mask's block, and each size costs a compilation.
 _BLOCK_SIZES = (64, 128, 256)
-# On a GPU it has tiles of its own, which are chosen for this block and must divide it.
-_GPU_BLOCK_SIZES = (128,)
-# A sweep cannot afford a compilation for each size, so it takes FlexAttention's default.
-_SWEEP_BLOCK_SIZE = 128
-# Compiled, it visits every pair, so its time grows with the area.
-_MOST_PAIRS = 2**30
-# Uncompiled, it needs about ten bytes for each pair.
-_MOST_UNCOMPILED_PAIRS = 2**26
+# A GPU's tiles are chosen for the default block, and a sweep cannot afford to compile for others.
+_DEFAULT_BLOCK = 128
+_MOST_PAIRS = 2**30  # Compiled, `create_block_mask` still visits every pair.
+_MOST_UNCOMPILED_PAIRS = 2**26  # Uncompiled, it needs about ten bytes for each pair.
 
 
-class Flex:
-    name = "flex"
-    version = str(torch.__version__)
+class Flex(Contender):
+    refuses_with = (RuntimeError, TypeError)
 
     def __init__(self, tensors: Tensors) -> None:
-        self._tensors = tensors
-        self._for_any_length: dict[DType, Callable[..., Any]] = {}
+        super().__init__("flex", str(torch.__version__), tensors)
+        self._device = tensors.device
+        self._for_any_length = cache(lambda dtype: _compiled(flex.flex_attention, dynamic=True))
 
-    def takes(self, dtype: DType) -> bool:
-        return True
-
-    def spellings(self, inputs: Inputs) -> Iterator[Spelling]:
+    def spellings(self, inputs: Inputs) -> Spellings:
         if inputs.shape.variant is None:  # Only a sweep gives it a shape without functions.
-            name = f"compiled with dynamic lengths, blocks of {_SWEEP_BLOCK_SIZE}"
-            yield Spelling(name, partial(self._prepare_for_sweep, inputs))
-            return
-        for size in _BLOCK_SIZES if self._tensors.device == CPU else _GPU_BLOCK_SIZES:
-            yield Spelling(
-                f"compiled, blocks of {size}", partial(_prepare, self._tensors, inputs, size)
-            )
+            name = f"compiled with dynamic lengths, blocks of {_DEFAULT_BLOCK}"
+            attend = self._for_any_length(inputs.dtype)
+            return {name: lambda: self._call(attend, inputs, _plain_mask(inputs.shape))}
+        sizes = _BLOCK_SIZES if self._device == "cpu" else [_DEFAULT_BLOCK]
+        return {f"compiled, blocks of {n}": partial(self._with_blocks, inputs, n) for n in sizes}
 
-    def mask_spellings(self, shape: Shape) -> Iterator[Spelling]:
-        yield Spelling("compiled", partial(_prepare_building, self._tensors, shape))
+    def mask_spellings(self, shape: Shape) -> Spellings:
+        def prepare() -> Call:
+            build = self._mask_builder(shape, MASK_BLOCK, is_compiled=True)
 
-    def _prepare_for_sweep(self, inputs: Inputs) -> Call:
-        if inputs.dtype not in self._for_any_length:
-            self._for_any_length[inputs.dtype] = _compiled(flex_attention, dynamic=True)
-        attend = self._for_any_length[inputs.dtype]
-        return _call(attend, self._tensors, inputs, None, _plain_mask(inputs.shape))
+            def answer() -> Callable[[], Array]:
+                with self.refusals():
+                    mask = build()
+                return lambda: mask.to_dense()[0, 0].numpy() != 0
 
+            return Call(build, answer)
 
-def _prepare(tensors: Tensors, inputs: Inputs, block_size: int) -> Call:
-    shape = inputs.shape
-    is_small = shape.q_len * shape.kv_len <= _MOST_UNCOMPILED_PAIRS
-    with refusals():
-        build = create_block_mask if is_small else _compiled_builder(shape)
-        mask = _builder(build, tensors, shape, block_size)()
-    score_mod = shape.functions(tensors.dialect).score
-    return _call(_compiled(flex_attention), tensors, inputs, score_mod, mask)
+        return {"compiled": prepare}
 
+    def _with_blocks(self, inputs: Inputs, block_size: int) -> Call:
+        is_large = inputs.shape.q_len * inputs.shape.kv_len > _MOST_UNCOMPILED_PAIRS
+        with self.refusals():
+            mask = self._mask_builder(inputs.shape, block_size, is_compiled=is_large)()
+        return self._call(_compiled(flex.flex_attention), inputs, mask)
 
-def _call(
-    attend: Callable[..., Any],
-    tensors: Tensors,
-    inputs: Inputs,
-    score_mod: Callable[..., Any] | None,
-    mask: BlockMask,
-) -> Call:
-    form = Form("bhsd")
-    q, k, v = (tensors.wrap(array, inputs.dtype) for array in inputs.arrange(form))
-    run = partial(attend, q, k, v, score_mod, mask, enable_gqa=inputs.shape.group > 1)
+    def _call(self, attend: Function, inputs: Inputs, mask: flex.BlockMask) -> Call:
+        q, k, v = (self.arrays.wrap(array, inputs.dtype) for array in inputs.arrange(BHSD))
+        _, score_mod = inputs.shape.functions(self.arrays.dialect)
+        run = partial(attend, q, k, v, score_mod, mask, enable_gqa=inputs.shape.group > 1)
+        return self.call(run, inputs, BHSD)
 
-    def output() -> Array:
-        with refusals():
-            return inputs.restore(form, unwrap(run(), inputs.dtype))
-
-    return Call(run, output)
+    def _mask_builder(self, shape: Shape, block: int, *, is_compiled: bool) -> Callable[[], Any]:
+        if (pairs := shape.q_len * shape.kv_len) > _MOST_PAIRS:
+            raise RefusedError(f"it would evaluate all {pairs:.1e} pairs")
+        build = _compiled(flex.create_block_mask) if is_compiled else flex.create_block_mask
+        mask_mod, _ = shape.functions(self.arrays.dialect)
+        return partial(build, mask_mod, None, None, shape.q_len, shape.kv_len, self._device, block)
 
 
-def _plain_mask(shape: Shape) -> BlockMask:
+def _plain_mask(shape: Shape) -> flex.BlockMask:
     """A causal or full mask from its blocks, where `create_block_mask` would visit every pair."""
-    count = -(-shape.q_len // _SWEEP_BLOCK_SIZE)
+    count = -(-shape.q_len // _DEFAULT_BLOCK)
     blocks = torch.arange(count, dtype=torch.int32)
     # Each row's one partial block is its last, which the diagonal or the end of the keys cuts.
     last = blocks if shape.causal else torch.full_like(blocks, count - 1)
@@ -105,42 +84,16 @@ def _plain_mask(shape: Shape) -> BlockMask:
         "full_kv_indices": blocks.repeat(count, 1),
     }
     arguments: dict[str, Any] = {name: table[None, None].clone() for name, table in tables.items()}
-    return BlockMask.from_kv_blocks(
+    return flex.BlockMask.from_kv_blocks(
         **arguments,
-        BLOCK_SIZE=_SWEEP_BLOCK_SIZE,
-        mask_mod=is_causal if shape.causal else noop_mask,
+        BLOCK_SIZE=_DEFAULT_BLOCK,
+        mask_mod=is_causal if shape.causal else flex.noop_mask,
         seq_lengths=(shape.q_len, shape.kv_len),
     )
 
 
-def _prepare_building(tensors: Tensors, shape: Shape) -> Call:
-    run = _builder(_compiled_builder(shape), tensors, shape, MASK_BLOCK)
-
-    def output() -> Callable[[], Array]:
-        with refusals():
-            mask = run()
-        return lambda: mask.to_dense()[0, 0].numpy() != 0
-
-    return Call(run, output)
-
-
-def _builder(
-    build: Callable[..., Any], tensors: Tensors, shape: Shape, block_size: int
-) -> Callable[[], Any]:
-    mask_mod = shape.functions(tensors.dialect).mask
-    return partial(
-        build, mask_mod, None, None, shape.q_len, shape.kv_len, tensors.device, block_size
-    )
-
-
-def _compiled_builder(shape: Shape) -> Callable[..., Any]:
-    if shape.q_len * shape.kv_len > _MOST_PAIRS:
-        raise RefusedError(f"it would evaluate all {shape.q_len * shape.kv_len:.1e} pairs")
-    return _compiled(create_block_mask)
-
-
-def _compiled(function: Callable[..., Any], *, dynamic: bool = False) -> Callable[..., Any]:
-    """Compiled through code of its own, since PyTorch compiles one piece of code only 8 times.
+def _compiled(function: Function, *, dynamic: bool = False) -> Function:
+    """Compiles through fresh code, since PyTorch compiles one piece of code only 8 times.
 
     With `fullgraph`, a failure is an error, and never a quiet fall to the unfused form.
     """

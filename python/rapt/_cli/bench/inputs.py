@@ -1,118 +1,87 @@
-"""The inputs of one problem, and the equivalent forms in which a contender may take them."""
+"""The inputs of one problem, and the equivalent forms in which a library may take them."""
 
 from dataclasses import dataclass
-from enum import Enum
-from functools import lru_cache
-from typing import Literal
+from functools import cached_property
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from rapt._cli.bench.dtypes import Array, DType
-from rapt._cli.bench.shapes import Shape
-from rapt._cli.bench.variants import PLAIN_NUMPY
+from rapt._cli.bench.problems import Array, DType, Shape
 
-Layout = Literal["bshd", "bhsd"]
-LAYOUTS: tuple[Layout, ...] = ("bshd", "bhsd")
+# A peer may prefer grouped heads in one of two other forms.
+EXPANDED = "K and V expanded"  # They are repeated for each query head, before the clock starts.
+FOLDED = "heads folded"  # A group's heads become more query rows of one head.
 
 _CACHE_LINE_BYTES = 64
 
 
-class Heads(Enum):
-    """How grouped heads are presented."""
-
-    AS_GIVEN = "as given"
-    EXPANDED = "K and V expanded"  # Repeated for each query head, before the clock starts.
-    FOLDED = "heads folded"  # A group's heads become more query rows of one head.
-
-
-@dataclass(frozen=True)
-class Form:
-    layout: Layout
-    heads: Heads = Heads.AS_GIVEN
+class Form(NamedTuple):
+    layout: Literal["bshd", "bhsd"]
+    heads: str | None = None
 
     def __str__(self) -> str:
-        return self.layout if self.heads is Heads.AS_GIVEN else f"{self.layout}, {self.heads.value}"
+        return f"{self.layout}, {self.heads}" if self.heads else self.layout
 
     def transpose(self, array: Array) -> Array:
         """A view that turns "bhsd" into this layout, or this layout into "bhsd"."""
         return array.swapaxes(1, 2) if self.layout == "bshd" else array
 
 
+BSHD, BHSD = Form("bshd"), Form("bhsd")
+
+
 def plausible_forms(shape: Shape) -> list[Form]:
     """The forms in which a peer may be at its fastest."""
-    choices = [Heads.AS_GIVEN]
-    if shape.group > 1:
-        # Folding moves the queries, so it needs a mask that hides nothing. Where it is possible,
-        # it does the arithmetic of expanding on a fraction of the memory.
-        choices.append(Heads.EXPANDED if shape.hides_keys else Heads.FOLDED)
-    return [Form(layout, heads) for heads in choices for layout in LAYOUTS]
+    if shape.group == 1:
+        return [BSHD, BHSD]
+    # Folding moves the queries, so it needs a mask that hides nothing. Where it is possible, it
+    # does the arithmetic of expanding on a fraction of the memory.
+    heads = EXPANDED if shape.hides_keys else FOLDED
+    return [BSHD, BHSD, Form("bshd", heads), Form("bhsd", heads)]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Inputs:
-    """q, k and v in the "bhsd" layout and in their type's stored form."""
+    """Unit-normal q, k and v, the same on every run, in "bhsd" and their type's stored form."""
 
     shape: Shape
     dtype: DType
-    q: Array
-    k: Array
-    v: Array
+
+    def __post_init__(self) -> None:
+        generator = np.random.default_rng(0)
+        self.q, self.k, self.v = (
+            self.dtype.narrow(generator.standard_normal(sizes, np.float32))
+            for sizes in (self.shape.q_shape, self.shape.kv_shape, self.shape.kv_shape)
+        )
+
+    @cached_property
+    def grad_out(self) -> Array:
+        values = np.random.default_rng(1).standard_normal(self.shape.q_shape, np.float32)
+        return self.dtype.narrow(values)
 
     def arrange(self, form: Form) -> tuple[Array, Array, Array]:
         """Contiguous copies of q, k and v in the given form."""
         k, v = self.k, self.v
-        if form.heads is Heads.EXPANDED:
+        if form.heads == EXPANDED:
             k, v = (np.repeat(array, self.shape.group, axis=1) for array in (k, v))
         k, v = (aligned_copy(form.transpose(array)) for array in (k, v))
         return self.arrange_queries(form, self.q), k, v
 
     def arrange_queries(self, form: Form, array: Array) -> Array:
         """A contiguous copy, in the given form, of an array in the shape of `q`."""
-        if form.heads is Heads.FOLDED:
+        if form.heads == FOLDED:
             array = array.reshape(self.shape.batch, self.shape.kv_heads, -1, self.shape.head_size)
         return aligned_copy(form.transpose(array))
 
-    def restore(self, form: Form, output: Array) -> Array:
-        """The output for inputs in the given form, as float32 in the shape of `q`."""
-        return self.dtype.widen(form.transpose(output).reshape(self.shape.q_shape))
+    def restore(self, output: Array) -> Array:
+        """An output in "bhsd", whose heads may be folded, as float32 in the shape of `q`."""
+        return self.dtype.widen(output.reshape(self.shape.q_shape))
 
-    def restore_keys(self, form: Form, gradient: Array) -> Array:
-        """The gradient of k or v in the given form, as float32 in the shape of `k`."""
+    def restore_keys(self, gradient: Array) -> Array:
+        """dk or dv in "bhsd", whose heads may be expanded, as float32 in the shape of `k`."""
         batch, kv_heads, *sizes = self.shape.kv_shape
-        copies = self.dtype.widen(form.transpose(gradient)).reshape(batch, kv_heads, -1, *sizes)
-        total: Array = copies.sum(axis=2)
+        total: Array = self.dtype.widen(gradient).reshape(batch, kv_heads, -1, *sizes).sum(axis=2)
         return total
-
-
-def make_inputs(shape: Shape, dtype: DType) -> Inputs:
-    """Unit-normal inputs, the same on every run."""
-    generator = np.random.default_rng(0)
-    q, k, v = (
-        dtype.narrow(generator.standard_normal(sizes, np.float32))
-        for sizes in (shape.q_shape, shape.kv_shape, shape.kv_shape)
-    )
-    return Inputs(shape, dtype, q, k, v)
-
-
-def output_gradient(inputs: Inputs) -> Array:
-    """A unit-normal gradient for the output, stored like `q` and the same on every run."""
-    return _output_gradient(inputs.shape, inputs.dtype).copy()
-
-
-# Every spelling asks twice, and on a large shape the drawing takes longer than all of its calls.
-@lru_cache(maxsize=1)
-def _output_gradient(shape: Shape, dtype: DType) -> Array:
-    return dtype.narrow(np.random.default_rng(1).standard_normal(shape.q_shape, np.float32))
-
-
-def visible_keys(shape: Shape, queries: Array) -> Array:
-    """For each of these queries, which keys it sees. Causal masks align bottom-right."""
-    if shape.variant is not None:
-        is_visible = shape.functions(PLAIN_NUMPY).mask
-        return np.asarray(is_visible(0, 0, queries[:, None], np.arange(shape.kv_len)))
-    last_key = queries + (shape.kv_len - shape.q_len if shape.causal else shape.kv_len)
-    visible: Array = np.arange(shape.kv_len) <= last_key[:, None]
-    return visible
 
 
 def aligned_copy(array: Array) -> Array:

@@ -1,76 +1,40 @@
 """Who takes part, in which types: what was asked for, set against what is installed."""
 
 import importlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
+import rapt
 from rapt._cli.arguments import UsageError
-from rapt._cli.bench.contender import Contender, Differentiable
-from rapt._cli.bench.device import CPU, CUDA, Device, Processor
-from rapt._cli.bench.dtypes import BF16, DTYPES, FP16, FP32, DType
-from rapt._cli.bench.native import Arrays, NumPyArrays, Rapt
-from rapt._cli.bench.shapes import Shape
-from rapt._cli.bench.work import BACKWARD, FORWARD, MASK, MODEL, SWEEP, TRAINING, Work
+from rapt._cli.bench import problems
+from rapt._cli.bench.contenders import Arrays, Contender, Rapt
+from rapt._cli.bench.problems import BACKWARD, FORWARD, MASK, MODEL, SWEEP, DType, Shape, Work
+from rapt._cli.bench.timing import CPU, CUDA, Device, Processor
 from rapt._cli.text import one_line
 
 
-def _load_sdpa(name: str, threads: int, place: str) -> Contender:
-    from rapt._cli.bench.pytorch import Sdpa, Tensors
-
-    return Sdpa(name, Tensors(threads, place))
-
-
-def _load_onnxruntime(name: str, threads: int, place: str) -> Contender:
-    from rapt._cli.bench.onnx_runtime import OnnxRuntime
-
-    return OnnxRuntime(threads)
-
-
-def _load_flex(name: str, threads: int, place: str) -> Contender:
-    from rapt._cli.bench.flex import Flex
-    from rapt._cli.bench.pytorch import Tensors
-
-    return Flex(Tensors(threads, place))
-
-
-def load_tensors(threads: int, place: str) -> Arrays:
-    from rapt._cli.bench.pytorch import Tensors
-
-    return Tensors(threads, place)
-
-
-def open_device(name: str) -> Device:
-    if name == CPU:
-        return Processor()
-    if obstacle := import_obstacle("torch"):
-        raise UsageError(f"--device {name} reaches the GPU through PyTorch: {obstacle}")
-    from rapt._cli.bench import cuda, gpu
-
-    return gpu.Gpu(cuda.Queue())
-
-
 class Peer(NamedTuple):
-    package: str
-    load: Callable[[str, int, str], Contender]
+    packages: tuple[str, ...]
     works: tuple[Work, ...]
-    is_programmable: bool = False  # Outside a sweep, it runs only the shapes that have functions.
     devices: tuple[str, ...] = (CPU, CUDA)
+    is_programmable: bool = False  # Outside a sweep, it runs only the shapes that have functions.
 
-    def takes(self, shape: Shape) -> bool:
-        return self.is_programmable == (shape.variant is not None)
+    def takes(self, work: Work, shape: Shape) -> bool:
+        return work is SWEEP or self.is_programmable == bool(shape.variant)
 
 
 PEERS = {
-    "sdpa": Peer("torch", _load_sdpa, (FORWARD, BACKWARD, MODEL, SWEEP)),
-    "onnxruntime": Peer("onnxruntime", _load_onnxruntime, (FORWARD, SWEEP), devices=(CPU,)),
-    "flex": Peer("torch", _load_flex, (FORWARD, MASK, SWEEP), is_programmable=True),
-    "sdpa-flash": Peer("torch", _load_sdpa, (FORWARD, BACKWARD), devices=(CUDA,)),
-    "sdpa-cudnn": Peer("torch", _load_sdpa, (FORWARD, BACKWARD), devices=(CUDA,)),
+    "sdpa": Peer(("torch",), (FORWARD, BACKWARD, MODEL, SWEEP)),
+    "onnxruntime": Peer(("onnxruntime", "onnx"), (FORWARD, SWEEP), (CPU,)),
+    "flex": Peer(("torch",), (FORWARD, MASK, SWEEP), is_programmable=True),
+    "sdpa-flash": Peer(("torch",), (FORWARD, BACKWARD), (CUDA,)),
+    "sdpa-cudnn": Peer(("torch",), (FORWARD, BACKWARD), (CUDA,)),
 }
 # On a GPU, plain SDPA would in most cases only repeat one of its named kernels.
-DEFAULT_PEERS = {CPU: ("sdpa", "onnxruntime", "flex"), CUDA: ("sdpa-flash", "sdpa-cudnn", "flex")}
-_DEFAULT_DTYPES = {CPU: tuple(DTYPES), CUDA: (BF16.name, FP16.name)}
+_DEFAULT_PEERS = {CPU: ("sdpa", "onnxruntime", "flex"), CUDA: ("sdpa-flash", "sdpa-cudnn", "flex")}
+_DEFAULT_DTYPES = {CPU: ("fp32", "bf16", "fp16"), CUDA: ("bf16", "fp16")}
 
 
 @dataclass(frozen=True)
@@ -79,111 +43,128 @@ class Lineup:
     rapt: Rapt
     peers: list[Contender]
     dtypes: list[DType]
-    backward_peers: Sequence[tuple[Differentiable, list[DType]]]  # Each with the types it runs.
+    peer_backward_dtypes: list[DType]
     model_dtypes: list[DType]
     notes: list[str]
 
-    @property
-    def contenders(self) -> list[Contender]:
-        return [self.rapt, *self.peers]
-
-    def on(self, shape: Shape, work: Work) -> "Lineup":
-        """Without the peers that sit this shape or this work out."""
-        peers = [peer for peer in self.peers if work in PEERS[peer.name].works]
-        return replace(
-            self,
-            peers=[peer for peer in peers if work is SWEEP or PEERS[peer.name].takes(shape)],
-            backward_peers=[
-                pair for pair in self.backward_peers if PEERS[pair[0].name].takes(shape)
-            ],
-        )
+    def contenders(self, work: Work, shape: Shape) -> list[Contender]:
+        """Rapt, and the peers that sit out neither this work nor this shape."""
+        in_work = [each for each in self.peers if work in PEERS[each.name].works]
+        return [self.rapt, *(each for each in in_work if PEERS[each.name].takes(work, shape))]
 
 
 def assemble(
+    device: Device,
+    jobs: Sequence[tuple[Work, Shape]],
     peer_names: Sequence[str] | None,
     dtype_names: Sequence[str] | None,
-    threads: int,
-    backend: str | None,
-    works: Sequence[Work] = (FORWARD,),
-    shapes: Sequence[Shape] = (),
-    device: Device | None = None,
+    backend: str | None = None,
 ) -> Lineup:
     """None asks for all that can run. What is asked for by name runs, or is an error."""
-    device = device or Processor()
+    # ONNX Runtime would otherwise report to its makers. It reads this variable as it loads.
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    threads = rapt.get_num_threads()  # Importing PyTorch can change the default.
     kind = CUDA if device.gpu_name else CPU
+    works = [work for work, _ in jobs]
     notes = []
 
-    def leave_out(name: str, reason: str, *, asked_for: bool) -> None:
-        if asked_for:
+    def leave_out(name: str, reason: str, *, was_named: bool) -> None:
+        if was_named:
             raise UsageError(f"cannot time {name}: {reason}")
         notes.append(f"{name} is left out: {reason}")
 
-    training = [work for work in works if work in TRAINING]
+    training = [work for work in works if work in (BACKWARD, problems.DROPOUT, problems.MEMORY)]
     if training and (obstacle := import_obstacle("torch")):
         raise UsageError(f"--work {training[0].name} takes gradients through PyTorch: {obstacle}")
-    if MODEL in works and (obstacle := import_obstacle("torch") or import_obstacle("transformers")):
+    if MODEL in works and (obstacle := import_obstacle("torch", "transformers")):
         raise UsageError(f"--work model runs Transformers on PyTorch: {obstacle}")
 
-    peers = {}
-    for name in dict.fromkeys(DEFAULT_PEERS[kind] if peer_names is None else peer_names):
-        package, load, own_works, is_programmable, devices = PEERS[name]
-        if kind not in devices:
-            raise UsageError(f"cannot time {name}: it runs only with --device {devices[0]}")
-        if set(works).isdisjoint(own_works):
-            if peer_names is not None:
-                listed = " or ".join(work.name for work in own_works)
-                raise UsageError(f"cannot time {name}: it takes part only in --work {listed}")
-        elif shapes and SWEEP not in works and not any(map(PEERS[name].takes, shapes)):
-            if peer_names is not None:
-                which = "with" if is_programmable else "without"
-                raise UsageError(f"cannot time {name}: it runs only shapes {which} functions")
-        elif obstacle := import_obstacle(package):
-            leave_out(name, obstacle, asked_for=peer_names is not None)
+    peers = []
+    for name in dict.fromkeys(_DEFAULT_PEERS[kind] if peer_names is None else peer_names):
+        if misfit := _misfit(PEERS[name], kind, jobs):
+            if peer_names:
+                raise UsageError(f"cannot time {name}: {misfit}")
+        elif obstacle := import_obstacle(*PEERS[name].packages):
+            leave_out(name, obstacle, was_named=bool(peer_names))
         else:
-            peers[name] = load(name, threads, device.place)
+            peers.append(load_peer(name, threads, device.place))
 
     # Beside PyTorch, Rapt takes tensors too, and so runs on the same thread pool.
-    needs_torch = bool(training) or MODEL in works or kind == CUDA
-    use_tensors = needs_torch or any(PEERS[name].package == "torch" for name in peers)
-    default_dtypes = (FP32.name,) if SWEEP in works else _DEFAULT_DTYPES[kind]
-    dtypes = [DTYPES[name] for name in dict.fromkeys(dtype_names or default_dtypes)]
-    if BF16 in dtypes and not use_tensors and import_obstacle("ml_dtypes"):
+    use_tensors = bool(training) or MODEL in works or kind == CUDA
+    use_tensors |= any("torch" in PEERS[peer.name].packages for peer in peers)
+    default_dtypes = ["fp32"] if SWEEP in works else _DEFAULT_DTYPES[kind]
+    dtypes = [DType[name] for name in dict.fromkeys(dtype_names or default_dtypes)]
+    if DType.bf16 in dtypes and not use_tensors and import_obstacle("ml_dtypes"):
         use_tensors = import_obstacle("torch") is None
         if not use_tensors:
             reason = "NumPy has no such type; install ml_dtypes or torch"
-            leave_out(BF16.name, reason, asked_for=dtype_names is not None)
-            dtypes.remove(BF16)
+            leave_out("bf16", reason, was_named=bool(dtype_names))
+            dtypes.remove(DType.bf16)
+    arrays = Arrays()
+    if use_tensors:
+        from rapt._cli.bench.pytorch import Tensors
 
-    if SWEEP in works:
-        for name in [name for name, peer in peers.items() if not any(map(peer.takes, dtypes))]:
-            reason = f"it takes no {' or '.join(dtype.name for dtype in dtypes)}"
-            leave_out(name, reason, asked_for=peer_names is not None)
-            del peers[name]
+        arrays = Tensors(threads, device.place)
 
-    differentiable = [peer for peer in peers.values() if isinstance(peer, Differentiable)]
+    for peer in [peer for peer in peers if SWEEP in works and not {*peer.dtypes} & {*dtypes}]:
+        reason = f"it takes no {' or '.join(dtype.name for dtype in dtypes)}"
+        leave_out(peer.name, reason, was_named=bool(peer_names))
+        peers.remove(peer)
+
     backward_dtypes = dtypes
-    if kind == CPU and BACKWARD in works and differentiable and not (peer_names and dtype_names):
-        backward_dtypes = [dtype for dtype in dtypes if dtype is FP32]
-        if backward_dtypes != dtypes:
-            notes.append(
-                "sdpa's 16-bit backward pass is left out, as it can take minutes; "
-                "name both --peer and --dtype to time it"
-            )
-    backward_peers = [(peer, backward_dtypes) for peer in differentiable]
-
+    trains_sdpa = kind == CPU and BACKWARD in works and any(peer.name == "sdpa" for peer in peers)
+    if trains_sdpa and dtypes != [DType.fp32] and not (peer_names and dtype_names):
+        backward_dtypes = [DType.fp32]
+        notes.append(
+            "sdpa's 16-bit backward pass is left out, as it can take minutes; "
+            "name both --peer and --dtype to time it"
+        )
     # On most processors, a 16-bit model spends minutes in PyTorch's matrix products.
-    model_dtypes = dtypes if dtype_names else [FP32]
-
-    arrays = load_tensors(threads, device.place) if use_tensors else NumPyArrays()
+    model_dtypes = dtypes if dtype_names else [DType.fp32]
     own = Rapt(arrays, backend)
-    return Lineup(device, own, list(peers.values()), dtypes, backward_peers, model_dtypes, notes)
+    return Lineup(device, own, peers, dtypes, backward_dtypes, model_dtypes, notes)
 
 
-def import_obstacle(package: str) -> str | None:
-    try:
-        importlib.import_module(package)
-    except (ImportError, OSError) as error:
-        if isinstance(error, ModuleNotFoundError) and error.name == package:
-            return f"{package} is not installed"
-        return f"{package} fails to import: {one_line(error)}"
+def _misfit(peer: Peer, device: str, jobs: Sequence[tuple[Work, Shape]]) -> str | None:
+    if device not in peer.devices:
+        return f"it runs only with --device {peer.devices[0]}"
+    if not any(work in peer.works for work, _ in jobs):
+        return f"it takes part only in --work {' or '.join(work.name for work in peer.works)}"
+    if not any(peer.takes(*job) for job in jobs):
+        return f"it runs only shapes {'with' if peer.is_programmable else 'without'} functions"
+    return None
+
+
+def load_peer(name: str, threads: int, place: str, *, with_arena: bool = True) -> Contender:
+    if name == "onnxruntime":
+        from rapt._cli.bench.onnx_runtime import OnnxRuntime
+
+        return OnnxRuntime(threads, with_arena=with_arena)
+    from rapt._cli.bench.pytorch import Sdpa, Tensors
+
+    if name == "flex":
+        from rapt._cli.bench.flex import Flex
+
+        return Flex(Tensors(threads, place))
+    return Sdpa(name, Tensors(threads, place))
+
+
+def open_device(name: str) -> Device:
+    if name == CPU:
+        return Processor()
+    if obstacle := import_obstacle("torch"):
+        raise UsageError(f"--device {name} reaches the GPU through PyTorch: {obstacle}")
+    from rapt._cli.bench import gpu
+
+    return gpu.Gpu(gpu.Queue())
+
+
+def import_obstacle(*packages: str) -> str | None:
+    for package in packages:
+        try:
+            importlib.import_module(package)
+        except (ImportError, OSError) as error:
+            if isinstance(error, ModuleNotFoundError) and error.name == package:
+                return f"{package} is not installed"
+            return f"{package} fails to import: {one_line(error)}"
     return None

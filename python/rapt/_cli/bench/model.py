@@ -1,4 +1,4 @@
-"""Timing a whole language model. Importing this module imports PyTorch and Transformers."""
+"""Timing a whole language model. This module imports PyTorch and Transformers."""
 
 import copy
 import inspect
@@ -7,43 +7,25 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 
 import rapt
 import rapt.transformers
 from rapt._cli.bench.check import compare
-from rapt._cli.bench.contender import Call, Spelling
-from rapt._cli.bench.dtypes import BF16, FP16, FP32, Array, DType
+from rapt._cli.bench.contenders import Call
 from rapt._cli.bench.lineup import Lineup
-from rapt._cli.bench.measure import race
-from rapt._cli.bench.results import ModelResult
-from rapt._cli.bench.shapes import MODEL_LAYERS, Shape
-from rapt._cli.bench.timing import Timer
+from rapt._cli.bench.measure import Progress, Race
+from rapt._cli.bench.problems import MODEL, MODEL_LAYERS, DType, Shape
+from rapt._cli.bench.report import ModelResult, speedup
 
 VOCABULARY = 32_000
 
-_TORCH_TYPES = {FP32: torch.float32, BF16: torch.bfloat16, FP16: torch.float16}
-
-
-class ExpectedLogits:
-    def __init__(self, logits: torch.Tensor, dtype: DType) -> None:
-        self._logits = _as_array(logits)
-        self._tolerance = dtype.tolerance
-
-    def fault_in(self, logits: Array) -> str | None:
-        # Every logit carries the rounding of every layer, however small it is itself.
-        noise = np.abs(self._logits).max()
-        return compare("output", logits, self._logits, noise, self._tolerance)
+_TORCH_TYPES = {DType.fp32: torch.float32, DType.bf16: torch.bfloat16, DType.fp16: torch.float16}
 
 
 def measure_model(
-    shape: Shape,
-    lineup: Lineup,
-    timer: Timer,
-    seconds: float,
-    progress: Callable[[str], None],
+    shape: Shape, lineup: Lineup, seconds: float, progress: Progress
 ) -> list[ModelResult]:
     rapt.transformers.register()
     backend = lineup.rapt.backend
@@ -53,19 +35,19 @@ def measure_model(
     for dtype in lineup.model_dtypes:
         progress(f"building the model in {dtype.name}")
         eager = _build(shape, dtype)
-        models = {each.name: _with_attention(eager, each.name) for each in lineup.contenders}
+        models = {x.name: _with_attention(eager, x.name) for x in lineup.contenders(MODEL, shape)}
         with torch.no_grad(), rapt.use_backend(backend) if backend else nullcontext():
-            exact = eager(tokens, use_cache=False, logits_to_keep=2).logits.unbind(1)
-            for (phase, prepare), logits in zip(_PHASES.items(), exact, strict=True):
+            logits = eager(tokens, use_cache=False, logits_to_keep=2).logits.float().numpy()
+            for index, (phase, prepare) in enumerate(_PHASES.items()):
                 progress(f"timing {phase} in {dtype.name}")
-                spellings = {
-                    name: [
-                        Spelling(f'attn_implementation="{name}"', partial(prepare, model, tokens))
-                    ]
-                    for name, model in models.items()
-                }
-                entries = race(spellings, ExpectedLogits(logits, dtype), timer, seconds)
-                results.append(ModelResult.of(shape, dtype, phase, entries))
+                race, exact = Race(lineup.device, seconds), logits[:, index]
+                # Every logit carries the rounding of every layer, however small it is itself.
+                judge = partial(compare, "output", exact=exact, noise=abs(exact).max(), dtype=dtype)
+                for name, model in models.items():
+                    spelling = f'attn_implementation="{name}"'
+                    race.enter(name, {spelling: partial(prepare, model, tokens)}, judge)
+                entries, _ = race.run({})
+                results.append(ModelResult(shape, dtype.name, phase, entries, speedup(entries)))
     return results
 
 
@@ -97,14 +79,14 @@ def _with_attention(model: Any, implementation: str) -> Any:
 
 
 def _prefill(model: Any, tokens: torch.Tensor) -> Call:
-    """All but the last token, into a new cache."""
+    """Reads all but the last token, into a new cache."""
     read = _reader(model)
-    return _call(lambda: read(tokens[:, :-1], 0, _new_cache(model)))
+    return _call(lambda: read(tokens[:, :-1], 0, transformers.DynamicCache(config=model.config)))
 
 
 def _generation(model: Any, tokens: torch.Tensor) -> Call:
-    """The last token, after a cache of the others."""
-    read, cache = _reader(model), _new_cache(model)
+    """Reads the last token, after a cache of the others."""
+    read, cache = _reader(model), transformers.DynamicCache(config=model.config)
     read(tokens[:, :-1], 0, cache)
 
     def step() -> Any:
@@ -116,10 +98,6 @@ def _generation(model: Any, tokens: torch.Tensor) -> Call:
 
 
 _PHASES = {"prefill": _prefill, "generation": _generation}
-
-
-def _new_cache(model: Any) -> Any:
-    return transformers.DynamicCache(config=model.config)
 
 
 def _reader(model: Any) -> Callable[[torch.Tensor, int, Any], Any]:
@@ -135,8 +113,4 @@ def _reader(model: Any) -> Callable[[torch.Tensor, int, Any], Any]:
 
 
 def _call(run: Callable[[], Any]) -> Call:
-    return Call(run, lambda: _as_array(run()[:, -1]))
-
-
-def _as_array(logits: torch.Tensor) -> Array:
-    return logits.float().numpy()
+    return Call(run, lambda: run()[:, -1].float().numpy())

@@ -1,66 +1,19 @@
 """The options of `rapt bench`, and the work and shapes that they ask for."""
 
 import argparse
-import sys
 
 from rapt._cli import system
 from rapt._cli.arguments import UsageError, duration, positive_int
-from rapt._cli.bench.device import CPU, CUDA, Processor
-from rapt._cli.bench.dtypes import DTYPES, FP32
+from rapt._cli.bench import problems
 from rapt._cli.bench.lineup import PEERS
-from rapt._cli.bench.measure import MIN_ROUNDS
-from rapt._cli.bench.shapes import (
-    LARGE_DECODE,
-    LONG_MASKS,
-    MODEL_LAYERS,
-    NAMED_SHAPES,
-    NEW_VARIANTS,
-    ONE_HEAD,
-    SHAPE_SETS,
-    Shape,
-)
-from rapt._cli.bench.variants import VARIANTS
-from rapt._cli.bench.work import (
-    BACKWARD,
-    DROPOUT,
-    FIRST_CALL,
-    FORWARD,
-    KEY_WEIGHTS,
-    MASK,
-    MEMORY,
-    MODEL,
-    PAGED,
-    SWEEP,
-    WORKS,
-    Work,
-)
+from rapt._cli.bench.measure import HAS_PROCFS, MIN_ROUNDS
+from rapt._cli.bench.problems import NAMED_SHAPES, SHAPE_SETS, SWEEP, DType, Shape, Work
+from rapt._cli.bench.timing import CPU, CUDA, Processor
 
+_WORKS = {work.name: work for work in problems.WORKS}
 _SHAPES_BY_NAME = SHAPE_SETS | {name: [shape] for name, shape in NAMED_SHAPES.items()}
-_GPU_TRAINING_SHAPES = SHAPE_SETS["large"] + SHAPE_SETS["forward"]
-# The work that each device takes, with its default shapes.
-_DEFAULT_SHAPES = {
-    CPU: {
-        FORWARD: SHAPE_SETS["forward"],
-        BACKWARD: SHAPE_SETS["forward"],
-        DROPOUT: SHAPE_SETS["forward"],
-        MEMORY: [ONE_HEAD],
-        MASK: LONG_MASKS,
-        PAGED: SHAPE_SETS["decode"],
-        KEY_WEIGHTS: SHAPE_SETS["forward"],
-        MODEL: SHAPE_SETS["models"],
-        FIRST_CALL: NEW_VARIANTS,
-    },
-    CUDA: {
-        FORWARD: _GPU_TRAINING_SHAPES + SHAPE_SETS["decode"] + SHAPE_SETS["large-programmable"],
-        BACKWARD: _GPU_TRAINING_SHAPES,
-        DROPOUT: _GPU_TRAINING_SHAPES,
-        PAGED: [LARGE_DECODE, *SHAPE_SETS["decode"]],
-        KEY_WEIGHTS: _GPU_TRAINING_SHAPES,
-        FIRST_CALL: NEW_VARIANTS,
-    },
-}
-# What a GPU runs when neither work nor a shape is named.
-_GPU_SURVEY = [FORWARD, BACKWARD, PAGED, FIRST_CALL]
+# A GPU runs these when neither work nor a shape is named.
+_GPU_SURVEY = ["forward", "backward", "paged", "first-call"]
 # A GPU's times are steadier, and its calls shorter.
 _DEFAULT_SECONDS = {CPU: 8.0, CUDA: 1.0}
 
@@ -79,9 +32,9 @@ _SIZE_OPTIONS = {
     "--head-size": "channels in each head (default: 64)",
 }
 
-# The originals, and a copy for each contender or spelling that is held at the same time.
+# Memory holds the originals, and a copy for each contender or spelling that is alive at once.
 _COPIES_OF_INPUTS = 8
-# The originals, and those on their way to a GPU or back.
+# Beside a GPU, memory holds the originals and the copies on their way there or back.
 _COPIES_BESIDE_A_GPU = 3
 
 
@@ -92,7 +45,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         type=_named_shapes,
         metavar="SHAPE",
         help=f"any of {', '.join(NAMED_SHAPES)}; or the sets {', '.join(SHAPE_SETS)} "
-        f"(default: forward; for memory, {ONE_HEAD.name}; for mask, four long masks; "
+        "(default: forward; for memory, one-head; for mask, four long masks; "
         "for paged, decode; for model, models; on a GPU, the large ones too)",
     )
     parser.add_argument(
@@ -104,7 +57,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--work",
         action="append",
-        choices=WORKS,
+        choices=_WORKS,
         help="what to measure: the forward pass, the backward pass, both with dropout, the "
         "memory of both, the building of a block mask, the forward pass over shuffled pages, "
         "the keys' total weights, a whole model in Transformers, the first call in a new "
@@ -115,7 +68,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype",
         action="append",
-        choices=DTYPES,
+        choices=DType.__members__,
         help="a type to time; may be repeated "
         "(default: all; for model and sweep, fp32; on a GPU, bf16 and fp16)",
     )
@@ -153,7 +106,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     masks = own.add_mutually_exclusive_group()
     masks.add_argument("--causal", action="store_true", help="a causal mask, aligned bottom-right")
     masks.add_argument(
-        "--variant", choices=VARIANTS, help="the functions of this programmable shape"
+        "--variant", choices=problems.VARIANTS, help="the functions of this programmable shape"
     )
 
     sweep = parser.add_argument_group(
@@ -179,22 +132,20 @@ def requested_seconds(arguments: argparse.Namespace) -> float:
 
 
 def requested_works(arguments: argparse.Namespace) -> list[Work]:
+    names = arguments.work or ["forward"]
     if _is_sweep(arguments):
         if others := [name for name in arguments.work or () if name != SWEEP.name]:
             raise UsageError(f"--work sweep runs alone; got --work {others[0]} too")
-        if arguments.device != CPU:
-            raise UsageError(f"--work sweep runs only with --device {CPU}")
-        return [SWEEP]
-    for option in _SWEEP_OPTIONS:
-        if _is_given(arguments, option):
-            raise UsageError(f"{option} applies only to --work sweep")
-    if arguments.device == CUDA and not (arguments.work or arguments.shapes or arguments.q_len):
-        return _GPU_SURVEY
-    works = [WORKS[name] for name in dict.fromkeys(arguments.work or [FORWARD.name])]
+        names = [SWEEP.name]
+    elif option := _first_given(arguments, *_SWEEP_OPTIONS):
+        raise UsageError(f"{option} applies only to --work sweep")
+    elif arguments.device == CUDA and not (arguments.work or arguments.shapes or arguments.q_len):
+        names = _GPU_SURVEY
+    works = [_WORKS[name] for name in dict.fromkeys(names)]
     for work in works:
-        if work not in _DEFAULT_SHAPES[arguments.device]:
+        if arguments.device == CUDA and not work.gpu_shapes:
             raise UsageError(f"--work {work.name} runs only with --device {CPU}")
-    if MEMORY in works and sys.platform != "linux":
+    if problems.MEMORY in works and not HAS_PROCFS:
         raise UsageError("--work memory reads the peak from /proc, and so needs Linux")
     return works
 
@@ -202,10 +153,9 @@ def requested_works(arguments: argparse.Namespace) -> list[Work]:
 def requested_shapes(arguments: argparse.Namespace, work: Work) -> list[Shape]:
     if work is SWEEP:
         return _sweep_shapes(arguments)
-    shapes = [shape for named in arguments.shapes for shape in named]
-    if own := _own_shape(arguments):
-        shapes.append(own)
-    shapes = list(dict.fromkeys(shapes)) or _DEFAULT_SHAPES[arguments.device][work]
+    given = [shape for named in arguments.shapes for shape in named] + _own_shapes(arguments)
+    defaults = work.cpu_shapes if arguments.device == CPU else work.gpu_shapes
+    shapes = list(dict.fromkeys(given or defaults))
     for shape in shapes:
         if misfit := _misfit(shape, work):
             raise UsageError(f"--work {work.name}: the shape '{shape.name}' {misfit}")
@@ -217,19 +167,20 @@ def _is_sweep(arguments: argparse.Namespace) -> bool:
     return SWEEP.name in arguments.work if arguments.work else arguments.plot is not None
 
 
-def _is_given(arguments: argparse.Namespace, option: str) -> bool:
-    return getattr(arguments, option.removeprefix("--").replace("-", "_")) not in (None, False)
+def _first_given(arguments: argparse.Namespace, *options: str) -> str | None:
+    values = {option: getattr(arguments, option[2:].replace("-", "_")) for option in options}
+    return next((option for option in options if values[option] not in (None, False)), None)
 
 
 def _misfit(shape: Shape, work: Work) -> str | None:
-    if work is MASK and shape.variant is None:
+    if work is problems.MASK and shape.variant is None:
         return (
             "has no mask function; expected a programmable shape, or one of your own with --variant"
         )
-    if work in (PAGED, KEY_WEIGHTS) and shape.variant is not None:
+    if work in (problems.PAGED, problems.KEY_WEIGHTS) and shape.variant is not None:
         return "has functions; expected a shape without them"
     is_decoder = shape.causal and shape.q_len == shape.kv_len and shape.head_size % 2 == 0
-    if work is MODEL and not is_decoder:
+    if work is problems.MODEL and not is_decoder:
         return "fits no Llama; expected --causal, equal lengths and an even head size"
     return None
 
@@ -242,26 +193,16 @@ def _named_shapes(name: str) -> list[Shape]:
     return _SHAPES_BY_NAME[name]
 
 
-def _own_shape(arguments: argparse.Namespace) -> Shape | None:
+def _own_shapes(arguments: argparse.Namespace) -> list[Shape]:
     if arguments.q_len is None:
-        for option in (*_SIZE_OPTIONS, "--causal", "--variant"):
-            if _is_given(arguments, option):
-                raise UsageError(f"{option} describes a shape of your own, which needs --q-len too")
-        return None
-    heads, kv_heads = _head_counts(arguments, default=8)
-    if arguments.variant and arguments.kv_len not in (None, arguments.q_len):
-        raise UsageError(f"--variant needs a --kv-len equal to --q-len ({arguments.q_len})")
-    return Shape(
-        name="custom",
-        batch=arguments.batch or 1,
-        heads=heads,
-        kv_heads=kv_heads,
-        q_len=arguments.q_len,
-        kv_len=arguments.kv_len or arguments.q_len,
-        head_size=arguments.head_size or 64,
-        causal=arguments.causal,
-        variant=arguments.variant,
-    )
+        if option := _first_given(arguments, *_SIZE_OPTIONS, "--causal", "--variant"):
+            raise UsageError(f"{option} describes a shape of your own, which needs --q-len too")
+        return []
+    q_len, kv_len = arguments.q_len, arguments.kv_len or arguments.q_len
+    shape = _sized(arguments, "custom", 8, q_len, kv_len, causal=arguments.causal)
+    if arguments.variant and kv_len != q_len:
+        raise UsageError(f"--variant needs a --kv-len equal to --q-len ({q_len})")
+    return [shape]
 
 
 def _sweep_shapes(arguments: argparse.Namespace) -> list[Shape]:
@@ -279,35 +220,34 @@ def _sweep_shapes(arguments: argparse.Namespace) -> list[Shape]:
         raise UsageError(f"--min-len ({lengths[0]}) must not exceed --max-len ({last})")
     while lengths[-1] < last:
         lengths.append(min(2 * lengths[-1], last))
-    heads, kv_heads = _head_counts(arguments, default=_SWEEP_HEADS)
-    batch, head_size = arguments.batch or 1, arguments.head_size or 64
-    shapes = [
-        Shape(f"sweep-{n}", batch, heads, kv_heads, n, n, head_size, causal=not arguments.no_causal)
-        for n in lengths
-    ]
+    causal = not arguments.no_causal
+    shapes = [_sized(arguments, f"sweep-{n}", _SWEEP_HEADS, n, n, causal=causal) for n in lengths]
     _require_room(shapes[-1], SWEEP, CPU)
     return shapes
 
 
-def _head_counts(arguments: argparse.Namespace, default: int) -> tuple[int, int]:
-    heads = arguments.heads or default
+def _sized(
+    arguments: argparse.Namespace, name: str, heads: int, q_len: int, kv_len: int, *, causal: bool
+) -> Shape:
+    """`heads` is the default."""
+    heads = arguments.heads or heads
     kv_heads = arguments.kv_heads or heads
     if heads % kv_heads:
         raise UsageError(f"--heads ({heads}) must be a multiple of --kv-heads ({kv_heads})")
-    return heads, kv_heads
+    batch, head_size = arguments.batch or 1, arguments.head_size or 64
+    return Shape(name, batch, heads, kv_heads, q_len, kv_len, head_size, causal, arguments.variant)
 
 
 def _require_room(shape: Shape, work: Work, device: str) -> None:
     """Refuse in words what the system would otherwise end with a kill."""
     copies = _COPIES_BESIDE_A_GPU
     if device == CPU:
-        copies = _COPIES_OF_INPUTS * Processor().input_sets(shape, FP32)
-    needed = work.traffic_bytes(shape, FP32) * copies
-    if work is MODEL:
-        # The weights; and eager attention, the judge, holds three arrays of scores.
-        weights = 12 * MODEL_LAYERS * (shape.heads * shape.head_size) ** 2
-        scores = shape.batch * shape.heads * shape.q_len**2
-        needed += (weights + 3 * scores) * FP32.size_bytes
+        copies = _COPIES_OF_INPUTS * Processor().input_sets(shape, DType.fp32)
+    needed = work.traffic_bytes(shape, DType.fp32) * copies
+    if work is problems.MODEL:
+        # Beside the weights, the eager attention that judges holds three arrays of scores.
+        weights = 12 * problems.MODEL_LAYERS * (shape.heads * shape.head_size) ** 2
+        needed += weights * DType.fp32.size_bytes + 3 * shape.score_bytes
     present = system.memory_bytes()
     if needed > present:
         raise UsageError(

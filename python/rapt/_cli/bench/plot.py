@@ -1,4 +1,4 @@
-"""A sweep as a picture. Importing this module imports matplotlib."""
+"""A sweep as a picture. This module imports matplotlib."""
 
 # matplotlib is optional, also where the types are checked.
 # mypy: disable-error-code="import-not-found"
@@ -14,8 +14,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
-from rapt._cli.bench.results import Report, SweepPoint
-from rapt._cli.bench.table import machine
+from rapt._cli.bench.report import Report, SweepPoint
+from rapt._cli.bench.table import machine, without_lengths
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, each with a marker.
 _LOOKS = {
@@ -46,7 +46,7 @@ def render(report: Report, file_format: str) -> bytes:
     # Starting from the defaults keeps a user's matplotlibrc out of the picture.
     with style.context(["default", _SETTINGS]):
         figure = Figure(figsize=(10, 0.8 + 3.6 * len(rows)), layout="constrained")
-        figure.suptitle(f"{machine(report)}\n{rows[0][0].shape.without_lengths()}")
+        figure.suptitle(f"{machine(report)}\n{without_lengths(rows[0][0].shape)}")
         panels = figure.subplots(len(rows), 2, squeeze=False)
         for (speed, memory), points in zip(panels, rows, strict=True):
             _draw_speed(speed, points, report.versions)

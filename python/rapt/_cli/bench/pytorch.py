@@ -1,8 +1,8 @@
-"""PyTorch's `scaled_dot_product_attention` as a peer. Importing this module imports PyTorch."""
+"""PyTorch's tensors, its SDPA as a peer, and backward passes. This module imports PyTorch."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,10 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from rapt._cli.bench.contender import Binding, Call, RefusedError, Spelling
-from rapt._cli.bench.device import CPU
-from rapt._cli.bench.dtypes import BF16, Array, DType
-from rapt._cli.bench.inputs import Form, Inputs, plausible_forms, visible_keys
-from rapt._cli.bench.shapes import Shape
-from rapt._cli.bench.variants import Dialect
+from rapt._cli.bench.check import sparse_grad_out
+from rapt._cli.bench.contenders import Arrays, Binding, Call, Contender, Spellings
+from rapt._cli.bench.inputs import BHSD, Form, Inputs
+from rapt._cli.bench.problems import Array, Dialect, DType
 from rapt._cli.text import one_line
 
 _KERNELS = {"sdpa-flash": SDPBackend.FLASH_ATTENTION, "sdpa-cudnn": SDPBackend.CUDNN_ATTENTION}
@@ -29,91 +27,54 @@ def allocating() -> Iterator[None]:
         raise MemoryError(one_line(error)) from error
 
 
-def to_tensor(array: Array, place: str | torch.device) -> torch.Tensor:
-    """A view on the CPU, and elsewhere a copy with the same strides."""
-    with allocating():
-        return torch.from_numpy(array).to(place)
-
-
-def wrap(stored: Array, dtype: DType, place: str | torch.device) -> torch.Tensor:
-    if dtype is BF16:  # Few of PyTorch's operations take unsigned 16-bit numbers.
-        return to_tensor(stored.view(np.int16), place).view(torch.bfloat16)
-    return to_tensor(stored, place)
-
-
-def unwrap(array: torch.Tensor, dtype: DType) -> Array:
-    array = array.cpu()
-    return (array.view(torch.uint16) if dtype is BF16 else array).numpy()
-
-
-@contextmanager
-def refusals() -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, TypeError) as error:
-        raise RefusedError(one_line(error)) from error
-
-
-class Tensors:
+class Tensors(Arrays):
     name = "PyTorch"
-    unwrap = staticmethod(unwrap)
 
-    def __init__(self, threads: int, place: str = CPU) -> None:
+    def __init__(self, threads: int, device: str) -> None:
         torch.set_num_threads(threads)
-        self.device = place
+        self.device = device
         self.dialect = Dialect(self.place, torch)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A child process must set its own count of threads."""
+        return Tensors, (torch.get_num_threads(), self.device)
+
     def place(self, array: Array) -> torch.Tensor:
-        return to_tensor(array, self.device)
+        """A view on the CPU, and elsewhere a copy with the same strides."""
+        with allocating():
+            return torch.from_numpy(array).to(self.device)
 
     def wrap(self, stored: Array, dtype: DType) -> torch.Tensor:
-        return wrap(stored, dtype, self.device)
+        if dtype is DType.bf16:  # Few of PyTorch's operations take unsigned 16-bit numbers.
+            return self.place(stored.view(np.int16)).view(torch.bfloat16)
+        return self.place(stored)
+
+    def unwrap(self, array: torch.Tensor, dtype: DType) -> Array:
+        return (array.cpu().view(torch.uint16) if dtype is DType.bf16 else array.cpu()).numpy()
 
 
-class Sdpa:
-    """On the kernel of its own choice, or on the one that its name gives and no other."""
+class Sdpa(Contender):
+    """SDPA runs on the kernel that the contender's name gives, or else on its own choice."""
 
-    version = str(torch.__version__)
+    refuses_with = (RuntimeError, TypeError)
 
     def __init__(self, name: str, tensors: Tensors) -> None:
-        self.name = name
-        self._tensors = tensors
-
-    def takes(self, dtype: DType) -> bool:
-        return True
-
-    def spellings(self, inputs: Inputs) -> Iterator[Spelling]:
-        for form in self.forms(inputs.shape):
-            yield Spelling(str(form), partial(self._prepare, inputs, form))
-
-    def forms(self, shape: Shape) -> list[Form]:
-        return plausible_forms(shape)
+        super().__init__(name, str(torch.__version__), tensors)
 
     def bind(self, inputs: Inputs, form: Form) -> Binding:
-        # SDPA always takes "bhsd" axes; the layout decides only their order in memory.
-        q, k, v = (
-            self._tensors.wrap(form.transpose(x), inputs.dtype) for x in inputs.arrange(form)
-        )
-        options = _mask_options(inputs.shape, q)
-        if q.shape[1] != k.shape[1]:
-            options["enable_gqa"] = True
+        shape = inputs.shape
+        q, k, v = (self.arrays.wrap(form.transpose(x), inputs.dtype) for x in inputs.arrange(form))
+        options: dict[str, Any] = {"enable_gqa": True} if q.shape[1] != k.shape[1] else {}
+        if shape.hides_keys and shape.q_len == shape.kv_len:
+            options["is_causal"] = True
+        elif shape.hides_keys:
+            # `is_causal` aligns top-left. An additive mask spares SDPA converting a bool one.
+            hidden = self.arrays.place(~shape.visible_keys(np.arange(shape.q_len)))
+            options["attn_mask"] = q.new_zeros(hidden.shape).masked_fill(hidden, -torch.inf)
         attend = partial(scaled_dot_product_attention, q, k, v, **options)
         if self.name in _KERNELS:
             attend = partial(_on_kernel, _KERNELS[self.name], attend)
-        return Binding((q, k, v), attend, form.transpose)
-
-    def refusals(self) -> AbstractContextManager[None]:
-        return refusals()
-
-    def _prepare(self, inputs: Inputs, form: Form) -> Call:
-        binding = self.bind(inputs, form)
-
-        def output() -> Array:
-            with self.refusals():
-                result = unwrap(binding.attend(), inputs.dtype)
-            return inputs.restore(form, binding.orient(result))
-
-        return Call(binding.attend, output)
+        return Binding([q, k, v], attend, BHSD)
 
 
 def _on_kernel(kernel: SDPBackend, attend: Callable[[], torch.Tensor]) -> torch.Tensor:
@@ -121,11 +82,40 @@ def _on_kernel(kernel: SDPBackend, attend: Callable[[], torch.Tensor]) -> torch.
         return attend()
 
 
-def _mask_options(shape: Shape, q: torch.Tensor) -> dict[str, Any]:
-    if not shape.hides_keys:
-        return {}
-    if shape.q_len == shape.kv_len:
-        return {"is_causal": True}
-    # `is_causal` aligns top-left. An additive mask spares SDPA converting a bool one at each call.
-    hidden = to_tensor(~visible_keys(shape, np.arange(shape.q_len)), q.device)
-    return {"attn_mask": q.new_zeros(hidden.shape).masked_fill(hidden, -torch.inf)}
+class Graph:
+    """A contender's call on tensors that require gradients."""
+
+    def __init__(self, contender: Contender, inputs: Inputs, form: Form) -> None:
+        arrays, self.forward, self._axes = contender.bind(inputs, form)
+        self._leaves = [array.requires_grad_() for array in arrays]
+        self._arrays, self._inputs, self._form = contender.arrays, inputs, form
+
+    def like_output(self, stored: Array) -> Any:
+        in_memory = self._form.transpose(self._inputs.arrange_queries(self._form, stored))
+        return self._arrays.wrap(self._axes.transpose(in_memory), self._inputs.dtype)
+
+    def backward(self, output: torch.Tensor, grad_out: torch.Tensor) -> Sequence[torch.Tensor]:
+        return torch.autograd.grad(output, self._leaves, grad_out, retain_graph=True)
+
+    def restore(self, gradients: Sequence[torch.Tensor]) -> list[Array]:
+        inputs = self._inputs
+        dq, dk, dv = (self._axes.transpose(self._arrays.unwrap(x, inputs.dtype)) for x in gradients)
+        return [inputs.restore(dq), inputs.restore_keys(dk), inputs.restore_keys(dv)]
+
+
+def backward_spellings(contender: Contender, inputs: Inputs, *, with_forward: bool) -> Spellings:
+    """The backward pass runs after its forward pass, or alone over a graph recorded beforehand."""
+
+    def prepare(inputs: Inputs, form: Form) -> Call:
+        graph = Graph(contender, inputs, form)
+        forward = graph.forward if with_forward else cache(graph.forward)
+        grad_out = graph.like_output(inputs.grad_out)
+
+        def answer() -> list[Array]:
+            with contender.refusals():
+                gradients = graph.backward(forward(), graph.like_output(sparse_grad_out(inputs)))
+            return graph.restore(gradients)
+
+        return Call(lambda: graph.backward(forward(), grad_out), answer)
+
+    return contender.in_each_form(prepare, inputs)

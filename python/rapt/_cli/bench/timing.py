@@ -3,39 +3,51 @@
 import random
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, Protocol
 
-_Key = TypeVar("_Key")
+from rapt._cli import machine, system
+from rapt._cli.bench.problems import FORWARD, DType, Shape
 
+CPU, CUDA = "cpu", "cuda"
 TURN_SECONDS = 0.05
+# Traffic of this many times the caches leaves nothing there of what came before.
+CACHES_TO_OVERFLOW = 3
+
 # Waking an idle core takes milliseconds in a virtual machine, which shows in any shorter call.
 _LONG_CALL_SECONDS = 0.25
 # The system may bring other threads' CPU time up to date only at its tick, every 10 ms at worst.
 _IDLE_WINDOW_SECONDS = 0.012
-# Beyond the 200 ms that LLVM's OpenMP runtime spins for.
-_IDLE_PATIENCE_SECONDS = 1.0
+_IDLE_PATIENCE_SECONDS = 1.0  # LLVM's OpenMP runtime spins for 200 ms.
+
+Measurement = Callable[[], float]
 
 
-@dataclass(frozen=True)
-class Samples:
-    median: float
-    spread: float  # The interquartile range over the median.
-    values: list[float]
+class Device(Protocol):
+    """Where the calls run, which decides how they are timed and what limits them."""
 
-    @classmethod
-    def of(cls, values: Sequence[float]) -> "Samples":
-        low, median, high = statistics.quantiles(values, n=4, method="inclusive")
-        return cls(median, (high - low) / median, list(values))
+    place: str  # PyTorch's name for the device.
+    gpu_name: str | None
+    doubt: str | None  # What has cast doubt on the times so far.
 
+    def wait(self) -> None:
+        """Returns once every call so far has run."""
 
-class Timer(Protocol):
     def turn(self, run: Callable[[], object]) -> float:
         """The seconds that one call takes."""
 
+    def peaks(self) -> dict[DType | None, Measurement]:
+        """The FLOP/s of each type that has instructions of its own, and under None of the rest."""
 
-class Stopwatch:
+    def measure_bandwidth(self) -> float:
+        """The bytes that memory moves in a second."""
+
+    def input_sets(self, shape: Shape, dtype: DType) -> int:
+        """How many copies of the inputs the calls go round, as they would a model's layers."""
+
+
+class Processor:
     """Gives each contender the cores to itself, and leaves its thread settings alone.
 
     A pool's threads spin for a while after a call. That speeds up their owner's next call and slows
@@ -43,20 +55,15 @@ class Stopwatch:
     only wakes the owner's threads, and the following ones count.
     """
 
-    def __init__(self) -> None:
-        self.met_endless_spinning = False
+    place = CPU
+    gpu_name: str | None = None
+    doubt: str | None = None
 
-    def wait_for_idle_threads(self) -> None:
-        if self.met_endless_spinning:
-            return
-        deadline = time.perf_counter() + _IDLE_PATIENCE_SECONDS
-        while _other_threads_are_busy():
-            if time.perf_counter() > deadline:
-                self.met_endless_spinning = True
-                return
+    def wait(self) -> None:
+        """A call has run by the time that it returns."""
 
     def turn(self, run: Callable[[], object]) -> float:
-        self.wait_for_idle_threads()
+        self._wait_for_idle_threads()
         first = _time(run)
         if first >= _LONG_CALL_SECONDS:
             return first
@@ -66,24 +73,47 @@ class Stopwatch:
             times.append(_time(run))
         return statistics.median(times)
 
-    def probe(self, measure: Callable[[], float]) -> float:
-        """The result of a measurement that times itself."""
-        self.wait_for_idle_threads()
+    def probe(self, measure: Measurement) -> float:
+        """A turn for a measurement that times itself."""
+        self._wait_for_idle_threads()
         start = time.perf_counter()
         first = measure()
         return first if time.perf_counter() - start >= _LONG_CALL_SECONDS else measure()
 
+    def peaks(self) -> dict[DType | None, Measurement]:
+        peaks: dict[DType | None, Measurement] = {None: partial(self.probe, machine.measure_peak)}
+        if machine.multiplies_bfloat16():
+            peaks[DType.bf16] = partial(self.probe, machine.measure_bfloat16_peak)
+        return peaks
+
+    def measure_bandwidth(self) -> float:
+        return self.probe(machine.measure_bandwidth)
+
+    def input_sets(self, shape: Shape, dtype: DType) -> int:
+        if not shape.from_memory:
+            return 1
+        return -(-CACHES_TO_OVERFLOW * system.cache_bytes() // FORWARD.traffic_bytes(shape, dtype))
+
+    def _wait_for_idle_threads(self) -> None:
+        deadline = time.perf_counter() + _IDLE_PATIENCE_SECONDS
+        while not self.doubt and _other_threads_are_busy():
+            if time.perf_counter() > deadline:
+                self.doubt = (
+                    "Some threads never went idle, and may have slowed the other contenders down. "
+                    "OMP_WAIT_POLICY=active is one cause."
+                )
+
 
 def interleave(
-    measurements: Mapping[_Key, Callable[[], float]], *, seconds: float, min_rounds: int
-) -> dict[_Key, list[float]]:
+    measurements: Mapping[Any, Measurement], *, seconds: float, min_rounds: int
+) -> dict[Any, list[float]]:
     """Take every measurement once a round, until both the time and the rounds are used up."""
-    values: dict[_Key, list[float]] = {key: [] for key in measurements}
+    values: dict[Any, list[float]] = {key: [] for key in measurements}
     order = list(measurements)
     generator = random.Random(0)
     deadline = time.perf_counter() + seconds
     rounds = 0
-    while rounds < min_rounds or time.perf_counter() < deadline:
+    while order and (rounds < min_rounds or time.perf_counter() < deadline):
         generator.shuffle(order)  # No one always inherits the same neighbour's heat and caches.
         for key in order:
             values[key].append(measurements[key]())
