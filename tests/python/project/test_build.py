@@ -3,7 +3,6 @@
 The files in cmake/ are included in a project of a few lines, so that the library is not compiled.
 """
 
-import hashlib
 import json
 import os
 import re
@@ -334,42 +333,22 @@ class TestCompiler:
         assert result.returncode == 0 if passes else "libc++ 16 or newer" in refusal(result)
 
 
-class TestGoogleTestDownload:
-    @pytest.fixture
-    def release(self, project):
-        """An archive laid out as GoogleTest's, with its three libraries."""
-        libraries = [f"add_library({name} a.cpp)" for name in ("gtest", "gtest_main", "gmock")]
-        files = {"CMakeLists.txt": "\n".join(libraries), "a.cpp": ""}
-        write(project.folder / "unpacked/googletest-1.0", files)
-        archive = shutil.make_archive(project.folder / "r", "gztar", project.folder / "unpacked")
-        return Path(archive)
-
+class TestGoogleTest:
     @staticmethod
-    def configure(project, archive, checksum):
+    def configure(project):
         return project.configure(
-            "set(CMAKE_DISABLE_FIND_PACKAGE_GTest ON)",
-            'set(RAPT_GOOGLETEST_SOURCE /nowhere CACHE PATH "")',
-            f'set(RAPT_GOOGLETEST_URL "{archive.as_uri()}" CACHE STRING "")',
-            f'set(RAPT_GOOGLETEST_SHA256 {checksum} CACHE STRING "")',
+            f'set(RAPT_GOOGLETEST_SOURCE "{project.folder}/sources" CACHE PATH "")',
             include("GoogleTest"),
             "get_target_property(main GTest::gtest_main TYPE)",
             "get_target_property(mock GTest::gmock TYPE)",
             language="CXX",
         )
 
-    def test_a_release_is_downloaded_once(self, project, release):
-        checksum = hashlib.sha256(release.read_bytes()).hexdigest()
-        first = self.configure(project, release, checksum)
-        release.unlink()
-        second = self.configure(project, release, checksum)
+    def test_it_is_built_from_the_folder_that_is_named(self, project):
+        libraries = [f"add_library({name} a.cpp)" for name in ("gtest", "gtest_main", "gmock")]
+        write(project.folder / "sources", {"CMakeLists.txt": "\n".join(libraries), "a.cpp": ""})
+        result = self.configure(project)
+        assert result.returncode == 0, result.stderr
 
-        assert (first.returncode, second.returncode) == (0, 0), first.stderr + second.stderr
-        assert "Downloading GoogleTest" in first.stdout
-
-    def test_a_wrong_checksum_is_refused(self, project, release):
-        assert "(wrong checksum)" in refusal(self.configure(project, release, "a" * 64))
-
-    def test_a_failed_download_gives_the_line_that_installs_it(self, project, release):
-        release.unlink()
-        message = refusal(self.configure(project, release, "a" * 64))
-        assert message.endswith("sudo apt-get install libgmock-dev")
+    def test_missing_sources_give_the_line_that_installs_them(self, project):
+        assert refusal(self.configure(project)).endswith("sudo apt-get install googletest")
