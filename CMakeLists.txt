@@ -85,8 +85,7 @@ add_library(rapt STATIC
   src/cpu/backends.cpp
   src/cpu/jobs/backward.cpp
   src/cpu/jobs/backward_schedule.cpp
-  src/cpu/jobs/bias_gradients.cpp
-  src/cpu/caches.cpp
+  src/cpu/jobs/shared_gradients.cpp
   src/cpu/features.cpp
   src/cpu/jobs/forward.cpp
   src/cpu/function/assembler.cpp
@@ -97,7 +96,6 @@ add_library(rapt STATIC
   src/cpu/limits.cpp
   src/cpu/jobs/merge.cpp
   src/cpu/jobs/forward_schedule.cpp
-  src/cpu/jobs/table_gradients.cpp
   src/cpu/threads/count.cpp
   src/cpu/threads/openmp.cpp
   src/cpu/threads/pool.cpp

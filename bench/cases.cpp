@@ -94,17 +94,14 @@ double softmax(int channels, long count, std::byte* memory) {
 template <DType dtype, int rows>
 double streamed(int channels, long count, std::byte* memory) {
   Workplace at(channels, dtype, memory);
-  const Visibility visible = at.visibility();
-  const Scores scores(at.arena.take<PerRow>(tile_keys), at.strip, visible);
+  auto& scores = *at.arena.take<PackedScores>(1);
   KeyRows keys;
   keys.locate(at.s.k, 0, {0, tile_keys});
   auto* const vectors = at.arena.take<Vec>(Index{rows} * ceil_div(channels, lanes));
-  const PerRow ones = splat_rows(1);
   const Lookahead::Run nearby{reinterpret_cast<std::uintptr_t>(memory), Lookahead::endless};
   return repeat(count, 4.0 * rows * tile_keys * channels, [&] {
-    stream_dots<dtype, rows>(keys, channels, vectors, scores, 0, Lookahead(&nearby));
-    stream_sums<dtype, rows>({keys, ~KeySet{0}, scores.of_key, ones, 0}, channels, vectors,
-                             Lookahead(&nearby));
+    stream_dots<dtype, rows>(keys, {0, tile_keys}, channels, vectors, scores, &nearby);
+    stream_sums<dtype, rows>({splat(1), keys, ~KeySet{0}, scores, 0}, channels, vectors, &nearby);
   });
 }
 

@@ -10,7 +10,12 @@
 namespace rapt {
 
 /// Bytes in one element.
-int size_of(DType dtype) noexcept;
+[[gnu::always_inline]] constexpr int size_of(DType dtype) noexcept {
+  if (dtype == DType::f32 || dtype == DType::i32 || dtype == DType::u32) return 4;
+  if (dtype == DType::f16 || dtype == DType::bf16 || dtype == DType::i16 || dtype == DType::u16)
+    return 2;
+  return dtype == DType::f64 || dtype == DType::i64 || dtype == DType::u64 ? 8 : 1;
+}
 
 /// The name that NumPy and PyTorch use, such as "bfloat16".
 std::string_view name_of(DType dtype) noexcept;

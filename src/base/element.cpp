@@ -6,41 +6,31 @@
 #include "base/formats.hpp"
 
 namespace rapt {
-namespace {
 
 using formats::load;
 using formats::narrow;
 using formats::widen;
 
-struct Traits {
-  int size;
-  std::string_view name;
-};
-
-Traits traits_of(DType dtype) {
+std::string_view name_of(DType dtype) noexcept {
   switch (dtype) {
-    case DType::boolean: return {1, "bool"};
-    case DType::i8: return {1, "int8"};
-    case DType::i16: return {2, "int16"};
-    case DType::i32: return {4, "int32"};
-    case DType::i64: return {8, "int64"};
-    case DType::u8: return {1, "uint8"};
-    case DType::u16: return {2, "uint16"};
-    case DType::u32: return {4, "uint32"};
-    case DType::u64: return {8, "uint64"};
-    case DType::f16: return {2, "float16"};
-    case DType::bf16: return {2, "bfloat16"};
-    case DType::f32: return {4, "float32"};
-    case DType::f64: return {8, "float64"};
-    case DType::f8_e4m3: return {1, "float8_e4m3fn"};
+    case DType::boolean: return "bool";
+    case DType::i8: return "int8";
+    case DType::i16: return "int16";
+    case DType::i32: return "int32";
+    case DType::i64: return "int64";
+    case DType::u8: return "uint8";
+    case DType::u16: return "uint16";
+    case DType::u32: return "uint32";
+    case DType::u64: return "uint64";
+    case DType::f16: return "float16";
+    case DType::bf16: return "bfloat16";
+    case DType::f32: return "float32";
+    case DType::f64: return "float64";
+    case DType::f8_e4m3: return "float8_e4m3fn";
   }
-  return {1, "of no known type"};
+  return "of no known type";
 }
 
-}  // namespace
-
-int size_of(DType dtype) noexcept { return traits_of(dtype).size; }
-std::string_view name_of(DType dtype) noexcept { return traits_of(dtype).name; }
 bool is_float(DType dtype) noexcept { return dtype >= DType::f16 && dtype <= DType::f64; }
 bool is_integer(DType dtype) noexcept { return dtype >= DType::i8 && dtype <= DType::u64; }
 

@@ -11,7 +11,7 @@ namespace rapt {
 bool is_float(DType dtype) noexcept;
 bool is_integer(DType dtype) noexcept;
 
-/// These also take the 8-bit types of a cache.
+/// Reading and writing a float also take the 8-bit types of a cache.
 double read_float(const std::byte* from, DType dtype) noexcept;
 void write_float(std::byte* to, DType dtype, double value) noexcept;
 

@@ -26,7 +26,7 @@ inline Bits round_off(Bits bits, int count) {
   return (bits + (1 << (count - 1)) - 1 + (bits >> count & 1)) >> count;
 }
 
-/// For a small number that is not negative. Ties go to even.
+/// Rounds a small number that is not negative. Ties go to even.
 inline Bits nearest_integer(float x) {
   const auto whole = static_cast<Bits>(x);
   const Bits rest = magnitude_of(x - static_cast<float>(whole));

@@ -31,4 +31,10 @@ bool Watch::poll() noexcept {
 
 bool is_interrupted() noexcept { return current_watch != nullptr && current_watch->poll(); }
 
+bool is_interrupted_lazily() noexcept {
+  thread_local unsigned calls = 0;
+  Watch* const watch = current_watch;
+  return watch != nullptr && (++calls % 8 == 0 ? watch->poll() : watch->is_stopped());
+}
+
 }  // namespace rapt

@@ -53,7 +53,10 @@ class Watch {
   Watch* outer_;
 };
 
-/// It costs about as much as reading the clock. It is not inline, so kernels may call it.
+/// Asking costs about as much as reading the clock. It is not inline, so kernels may call it.
 bool is_interrupted() noexcept;
+
+/// Reads the clock at only one call in eight, for steps that may be as short as that reading.
+bool is_interrupted_lazily() noexcept;
 
 }  // namespace rapt

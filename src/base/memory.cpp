@@ -50,7 +50,7 @@ class Steps {
   std::span<const Step> all() const { return {steps_.data(), size_}; }
 
  private:
-  std::array<Step, std::size_t{2} * Dims::capacity> steps_{};
+  std::array<Step, std::size_t{2} * Dims::capacity> steps_;
   std::size_t size_ = 0;
 };
 

@@ -7,7 +7,7 @@ namespace rapt {
 
 using Warn = void (*)(const std::string& message);
 
-/// It throws whatever the handler does.
+/// A warning throws whatever the handler throws.
 void issue_warning(const std::string& message);
 
 /// Sends warnings elsewhere than to stderr.

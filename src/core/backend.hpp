@@ -42,6 +42,9 @@ class Job {
   virtual int phases() const = 0;
   virtual Index pieces(int phase) const = 0;
 
+  /// Whether one thread would finish the job before a sleeping one could be woken to help.
+  virtual bool is_brief() const { return false; }
+
   /// On the CPU it allocates nothing and cannot fail. A GPU's job is one piece, which queues its
   /// kernels, and throws if the driver refuses them.
   virtual void run_piece(int phase, Index piece, int worker, std::byte* workspace) const = 0;
@@ -80,16 +83,15 @@ class Backend {
   /// modest size has more work items than blocks. Any other gives null.
   virtual const Backend* on_two_blocks() const { return nullptr; }
 
-  /// A pure function of its arguments. `threads` changes the schedule, but no bit of the result.
+  /// Planning is a pure function of its arguments. `threads` changes the schedule, but no bit of
+  /// the result.
   virtual std::unique_ptr<Job> plan_forward(const Problem& problem, const Outputs& outputs,
                                             int threads) const = 0;
-
-  /// Likewise.
   virtual std::unique_ptr<Job> plan_backward(const Problem& problem, const BackwardArrays& arrays,
                                              int threads) const = 0;
   virtual std::unique_ptr<Job> plan_merge(const Merge& merge, int threads) const = 0;
 
-  /// These are given a problem from describe_without_values, and write every element of `out`.
+  /// Weights get a problem from describe_without_values, and write every element of `out`.
   virtual std::unique_ptr<Job> plan_weights(const Problem& problem, const ChosenWeights& chosen,
                                             int threads) const = 0;
   virtual std::unique_ptr<Job> plan_key_weights(const Problem& problem, const KeyWeights& totals,

@@ -17,7 +17,7 @@ struct BackwardArrays {
   MutableOperand grad_k;
   MutableOperand grad_v;
   std::vector<MutableOperand> grad_biases;  ///< One for each bias, absent if not wanted.
-  std::vector<MutableOperand> grad_tables;  ///< Likewise for the score function's tables.
+  std::vector<MutableOperand> grad_tables;  ///< One for each table, absent if not wanted.
   MutableOperand grad_sinks;
   bool is_deterministic = false;  ///< See Gradients::deterministic.
 

@@ -13,7 +13,7 @@ namespace rapt {
 struct Merge {
   struct Part {
     Operand out;
-    Operand weight;  ///< Its lse, or its statistics, which have two columns.
+    Operand weight;  ///< The part's lse, or its two columns of statistics.
   };
 
   /// What the parts tell of the call that they answer: its batch, query heads, value size, type
@@ -36,7 +36,7 @@ struct Merge {
 /// What is merged, and where to.
 struct MergeArrays {
   std::span<const TensorView> outputs;
-  std::span<const TensorView> weights;  ///< Their statistics if `statistics` is given, else lses.
+  std::span<const TensorView> weights;  ///< Statistics if `statistics` is given, or else lses.
   MutableTensorView out;
   std::optional<MutableTensorView> statistics{};
 };

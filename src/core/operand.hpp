@@ -37,14 +37,20 @@ struct BasicOperand {
   }
 
   /// The part that belongs to entry `b` of a batch of shape `batch`, from row `first_row` on.
-  BasicSlice<Byte> slice(const Dims& batch, Index b, Index first_row = 0) const {
+  [[gnu::always_inline]] BasicSlice<Byte> slice(const Dims& batch, Index b,
+                                                Index first_row = 0) const {
     if (!*this || tensor.empty()) return {};
+    return {first_byte(batch, b, first_row), tensor.dtype, stride(axes.head), stride(axes.row),
+            stride(axes.column)};
+  }
+
+ private:
+  Byte* first_byte(const Dims& batch, Index b, Index first_row) const {
     Index offset = first_row < size(axes.row) ? first_row * stride(axes.row) : 0;
-    for (int axis = axes.batch_rank - 1; axis >= 0; b /= batch[axis], --axis) {
+    for (int axis = axes.batch_rank - 1; axis >= 0 && b != 0; b /= batch[axis], --axis) {
       offset += b % batch[axis] * stride(axis);
     }
-    return {static_cast<Byte*>(tensor.data) + offset, tensor.dtype, stride(axes.head),
-            stride(axes.row), stride(axes.column)};
+    return static_cast<Byte*>(tensor.data) + offset;
   }
 };
 

@@ -379,7 +379,7 @@ PageManager::Reservation PageManager::begin(std::span<const Growth> growths) {
     while (std::ssize(pages) < pages_for(length)) pages.push_back(*fresh++);
     append(*reservation.step, growths[n], length, pages);
     reservation.changes.push_back(entry.changes);
-    entry.pages.reserve(pages.size());  // So that `commit` allocates nothing.
+    entry.pages.reserve(pages.size());  // Then `commit` allocates nothing.
   }
 
   free_.resize(free_.size() - needed);
@@ -388,7 +388,7 @@ PageManager::Reservation PageManager::begin(std::span<const Growth> growths) {
   return reservation;
 }
 
-/// It changes nothing, and returns false, if one of the sequences has changed since `begin`.
+/// A commit changes nothing, and returns false, if a sequence has changed since `begin`.
 bool PageManager::commit(const Reservation& reservation) noexcept {
   const Step& step = *reservation.step;
   for (std::size_t n = 0; n < step.sequences.size(); ++n) {

@@ -17,12 +17,13 @@ Index longest(const std::vector<Index>& offsets) {
   return most;
 }
 
-KeySlice keys_of(const Operand& stored, const std::vector<double>& scales, const Batch& batch,
-                 const Placement& placement) {
+void find_keys(const Operand& stored, const std::vector<double>& scales, const Batch& batch,
+               const Placement& placement, KeySlice& keys) {
   const bool paged = batch.cached && batch.cached->paged();
   // A cache has a batch axis even where packed queries have no sequence.
-  if (batch.cached && placement.padding) return {};
-  KeySlice keys{stored.slice(batch.shape, paged ? 0 : placement.entry, placement.keys.begin)};
+  if (batch.cached && placement.padding) return;
+  static_cast<Slice&>(keys) =
+      stored.slice(batch.shape, paged ? 0 : placement.entry, placement.keys.begin);
   if (paged && !placement.keys.empty()) {
     keys.pages = batch.cached->pages.data() + batch.cached->first_pages[placement.entry];
     keys.page_size = stored.size(stored.axes.row);
@@ -32,7 +33,6 @@ KeySlice keys_of(const Operand& stored, const std::vector<double>& scales, const
     keys.scale = {reinterpret_cast<const std::byte*>(scales.data()), DType::f64, sizeof(double), 0,
                   0};
   }
-  return keys;
 }
 
 }  // namespace
@@ -95,8 +95,8 @@ Sequence Problem::sequence(const Placement& placement) const {
   s.queries = placement.queries.size();
   s.keys = placement.keys.size();
   s.q = q.slice(batch.shape, b, placement.queries.begin);
-  s.k = keys_of(k, k_scales, batch, placement);
-  s.v = keys_of(v, v_scales, batch, placement);
+  find_keys(k, k_scales, batch, placement, s.k);
+  find_keys(v, v_scales, batch, placement, s.v);
   if (placement.padding) {
     s.band = {.left = -Band::open, .right = -Band::open};
     return s;
@@ -108,16 +108,14 @@ Sequence Problem::sequence(const Placement& placement) const {
   s.first_key = first_key.value_or(0);
   s.lacks_keys = first_key.has_value();
   s.band = masking.band;
-  s.key_mask = masking.key_mask.slice(batch.shape, b);
-  s.mask = masking.mask.slice(batch.shape, b);
-  s.new_token_mask = masking.new_token_mask.slice(batch.shape, b);
+  for_each_array_option(*this, [&](const ArrayOption& option, const Operand& array) {
+    if (array) s.*option.slice = array.slice(batch.shape, b);
+  });
   if (placement.has_pairs()) s.blocks = masking.blocks.get();
   s.scale = scoring.scale;
   s.softcap = scoring.softcap;
-  s.alibi = scoring.alibi.slice(batch.shape, b);
   for (const Operand& bias : scoring.biases) s.biases[s.bias_count++] = bias.slice(batch.shape, b);
   s.score_mod = scoring.score_mod.get();
-  s.sinks = scoring.sinks.slice(batch.shape, b);
   return s;
 }
 

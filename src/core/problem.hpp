@@ -9,6 +9,7 @@
 #include "core/score_mod.hpp"
 #include "core/sequence.hpp"
 #include "rapt/options.hpp"
+#include "rapt/plan.hpp"
 
 namespace rapt {
 
@@ -25,7 +26,7 @@ struct Placement {
 /// Where sequences' keys lie in a cache. These are copies, so what was checked cannot change.
 struct CachedKeys {
   std::vector<Index> lengths;
-  std::vector<Index> pages{};        ///< Those that the lengths reach, sequence after sequence.
+  std::vector<Index> pages{};        ///< The pages that the lengths reach, in order.
   std::vector<Index> first_pages{};  ///< Where each sequence's begin. Empty for a dense cache.
 
   bool paged() const { return !first_pages.empty(); }
@@ -37,7 +38,7 @@ struct Batch {
   Index query_tokens = 0;
   Index key_tokens = 0;              ///< In a cache, those of the longest sequence.
   std::vector<Index> query_offsets;  ///< Empty unless the sequences are packed.
-  std::vector<Index> key_offsets;    ///< Likewise, and empty if the keys are cached.
+  std::vector<Index> key_offsets;    ///< Empty unless the keys are packed and not cached.
   std::optional<CachedKeys> cached;
   /// On a GPU no offset or length is read: `key_tokens` is a cache's capacity, "longest" is only a
   /// bound, and there are no placements. See DeviceMetadata.
@@ -63,7 +64,7 @@ struct Masking {
   Operand key_mask;
   Operand mask;
   Operand new_token_mask;
-  std::shared_ptr<const mask::Grid> blocks;  ///< It covers every sequence, head and position.
+  std::shared_ptr<const mask::Grid> blocks;  ///< The grid covers every sequence and position.
   Operand saved_blocks;  ///< The bytes of a BlockMask, which may be the caller's.
 
   /// The position of a sequence's first query.
@@ -99,6 +100,24 @@ struct DeviceMetadata {
   std::optional<Function> mask_function;
   std::optional<BlockMask> block_mask;
 };
+
+/// An option that is one array, which kernels read and a plan may be pointed at anew.
+struct ArrayOption {
+  std::string_view name;
+  Slice Sequence::* slice;
+  std::optional<TensorView> Arrays::* rebound;
+};
+
+/// Calls visit(option, operand) for each such option of a Problem, given or not. Slicing, rebinding
+/// and the checks for overlap all follow from this list.
+[[gnu::always_inline]] inline void for_each_array_option(auto& problem, const auto& visit) {
+  visit({"key_mask", &Sequence::key_mask, &Arrays::key_mask}, problem.masking.key_mask);
+  visit({"mask", &Sequence::mask, &Arrays::mask}, problem.masking.mask);
+  visit({"new_token_mask", &Sequence::new_token_mask, &Arrays::new_token_mask},
+        problem.masking.new_token_mask);
+  visit({"alibi", &Sequence::alibi, &Arrays::alibi}, problem.scoring.alibi);
+  visit({"sinks", &Sequence::sinks, &Arrays::sinks}, problem.scoring.sinks);
+}
 
 /// A valid attention problem: everything that decides the result, and nothing about how to get it.
 struct Problem {
@@ -141,11 +160,12 @@ struct Problem {
   /// Calls `visit` with each array that a kernel reads.
   template <class Visit>
   void for_each_input(const Visit& visit) const {
-    for (const Operand* input :
-         {&q, &k, &v, &masking.key_mask, &masking.mask, &masking.new_token_mask,
-          &masking.saved_blocks, &scoring.alibi, &scoring.sinks}) {
+    for (const Operand* input : {&q, &k, &v, &masking.saved_blocks}) {
       if (*input) visit(*input);
     }
+    for_each_array_option(*this, [&](const ArrayOption& /*option*/, const Operand& array) {
+      if (array) visit(array);
+    });
     for (const Operand& bias : scoring.biases) visit(bias);
     for (const TensorView& table : scoring.tables()) visit({table_name, table, {}});
     if (!device_metadata) return;

@@ -51,8 +51,8 @@ class Rebinding {
     const void* before;
   };
 
-  /// Room for every member of Arrays.
-  std::array<Move, 11 + max_biases + expr::max_tables> moves_{};
+  /// There is room for every member of Arrays.
+  std::array<Move, sizeof(Arrays) / sizeof(TensorView) + max_biases + expr::max_tables> moves_{};
   std::size_t count_ = 0;
 };
 
@@ -100,14 +100,12 @@ void rebind(Problem& problem, Outputs& outputs, const Arrays& arrays) {
   rebinding.move("k", problem.k, arrays.k);
   rebinding.move("v", problem.v, arrays.v);
   rebinding.move("out", outputs.out, arrays.out);
-  rebinding.move("key_mask", problem.masking.key_mask, arrays.key_mask);
-  rebinding.move("mask", problem.masking.mask, arrays.mask);
-  rebinding.move("new_token_mask", problem.masking.new_token_mask, arrays.new_token_mask);
+  for_each_array_option(problem, [&](const ArrayOption& option, Operand& array) {
+    rebinding.move(option.name, array, arrays.*option.rebound);
+  });
   for (std::size_t i = 0; i < arrays.bias.size(); ++i) {
     rebinding.move(biases[i].name, biases[i].tensor, arrays.bias[i]);
   }
-  rebinding.move("alibi", problem.scoring.alibi, arrays.alibi);
-  rebinding.move("sinks", problem.scoring.sinks, arrays.sinks);
   for (std::size_t i = 0; i < arrays.tables.size(); ++i) {
     rebinding.move(table_name, problem.scoring.score_mod->graph.tables()[i], arrays.tables[i]);
   }

@@ -10,8 +10,8 @@ namespace rapt {
 
 /// A problem's score function, and the faults that kernels meet in it.
 struct ScoreMod {
-  /// Its score and its answer have the problem's sum type. Rebinding changes where its tables lie,
-  /// so kernels look their addresses up each time that they run.
+  /// The graph's score and answer have the problem's sum type. Rebinding changes where its tables
+  /// lie, so kernels look their addresses up each time that they run.
   expr::Graph graph;
 
   /// Notes a visible pair whose answer is faulty. Any thread may call it, and of all such pairs
@@ -21,7 +21,7 @@ struct ScoreMod {
   /// Returns the pair that was kept, if there is one, and forgets it.
   std::optional<expr::Point> take_fault() const noexcept;
 
-  /// The same, but throws for that pair.
+  /// Throws for the pair that was kept, if there is one, and forgets it.
   void raise_fault() const;
 
  private:

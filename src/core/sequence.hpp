@@ -95,7 +95,7 @@ struct Sequence {
   Band band;
   Slice key_mask;
   Slice mask;
-  Slice new_token_mask;      ///< Its columns are the last `queries` keys. It hides no earlier one.
+  Slice new_token_mask;      ///< This mask covers only the last `queries` keys.
   const mask::Grid* blocks;  ///< A block mask, or the one built from a mask function, or null.
 
   double scale;

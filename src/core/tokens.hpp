@@ -35,7 +35,7 @@ struct Tokens : Operand {
 /// The types that only a cache may have.
 inline bool is_quantised(DType dtype) { return dtype == DType::i8 || dtype == DType::f8_e4m3; }
 
-/// It must have a float type, unless it is a cache or `stored` is its type.
+/// The array must have a float type, unless it is a cache or `stored` is its type.
 Tokens describe_tokens(std::string_view name, const TensorView& tensor, Device device,
                        const Reading& reading, DType stored = DType::f32);
 

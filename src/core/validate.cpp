@@ -7,8 +7,6 @@
 #include "base/memory.hpp"
 #include "core/argument.hpp"
 #include "core/validate_cache.hpp"
-#include "core/validate_functions.hpp"
-#include "core/validate_options.hpp"
 
 namespace rapt {
 namespace {
@@ -73,9 +71,8 @@ const TensorView* query_offsets_of(const Inputs& inputs) {
 }
 
 /// `device_metadata` is null on the CPU.
-Batch describe_batch(const Tokens& q, const Tokens& k, const Inputs& inputs,
-                     DeviceMetadata* device_metadata) {
-  Batch batch;
+void describe_batch(const Tokens& q, const Tokens& k, const Inputs& inputs, Batch& batch,
+                    DeviceMetadata* device_metadata) {
   batch.shape = q.front();
   batch.query_tokens = q.count();
   batch.key_tokens = k.count();
@@ -103,7 +100,6 @@ Batch describe_batch(const Tokens& q, const Tokens& k, const Inputs& inputs,
            " of cu_seqlens_q");
     }
   }
-  return batch;
 }
 
 void check_first_key(Index first_key, const Batch& batch) {
@@ -113,8 +109,11 @@ void check_first_key(Index first_key, const Batch& batch) {
   }
 }
 
-/// q, k and v, and how their tokens divide into sequences.
-Problem describe_inputs(const Inputs& inputs, Layout layout) {
+}  // namespace
+
+Problem describe(const Inputs& inputs, const Options& options, Purpose purpose) {
+  const FloatMode mode(Subnormals::keep);  // The default scale and dropout's are computed here.
+  const Layout layout = options.layout;
   const Device device = inputs.q.device;
   const bool cached = inputs.cached.has_value();
   const Front unpacked = cached ? Front::one_batch : Front::any_batch;
@@ -128,49 +127,26 @@ Problem describe_inputs(const Inputs& inputs, Layout layout) {
   check_types(q, k, v);
   check_shapes(q, k, v);
 
-  const auto device_metadata = is_on_cpu(inputs.q) ? nullptr : std::make_shared<DeviceMetadata>();
-  Problem problem{.batch = describe_batch(q, k, inputs, device_metadata.get()),
-                  .heads = {.query = q.heads(), .kv = k.heads()},
-                  .sizes = {static_cast<int>(k.channels()), static_cast<int>(v.channels())},
-                  .q = q,
-                  .k = k,
-                  .v = v,
-                  .device_metadata = device_metadata,
-                  .first_key = inputs.first_key};
+  Problem problem;
+  if (!is_on_cpu(inputs.q)) problem.device_metadata = std::make_shared<DeviceMetadata>();
+  DeviceMetadata* const device_metadata = problem.device_metadata.get();
+  describe_batch(q, k, inputs, problem.batch, device_metadata);
+  problem.heads = {.query = q.heads(), .kv = k.heads()};
+  problem.sizes = {static_cast<int>(k.channels()), static_cast<int>(v.channels())};
+  problem.q = q;
+  problem.k = k;
+  problem.v = v;
+  problem.first_key = inputs.first_key;
   if (inputs.first_key) check_first_key(*inputs.first_key, problem.batch);
   if (inputs.cached) {
     problem.k_scales = describe_scales("k_scale", inputs.cached->options.k_scale, k);
     problem.v_scales = describe_scales("v_scale", inputs.cached->options.v_scale, v);
-    if (device_metadata) {
+    if (device_metadata != nullptr) {
       device_metadata->k_scale = device_scales("k_scale", inputs.cached->options.k_scale);
       device_metadata->v_scale = device_scales("v_scale", inputs.cached->options.v_scale);
     }
   }
-  return problem;
-}
-
-}  // namespace
-
-Problem describe(const Inputs& inputs, const Options& options, Purpose purpose) {
-  const FloatMode mode(Subnormals::keep);  // The default scale and dropout's are computed here.
-  Problem problem = describe_inputs(inputs, options.layout);
-  problem.stream = options.stream;
-  problem.masking = describe_masking(problem, options);
-  if (inputs.cached && inputs.cached->options.new_token_mask) {
-    problem.masking.new_token_mask =
-        describe_new_token_mask(*inputs.cached->options.new_token_mask, problem);
-  }
-  problem.scoring = describe_scoring(problem, options);
-  if (options.dropout != 0) problem.dropout = describe_dropout(problem, options);
-  if (const auto* blocks = std::get_if<BlockMask>(&options.mask)) {
-    problem.masking.blocks = describe_blocks(*blocks, problem);
-  }
-  if (const auto* function = std::get_if<Function>(&options.mask);
-      function != nullptr && problem.device_metadata) {
-    problem.device_metadata->mask_function = *function;
-  } else if (function != nullptr && purpose == Purpose::run) {
-    problem.masking.blocks = build_blocks(function->graph(), problem);
-  }
+  describe_options(inputs, options, purpose, problem);
   return problem;
 }
 

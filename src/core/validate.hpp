@@ -32,13 +32,17 @@ struct Inputs {
   std::optional<Offsets> offsets{};
   std::optional<Cached> cached{};
   std::optional<Index> first_key{};  ///< See Problem::first_key.
-  bool lacks_values = false;         ///< Then v is k again, and no error speaks of it.
+  bool lacks_values = false;         ///< If so, v is k again, and no error speaks of v.
 };
 
 /// A problem that is only to be explained cannot run as it is: its mask function is left unbuilt.
 enum class Purpose : std::uint8_t { run, explain };
 
 Problem describe(const Inputs& inputs, const Options& options, Purpose purpose = Purpose::run);
+
+/// This second half of `describe` takes a problem whose q, k, v and batch are already described.
+void describe_options(const Inputs& inputs, const Options& options, Purpose purpose,
+                      Problem& problem);
 
 Outputs describe_outputs(const Problem& problem, const MutableTensorView& out,
                          const std::optional<MutableTensorView>& lse,

@@ -18,7 +18,7 @@ void describe_cached_keys(const Cached& cached, const Tokens& cache, Batch& batc
 std::vector<double> describe_scales(std::string_view name, const CacheScale& scale,
                                     const Tokens& cache);
 
-/// The same in two steps, neither of which allocates. An absent scale changes nothing.
+/// These are the two steps of describe_scales. Neither allocates, or minds an absent scale.
 void check_scales(std::string_view name, const CacheScale& scale, Index heads, Device device);
 void copy_scales(const CacheScale& scale, std::span<double> of_heads) noexcept;
 

@@ -1,5 +1,4 @@
-#include "core/validate_options.hpp"
-
+// Checks the options of a call, and adds them to its problem.
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -8,6 +7,7 @@
 #include "base/faults.hpp"
 #include "base/memory.hpp"
 #include "core/argument.hpp"
+#include "core/validate.hpp"
 #include "core/validate_functions.hpp"
 
 namespace rapt {
@@ -179,10 +179,8 @@ double checked_softcap(double cap) {
   return cap;
 }
 
-}  // namespace
-
-Masking describe_masking(const Problem& problem, const Options& options) {
-  Masking masking;
+void describe_masking(const Options& options, Problem& problem) {
+  Masking& masking = problem.masking;
   masking.band = {.left = window_side("left", options.window.left),
                   .right = window_side("right", options.window.right)};
   if (options.causal) masking.band.right = 0;
@@ -203,15 +201,10 @@ Masking describe_masking(const Problem& problem, const Options& options) {
     masking.saved_blocks = {
         "mask", {used, DType::u8, {std::ssize(bytes)}, {1}, problem.device()}, {}};
   }
-  return masking;
 }
 
-Operand describe_new_token_mask(const TensorView& mask, const Problem& problem) {
-  return describe_mask("new_token_mask", mask, problem, Columns::new_tokens);
-}
-
-Scoring describe_scoring(const Problem& problem, const Options& options) {
-  Scoring scoring;
+void describe_scoring(const Options& options, Problem& problem) {
+  Scoring& scoring = problem.scoring;
   scoring.scale = options.scale ? checked_scale(*options.scale, problem.sum_type())
                                 : 1 / std::sqrt(problem.sizes.key);
   if (options.softcap) scoring.softcap = checked_softcap(*options.softcap);
@@ -229,7 +222,6 @@ Scoring describe_scoring(const Problem& problem, const Options& options) {
   }
   if (options.sinks) scoring.sinks = describe_sinks(*options.sinks, problem);
   if (options.score_mod) scoring.score_mod = describe_score_mod(*options.score_mod, problem);
-  return scoring;
 }
 
 Dropout describe_dropout(const Problem& problem, const Options& options) {
@@ -245,6 +237,29 @@ Dropout describe_dropout(const Problem& problem, const Options& options) {
       .seed = *seed,
       .threshold = static_cast<std::uint32_t>(std::min(std::round(chance * 0x1p32), 0x1p32 - 1)),
       .scale = chance == 1 ? 0 : 1 / (1 - chance)};
+}
+
+}  // namespace
+
+void describe_options(const Inputs& inputs, const Options& options, Purpose purpose,
+                      Problem& problem) {
+  problem.stream = options.stream;
+  describe_masking(options, problem);
+  if (inputs.cached && inputs.cached->options.new_token_mask) {
+    problem.masking.new_token_mask = describe_mask(
+        "new_token_mask", *inputs.cached->options.new_token_mask, problem, Columns::new_tokens);
+  }
+  describe_scoring(options, problem);
+  if (options.dropout != 0) problem.dropout = describe_dropout(problem, options);
+  if (const auto* blocks = std::get_if<BlockMask>(&options.mask)) {
+    problem.masking.blocks = describe_blocks(*blocks, problem);
+  }
+  if (const auto* function = std::get_if<Function>(&options.mask);
+      function != nullptr && problem.device_metadata) {
+    problem.device_metadata->mask_function = *function;
+  } else if (function != nullptr && purpose == Purpose::run) {
+    problem.masking.blocks = build_blocks(function->graph(), problem);
+  }
 }
 
 }  // namespace rapt

@@ -32,7 +32,7 @@ std::vector<Index> list_chosen(const Choice& choice, Index count) {
   return numbers;
 }
 
-/// For each stretch of `size` numbers below `count`, whether any is chosen.
+/// Marks each stretch of `size` numbers below `count` in which any is chosen.
 std::vector<std::uint8_t> mark_chosen(const Choice& choice, Index count, Index size) {
   std::vector<std::uint8_t> marks((count + size - 1) / size);
   for (const Index number : list_chosen(choice, count)) marks[number / size] = 1;

@@ -6,9 +6,7 @@
 #include "base/text.hpp"
 #include "cpu/features.hpp"
 #include "cpu/jobs/backward.hpp"
-#include "cpu/jobs/forward.hpp"
-#include "cpu/jobs/merge.hpp"
-#include "cpu/jobs/weights.hpp"
+#include "cpu/jobs/jobs.hpp"
 
 namespace rapt::cpu {
 namespace {
@@ -63,8 +61,7 @@ class InstructionSet final : public Backend {
 
   std::unique_ptr<Job> plan_forward(const Problem& problem, const Outputs& outputs,
                                     int threads) const override {
-    return std::make_unique<ForwardJob>(kernels(problem, outputs.out.tensor.dtype), problem,
-                                        outputs, threads);
+    return cpu::plan_forward(kernels(problem, outputs.out.tensor.dtype), problem, outputs, threads);
   }
 
   std::unique_ptr<Job> plan_backward(const Problem& problem, const BackwardArrays& arrays,
@@ -77,7 +74,7 @@ class InstructionSet final : public Backend {
     return cpu::plan_merge(kernels(merge.call.sum_type()), merge, threads);
   }
 
-  // These two form no product but Q Kᵀ, which rounds nothing to bfloat16, so `out` has no say.
+  // The weights need no product but Q Kᵀ, which rounds nothing to bfloat16, so `out` has no say.
   std::unique_ptr<Job> plan_weights(const Problem& problem, const ChosenWeights& chosen,
                                     int threads) const override {
     return cpu::plan_weights(kernels(problem, problem.q.tensor.dtype), problem, chosen, threads);

@@ -36,7 +36,7 @@ struct Cell {
   Index kv_head;
   Range rows;
   Range keys;
-  Range summed_rows;      ///< They hold `rows`, and begin at a whole strip.
+  Range summed_rows;      ///< This range holds `rows`, and begins at a whole strip.
   std::byte* query_sums;  ///< dQ of `summed_rows`.
   std::byte* key_sums;    ///< dK and dV of all the head's keys.
   double* table_sums;     ///< The gradients of the score function's tables, or null.
@@ -50,13 +50,13 @@ struct RowList {
 
   [[gnu::always_inline]] explicit operator bool() const { return tokens != nullptr; }
 
-  /// For tokens that never fall.
+  /// The list's tokens must never fall.
   [[gnu::always_inline]] Range tokens_of(Range rows) const {
     return {tokens[rows.begin / head_count], tokens[(rows.end - 1) / head_count] + 1};
   }
 };
 
-/// The first comes before either of the others, which need what it leaves.
+/// The statistics come first, since both other goals need them.
 enum class WeightsGoal : std::uint8_t { statistics, weights, key_sums };
 
 /// What to make of one KV head's scores for some keys, which begin at a whole tile.
@@ -64,7 +64,7 @@ struct WeightsTask {
   WeightsGoal goal;
   Index kv_head;
   Index all_rows;
-  RowList chosen;  ///< Its tokens never fall.
+  RowList chosen;  ///< The chosen tokens never fall.
 
   /// For each strip and then each split of the keys: a strip of maxima, and one of sums.
   std::byte* statistics;
@@ -73,8 +73,8 @@ struct WeightsTask {
   Range keys;
 
   MutableSlice out;
-  RowList places;    ///< Those of `chosen` in `out`.
-  double* key_sums;  ///< Of `keys`. They are added to.
+  RowList places;    ///< Where the chosen rows lie in `out`.
+  double* key_sums;  ///< The totals of `keys`, which are added to.
 };
 
 /// Some tokens of some query heads, as a block mask knows them.
@@ -120,7 +120,7 @@ namespace avx2      { extern const Kernels kernels; }
 namespace avx512    { extern const Kernels kernels; }
 namespace neon      { extern const Kernels kernels; }
 
-// For q, k, v and out in bfloat16. These also need AVX512-BF16, and the second needs AMX.
+// These kernels take q, k, v and out in bfloat16. Both need AVX512-BF16, and the second AMX too.
 namespace avx512    { extern const Kernels paired_kernels; }
 namespace avx512    { extern const Kernels amx_kernels; }
 // clang-format on

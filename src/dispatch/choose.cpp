@@ -78,15 +78,17 @@ const Backend& choose(const Registry& candidates, const Problem& problem, Family
     };
     return grant(candidates, *request, obstacle_of).backend();
   }
+  const auto competes = [&](const Backend& backend) {
+    return backend.device_kind() == problem.device().kind && !backend.reservation(pass_of(family));
+  };
+  for (const Candidate& each : candidates) {
+    if (competes(each.backend()) && !each.obstacle(problem, family)) return each.backend();
+  }
+  // Most calls pass over some back end, so the words are gathered only now.
   std::string obstacles;
-  for (const Candidate& candidate : candidates) {
-    const Backend& backend = candidate.backend();
-    if (backend.device_kind() != problem.device().kind || backend.reservation(pass_of(family))) {
-      continue;
-    }
-    const auto obstacle = candidate.obstacle(problem, family);
-    if (!obstacle) return backend;
-    obstacles += text("\n  ", candidate.name(), ": ", *obstacle);
+  for (const Candidate& each : candidates) {
+    if (!competes(each.backend())) continue;
+    obstacles += text("\n  ", each.name(), ": ", each.obstacle(problem, family).value_or(""));
   }
   fail<BackendError>("no back end can run this call:", obstacles);
 }

@@ -7,7 +7,7 @@
 
 #include "base/interrupt.hpp"
 #include "base/text.hpp"
-#include "cpu/threads/spin.hpp"
+#include "cpu/threads/pool.hpp"
 
 namespace rapt {
 namespace {

@@ -67,10 +67,11 @@ inline bool any(Vector<std::int32_t, lanes> mask) {
   return _mm512_movepi32_mask(__m512i(mask)) != 0;
 }
 
-inline std::uint64_t nonzero_bytes(const unsigned char* bytes) {
-  const __m512i all = _mm512_loadu_si512(bytes);
+inline std::uint64_t nonzero_among(const unsigned char* bytes, int count) {
+  const __m512i all = _mm512_maskz_loadu_epi8(~__mmask64{0} >> (64 - count), bytes);
   return _mm512_test_epi8_mask(all, all);
 }
+inline std::uint64_t nonzero_bytes(const unsigned char* bytes) { return nonzero_among(bytes, 64); }
 
 // Pairs of bfloat16, the first in the low half of its word. The two instructions of AVX512-BF16 are
 // in assembly language for the reason that amx.hpp gives.
@@ -90,7 +91,7 @@ inline Words pair_neighbours(Vec first, Vec second) {
   return both;
 }
 
-/// The same, with a pair made of each lane.
+/// Rounds `first` and `second`, and makes a pair of each lane.
 inline Words pair_lanes(Vec first, Vec second) {
   constexpr Vector<std::uint16_t, 2 * lanes> order{0,  16, 1,  17, 2,  18, 3,  19, 4,  20, 5,
                                                    21, 6,  22, 7,  23, 8,  24, 9,  25, 10, 26,

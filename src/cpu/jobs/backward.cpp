@@ -4,7 +4,6 @@
 
 #include "base/element.hpp"
 #include "base/float_mode.hpp"
-#include "cpu/caches.hpp"
 #include "cpu/jobs/cost.hpp"
 
 namespace rapt::cpu {

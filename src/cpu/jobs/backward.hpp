@@ -3,8 +3,7 @@
 #include "core/backend.hpp"
 #include "cpu/function/programs.hpp"
 #include "cpu/jobs/backward_schedule.hpp"
-#include "cpu/jobs/bias_gradients.hpp"
-#include "cpu/jobs/table_gradients.hpp"
+#include "cpu/jobs/shared_gradients.hpp"
 #include "cpu/kernels.hpp"
 
 namespace rapt::cpu {
@@ -17,6 +16,7 @@ class BackwardJob final : public Job {
               int threads);
 
   int workers() const override { return schedule_.workers; }
+  bool is_brief() const override { return schedule_.is_brief; }
   std::size_t workspace_bytes() const override {
     return scratch_offset_ + worker_bytes_ * workers();
   }

@@ -7,9 +7,8 @@
 #include <utility>
 
 #include "core/backend.hpp"
-#include "cpu/jobs/bias_gradients.hpp"
 #include "cpu/jobs/cost.hpp"
-#include "cpu/jobs/table_gradients.hpp"
+#include "cpu/jobs/shared_gradients.hpp"
 
 namespace rapt::cpu {
 namespace {
@@ -74,7 +73,8 @@ class Planner {
     std::vector<Chain> chains = form_chains(threads);
     double total = 0;
     for (const Chain& chain : chains) total += chain.cost;
-    const int workers = workers_for(total, threads);
+    const int workers = workers_for_pass(total, threads);
+    schedule_.is_brief = total <= most_brief_cost;
     std::stable_sort(chains.begin(), chains.end(), costlier);
 
     const std::size_t split = how_many_to_split(chains, total, workers);
@@ -105,7 +105,7 @@ class Planner {
     return std::max<Index>(std::min(wanted, s.rows() / kernels_.shape.strip_rows), 1);
   }
 
-  /// The same for units of one chain, and for no others.
+  /// Returns a key that the units of one chain share, and no others.
   Unit chain_of(const Unit& unit) const {
     const Dims& batch = problem_.batch.shape;
     Index rest = unit.placement;

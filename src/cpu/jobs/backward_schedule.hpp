@@ -23,7 +23,7 @@ struct Unit {
 struct BackwardPiece {
   Range units;  ///< Run one after another.
 
-  /// For a cell of a wavefront: its rows and keys, and where its unit's sums lie in shared memory.
+  /// A cell of a wavefront has rows and keys, and its unit's sums lie in shared memory.
   bool is_cell = false;
   Range rows{};
   Range keys{};
@@ -36,6 +36,7 @@ struct BackwardSchedule {
   std::vector<Unit> units;
   std::vector<std::vector<BackwardPiece>> phases;
   int workers = 1;
+  bool is_brief = false;
   Index replicas = 1;
   Index most_keys = 0;  ///< Among the units that run whole.
   std::size_t shared_bytes = 0;

@@ -1,6 +1,8 @@
 // What both passes' schedules know about work and memory.
 #pragma once
 
+#include <unistd.h>
+
 #include <algorithm>
 
 #include "core/sequence.hpp"
@@ -15,6 +17,22 @@ inline constexpr int pieces_per_worker = 8;
 inline constexpr Index most_split_rows = 128;
 
 inline Index ceil_div(Index n, Index step) { return (n + step - 1) / step; }
+
+/// This is the smallest L2 cache in common use.
+inline constexpr Index least_level_two_bytes = Index{512} * 1024;
+
+/// The size of one core's L2 cache, as far as schedules should count on it. It changes no bit of a
+/// result.
+inline Index level_two_bytes() {
+  // Past twice the least, a block gains nothing, and the cache may be shared by several cores.
+  constexpr Index least = least_level_two_bytes;
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  static const Index bytes = std::clamp<Index>(sysconf(_SC_LEVEL2_CACHE_SIZE), least, 2 * least);
+  return bytes;
+#else
+  return least;
+#endif
+}
 
 /// How many strips make a block, if each row brings this many numbers. A block's own matrices are
 /// read once for each tile, so they must stay in the L2 cache beside it.
@@ -85,10 +103,24 @@ inline int workers_for(double cost, int threads) {
   return static_cast<int>(std::clamp<double>(cost / 40e3, 1, threads));
 }
 
+/// Handing work to a thread that is awake, and waiting for it, takes most of a microsecond. This
+/// much work, about 3 µs, is the least that repays it.
+inline constexpr double least_shared_cost = 24e3;
+
+/// A pass of up to about 25 µs is brief: see Job::is_brief.
+inline constexpr double most_brief_cost = 200e3;
+
+/// A job that says when it is brief wakes no thread in vain, so it may take a second one sooner.
+inline int workers_for_pass(double cost, int threads) {
+  return std::max(workers_for(cost, threads), cost < least_shared_cost ? 1 : std::min(threads, 2));
+}
+
 /// Heads are joined until a piece has this much work: about 1 ms, since within a piece each head's
-/// memory is fetched while the one before is computed, but never so much as to spoil the balance.
+/// memory is fetched while the one before is computed. Pieces are smaller where that would spoil
+/// the balance, but not so small that starting them costs more than the balance gains.
 inline double joined_cost(double total, int workers) {
-  return workers == 1 ? total : std::min(4e6, total / (16 * workers));
+  if (workers == 1) return total;
+  return std::clamp(total / (16 * workers), std::min(total / workers, least_shared_cost), 4e6);
 }
 
 }  // namespace rapt::cpu

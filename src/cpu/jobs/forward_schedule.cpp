@@ -4,7 +4,6 @@
 #include <cmath>
 #include <utility>
 
-#include "cpu/caches.hpp"
 #include "cpu/jobs/cost.hpp"
 
 namespace rapt::cpu {
@@ -27,11 +26,11 @@ void sort_tail(std::vector<Piece>& pieces, int workers) {
   double left = 8.0 * workers * std::min_element(pieces.begin(), pieces.end(), costlier)->cost;
   auto tail = pieces.end();
   while (tail != pieces.begin() && left > 0) left -= (--tail)->cost;
-  std::stable_sort(tail, pieces.end(), costlier);
+  if (!std::is_sorted(tail, pieces.end(), costlier)) std::stable_sort(tail, pieces.end(), costlier);
 }
 
-/// Streamed rows cost their own multiplies, about two rows' worth of widening, and a softmax that
-/// takes a vector for each key.
+/// Streamed rows cost their own multiplies, about two rows' worth of widening, and each key's part
+/// of the sums across lanes and of the softmax.
 double forward_cost(const Sequence& s, Range kv_heads, Range rows, KernelShape shape) {
   if (s.rows() > shape.few_rows) return cost_of(s, kv_heads, rows, {0, s.keys}, shape);
   const Index per_key = (s.rows() + 2) * ceil_div(s.sizes.key + s.sizes.value, shape.lanes) + 24;
@@ -58,9 +57,10 @@ class Planner {
       total +=
           forward_cost(s, {0, s.heads.kv}, rows, shape) * static_cast<double>(problem.heads.kv);
     });
-    workers_ = workers_for(total, threads);
-    most_cost_ = workers_ == 1 ? total : total / (workers_ * pieces_per_worker);
+    workers_ = workers_for_pass(total, threads);
+    schedule_.is_brief = total <= most_brief_cost;
     joined_cost_ = joined_cost(total, workers_);
+    most_cost_ = std::max(joined_cost_, total / (workers_ * pieces_per_worker));
   }
 
   Schedule plan() && {

@@ -40,6 +40,7 @@ struct Schedule {
   Index state_rows = 0;
   Index most_rows = 0;
   int workers = 1;
+  bool is_brief = false;
 };
 
 Schedule schedule_forward(const Problem& problem, KernelShape shape, int threads);

@@ -1,9 +1,8 @@
-#include "cpu/jobs/merge.hpp"
-
 #include <new>
 
 #include "base/float_mode.hpp"
 #include "cpu/jobs/cost.hpp"
+#include "cpu/jobs/jobs.hpp"
 
 namespace rapt::cpu {
 namespace {

@@ -1,15 +1,13 @@
 // Weights take two passes over the scores: one finds each row's maximum and sum, and the other
 // stores the weights, or sums them over the rows.
-#include "cpu/jobs/weights.hpp"
-
 #include <algorithm>
 #include <numeric>
 
 #include "base/element.hpp"
 #include "base/float_mode.hpp"
-#include "cpu/caches.hpp"
 #include "cpu/function/programs.hpp"
 #include "cpu/jobs/cost.hpp"
+#include "cpu/jobs/jobs.hpp"
 
 namespace rapt::cpu {
 namespace {

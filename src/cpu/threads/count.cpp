@@ -5,14 +5,15 @@
 #endif
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cmath>
+#include <cstdio>
 #include <cstdlib>
 #include <thread>
 
 #include "base/allocation.hpp"
 #include "base/text.hpp"
-#include "cpu/threads/small_file.hpp"
 #include "rapt/threads.hpp"
 
 namespace rapt {
@@ -50,6 +51,15 @@ std::optional<ThreadCount> from_environment() {
 }
 
 }  // namespace
+
+std::string contents_of(const std::string& path) {
+  std::FILE* file = std::fopen(path.c_str(), "re");
+  if (file == nullptr) return {};
+  std::array<char, 4096> bytes{};
+  const std::size_t size = std::fread(bytes.data(), 1, bytes.size(), file);
+  std::fclose(file);
+  return {bytes.data(), size};
+}
 
 std::optional<int> cgroup_cpus(const std::string& membership, const std::string& mount) {
   std::optional<int> tightest;

@@ -25,6 +25,9 @@ void check_thread_count(std::string_view name, long long count);
 /// A borrowed pool knows its own CPUs, which then stand in for the mask.
 int usable_cpus(std::optional<int> pool_cpus = {});
 
+/// The first 4 KiB of a file in which Linux describes the process, or nothing if it is unreadable.
+std::string contents_of(const std::string& path);
+
 /// The tightest CPU quota, rounded up, on the control groups listed in the file `membership` and
 /// on their parents. `mount` is where the hierarchies are. Both versions are understood.
 std::optional<int> cgroup_cpus(const std::string& membership, const std::string& mount);

@@ -8,7 +8,7 @@
 #include <cstdlib>
 #include <string>
 
-#include "cpu/threads/small_file.hpp"
+#include "cpu/threads/count.hpp"
 
 namespace rapt::cpu {
 namespace {

@@ -7,7 +7,7 @@
 namespace rapt::cpu {
 
 /// The OpenMP threads of a library that is already loaded, borrowed without linking to OpenMP.
-/// Those spin between the host's operations, and a second pool would fight them for the cores.
+/// Its threads spin between the host's operations, and a second pool would fight them for cores.
 class BorrowedOpenMp {
  public:
   /// The runtime that the shared object at `path` uses, if it is loaded and has one.

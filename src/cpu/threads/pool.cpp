@@ -8,8 +8,6 @@
 #include <mutex>
 #include <thread>
 
-#include "cpu/threads/spin.hpp"
-
 namespace rapt::cpu {
 namespace {
 
@@ -105,6 +103,17 @@ Pool& pool() {
 
 void run_on_pool(int count, Task task) {
   if (count > 0) pool().run(count, task);
+}
+
+void run_on_pool_if_awake(int count, Task task) {
+  using Clock = std::chrono::steady_clock;
+  static constinit std::atomic<Clock::time_point> awake_until{};
+  if (Clock::now() < awake_until.load(std::memory_order_relaxed)) {
+    run_on_pool(count, task);
+  } else {
+    for (int index = 0; index < count; ++index) task(index);
+  }
+  awake_until.store(Clock::now() + patience, std::memory_order_relaxed);
 }
 
 }  // namespace rapt::cpu

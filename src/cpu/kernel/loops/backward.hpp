@@ -23,7 +23,7 @@ struct BackwardStrip {
   PerRow offset;            ///< What the forward pass subtracted from the scores.
   PerRow delta;             ///< dO·O - dlse, which softmax subtracts from each dP.
   PerRow factor;            ///< What dO is multiplied by.
-  bool is_grad_out_finite;  ///< It may be false of a finite dO, but is never wrongly true.
+  bool is_grad_out_finite;  ///< The flag may be wrongly false, but never wrongly true.
 
   /// Sets the offsets, and returns the sums, which are 0 for an empty row. A NaN sum moves into the
   /// offset, from where it reaches only the pairs that are visible.
@@ -138,7 +138,8 @@ class BackwardCell {
     const Scores ds(grad_scores_, strip.rows, visible);
 
     if (s_.rows() <= few_rows) {
-      streamed_.score(tile, p, streamed_.idle());
+      streamed_.score(tile, p.keys, streamed_.idle());
+      streamed_.unpack(p);
     } else {
       arithmetic_.dot(k_.whole(tile), queries_, n, p);
     }

@@ -2,17 +2,9 @@
 #pragma once
 
 #include "cpu/kernel/loops/tile_walk.hpp"
-#include "cpu/kernel/score/dropout.hpp"
 #include "cpu/kernel/score/softmax.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
-
-/// A strip, with what it carries from tile to tile.
-struct ForwardStrip {
-  Strip rows;
-  BlockMaskCursor blocks;
-  DropoutMask dropout_mask;
-};
 
 /// The same block of rows in each of some KV heads, one head after another. `Pass` says which
 /// queries the rows are, forms Q Kᵀ, and consumes the finished scores: it is AttentionPass or
@@ -52,7 +44,7 @@ class ForwardBlock {
     const Visibility visible(s_, strip.rows, strip.blocks, tile);
     if (visible.none()) return;
     const Scores scores(scores_, strip.rows, visible);
-    pass_.score(n, tile, scores);
+    pass_.score(n, tile, scores, visible);
     stage_.finish(scores, n, strip.rows, tile, visible);
     pass_.consume(n, strip, tile, scores, visible);
   }
@@ -96,42 +88,32 @@ class AttentionPass {
         rows_(rows),
         outputs_(outputs),
         products_(arena, s, rows, outputs.out),
-        softmaxes_(arena.take<OnlineSoftmax>(ceil_div(rows.size(), strip_rows))),
-        parked_(arena.take<ParkedSoftmax>(ceil_div(rows.size(), strip_rows))) {}
+        softmaxes_(arena.take<OnlineSoftmax>(ceil_div(rows.size(), strip_rows))) {}
 
   Range tokens() const { return s_.tokens_of(rows_); }
 
   void start(Index n, Strip& strip, Index kv_head, Range wanted) {
     strip.place(s_, kv_head, wanted);
     softmaxes_[n].start(s_, strip);
-    parked_[n].start();
     products_.load_queries(n, strip, s_.scale * scale_of(s_.k, kv_head));
   }
 
   void begin_tile(const KeyTile& tile, const Upcoming& next) { products_.begin_tile(tile, next); }
 
-  void score(Index n, const KeyTile& tile, const Scores& scores) {
-    products_.score(n, tile, scores);
+  void score(Index n, const KeyTile& tile, const Scores& scores, const Visibility& visible) {
+    products_.score(n, tile, scores, visible);
   }
 
   /// One step of online softmax: P = e^(S - max), O = shrink · O + P V.
   void consume(Index n, const ForwardStrip& strip, const KeyTile& tile, const Scores& scores,
                const Visibility& visible) {
-    if constexpr (Products::has_long_sums) {
-      parked_[n].before_tile(softmaxes_[n], strip.rows.vectors, products_.sums(n));
-    }
-    const auto& values = products_.values_seen(tile, scores, visible);
-    const PerRow shrink = softmaxes_[n].weigh(scores, strip.rows.rows);
-    strip.dropout_mask.drop(scores, s_, tile);
-    products_.add_weighted(n, values, scores, shrink);
+    products_.accumulate(n, softmaxes_[n], strip, tile, scores, visible);
   }
 
   bool must_redo() { return products_.must_redo(); }
 
   void finish(Index n, const Strip& strip, Index kv_head) const {
-    if constexpr (Products::has_long_sums) {
-      parked_[n].finish(softmaxes_[n], strip.vectors, products_.sums(n));
-    }
+    products_.finish_sums(n, softmaxes_[n], strip);
     const OnlineSoftmax& softmax = softmaxes_[n];
     const double scale = s_.dropout.scale * scale_of(s_.v, kv_head);
     products_.store(n, strip, softmax.normaliser(strip.vectors, scale));
@@ -145,7 +127,6 @@ class AttentionPass {
   const SequenceOutputs& outputs_;
   Products products_;
   OnlineSoftmax* softmaxes_;
-  ParkedSoftmax* parked_;
 };
 
 }  // namespace rapt::cpu::RAPT_ISA

@@ -51,11 +51,11 @@ template <int most = register_vectors, class Body>
 
 /// Spare lanes repeat the last row, so they see no key and no address that a real row does not.
 struct Strip {
+  Index token[strip_rows];
+  Index head[strip_rows];
   int rows;
   int vectors;
   Index heads_per_token;
-  Index token[strip_rows];
-  Index head[strip_rows];
 
   /// Takes as many of a KV head's `wanted` rows as fit.
   void place(const Sequence& s, Index kv_head, Range wanted) {
@@ -75,7 +75,7 @@ struct Strip {
     }
   }
 
-  /// The same for chosen rows, whose tokens may have gaps and repeats.
+  /// Takes chosen rows, whose tokens may have gaps and repeats.
   [[gnu::noinline]] void place(const RowList& list, Range wanted) {
     rows = static_cast<int>(min<Index>(wanted.size(), strip_rows));
     vectors = ceil_div(rows, lanes);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/interrupt.hpp"
-#include "cpu/kernel/score/visibility.hpp"
+#include "cpu/kernel/score/dropout.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
 
@@ -21,7 +21,7 @@ class TileWalk {
     }
     cursor_.prepare(s, heads, tokens, nullptr);
     first_ = next_ =
-        is_interrupted() ? end_ : cursor_.skip_hidden(s, tiles_around(keys).begin, end_);
+        is_interrupted_lazily() ? end_ : cursor_.skip_hidden(s, tiles_around(keys).begin, end_);
   }
 
   bool more() const { return next_ < end_; }
@@ -45,6 +45,13 @@ class TileWalk {
   Index next_;
   Index taken_ = 0;
   BlockMaskCursor cursor_;
+};
+
+/// A strip, with what it carries from tile to tile.
+struct ForwardStrip {
+  Strip rows;
+  BlockMaskCursor blocks;
+  DropoutMask dropout_mask;
 };
 
 /// What a forward pass reads and writes after the tile at hand.

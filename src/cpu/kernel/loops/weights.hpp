@@ -41,7 +41,7 @@ class TiledDots {
   Arithmetic arithmetic_;
 };
 
-/// The same for one strip of few rows.
+/// Q Kᵀ alone, for one strip of few rows.
 class StreamedDots {
  public:
   StreamedDots(Arena& arena, const Sequence& s, Index /*rows*/) : s_(s), scores_(arena, s) {}
@@ -50,7 +50,8 @@ class StreamedDots {
   void begin_tile(const KeyTile& /*tile*/, const Upcoming& next) { next_ = next; }
 
   void score(Index /*n*/, const KeyTile& tile, const Scores& scores) {
-    scores_.score_before(next_, tile, scores);
+    scores_.score_before(next_, tile, scores.keys);
+    scores_.unpack(scores);
   }
 
  private:
@@ -190,7 +191,9 @@ class WeightsPass {
   }
 
   void begin_tile(const KeyTile& tile, const Upcoming& next) { dots_.begin_tile(tile, next); }
-  void score(Index n, const KeyTile& tile, const Scores& scores) { dots_.score(n, tile, scores); }
+  void score(Index n, const KeyTile& tile, const Scores& scores, const Visibility& /*visible*/) {
+    dots_.score(n, tile, scores);
+  }
 
   void consume(Index n, const ForwardStrip& strip, const KeyTile& tile, const Scores& scores,
                const Visibility& /*visible*/) {

@@ -24,19 +24,21 @@ template <class Visit>
 inline constexpr int most_keys_per_step = 4;
 
 struct KeyRows {
-  const std::byte* of_key[tile_keys + most_keys_per_step];
+  alignas(sizeof(Vec)) const std::byte* of_key[tile_keys + most_keys_per_step];
+  int count;
 
-  /// `keys` is not empty. Its last row is repeated to fill the list.
+  /// `keys` is not empty. Its last row is repeated for one more step.
   void locate(const KeySlice& from, Index kv_head, Range keys) {
+    count = static_cast<int>(keys.size());
     const std::byte** next = of_key;
+    const std::byte* last = nullptr;
     for_each_run(from, kv_head, keys,
                  [&, stride = from.row_stride](Range run, const std::byte* row) {
                    for (Index n = 0; n < run.size(); ++n) next[n] = row + n * stride;
                    next += run.size();
+                   last = row + (run.size() - 1) * stride;
                  });
-    for (const std::byte* last = next[-1]; next != of_key + tile_keys + most_keys_per_step;) {
-      *next++ = last;
-    }
+    unrolled<most_keys_per_step>([&](int n) { next[n] = last; });
   }
 };
 

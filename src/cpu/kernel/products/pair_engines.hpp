@@ -71,7 +71,7 @@ struct TileEngine {
     }
   }
 
-  /// As the one in probes.hpp.
+  /// Runs `steps` rounds of independent tile multiplies, and returns the FLOPs done.
   static double burn_flops(Index steps) {
     const Session session;
     for (Index n = 0; n < steps; ++n) {

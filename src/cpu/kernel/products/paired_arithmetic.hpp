@@ -56,7 +56,7 @@ class PairedColumns {
   PerRow* factors_;
 };
 
-/// Its factors are left for the weights.
+/// Q or dO of each strip, row by row. The rows' factors are applied to the weights instead.
 class PairedRows {
  public:
   PairedRows(Arena& arena, Index strips, int channels)
@@ -165,7 +165,7 @@ class PairedArithmetic {
   }
 
   PairLine* over_keys_;   ///< The weights, where they are summed over the keys.
-  PairMatrix over_rows_;  ///< Likewise over the rows.
+  PairMatrix over_rows_;  ///< The weights, where they are summed over the rows.
 };
 
 }  // namespace rapt::cpu::RAPT_ISA

@@ -69,10 +69,10 @@ class PairPanels {
   int channels() const { return channels_; }
   bool finite() const { return finite_; }
 
-  /// For sums over the channels.
+  /// This layout serves sums over the channels.
   const PairMatrix& by_key() const { return by_key_; }
 
-  /// For sums over the keys.
+  /// This layout serves sums over the keys.
   const PairMatrix& by_channel() const {
     if (!is_transposed_) transpose_all();
     is_transposed_ = true;

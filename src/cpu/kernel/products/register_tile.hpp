@@ -43,7 +43,7 @@ struct RegisterTile {
     });
   }
 
-  /// The same for each of `depth` consecutive b, in order, with `a` moving on by depth_step. The
+  /// Adds `depth` products with consecutive b, in order, with `a` moving on by depth_step. The
   /// loop is unrolled by hand, so that the compiler adds no set-up of its own to short runs.
   template <Index row_step, Index depth_step, class Number, class Line>
   [[gnu::always_inline]] void add_products(const Number* a, const Line* b, int depth) {

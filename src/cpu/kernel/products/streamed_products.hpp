@@ -3,6 +3,7 @@
 
 #include "cpu/kernel/loops/tile_walk.hpp"
 #include "cpu/kernel/products/streaming.hpp"
+#include "cpu/kernel/score/softmax.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
 
@@ -15,8 +16,8 @@ class StreamedOperand {
         element_bytes_(size_of(source.dtype)),
         copies_(arena.take<std::byte>(Index{tile_keys} * channels * Index{sizeof(Real)})) {}
 
-  /// The next tile, which may be found one tile before its turn.
-  Lookahead expect(Index kv_head, Range keys) {
+  /// Locates the next tile, up to one tile before its turn, and returns the memory to fetch.
+  Lookahead::Runs expect(Index kv_head, Range keys) {
     KeyRows& rows = lists_[1 - current_];
     expected_head_ = kv_head;
     expected_key_ = keys.empty() ? -1 : keys.begin;
@@ -39,13 +40,13 @@ class StreamedOperand {
       for (Index key = 0; key < keys.size(); ++key) add(rows.of_key[key], row_bytes);
     }
     *next = {next[-1].end, Lookahead::endless};
-    return Lookahead(runs_);
+    return runs_;
   }
 
-  /// One that fetches nothing from far away.
-  Lookahead idle() {
+  /// Returns runs that fetch nothing from far away.
+  Lookahead::Runs idle() {
     runs_[0] = {reinterpret_cast<std::uintptr_t>(copies_), Lookahead::endless};
-    return Lookahead(runs_);
+    return runs_;
   }
 
   const KeyRows& turn_to(const KeyTile& tile) {
@@ -54,14 +55,15 @@ class StreamedOperand {
     }
     expected_key_ = -1;
     current_ = 1 - current_;
-    if (!is_adjacent()) copy(lists_[current_], tile.count);
+    if (!is_adjacent()) copy(lists_[current_]);
     return lists_[current_];
   }
 
  private:
   bool is_adjacent() const { return source_.column_stride == element_bytes_ || channels_ == 1; }
 
-  [[gnu::noinline]] void copy(KeyRows& rows, int count) const {
+  [[gnu::noinline]] void copy(KeyRows& rows) const {
+    const int count = rows.count;
     const Index row_bytes = channels_ * element_bytes_;
     for (int key = 0; key < count; ++key) {
       for (int c = 0; c < channels_; ++c) {
@@ -69,7 +71,7 @@ class StreamedOperand {
                          rows.of_key[key] + c * source_.column_stride, element_bytes_);
       }
     }
-    for (int key = 0; key < tile_keys + most_keys_per_step; ++key) {
+    for (int key = 0; key < count + most_keys_per_step; ++key) {
       rows.of_key[key] = copies_ + min(key, count - 1) * row_bytes;
     }
   }
@@ -91,11 +93,12 @@ class StreamedScores {
   StreamedScores(Arena& arena, const Sequence& s)
       : s_(s),
         k_(arena, s.k, s.sizes.key),
-        queries_(arena, few_rows, ceil_div(s.sizes.key, lanes)) {}
+        queries_(arena, few_rows, ceil_div(s.sizes.key, lanes)),
+        packed_(arena.take<PackedScores>(few_rows / most_packed_rows)) {}
 
   void load_queries(const Strip& strip, double scale) {
     rows_ = strip.rows;
-    queries_.cleared(rows_, round_up(rows_, 4) - rows_);
+    if (rows_ % 4 == 3) queries_.cleared(rows_);  // The last group overhangs.
     with_access(s_.q, [&, channels = s_.sizes.key](const auto access) {
       for (int r = 0; r < rows_; ++r) {
         const std::byte* const row = s_.q.at(strip.head[r], strip.token[r]);
@@ -107,39 +110,50 @@ class StreamedScores {
     });
   }
 
-  void score(const KeyTile& tile, const Scores& scores, Lookahead ahead) {
-    multiply(k_.turn_to(tile), scores, ahead);
+  /// Leaves the scores packed.
+  void score(const KeyTile& tile, KeyRun run, Lookahead::Runs ahead) {
+    multiply(k_.turn_to(tile), run, ahead);
   }
 
   /// Where no V is read in between, the next tile's K is fetched while this one's is used.
-  void score_before(const Upcoming& next, const KeyTile& tile, const Scores& scores) {
+  void score_before(const Upcoming& next, const KeyTile& tile, KeyRun run) {
     const KeyRows& keys = k_.turn_to(tile);
-    multiply(keys, scores, k_.expect(next.kv_head, next.keys));
+    multiply(keys, run, k_.expect(next.kv_head, next.keys));
   }
 
-  Lookahead expect(Index kv_head, Range keys) { return k_.expect(kv_head, keys); }
-  Lookahead idle() { return k_.idle(); }
+  [[gnu::noinline]] void unpack(const Scores& to) const {
+    for_each_row_group(rows_, [&]<int rows>(int first) { packed(first).unpack<rows>(to, first); });
+  }
+
+  [[gnu::noinline]] void pack(const Scores& from) const {
+    for_each_row_group(rows_, [&]<int rows>(int first) { packed(first).pack<rows>(from, first); });
+  }
+
+  PackedScores& packed(int first_row) const { return packed_[first_row / most_packed_rows]; }
+  Lookahead::Runs expect(Index kv_head, Range keys) { return k_.expect(kv_head, keys); }
+  Lookahead::Runs idle() { return k_.idle(); }
   int rows() const { return rows_; }
 
  private:
-  void multiply(const KeyRows& keys, const Scores& scores, Lookahead ahead) const {
-    for_each_row_group(s_.k.dtype, rows_, [&]<DType dtype, int rows>(int first) {
-      stream_dots<dtype, rows>(keys, s_.sizes.key, queries_[first], scores, first, ahead);
+  void multiply(const KeyRows& keys, KeyRun run, Lookahead::Runs ahead) const {
+    for_each_row_group(rows_, [&]<int rows>(int first) {
+      with_stored_type(s_.k.dtype, [&]<DType dtype>() {
+        stream_dots<dtype, rows>(keys, run, s_.sizes.key, queries_[first], packed(first), ahead);
+      });
     });
   }
 
   const Sequence& s_;
   StreamedOperand k_;
   Table<Vec> queries_;
+  PackedScores* packed_;  ///< One for each group of rows.
   int rows_ = 0;
 };
 
-/// A tile's V is fetched while its K is used, and the next tile's K while its V is.
+/// A tile's V is fetched while its K is used, and the next tile's K while its V is. The schedule
+/// splits the keys of so few rows into runs that are too short to park.
 class StreamedProducts {
  public:
-  /// The schedule splits the keys of so few rows into runs that are too short to park.
-  static constexpr bool has_long_sums = false;
-
   StreamedProducts(Arena& arena, const Sequence& s, Range /*rows*/, const MutableSlice& out)
       : s_(s),
         out_(out),
@@ -149,38 +163,53 @@ class StreamedProducts {
 
   void load_queries(Index /*n*/, const Strip& strip, double scale) {
     scores_.load_queries(strip, scale);
-    outputs_.cleared(0, round_up(strip.rows, 4));
+    outputs_.cleared(0, strip.rows % 4 == 3 ? strip.rows + 1 : strip.rows);
     rows_may_differ_ = false;
   }
 
   void begin_tile(const KeyTile& /*tile*/, const Upcoming& next) { next_ = next; }
 
-  void score(Index /*n*/, const KeyTile& tile, const Scores& scores) {
-    scores_.score(tile, scores, v_.expect(tile.kv_head, tile.keys()));
+  /// `scores` is filled only if something is going to read it.
+  void score(Index /*n*/, const KeyTile& tile, const Scores& scores, const Visibility& visible) {
+    scores_.score(tile, scores.keys, v_.expect(tile.kv_head, tile.keys()));
+    is_unpacked_ = changes_scores(s_, visible) || is_redoing_;
+    if (is_unpacked_) scores_.unpack(scores);
   }
 
-  struct Values {
-    const KeyRows& rows;
-    KeySet seen;
-  };
-
-  /// A weight of zero does not stop a NaN, so keys that no row sees are left out.
-  Values values_seen(const KeyTile& tile, const Scores& scores, const Visibility& visible) {
-    if (is_redoing_) seen_ = scores.seen_pairs();
+  void accumulate(Index /*n*/, OnlineSoftmax& softmax, const ForwardStrip& strip,
+                  const KeyTile& tile, const Scores& scores, const Visibility& visible) {
+    // A weight of zero does not stop a NaN, so keys that no row sees are left out.
     const bool scores_may_hide = s_.bias_count > 0 || s_.score_mod != nullptr;
+    const KeySet seen = scores_may_hide ? scores.seen() : visible.seen_by_any();
     rows_may_differ_ = rows_may_differ_ || scores_may_hide || !visible.rows_agree();
-    return {v_.turn_to(tile), scores_may_hide ? scores.seen() : visible.seen_by_any()};
-  }
+    if (is_redoing_) seen_ = scores.seen_pairs();
+    if (is_unpacked_) scores_.pack(scores);
 
-  void add_weighted(Index /*n*/, Values values, const Scores& weights, const PerRow& shrink) {
-    const Lookahead ahead = scores_.expect(next_.kv_head, next_.keys);
-    if (is_redoing_) {
-      add_row_by_row(values.rows, weights, shrink);
-      return;
+    Vec shrink[few_rows / most_packed_rows];
+    for_each_row_group(scores_.rows(), [&]<int rows>(int first) {
+      shrink[first / most_packed_rows] =
+          softmax.weigh<rows>(scores_.packed(first), scores.keys.size(), first);
+    });
+    if (s_.dropout.threshold != 0) {
+      scores_.unpack(scores);
+      strip.dropout_mask.drop(scores, s_, tile);
+      scores_.pack(scores);
     }
-    for_each_row_group(s_.v.dtype, scores_.rows(), [&]<DType dtype, int rows>(int first) {
-      stream_sums<dtype, rows>({values.rows, values.seen, weights.of_key, shrink, first},
-                               s_.sizes.value, outputs_[first], ahead);
+
+    const KeyRows& values = v_.turn_to(tile);
+    const Lookahead::Runs ahead = scores_.expect(next_.kv_head, next_.keys);
+    for_each_row_group(scores_.rows(), [&]<int rows>(int first) {
+      Weighing by{shrink[first / most_packed_rows], values, seen, scores_.packed(first),
+                  scores.keys.begin};
+      // In a second run each row takes only its own keys. The others had weights of zero, so its
+      // bits are the same.
+      for (int r = 0; r < (is_redoing_ ? rows : 1); ++r) {
+        if (is_redoing_) by.keys = seen_.of_row(first + r);
+        if (is_redoing_) by.of_rows = 1U << r;
+        with_stored_type(s_.v.dtype, [&]<DType dtype>() {
+          stream_sums<dtype, rows>(by, s_.sizes.value, outputs_[first], ahead);
+        });
+      }
     });
   }
 
@@ -190,6 +219,8 @@ class StreamedProducts {
     is_redoing_ = !is_redoing_ && rows_may_differ_ && scores_.rows() > 1 && !are_outputs_finite();
     return is_redoing_;
   }
+
+  void finish_sums(Index /*n*/, OnlineSoftmax& /*softmax*/, const Strip& /*strip*/) const {}
 
   /// A factor of 0 writes zeros, whatever has been summed.
   void store(Index /*n*/, const Strip& strip, const PerRow& factor) const {
@@ -214,24 +245,14 @@ class StreamedProducts {
     return !any(Vec(faults) != 0);
   }
 
-  /// Each row takes only its own keys. The others had weights of zero, so its bits are the same.
-  [[gnu::noinline]] void add_row_by_row(const KeyRows& values, const Scores& weights,
-                                        const PerRow& shrink) {
-    with_stored_type(s_.v.dtype, [&]<DType dtype>() {
-      for (int r = 0; r < scores_.rows(); ++r) {
-        stream_sums<dtype, 1>({values, seen_.of_row(r), weights.of_key, shrink, r}, s_.sizes.value,
-                              outputs_[r], v_.idle());
-      }
-    });
-  }
-
   const Sequence& s_;
   const MutableSlice& out_;
   StreamedScores scores_;
   StreamedOperand v_;
   Table<Vec> outputs_;
   Upcoming next_{};
-  bool rows_may_differ_ = false;  ///< In the keys that they have seen.
+  bool is_unpacked_ = false;
+  bool rows_may_differ_ = false;  ///< Whether the rows may have seen different keys.
   bool is_redoing_ = false;
   PairSet seen_{};  ///< Set only while redoing.
 };

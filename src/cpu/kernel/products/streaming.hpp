@@ -25,12 +25,14 @@ class Lookahead {
   };
   static constexpr std::uintptr_t endless = ~std::uintptr_t{0};
 
-  /// The last run is endless.
-  explicit Lookahead(const Run* runs) : run_(runs), at_(runs->begin), end_(runs->end) {}
+  /// A list of runs, the last of which is endless.
+  using Runs = const Run*;
+
+  explicit Lookahead(Runs runs) : run_(runs), at_(runs->begin), end_(runs->end) {}
 
   template <int bytes>
   [[gnu::always_inline]] void advance() {
-#pragma GCC unroll 1
+#pragma GCC unroll 4
     for (int done = 0; done < bytes; done += cache_line_bytes) {
       // NOLINTNEXTLINE(performance-no-int-to-ptr)
       __builtin_prefetch(reinterpret_cast<const void*>(at_ + done), 0, 2);
@@ -59,30 +61,33 @@ template <int block = lanes / 2>
   return vectors[0];
 }
 
-/// scores[key][first_row + r] = queries[r] · keys[key]. Later rows get junk.
-template <DType dtype, int rows>
-[[gnu::noinline]] void stream_dots(const KeyRows& keys, int channels, const Vec* queries,
-                                   const Scores scores, int first_row, Lookahead ahead) {
+/// scores[key][r] = queries[r] · keys[key], for the keys of `run`. A step takes `wide` vectors of
+/// channels, which divides their count.
+template <DType dtype, int rows, int wide>
+[[gnu::noinline]] void stream_dots_by(const KeyRows& keys, KeyRun run, int channels,
+                                      const Vec* queries, PackedScores& scores,
+                                      Lookahead::Runs next) {
   constexpr RowAccess<dtype, true> access{RowAccess<dtype, true>::element_bytes};
   constexpr Index vector_bytes = lanes * access.column_stride;
+  Lookahead ahead(next);
   // A lone row outruns its prefetches, and then only reads in plain order get the hardware's help.
   constexpr int step = rows == 1 ? 1 : min(sums_in_flight / rows, most_keys_per_step);
   const Index vectors = ceil_div(channels, lanes);
-  const int count = scores.keys.end - scores.keys.begin;
+  const Index whole = channels / lanes;
+  const int rest = wide == 1 ? channels % lanes : 0;
 
-  // Each vector of `dots` has a lane for each of `lanes` products, which may take several steps.
+  // Each line of scores has a lane for each of `lanes` products, which may take several steps.
   constexpr int per_step = step * rows;
   constexpr int steps = ceil_div(lanes, per_step);
-  Vec dots[ceil_div(tile_keys * rows, lanes) + per_step + 1];
-  Vec* next = dots;
-  for (int first = 0; first < count; first += steps * step) {
-    Vec products[steps * per_step];
-    for (int n = 0; n < steps; ++n) {
-      const std::byte* const* const row =
-          keys.of_key + scores.keys.begin + min(first + n * step, count - 1);
+  Vec products[steps * per_step];
+  unrolled<steps * per_step>([&](int n) { products[n] = Vec{}; });
+  Vec* line = scores.lines;
+  for (int first = run.begin; first < run.end; first += steps * step) {
+    const int needed = steps == 1 ? 1 : min(steps, ceil_div(run.end - first, step));
+    for (int n = 0; n < needed; ++n) {
+      const std::byte* const* const row = keys.of_key + first + Index{n} * step;
       Vec sums[per_step] = {};
       const auto add = [&](Index v, int width) __attribute__((always_inline)) {
-        ahead.advance<step * vector_bytes>();
         Vec k[step];
         unrolled<step>([&](int i) __attribute__((always_inline)) {
           k[i] = access.load(row[i] + v * vector_bytes, width);
@@ -93,83 +98,121 @@ template <DType dtype, int rows>
               [&](int i) { sums[i * rows + r] = multiply_add(k[i], q, sums[i * rows + r]); });
         });
       };
-      for (Index v = 0; v < channels / lanes; ++v) add(v, lanes);
-      if (channels % lanes != 0) add(channels / lanes, channels % lanes);
+      const auto add_wide = [&](Index v) __attribute__((always_inline)) {
+        ahead.advance<wide * step * vector_bytes>();
+        unrolled<wide>([&](int i) __attribute__((always_inline)) { add(v + i, lanes); });
+      };
+      // The first step stands outside the loop, which short heads then never enter.
+      if (wide > 1) add_wide(0);
+      for (Index v = wide > 1 ? wide : 0; v < whole; v += wide) add_wide(v);
+      if (rest != 0) {
+        ahead.advance<step * vector_bytes>();
+        add(whole, rest);
+      }
       unrolled<per_step>([&](int i) { products[n * per_step + i] = sums[i]; });
     }
     unrolled<steps * per_step / lanes>([&](int n) __attribute__((always_inline)) {
       Vec group[lanes];
       unrolled<lanes>([&](int i) { group[i] = products[n * lanes + i]; });
-      *next++ = sum_each(group);
+      *line++ = sum_each(group);
     });
   }
-  *next = Vec{};
-  for (int n = 0; n < count; ++n) {
-    __builtin_memcpy(scores.of_key[scores.keys.begin + n].numbers() + first_row,
-                     reinterpret_cast<const Real*>(dots) + Index{n} * rows,
-                     max(rows, lanes) * sizeof(Real));
+  if (const int used = run.size() * rows; used % lanes != 0) {
+    Vec& last = scores.lines[used / lanes];
+    last = lanes_before(used % lanes) ? last : splat(-infinity);
   }
 }
 
-/// Some rows' weights, and the keys that they are to be applied to.
+/// A lone row has one multiply-add for each vector, which is less work than a turn of the loop.
+template <DType dtype, int rows>
+void stream_dots(const KeyRows& keys, KeyRun run, int channels, const Vec* queries,
+                 PackedScores& scores, Lookahead::Runs next) {
+  auto* by = stream_dots_by<dtype, rows, 1>;
+  if constexpr (rows == 1) {
+    if (channels % (2 * lanes) == 0) by = stream_dots_by<dtype, rows, 2>;
+    if (channels % (4 * lanes) == 0) by = stream_dots_by<dtype, rows, 4>;
+  }
+  by(keys, run, channels, queries, scores, next);
+}
+
+/// The weights of a group of rows, and the values that they are to be applied to.
 struct Weighing {
+  Vec shrink;  ///< The factors of the rows' totals, in the first lanes.
   const KeyRows& values;
   KeySet keys;
-  const PerRow* weights;
-  const PerRow& shrink;
-  int first_row;
+  const PackedScores& weights;
+  int first_key;           ///< The key at which `weights` begins.
+  unsigned of_rows = ~0U;  ///< Bit r tells whether row r is to be added to.
 };
 
 /// totals[r] = totals[r] · shrink[r] + Σ_key weights[key][r] · values[key], summed from zero.
 template <DType dtype, int rows>
-[[gnu::noinline]] void stream_sums(const Weighing by, int channels, Vec* totals, Lookahead ahead) {
+[[gnu::noinline]] void stream_sums(const Weighing& by, int channels, Vec* totals,
+                                   Lookahead::Runs next) {
   constexpr RowAccess<dtype, true> access{RowAccess<dtype, true>::element_bytes};
   constexpr Index vector_bytes = lanes * access.column_stride;
+  Lookahead ahead(next);
   const Index vectors = ceil_div(channels, lanes);
+  const std::byte* const* const values = by.values.of_key + by.first_key;
+  const Real* const weights = by.weights.numbers();
+  const KeySet keys = by.keys >> by.first_key;
 
   const auto add = [&]<int wide>(Index first, int width) __attribute__((always_inline)) {
-    Vec sums[rows * wide] = {};
-    for (KeySet rest = by.keys; rest != 0; rest &= rest - 1) {
-      const int key = __builtin_ctzll(rest);
-      const Real* const weights = by.weights[key].numbers() + by.first_row;
+    // Too few sums would each wait for their own last term, so even and odd keys are summed apart.
+    constexpr int chains = rows * wide <= 4 ? 2 : 1;
+    constexpr KeySet of_chain = chains == 1 ? ~KeySet{0} : 0x5555555555555555;
+    Vec sums[chains][rows * wide] = {};
+    const auto add_next = [&](KeySet& rest, Vec* to) __attribute__((always_inline)) {
+      const Index key = __builtin_ctzll(rest);
+      rest &= rest - 1;
       ahead.advance<wide * vector_bytes>();
       unrolled<wide>([&](int v) __attribute__((always_inline)) {
-        const Vec x = access.load(by.values.of_key[key] + (first + v) * vector_bytes, width);
+        const Vec x = access.load(values[key] + (first + v) * vector_bytes, width);
         unrolled<rows>([&](int r) {
-          sums[r * wide + v] = multiply_add(splat(weights[r]), x, sums[r * wide + v]);
+          to[r * wide + v] = multiply_add(splat(weights[key * rows + r]), x, to[r * wide + v]);
         });
       });
+    };
+    for (KeySet even = keys & of_chain, odd = keys & ~of_chain; (even | odd) != 0;) {
+      if (even != 0) [[likely]]
+        add_next(even, sums[0]);
+      if (chains > 1 && odd != 0) [[likely]]
+        add_next(odd, sums[chains - 1]);
     }
-    unrolled<rows * wide>([&](int n) {
-      Vec& total = totals[n / wide * vectors + first + n % wide];
-      total = multiply_add(total, splat(by.shrink.of_row(by.first_row + n / wide)), sums[n]);
+    unrolled<rows>([&](int r) __attribute__((always_inline)) {
+      if (!contains(by.of_rows, r)) return;
+      unrolled<wide>([&](int v) {
+        const int n = r * wide + v;
+        Vec& total = totals[r * vectors + first + v];
+        total = multiply_add(total, splat(by.shrink[r]),
+                             chains == 1 ? sums[0][n] : sums[0][n] + sums[chains - 1][n]);
+      });
     });
   };
 
-  constexpr int wide = min(sums_in_flight / rows, 8);
+  constexpr int widest = min(sums_in_flight / rows, 8);
   Index v = 0;
-  for (; (v + wide) * lanes <= channels; v += wide) add.template operator()<wide>(v, lanes);
-  if constexpr (wide >= 4) {
-    if ((v + wide / 2) * lanes <= channels) {
-      add.template operator()<wide / 2>(v, lanes);
-      v += wide / 2;
+  const auto add_all = [&]<int wide>() __attribute__((always_inline)) {
+    if constexpr (wide <= widest) {
+      for (; (v + wide) * lanes <= channels; v += wide) add.template operator()<wide>(v, lanes);
     }
-  }
+  };
+  add_all.template operator()<8>();
+  add_all.template operator()<4>();
+  add_all.template operator()<2>();
   for (; v < vectors; ++v) {
     add.template operator()<1>(v, min<int>(lanes, static_cast<int>(channels - v * lanes)));
   }
 }
 
-/// Calls body<dtype, count>(first) for groups of rows that cover `rows`. The last may overhang.
+/// Calls body<count>(first) for groups of rows that cover `rows`. The last may overhang.
 template <class Body>
-[[gnu::always_inline]] inline void for_each_row_group(DType stored, int rows, const Body& body) {
-  with_stored_type(stored, [&]<DType dtype>() {
-    for (int first = 0; first < rows; first += 4) {
-      if (rows - first == 1) return body.template operator()<dtype, 1>(first);
-      if (rows - first == 2) return body.template operator()<dtype, 2>(first);
-      body.template operator()<dtype, 4>(first);
-    }
-  });
+[[gnu::always_inline]] inline void for_each_row_group(int rows, const Body& body) {
+  for (int first = 0; first < rows; first += most_packed_rows) {
+    if (rows - first == 1) return body.template operator()<1>(first);
+    if (rows - first == 2) return body.template operator()<2>(first);
+    body.template operator()<most_packed_rows>(first);
+  }
 }
 
 }  // namespace rapt::cpu::RAPT_ISA

@@ -14,8 +14,6 @@ class TiledProducts {
   using Tile = typename Arithmetic::Tile;
 
  public:
-  static constexpr bool has_long_sums = true;
-
   TiledProducts(Arena& arena, const Sequence& s, Range rows, const MutableSlice& out)
       : s_(s),
         rows_(rows),
@@ -25,10 +23,14 @@ class TiledProducts {
         queries_(arena, ceil_div(rows.size(), strip_rows), s.sizes.key),
         outputs_(arena, ceil_div(rows.size(), strip_rows), padded(s.sizes.value)),
         parked_(arena, ceil_div(rows.size(), strip_rows), s.sizes.value),
+        parked_softmaxes_(arena.take<ParkedSoftmax>(ceil_div(rows.size(), strip_rows))),
         arithmetic_(arena) {}
 
   void load_queries(Index n, const Strip& strip, double scale) {
-    outputs_.cleared(n);
+    with_width(strip.vectors, [all = Span<PerRow>{outputs_[n], outputs_.length()}]<int width>() {
+      for (PerRow& column : all) unrolled<width>([&](int v) { column[v] = Vec{}; });
+    });
+    parked_softmaxes_[n].start();
     queries_.load(n, strip, s_.q, splat_rows(scale));
   }
 
@@ -44,20 +46,23 @@ class TiledProducts {
     ahead.spread_over(steps_for(rows_.size(), tile.count, s_.sizes.key + s_.sizes.value));
   }
 
-  void score(Index n, const KeyTile& tile, const Scores& scores) {
+  void score(Index n, const KeyTile& tile, const Scores& scores, const Visibility& /*visible*/) {
     arithmetic_.dot(k_.whole(tile), queries_, n, scores);
   }
 
-  KeyTile values_seen(const KeyTile& tile, const Scores& scores, const Visibility& /*by*/) {
+  void accumulate(Index n, OnlineSoftmax& softmax, const ForwardStrip& strip, const KeyTile& tile,
+                  const Scores& scores, const Visibility& /*visible*/) {
+    parked_softmaxes_[n].before_tile(softmax, strip.rows.vectors, sums(n));
     if (!v_.whole(tile).finite()) seen_ = scores.seen_pairs();
-    return tile;
+    const PerRow shrink = softmax.weigh(scores, strip.rows.rows);
+    strip.dropout_mask.drop(scores, s_, tile);
+    v_.add_weighted(arithmetic_, tile, seen_, scores, shrink, outputs_[n]);
   }
 
-  void add_weighted(Index n, const KeyTile& tile, const Scores& weights, const PerRow& shrink) {
-    v_.add_weighted(arithmetic_, tile, seen_, weights, shrink, outputs_[n]);
+  void finish_sums(Index n, OnlineSoftmax& softmax, const Strip& strip) const {
+    parked_softmaxes_[n].finish(softmax, strip.vectors, sums(n));
   }
 
-  OutputSums sums(Index n) const { return {outputs_[n], parked_[n], s_.sizes.value}; }
   static bool must_redo() { return false; }
 
   void store(Index n, const Strip& strip, const PerRow& factor) const {
@@ -65,6 +70,8 @@ class TiledProducts {
   }
 
  private:
+  OutputSums sums(Index n) const { return {outputs_[n], parked_[n], s_.sizes.value}; }
+
   const Sequence& s_;
   Range rows_;
   const MutableSlice& out_;
@@ -73,6 +80,7 @@ class TiledProducts {
   typename Arithmetic::Columns queries_;
   Table<PerRow> outputs_;
   Table<PerRow> parked_;
+  ParkedSoftmax* parked_softmaxes_;
   Arithmetic arithmetic_;
   PairSet seen_{};  ///< Set only for a tile of V that is not finite.
 };

@@ -39,8 +39,8 @@ inline KeyRun run_around(KeySet set) {
 inline KeySet keys_allowed(const Slice& mask, Index head, Index row, Index first, int count) {
   const std::byte* entries = mask.at(head, row, first);
   const bool is_bool = mask.dtype == DType::boolean;
-  if (is_bool && mask.column_stride == 1 && count == tile_keys) {
-    return nonzero_bytes(reinterpret_cast<const unsigned char*>(entries));
+  if (is_bool && mask.column_stride == 1) {
+    return nonzero_among(reinterpret_cast<const unsigned char*>(entries), count);
   }
   unsigned char allowed[tile_keys] = {};
   for (int key = 0; key < count; ++key) {
@@ -59,7 +59,7 @@ struct KeyTile {
   Index kv_head;
   Index first;
   int count;
-  KeySet present;  ///< Those that the key mask leaves.
+  KeySet present;  ///< The keys that the key mask leaves.
 
   KeyTile(const Sequence& s, Index head, Index first_key)
       : kv_head(head),

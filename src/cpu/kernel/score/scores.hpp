@@ -44,9 +44,7 @@ struct Scores {
 
   /// The lanes of the last vector that are among a strip's `rows`, and so are not spare.
   [[gnu::always_inline]] Mask rows_in_last_vector(int rows) const {
-    Vec lane_numbers{};
-    unrolled<lanes>([&](int lane) { lane_numbers[lane] = static_cast<Real>(lane); });
-    return lane_numbers < static_cast<Real>(rows - (vectors - 1) * lanes);
+    return lanes_before(rows - (vectors - 1) * lanes);
   }
 
   /// Replaces each vector of scores with change(key, v, scores).
@@ -72,13 +70,48 @@ struct Scores {
     return set;
   }
 
-  /// The same for each row.
+  /// The pairs that have a score other than -inf.
   [[gnu::noinline]] PairSet seen_pairs() const {
     PairSet pairs{};
     for (int key = keys.begin; key < keys.end; ++key) {
       for (int v = 0; v < vectors; ++v) pairs.add(key, v, of_key[key][v] != -infinity);
     }
     return pairs;
+  }
+};
+
+/// Decoding takes its rows in groups of 1, 2 or up to this many.
+inline constexpr int most_packed_rows = min(4, lanes);
+
+/// The scores of a group of rows against a run of keys. So few rows would leave most lanes idle, so
+/// here the keys lie across the lanes too: number `key · rows + row`, counted from the run's first
+/// key. The lanes past its last key hold -inf.
+struct PackedScores {
+  Vec lines[tile_keys * most_packed_rows / lanes + 1];
+
+  const Real* numbers() const { return reinterpret_cast<const Real*>(lines); }
+
+  /// Copies the group that begins at `first_row` from `scores`.
+  template <int rows>
+  void pack(const Scores scores, int first_row) {
+    const Index count = scores.keys.size();
+    lines[ceil_div(count * rows, lanes) - 1] = splat(-infinity);
+    for (Index n = 0; n < count; ++n) {
+      __builtin_memcpy(reinterpret_cast<Real*>(lines) + n * rows,
+                       scores.of_key[scores.keys.begin + n].numbers() + first_row,
+                       rows * sizeof(Real));
+    }
+  }
+
+  /// Copies the group back. It writes whole vectors, so later rows get junk.
+  template <int rows>
+  void unpack(const Scores scores, int first_row) {
+    const Index count = scores.keys.size();
+    lines[ceil_div(count * rows, lanes)] = Vec{};
+    for (Index n = 0; n < count; ++n) {
+      __builtin_memcpy(scores.of_key[scores.keys.begin + n].numbers() + first_row,
+                       numbers() + n * rows, sizeof(Vec));
+    }
   }
 };
 
@@ -143,18 +176,24 @@ inline void add_bias_gradient(const Scores& grads, const MutableSlice& to, const
   strip.add_columns(to, 0, 1, over_keys);
 }
 
+/// Whether the score stage has anything to do. Decoding leaves its scores packed if it has not.
+inline bool changes_scores(const Sequence& s, const Visibility& visible) {
+  return s.softcap != 0 || s.alibi || s.bias_count > 0 || s.score_mod != nullptr ||
+         visible.hides_any();
+}
+
 /// Applies each option in its own pass over scores that are still in the L1 cache, so that the
 /// multiplies are built once and not for every combination.
 class ScoreStage {
  public:
-  /// For a forward pass.
+  /// Makes the stage of a forward pass.
   ScoreStage(Arena& arena, const Sequence& s, const Functions& functions, Index strips)
       : s_(s),
         terms_(arena.take<RowTerms>(strips)),
         function_(arena, s, functions.score, strips),
         derivative_(arena, s, functions.derivative, strips) {}
 
-  /// For a backward pass: `finish` keeps what `differentiate` needs.
+  /// In a backward pass, `finish` keeps what `differentiate` needs.
   ScoreStage(Arena& arena, const Sequence& s, const Functions& functions, Index strips,
              const SequenceGradients& g)
       : ScoreStage(arena, s, functions, strips) {
@@ -172,6 +211,7 @@ class ScoreStage {
 
   [[gnu::noinline]] void finish(const Scores& scores, Index n, const Strip& strip,
                                 const KeyTile& tile, const Visibility& visible) {
+    if (!changes_scores(s_, visible)) return;
     if (s_.softcap != 0) cap(scores, s_.softcap, cap_slopes_);
     if (s_.alibi) add_alibi(scores, terms_[n], s_.diagonal(strip.token[0]) - tile.first);
     if (s_.bias_count > 0) add_biases(scores, s_, strip, tile);

@@ -28,8 +28,11 @@ struct OnlineSoftmax {
   [[gnu::noinline]] PerRow weigh(const Scores& scores, int rows) {
     PerRow* const keys = scores.of_key + scores.keys.begin;
     PerRow shrink{};
-    if (lanes > few_lanes && rows <= few_lanes) {
-      shrink[0] = weigh_few(keys, scores.keys.size());
+    if (lanes > most_packed_rows && rows <= most_packed_rows) {
+      PackedScores packed;
+      packed.pack<most_packed_rows>(scores, 0);
+      shrink[0] = weigh<most_packed_rows>(packed, scores.keys.size(), 0);
+      packed.unpack<most_packed_rows>(scores, 0);
     } else {
       with_width(scores.vectors, [&]<int width>() {
         weigh_lines<width>(keys, scores.keys.size(), shrink,
@@ -37,6 +40,25 @@ struct OnlineSoftmax {
       });
     }
     return shrink;
+  }
+
+  /// Weighs the group of `rows` that begins at `first_row`, over `keys` keys. The rows'
+  /// factors are in the first lanes.
+  template <int rows>
+  [[gnu::noinline]] Vec weigh(PackedScores& scores, int keys, int first_row) {
+    const auto repeated = [first_row](const PerRow& all) {
+      Vec x;
+      unrolled<lanes>([&](int lane) { x[lane] = all.numbers()[first_row + lane % rows]; });
+      return PerRow{x};
+    };
+    OnlineSoftmax group{repeated(max), repeated(sum)};
+    PerRow shrink;
+    group.weigh_lines<1>(reinterpret_cast<Vec(*)[1]>(scores.lines), ceil_div(keys * rows, lanes),
+                         shrink,
+                         [](Vec x, const auto& join) { return join_blocks<rows>(x, join); });
+    __builtin_memcpy(max.numbers() + first_row, &group.max, rows * sizeof(Real));
+    __builtin_memcpy(sum.numbers() + first_row, &group.sum, rows * sizeof(Real));
+    return shrink[0];
   }
 
   /// scale / sum, and 0 for a row that saw nothing.
@@ -69,8 +91,6 @@ struct OnlineSoftmax {
   }
 
  private:
-  static constexpr int few_lanes = 4;
-
   /// A row may have several lanes in each line. gather(x, join) gives all of them their total.
   template <int width, class Line, class Gather>
   [[gnu::always_inline]] void weigh_lines(Line* lines, int count, PerRow& shrink,
@@ -99,34 +119,16 @@ struct OnlineSoftmax {
     });
   }
 
-  /// Joins the blocks of `few_lanes` lanes, and leaves the result in each.
-  template <int block = lanes / 2, class Join>
+  /// Joins the blocks of `rows` lanes, and leaves the result in each.
+  template <int rows, int block = lanes / 2, class Join>
   [[gnu::always_inline]] static Vec join_blocks(Vec x, const Join& join) {
-    if constexpr (block < few_lanes) {
+    if constexpr (block < rows) {
       return x;
     } else {
       Vec other = x;
       swap_blocks<block>(x, other, std::make_integer_sequence<int, lanes>{});
-      return join_blocks<block / 2>(join(x, other), join);
+      return join_blocks<rows, block / 2>(join(x, other), join);
     }
-  }
-
-  /// In decoding most lanes would be idle, so several keys share a vector here.
-  Vec weigh_few(PerRow* keys, int count) {
-    constexpr int bytes = min(few_lanes, lanes) * sizeof(Real);
-    const int vectors = ceil_div(count * bytes, sizeof(Vec));
-    Vec shared[tile_keys * bytes / sizeof(Vec)][1];
-    auto* const parts = reinterpret_cast<std::byte*>(shared);
-    shared[vectors - 1][0] = splat(-infinity);
-    for (Index n = 0; n < count; ++n) __builtin_memcpy(parts + n * bytes, &keys[n], bytes);
-    // Each block takes the first one's maximum.
-    const Vec own = max[0];
-    unrolled<lanes>([&](int lane) { max[0][lane] = own[lane % few_lanes]; });
-    PerRow shrink;
-    weigh_lines<1>(shared, vectors, shrink,
-                   [](Vec x, const auto& join) { return join_blocks(x, join); });
-    for (Index n = 0; n < count; ++n) __builtin_memcpy(&keys[n], parts + n * bytes, bytes);
-    return shrink[0];
   }
 };
 

@@ -16,9 +16,12 @@ struct PairSet {
     return half(0) | half(1) << 32;
   }
 
-  void set_row(int row, KeySet keys) {
-    halves[0][row / lanes][row % lanes] = static_cast<std::uint32_t>(keys);
-    halves[1][row / lanes][row % lanes] = static_cast<std::uint32_t>(keys >> 32);
+  /// Takes the keys of each row of vector `v`.
+  void set_rows(int v, const KeySet* keys) {
+    Vector<KeySet, lanes> all;
+    __builtin_memcpy(&all, keys, sizeof all);
+    halves[0][v] = __builtin_convertvector(all & 0xffffffff, Bits);
+    halves[1][v] = __builtin_convertvector(all >> 32, Bits);
   }
 
   /// Not zero in the lanes of vector `v` whose rows are paired with `key`.
@@ -129,23 +132,32 @@ class Visibility {
     const bool has_pattern = s.mask || has_new_keys || sight == mask::Sight::partial;
     if (by_any_ == 0 || (by_any_ == by_all_ && !has_pattern)) return;
 
-    KeySet of_row[strip_rows] = {};
-    for (int r = 0; r < strip.rows; ++r) {
-      const Index i = strip.token[r];
-      of_row[r] = by_any_ == by_all_ ? by_all_ : tile.present & from(i) & to(i);
-      if (s.mask) of_row[r] &= keys_allowed(s.mask, strip.head[r], i, tile.first, tile.count);
-      if (has_new_keys) of_row[r] &= allowed_among_new(s, strip.head[r], i, tile);
+    KeySet of_row[strip_rows];
+    const auto narrow = [&](const auto& allowed) {
+      for (int r = 0; r < strip.rows; ++r) of_row[r] &= allowed(strip.head[r], strip.token[r]);
+    };
+    for (int r = 0; r < strip.vectors * lanes; ++r) of_row[r] = by_any_;
+    if (by_any_ != by_all_) narrow([&](Index /*head*/, Index i) { return from(i) & to(i); });
+    if (s.mask) {
+      narrow([&](Index h, Index i) { return keys_allowed(s.mask, h, i, tile.first, tile.count); });
     }
+    if (has_new_keys) narrow([&](Index h, Index i) { return allowed_among_new(s, h, i, tile); });
     if (sight == mask::Sight::partial) blocks.narrow(s, strip, tile, of_row);
 
     by_any_ = 0;
-    for (int r = 0; r < strip.vectors * lanes; ++r) {
-      const KeySet keys = of_row[min(r, strip.rows - 1)];
-      by_any_ |= keys;
-      by_vector_[r / lanes] |= keys;
-      by_all_ &= keys;
-      by_row_.set_row(r, keys);
+    for (int v = 0; v < strip.vectors; ++v) {
+      KeySet any_row = 0;
+      KeySet all_rows = by_all_;
+      for (int r = v * lanes; r < min((v + 1) * lanes, strip.rows); ++r) {
+        any_row |= of_row[r];
+        all_rows &= of_row[r];
+      }
+      by_any_ |= by_vector_[v] = any_row;
+      by_all_ = all_rows;
     }
+    if (rows_agree()) return;
+    for (int r = strip.rows; r < strip.vectors * lanes; ++r) of_row[r] = of_row[strip.rows - 1];
+    for (int v = 0; v < strip.vectors; ++v) by_row_.set_rows(v, of_row + Index{v} * lanes);
   }
 
   bool none() const { return by_any_ == 0; }
@@ -153,7 +165,7 @@ class Visibility {
   /// The keys that are worth computing.
   KeyRun keys() const { return run_around(by_any_); }
 
-  /// The same for each vector of rows, if multiplying the vectors apart would save time, as it does
+  /// The keys of each vector of rows, if multiplying the vectors apart would save time, as it does
   /// along a diagonal. Narrower vectors make shorter strips, which waste too little to repay it.
   const KeySet* keys_if_staggered(int vectors) const {
     if (lanes < 16 || by_any_ == by_all_) return nullptr;
@@ -163,6 +175,9 @@ class Visibility {
     }
     return 8 * apart < 7 * vectors * keys().size() ? by_vector_ : nullptr;
   }
+
+  /// Whether any pair among `keys()` is hidden.
+  bool hides_any() const { return by_all_ != keys_in(keys()); }
 
   KeySet seen_by_any() const { return by_any_; }
   bool rows_agree() const { return by_any_ == by_all_; }

@@ -61,7 +61,7 @@ template <>
 struct Format<DType::f8_e4m3> {
   using Stored = Bytes;
 
-  /// Its bits are placed in a float16, whose exponent's bias is 8 more. Subnormals stay subnormal.
+  /// The bits are placed in a float16, whose exponent's bias is 8 more. Subnormals stay subnormal.
   static Vec decode(const Bytes& x) {
     const Halves bits = extend_sign(x) << 7 & 0xbfff;
     // Adding 1 carries into the spare bit only from the one pattern that is NaN.

@@ -27,7 +27,7 @@ class Prefetcher {
                         .count = is_one_run ? 1 : rows.size()};
   }
 
-  /// The same for some rows of a KV head, in an array that has the query heads.
+  /// Queues some rows of a KV head, in an array that has the query heads.
   template <class Byte>
   void add_group(const BasicSlice<Byte>& slice, const Sequence& s, Index kv_head, Range rows,
                  int columns) {
@@ -51,7 +51,7 @@ class Prefetcher {
     credit_ = spent_ = 0;
   }
 
-  /// It keeps one count. GCC would add to two in a vector register, and AVX2 has none to spare.
+  /// A step keeps one count. GCC would add to two in a vector register, and AVX2 has none to spare.
   [[gnu::always_inline]] void step(Index work) {
     credit_ += work;
     if (credit_ > 0 && next_ != count_) spend();

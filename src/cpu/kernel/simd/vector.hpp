@@ -63,6 +63,13 @@ inline Vec abs(Vec x) { return Vec(Bits(x) & ~Bits(splat(-0.0))); }
 
 inline Mask is_finite(Vec x) { return x * 0 == 0; }
 
+/// Holds in the first `count` lanes.
+[[gnu::always_inline]] inline Mask lanes_before(int count) {
+  Vec numbers{};
+  unrolled<lanes>([&](int lane) { numbers[lane] = static_cast<Real>(lane); });
+  return numbers < static_cast<Real>(count);
+}
+
 // Primitives
 
 /// Whether a comparison of vectors held in any lane.
@@ -169,6 +176,15 @@ std::uint64_t nonzero_bytes(const Byte* bytes) {
     bits |= top_bits * 0x0002040810204081 >> 56 << first;  // Gathers the eight into the top byte.
   }
   return bits;
+}
+
+/// Tests only the first `count` bytes, from 1 up, and reads no byte beyond them.
+template <class Byte>
+std::uint64_t nonzero_among(const Byte* bytes, int count) {
+  if (count == 64) return nonzero_bytes(bytes);
+  Byte padded[64] = {};
+  __builtin_memcpy(padded, bytes, count);
+  return nonzero_bytes(static_cast<const Byte*>(padded));
 }
 
 }  // namespace rapt::cpu::RAPT_ISA
