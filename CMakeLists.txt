@@ -115,16 +115,15 @@ add_library(rapt STATIC
   src/dispatch/self_check.cpp
   src/dispatch/weights.cpp
   src/expr/bounds.cpp
-  src/expr/decisive.cpp
   src/expr/derivative.cpp
   src/expr/evaluate.cpp
   src/expr/expr.cpp
   src/expr/function.cpp
   src/expr/graph.cpp
   src/expr/integer_interval.cpp
+  src/expr/normal_form.cpp
   src/expr/real_interval.cpp
   src/expr/rewrite.cpp
-  src/expr/signature.cpp
   src/expr/table_extremes.cpp
   src/expr/term.cpp
   src/expr/text_form.cpp
@@ -136,14 +135,11 @@ add_library(rapt STATIC
   src/mask/layout.cpp
   src/mask/line_writer.cpp
   src/mask/lookup.cpp
-  src/mask/matches.cpp
   src/mask/pass.cpp
-  src/mask/pattern_cache.cpp
   src/mask/saved_form.cpp
   src/mask/snapshot.cpp
   src/mask/survey.cpp
   src/mask/table_read.cpp
-  src/mask/variation.cpp
   src/reference/backward_job.cpp
   src/reference/definition.cpp
   src/reference/derivative.cpp

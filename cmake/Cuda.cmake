@@ -5,7 +5,6 @@ target_sources(rapt PRIVATE
   src/cuda/backends.cpp
   src/cuda/jit/compiler.cpp
   src/cuda/jit/function_plan.cpp
-  src/cuda/jit/function_source.cpp
   src/cuda/jit/function_text.cpp
   src/cuda/jit/kernel_cache.cpp
   src/cuda/jit/nvrtc.cpp

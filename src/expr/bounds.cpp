@@ -6,7 +6,6 @@
 
 #include "expr/evaluate.hpp"
 #include "expr/interval.hpp"
-#include "expr/signature.hpp"
 
 namespace rapt::expr {
 namespace {
@@ -14,25 +13,17 @@ namespace {
 Interval integers_of(const Bounds& x) { return {x.low.integer, x.high.integer}; }
 Reals reals_of(const Bounds& x) { return {x.low.real, x.high.real, x.may_be_nan}; }
 
-Bounds holding(Interval x, bool may_fault = false) {
-  return {{.integer = x.low}, {.integer = x.high}, false, may_fault};
-}
-
-Bounds holding(const Reals& x, bool may_fault = false) {
-  return {{.real = x.low}, {.real = x.high}, x.has_nan, may_fault};
-}
-
+Bounds holding(Interval x) { return {{.integer = x.low}, {.integer = x.high}}; }
+Bounds holding(const Reals& x) { return {{.real = x.low}, {.real = x.high}, x.has_nan}; }
 Bounds holding(Range range) { return holding(Interval{range.begin, range.end - 1}); }
 
-Bounds exactly(Value value, bool may_fault = false) {
-  if (std::isnan(value.real)) return {.may_be_nan = true, .may_fault = may_fault};
-  return {value, value, false, may_fault};
+Bounds exactly(Value value) {
+  return std::isnan(value.real) ? Bounds{.may_be_nan = true} : Bounds{value, value};
 }
 
 Bounds either(Type type, const Bounds& a, const Bounds& b) {
-  const bool may_fault = a.may_fault || b.may_fault;
-  return is_real(type) ? holding(hull(reals_of(a), reals_of(b)), may_fault)
-                       : holding(hull(integers_of(a), integers_of(b)), may_fault);
+  return is_real(type) ? holding(hull(reals_of(a), reals_of(b)))
+                       : holding(hull(integers_of(a), integers_of(b)));
 }
 
 template <class Numbers>
@@ -44,39 +35,27 @@ Interval compare(Op op, const Numbers& a, const Numbers& b, bool has_nan = false
 
 Bounds of_comparison(Op op, Type type, const Bounds& a, const Bounds& b) {
   return holding(is_real(type) ? compare(op, reals_of(a), reals_of(b), a.may_be_nan || b.may_be_nan)
-                               : compare(op, integers_of(a), integers_of(b)),
-                 a.may_fault || b.may_fault);
+                               : compare(op, integers_of(a), integers_of(b)));
 }
 
-Bounds of_logic(Op op, const Bounds& a, const Bounds& b) {
-  const Interval x = integers_of(a);
-  const Interval y = integers_of(b);
-  const bool may_fault = a.may_fault || b.may_fault;
+Interval of_logic(Op op, Interval a, Interval b) {
   switch (op) {
-    case Op::bit_not: return holding(bound::opposite(x), may_fault);
-    case Op::bit_and: {
-      const bool settled = (x.high == 0 && !a.may_fault) || (y.high == 0 && !b.may_fault);
-      return holding(bound::minimum(x, y), may_fault && !settled);
-    }
-    case Op::bit_or: {
-      const bool settled = (x.low == 1 && !a.may_fault) || (y.low == 1 && !b.may_fault);
-      return holding(bound::maximum(x, y), may_fault && !settled);
-    }
-    default: return holding(bound::not_equal(x, y), may_fault);
+    case Op::bit_not: return bound::opposite(a);
+    case Op::bit_and: return bound::minimum(a, b);
+    case Op::bit_or: return bound::maximum(a, b);
+    default: return bound::not_equal(a, b);
   }
 }
 
 Bounds of_arithmetic(const Node& node, const Bounds& a, const Bounds& b) {
-  const bool may_fault =
-      a.may_fault || b.may_fault || (divides_integers(node) && integers_of(b).has(0));
   const auto at_the_one_point = [&] {
-    return exactly(apply(node, node.type, std::array{a.low, b.low}), may_fault);
+    return exactly(apply(node, node.type, std::array{a.low, b.low}));
   };
   if (node.type == Type::integer) {
     const Interval x = integers_of(a);
     const Interval y = integers_of(b);
     if (x.is_single() && y.is_single()) return at_the_one_point();
-    return holding(on_intervals(node.op, x, y), may_fault);
+    return holding(on_intervals(node.op, x, y));
   }
   const Reals x = reals_of(a);
   const Reals y = reals_of(b);
@@ -87,7 +66,7 @@ Bounds of_arithmetic(const Node& node, const Bounds& a, const Bounds& b) {
   if (x.low == x.high && y.low == y.high && !x.has_nan && !y.has_nan && !needs_sign) {
     return at_the_one_point();
   }
-  return holding(on_intervals(node, x, y), may_fault);
+  return holding(on_intervals(node, x, y));
 }
 
 Interval to_integers(const Reals& x, DType dtype) {
@@ -99,21 +78,16 @@ Interval to_integers(const Reals& x, DType dtype) {
 
 Bounds of_conversion(const Node& node, Type from, const Bounds& x) {
   if (is_real(node.type)) {
-    return {apply(node, from, {&x.low, 1}), apply(node, from, {&x.high, 1}), x.may_be_nan,
-            x.may_fault};
+    return {apply(node, from, {&x.low, 1}), apply(node, from, {&x.high, 1}), x.may_be_nan};
   }
   return holding(is_real(from) ? to_integers(reals_of(x), node.dtype)
-                               : bound::narrowed(integers_of(x), node.dtype),
-                 x.may_fault);
+                               : bound::narrowed(integers_of(x), node.dtype));
 }
 
 Bounds of_choice(Type type, const Bounds& condition, const Bounds& if_true,
                  const Bounds& if_false) {
-  Bounds chosen = condition.low.integer == 1    ? if_true
-                  : condition.high.integer == 0 ? if_false
-                                                : either(type, if_true, if_false);
-  chosen.may_fault = chosen.may_fault || condition.may_fault;
-  return chosen;
+  if (condition.low.integer == 1) return if_true;
+  return condition.high.integer == 0 ? if_false : either(type, if_true, if_false);
 }
 
 /// The entries at a box of valid indices. Negative indices lie at the other end of their axis, so
@@ -142,22 +116,16 @@ Bounds of_entries(const Node& read, const Dims& shape, std::span<Range> box,
 Bounds of_read(const Node& node, const TensorView& table, TableExtremes* extremes,
                std::span<const Bounds> earlier) {
   std::array<Range, Dims::capacity> box;  // Filled only as far as the rank, for speed.
-  bool may_fault = false;
   for (int axis = 0; axis < table.rank(); ++axis) {
-    const Bounds& index = earlier[node.operands[axis]];
+    const Interval wanted = integers_of(earlier[node.operands[axis]]);
     const Index size = table.shape[axis];
-    const Interval wanted = integers_of(index);
     box[axis] = {std::max(wanted.low, -size), std::min(wanted.high, size - 1) + 1};
-    if (box[axis].empty()) return {.may_fault = true};
-    may_fault = may_fault || index.may_fault || bound::may_miss(wanted, size);
+    if (box[axis].empty()) return {};  // No value is sound.
   }
   if (extremes == nullptr) {
-    return is_real(node.type) ? holding(any_real, may_fault)
-                              : holding(bound::values_of(table.dtype), may_fault);
+    return is_real(node.type) ? holding(any_real) : holding(bound::values_of(table.dtype));
   }
-  Bounds entries = of_entries(node, table.shape, {box.data(), node.operands.size()}, *extremes);
-  entries.may_fault = may_fault;
-  return entries;
+  return of_entries(node, table.shape, {box.data(), node.operands.size()}, *extremes);
 }
 
 [[gnu::always_inline]] inline Bounds of_node(const Graph& graph, const Node& node,
@@ -183,8 +151,9 @@ Bounds of_read(const Node& node, const TensorView& table, TableExtremes* extreme
     case Op::where: return of_choice(node.type, first, earlier[node.operands[1]], last);
     default: break;
   }
-  return node.type == Type::boolean ? of_logic(node.op, first, last)
-                                    : of_arithmetic(node, first, last);
+  return node.type == Type::boolean
+             ? holding(of_logic(node.op, integers_of(first), integers_of(last)))
+             : of_arithmetic(node, first, last);
 }
 
 }  // namespace

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <numbers>
 
-#include "expr/signature.hpp"
-
 namespace rapt::expr {
 namespace {
 

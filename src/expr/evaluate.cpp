@@ -8,7 +8,6 @@
 #include "base/element.hpp"
 #include "base/text.hpp"
 #include "expr/real_arithmetic.hpp"
-#include "expr/signature.hpp"
 
 namespace rapt::expr {
 namespace {

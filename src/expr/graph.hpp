@@ -5,8 +5,12 @@
 // exact result once. Any operation on a faulty value is faulty, unless its comment says otherwise.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <cstdint>
+#include <optional>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "base/index.hpp"
@@ -35,6 +39,30 @@ inline constexpr Uses uses_query = 4;
 inline constexpr Uses uses_key = 8;
 inline constexpr Uses uses_score = 16;
 
+/// A node's operands. They lie in place, so that a graph is copied in one piece.
+class Operands {
+ public:
+  Operands() = default;
+  /// No node has more operands than a table has axes.
+  explicit Operands(std::span<const Id> ids) : size_(ids.size()) {
+    std::ranges::copy(ids, ids_.begin());
+  }
+
+  std::size_t size() const noexcept { return size_; }
+  bool empty() const noexcept { return size_ == 0; }
+  Id operator[](std::size_t n) const noexcept { return ids_[n]; }
+  Id front() const noexcept { return ids_[0]; }
+  Id back() const noexcept { return ids_[size_ - 1]; }
+  const Id* begin() const noexcept { return ids_.data(); }
+  const Id* end() const noexcept { return begin() + size_; }
+  Id* begin() noexcept { return ids_.data(); }
+  Id* end() noexcept { return begin() + size_; }
+
+ private:
+  std::size_t size_ = 0;
+  std::array<Id, Dims::capacity> ids_{};
+};
+
 struct Node {
   Op op;
   Type type;
@@ -42,8 +70,28 @@ struct Node {
   DType dtype = DType::boolean;  ///< For `convert`: the type whose values the result is held to.
   int table = 0;                 ///< For `read`.
   Value value{};                 ///< For `constant`.
-  std::vector<Id> operands{};
+  Operands operands{};
 };
+
+static_assert(sizeof(Node) == 8 + sizeof(Value) + sizeof(Operands),
+              "A node has no padding, so that its bytes can be a cache's key.");
+
+/// The types of operands that an operation accepts.
+enum class Takes : std::uint8_t { anything, bits, integers, numbers, floats };
+
+struct Signature {
+  Op op;
+  std::string_view name;
+  int operands;  ///< A read's number depends on its table.
+  Takes takes;
+};
+
+const Signature& signature_of(Op op) noexcept;
+std::optional<Op> op_named(std::string_view name) noexcept;
+
+inline bool is_argument(Op op) noexcept { return op <= Op::score; }
+inline bool is_comparison(Op op) noexcept { return op >= Op::equal && op <= Op::less_equal; }
+inline bool is_real(Type type) noexcept { return type == Type::f32 || type == Type::f64; }
 
 /// Whether a second operand of 0 is a fault.
 inline bool divides_integers(const Node& node) noexcept {
@@ -56,8 +104,8 @@ Type type_of(DType dtype);
 /// The widest DType of a type.
 DType dtype_of(Type type) noexcept;
 
-/// Always well typed: each function that adds a node checks it, and throws ArgumentTypeError or,
-/// past the limits, ArgumentError. It merges and folds nothing.
+/// A graph is always well typed: each function that adds a node checks it, and throws
+/// ArgumentTypeError or, past the limits, ArgumentError. It merges and folds nothing.
 class Graph {
  public:
   /// The table's memory is checked, but stays the caller's. Returns its number.
@@ -86,8 +134,12 @@ class Graph {
   const Node& result() const noexcept { return nodes_.back(); }
 
   std::span<const TensorView> tables() const noexcept { return tables_; }
-  /// For pointing a table at other memory. Its type and shape must stay.
+  /// A table may be pointed at other memory, but its type and shape must stay.
   std::span<TensorView> tables() noexcept { return tables_; }
+  /// Takes as many other tables, of the same types and ranks.
+  void replace_tables(std::span<const TensorView> tables);
+
+  friend Graph pruned(const Graph& graph, Id answer);
 
  private:
   Id add(Node node);
@@ -99,7 +151,7 @@ class Graph {
   std::vector<TensorView> tables_;
 };
 
-/// Only the nodes that `answer` needs, in their order, so that it is the last. Every table stays.
+/// Keeps the nodes that `answer` needs, in their order, so that it is the last. Every table stays.
 Graph pruned(const Graph& graph, Id answer);
 
 /// A score function, for scores of type `type`, with an answer of that type. Functions are written

@@ -1,4 +1,4 @@
-// Interval arithmetic, which bounds.cpp applies to a graph. Nothing here knows of faults.
+// Interval arithmetic, which bounds.cpp applies to a graph.
 #pragma once
 
 #include <algorithm>
@@ -28,7 +28,7 @@ inline Reals hull(const Reals& a, const Reals& b) {
 /// An operation from integers to an integer. One that takes a single operand ignores `b`.
 Interval on_intervals(Op op, Interval a, Interval b) noexcept;
 
-/// The same for floats.
+/// An operation from floats to a float.
 Reals on_intervals(const Node& node, const Reals& a, const Reals& b) noexcept;
 
 }  // namespace rapt::expr

@@ -8,19 +8,13 @@ namespace {
 
 constexpr Id none = -1;
 
-Graph with_tables_of(const Graph& graph) {
-  Graph result;
-  // The limit is on what users write. Each of their nodes may gain a conversion.
-  result.allow_nodes(2 * graph.size() + max_nodes);
-  for (const TensorView& table : graph.tables()) result.add_table(table);
-  return result;
-}
-
 /// Builds a score function's float64 twin, a node at a time.
 class Widening {
  public:
-  explicit Widening(const Graph& function)
-      : function_(function), graph_(with_tables_of(function)), wide_(function.size(), none) {
+  explicit Widening(const Graph& function) : function_(function), wide_(function.size(), none) {
+    // The limit is on what users write. Each of their nodes may gain a conversion.
+    graph_.allow_nodes(2 * function.size() + max_nodes);
+    for (const TensorView& table : function.tables()) graph_.add_table(table);
     for (const Node& node : function.nodes()) twins_.push_back(twin_of(node));
   }
 
@@ -76,15 +70,16 @@ Graph pruned(const Graph& graph, Id answer) {
     if (!needed[id]) continue;
     for (const Id operand : graph[id].operands) needed[operand] = true;
   }
-  Graph result = with_tables_of(graph);
+  Graph result;
+  result.tables_ = graph.tables_;
+  result.nodes_.reserve(answer + 1);
   std::vector<Id> places(answer + 1, none);
-  std::vector<Id> operands;
   for (Id id = 0; id <= answer; ++id) {
     if (!needed[id]) continue;
-    operands.clear();
-    for (const Id operand : graph[id].operands) operands.push_back(places[operand]);
-    places[id] = result.copy(graph[id], operands);
+    places[id] = result.size();
+    for (Id& operand : result.nodes_.emplace_back(graph[id]).operands) operand = places[operand];
   }
+  result.allow_nodes(result.size() + max_nodes);
   return result;
 }
 

@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "base/text.hpp"
-#include "expr/signature.hpp"
 
 namespace rapt::expr {
 namespace {

@@ -14,8 +14,8 @@ class Built {
  public:
   Built(const expr::Graph& function, Layout layout, std::size_t cache_bytes, Range diagonals)
       : lines_(survey(function, layout, cache_bytes, diagonals)),
-        function_(lines_.some_unstored ? with_copied_tables(function) : expr::Graph()),
-        grid_(std::move(layout), lines_.view(), function_) {}
+        grid_(std::move(layout), lines_.view(),
+              lines_.some_unstored ? with_copied_tables(function) : expr::Graph()) {}
 
   const Grid& grid() const { return grid_; }
 
@@ -31,8 +31,7 @@ class Built {
   }
 
   OwnedLines lines_;
-  std::vector<std::vector<std::byte>> tables_;
-  expr::Graph function_;  ///< Empty where the lines hold every answer, so no table is copied.
+  std::vector<std::vector<std::byte>> tables_;  ///< None is copied if the lines hold every answer.
   Grid grid_;
 };
 

@@ -7,30 +7,32 @@
 #include <span>
 #include <vector>
 
-#include "expr/bounds.hpp"
+#include "expr/normal_form.hpp"
 #include "mask/block.hpp"
-#include "mask/variation.hpp"
 
 namespace rapt::mask {
 
 struct NodeValues;
 
-/// It never changes, so threads may share it, each with scratch memory of its own.
+/// An evaluator never changes, so threads may share it, each with scratch memory of its own.
 class Evaluator {
  public:
   /// A word for each position, in the scratch memory.
   struct Answer {
     const Word* seen;
-    const Word* faults;  ///< Null if the bounds rule them out, or there are no bounds.
+    const Word* faults;  ///< Null if the bounds rule faults out, or there are no bounds.
   };
 
-  /// For the pairs of `hull`. The function must outlive it. `extremes` need not, and may be null.
-  Evaluator(const expr::Graph& function, const expr::Region& hull, expr::TableExtremes* extremes);
+  /// Serves the pairs of the form's region. The function's tables must outlive the evaluator.
+  explicit Evaluator(expr::NormalForm form);
 
+  const expr::NormalForm& form() const noexcept { return form_; }
   std::size_t scratch_bytes() const noexcept { return scratch_bytes_; }
 
   /// Whether the answer for (p, j) is always the one for (p - 1, j - 1).
-  bool slides() const noexcept { return steps_.back().variation == Variation::by_diagonal; }
+  bool slides() const noexcept {
+    return form_.variations[form_.answer] == expr::Variation::by_diagonal;
+  }
 
   /// `bounds` is empty, or has each node's over the pairs that matter, and then the nodes that they
   /// settle cost nothing. The bits of other pairs, of those outside the hull, and of faulty ones
@@ -46,17 +48,16 @@ class Evaluator {
   Numbers numbers(const Block& block, std::byte* scratch) const noexcept;
 
  private:
-  /// What it does for one node.
   struct Step {
-    Variation variation;
-    bool is_read_by_row = false;  ///< It is the answer, or feeds a node that varies by pair.
+    bool is_read_by_row = false;  ///< The node is an output, or feeds one that varies by pair.
     std::size_t lanes = 0;        ///< Where a number's values lie in the scratch memory.
   };
 
-  /// Lays out the nodes' values, and marks those that the answer needs.
-  NodeValues* specialise(std::span<const expr::Bounds> bounds, std::byte* scratch) const noexcept;
+  /// Lays out the nodes' values, and marks those that the answer and `fault` need.
+  NodeValues* specialise(std::span<const expr::Bounds> bounds, std::optional<expr::Id> fault,
+                         std::byte* scratch) const noexcept;
 
-  const expr::Graph* function_;
+  expr::NormalForm form_;
   std::vector<Step> steps_;
   bool is_narrow_ = true;    ///< Whether 32 bits hold every integer.
   Index band_ = block_size;  ///< How many rows are held at once of the numbers that vary by pair.

@@ -9,15 +9,16 @@
 
 namespace rapt::mask {
 
-/// Its lines, and the function, belong to whoever made it. They may come from outside unchecked, so
-/// nothing in them is trusted as an index.
+/// The lines and the function's tables belong to whoever made the grid. They may come from outside
+/// unchecked, so nothing in them is trusted as an index.
 class Grid {
  public:
   /// The function is needed only if some blocks are unstored.
   Grid(Layout layout, const Lines& lines, const expr::Graph& function)
       : layout_(std::move(layout)), lines_(lines) {
     const expr::Region hull = layout_.hull();
-    if (lines.some_unstored && !hull.queries.empty()) evaluator_.emplace(function, hull, nullptr);
+    if (!lines.some_unstored || hull.queries.empty()) return;
+    evaluator_.emplace(expr::NormalForm(function, hull, nullptr, expr::Faults::ignored));
   }
 
   const Layout& layout() const noexcept { return layout_; }

@@ -31,11 +31,11 @@ class CellRow {
         continue;
       }
       const Stretch stretch = stretch_from(grid_, rows, key);
-      if (stretch.sight == Sight::partial) {
+      if (stretch.visibility == Visibility::partial) {
         key = add_partial(positions, key);
         continue;
       }
-      const std::uint8_t found = stretch.sight == Sight::full ? seen : unseen;
+      const std::uint8_t found = stretch.visibility == Visibility::full ? seen : unseen;
       const Index end = blocks_in(stretch.end, width_);
       for (Index cell = key / width_; cell < end; ++cell) found_[cell] |= found;
       key = stretch.end;

@@ -1,4 +1,4 @@
-// Collects the rows of each plane, and derives its columns from them.
+// Collects a mask's lines and patterns as the survey finds them.
 #pragma once
 
 #include <cstdint>
@@ -15,7 +15,7 @@ struct OwnedLines {
   std::vector<Run> runs;
   std::vector<Pattern> patterns;
   bool some_unstored = false;
-  Index evaluated_blocks = 0;  ///< The work that they took.
+  Index evaluated_blocks = 0;  ///< How many blocks range analysis left undecided.
 
   Lines view() const noexcept { return {starts, runs, patterns, some_unstored}; }
 };
@@ -26,18 +26,20 @@ inline void extend(std::vector<Run>& line, Index end, Content content) {
   line.back().end = static_cast<std::uint32_t>(end);
 }
 
+/// Takes the rows of each plane, and derives its columns from them.
 class LineWriter {
  public:
   Index lines() const noexcept { return static_cast<Index>(lines_.starts.size()) - 1; }
   std::size_t run_bytes() const noexcept { return lines_.runs.size() * sizeof(Run); }
 
   void begin_plane(const Plane& plane);
-  /// Its runs reach the plane's last column. Throws ArgumentError once there are too many in all.
+  /// The row's runs reach the plane's last column. Throws ArgumentError once there are too many in
+  /// all.
   void add_row(std::span<const Run> row);
   std::span<const Run> last_row() const noexcept { return last_row_; }
   void end_plane();
 
-  /// Without patterns.
+  /// The result has no patterns yet.
   OwnedLines take() && noexcept { return std::move(lines_); }
 
  private:
@@ -55,6 +57,29 @@ class LineWriter {
   std::uint32_t rows_ = 0;
   std::vector<Run> last_row_;
   std::vector<Ending> endings_;
+};
+
+/// The patterns of partial blocks, each once, in the order in which they were met.
+class PatternCache {
+ public:
+  explicit PatternCache(std::size_t bytes) noexcept : capacity_(bytes / sizeof(Pattern)) {}
+
+  /// Gives `unstored_block` for a new pattern once the cache is full.
+  Content add(const Pattern& pattern);
+
+  std::vector<Pattern> take() && noexcept { return std::move(patterns_); }
+
+ private:
+  struct Slot {
+    std::uint32_t hash = 0;
+    Content content = hidden_block;  ///< `hidden_block` marks a free slot.
+  };
+
+  void grow();
+
+  std::size_t capacity_;
+  std::vector<Pattern> patterns_;
+  std::vector<Slot> slots_;  ///< Open addressing: a power of two, and at most half in use.
 };
 
 }  // namespace rapt::mask

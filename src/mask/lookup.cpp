@@ -63,8 +63,8 @@ class Band {
     }
     const Index mixed =
         std::max(longest[unstored_block], std::min(longest[hidden_block], longest[full_block]));
-    if (mixed > 0) return {Sight::partial, mixed};
-    return {longest[full_block] > 0 ? Sight::full : Sight::hidden, shortest};
+    if (mixed > 0) return {Visibility::partial, mixed};
+    return {longest[full_block] > 0 ? Visibility::full : Visibility::hidden, shortest};
   }
 
   /// Widens `found` to hold the band's rows that are not hidden in this column.
@@ -121,9 +121,9 @@ void read_block(const Grid& grid, Content content, const Block& block, Range wan
 
 Stretch stretch_from(const Grid& grid, const Rows& rows, Index key) noexcept {
   const Band band(grid, rows);
-  if (key >= band.keys()) return {Sight::hidden, std::max(max_position, key + 1)};
+  if (key >= band.keys()) return {Visibility::hidden, std::max(max_position, key + 1)};
   const Stretch stretch = band.stretch_from(key / block_size);
-  return {stretch.sight, std::min(stretch.end * block_size, band.keys())};
+  return {stretch.visibility, std::min(stretch.end * block_size, band.keys())};
 }
 
 Index count_keys(const Grid& grid, const Rows& rows, Range keys) noexcept {
@@ -132,15 +132,15 @@ Index count_keys(const Grid& grid, const Rows& rows, Range keys) noexcept {
   const Range columns = blocks_of(keys);
   Index count = 0;
   for (Index column = columns.begin; column < columns.end;) {
-    Stretch stretch{Sight::partial, column + 1};
+    Stretch stretch{Visibility::partial, column + 1};
     if (band.rows().size() > many_rows) {
       Range seeing{};
       band.add_rows_seeing(column, seeing);
-      if (seeing.empty()) stretch.sight = Sight::hidden;
+      if (seeing.empty()) stretch.visibility = Visibility::hidden;
     } else {
       stretch = band.stretch_from(column);
     }
-    if (stretch.sight != Sight::hidden) {
+    if (stretch.visibility != Visibility::hidden) {
       count += Range{column * block_size, stretch.end * block_size}.within(keys).size();
     }
     column = stretch.end;

@@ -18,11 +18,12 @@ struct Rows {
 };
 
 /// `partial` promises nothing: such rows may yet see all of the keys, or none.
-enum class Sight : std::uint8_t { hidden, partial, full };
+enum class Visibility : std::uint8_t { hidden, partial, full };
 
+/// Keys that are alike for some rows.
 struct Stretch {
-  Sight sight;
-  Index end;  ///< The first key for which `sight` may no longer hold.
+  Visibility visibility;
+  Index end;  ///< The first key for which `visibility` may no longer hold.
 };
 
 /// What `rows` see from `key` on. The stretch is never empty.

@@ -1,7 +1,6 @@
 #include "mask/pass.hpp"
 
 #include "expr/evaluate.hpp"
-#include "expr/signature.hpp"
 #include "mask/lanes.hpp"
 
 namespace rapt::mask {
@@ -27,7 +26,6 @@ class Work {
     } else {
       *out_.lanes_of<double>(0) = value.real;
     }
-    out_.faults[0] = 0;
   }
 
   void compute(Range lines) {
@@ -39,7 +37,6 @@ class Work {
       case Op::key: return count(0, pass_.block.first_key, 1);
       default: break;
     }
-    if (pass_.with_faults) out_.faults.fill(lines, 0);
     if (is_logic()) {
       compute_logic(lines);
     } else if (node_.op == Op::read) {
@@ -48,12 +45,11 @@ class Work {
     } else {
       compute_lines(lines, [&](Index line) { compute_line(line); });
     }
-    if (pass_.with_faults) add_operands_faults(lines);
   }
 
  private:
   int operand_count() const { return static_cast<int>(node_.operands.size()); }
-  /// Past the last operand, it gives the last again.
+  /// A number past the last operand's names the last again.
   Id operand_id(int n) const { return node_.operands[std::min(n, operand_count() - 1)]; }
   const NodeValues& operand(int n) const { return pass_.values[operand_id(n)]; }
   Type type_of_operand(int n) const { return pass_.function[operand_id(n)].type; }
@@ -63,7 +59,6 @@ class Work {
     lanes::fill(out_.lanes_of<Int>(line), [=](int lane) {
       return static_cast<Bits>(first) + static_cast<Bits>(step * lane);
     });
-    out_.faults[line] = 0;
   }
 
   bool is_logic() const {
@@ -71,16 +66,13 @@ class Work {
            type_of_operand(0) == Type::boolean;
   }
 
-  template <class Compute>
-  void for_words(Range lines, LineWords& out, const Compute& compute) const {
-    for (Index line = lines.begin; line < lines.end; ++line) out[line] = compute(line);
-  }
-
   void compute_logic(Range lines) {
     const LineWords& a = operand(0).bits;
     const LineWords& b = operand(1).bits;
     const LineWords& c = operand(2).bits;
-    const auto each = [&](const auto& compute) { for_words(lines, out_.bits, compute); };
+    const auto each = [&](const auto& compute) {
+      for (Index line = lines.begin; line < lines.end; ++line) out_.bits[line] = compute(line);
+    };
     switch (node_.op) {
       case Op::bit_not: return each([&](Index n) { return ~a[n]; });
       case Op::bit_and: return each([&](Index n) { return a[n] & b[n]; });
@@ -92,28 +84,6 @@ class Work {
       case Op::less_equal: return each([&](Index n) { return ~a[n] | b[n]; });
       case Op::where: return each([&](Index n) { return (a[n] & b[n]) | (~a[n] & c[n]); });
       default: return each([&](Index n) { return a[n]; });  // convert and detach
-    }
-  }
-
-  void add_operands_faults(Range lines) {
-    const auto each = [&](const auto& compute) { for_words(lines, out_.faults, compute); };
-    if (node_.op == Op::where) {
-      const NodeValues& choice = operand(0);
-      each([&, &a = operand(1).faults, &b = operand(2).faults](Index n) {
-        return choice.faults[n] | (choice.bits[n] & a[n]) | (~choice.bits[n] & b[n]);
-      });
-    } else if (node_.type == Type::boolean && (node_.op == Op::bit_and || node_.op == Op::bit_or)) {
-      const Word flip = all_bits_if(node_.op == Op::bit_and);
-      each([&, &a = operand(0), &b = operand(1)](Index n) {
-        const Word settled =
-            ((a.bits[n] ^ flip) & ~a.faults[n]) | ((b.bits[n] ^ flip) & ~b.faults[n]);
-        return (a.faults[n] | b.faults[n]) & ~settled;
-      });
-    } else {
-      for (const Id id : node_.operands) {
-        each(
-            [&, &faults = pass_.values[id].faults](Index n) { return out_.faults[n] | faults[n]; });
-      }
     }
   }
 
@@ -152,7 +122,6 @@ class Work {
         compute(line);
         continue;
       }
-      if (pass_.with_faults) out_.faults[line] = out_.faults[line - 1];
       if (node_.type == Type::boolean) {
         out_.bits[line] = out_.bits[line - 1];
       } else if (node_.type == Type::integer) {
@@ -191,7 +160,7 @@ class Work {
     return spare.data();
   }
 
-  /// From operands of type T, or false if the operation has no loop for them.
+  /// Takes operands of type T. Returns false if the operation has no loop for them.
   template <class T>
   bool compute_from(Index line) {
     std::array<T, lanes::count> spare_a;
@@ -217,8 +186,6 @@ class Work {
     }
     if constexpr (std::is_floating_point_v<T>) {
       if (node_.type == Type::f32) lanes::round_to_float32(out);
-    } else if (pass_.with_faults && (node_.op == Op::floor_divide || node_.op == Op::remainder)) {
-      out_.faults[line] = lanes::zeros(b);
     }
     return true;
   }
@@ -247,7 +214,6 @@ class Work {
     std::array<Operand<Int>, Dims::capacity> indices;
     for (int n = 0; n < operand_count(); ++n) indices[n] = operand(n).template operand<Int>(line);
     entries.read(indices.data());
-    out_.faults[line] = entries.faults();
     if (node_.type == Type::boolean) {
       out_.bits[line] = entries.bits();
     } else if (node_.type == Type::integer) {
@@ -265,7 +231,7 @@ class Work {
     return {.real = at(operand(n).template operand<double>(line))};
   }
 
-  /// For the operations on numbers that masks rarely use.
+  /// Serves the operations on numbers that masks rarely use.
   void compute_by_definition(Index line) {
     const int lanes_read = out_.variation == Variation::none ? 1 : lanes::count;
     for (int lane = 0; lane < lanes_read; ++lane) {

@@ -11,7 +11,7 @@
 #include "expr/evaluate.hpp"
 #include "mask/equalities.hpp"
 #include "mask/evaluator.hpp"
-#include "mask/pattern_cache.hpp"
+#include "mask/line_writer.hpp"
 #include "mask/poller.hpp"
 
 namespace rapt::mask {
@@ -41,9 +41,9 @@ class Survey {
       : function_(function),
         diagonals_(diagonals),
         extremes_(function),
-        equalities_(function),
-        bounds_(function.size()),
-        evaluator_(function, hull, &extremes_),
+        evaluator_({function, hull, &extremes_, expr::Faults::tracked}),
+        equalities_(evaluator_.form().graph),
+        bounds_(evaluator_.form().graph.size()),
         scratch_(new std::byte[evaluator_.scratch_bytes()]),
         cache_(cache_bytes),
         cache_bytes_(cache_bytes) {}
@@ -135,10 +135,14 @@ class Survey {
       extend(line, columns.end, hidden_block);
       return;
     }
-    expr::find_bounds(function_, region, &extremes_, bounds_);
-    const expr::Bounds& answer = bounds_.back();
-    if (!is_settled(expr::Type::boolean, answer)) equalities_.tighten(region, extremes_, bounds_);
-    if (is_settled(expr::Type::boolean, answer)) {
+    const expr::NormalForm& form = evaluator_.form();
+    expr::find_bounds(form.graph, region, &extremes_, bounds_);
+    const expr::Bounds& answer = bounds_[form.answer];
+    const auto is_decided = [&] {
+      return is_settled(expr::Type::boolean, answer) && !form.may_fault(bounds_);
+    };
+    if (!is_decided()) equalities_.tighten(region, extremes_, bounds_);
+    if (is_decided()) {
       extend(line, columns.end, answer.low.integer != 0 ? full_block : hidden_block);
     } else if (columns.size() > rows.size()) {
       divide(rows, columns, line);
@@ -149,7 +153,7 @@ class Survey {
     }
   }
 
-  /// One block, for which `bounds_` has just been found.
+  /// Evaluates one block, for which `bounds_` has just been found.
   Content evaluate(const expr::Region& region) {
     const Block block{batch_, head_, region.queries, region.keys.begin};
     const auto [seen, faults] = evaluator_.evaluate(block, bounds_, scratch_.get());
@@ -174,7 +178,7 @@ class Survey {
     return some == 0 ? hidden_block : full_block;
   }
 
-  /// For each position of one block.
+  /// Gives a word for each position of one block.
   Pattern pairs_that_matter(const expr::Region& block) const {
     Pattern pairs;
     pairs.fill(first_bits(block.keys.size()));
@@ -210,9 +214,9 @@ class Survey {
   const expr::Graph& function_;
   Range diagonals_;
   expr::TableExtremes extremes_;
+  Evaluator evaluator_;
   Equalities equalities_;
   std::vector<expr::Bounds> bounds_;
-  Evaluator evaluator_;
   std::unique_ptr<std::byte[]> scratch_;
   PatternCache cache_;
   std::size_t cache_bytes_;

@@ -45,12 +45,10 @@ void TableRead::read(const Operand<Int>* indices) noexcept {
   }
   entries_ = gathered_.data();
   if (is_stray) {
-    faults_ = ~Word{0};
     gathered_.fill({});
     return;
   }
   if (!std::exchange(has_located_, true)) locate(indices);
-  faults_ = stray_lanes_;
   const std::byte* first = static_cast<const std::byte*>(table_.data) + offset * entry_bytes_;
   if (!are_adjacent_) {
     gather(first);
@@ -65,7 +63,6 @@ template <class Int>
 void TableRead::locate(const Operand<Int>* indices) noexcept {
   const auto varies = [](const Operand<Int>& index) { return !index.is_single; };
   const Operand<Int>* const end = indices + table_.rank();
-  stray_lanes_ = 0;
   are_adjacent_ = false;
   if (std::count_if(indices, end, varies) == 1) {
     const auto axis = static_cast<int>(std::find_if(indices, end, varies) - indices);
@@ -83,12 +80,7 @@ void TableRead::locate(const Operand<Int>* indices) noexcept {
     const Index size = table_.shape[axis];
     const Index stride = table_.strides[axis];
     for (int lane = 0; lane < lanes::count; ++lane) {
-      const Index place = place_of(index[lane], size);
-      if (place < 0) [[unlikely]] {
-        stray_lanes_ |= Word{1} << lane;
-      } else {
-        offsets_[lane] += place * stride;
-      }
+      offsets_[lane] += std::max<Index>(place_of(index[lane], size), 0) * stride;
     }
   }
 }

@@ -16,8 +16,8 @@ struct Operand {
   bool is_single;
 };
 
-/// It remembers the indices that vary across the lanes by their address, since row after row of a
-/// block tends to have the same ones. So they must not change while it lives.
+/// A read remembers the indices that vary across the lanes by their address, since row after row of
+/// a block tends to have the same ones. So they must not change while it lives.
 class TableRead {
  public:
   explicit TableRead(const TensorView& table) noexcept;
@@ -25,16 +25,14 @@ class TableRead {
   TableRead& operator=(const TableRead&) = delete;
   ~TableRead() = default;
 
-  /// Takes an index, of int32 or int64, for each axis. Those out of range touch no other memory.
+  /// Takes an index, of int32 or int64, for each axis. A lane whose index is out of range gets
+  /// any value, and touches no memory outside the table.
   template <class Int>
   void read(const Operand<Int>* indices) noexcept;
 
-  /// The lanes whose indices are out of range. Their values mean nothing.
-  Word faults() const noexcept { return faults_; }
-
-  /// For a table of bools.
+  /// The entries of a table of bools.
   Word bits() const noexcept;
-  /// As int32 or int64 for a table of integers, and as double for one of floats.
+  /// The entries, as int32 or int64 for a table of integers, and as double for one of floats.
   template <class T>
   void numbers(T* out) const noexcept;
 
@@ -51,10 +49,8 @@ class TableRead {
   bool has_located_ = false;
   std::array<const void*, Dims::capacity> located_{};  ///< Null for a single index.
   bool are_adjacent_ = false;                          ///< Then only the first offset is set.
-  Word stray_lanes_ = 0;
   std::array<Index, block_size> offsets_;
 
-  Word faults_ = 0;
   const std::byte* entries_ = nullptr;  ///< In the table if they are adjacent, or else gathered.
   alignas(double) std::array<std::byte, block_size * sizeof(double)> gathered_;
 };

@@ -23,6 +23,7 @@ set(tests
   gradients_same_bits_test.cpp
   gradients_test.cpp
   hidden_work_test.cpp
+  lru_cache_test.cpp
   mask_build_test.cpp
   mask_growth_test.cpp
   memory_test.cpp
@@ -79,7 +80,7 @@ rapt_join(rapt_test_cases masks
   micro_kernel_test.cpp schedule_test.cpp score_operations_test.cpp threads_test.cpp)
 rapt_join(rapt_test_cases errors
   backward_validation_test.cpp choice_test.cpp expr_test.cpp function_errors_test.cpp
-  memory_test.cpp plan_test.cpp validation_test.cpp)
+  lru_cache_test.cpp memory_test.cpp plan_test.cpp validation_test.cpp)
 
 add_executable(rapt_tests)
 rapt_configure(rapt_tests)

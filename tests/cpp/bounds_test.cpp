@@ -13,7 +13,7 @@
 
 #include "base/text.hpp"
 #include "expr/evaluate.hpp"
-#include "expr/signature.hpp"
+#include "expr/graph.hpp"
 #include "support/bounds.hpp"
 #include "support/random_function.hpp"
 
@@ -22,7 +22,6 @@ namespace {
 
 using expr::Bounds;
 using expr::Graph;
-using expr::Id;
 using expr::Op;
 using expr::Outcome;
 using expr::Region;
@@ -56,14 +55,14 @@ TEST(Bounds, HoldEveryValueAndFaultOfRandomFunctions) {
     const RandomFunction drawn = random_function(random, recipe);
     const Graph& graph = drawn.graph();
     TableExtremes extremes(graph);
-    std::vector<Bounds> bounds(graph.size());
     std::vector<Outcome> outcomes(graph.size());
     for (int round = 0; round < 6; ++round) {
       const Region region{{round, random.between(1, 2) + round},
                           {0, random.between(1, 3)},
                           random_range(random),
                           random_range(random)};
-      expr::find_bounds(graph, region, round == 0 ? nullptr : &extremes, bounds);
+      const expr::NormalForm form(graph, region, round == 0 ? nullptr : &extremes,
+                                  expr::Faults::tracked);
       for (int sample = 0; sample < 8; ++sample) {
         const expr::Point point{
             random_place(random, region.batches), random_place(random, region.heads),
@@ -72,9 +71,7 @@ TEST(Bounds, HoldEveryValueAndFaultOfRandomFunctions) {
         const bool faulty = expr::evaluate(graph, point, outcomes).fault != Outcome::sound;
         ASSERT_TRUE(recipe.may_fault || !faulty) << drawn.function.text();
         faults += static_cast<int>(faulty);
-        Id id = 0;
-        while (id < graph.size() && holds(bounds[id], graph[id].type, outcomes[id])) ++id;
-        ASSERT_EQ(id, graph.size()) << "trial " << trial << ": " << drawn.function.text();
+        ASSERT_TRUE(holds(form, point)) << "trial " << trial << ": " << drawn.function.text();
       }
     }
   }
@@ -183,8 +180,10 @@ TEST(Bounds, HoldEachOperationBetweenCornerValues) {
 
 Bounds bounds_over(Range queries, Range keys, const Function& function) {
   TableExtremes extremes(function.graph());
-  std::vector<Bounds> bounds(function.graph().size());
-  return expr::find_bounds(function.graph(), {{0, 1}, {0, 1}, queries, keys}, &extremes, bounds);
+  const expr::NormalForm form(function.graph(), {{0, 1}, {0, 1}, queries, keys}, &extremes,
+                              expr::Faults::tracked);
+  EXPECT_FALSE(form.fault) << function.text();
+  return form.bounds[form.answer];
 }
 
 TEST(Bounds, AreTightForWhatMasksDo) {
@@ -195,7 +194,6 @@ TEST(Bounds, AreTightForWhatMasksDo) {
   const auto ends_of = [](const auto& body) {
     const Bounds bounds =
         bounds_over({128, 192}, {64, 128}, [&](X, X, X p, X j) { return body(p, j); });
-    EXPECT_FALSE(bounds.may_fault);
     return Ends{bounds.low.integer, bounds.high.integer};
   };
 #define EXPECT_ENDS(expression, low, high)                                                   \

@@ -24,7 +24,7 @@ namespace {
 using mask::Extent;
 using mask::Grid;
 using mask::Rows;
-using mask::Sight;
+using mask::Visibility;
 using mask::Word;
 
 /// The pairs of a batch, with a function's answer for each.
@@ -60,7 +60,7 @@ class Truth {
         .subspan((p - covered.positions.begin) * covered.keys + keys.begin, keys.size());
   }
 
-  Sight sight(const Rows& rows, Range keys) const {
+  Visibility visibility(const Rows& rows, Range keys) const {
     bool some = false;
     bool all = true;
     for (Index h = rows.heads.begin; h < rows.heads.end; ++h) {
@@ -70,7 +70,7 @@ class Truth {
         all = all && (seen.empty() || std::memchr(seen.data(), 0, seen.size()) == nullptr);
       }
     }
-    return !some ? Sight::hidden : all ? Sight::full : Sight::partial;
+    return !some ? Visibility::hidden : all ? Visibility::full : Visibility::partial;
   }
 
   /// The whole blocks around `rows`.
@@ -117,7 +117,8 @@ void check_each_block(const Grid& grid, const Truth& truth, Index b, Index h) {
   for (Index p = positions.begin; p < positions.end; p += 64) {
     const Rows rows{b, {h, h + 1}, Range{p, p + 64}.within(positions)};
     for (Index key = 0; key < keys; key += 64) {
-      ASSERT_EQ(mask::stretch_from(grid, rows, key).sight, truth.sight(rows, {key, key + 64}))
+      ASSERT_EQ(mask::stretch_from(grid, rows, key).visibility,
+                truth.visibility(rows, {key, key + 64}))
           << "position " << p << ", key " << key;
       ASSERT_NO_FATAL_FAILURE(check_read_rows(grid, truth, b, h, rows.positions, key));
     }
@@ -128,21 +129,21 @@ void check_lookups(const Grid& grid, const Truth& truth, const Rows& rows, Range
   const Index covered = truth.extent(rows.batch).keys;
   const mask::Stretch stretch = mask::stretch_from(grid, rows, keys.begin);
   ASSERT_GT(stretch.end, keys.begin);
-  ASSERT_TRUE(stretch.sight != Sight::full || stretch.end <= covered);
-  if (stretch.sight != Sight::partial) {
-    ASSERT_EQ(stretch.sight, truth.sight(rows, {keys.begin, stretch.end}));
+  ASSERT_TRUE(stretch.visibility != Visibility::full || stretch.end <= covered);
+  if (stretch.visibility != Visibility::partial) {
+    ASSERT_EQ(stretch.visibility, truth.visibility(rows, {keys.begin, stretch.end}));
   }
 
   Index count = 0;
   std::optional<Range> around;
   for (Index key = keys.begin / 64 * 64; key < keys.end && keys.begin < covered; key += 64) {
-    if (truth.sight(truth.widened(rows), {key, key + 64}) == Sight::hidden) continue;
+    if (truth.visibility(truth.widened(rows), {key, key + 64}) == Visibility::hidden) continue;
     count += Range{key, key + 64}.within(keys.within({0, covered})).size();
     for (Index p = rows.positions.begin; p < rows.positions.end;) {
       const Rows block = truth.widened({rows.batch, rows.heads, {p, p + 1}});
       const Range part = block.positions.within(rows.positions);
       p = part.end;
-      if (truth.sight(block, {key, key + 64}) == Sight::hidden) continue;
+      if (truth.visibility(block, {key, key + 64}) == Visibility::hidden) continue;
       const Range before = around.value_or(part);
       around = {std::min(before.begin, part.begin), std::max(before.end, part.end)};
     }
@@ -221,8 +222,11 @@ TEST(MaskBuild, FunctionsOfTheDistanceSlideAlongDiagonals) {
            [](E, E, E p, E j) { return (p - j) % 3 == 0 || abs(j - p) < 70; },
            [](E, E, E p, E j) { return 3 * cast(p, DType::i32) + 7 > j * 2 - -j; },
            [&](E, E, E p, E j) { return table[floor_div(p - j, 90)] == 1; }}) {
-    EXPECT_TRUE(
-        mask::Evaluator(function.graph(), {{0, 1}, {0, 1}, {-20, 310}, {0, 270}}, nullptr).slides())
+    EXPECT_TRUE(mask::Evaluator({function.graph(),
+                                 {{0, 1}, {0, 1}, {-20, 310}, {0, 270}},
+                                 nullptr,
+                                 expr::Faults::tracked})
+                    .slides())
         << function.text();
     check_function(function, {{-20, 310}, 270});
   }
@@ -291,7 +295,7 @@ TEST(MaskBuild, BlockKindsAreExactAtAnySize) {
         const Rows rows{
             plane / 2, {plane % 2, plane % 2 + 1}, Range{p, p + queries}.within(extent.positions)};
         for (Index key = 0; key < extent.keys; key += keys) {
-          expected.push_back(static_cast<BlockKind>(truth.sight(rows, {key, key + keys})));
+          expected.push_back(static_cast<BlockKind>(truth.visibility(rows, {key, key + keys})));
         }
       }
     }

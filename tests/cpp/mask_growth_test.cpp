@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "expr/evaluate.hpp"
+#include "mask/equalities.hpp"
 #include "mask/grid.hpp"
 #include "mask/lookup.hpp"
-#include "mask/matches.hpp"
 #include "mask/survey.hpp"
 #include "support/fixtures.hpp"
 #include "support/pages.hpp"
@@ -185,7 +185,7 @@ TEST(EqualIds, MatchInExactlyTheBlocksThatShareOne) {
   std::vector<std::int32_t> ids(1000);
   for (std::int32_t& id : ids) id = static_cast<std::int32_t>(random.between(-9000, 9000));
   const Function function = [&](Arg, Arg, Arg p, Arg j) { return Table(ids)[p] == Table(ids)[j]; };
-  const std::vector<expr::Id>& sides = function.graph().result().operands;
+  const expr::Operands& sides = function.graph().result().operands;
   const Range positions{5, 400};
   const Range keys{448, 1000};
   const mask::Matches matches(function.graph(), sides[0], sides[1],

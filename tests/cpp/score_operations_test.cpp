@@ -6,7 +6,7 @@
 
 #include "base/text.hpp"
 #include "expr/evaluate.hpp"
-#include "expr/signature.hpp"
+#include "expr/graph.hpp"
 #include "expr/text_form.hpp"
 #include "support/accuracy.hpp"
 #include "support/gradients.hpp"
@@ -243,13 +243,48 @@ TEST(ScoreOperations, ThatChooseABucketAreExact) {
   }
 }
 
-Sizes random_sizes() {
+// The kernels take these logarithms in vectors. Each remainder shows a result's last bits.
+TEST(ScoreOperations, LogarithmsThatDecideAnIntegerHaveTheReferencesBits) {
+  Factory make;
+  Call call = plain_call(make, {.queries = 3000, .head = {1, 1}});
+  for (const double scale : {1.0, -1.0, 1.0 / 1500, 0.37, 1e-30, 3e35}) {
+    for (const auto logarithm : {&expr::log, &expr::log2}) {
+      call.options = {.q_start = Index{0}, .score_mod = [=](Arg, Arg, Arg, Arg p, Arg j) {
+                        return cast(logarithm((p - j) * scale) * 0x1p40, DType::i64) % 8191;
+                      }};
+      expect_same_lse(make, call);
+    }
+  }
+}
+
+// Programs are kept between calls, and each of these calls would go wrong with an earlier one's.
+TEST(ScoreOperations, OfOneTextFollowEachCallsTablesAndPositions) {
+  Factory make;
+  Call call = plain_call(make, {.queries = 20, .head = {1, 1}});
+  const TensorView plain = make.normal(DType::f32, {40});
+  const TensorView strided(plain.data, DType::f32, {20}, {2});
+  const TensorView shorter(plain.data, DType::f32, {19}, {1});
+  for (const TensorView& table :
+       {plain, strided, shorter, TensorView(make.normal(DType::bf16, {40})),
+        TensorView(make.normal(DType::f32, {40}))}) {
+    for (const Index start : {0, -3, 30}) {
+      call.options = {.q_start = start, .score_mod = Function("query;read 0 0", {&table, 1})};
+      expect_same_lse(make, call);
+    }
+  }
+}
+
+/// With a lone row for each KV head, keys lie across the lanes, several tiles at a time.
+Sizes random_sizes(bool has_lone_rows) {
+  if (has_lone_rows)
+    return {.batch = {2}, .queries = 1, .keys = 330, .heads = {2, 2}, .head = {2, 2}};
   return {.batch = {2}, .queries = 27, .keys = 70, .heads = {2, 1}, .head = {2, 2}};
 }
 
-RandomFunction add_random_function(Factory& make, Call& call, FunctionRecipe recipe) {
+RandomFunction add_random_function(Factory& make, Call& call, const Sizes& sizes,
+                                   FunctionRecipe recipe) {
   recipe.kind = FunctionRecipe::Kind::score;
-  recipe.length = random_sizes().keys;
+  recipe.length = sizes.keys;
   RandomFunction drawn = random_function(make.random(), recipe);
   call.options.score_mod = drawn.function;
   call.options.q_start = make.random().pick<Index>({0, -5, 43, Index{1} << 33});
@@ -280,22 +315,24 @@ double largest_float(std::span<const expr::Outcome> outcomes) {
 // may be a product with its reciprocal.
 TEST(RandomScoreFunctions, OfExactOperationsGiveTheReferencesAnswersAndFaults) {
   int tried = 0;
-  for (int seed = 0; seed < 700 && !HasFailure(); ++seed) {
+  for (int seed = 0; seed < 1000 && !HasFailure(); ++seed) {
+    const Sizes sizes = random_sizes(seed >= 700);
     Factory make(seed);
-    Call call = plain_call(make, random_sizes(), seed % 4 == 0 ? DType::f64 : DType::f32);
-    const RandomFunction drawn = add_random_function(make, call, {.may_fault = true, .depth = 3});
+    Call call = plain_call(make, sizes, seed % 4 == 0 ? DType::f64 : DType::f32);
+    const RandomFunction drawn =
+        add_random_function(make, call, sizes, {.may_fault = true, .depth = 3});
     const expr::Graph graph = expr::for_scores_of(expr::type_of(call.q.dtype), drawn.graph());
     if (!std::ranges::all_of(graph.nodes(), rounds_exactly)) continue;
     ++tried;
 
     fill(call.q, 0);
-    const TensorView scores = make.normal(DType::f32, {2, 2, random_sizes().queries, 1});
+    const TensorView scores = make.normal(DType::f32, {2, 2, sizes.queries, 1});
     const MutableTensorView shown =
-        make.filled(DType::boolean, {2, 2, random_sizes().queries, random_sizes().keys}, 0);
+        make.filled(DType::boolean, {2, 2, sizes.queries, sizes.keys}, 0);
     std::vector<expr::Outcome> outcomes(graph.size());
     Numbers tolerances;
     for_each_index(scores.shape, [&](Dims at) {
-      at[3] = make.random().between(0, random_sizes().keys - 1);
+      at[3] = make.random().between(0, sizes.keys - 1);
       const Index p = std::get<Index>(call.options.q_start) + at[2];
       const auto answer =
           expr::evaluate(graph, {at[0], at[1], p, at[3], get(scores, at)}, outcomes);
@@ -308,7 +345,7 @@ TEST(RandomScoreFunctions, OfExactOperationsGiveTheReferencesAnswersAndFaults) {
     SCOPED_TRACE(text("seed ", seed, ": ", drawn.function.text()));
     expect_same_lse(make, call, tolerances);
   }
-  EXPECT_GE(tried, 200);
+  EXPECT_GE(tried, 280);
 }
 
 /// No bound on these functions' rounding is known, so this one is far above float32's, and far
@@ -322,11 +359,12 @@ testing::AssertionResult is_close(const TensorView& got, const TensorView& wante
 }
 
 TEST(RandomScoreFunctions, ThatAreSmoothGiveTheReferencesResultsAndGradients) {
-  for (int seed = 0; seed < 24 && !HasFailure(); ++seed) {
+  for (int seed = 0; seed < 32 && !HasFailure(); ++seed) {
+    const Sizes sizes = random_sizes(seed >= 24);
     Factory make(seed);
-    Call call = plain_call(make, random_sizes(), seed % 4 == 0 ? DType::f64 : DType::f32);
-    const RandomFunction drawn = add_random_function(make, call, {.smooth = true});
-    call.options.key_mask = make.array(DType::boolean, {2, random_sizes().keys},
+    Call call = plain_call(make, sizes, seed % 4 == 0 ? DType::f64 : DType::f32);
+    const RandomFunction drawn = add_random_function(make, call, sizes, {.smooth = true});
+    call.options.key_mask = make.array(DType::boolean, {2, sizes.keys},
                                        [&](const Dims&) { return make.random().chance(0.3); });
     SCOPED_TRACE(text("seed ", seed, ": ", drawn.function.text()));
     const Gradients asked = all_gradients(make, call);

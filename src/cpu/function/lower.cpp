@@ -2,13 +2,12 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
-#include <limits>
+#include <map>
 #include <optional>
+#include <utility>
 
 #include "cpu/function/tables.hpp"
-#include "expr/decisive.hpp"
-#include "expr/signature.hpp"
+#include "expr/normal_form.hpp"
 
 namespace rapt::cpu {
 namespace {
@@ -18,60 +17,42 @@ using expr::Node;
 using expr::Op;
 using expr::Type;
 
-/// An integer as query · p + key · j + rest, where `rest` is uniform.
-struct Linear {
-  int query;
-  int key;
-  Value rest;
-};
-
-/// A node, as steps.
-struct Lowered {
-  Value value;
-  std::optional<Value> fault{};  ///< Absent if it is always sound.
-  std::optional<Linear> linear{};
-};
-
 class Lowering {
  public:
-  Lowering(const expr::Graph& graph, const Setting& setting, Id upstream)
-      : graph_(graph),
+  /// A derivative has an `upstream` node, and a function has none.
+  Lowering(const expr::Graph& graph, const Setting& setting, std::optional<Id> upstream)
+      // Tables may change between two runs of a plan, so nothing is assumed of their entries.
+      : form_(graph, setting.region, nullptr,
+              upstream ? expr::Faults::ignored : expr::Faults::tracked),
+        graph_(form_.graph),
         setting_(setting),
         upstream_(upstream),
-        bounds_(graph.size()),
-        decisive_(find_decisive(graph)) {
-    // Tables may change between two runs of a plan, so nothing is assumed of their entries.
-    expr::find_bounds(graph, setting.region, nullptr, bounds_);
-    for (Id id = 0; id < graph.size(); ++id) {
-      Lowered node{.value = value_of(id), .fault = fault_of(id), .linear = {}};
-      if (graph[id].type == Type::integer) look_for_distance(id, node);
-      nodes_.push_back(node);
+        decisive_(find_decisive(graph_)) {
+    // Each diagonal is stored once for every head of a group.
+    const bool has_diagonals =
+        setting.order == RowOrder::regular && 2 * setting.group <= setting.shape.strip_rows;
+    for (Id id = 0; id < graph_.size(); ++id) {
+      values_.push_back(value_of(id));
+      if (has_diagonals) move_to_diagonals(id);
     }
-  }
-
-  void check(Id id) {
-    if (const auto fault = nodes_[id].fault) {
-      out_.effect(Code::check, {out_.convert(*fault, Lane::i32)});
-    }
+    if (form_.fault) out_.effect(Code::check, {out_.convert(values_[*form_.fault], Lane::i32)});
   }
 
   void add_to_gradient(const expr::Derivative::Term& term) {
     const Lane sums = setting_.shape.real_bytes == 8 ? Lane::f64 : Lane::f32;
-    entry_of(graph_[term.read]).add_to_gradient(out_.convert(nodes_[term.gradient].value, sums));
+    entry_of(graph_[term.read]).add_to_gradient(out_.convert(values_[term.gradient], sums));
   }
 
-  Listing finish(Id answer) && { return std::move(out_).finish(nodes_[answer].value); }
+  Listing finish(Id answer) && { return std::move(out_).finish(values_[answer]); }
 
  private:
   /// Integers take half the room where they fit it, and their negatives too.
   Lane lane_of(Id id) const {
     if (is_real(graph_[id].type)) return graph_[id].type == Type::f32 ? Lane::f32 : Lane::f64;
-    constexpr Index most = std::numeric_limits<std::int32_t>::max();
-    const bool fits = bounds_[id].low.integer >= -most && bounds_[id].high.integer <= most;
-    return fits ? Lane::i32 : Lane::i64;
+    return form_.is_narrow(id) ? Lane::i32 : Lane::i64;
   }
 
-  /// One that holds a node and its operands.
+  /// A lane that holds a node and its operands.
   Lane common_lane(Id id) const {
     Lane lane = lane_of(id);
     for (const Id operand : graph_[id].operands) lane = std::max(lane, lane_of(operand));
@@ -80,21 +61,21 @@ class Lowering {
 
   /// A node's value in `lane`, with 1 for true.
   Value number(Id id, Lane lane) {
-    const Value x = nodes_[id].value;
+    const Value x = values_[id];
     return out_.convert(graph_[id].type == Type::boolean ? out_.emit(Code::bit_and, x, 1) : x,
                         lane);
   }
 
   std::optional<expr::Value> constant_of(Id id) const {
-    const expr::Bounds& x = bounds_[id];
+    const expr::Bounds& x = form_.bounds[id];
     const bool is_single = x.low.integer == x.high.integer && x.low.real == x.high.real;
-    if (graph_[id].uses != 0 || !is_single || x.may_be_nan || x.may_fault) return std::nullopt;
+    if (graph_[id].uses != 0 || !is_single || x.may_be_nan) return std::nullopt;
     return x.low;
   }
 
   Entry entry_of(const Node& read) {
     Entry entry(out_, graph_.tables()[read.table], read.table);
-    for (const Id index : read.operands) entry.add_index(nodes_[index].value, bounds_[index]);
+    for (const Id index : read.operands) entry.add_index(values_[index], form_.bounds[index]);
     return entry;
   }
 
@@ -116,11 +97,10 @@ class Lowering {
                             lane);
       case Op::read: return entry_of(node).read();
       case Op::convert: return converted(id);
-      case Op::detach: return nodes_[node.operands[0]].value;
+      case Op::detach: return values_[node.operands[0]];
       case Op::where:
-        return out_.select(nodes_[node.operands[0]].value,
-                           out_.convert(nodes_[node.operands[1]].value, lane),
-                           nodes_[node.operands[2]].value);
+        return out_.select(values_[node.operands[0]], out_.convert(values_[node.operands[1]], lane),
+                           values_[node.operands[2]]);
       default: return operation(id);
     }
   }
@@ -129,7 +109,7 @@ class Lowering {
     const Node& node = graph_[id];
     const Id from = node.operands[0];
     if (node.type == Type::boolean) {
-      const Value x = nodes_[from].value;
+      const Value x = values_[from];
       return negation(out_.compare(Code::equal, x, out_.integer(0, x.bits().lane).read_as(x.lane)));
     }
     if (node.type == Type::integer) {
@@ -145,14 +125,11 @@ class Lowering {
     const Node& node = graph_[id];
     const Lane lane = common_lane(id);
     const bool is_logic = node.type == Type::boolean && node.op >= Op::bit_not;
-    const auto operand = [&](Id x) { return is_logic ? nodes_[x].value : number(x, lane); };
+    const auto operand = [&](Id x) { return is_logic ? values_[x] : number(x, lane); };
     const Value a = operand(node.operands.front());
     const Value b = operand(node.operands.back());
+    if (is_comparison(node.op)) return compared(node.op, a, b);
     switch (node.op) {
-      case Op::equal: return out_.compare(Code::equal, a, b);
-      case Op::not_equal: return negation(out_.compare(Code::equal, a, b));
-      case Op::less: return out_.compare(Code::less, a, b);
-      case Op::less_equal: return out_.compare(Code::less_equal, a, b);
       case Op::bit_not: return negation(a);
       case Op::bit_and: return out_.emit(Code::bit_and, a, b);
       case Op::bit_or: return out_.emit(Code::bit_or, a, b);
@@ -164,6 +141,12 @@ class Lowering {
       case Op::maximum: return out_.emit(Code::maximum, a, b);
       default: return is_real(node.type) ? on_reals(id, a, b) : on_integers(id, a, b);
     }
+  }
+
+  Value compared(Op op, Value a, Value b) {
+    if (op == Op::not_equal) return negation(out_.compare(Code::equal, a, b));
+    const Code order = op == Op::less ? Code::less : Code::less_equal;
+    return out_.compare(op == Op::equal ? Code::equal : order, a, b);
   }
 
   Value on_integers(Id id, Value a, Value b) {
@@ -246,91 +229,64 @@ class Lowering {
 
   Value negation(Value x) { return out_.emit(Code::bit_xor, x, -1); }
 
-  std::optional<Value> either(std::optional<Value> a, std::optional<Value> b) {
-    if (a && b) return out_.emit(Code::bit_or, *a, *b);
-    return a ? a : b;
+  /// A node's value if p and j are both lessened by j, where sums alone lead to it from them.
+  std::optional<Value> shifted(Id id, Lane lane) {
+    const Level level = out_.level_of(values_[id]);
+    if (level == Level::uniform || level == Level::diagonal) return out_.convert(values_[id], lane);
+    if (graph_[id].op == Op::query) return out_.source(Code::distance, Level::diagonal, lane);
+    if (graph_[id].op == Op::key) return out_.integer(0, lane);
+    const auto sum = shifted_sums_.find({id, lane});
+    return sum == shifted_sums_.end() ? std::nullopt : std::optional(sum->second);
   }
 
-  /// Operand `side`'s fault, where `matters` holds.
-  std::optional<Value> fault_where(Value matters, const Node& node, int side) {
-    const std::optional<Value> fault = nodes_[node.operands[side]].fault;
-    if (!fault) return std::nullopt;
-    return out_.emit(Code::bit_and, *fault, matters);
-  }
-
-  std::optional<Value> fault_of(Id id) {
-    const Node& node = graph_[id];
-    if (!bounds_[id].may_fault) return std::nullopt;
-    const auto operand = [&](int side) -> const Lowered& { return nodes_[node.operands[side]]; };
-    if (node.op == Op::where) {
-      const std::optional<Value> if_true = fault_where(operand(0).value, node, 1);
-      const std::optional<Value> if_false = fault_where(negation(operand(0).value), node, 2);
-      return either(operand(0).fault, either(if_true, if_false));
-    }
-    if (node.type == Type::boolean && (node.op == Op::bit_and || node.op == Op::bit_or)) {
-      const auto leaves_open = [&](const Lowered& x) {
-        const Value open = node.op == Op::bit_and ? x.value : negation(x.value);
-        return x.fault ? out_.emit(Code::bit_or, open, *x.fault) : open;
-      };
-      const std::optional<Value> first = fault_where(leaves_open(operand(1)), node, 0);
-      return either(first, fault_where(leaves_open(operand(0)), node, 1));
-    }
-
-    std::optional<Value> fault = node.op == Op::read ? entry_of(node).fault() : std::nullopt;
-    if (divides_integers(node)) {
-      const Value divisor = operand(1).value;
-      fault = out_.compare(Code::equal, divisor, out_.integer(0, divisor.lane));
-    }
-    for (const Id x : node.operands) fault = either(fault, nodes_[x].fault);
-    return fault;
-  }
-
-  std::optional<Linear> linear_form(Id id, Value value) {
-    const Node& node = graph_[id];
-    const Value zero = out_.integer(0, Lane::i64);
-    if (node.op == Op::query) return Linear{1, 0, zero};
-    if (node.op == Op::key) return Linear{0, 1, zero};
-    if (out_.level_of(value) == Level::uniform) return Linear{0, 0, out_.convert(value, Lane::i64)};
-    if (node.op != Op::add && node.op != Op::subtract && node.op != Op::negate) return std::nullopt;
-
-    const auto a = node.op == Op::negate ? Linear{0, 0, zero} : nodes_[node.operands[0]].linear;
-    const auto b = nodes_[node.operands.back()].linear;
+  /// The shifted sum, or else difference, of a node's operands. Integers wrap, so it is right in
+  /// any lane that holds it, even if that lane does not hold its terms.
+  std::optional<Value> shifted_sum(const Node& node, Lane lane) {
+    const Value zero = out_.integer(0, lane);
+    const auto a = node.op == Op::negate ? zero : shifted(node.operands.front(), lane);
+    const auto b = shifted(node.operands.back(), lane);
     if (!a || !b) return std::nullopt;
-    const int sign = node.op == Op::add ? 1 : -1;
-    const Linear sum{a->query + sign * b->query, a->key + sign * b->key,
-                     out_.emit(sign > 0 ? Code::add : Code::subtract, a->rest, b->rest)};
-    if (std::abs(sum.query) > 1 || std::abs(sum.key) > 1) return std::nullopt;
-    return sum;
+    if (b->step == zero.step) return a;
+    return out_.emit(node.op == Op::add ? Code::add : Code::subtract, *a, *b);
   }
 
-  /// Moves a sum in which p and j enter only as p - j to the diagonals, and with it all that
+  /// Moves a sum or a comparison that depends only on p - j to the diagonals, and with it all that
   /// follows from it alone: a tile has far fewer diagonals than pairs.
-  void look_for_distance(Id id, Lowered& lowered) {
-    const std::optional<Linear> sum = lowered.linear = linear_form(id, lowered.value);
-    if (!sum || sum->query * sum->key != -1 || setting_.order == RowOrder::scattered) return;
-    // Each diagonal is stored once for every head of a group.
-    if (2 * setting_.group > setting_.shape.strip_rows) return;
-    const Lane lane = lane_of(id);
-    lowered.value =
-        out_.emit(sum->query > 0 ? Code::add : Code::subtract, out_.convert(sum->rest, lane),
-                  out_.source(Code::distance, Level::diagonal, lane));
+  void move_to_diagonals(Id id) {
+    const Node& node = graph_[id];
+    if (node.operands.empty() || graph_[node.operands[0]].type != Type::integer) return;
+    const bool is_due = form_.variations[id] == expr::Variation::by_diagonal &&
+                        out_.level_of(values_[id]) == Level::pair;
+    if (node.op == Op::add || node.op == Op::subtract || node.op == Op::negate) {
+      for (const Lane lane : {Lane::i32, Lane::i64}) {
+        const std::optional<Value> sum = shifted_sum(node, lane);
+        if (sum) shifted_sums_.emplace(std::pair(id, lane), *sum);
+        if (sum && is_due && lane == lane_of(id)) values_[id] = *sum;
+      }
+    } else if (is_due && is_comparison(node.op) && !upstream_) {
+      // A derivative's comparisons stay, as an index's level orders the sums of its gradient.
+      const auto is_small = [&](Id operand) { return fits(form_.bounds[operand], 30); };
+      const Lane lane = std::ranges::all_of(node.operands, is_small) ? Lane::i32 : Lane::i64;
+      if (const std::optional<Value> difference = shifted_sum(node, lane)) {
+        values_[id] = compared(node.op, *difference, out_.integer(0, lane));
+      }
+    }
   }
 
+  const expr::NormalForm form_;
   const expr::Graph& graph_;
   const Setting& setting_;
-  Id upstream_;
-  std::vector<expr::Bounds> bounds_;
+  std::optional<Id> upstream_;
   std::vector<bool> decisive_;
-  std::vector<Lowered> nodes_;
+  std::vector<Value> values_;
+  std::map<std::pair<Id, Lane>, Value> shifted_sums_;
   Assembler out_;
 };
 
 }  // namespace
 
 Listing lower(const expr::Graph& function, const Setting& setting) {
-  Lowering lowering(function, setting, -1);
-  lowering.check(function.size() - 1);
-  return std::move(lowering).finish(function.size() - 1);
+  return Lowering(function, setting, std::nullopt).finish(function.size() - 1);
 }
 
 Listing lower(const expr::Derivative& derivative, const Setting& setting) {

@@ -22,7 +22,7 @@ struct Setting {
 /// A program that turns scores into answers, and reports faults.
 Listing lower(const expr::Graph& function, const Setting& setting);
 
-/// One that turns the answers' gradients into the scores', and adds to the tables'.
+/// A program that turns the answers' gradients into the scores', and adds to the tables'.
 Listing lower(const expr::Derivative& derivative, const Setting& setting);
 
 }  // namespace rapt::cpu

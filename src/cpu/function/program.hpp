@@ -22,7 +22,7 @@ enum class Lane : std::uint8_t { i32, i64, f32, f64 };
 enum class Level : std::uint8_t {
   uniform,   ///< Once for a KV head.
   row,       ///< Once for a strip.
-  key,       ///< Once for a tile. The lanes of a pack are equal.
+  key,       ///< Once for a tile.
   diagonal,  ///< A function of p - j: once for each diagonal of a strip and a tile.
   pair,
 
@@ -116,6 +116,7 @@ struct Program {
   Stage stages[computed_levels];
   Index group;  ///< Rows for each token: how far apart two keys' diagonals lie.
   bool reads_score;
+  bool is_derivative;
   const TablePlace* tables;
 };
 

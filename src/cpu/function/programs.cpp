@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/float_mode.hpp"
+#include "base/lru_cache.hpp"
 #include "cpu/function/lower.hpp"
 #include "cpu/function/tables.hpp"
 #include "mask/lookup.hpp"
@@ -27,6 +28,26 @@ Setting setting_of(const Problem& problem, KernelShape shape) {
           .shape = shape};
 }
 
+/// The listing of a function, or of its derivative if `wanted` tells which tables have gradients.
+std::shared_ptr<const Listing> lower_once(const expr::Graph& function, const Setting& setting,
+                                          const std::vector<bool>* wanted) {
+  // The cache is never destroyed, since a thread may still be in a call while the process exits.
+  static auto* const cache = new LruCache<Listing>();
+  CacheKey key;
+  key.add(setting.region, setting.group, setting.shape, setting.order, wanted != nullptr);
+  key.add_list(function.nodes());
+  for (std::size_t n = 0; const TensorView& table : function.tables()) {
+    key.add(table.dtype, wanted != nullptr && (*wanted)[n++]);
+    key.add_list(table.shape);
+    key.add_list(table.strides);
+  }
+  return cache->get(std::move(key), [&] {
+    const FloatMode mode(Subnormals::keep);  // Lowering computes bounds and constants.
+    return wanted == nullptr ? lower(function, setting)
+                             : lower(differentiate(function, *wanted), setting);
+  });
+}
+
 }  // namespace
 
 Programs::Programs(const Problem& problem, KernelShape shape, RowOrder order) {
@@ -34,37 +55,37 @@ Programs::Programs(const Problem& problem, KernelShape shape, RowOrder order) {
     functions_.mask_scratch_bytes = static_cast<Index>(mask::scratch_bytes(*grid));
   }
   if (!problem.scoring.score_mod) return;
-  const FloatMode mode(Subnormals::keep);  // Lowering computes bounds and constants.
   const expr::Graph& function = problem.scoring.score_mod->graph;
   for (const TensorView& table : function.tables()) tables_.push_back(place_of(table, {}));
   Setting setting = setting_of(problem, shape);
   setting.order = order;
-  functions_.score = keep(score_, lower(function, setting), setting.group);
+  functions_.score = keep(score_, lower_once(function, setting, nullptr), setting.group);
 }
 
 Programs::Programs(const Problem& problem, KernelShape shape, std::span<const Range> sums)
     : Programs(problem, shape) {
   if (!problem.scoring.score_mod) return;
-  const FloatMode mode(Subnormals::keep);
   std::vector<bool> wanted(tables_.size());
   for (std::size_t n = 0; n < sums.size(); ++n) {
     tables_[n].sums = sums[n];
     wanted[n] = !sums[n].empty();
   }
-  const expr::Derivative derivative = differentiate(problem.scoring.score_mod->graph, wanted);
   const Setting setting = setting_of(problem, shape);
-  functions_.derivative = keep(derivative_, lower(derivative, setting), setting.group);
+  functions_.derivative = keep(
+      derivative_, lower_once(problem.scoring.score_mod->graph, setting, &wanted), setting.group);
+  derivative_.program.is_derivative = true;
 }
 
-const Program* Programs::keep(Owned& owned, Listing listing, Index group) const {
+const Program* Programs::keep(Owned& owned, std::shared_ptr<const Listing> listing,
+                              Index group) const {
   owned.listing = std::move(listing);
   for (int level = 0; level < computed_levels; ++level) {
-    const std::vector<Step>& steps = owned.listing.steps[level];
+    const std::vector<Step>& steps = owned.listing->steps[level];
     owned.program.stages[level] = {steps.data(), static_cast<int>(steps.size()),
-                                   owned.listing.registers[level]};
+                                   owned.listing->registers[level]};
   }
   owned.program.group = group;
-  owned.program.reads_score = owned.listing.reads_score;
+  owned.program.reads_score = owned.listing->reads_score;
   owned.program.tables = tables_.data();
   return &owned.program;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -12,9 +13,9 @@ namespace rapt::cpu {
 /// Owns what a job's `Functions` point to.
 class Programs {
  public:
-  /// For a forward pass.
+  /// Serves a forward pass.
   Programs(const Problem& problem, KernelShape shape, RowOrder order = RowOrder::regular);
-  /// For a backward pass. `sums` has each table's part of the gradients' sums, which is empty if
+  /// Serves a backward pass. `sums` has each table's part of the gradients' sums, which is empty if
   /// its gradient is not wanted.
   Programs(const Problem& problem, KernelShape shape, std::span<const Range> sums);
 
@@ -26,11 +27,11 @@ class Programs {
 
  private:
   struct Owned {
-    Listing listing;
+    std::shared_ptr<const Listing> listing;
     Program program{};
   };
 
-  const Program* keep(Owned& owned, Listing listing, Index group) const;
+  const Program* keep(Owned& owned, std::shared_ptr<const Listing> listing, Index group) const;
 
   std::vector<TablePlace> tables_;
   Owned score_;

@@ -41,17 +41,9 @@ Entry::Entry(Assembler& out, const TensorView& table, int number)
 void Entry::add_index(Value index, const expr::Bounds& bounds) {
   const Index size = table_.shape[static_cast<int>(indices_.size())];
   if (lane_for(size) == Lane::i64) index = out_.convert(index, Lane::i64);
-  const Value zero = out_.integer(0, index.lane);
   if (bounds.low.integer < 0) {
-    const Value is_negative = out_.compare(Code::less, index, zero);
+    const Value is_negative = out_.compare(Code::less, index, out_.integer(0, index.lane));
     index = out_.emit(Code::add, index, out_.emit(Code::bit_and, is_negative, size));
-  }
-  if (bounds.low.integer < -size || bounds.high.integer >= size || bounds.may_fault) {
-    const Value is_outside =
-        out_.emit(Code::bit_or, out_.compare(Code::less, index, zero),
-                  out_.compare(Code::less_equal, out_.integer(size, index.lane), index));
-    fault_ = fault_ ? out_.emit(Code::bit_or, *fault_, is_outside) : is_outside;
-    index = out_.select(is_outside, zero, index);
   }
   indices_.push_back(index);
 }

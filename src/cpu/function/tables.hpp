@@ -1,7 +1,6 @@
 // The steps that find an entry of a table and read it.
 #pragma once
 
-#include <optional>
 #include <span>
 #include <vector>
 
@@ -13,16 +12,14 @@ namespace rapt::cpu {
 /// `sums` is where its gradient is summed, if that is wanted.
 TablePlace place_of(const TensorView& table, Range sums);
 
-/// One entry for each pair. Indices are wrapped, and those out of range are replaced by 0.
+/// One entry for each pair. Negative indices count from the end, and one out of range leads to any
+/// entry.
 class Entry {
  public:
   Entry(Assembler& out, const TensorView& table, int number);
 
-  /// Called for each axis in turn. What `bounds` rule out is not tested for.
+  /// Takes the index of each axis in turn, and its bounds.
   void add_index(Value index, const expr::Bounds& bounds);
-
-  /// True where an index is out of range. Absent if none can be.
-  std::optional<Value> fault() const { return fault_; }
 
   Value read() const;
   void add_to_gradient(Value term) const;
@@ -34,7 +31,6 @@ class Entry {
   const TensorView& table_;
   int number_;
   std::vector<Value> indices_;
-  std::optional<Value> fault_;
 };
 
 /// `x`, an integer, with all but its lowest bits replaced as `dtype` has it.

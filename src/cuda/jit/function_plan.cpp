@@ -7,10 +7,9 @@
 #include "base/element.hpp"
 #include "base/float_mode.hpp"
 #include "expr/bounds.hpp"
-#include "expr/decisive.hpp"
 #include "expr/evaluate.hpp"
 #include "expr/interval.hpp"
-#include "expr/signature.hpp"
+#include "expr/normal_form.hpp"
 
 namespace rapt::cuda {
 namespace {

@@ -1,10 +1,13 @@
 #include "cuda/jit/function_text.hpp"
 
 #include <algorithm>
+#include <functional>
+#include <map>
 
 #include "base/text.hpp"
+#include "cuda/runtime/memo.hpp"
 #include "expr/derivative.hpp"
-#include "expr/signature.hpp"
+#include "expr/normal_form.hpp"
 
 namespace rapt::cuda {
 namespace {
@@ -33,7 +36,7 @@ class Printer {
 
   static std::string name(Id id) { return text("v", id); }
 
-  /// Its operands, each after a comma.
+  /// A node's operands, each after a comma.
   static std::string operands_of(const Node& node) {
     std::string list;
     for (const Id operand : node.operands) list += text(", ", name(operand));
@@ -50,7 +53,7 @@ class Printer {
     if (const FunctionPlan::Constant* known = plan_.constant(id)) {
       return known->word ? text("words[", *known->word, "]") : literal(known->literal);
     }
-    // Only a derivative's own constants are not in the plan.
+    // The plan lacks only the constants that a derivative or a fault adds.
     if (node.op == Op::constant) return literal(word_of(node.type, node.value));
     if (node.op != Op::read || !FunctionPlan::is_passed_by_value(graph_.tables()[node.table])) {
       return {};
@@ -82,23 +85,56 @@ class Printer {
   std::string body_;
 };
 
-/// The function at one point, with no branch. Node n's fault is `fn`, if it can have one.
+/// A function with the nodes that carry its faults. Sizes and constants arrive at run time, so each
+/// cause of a fault is a leaf that stands for a test in the source.
+struct Checked {
+  expr::Graph graph;
+  Id answer;
+  std::optional<Id> fault{};
+  std::map<Id, std::string> tests{};
+};
+
+Checked with_faults(const expr::Graph& function, const FunctionPlan& plan) {
+  Checked checked{function, function.size() - 1};
+  checked.fault = add_faults(checked.graph, [&](Id id) -> std::optional<Id> {
+    const Node& node = function[id];
+    const bool is_indexed = node.op == Op::read && !node.operands.empty();
+    if (!is_indexed && !plan.may_divide_by_zero(id)) return std::nullopt;
+    const Id leaf = checked.graph.constant(Type::boolean, {});
+    checked.tests[leaf] =
+        is_indexed ? text("e", id, ".is_faulty()") : text("v", node.operands[1], " == 0");
+    return leaf;
+  });
+  return checked;
+}
+
+/// The function at one point, with no branch.
 class ValuePrinter : Printer {
  public:
   ValuePrinter(const expr::Graph& graph, const FunctionPlan& plan, const std::vector<Id>& answers,
                Id upstream = -1)
-      : Printer(graph, plan), upstream_(upstream), has_fault_(graph.size()) {
-    for (const Id id : needed_for(answers)) print(id);
+      : Printer(graph, plan), upstream_(upstream) {
+    for (const Id id : needed_for(answers)) {
+      print(id);
+      if (plan.constant(id) == nullptr) cost_ += cost_of(id);
+    }
+  }
+
+  /// Prints the nodes of the fault, which follow the function's and count for nothing beside them.
+  std::string answer_of(const Checked& checked) {
+    if (!checked.fault) return text("  return {", name(checked.answer), ", false};\n");
+    for (const Id id : needed_for({*checked.fault})) {
+      if (id <= checked.answer) continue;
+      const auto test = checked.tests.find(id);
+      test == checked.tests.end() ? print(id) : declare("bool", name(id), test->second);
+    }
+    return text("  return {", name(checked.answer), ", ", name(*checked.fault), "};\n");
   }
 
   /// The whole function, given its signature and its last statements.
   std::string define(std::string_view signature, std::string_view ending) const {
     return text(cost_ > max_inlined_cost ? "static RAPT_OUTLINE " : "RAPT_INLINE ", signature,
                 " {\n", body_, ending, "}\n");
-  }
-
-  std::string answer() const {
-    return text("  return {", name(graph_.size() - 1), ", ", fault(graph_.size() - 1), "};\n");
   }
 
  private:
@@ -111,22 +147,14 @@ class ValuePrinter : Printer {
     }
   }
 
-  std::string fault(Id id) const { return has_fault_[id] ? text("f", id) : "false"; }
-
   void print(Id id) {
     const Node& node = graph_[id];
-    const bool is_constant = plan_.constant(id) != nullptr;
     if (node.op == Op::read) {
       declare("Entry", text("e", id), text("Entry(", table_of(node), operands_of(node), ")"));
     }
     const auto word = word_for(id);
     declare(type_of(id), name(id),
             text(type_of(id), "(", word ? value_in(*word, node.type) : value_of(id), ")"));
-    if (const std::string condition = is_constant ? "" : fault_of(id); !condition.empty()) {
-      declare("bool", text("f", id), condition);
-      has_fault_[id] = true;
-    }
-    cost_ += is_constant ? 0 : cost_of(id);
   }
 
   int cost_of(Id id) const {
@@ -183,7 +211,7 @@ class ValuePrinter : Printer {
                 is_real(graph_[from].type) ? text("arithmetic::truncate(", x, ")") : x, ")");
   }
 
-  /// In 32 bits if the operands and the result all fit.
+  /// The operation has 32 bits if the operands and the result all fit.
   std::string on_integers(Id id) const {
     const Node& node = graph_[id];
     const auto is_narrow = [&](Id each) { return plan_.is_narrow(each); };
@@ -222,33 +250,7 @@ class ValuePrinter : Printer {
     }
   }
 
-  /// Empty if it has none.
-  std::string fault_of(Id id) const {
-    const Node& node = graph_[id];
-    std::string any;
-    const auto add = [&](const std::string& cause) { any += any.empty() ? cause : " || " + cause; };
-    for (const Id operand : node.operands) {
-      if (has_fault_[operand]) add(fault(operand));
-    }
-    if (!any.empty() && node.op == Op::where) {
-      return text(fault(node.operands[0]), " || (", name(node.operands[0]), " ? ",
-                  fault(node.operands[1]), " : ", fault(node.operands[2]), ")");
-    }
-    if (!any.empty() && node.type == Type::boolean &&
-        (node.op == Op::bit_and || node.op == Op::bit_or)) {
-      const auto is_open = [&](Id operand) {
-        return text("(", fault(operand), node.op == Op::bit_and ? " || " : " || !", name(operand),
-                    ")");
-      };
-      return text("(", any, ") && ", is_open(node.operands[0]), " && ", is_open(node.operands[1]));
-    }
-    if (node.op == Op::read && !node.operands.empty()) add(text("e", id, ".is_faulty()"));
-    if (plan_.may_divide_by_zero(id)) add(text(name(node.operands[1]), " == 0"));
-    return any;
-  }
-
   Id upstream_;
-  std::vector<bool> has_fault_;
   int cost_ = 0;
 };
 
@@ -322,6 +324,14 @@ constexpr std::string_view derivative_signature =
     "[[maybe_unused]] Real score, [[maybe_unused]] Real upstream, [[maybe_unused]] bool in_charge, "
     "[[maybe_unused]] TableSums& sums)";
 
+std::string print_function(std::string_view signature, const expr::Graph& function,
+                           const FunctionPlan& plan) {
+  const Checked checked = with_faults(function, plan);
+  ValuePrinter values(checked.graph, plan, {checked.answer});
+  const std::string ending = values.answer_of(checked);
+  return values.define(signature, ending);
+}
+
 std::string no_derivative() {
   return text("RAPT_INLINE ", derivative_signature, " { return upstream; }\n");
 }
@@ -340,11 +350,21 @@ std::string print_derivative(const expr::Graph& function, const FunctionPlan& pl
       .define(derivative_signature, ending);
 }
 
+/// Forms may differ where the text does not, and then they must still share their kernels.
+const std::string& source_for(const std::string& form, const std::function<std::string()>& print) {
+  // These are never destroyed, since other threads may still be in a call while the process exits.
+  static auto* const by_form = new Memo<std::string, const std::string*>();
+  static auto* const by_text = new Memo<std::string, std::string>();
+  return *by_form->get(form, [&] {
+    const std::string printed = print();
+    return &by_text->get(printed, [&]() -> const std::string& { return printed; });
+  });
+}
+
 }  // namespace
 
 std::string print_mask(const expr::Graph& function, const FunctionPlan& plan) {
-  const ValuePrinter values(function, plan, {function.size() - 1});
-  return values.define(mask_signature, values.answer()) +
+  return print_function(mask_signature, function, plan) +
          VisibilityPrinter(function, plan).define();
 }
 
@@ -356,13 +376,23 @@ std::string print_no_mask() {
 
 std::string print_score(const expr::Graph& function, const FunctionPlan& plan,
                         const std::vector<bool>* wanted) {
-  const ValuePrinter values(function, plan, {function.size() - 1});
-  return values.define(score_signature, values.answer()) +
+  return print_function(score_signature, function, plan) +
          (wanted == nullptr ? no_derivative() : print_derivative(function, plan, *wanted));
 }
 
 std::string print_no_score() {
   return text("RAPT_INLINE ", score_signature, " { return {score, false}; }\n", no_derivative());
+}
+
+const std::string& mask_source(const expr::Graph& function, const FunctionPlan& plan) {
+  return source_for(plan.form() + 'm', [&] { return print_mask(function, plan); });
+}
+
+const std::string& score_source(const expr::Graph& function, const FunctionPlan& plan,
+                                const std::vector<bool>* wanted) {
+  std::string form = plan.form() + (wanted == nullptr ? 's' : 'd');
+  if (wanted != nullptr) form.append(wanted->begin(), wanted->end());
+  return source_for(form, [&] { return print_score(function, plan, wanted); });
 }
 
 bool may_miss_a_table(const expr::Graph& function) {

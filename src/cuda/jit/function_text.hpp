@@ -19,7 +19,13 @@ std::string print_score(const expr::Graph& function, const FunctionPlan& plan,
                         const std::vector<bool>* wanted);
 std::string print_no_score();
 
-/// Whether it may read a table out of range, and whether it may fault at all, whatever it is given.
+/// These call print_mask and print_score once for each form. Equal sources have one address, so
+/// variants compare addresses.
+const std::string& mask_source(const expr::Graph& function, const FunctionPlan& plan);
+const std::string& score_source(const expr::Graph& function, const FunctionPlan& plan,
+                                const std::vector<bool>* wanted);
+
+/// Whether a function may read a table out of range, and whether it may fault at all, in any call.
 bool may_miss_a_table(const expr::Graph& function);
 bool may_fault(const expr::Graph& function, const FunctionPlan& plan);
 

@@ -70,7 +70,7 @@ struct Features {
 
   bool has_wide_positions = false;  ///< Whether p may need more than 32 bits.
 
-  /// The functions' sources, from jit/function_source.hpp, or null where there is no function.
+  /// The functions' sources, from jit/function_text.hpp, or null where there is no function.
   const std::string* mask_source = nullptr;
   const std::string* score_source = nullptr;
 

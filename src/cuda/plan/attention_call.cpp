@@ -4,7 +4,6 @@
 #include <cstring>
 
 #include "base/text.hpp"
-#include "cuda/jit/function_source.hpp"
 #include "cuda/jit/function_text.hpp"
 #include "cuda/plan/counts.hpp"
 #include "cuda/plan/persistent.hpp"

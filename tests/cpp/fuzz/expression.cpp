@@ -111,17 +111,12 @@ Index inside(Random& random, Range range) {
 
 void check_bounds(const Graph& graph, const expr::Region& region, double score, Random& random) {
   expr::TableExtremes extremes(graph);
-  std::vector<expr::Bounds> bounds(graph.size());
-  std::vector<Outcome> outcomes(graph.size());
-  expr::find_bounds(graph, region, random.chance(0.7) ? &extremes : nullptr, bounds);
+  const expr::NormalForm form(graph, region, random.chance(0.7) ? &extremes : nullptr,
+                              expr::Faults::tracked);
   for (int sample = 0; sample < 6; ++sample) {
-    expr::evaluate(graph,
-                   {inside(random, region.batches), inside(random, region.heads),
-                    inside(random, region.queries), inside(random, region.keys), score},
-                   outcomes);
-    for (Id id = 0; id < graph.size(); ++id) {
-      require(holds(bounds[id], graph[id].type, outcomes[id]), "bounds hold every value and fault");
-    }
+    require(holds(form, {inside(random, region.batches), inside(random, region.heads),
+                         inside(random, region.queries), inside(random, region.keys), score}),
+            "bounds hold every value and fault");
   }
 }
 

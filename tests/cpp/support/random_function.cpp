@@ -6,7 +6,7 @@
 #include <limits>
 
 #include "base/element.hpp"
-#include "expr/signature.hpp"
+#include "expr/graph.hpp"
 #include "expr/text_form.hpp"
 
 namespace rapt::test {

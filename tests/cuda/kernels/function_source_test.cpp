@@ -1,5 +1,4 @@
 // A function's source is printed once for each form, and what is kept is never stale.
-#include "cuda/jit/function_source.hpp"
 
 #include <gtest/gtest.h>
 
@@ -28,7 +27,7 @@ void mutate(Node& node, Id id, Index tables, Random& random) {
   } else if (node.op == Op::convert) {
     node.dtype = is_float(node.dtype) ? DType::bf16 : DType::i16;
   } else if (!node.operands.empty() && random.chance(0.5)) {
-    node.operands.back() = static_cast<Id>(random.between(0, id - 1));
+    *(node.operands.end() - 1) = static_cast<Id>(random.between(0, id - 1));
   } else if (node.op == Op::read) {
     node.table = static_cast<int>(random.between(0, tables - 1));
   } else if (node.op < Op::chain) {

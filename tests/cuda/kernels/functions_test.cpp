@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/element.hpp"
-#include "expr/signature.hpp"
+#include "expr/graph.hpp"
 #include "expr/text_form.hpp"
 #include "mask/grid.hpp"
 #include "on_gpu.hpp"

@@ -126,6 +126,37 @@ inline void estimate(expr::Op op, const Operands& x) {
   }
 }
 
+/// The log or log2 of float32 values that are held as doubles, with the bits of apply_to_lanes.
+/// Buckets of distances, as in T5, take one for each diagonal.
+inline void exact_logarithm(expr::Op op, const Operands& x) {
+  map<double>(x, [op]<class V>(V a) {
+    constexpr int width = sizeof(V) / sizeof(double);
+    using Wide = Vector<std::uint64_t, width>;
+    constexpr std::uint64_t root_of_half = 0x3fe6a09e667f3bcd;
+    constexpr std::uint64_t one = std::uint64_t{1023} << 52;
+    // With a = 2^e · m and m near 1, log m = 2 atanh s, whose series is good to 2^-48 here.
+    const Wide bits = Wide(a) + (one - root_of_half);
+    const V e = V(bits >> 52 | Wide(V{} + 0x1p52)) - (0x1p52 + 1023);
+    const V m = V((bits << 12 >> 12) + root_of_half);
+    const V s = (m - 1) / (m + 1);
+    V series{};
+    unrolled<9>([&](int n) { series = series * (s * s) + 2.0 / (17 - 2 * n); });
+    const V y =
+        (e * 0.6931471805599453 + s * series) * (op == expr::Op::log ? 1 : 1.4426950408889634);
+
+    // The rounding to float32 is certain unless a change far larger than that error alters it.
+    const auto narrowed = [](V wide) {
+      return __builtin_convertvector(__builtin_convertvector(wide, Vector<float, width>), V);
+    };
+    V result = narrowed(y * (1 - 0x1p-44));
+    const auto is_certain = result == narrowed(y * (1 + 0x1p-44)) && a > 0 && a < 0x1p128;
+    std::int64_t are_certain = -1;
+    unrolled<width>([&](int lane) { are_certain &= is_certain[lane]; });
+    if (are_certain == 0) apply_to_lanes(op, expr::Type::f32, &a, &a, &result, width);
+    return result;
+  });
+}
+
 inline void compute(const Step& step, const Operands& x) {
   switch (step.code) {
     case Code::from_float16:

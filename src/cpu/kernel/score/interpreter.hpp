@@ -1,4 +1,7 @@
 // Runs a score function's program, each level of it as seldom as it can be.
+//
+// Rows lie across the lanes, as in the tile loops. A lone row, as in decoding, would leave all
+// lanes but one idle, so there the same program runs with keys across the lanes.
 #pragma once
 
 #include "cpu/kernel/loops/arena.hpp"
@@ -20,12 +23,13 @@ struct Pairs {
 
 class Interpreter {
  public:
-  /// Without a program it takes no memory and does nothing.
+  /// Without a program, an interpreter takes no memory and does nothing.
   Interpreter(Arena& arena, const Sequence& s, const Program* program, Index strips)
-      : s_(s), program_(program) {
+      : s_(s), program_(program), strips_(strips) {
     if (program == nullptr) return;
     const Index diagonals = stage(Level::diagonal).count == 0 ? 0 : tile_keys * program->group;
-    const Index packs[] = {1, register_vectors, tile_keys, ceil_div(diagonals + strip_rows, lanes),
+    const Index packs[] = {1, register_vectors, tile_keys,
+                           ceil_div(max<Index>(diagonals + strip_rows, keys_ahead), lanes),
                            tile_keys};
     for (int level = 0; level < computed_levels; ++level) {
       const Index bytes = packs[level] * widest_pack_bytes;
@@ -43,6 +47,7 @@ class Interpreter {
   void prepare(Index n, const Strip& strip) {
     if (program_ == nullptr) return;
     strip_ = &strip;
+    has_lone_row_ = strips_ == 1 && strip.rows == 1 && !program_->is_derivative;
     if (n == 0) run(Level::uniform, 1);
     turn_to_rows(n);
     run(Level::row, strip.vectors);
@@ -51,33 +56,18 @@ class Interpreter {
 
   /// `n` is the number under which the strip was prepared.
   [[gnu::noinline]] void run(Index n, const Pairs& pairs) {
-    const KeyRun keys = pairs.visible.keys();
-    const Index last = keys.end - 1 - keys.begin;
     strip_ = &pairs.strip;
     pairs_ = &pairs;
     turn_to_rows(n);
-    if (first_key_ != pairs.tile.first) {
-      first_key_ = pairs.tile.first;
-      run(Level::key, pairs.tile.count);
-    }
-    run(Level::diagonal, ceil_div(last * program_->group, lanes) + strip_->vectors);
-
-    bank(Level::score).memory = reinterpret_cast<std::byte*>(pairs.scores);
-    bank(Level::answer).memory = reinterpret_cast<std::byte*>(pairs.answers);
-    // One vector of rows at a time keeps a register at a few KiB.
-    for (first_row_ = 0; first_row_ < strip_->rows; first_row_ += lanes) {
-      bank(Level::row).walk(first_row_, 0);
-      bank(Level::key).walk(Index{keys.begin} * lanes, lanes);
-      bank(Level::diagonal).walk(first_row_ + last * program_->group, -program_->group);
-      bank(Level::score).walk(first_row_ + keys.begin * strip_rows, strip_rows);
-      bank(Level::answer).walk(first_row_ + keys.begin * strip_rows, strip_rows);
-      bank(Level::upstream) = bank(Level::answer);
-      run(Level::pair, last + 1);
-    }
+    has_lone_row_ ? run_lone_row(pairs) : run_rows(pairs);
     pairs_ = nullptr;
   }
 
  private:
+  /// A lone row's steps that need no score run for so many keys at once, which spreads the cost of
+  /// decoding them.
+  static constexpr int keys_ahead = tile_keys * min(lanes, 4);
+
   /// One level's registers, and where in each the packs of a step lie, in numbers.
   struct Bank {
     std::byte* memory;
@@ -107,9 +97,77 @@ class Interpreter {
     return {in.memory + r.number * in.register_bytes + in.first * bytes, in.step * bytes};
   }
 
+  void run_rows(const Pairs& pairs) {
+    const KeyRun keys = pairs.visible.keys();
+    const Index last = keys.end - 1 - keys.begin;
+    if (first_key_ != pairs.tile.first) {
+      first_key_ = pairs.tile.first;
+      run(Level::key, pairs.tile.count);
+    }
+    run(Level::diagonal, ceil_div(last * program_->group, lanes) + strip_->vectors);
+
+    bank(Level::score).memory = reinterpret_cast<std::byte*>(pairs.scores);
+    bank(Level::answer).memory = reinterpret_cast<std::byte*>(pairs.answers);
+    // One vector of rows at a time keeps a register at a few KiB.
+    for (first_row_ = 0; first_row_ < strip_->rows; first_row_ += lanes) {
+      bank(Level::row).walk(first_row_, 0);
+      bank(Level::key).walk(Index{keys.begin} * lanes, lanes);
+      bank(Level::diagonal).walk(first_row_ + last * program_->group, -program_->group);
+      bank(Level::score).walk(first_row_ + keys.begin * strip_rows, strip_rows);
+      bank(Level::answer).walk(first_row_ + keys.begin * strip_rows, strip_rows);
+      bank(Level::upstream) = bank(Level::answer);
+      run(Level::pair, last + 1);
+    }
+
+    if (program_->is_derivative || strip_->rows % lanes == 0) return;
+    const Mask is_row = first_lanes(strip_->rows % lanes);
+    for (int key = keys.begin, v = strip_->vectors - 1; key < keys.end; ++key) {
+      pairs.answers[key][v] = is_row ? pairs.answers[key][v] : splat(-infinity);
+    }
+  }
+
+  void run_lone_row(const Pairs& pairs) {
+    const Index first = pairs.tile.first;
+    if (first_key_ < 0 || first < first_key_ || first >= first_key_ + keys_ahead) {
+      first_key_ = first;
+      const Index packs = ceil_div(min<Index>(s_.keys - first, keys_ahead), lanes);
+      run(Level::key, packs);
+      run(Level::diagonal, packs);
+    }
+
+    const KeyRun keys = pairs.visible.keys();
+    const int packs = ceil_div(keys.end, lanes);
+    alignas(Vec) Real row[tile_keys];
+    for (int n = 0; n < packs; ++n) {
+      Vec pack;
+      unrolled<lanes>([&](int lane) { pack[lane] = pairs.scores[n * lanes + lane].numbers()[0]; });
+      __builtin_memcpy(row + n * lanes, &pack, sizeof pack);
+    }
+    bank(Level::score) = bank(Level::answer) = {reinterpret_cast<std::byte*>(row), 0, 0, lanes};
+    bank(Level::row).walk(0, 0);
+    bank(Level::key).walk(first - first_key_, lanes);
+    bank(Level::diagonal).walk(first - first_key_, lanes);
+    run(Level::pair, packs);
+
+    const Mask is_row = first_lanes(1);
+    PerRow* const answers = pairs.answers;
+    for (int key = keys.begin; key < keys.end; ++key) {
+      answers[key][0] = is_row ? splat(row[key]) : splat(-infinity);
+    }
+  }
+
+  /// The other lanes of an answer are hidden, because a function of p - j does not repeat the last
+  /// row in them, and they must add to no table's gradient.
+  [[gnu::always_inline]] static Mask first_lanes(int count) {
+    Vec numbers{};
+    unrolled<lanes>([&](int lane) { numbers[lane] = static_cast<Real>(lane); });
+    return numbers < static_cast<Real>(count);
+  }
+
   void run(Level level, Index count) {
     if (level != Level::uniform) bank(level).walk(0, lanes);
-    const bool lanes_agree = level == Level::uniform || level == Level::key;
+    const bool lanes_agree =
+        level == Level::uniform || level == (has_lone_row_ ? Level::row : Level::key);
     for (const Step& step : Span<const Step>{stage(level).steps, stage(level).count}) {
       const Operands x{packs_of(step.result), packs_of(step.operands[0]),
                        packs_of(step.operands[1]), packs_of(step.operands[2]),
@@ -128,7 +186,7 @@ class Interpreter {
       } else if (step.code == Code::exact) {
         apply_exactly(step, x, lanes_agree);
       } else if (step.code == Code::check) {
-        check(x);
+        has_lone_row_ ? check_lone_row(x) : check(x);
       } else {
         compute(step, x);
       }
@@ -145,6 +203,9 @@ class Interpreter {
     const auto each_row = [&](const Index* of_row, Index from) {
       for (int r = 0; r < x.count * lanes; ++r) numbers[r] = static_cast<T>(from + of_row[r]);
     };
+    const auto each_key = [&, count = x.count * lanes](Index from, Index by) {
+      for (int key = 0; key < count; ++key) numbers[key] = static_cast<T>(from + by * key);
+    };
     switch (step.code) {
       case Code::constant: return all(0, step.detail);
       case Code::batch: return all(0, s_.number);
@@ -152,9 +213,12 @@ class Interpreter {
       case Code::head: return each_row(strip_->head, 0);
       case Code::query: return each_row(strip_->token, s_.first_position);
       case Code::key:
+        if (has_lone_row_) return each_key(s_.first_key + first_key_, 1);
         for (int n = 0; n < x.count; ++n) all(n, s_.first_key + first_key_ + n);
         return;
-      default: return fill_distances(numbers, x.count * lanes);
+      default:
+        if (has_lone_row_) return each_key(s_.diagonal(strip_->token[0]) - first_key_, -1);
+        return fill_distances(numbers, x.count * lanes);
     }
   }
 
@@ -176,6 +240,11 @@ class Interpreter {
   }
 
   static void apply_exactly(const Step& step, const Operands& x, bool lanes_agree) {
+    const bool is_logarithm = step.op == expr::Op::log || step.op == expr::Op::log2;
+    if (is_logarithm && static_cast<expr::Type>(step.detail) == expr::Type::f32 && !lanes_agree) {
+      exact_logarithm(step.op, x);
+      return;
+    }
     for (int n = 0; n < x.count; ++n) {
       apply_to_lanes(step.op, static_cast<expr::Type>(step.detail), x.a.first + n * x.a.stride,
                      x.b.first + n * x.b.stride, x.result.first + n * x.result.stride,
@@ -196,22 +265,38 @@ class Interpreter {
       for (; keys != 0; keys &= keys - 1) {
         const int key = __builtin_ctzll(keys);
         if (x.a.number<std::uint32_t>(key - first, lane) == 0) continue;
-        report_fault(s_, strip_->head[r], strip_->token[r], first_key_ + key,
-                     pairs_->scores[key].of_row(r));
+        report(r, key);
         break;
       }
     }
   }
 
+  void check_lone_row(const Operands& x) const {
+    Words faulty{};
+    for (int n = 0; n < x.count; ++n) faulty |= x.a.load<std::uint32_t>(n);
+    if (!any(faulty != 0)) return;
+    for (KeySet keys = pairs_->visible.seen_by(0); keys != 0; keys &= keys - 1) {
+      const int key = __builtin_ctzll(keys);
+      if (x.a.number<std::uint32_t>(key / lanes, key % lanes) != 0) return report(0, key);
+    }
+  }
+
+  void report(int row, int key) const {
+    report_fault(s_, strip_->head[row], strip_->token[row], pairs_->tile.first + key,
+                 pairs_->scores[key].of_row(row));
+  }
+
   const Sequence& s_;
   const Program* program_;
+  Index strips_;
   Bank banks_[levels] = {};
   std::byte* rows_ = nullptr;  ///< The registers of the level `row`, strip after strip.
 
-  // Where the program now stands.
+  // These tell where the program now stands.
+  bool has_lone_row_ = false;
   const Strip* strip_ = nullptr;
   const Pairs* pairs_ = nullptr;
-  Index first_key_ = -1;
+  Index first_key_ = -1;  ///< The first key that the registers of the level `key` hold.
   int first_row_ = 0;
 };
 

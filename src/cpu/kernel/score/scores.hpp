@@ -220,7 +220,6 @@ class ScoreStage {
         scores.update([inputs = inputs_](int key, int v, Vec x) { return inputs[key][v] = x; });
       }
       function_.run(n, {strip, tile, visible, scores.of_key, scores.of_key, nullptr});
-      hide_spare_lanes(scores, strip);
     }
     visible.hide(scores.of_key, scores.vectors);
   }
@@ -241,18 +240,6 @@ class ScoreStage {
   }
 
  private:
-  /// A function of p - j does not repeat the last row in them, and they must add to no table.
-  static void hide_spare_lanes(const Scores& scores, const Strip& strip) {
-    const int last = strip.vectors - 1;
-    if (strip.rows == strip.vectors * lanes) return;
-    Bits is_spare{};
-    for (int lane = strip.rows - last * lanes; lane < lanes; ++lane) is_spare[lane] = 1;
-    for (int key = scores.keys.begin; key < scores.keys.end; ++key) {
-      Vec& x = scores.of_key[key][last];
-      x = is_spare != 0 ? splat(-infinity) : x;
-    }
-  }
-
   const Sequence& s_;
   const SequenceGradients* g_ = nullptr;
   RowTerms* terms_;

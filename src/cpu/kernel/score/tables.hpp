@@ -1,7 +1,7 @@
 // The steps of a program that touch a table or its gradient.
 //
-// Indices have been checked. Offsets are held to the table once more, so that its safety rests on
-// these lines alone, and not on range analysis.
+// An index may be out of range, which other steps report. Offsets are held to the table here, so
+// that its safety rests on these lines alone, and not on range analysis.
 #pragma once
 
 #include "cpu/kernel/loops/strip.hpp"

@@ -37,7 +37,7 @@ class BlockMaskCursor {
   void prepare(const Sequence& s, Range heads, Range tokens, std::byte* scratch) {
     rows_ = mask_rows(s, heads, tokens);
     scratch_ = scratch;
-    stretch_ = {mask::Sight::full, s.blocks == nullptr || tokens.empty() ? Band::open : 0};
+    stretch_ = {mask::Visibility::full, s.blocks == nullptr || tokens.empty() ? Band::open : 0};
   }
 
   /// Only the strip's own heads are asked about, as its group may have many times more.
@@ -51,10 +51,10 @@ class BlockMaskCursor {
 
   Range heads() const { return rows_.heads; }
 
-  mask::Sight of(const Sequence& s, const KeyTile& tile) {
+  mask::Visibility of(const Sequence& s, const KeyTile& tile) {
     advance_to(s, tile.first);
     const bool is_alike = s.first_key + tile.first + tile.count <= stretch_.end;
-    return is_alike ? stretch_.sight : mask::Sight::partial;
+    return is_alike ? stretch_.visibility : mask::Visibility::partial;
   }
 
   /// The first tile from `first` on that is not known to be hidden, or one from `end` on.
@@ -63,7 +63,7 @@ class BlockMaskCursor {
       advance_to(s, first);
       const Index next =
           tiles_around({min(stretch_.end - s.first_key, end + tile_keys), end}).begin;
-      if (stretch_.sight != mask::Sight::hidden || next == first) break;
+      if (stretch_.visibility != mask::Visibility::hidden || next == first) break;
       first = next;
     }
     return first;
@@ -115,8 +115,8 @@ class BlockMaskCursor {
 class Visibility {
  public:
   Visibility(const Sequence& s, const Strip& strip, BlockMaskCursor& blocks, const KeyTile& tile) {
-    const mask::Sight sight = blocks.of(s, tile);
-    if (sight == mask::Sight::hidden) return;
+    const mask::Visibility visibility = blocks.of(s, tile);
+    if (visibility == mask::Visibility::hidden) return;
 
     // The band moves one way with the token, so the first and last rows bound all the others.
     const auto from = [&](Index i) {
@@ -129,7 +129,7 @@ class Visibility {
     by_any_ = tile.present & from(tokens.begin) & to(tokens.end - 1);
     by_all_ = tile.present & from(tokens.end - 1) & to(tokens.begin);
     const bool has_new_keys = s.new_token_mask && tile.first + tile.count > s.keys - s.queries;
-    const bool has_pattern = s.mask || has_new_keys || sight == mask::Sight::partial;
+    const bool has_pattern = s.mask || has_new_keys || visibility == mask::Visibility::partial;
     if (by_any_ == 0 || (by_any_ == by_all_ && !has_pattern)) return;
 
     KeySet of_row[strip_rows];
@@ -142,7 +142,7 @@ class Visibility {
       narrow([&](Index h, Index i) { return keys_allowed(s.mask, h, i, tile.first, tile.count); });
     }
     if (has_new_keys) narrow([&](Index h, Index i) { return allowed_among_new(s, h, i, tile); });
-    if (sight == mask::Sight::partial) blocks.narrow(s, strip, tile, of_row);
+    if (visibility == mask::Visibility::partial) blocks.narrow(s, strip, tile, of_row);
 
     by_any_ = 0;
     for (int v = 0; v < strip.vectors; ++v) {
