@@ -113,7 +113,7 @@ class Rule {
 }  // namespace
 
 Derivative differentiate(const Graph& function, const std::vector<bool>& wanted) {
-  Derivative result{.graph = function, .upstream = none, .by_score = none, .by_reads = {}};
+  Derivative result{.graph = function, .grad_out = none, .by_score = none, .by_reads = {}};
   Graph& graph = result.graph;
   graph.allow_nodes(2 * nodes_per_rule * (function.size() + 1));
   const auto add_to = [&graph](Id& sum, Id term) {
@@ -123,7 +123,7 @@ Derivative differentiate(const Graph& function, const std::vector<bool>& wanted)
   const Type type = function.result().type;
   const std::vector<bool> active = find_active(function, wanted);
   std::vector<Id> gradients(function.size(), none);
-  gradients.back() = result.upstream = graph.score(type);
+  gradients.back() = result.grad_out = graph.score(type);
   for (Id id = function.size() - 1; id >= 0; --id) {
     const Node& node = function[id];
     if (!active[id] || gradients[id] == none) continue;

@@ -17,12 +17,12 @@ struct Derivative {
   };
 
   Graph graph;  ///< The function's own nodes, under their own numbers, and then the rest.
-  Id upstream;  ///< A second node of the kind `score`, which stands for the answer's gradient.
+  Id grad_out;  ///< A second node of the kind `score`, which stands for the answer's gradient.
   Id by_score;
   std::vector<Term> by_reads;
 };
 
-/// `wanted` tells for each table whether its reads are to have terms. Where `upstream` is 0, so is
+/// `wanted` tells for each table whether its reads are to have terms. Where `grad_out` is 0, so is
 /// every gradient, whatever the function's nodes hold there.
 Derivative differentiate(const Graph& function, const std::vector<bool>& wanted);
 

@@ -18,7 +18,10 @@ Fault any_of(Graph& graph, Fault a, Fault b) {
 }
 
 /// The fault that a node takes from its operands. It never depends on a faulty operand's value.
-Fault inherited_fault(Graph& graph, const Node& node, std::span<const Fault> faults) {
+Fault inherited_fault(Graph& graph, Id id, std::span<const Fault> faults) {
+  const auto has_fault = [&](Id operand) { return faults[operand].has_value(); };
+  if (std::ranges::none_of(graph[id].operands, has_fault)) return {};
+  const Node node = graph[id];  // Adding a node may move the others.
   const auto fault = [&](int n) { return faults[node.operands[n]]; };
   if (node.op == Op::where) {
     if (!fault(1) && !fault(2)) return fault(0);
@@ -44,14 +47,15 @@ Fault inherited_fault(Graph& graph, const Node& node, std::span<const Fault> fau
 
 /// Tests a divisor or a read's indices, except for what their bounds rule out.
 Fault test_operands(Graph& graph, Id id, std::span<const Bounds> bounds) {
+  if (graph[id].op != Op::read && !divides_integers(graph[id])) return {};
   const Node node = graph[id];
-  if (divides_integers(node)) {
+  if (node.op != Op::read) {
     const Bounds& divisor = bounds[node.operands[1]];
     if (divisor.low.integer > 0 || divisor.high.integer < 0) return {};
     return graph.apply(Op::equal, {node.operands[1], graph.integer(0)});
   }
   Fault any;
-  for (int axis = 0; node.op == Op::read && axis < std::ssize(node.operands); ++axis) {
+  for (int axis = 0; axis < std::ssize(node.operands); ++axis) {
     const Id index = node.operands[axis];
     const Index size = graph.tables()[node.table].shape[axis];
     if (bounds[index].low.integer < -size) {
@@ -150,8 +154,7 @@ std::optional<Id> add_faults(Graph& graph, const std::function<std::optional<Id>
   graph.allow_nodes(std::numeric_limits<Id>::max());
   std::vector<Fault> faults(graph.size());
   for (Id id = 0; id < std::ssize(faults); ++id) {
-    const Node node = graph[id];  // Adding a node may move the others.
-    const Fault inherited = inherited_fault(graph, node, faults);
+    const Fault inherited = inherited_fault(graph, id, faults);
     faults[id] = any_of(graph, inherited, own_fault(id));
   }
   return faults.back();

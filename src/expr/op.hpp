@@ -22,7 +22,7 @@ enum class Op : std::uint8_t {
   /// To bool, whether it is not zero. To an integer, cut towards zero and then wrapped to the
   /// width; NaN and floats beyond int64 give int64's lowest. To a float, rounded to nearest.
   convert,
-  /// Its operand, through which no gradient flows.
+  /// Gives its operand, through which no gradient flows.
   detach,
   /// (condition, if true, if false). A fault in the value not chosen is dropped.
   where,
@@ -51,9 +51,9 @@ enum class Op : std::uint8_t {
   subtract,
   multiply,
   floor_divide,  ///< An integer divisor of 0 is a fault.
-  remainder,     ///< Likewise. It has the divisor's sign.
+  remainder,     ///< A divisor of 0 is such a fault too. The result has the divisor's sign.
   power,         ///< A negative integer exponent gives 0, unless the base is 1 or -1.
-  minimum,       ///< NaN if either is.
+  minimum,       ///< The result is NaN if either operand is.
   maximum,
 
   // Floats.

@@ -12,10 +12,10 @@ namespace {
 
 constexpr std::size_t digits_of_real = 16;
 
-/// Hands out the words of one node.
-class Words {
+/// Hands out the tokens of one node.
+class Tokens {
  public:
-  Words(Id id, std::string_view node) : id_(id), node_(node) {}
+  Tokens(Id id, std::string_view node) : id_(id), node_(node) {}
 
   bool done() const { return next_ > node_.size(); }
 
@@ -51,32 +51,32 @@ class Words {
   std::size_t next_ = 0;
 };
 
-DType dtype_from(Words& words) {
-  const std::optional<DType> dtype = dtype_named(words.word());
-  if (!dtype) words.refuse("no type has that name");
+DType dtype_from(Tokens& tokens) {
+  const std::optional<DType> dtype = dtype_named(tokens.word());
+  if (!dtype) tokens.refuse("no type has that name");
   return *dtype;
 }
 
 /// All of a node that comes before its operands.
-Node heading_from(Words& words) {
-  const std::string_view name = words.word();
+Node heading_from(Tokens& tokens) {
+  const std::string_view name = tokens.word();
   if (name == "int" || name == "bool") {
-    const auto value = words.number<std::int64_t>(words.word());
-    if (name == "bool" && value != 0 && value != 1) words.refuse("a bool is 0 or 1");
+    const auto value = tokens.number<std::int64_t>(tokens.word());
+    if (name == "bool" && value != 0 && value != 1) tokens.refuse("a bool is 0 or 1");
     const Type type = name == "int" ? Type::integer : Type::boolean;
     return {.op = Op::constant, .type = type, .value = {.integer = value}};
   }
   if (name == "real") {
-    const std::string_view digits = words.word();
-    if (digits.size() != digits_of_real) words.refuse("a real has 16 hexadecimal digits");
-    const auto value = std::bit_cast<double>(words.number<std::uint64_t>(digits, 16));
+    const std::string_view digits = tokens.word();
+    if (digits.size() != digits_of_real) tokens.refuse("a real has 16 hexadecimal digits");
+    const auto value = std::bit_cast<double>(tokens.number<std::uint64_t>(digits, 16));
     return {.op = Op::constant, .type = Type::f64, .value = {.real = value}};
   }
   const std::optional<Op> op = op_named(name);
-  if (!op || *op == Op::constant) words.refuse("no operation has that name");
+  if (!op || *op == Op::constant) tokens.refuse("no operation has that name");
   Node node{*op, Type::f32};  // Only the score keeps this type. The graph works out the others'.
-  if (*op == Op::convert) node.dtype = dtype_from(words);
-  if (*op == Op::read) node.table = words.number<int>(words.word());
+  if (*op == Op::convert) node.dtype = dtype_from(tokens);
+  if (*op == Op::read) node.table = tokens.number<int>(tokens.word());
   return node;
 }
 
@@ -108,7 +108,7 @@ Graph parse(std::string_view words, std::span<const TensorView> tables) {
   std::vector<Id> operands;
   for (std::size_t begin = 0; begin <= words.size();) {
     const std::size_t end = std::min(words.find(';', begin), words.size());
-    Words node(graph.size(), words.substr(begin, end - begin));
+    Tokens node(graph.size(), words.substr(begin, end - begin));
     const Node heading = heading_from(node);
     for (operands.clear(); !node.done(); operands.push_back(node.number<Id>(node.word()))) {
       if (operands.size() == Dims::capacity) node.refuse("it has too many operands");

@@ -154,7 +154,8 @@ bool apply(expr::Op op, const Int* a, const Int* b, Int* __restrict out) {
   return true;
 }
 
-/// The same for floats. For these operations, a double rounded to float32 is the float32 result.
+/// An operation on floats, or false if it has no loop here. For those that have, a double rounded
+/// to float32 is the float32 result.
 inline bool apply(expr::Op op, const double* a, const double* b, double* __restrict out) {
   using expr::Op;
   const auto each = [=](const auto& compute) {

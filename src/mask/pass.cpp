@@ -50,7 +50,9 @@ class Work {
  private:
   int operand_count() const { return static_cast<int>(node_.operands.size()); }
   /// A number past the last operand's names the last again.
-  Id operand_id(int n) const { return node_.operands[std::min(n, operand_count() - 1)]; }
+  Id operand_id(int n) const {
+    return n < operand_count() ? node_.operands[n] : node_.operands.back();
+  }
   const NodeValues& operand(int n) const { return pass_.values[operand_id(n)]; }
   Type type_of_operand(int n) const { return pass_.function[operand_id(n)].type; }
 

@@ -13,11 +13,11 @@ class Snapshot {
  public:
   /// Throws ArgumentError if the copy would be absurdly large.
   explicit Snapshot(const TensorView& table);
-  /// Likewise, and for a negative size. `broadcast` has a bit for each axis with one stored entry.
+  /// Also throws for a negative size. `broadcast` has a bit for each axis with one stored entry.
   Snapshot(DType dtype, const Dims& shape, std::uint64_t broadcast);
 
   std::uint64_t broadcast() const noexcept { return broadcast_; }
-  /// A multiple of 8.
+  /// The size is a multiple of 8.
   Index bytes() const noexcept { return bytes_; }
 
   /// Leaves the padding as it is.

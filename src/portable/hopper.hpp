@@ -42,7 +42,7 @@ struct QuerySums {
   Index tiles;
 };
 
-/// It follows the parameter's words, at its own alignment.
+/// This part follows the parameter's other arguments, at its own alignment.
 struct Hopper {
   TensorMap q;
   TensorMap k;

@@ -43,10 +43,11 @@ struct Launch {
   Fault* fault;
 };
 
-/// The end of every kernel's parameter: lists whose lengths vary, such as a function's tables.
+/// Every kernel's parameter ends with the arguments whose number varies, such as a function's
+/// tables. They lie in 8-byte words.
 template <class Fixed, int count>
-struct WithWords : Fixed {
-  Index words[count];
+struct WithArguments : Fixed {
+  Index arguments[count];
 };
 
 }  // namespace rapt::gpu

@@ -94,7 +94,7 @@ std::vector<int> Assembler::last_readers() const {
 }
 
 Listing Assembler::finish(Value answer) && {
-  // The answer may overwrite the score or the upstream gradient, so it must be the last step. If
+  // The answer may overwrite the score or the answer's gradient, so it must be the last step. If
   // it is computed for each pair and nothing else reads it, that step moves; otherwise it is
   // copied.
   if (level_of(answer) == Level::pair && last_readers()[answer.step] == unread) {

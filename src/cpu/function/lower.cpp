@@ -19,14 +19,14 @@ using expr::Type;
 
 class Lowering {
  public:
-  /// A derivative has an `upstream` node, and a function has none.
-  Lowering(const expr::Graph& graph, const Setting& setting, std::optional<Id> upstream)
+  /// A derivative has a `grad_out` node, and a function has none.
+  Lowering(const expr::Graph& graph, const Setting& setting, std::optional<Id> grad_out)
       // Tables may change between two runs of a plan, so nothing is assumed of their entries.
       : form_(graph, setting.region, nullptr,
-              upstream ? expr::Faults::ignored : expr::Faults::tracked),
+              grad_out ? expr::Faults::ignored : expr::Faults::tracked),
         graph_(form_.graph),
         setting_(setting),
-        upstream_(upstream),
+        grad_out_(grad_out),
         decisive_(find_decisive(graph_)) {
     // Each diagonal is stored once for every head of a group.
     const bool has_diagonals =
@@ -90,7 +90,7 @@ class Lowering {
       case Op::query: return out_.source(Code::query, Level::row, lane);
       case Op::key: return out_.source(Code::key, Level::key, lane);
       case Op::score:
-        return out_.source({}, id == upstream_ ? Level::upstream : Level::score, lane);
+        return out_.source({}, id == grad_out_ ? Level::grad_out : Level::score, lane);
       case Op::constant:
         if (is_real(node.type)) return out_.real(node.value.real, lane);
         return out_.integer(node.type == Type::boolean ? -node.value.integer : node.value.integer,
@@ -263,7 +263,7 @@ class Lowering {
         if (sum) shifted_sums_.emplace(std::pair(id, lane), *sum);
         if (sum && is_due && lane == lane_of(id)) values_[id] = *sum;
       }
-    } else if (is_due && is_comparison(node.op) && !upstream_) {
+    } else if (is_due && is_comparison(node.op) && !grad_out_) {
       // A derivative's comparisons stay, as an index's level orders the sums of its gradient.
       const auto is_small = [&](Id operand) { return fits(form_.bounds[operand], 30); };
       const Lane lane = std::ranges::all_of(node.operands, is_small) ? Lane::i32 : Lane::i64;
@@ -276,7 +276,7 @@ class Lowering {
   const expr::NormalForm form_;
   const expr::Graph& graph_;
   const Setting& setting_;
-  std::optional<Id> upstream_;
+  std::optional<Id> grad_out_;
   std::vector<bool> decisive_;
   std::vector<Value> values_;
   std::map<std::pair<Id, Lane>, Value> shifted_sums_;
@@ -290,7 +290,7 @@ Listing lower(const expr::Graph& function, const Setting& setting) {
 }
 
 Listing lower(const expr::Derivative& derivative, const Setting& setting) {
-  Lowering lowering(derivative.graph, setting, derivative.upstream);
+  Lowering lowering(derivative.graph, setting, derivative.grad_out);
   for (const auto& term : derivative.by_reads) lowering.add_to_gradient(term);
   return std::move(lowering).finish(derivative.by_score);
 }

@@ -28,7 +28,7 @@ enum class Level : std::uint8_t {
 
   // These lie in the tile loop's own memory.
   score,
-  upstream,
+  grad_out,
   answer,
 };
 

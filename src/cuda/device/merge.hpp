@@ -102,7 +102,7 @@ RAPT_INLINE void merge_parts(const Parameter<Merge>& call) {
                       block_number(call) % call.tokens);
   };
   const auto array_at = [&](int n) {
-    const Index* const words = call.words + (call.first_part + n * Merge::words_per_array);
+    const Index* const words = call.arguments + (call.first_part + n * Merge::words_per_array);
     return Array{pointer_in<char>(words[0]),
                  words[1],
                  words[2],

@@ -158,8 +158,8 @@ void FunctionPlan::find_form(const expr::Graph& function) {
   form_.assign(reinterpret_cast<const char*>(numbers.data()), std::span(numbers).size_bytes());
 }
 
-void FunctionPlan::add_words(Arguments& arguments, std::span<const TensorView> tables,
-                             std::span<void* const> sums) const {
+void FunctionPlan::add_arguments(Arguments& arguments, std::span<const TensorView> tables,
+                                 std::span<void* const> sums) const {
   const FloatMode mode(Subnormals::keep);
   for (std::size_t n = 0; n < tables.size(); ++n) {
     const TensorView& table = tables[n];

@@ -18,16 +18,17 @@ class FunctionPlan {
   /// A node that folds to a number. Its value shows here only if the source spells it out.
   struct Constant {
     std::optional<int> word;  ///< Where it is passed at run time, if it is.
-    Index literal = 0;        ///< Otherwise its bits, as word_of gives them.
+    Index literal = 0;        ///< Otherwise, the number's bits, as word_of gives them.
   };
 
-  /// Its words begin at `first_word`. The tables may lie on the GPU, or be one number on the CPU.
+  /// The function's kernel arguments begin at `first_word`. The tables may lie on the GPU, or be
+  /// one number on the CPU.
   FunctionPlan(const expr::Graph& function, int first_word, bool has_wide_positions);
 
   /// The tables, where they lie now, and the constants. `sums` has one address for each table's
   /// gradient, or none.
-  void add_words(Arguments& arguments, std::span<const TensorView> tables,
-                 std::span<void* const> sums = {}) const;
+  void add_arguments(Arguments& arguments, std::span<const TensorView> tables,
+                     std::span<void* const> sums = {}) const;
   int end_word() const { return end_word_; }
 
   int word_of_table(int table) const { return table_words_[table]; }

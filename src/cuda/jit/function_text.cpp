@@ -44,21 +44,21 @@ class Printer {
   }
 
   std::string table_of(const Node& read) const {
-    return text("words + ", plan_.word_of_table(read.table));
+    return text("arguments + ", plan_.word_of_table(read.table));
   }
 
   /// The word that holds a constant, or a table's one entry.
   std::optional<std::string> word_for(Id id) const {
     const Node& node = graph_[id];
     if (const FunctionPlan::Constant* known = plan_.constant(id)) {
-      return known->word ? text("words[", *known->word, "]") : literal(known->literal);
+      return known->word ? text("arguments[", *known->word, "]") : literal(known->literal);
     }
     // The plan lacks only the constants that a derivative or a fault adds.
     if (node.op == Op::constant) return literal(word_of(node.type, node.value));
     if (node.op != Op::read || !FunctionPlan::is_passed_by_value(graph_.tables()[node.table])) {
       return {};
     }
-    return text("words[", plan_.word_of_table(node.table), "]");
+    return text("arguments[", plan_.word_of_table(node.table), "]");
   }
 
   /// The nodes that `answers` need, in order. A constant needs none.
@@ -112,8 +112,8 @@ Checked with_faults(const expr::Graph& function, const FunctionPlan& plan) {
 class ValuePrinter : Printer {
  public:
   ValuePrinter(const expr::Graph& graph, const FunctionPlan& plan, const std::vector<Id>& answers,
-               Id upstream = -1)
-      : Printer(graph, plan), upstream_(upstream) {
+               Id grad_out = -1)
+      : Printer(graph, plan), grad_out_(grad_out) {
     for (const Id id : needed_for(answers)) {
       print(id);
       if (plan.constant(id) == nullptr) cost_ += cost_of(id);
@@ -175,7 +175,7 @@ class ValuePrinter : Printer {
       case Op::head: return "at.h";
       case Op::query: return "at.p";
       case Op::key: return "at.j";
-      case Op::score: return id == upstream_ ? "upstream" : "score";
+      case Op::score: return id == grad_out_ ? "grad_out" : "score";
       case Op::read:
         return text(is_real(node.type) ? text("read_float<", type_of(id), ">") : "read_integer",
                     "(e", id, ".address(), ", element(graph_.tables()[node.table].dtype), ")");
@@ -250,7 +250,7 @@ class ValuePrinter : Printer {
     }
   }
 
-  Id upstream_;
+  Id grad_out_;
   int cost_ = 0;
 };
 
@@ -263,11 +263,12 @@ class VisibilityPrinter : Printer {
 
   std::string define() const {
     const std::string answer = name(graph_.size() - 1);
-    return text(graph_.size() > max_inlined_cost ? "static RAPT_OUTLINE" : "RAPT_INLINE",
-                " Visibility mask_visibility([[maybe_unused]] const Index* words, [[maybe_unused]] "
-                "Box box) {\n",
-                body_, "  return ", doubts_, " ? Visibility::partial : visibility_of(", answer,
-                ".high != 0, ", answer, ".low != 0);\n}\n");
+    return text(
+        graph_.size() > max_inlined_cost ? "static RAPT_OUTLINE" : "RAPT_INLINE",
+        " Visibility mask_visibility([[maybe_unused]] const Index* arguments, [[maybe_unused]] "
+        "Box box) {\n",
+        body_, "  return ", doubts_, " ? Visibility::partial : visibility_of(", answer,
+        ".high != 0, ", answer, ".low != 0);\n}\n");
   }
 
  private:
@@ -315,13 +316,15 @@ class VisibilityPrinter : Printer {
 };
 
 constexpr std::string_view mask_signature =
-    "Answer<bool> mask_function([[maybe_unused]] const Index* words, [[maybe_unused]] Point at)";
+    "Answer<bool> mask_function([[maybe_unused]] const Index* arguments, [[maybe_unused]] Point "
+    "at)";
 constexpr std::string_view score_signature =
-    "Answer<Real> score_function([[maybe_unused]] const Index* words, [[maybe_unused]] Point at, "
+    "Answer<Real> score_function([[maybe_unused]] const Index* arguments, [[maybe_unused]] Point "
+    "at, "
     "[[maybe_unused]] Real score)";
 constexpr std::string_view derivative_signature =
-    "Real score_derivative([[maybe_unused]] const Index* words, [[maybe_unused]] Point at, "
-    "[[maybe_unused]] Real score, [[maybe_unused]] Real upstream, [[maybe_unused]] bool in_charge, "
+    "Real score_derivative([[maybe_unused]] const Index* arguments, [[maybe_unused]] Point at, "
+    "[[maybe_unused]] Real score, [[maybe_unused]] Real grad_out, [[maybe_unused]] bool in_charge, "
     "[[maybe_unused]] TableSums& sums)";
 
 std::string print_function(std::string_view signature, const expr::Graph& function,
@@ -333,7 +336,7 @@ std::string print_function(std::string_view signature, const expr::Graph& functi
 }
 
 std::string no_derivative() {
-  return text("RAPT_INLINE ", derivative_signature, " { return upstream; }\n");
+  return text("RAPT_INLINE ", derivative_signature, " { return grad_out; }\n");
 }
 
 std::string print_derivative(const expr::Graph& function, const FunctionPlan& plan,
@@ -346,7 +349,7 @@ std::string print_derivative(const expr::Graph& function, const FunctionPlan& pl
     ending += text("  if (in_charge) sums.add<", n++, ">(e", read, ", v", gradient, ");\n");
   }
   ending += text("  return v", derivative.by_score, ";\n");
-  return ValuePrinter(derivative.graph, plan, answers, derivative.upstream)
+  return ValuePrinter(derivative.graph, plan, answers, derivative.grad_out)
       .define(derivative_signature, ending);
 }
 

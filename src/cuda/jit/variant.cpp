@@ -174,7 +174,7 @@ Source source_of(const Variant& variant) {
   out.line("using Position = ", variant.features.has_wide_positions ? "Index;" : "int;");
   out.line("namespace variant {");
   out.define("batch_axes", variant.batch_axes);
-  out.define("words", variant.words);
+  out.define("argument_words", variant.argument_words);
   out.define("has_chunks", variant.tiling.key_chunk != variant.tiling.key_width ||
                                variant.tiling.parts_gradients ||
                                variant.routine == Routine::finish_query_sums);

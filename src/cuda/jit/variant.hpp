@@ -39,7 +39,7 @@ enum class Routine : std::uint8_t {
 /// name.
 struct Features {
   DType query_type = DType::f32;
-  DType key_type = DType::f32;  ///< And the values'.
+  DType key_type = DType::f32;  ///< The values have this type too.
   DType grad_out_type = DType::f32;
   DType result_type = DType::f32;         ///< Of out, dQ, dK or weights.
   DType second_result_type = DType::f32;  ///< Of dV.
@@ -62,7 +62,7 @@ struct Features {
   bool has_alibi = false;
   int biases = 0;
   std::uint32_t bias_types = 0;           ///< Four bits for each.
-  std::uint32_t bias_gradient_types = 0;  ///< Likewise, and 0 for one that is not wanted.
+  std::uint32_t bias_gradient_types = 0;  ///< Four bits for each, which are 0 if it is not wanted.
   bool has_exact_sums = false;            ///< For the gradients of shared biases and of tables.
   bool has_score_function = false;
   bool score_reads_tables = false;
@@ -89,8 +89,8 @@ struct Variant {
   Features features{};
 
   // These follow from the parameter, so a Queue sets them.
-  int batch_axes = 0;  ///< 0 unless there are several.
-  int words = 0;
+  int batch_axes = 0;      ///< 0 unless there are several.
+  int argument_words = 0;  ///< The room for the kernel arguments whose number varies.
 
   Loop loop() const { return static_cast<Loop>(routine); }  ///< If it has one.
 

@@ -5,9 +5,10 @@
 namespace rapt::cuda {
 
 void Arguments::add(Index word) {
-  if (size_ == max_words) {
+  if (size_ == max_argument_words) {
     fail<UnsupportedError>(
-        "this call has too many tables or parts for a GPU, whose kernels take at most ", max_words,
+        "this call has too many tables or parts for a GPU, whose kernels take at most ",
+        max_argument_words,
         " words to describe them: a table takes 2 and 2 more for each axis, and a part of a merge "
         "14. Stack the tables, or merge in steps.");
   }

@@ -13,9 +13,10 @@
 namespace rapt::cuda {
 
 /// A parameter holds at most 32,764 bytes.
-inline constexpr int max_words = 3800;
+inline constexpr int max_argument_words = 3800;
 
-/// The words that end a parameter, and the arrays that refer to them. It allocates nothing.
+/// Collects the kernel arguments whose number varies, without allocating, and describes the arrays
+/// that refer to them.
 class Arguments {
  public:
   explicit Arguments(const Dims& batch) : batch_(batch) {}
@@ -39,7 +40,7 @@ class Arguments {
  private:
   Dims batch_;
   int size_ = 0;
-  std::array<Index, max_words> words_;  // Only the first `size_` are set.
+  std::array<Index, max_argument_words> words_;  // Only the first `size_` are set.
 };
 
 gpu::Number number_of(double value);

@@ -183,9 +183,9 @@ gpu::Attention AttentionCall::begin(Queue& queue, Arguments& arguments,
   const Masking& masking = problem_.masking;
   const Scoring& scoring = problem_.scoring;
   const DeviceMetadata& device_metadata = *problem_.device_metadata;
-  // The source has the functions' words as constants, so they come first.
-  if (mask_ && mask_plan_) mask_plan_->add_words(arguments, mask_->tables());
-  if (score_plan_) score_plan_->add_words(arguments, scoring.tables(), table_sums);
+  // The source spells out where the functions' arguments lie, so those come first.
+  if (mask_ && mask_plan_) mask_plan_->add_arguments(arguments, mask_->tables());
+  if (score_plan_) score_plan_->add_arguments(arguments, scoring.tables(), table_sums);
 
   gpu::Attention call{};
   call.batch = place_sequences(queue, problem_);

@@ -44,7 +44,7 @@ class AttentionCall {
   Variant variant(Loop loop, const std::vector<bool>* wanted_tables = nullptr) const;
 
   /// Queues the check of the indices, if there are any, and returns all of the parameter that the
-  /// passes have in common. `words` is empty. `table_sums` is as FunctionPlan takes it.
+  /// passes have in common. `arguments` is empty. `table_sums` is as FunctionPlan takes it.
   gpu::Attention begin(Queue& queue, Arguments& arguments,
                        std::span<void* const> table_sums = {}) const;
 

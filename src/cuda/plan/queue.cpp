@@ -17,14 +17,14 @@ namespace {
 
 /// How many words fill a parameter: the 4 KiB that it could have before CUDA 12.1, or the 32 KiB
 /// since. A gpu::Hopper and its alignment leave room for fewer.
-struct WordRoom {
+struct ArgumentRoom {
   int small;
   int large;
 
-  static WordRoom of(const Variant& variant) {
+  static ArgumentRoom of(const Variant& variant) {
     constexpr int of_hopper = (sizeof(gpu::Hopper) + alignof(gpu::Hopper)) / sizeof(Index);
     const int taken = variant.is_for_hopper() ? of_hopper : 0;
-    return {248 - taken, max_words + Dims::capacity - taken};
+    return {248 - taken, max_argument_words + Dims::capacity - taken};
   }
 };
 
@@ -36,7 +36,7 @@ std::span<const Index> several_axes_of(const Arguments& arguments) {
 
 /// Few counts are allowed, so that calls share variants.
 int word_count(const Variant& variant, const Arguments& arguments) {
-  const auto [small, large] = WordRoom::of(variant);
+  const auto [small, large] = ArgumentRoom::of(variant);
   const Index needed = arguments.size() + std::ssize(several_axes_of(arguments));
   if (needed > large) {
     fail<UnsupportedError>("this call's tables take ", needed,
@@ -49,8 +49,8 @@ int word_count(const Variant& variant, const Arguments& arguments) {
 void check_parameter_size(const Variant& variant) {
   const std::optional<Nvrtc>& nvrtc = found_nvrtc().nvrtc;
   for (const auto& version : {driver().version, nvrtc ? nvrtc->version : driver().version}) {
-    if (variant.words <= WordRoom::of(variant).small || !version || version->major > 12 ||
-        version->minor > 0) {
+    if (variant.argument_words <= ArgumentRoom::of(variant).small || !version ||
+        version->major > 12 || version->minor > 0) {
       continue;
     }
     fail<UnsupportedError>(
@@ -75,7 +75,7 @@ class DryRun final : public Queue {
               const Arguments& arguments, const gpu::Hopper* /*hopper*/) override {
     Variant& whole = variants.emplace_back(variant);
     whole.batch_axes = static_cast<int>(several_axes_of(arguments).size());
-    whole.words = word_count(variant, arguments);
+    whole.argument_words = word_count(variant, arguments);
   }
 };
 
@@ -100,7 +100,7 @@ class Launcher final : public Queue {
               const Arguments& arguments, const gpu::Hopper* hopper) override {
     constexpr std::size_t word_bytes = sizeof(Index);
     alignas(gpu::Hopper)
-        std::array<std::byte, max_fixed_bytes + (max_words + Dims::capacity) * word_bytes>
+        std::array<std::byte, max_fixed_bytes + (max_argument_words + Dims::capacity) * word_bytes>
             memory;
     std::size_t bytes = fixed.size() + word_count(variant, arguments) * word_bytes;
     if (hopper != nullptr)

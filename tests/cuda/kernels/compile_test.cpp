@@ -185,7 +185,7 @@ TEST(SmallKernels, Compile) {
       compiled({.routine = static_cast<Routine>(routine),
                 .sum_type = is_rare ? DType::f64 : DType::f32,
                 .batch_axes = is_rare ? 3 : 0,
-                .words = is_rare ? cuda::max_words + Dims::capacity : 32},
+                .argument_words = is_rare ? cuda::max_argument_words + Dims::capacity : 32},
                is_for_hopper ? hopper : gpu);
     }
   }

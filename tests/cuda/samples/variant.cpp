@@ -10,7 +10,7 @@ using Position = int;
 namespace variant {
 
 constexpr int batch_axes = 2;
-constexpr int words = 8;
+constexpr int argument_words = 8;
 constexpr bool has_chunks = true;
 constexpr bool has_chosen_rows = RAPT_FAMILY != 90;
 constexpr bool owns_keys = RAPT_OWNS_KEYS != 0;
@@ -75,10 +75,10 @@ constexpr bool maps_keys = false;
 namespace rapt::gpu {
 
 // NOLINTBEGIN(misc-use-internal-linkage)
-Answer<bool> mask_function(const Index* words, Point at);
-Visibility mask_visibility(const Index* words, Box box);
-Answer<Real> score_function(const Index* words, Point at, Real score);
-Real score_derivative(const Index* words, Point at, Real score, Real upstream, bool in_charge,
+Answer<bool> mask_function(const Index* arguments, Point at);
+Visibility mask_visibility(const Index* arguments, Box box);
+Answer<Real> score_function(const Index* arguments, Point at, Real score);
+Real score_derivative(const Index* arguments, Point at, Real score, Real grad_out, bool in_charge,
                       TableSums& sums);
 // NOLINTEND(misc-use-internal-linkage)
 

@@ -17,7 +17,7 @@ struct Pairs {
   const KeyTile& tile;
   const Visibility& visible;
   PerRow* scores;
-  PerRow* answers;  ///< A derivative finds the upstream gradients here.
+  PerRow* answers;  ///< A derivative finds the answers' gradients here.
   double* table_sums;
 };
 
@@ -115,7 +115,7 @@ class Interpreter {
       bank(Level::diagonal).walk(first_row_ + last * program_->group, -program_->group);
       bank(Level::score).walk(first_row_ + keys.begin * strip_rows, strip_rows);
       bank(Level::answer).walk(first_row_ + keys.begin * strip_rows, strip_rows);
-      bank(Level::upstream) = bank(Level::answer);
+      bank(Level::grad_out) = bank(Level::answer);
       run(Level::pair, last + 1);
     }
 

@@ -114,8 +114,9 @@ class ScoreStage {
     for_each_pair([&](Pair pair) {
       Real& gradient = pair.in(d_scores);
       if constexpr (variant::has_score_function) {
-        gradient = score_derivative(call_.words, cell.point(pair), pair.in(tape.function_inputs),
-                                    gradient, in_charge, table_sums_);
+        gradient =
+            score_derivative(call_.arguments, cell.point(pair), pair.in(tape.function_inputs),
+                             gradient, in_charge, table_sums_);
       }
       if (in_charge && tape.seen.has(pair)) add_to_biases(call_, gradient, cell, pair);
       // The tangent of a hidden key may be NaN.
@@ -186,7 +187,8 @@ class ScoreStage {
     if constexpr (variant::has_score_function) {
       tape.function_inputs = scores;
       for_each_pair([&](Pair pair) {
-        const Answer<Real> answer = score_function(call_.words, cell.point(pair), pair.in(scores));
+        const Answer<Real> answer =
+            score_function(call_.arguments, cell.point(pair), pair.in(scores));
         faulty.add(pair, answer.is_faulty && pairs.seen.has(pair));
         pair.in(scores) = answer.is_faulty ? not_a_number() : answer.value;
       });

@@ -39,7 +39,7 @@ RAPT_INLINE Visibility visibility_by_masks(const Sequence& s, const Region& regi
                   {heads.begin, heads.end - 1},
                   {s.first_position + tokens.begin, s.first_position + tokens.end - 1},
                   {s.key_number(keys.begin), s.key_number(keys.end - 1)}};
-    visibility = lesser(visibility, mask_visibility(s.call.words, box));
+    visibility = lesser(visibility, mask_visibility(s.call.arguments, box));
   }
   return visibility;
 }
@@ -102,7 +102,7 @@ RAPT_INLINE VisiblePairs visible_pairs(const Cell& given) {
       const int bit = Cell::key_step(k);
       bool is_seen = pairs.seen.has(pair) && (row.shown >> bit & 1) != 0 && arrays_show(cell, pair);
       if (variant::has_mask_function && (row.unstored >> bit & 1) != 0) {
-        const Answer<bool> answer = mask_function(s.call.words, cell.point(pair));
+        const Answer<bool> answer = mask_function(s.call.arguments, cell.point(pair));
         pairs.faulty.add(pair, is_seen && answer.is_faulty);
         is_seen = is_seen && (answer.value || answer.is_faulty);
       }

@@ -8,7 +8,7 @@
 namespace rapt::gpu {
 
 template <class Fixed>
-using Parameter = WithWords<Fixed, variant::words>;
+using Parameter = WithArguments<Fixed, variant::argument_words>;
 
 /// The numbers from `begin` up to, but not including, `end`.
 struct Range {
@@ -87,8 +87,9 @@ RAPT_INLINE char* address_in(const Call& call, const Array& array, Count entry, 
   if constexpr (variant::batch_axes == 0) offset += entry * array.entry_stride;
   RAPT_UNROLLED
   for (int axis = variant::batch_axes - 1; axis >= 0; --axis) {
-    const auto size = static_cast<Count>(call.words[call.batch_sizes + axis]);
-    offset += entry % size * (array.data == nullptr ? 0 : call.words[array.batch_strides + axis]);
+    const auto size = static_cast<Count>(call.arguments[call.batch_sizes + axis]);
+    offset +=
+        entry % size * (array.data == nullptr ? 0 : call.arguments[array.batch_strides + axis]);
     entry /= size;
   }
   return array.data + offset;
