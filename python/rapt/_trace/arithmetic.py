@@ -26,30 +26,23 @@ def _require(name: str, x: Value, *categories: int) -> None:
         raise ArgumentTypeError(f"{name} is given {x.type_name}; expected {expected}.{way_out}")
 
 
-def _binary(name: str, words: str, *categories: int, on_bools: str = "") -> Binary:
+def _binary(
+    name: str, words: str, *categories: int, on_bools: str = "", write: Any = compute
+) -> Binary:
     @rule(name)
     def function(input: Operand, other: Operand) -> Value:
         a, b = pair(input, other)
         if on_bools and a.type_name == "bool":
             return apply(on_bools, "bool", a, b)
         _require(name, a, *categories)
-        return compute(words, a.type_name, a, b)
+        result: Value = write(words, a.type_name, a, b)
+        return result
 
     return function
 
 
-def _closed(name: str, words: str, *categories: int, on_bools: str) -> Binary:
-    """An operation whose result always fits its operands' type."""
-
-    @rule(name)
-    def function(input: Operand, other: Operand) -> Value:
-        a, b = pair(input, other)
-        if a.type_name == "bool":
-            return apply(on_bools, "bool", a, b)
-        _require(name, a, *categories)
-        return apply(words, a.type_name, a, b)
-
-    return function
+# The result of such an operation always fits its operands' type.
+_closed = functools.partial(_binary, write=apply)
 
 
 def _comparison(name: str, words: str, is_mirrored: bool = False) -> Binary:
@@ -268,7 +261,7 @@ def detach(input: Value) -> Value:
 
 
 def with_gradient_of(old: Value, new: Value) -> Value:
-    """What is left of a change that autograd does not see."""
+    """A change that autograd does not see gives the new value, but keeps the old gradient."""
     if not is_float(old) or old.tape.is_mask:
         return new
     return detach(new) - where(abs(old) < math.inf, detach(old) - old, 0.0)
@@ -296,7 +289,7 @@ def _to(input: Value, *targets: Any, dtype: Any = None, other: Any = None) -> Va
 
 rule("cuda")(lambda input, device=None: input)
 
-# By the name of the method that converts to each. PyTorch's tensor types are named after those.
+# Each key is the method that converts to the type. PyTorch's tensor types are named after those.
 CONVERSIONS = {
     **{"bool": "bool", "byte": "uint8", "char": "int8", "short": "int16", "int": "int32"},
     **{"long": "int64", "half": "float16", "bfloat16": "bfloat16", "float": "float32"},

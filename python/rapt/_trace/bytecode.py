@@ -79,7 +79,8 @@ def _reads(code: CodeType, stored: set[str]) -> Iterator[Read]:
             yield from reads_of(argument, False)
         else:
             # Guards compare numbers and tuples by value, so code must not ask for their identity.
-            require(follows_constant if name == "IS_OP" else _HARMLESS.fullmatch(name))
+            is_with_constant = name == "IS_OP" and follows_constant and not step.is_jump_target
+            require(is_with_constant or _HARMLESS.fullmatch(name))
         follows_constant = name == "LOAD_CONST" and isinstance(argument, bool | None)
 
 

@@ -1,5 +1,6 @@
 """Calls a function on stand-ins for its arguments."""
 
+import functools
 import inspect
 import linecache
 import traceback
@@ -64,7 +65,7 @@ def finish(tape: Tape, returned: Any) -> Traced:
     return Traced(*tape.finish(as_value(tape, answer, type_name).node))
 
 
-def place(file: str, line: int | None) -> str:
+def _place(file: str, line: int | None) -> str:
     source = linecache.getline(file, line or 0).strip()
     return f'\n  File "{file}", line {line}' + (f"\n    {source}" if source else "")
 
@@ -73,9 +74,9 @@ def _users_line(error: Exception, function: Any) -> str:
     """The innermost line outside the libraries, or else the function's first."""
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
         if frame.f_globals.get("__name__", "").partition(".")[0] not in LIBRARIES:
-            return place(frame.f_code.co_filename, line)
+            return _place(frame.f_code.co_filename, line)
     code = getattr(function, "__code__", None)
-    return "" if code is None else place(code.co_filename, code.co_firstlineno)
+    return "" if code is None else _place(code.co_filename, code.co_firstlineno)
 
 
 def _takes_other_arguments(function: Any, is_mask: bool) -> bool:
@@ -100,15 +101,15 @@ def trace(
 ) -> Traced:
     """`is_guarded` says that the function has a complete guard, so all its code is known."""
     try:
-        if not has_torch():
-            tape = Tape(is_mask, device, PlainStandIn)
-            tape.may_change_arrays = not is_guarded
-            return finish(tape, function(*as_seen(stand_ins(tape), in_float64)))
-        import rapt._trace.torch.watch as watch
+        if has_torch():
+            import rapt._trace.torch.watch as watch
 
-        tape = watch.new_tape(is_mask, device)
+            tape = watch.new_tape(is_mask, device)
+            run = functools.partial(watch.call, function, is_guarded)
+        else:
+            tape, run = Tape(is_mask, device, PlainStandIn), functools.partial(function)
         tape.may_change_arrays = not is_guarded
-        return finish(tape, watch.call(function, as_seen(stand_ins(tape), in_float64), is_guarded))
+        return finish(tape, run(*as_seen(stand_ins(tape), in_float64)))
     except Error as error:
         error.args = (f"{name} cannot be traced: {error}{_users_line(error, function)}",)
         raise

@@ -111,7 +111,7 @@ _ignoring_nan("fmin", minimum)
 
 _on_floats("reciprocal")(lambda input: 1 / input)
 _on_floats("rsqrt")(lambda input: 1 / sqrt(input))
-_on_floats("log10")(lambda input: _in_double(input, lambda x: log(x) / math.log(10)))
+_on_floats("log10")(lambda input: log(cast(input, "float64")) / math.log(10))
 _on_floats("tan")(lambda input: sin(input) / cos(input))
 _on_floats("sinh")(lambda input: (expm1(input) - expm1(-input)) / 2)
 _on_floats("cosh")(lambda input: (exp(input) + exp(-input)) / 2)
@@ -128,11 +128,6 @@ _on_floats("xlogy", 2)(
         (input == 0) & ((other <= 0) | (other == math.inf)), 0.0, input * log(other)
     )
 )
-
-
-def _in_double(x: Value, formula: Callable[[Value], Value]) -> Value:
-    """For a formula that would lose digits, or overflow, in float32."""
-    return formula(cast(x, "float64"))
 
 
 @_on_floats("erfc")

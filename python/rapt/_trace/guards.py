@@ -35,9 +35,9 @@ Trusted = TypeVar("Trusted")
 _MOST_LINES = 1024
 _IMMUTABLE = 1 << 8  # This is Py_TPFLAGS_IMMUTABLETYPE, which only a class written in C has.
 _PURE = (abs, all, any, bool, divmod, enumerate, float, int, isinstance, len, list, max, min, pow)
-_trusted = {id(x) for x in (*_PURE, range, reversed, round, slice, sum, tuple, zip, None, ...)}
-_trusted |= {id(x) for x in (functools.reduce, table, Table, Traced)}
-_PLAIN_LOOKUPS = [x.__getattribute__ for x in (object, type, tuple, ModuleType, SimpleNamespace)]
+_PURE_BY_ID = {id(x) for x in (*_PURE, range, reversed, round, slice, sum, tuple, zip, None, ...)}
+_trusted = {id(table), id(Table), id(Traced)}
+_PLAIN_CLASSES: tuple[Any, ...] = (object, type, tuple, FunctionType, ModuleType, SimpleNamespace)
 _FIELD = type(collections.namedtuple("Pair", "first").first)  # type: ignore[attr-defined]
 _PLAIN_DESCRIPTORS = (FunctionType, staticmethod, classmethod, MemberDescriptorType, _FIELD)
 _INERT_MEMBERS = ("__init__", "__call__", "__annotate_func__")
@@ -57,19 +57,23 @@ def _from_torch(*paths: str) -> tuple[Any, ...]:
     return tuple(functools.reduce(getattr, path.split("."), torch) for path in paths if torch)
 
 
-def _is_library_function(x: Any) -> bool:
+def _is_pure(x: Any) -> bool:
     """Whether it depends only on its arguments, and shows a mode each tensor that it reads."""
     kind = type(x)
+    if id(x) in _trusted or id(x) in _PURE_BY_ID or x is functools.reduce:
+        return True
+    if kind is type and x.__module__ == "numpy":
+        return issubclass(x, np.number | np.bool_)
     if kind.__module__ == "numpy" and callable(x):
         return getattr(np, getattr(x, "__name__", ""), None) is x and has_rule(names.of_numpy(x))
-    if kind is BuiltinFunctionType and isinstance(x.__self__, ModuleType | None):
-        home = x.__module__ or ""
-    else:
-        home = x.__globals__.get("__name__", "") if kind is FunctionType else ""
-    if home.partition(".")[0] != "torch":
-        return home == "math"
-    is_operator = kind is BuiltinFunctionType and hasattr(*_from_torch("Tensor"), x.__name__)
-    return is_operator or has_rule(names.of_torch(x) or "")
+    if kind is FunctionType:
+        is_torch = x.__globals__.get("__name__") in ("torch.functional", "torch.nn.functional")
+        return is_torch and has_rule(names.of_torch(x) or "")
+    if kind is not BuiltinFunctionType or not isinstance(x.__self__, ModuleType | None):
+        return False
+    if (x.__module__ or "").partition(".")[0] != "torch":
+        return bool(x.__module__ == "math")
+    return hasattr(sys.modules["torch"].Tensor, x.__name__) or has_rule(names.of_torch(x) or "")
 
 
 def _member(kind: type, name: str) -> Any:
@@ -143,7 +147,7 @@ class _Writer:
         x = self.values[at]
         kind = type(x)
         self.check_classes(at)
-        require(kind is FunctionType or kind.__getattribute__ in _PLAIN_LOOKUPS)
+        require(any(kind.__getattribute__ is each.__getattribute__ for each in _PLAIN_CLASSES))
         if isinstance(x, type):
             self.check(f"{at} is {self.class_of(x)}")
         members = [_member(each, name) for each in (kind, x) if isinstance(each, type)]
@@ -214,7 +218,7 @@ class _Writer:
         kind = type(x)
         if not self.is_new("value", at, is_hidden):
             return
-        if id(x) in _trusted or _is_library_function(x) or any(x is t for t in self.tensor_types):
+        if _is_pure(x) or any(x is t for t in self.tensor_types):
             self.check(f"{at} is {self.constant(x)}")
             return
         self.typed(at)
@@ -224,8 +228,6 @@ class _Writer:
             self.key.append(f"{at} or {at}.hex()")  # The two zeros are equal, but act differently.
         elif kind.__module__ == "numpy" and isinstance(x, np.integer | np.floating | np.bool_):
             self.key.append(f"{at}.tobytes()")
-        elif kind is type and x.__module__ == "numpy" and issubclass(x, np.number | np.bool_):
-            self.check(f"{at} is {self.constant(x)}")
         elif kind is tuple or kind is list:
             self.check(f"len({at}) == {len(x)}")
             for place, item in enumerate(x):

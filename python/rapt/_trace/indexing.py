@@ -77,7 +77,7 @@ def _is_scalar(item: Any) -> bool:
 
 
 def _spelled_out(items: list[Any], shape: Shape) -> list[Any]:
-    """With a slice for each axis that the index leaves alone."""
+    """Adds a slice for each axis that the index leaves alone."""
     spare = len(shape) - sum(item is not None and item is not ... for item in items)
     gaps = [place for place, item in enumerate(items) if item is ...]
     if spare < 0 or len(gaps) > 1:

@@ -61,7 +61,7 @@ class View(Cell):
         self._whole, self._part = self._base.value, value
 
     def _check(self) -> None:
-        """Called when one side is about to follow a change of the other."""
+        """This is called before a view follows a change of its base, or the base one of it."""
 
 
 class ViewOrCopy(View):

@@ -126,7 +126,7 @@ def float_type(type_name: str) -> str:
 
 
 def pair(a: Operand, b: Operand, type_name: str | None = None) -> tuple[Value, Value]:
-    """Both in `type_name`, or else in the type that they promote to. One is a Value."""
+    """Casts both operands to `type_name`, or else to their promoted type. One must be a Value."""
     if isinstance(a, Value) and type_name is None and not a.is_weak:
         # Most operations are of these forms.
         if isinstance(b, Value):

@@ -86,9 +86,8 @@ def unsqueeze(input: Value, dim: int) -> Value:
 def axes_of(dim: int | Shape | None, rank: int) -> list[int]:
     if dim is None or dim == ():
         return list(range(rank))
-    return sorted({axis_of(each, rank) for each in (dim if isinstance(dim, tuple) else (dim,))})[
-        :rank
-    ]
+    dims = dim if isinstance(dim, tuple) else (dim,)
+    return sorted({axis_of(each, rank) for each in dims})[:rank]
 
 
 @rule("squeeze")

@@ -7,10 +7,12 @@ given to `torch.tensor`.
 import dis
 import functools
 import itertools
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Mapping
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from rapt._arrays import is_tensor
 from rapt._errors import UnsupportedError
 
 LIBRARIES = ("rapt", "torch", "numpy")
@@ -19,10 +21,14 @@ _ASKS_TYPE = {("LOAD_GLOBAL", "type"), ("LOAD_ATTR", "__class__")}
 _COMPARISONS = {"IS_OP", "COMPARE_OP", "CONTAINS_OP"}
 _ENDS_OF_EXPRESSIONS = ("POP_", "STORE_", "RETURN_", "RAISE_")
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
-_CALLS = {"__call__": True, "forward": True}
+_NAMING = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_CONST", "IMPORT_FROM", *_ATTRIBUTES)
+# Python or PyTorch may call these methods of an object that is used whole.
+_IMPLICIT = ("__call__", "__getitem__", "__getattr__", "forward", "backward", "setup_context")
+_LEAVES = {bool, int, float, str, type(None)}
+_MOST_ITEMS = 64  # A longer container is taken for data, unless its first item is callable.
 
-# The names that some code uses. One that is used whole, and so may be called, maps to True. A model
-# whose attribute a function reads is no part of that function.
+# These are the names that some code uses, its strings included. One that is used whole, and so may
+# be called, maps to True. A model whose attribute a function reads is no part of that function.
 Names = dict[str, bool]
 
 
@@ -39,14 +45,9 @@ def _compares_with_tensor(code: CodeType) -> bool:
     return False
 
 
-def _merge(names: Names, more: Iterable[tuple[str, bool]]) -> None:
-    for name, is_whole in more:
-        names[name] = is_whole or names.get(name, False)
-
-
 @functools.lru_cache(maxsize=1024)
 def _names_in(code: CodeType) -> Names:
-    """With those of its inner functions."""
+    """The names include those of inner functions."""
     if _compares_with_tensor(code):
         raise UnsupportedError(
             f"{code.co_name} compares a type with torch.Tensor, of which a traced value is a "
@@ -55,10 +56,19 @@ def _names_in(code: CodeType) -> Names:
     names: Names = {}
     for step, following in itertools.pairwise(dis.get_instructions(code)):
         if isinstance(step.argval, CodeType):
-            _merge(names, _names_in(step.argval).items())
-        elif step.opname in ("LOAD_GLOBAL", "LOAD_DEREF", *_ATTRIBUTES):
-            _merge(names, [(step.argval, following.opname not in _ATTRIBUTES)])
+            names |= {
+                n: whole or names.get(n, False) for n, whole in _names_in(step.argval).items()
+            }
+        elif step.opname in _NAMING and isinstance(step.argval, str):
+            names[step.argval] = following.opname not in _ATTRIBUTES or names.get(
+                step.argval, False
+            )
     return names
+
+
+@functools.lru_cache(maxsize=1024)
+def _imports(code: CodeType) -> list[str]:
+    return [step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME"]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -66,88 +76,79 @@ def _is_library(module: str | None) -> bool:
     return (module or "").partition(".")[0] in LIBRARIES
 
 
-def _own_classes(kind: Any) -> list[type]:
-    """Not cached, since a class may hold tensors: `parametrize` makes one for each module."""
-    return [
-        each
-        for each in kind.__mro__
-        if each.__flags__ & _IS_HEAP_TYPE and not _is_library(getattr(each, "__module__", None))
-    ]
-
-
 class _Walk:
-    __slots__ = ("found", "seen")
+    """Any code may be handed any object, so each name is looked up in each object's namespaces."""
 
     def __init__(self) -> None:
-        self.found: set[str] = set()
-        self.seen: set[int] = set()
+        self.names: Names = {}
+        self.spaces: list[Mapping[str, Any]] = []
+        self.seen: set[tuple[int, bool]] = set()
 
-    def visit(self, x: Any, names: Names, is_whole: bool = True) -> None:
-        """Follows all that code which uses those names may call through `x`."""
+    def visit(self, x: Any, is_whole: bool = True) -> None:
         kind: Any = type(x)
-        if kind is int or kind is float or id(x) in self.seen:
+        if kind in _LEAVES or (id(x), is_whole) in self.seen or is_tensor(x):
             return
-        self.seen.add(id(x))
-        parts: Any = ()
+        self.seen.add((id(x), is_whole))
+        parts: Iterable[Any] = ()
         if kind is FunctionType:
             self.visit_function(x)
-        elif kind is ModuleType:
-            if not _is_library(x.__name__):
-                self.visit_object(x, names)
-        elif kind is tuple or kind is list:
-            parts = x if x and callable(x[0]) else ()
-        elif kind is MethodType and type(x.__func__) is FunctionType:
-            self.visit(x.__self__, self.visit_function(x.__func__), False)
+        elif kind is MethodType:
+            self.visit(x.__self__, False)
+            parts = (x.__func__,)
+        elif kind in (classmethod, staticmethod, property):
+            parts = (x.fget if kind is property else x.__func__,)
         elif kind is functools.partial:
             parts = (x.func, *x.args, *x.keywords.values())
-        elif _own_classes(kind):
-            self.visit_object(x, names | _CALLS if is_whole else names)
-        elif is_whole and callable(x) and not isinstance(x, type):
-            parts = getattr(x, "__dict__", {}).values()  # A library's wrapper of other functions.
+        elif issubclass(kind, (tuple, list, dict)):
+            items = dict.values(x) if issubclass(kind, dict) else x
+            parts = tuple(items) if len(x) <= _MOST_ITEMS or callable(next(iter(items))) else ()
+        elif kind is not ModuleType or not _is_library(x.__name__):
+            parts = self.visit_object(x, is_whole)
         for part in parts:
-            self.visit(part, names)
+            self.visit(part)
 
-    def visit_function(self, function: FunctionType) -> Names:
+    def look_up(self, spaces: Iterable[Mapping[str, Any]], names: Names) -> None:
+        for space in spaces:
+            for name in names:
+                if name in space:
+                    self.visit(space[name], names[name])
+
+    def visit_function(self, function: FunctionType) -> None:
         space, code = function.__globals__, function.__code__
         names = {} if _is_library(space.get("__name__")) else _names_in(code)
-        self.found.update(names)
-        for name in names:
-            if name in space:
-                self.visit(space[name], names, names[name])
-        if function.__closure__:
-            for name, cell in zip(code.co_freevars, function.__closure__, strict=True):
-                try:
-                    captured = cell.cell_contents
-                except ValueError:
-                    continue  # The name is not bound yet.
-                self.visit(captured, names, names.get(name, True))
-        for default in function.__defaults__ or ():
-            self.visit(default, names, False)
-        return names
+        new = {name: whole for name, whole in names.items() if whole > self.names.get(name, -1)}
+        self.names |= new
+        self.look_up(tuple(self.spaces), new)
+        self.look_up([space], names)
+        for module in _imports(code) if names else ():
+            self.visit(sys.modules.get(module), False)
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            try:
+                captured = cell.cell_contents
+            except ValueError:
+                continue  # The name is not bound yet.
+            self.visit(captured, names.get(name, True))
+        for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
+            self.visit(default, False)
 
-    def visit_object(self, x: Any, names: Names) -> None:
-        """The names that its methods use are those of its attributes too."""
-        attributes = getattr(x, "__dict__", {})
-        classes = [vars(each) for each in _own_classes(x.__class__)]
-        spaces = [attributes, attributes.get("_modules") or {}, *classes]
-        waiting = [names]
-        while waiting:
-            names = waiting.pop()
-            for space, name in itertools.product(spaces, names):
-                if name not in space:
-                    continue
-                member = space[name]
-                member = member.__func__ if type(member) in (classmethod, staticmethod) else member
-                is_method = type(member) is FunctionType and space is not attributes
-                if is_method and id(member) not in self.seen:
-                    self.seen.add(id(member))
-                    waiting.append(self.visit_function(member))
-                else:
-                    self.visit(member, names, names[name])
+    def visit_object(self, x: Any, is_whole: bool) -> Iterable[Any]:
+        """Returns what a library's object wraps, since no names tell what that object calls."""
+        is_class = issubclass(type(x), type)
+        classes = [
+            vars(each)
+            for each in (x if is_class else type(x)).__mro__
+            if each.__flags__ & _IS_HEAP_TYPE and not _is_library(vars(each).get("__module__"))
+        ]
+        attributes = {} if is_class else getattr(x, "__dict__", {})
+        spaces = [space for space in (attributes, attributes.get("_modules"), *classes) if space]
+        self.spaces += spaces
+        implicit = dict.fromkeys(_IMPLICIT, True) if is_whole or is_class else {}
+        self.look_up(spaces, self.names | implicit)
+        return tuple(attributes.values()) if is_whole and callable(x) and not classes else ()
 
 
-def names_used_by(function: Any) -> set[str]:
-    """With those of the functions that it names or has captured. An exact type test raises."""
+def names_used_by(function: Any) -> Names:
+    """The names in all the code that a function can reach. An exact type test there raises."""
     walk = _Walk()
-    walk.visit(function, {})
-    return walk.found
+    walk.visit(function)
+    return walk.names

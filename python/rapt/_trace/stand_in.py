@@ -49,7 +49,7 @@ def cell_of(tape: Tape, x: Any) -> Cell:
 
 
 def _copies(index: Any) -> bool:
-    """An index that is an array or a list does. So does a traced scalar, as it does under vmap."""
+    """Indexing copies if it is by an array, a list or, as under vmap, a traced scalar."""
     if type(index) is tuple:
         return any(isinstance(item, (StandIn, Value, tuple)) for item in index)
     return isinstance(index, (StandIn, Value, tuple))
@@ -133,22 +133,13 @@ def _unary(name: str) -> Callable[..., Any]:
     return method
 
 
-def _operator(name: str) -> Callable[[StandIn, Any], Any]:
+def _operator(name: str, is_reflected: bool = False) -> Callable[[StandIn, Any], Any]:
     function = rule_for(name)
 
     def method(self: StandIn, other: Any) -> Any:
         value = self._cell.value
-        return shown(function(value, lift(value.tape, other)))
-
-    return method
-
-
-def _reflected(name: str) -> Callable[[StandIn, Any], Any]:
-    function = rule_for(name)
-
-    def method(self: StandIn, other: Any) -> Any:
-        value = self._cell.value
-        return shown(function(lift(value.tape, other), value))
+        other = lift(value.tape, other)
+        return shown(function(other, value) if is_reflected else function(value, other))
 
     return method
 
@@ -164,7 +155,7 @@ def _augmented(name: str) -> Callable[[StandIn, Any], Any]:
 
 
 def _arithmetic(name: str) -> tuple[Callable[..., Any], ...]:
-    return _operator(name), _reflected(name), _augmented(name)
+    return _operator(name), _operator(name, True), _augmented(name)
 
 
 def method(name: str) -> property:
@@ -193,8 +184,8 @@ class StandIn(Holder):
     __xor__, __rxor__, __ixor__ = _arithmetic("bitwise_xor")
     __lshift__, __rlshift__, __ilshift__ = _arithmetic("bitwise_left_shift")
     __rshift__, __rrshift__, __irshift__ = _arithmetic("bitwise_right_shift")
-    __matmul__, __rmatmul__ = _operator("matmul"), _reflected("matmul")
-    __divmod__, __rdivmod__ = _operator("divmod"), _reflected("divmod")
+    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", True)
+    __divmod__, __rdivmod__ = _operator("divmod"), _operator("divmod", True)
     __lt__, __le__ = _operator("lt"), _operator("le")
     __gt__, __ge__ = _operator("gt"), _operator("ge")
     __eq__, __ne__ = _operator("eq"), _operator("ne")
@@ -278,7 +269,7 @@ class StandIn(Holder):
 
 
 class PlainStandIn(StandIn):
-    """For a program that has not imported PyTorch."""
+    """The stand-in of a program that has not imported PyTorch."""
 
     __slots__ = ("_cell",)
     device = "cpu"

@@ -1,8 +1,10 @@
 """The operations of one function, in the text form that C++ reads."""
 
+import functools
 import struct
 import zlib
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,7 @@ from rapt._trace.refusals import TooLargeError
 MAX_NODES = 1 << 16
 MAX_TABLES = 1 << 10
 
-# The words of a node, then its operands. For "read", the first operand is a table's number.
+# A node is its words and its operands. For "read", the first operand is a table's number.
 Node = tuple[str, tuple[int, ...]]
 
 
@@ -33,7 +35,7 @@ def identity_of(array: Any) -> Hashable:
     return id(array)
 
 
-def _spell(nodes: list[Node], answer: int) -> tuple[str, tuple[int, ...]]:
+def _spell(nodes: tuple[Node, ...], answer: int) -> tuple[str, tuple[int, ...]]:
     """The text of what `answer` depends on, and the numbers of the tables that it reads."""
     needed = {answer}
     for number in range(answer, 0, -1):
@@ -46,10 +48,7 @@ def _spell(nodes: list[Node], answer: int) -> tuple[str, tuple[int, ...]]:
     for number in sorted(needed):
         words, operands = nodes[number]
         if words == "read":
-            words, operands = (
-                f"read {tables.setdefault(operands[0], len(tables))}",
-                operands[1:],
-            )
+            words, operands = f"read {tables.setdefault(operands[0], len(tables))}", operands[1:]
         for operand in operands:
             words += places[operand]
         places[number] = f" {len(lines)}"
@@ -57,36 +56,27 @@ def _spell(nodes: list[Node], answer: int) -> tuple[str, tuple[int, ...]]:
     return ";".join(lines), tuple(tables)
 
 
+# A function whose trace cannot be reused still writes the same nodes at most calls.
+_MOST_NODES_REMEMBERED = 256
+_spell_short = functools.lru_cache(maxsize=64)(_spell)
+
+
+@dataclass(eq=False, repr=False, slots=True)
 class Tape:
     """A node is written once, however often it is asked for. Nothing is shared between tapes."""
 
-    __slots__ = (
-        "_changes",
-        "_numbers",
-        "_table_numbers",
-        "decomposing",
-        "device",
-        "is_mask",
-        "is_recording",
-        "may_change_arrays",
-        "nodes",
-        "stand_in",
-        "tables",
-    )
-
-    def __init__(self, is_mask: bool, device: Any, stand_in: Callable[[Any], Any]) -> None:
-        self.is_mask = is_mask
-        self.stand_in = stand_in  # It makes what the function is shown of a cell.
-        self.decomposing: list[Any] = []  # The operations that PyTorch is now taking apart.
-        self.device = device  # The call's torch.device, if that is a GPU.
-        # If set, it tells whether gradients flow through what is being computed now.
-        self.is_recording: Callable[[], bool] | None = None
-        self.may_change_arrays = True  # A function with a guard cannot write to a NumPy array.
-        self.nodes: list[Node] = []
-        self.tables: list[Any] = []
-        self._changes: list[object] = []  # Each table's, when it was first used.
-        self._numbers: dict[Node, int] = {}
-        self._table_numbers: dict[Hashable, int] = {}
+    is_mask: bool
+    device: Any  # This is the call's torch.device, if that is a GPU.
+    stand_in: Callable[[Any], Any]  # This makes what the function is shown of a cell.
+    # If set, this tells whether gradients flow through what is being computed now.
+    is_recording: Callable[[], bool] | None = None
+    may_change_arrays: bool = True  # A function with a complete guard writes to no NumPy array.
+    decomposing: list[Any] = field(default_factory=list)  # PyTorch is taking these apart now.
+    nodes: list[Node] = field(default_factory=list)
+    tables: list[Any] = field(default_factory=list)
+    _changes: list[object] = field(default_factory=list)  # Each is as of its table's first use.
+    _numbers: dict[Node, int] = field(default_factory=dict)
+    _table_numbers: dict[Hashable, int] = field(default_factory=dict)
 
     def add(self, words: str, operands: tuple[int, ...] = ()) -> int:
         node = (words, operands)
@@ -131,10 +121,11 @@ class Tape:
 
     def finish(self, answer: int) -> tuple[str, tuple[Any, ...]]:
         """The text and the tables of what `answer` depends on."""
-        text, tables = _spell(self.nodes, answer)
+        spell = _spell_short if len(self.nodes) <= _MOST_NODES_REMEMBERED else _spell
+        text, tables = spell(tuple(self.nodes), answer)
         # A table is read only later, when every use of it would find its last value.
         used = tuple([self.tables[number] for number in tables])
-        if any(self._changes_to(self.tables[n]) != self._changes[n] for n in tables):
+        if used and list(map(self._changes_to, used)) != [self._changes[n] for n in tables]:
             raise UnsupportedError(
                 "it changes a tensor in place after using it; expected a new value, as in x = x + y"
             )

@@ -1,6 +1,5 @@
 """Traces a function, or reuses an earlier trace if a guard proves that the two would be alike."""
 
-import threading
 from collections.abc import Callable, Hashable
 from types import FunctionType
 from typing import Any
@@ -22,9 +21,10 @@ _MOST_GUARDS_PER_CODE = 16
 _MOST_BYTES = 1 << 24
 _BYTES_PER_ENTRY = 1 << 12
 
-_cache: dict[int, tuple[tuple[Guard, Traces | None], ...]] = {}  # The key is the id of the code.
+# The key is the id of the code. Threads need no lock, since each dict is read or written in one
+# step, and an entry that a race loses is merely made again.
+_cache: dict[int, tuple[tuple[Guard, Traces | None], ...]] = {}
 _cached_bytes = 0
-_lock = threading.RLock()  # A lookup needs no lock, since it reads each dict in one step.
 _modes: Callable[[], Hashable] | None = None
 _swap_callback: Callable[[Any], Any] | None = None
 
@@ -69,7 +69,10 @@ def _trace(function: Any, name: str, is_mask: bool, in_float64: bool, device: An
         if found := guard(function):
             break
     else:
-        guard, traces = _add_guard(code, function)
+        guard, is_complete = guard_for(function)
+        traces = {} if is_complete else None
+        _make_room(0)
+        _cache[code] = ((guard, traces), *_cache.get(code, ()))[:_MOST_GUARDS_PER_CODE]
         found = guard(function)
     if traces is None or found is None:
         return eager.trace(function, name, is_mask, in_float64, device)
@@ -85,7 +88,7 @@ def _trace(function: Any, name: str, is_mask: bool, in_float64: bool, device: An
         return traced
     text, places = entry
     if not text:
-        return eager.trace(function, name, is_mask, in_float64, device)
+        return eager.trace(function, name, is_mask, in_float64, device, is_guarded=True)
     return Traced(text, arrays if places is None else tuple([arrays[at] for at in places]))
 
 
@@ -101,17 +104,7 @@ def _entry(traced: Traced, arrays: tuple[Any, ...]) -> tuple[str, tuple[int, ...
 
 def _make_room(size: int) -> None:
     global _cached_bytes
-    with _lock:
-        _cached_bytes += size + _BYTES_PER_ENTRY
-        if _cached_bytes > _MOST_BYTES:
-            _cache.clear()
-            _cached_bytes = 0
-
-
-def _add_guard(code: int, function: Any) -> tuple[Guard, Traces | None]:
-    guard, is_complete = guard_for(function)
-    entry: tuple[Guard, Traces | None] = guard, {} if is_complete else None
-    with _lock:
-        _make_room(0)
-        _cache[code] = (entry, *_cache.get(code, ()))[:_MOST_GUARDS_PER_CODE]
-    return entry
+    _cached_bytes += size + _BYTES_PER_ENTRY
+    if _cached_bytes > _MOST_BYTES:
+        _cache.clear()
+        _cached_bytes = 0

@@ -43,24 +43,16 @@ def has_rule(name: str) -> bool:
     return name in _RULES
 
 
-def _operator(name: str) -> Callable[..., Value]:
+def _operator(name: str, is_reflected: bool = False) -> Callable[..., Value]:
     def method(self: Value, *others: Any) -> Value:
-        result: Value = call(self.tape, name, (self, *others))
-        return result
-
-    return method
-
-
-def _reflected(name: str) -> Callable[[Value, Any], Value]:
-    def method(self: Value, other: Any) -> Value:
-        result: Value = call(self.tape, name, (other, self))
+        result: Value = call(self.tape, name, (*others, self) if is_reflected else (self, *others))
         return result
 
     return method
 
 
 def _arithmetic(name: str) -> tuple[Callable[..., Value], ...]:
-    return _operator(name), _reflected(name)
+    return _operator(name), _operator(name, True)
 
 
 class Value:
@@ -76,7 +68,7 @@ class Value:
         self.type_name = type_name
         self.node = node
         self.shape: Shape = ()
-        self.is_weak = False  # Whether it stands for a Python number, which yields in promotion.
+        self.is_weak = False  # A weak value yields in promotion, as a Python number does.
 
     @staticmethod
     def of(tape: Tape, type_name: str, shape: Shape, recipe: Callable[[Index], int]) -> Value:
@@ -181,7 +173,7 @@ def index_node(tape: Tape, at: int | Value) -> int:
 
 
 def read_of(tape: Tape, array: Any, identity: Hashable = None) -> Value:
-    """A whole table."""
+    """The value of a whole table."""
     type_name = dtypes.name_of(array.dtype)
     number = tape.table(array, identity)
     return Value.of(
@@ -220,7 +212,7 @@ def read_symbol(tape: Tape, number: Any, identity: Hashable = None) -> Value:
 
 
 class Listed(tuple[Any, ...]):
-    """What was a list. As an index, it differs from a tuple."""
+    """A list that has been lifted. As an index, a list differs from a tuple."""
 
 
 def lift(tape: Tape, given: Any) -> Any:

@@ -30,7 +30,7 @@ def _spread(like: Value, x: Operand, shape: Shape) -> Value:
 
 @rule("copy", "fill")
 def copy(input: Value, value: Operand | None = None, non_blocking: bool = False) -> Value:
-    """Without `value`, it is NumPy's copy."""
+    """Without `value`, this is NumPy's copy."""
     return input if value is None else _spread(input, value, input.shape)
 
 
@@ -62,7 +62,7 @@ def with_part(whole: Value, select: Callable[[Value], Value], part: Value) -> Va
 
 
 def _put(whole: Value, select: Callable[[Value], Value], values: Operand, adds: bool) -> Value:
-    """Like `with_part`, for places that depend on traced indices."""
+    """Does the work of `with_part` for places that depend on traced indices."""
     tape, shape = whole.tape, whole.shape
     numbers = Value.of(tape, "int64", shape, lambda at: index_node(tape, flat_place(shape, at)))
     places = select(numbers)

@@ -21,7 +21,7 @@ from rapt.masks._mask import Mask
 if TYPE_CHECKING:
     import torch
 
-# q_len, kv_len, batch and heads.
+# The sizes are q_len, kv_len, batch and heads.
 Sizes = tuple[int, int, int, int]
 
 
@@ -46,12 +46,12 @@ class BlockMask(Mask):
     ) -> None:
         self._sizes = _sizes
         self._function = _function  # Its tables are the copies.
-        # Both are None in a mask that a graph made. Its size would depend on the data, so the
-        # operators get its function and build it, as does its first use outside the graph.
+        # The next two are None if a graph made the mask. Its size would depend on the data, so
+        # the operators get its function and build it, as does its first use outside the graph.
         self._host = _host
         self._bytes = _bytes  # Of a built mask, a call reads only this.
-        # The GPU that it was moved to, if any. The bytes then stay on the host, and lead to their
-        # copy. To any other device they move themselves.
+        # When a mask moves to a GPU, its bytes stay on the host and identify their copy there.
+        # When it moves to any other device, the bytes themselves move.
         self._gpu = _gpu
 
     @property
@@ -181,12 +181,11 @@ class BlockMask(Mask):
     def __setstate__(self, state: bytes) -> None:
         vars(self).update(vars(from_bytes(state)))
 
-    def __deepcopy__(self, memo: object) -> BlockMask:
-        # Nothing in it changes, so its memory may be shared, and it keeps its device.
+    def __deepcopy__(self, memo: object = None) -> BlockMask:
+        # Nothing in a mask changes, so a copy shares its memory and keeps its device.
         return self._holding(self._bytes, gpu=self._gpu)
 
-    def __copy__(self) -> BlockMask:
-        return self._holding(self._bytes, gpu=self._gpu)
+    __copy__ = __deepcopy__
 
     def _holding(self, data: Any, gpu: str | None = None) -> BlockMask:
         return BlockMask(
@@ -194,7 +193,7 @@ class BlockMask(Mask):
         )
 
     def _hold_as_tensor(self) -> None:
-        """For one that was made before PyTorch was imported: copies on GPUs are kept by tensor."""
+        """A mask from before PyTorch was imported needs a tensor, by which GPU copies are found."""
         if not is_intercepted() and not is_tensor(self._bytes):
             self._bytes = _tensors().hold(self._bytes)
 

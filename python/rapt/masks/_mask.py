@@ -24,7 +24,7 @@ class Mask:
     """
 
     __module__ = "rapt.masks"
-    # Or NumPy would answer `array & mask` by combining the mask with each element.
+    # Without this, NumPy would answer `array & mask` by combining the mask with each element.
     __array_ufunc__ = None
 
     def __call__(self, b: Any, h: Any, p: Any, j: Any) -> Any:
@@ -56,7 +56,7 @@ class Mask:
         )
 
     def _label(self) -> str:
-        """How it reads as a part of a combination."""
+        """The mask's text as a part of a combination."""
         return repr(self)
 
     @classmethod

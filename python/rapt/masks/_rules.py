@@ -80,7 +80,7 @@ def documents(ids: Any, b: Any, h: Any, p: Any, j: Any) -> Any:
 
 
 def documents_that_end(ids: Any, ends: Any, p: Any, j: Any) -> Any:
-    """Tensors of (L,) and (documents,). An id that `ends` lacks is a read out of range."""
+    """`ids` is (L,) and `ends` (documents,). An id that `ends` lacks is a read out of range."""
     return ends[ids[_unwrapped(p, ids.shape[0])]] == ends[ids[j]]
 
 

@@ -35,6 +35,10 @@ def traced_values(function, count):
     return torch.stack(columns, -1).reshape(count, *shape)
 
 
+def is_exactly_a_tensor(x):
+    return type(x) is torch.Tensor
+
+
 def eager_values(function, count):
     return torch.stack([function(k) for k in torch.arange(count)])
 

@@ -3,6 +3,7 @@
 import functools
 import math
 import pickle
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -337,6 +338,20 @@ def test_an_array_that_changes_after_it_was_used(library, is_inference):
         assert torch.is_inference_mode_enabled() == is_inference != torch.is_grad_enabled()
 
 
+@pytest.mark.parametrize("shape", [(1 << 17,), (1 << 40, 1 << 17)])
+def test_a_large_numpy_array_that_changes_after_it_was_used(shape):
+    row = np.zeros(1 << 17, np.int8)
+    table = rapt.table(np.broadcast_to(row, shape))
+
+    def mask(b, h, q, k):
+        seen = table[(k,) * len(shape)] > 0
+        row[-1] += 1
+        return seen
+
+    with pytest.raises(rapt.UnsupportedError, match="in place after using it"):
+        trace_mask(mask)
+
+
 @torch.inference_mode()
 def test_a_captured_inference_tensor_that_changes():
     edge = torch.zeros(())
@@ -356,10 +371,44 @@ class Framed(torch.nn.Module):
         return i // 4 if i.__class__ in (torch.Tensor,) else i
 
 
+class Frames:
+    of = staticmethod(frame)
+    chosen = property(lambda self: frame)
+
+
+class Frame(torch.nn.Module):
+    def forward(self, i):
+        return frame(i)
+
+
+def ask(holder, i):
+    return holder.of(i)
+
+
+def imports_its_helper(b, h, q, k):
+    from support.tracing import is_exactly_a_tensor
+
+    return (q >= k) & is_exactly_a_tensor(q)
+
+
+BY_NAME, MIXED, FRAMES = {"video": frame}, [None, (4, frame)], Frames()
+SPACE, LAYERS = types.SimpleNamespace(of=frame), torch.nn.Sequential(Frame())
+
+
 @pytest.mark.parametrize(
     "mask",
     [
         lambda b, h, q, k: frame(q) >= k,
+        lambda b, h, q, k: BY_NAME["video"](q) >= k,
+        lambda b, h, q, k: MIXED[1][1](q) >= k,
+        lambda b, h, q, k: Frames.of(q) >= k,
+        lambda b, h, q, k: FRAMES.chosen(q) >= k,
+        lambda b, h, q, k: ask(FRAMES, q) >= k,
+        lambda b, h, q, k: SPACE.of(q) >= k,
+        lambda b, h, q, k: getattr(SPACE, "of", None)(q) >= k,
+        lambda b, h, q, k: LAYERS(q) >= k,
+        lambda b, h, q, k, *, of=frame: of(q) >= k,
+        imports_its_helper,
         flex.and_masks(window, lambda b, h, q, k, of=frame: of(q) >= k),
         rapt.masks.causal() & functools.partial(lambda of, b, h, q, k: of(q) >= k, frame),
         Framed(),

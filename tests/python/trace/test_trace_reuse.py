@@ -13,6 +13,7 @@ import textwrap
 import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -52,8 +53,10 @@ def meaning(function):
 
 
 def is_reused(function):
-    first, second = (trace_score(lambda s, b, h, p, j: function(j)) for _ in range(2))
-    return first.text is second.text
+    answers(function)
+    with mock.patch.object(eager, "trace", wraps=eager.trace) as tracing:
+        answers(function)
+    return not tracing.called
 
 
 def assert_is_fresh(traced, function, is_mask, in_float64=False):
@@ -172,6 +175,8 @@ NOT_REUSED = [
     ("t.max = 1; f = lambda j: j + t.max", "t.max = 2"),
     ("g = lambda: 0; g.size = 1; f = lambda j: j + [g][0].size", "g.size = 2"),
     ("m = (1, 2); n = m; f = lambda j: j if m is n else -j", "n = tuple([1, 2])"),
+    ("m = (1, 2); n = m; f = lambda j: j if m is (n if m else None) else -j", "n = tuple([1, 2])"),
+    ("class L(list):\n def __call__(self, j): return j + self[0]\nf = L([1])", "f[0] = 2"),
     ("n = 1; f = lambda j: j + globals()['n']", "n = 2"),
     ("n = 1; f = lambda j: j + eval('n')", "n = 2"),
     ("def f(j):\n try: return j + n\n except NameError: return j", "n = 2"),
@@ -252,6 +257,16 @@ def test_a_trace_follows_pytorchs_modes():
     for outer, inner, in_float64 in itertools.product(MODES, MODES, [False, True]):
         with outer(), inner():
             assert_is_fresh(trace_score(score, in_float64=in_float64), score, False, in_float64)
+
+
+def test_a_reused_trace_has_the_same_string_and_the_new_tables():
+    def make(ids):
+        return lambda b, h, p, j: sum(ids[p] == ids[j + n] for n in range(100)) > 0
+
+    tables = [torch.zeros(4), torch.ones(4)]
+    first, second = (trace_mask(make(ids)) for ids in tables)
+    assert first.text is second.text
+    assert second.tables[0] is tables[1]
 
 
 def test_a_trace_follows_the_device_and_the_kind_of_function():
@@ -353,7 +368,6 @@ def test_a_trace_from_before_pytorch_was_imported():
     run_python("""
         from rapt._trace import trace_mask
         mask = lambda b, h, p, j: j < (1 if j.dtype == "int64" else 2)
-        assert trace_mask(mask).text is trace_mask(mask).text
         assert not trace_mask(mask)(0, 0, 0, 1)
         import torch
         assert trace_mask(mask)(0, 0, 0, 1)

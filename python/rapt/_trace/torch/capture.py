@@ -147,7 +147,7 @@ def trace(
 
 @_allow_in_graph
 def _judge(answer: Any, name: str, is_mask: bool, device: Any) -> tuple[torch.Tensor]:
-    """`_seal` for a body that is only being tried."""
+    """Takes the place of `_seal` in a body that is only being tried."""
     _compiling.modes.pop().close()
     if (node := internals.node_being_traced()) is not None:
         try:
@@ -167,7 +167,7 @@ _TRY = internals.SubgraphOperator("rapt_try", lambda _body, _inputs: (torch.empt
 
 
 def can_trace(function: Callable[..., Any], is_mask: bool, in_float64: bool, device: Any) -> bool:
-    """For code that Dynamo is tracing, which has no way to catch the error of `trace`."""
+    """Code that Dynamo is tracing asks this first, since it cannot catch the error of `trace`."""
 
     def body() -> Any:
         arguments = eager.as_seen(_open(is_mask, device), in_float64)

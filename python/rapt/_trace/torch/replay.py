@@ -52,9 +52,9 @@ def _users_line(node: Node) -> str:
 
 
 class Replay:
-    """Which tables come of it follows from the graph alone, so every replay finds the same ones.
+    """A replay's tables follow from the graph alone, so every replay finds the same ones.
 
-    The function `start` gives the `arguments` there.
+    The graph's call of `start` is answered with `arguments`.
     """
 
     def __init__(self, tape: Tape, start: Any, arguments: Sequence[StandIn]) -> None:

@@ -5,7 +5,6 @@ Inside a torch.func transform it is dispatched like an operator instead, so trac
 inside one, as it does in PyTorch's own flex_attention.
 """
 
-import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -72,17 +71,17 @@ class _Watcher(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-def call(function: Callable[..., Any], arguments: Sequence[StandIn], is_guarded: bool) -> Any:
+def call(function: Callable[..., Any], is_guarded: bool, *arguments: StandIn) -> Any:
     if torch.is_inference_mode_enabled():
         # A tensor that is made there keeps no count of its changes, by which the tape finds them.
         with internals.outside_inference_mode():
-            return call(function, arguments, is_guarded)
-    needs_mode = is_guarded or not source.names_used_by(function).isdisjoint(FROM_LISTS)
+            return call(function, is_guarded, *arguments)
+    needs_mode = is_guarded or not FROM_LISTS.isdisjoint(source.names_used_by(function))
     internals.enter_transform()
     try:
-        with (
-            _Watcher() if needs_mode or internals.has_function_mode() else contextlib.nullcontext()
-        ):
+        if not (needs_mode or internals.has_function_mode()):
+            return function(*arguments)
+        with _Watcher():
             # A caller may have switched modes off, and torch.jit.trace makes sizes tensors.
             if not internals.has_function_mode() or internals.is_jit_tracing():
                 contents.were_read = True
