@@ -57,14 +57,18 @@ def _from_torch(*paths: str) -> tuple[Any, ...]:
     return tuple(functools.reduce(getattr, path.split("."), torch) for path in paths if torch)
 
 
+def _is_numpys(kind: type) -> bool:
+    return getattr(kind, "__module__", None) == "numpy"
+
+
 def _is_pure(x: Any) -> bool:
     """Whether it depends only on its arguments, and shows a mode each tensor that it reads."""
     kind = type(x)
     if id(x) in _trusted or id(x) in _PURE_BY_ID or x is functools.reduce:
         return True
-    if kind is type and x.__module__ == "numpy":
+    if kind is type and _is_numpys(x):
         return issubclass(x, np.number | np.bool_)
-    if kind.__module__ == "numpy" and callable(x):
+    if _is_numpys(kind) and callable(x):
         return getattr(np, getattr(x, "__name__", ""), None) is x and has_rule(names.of_numpy(x))
     if kind is FunctionType:
         is_torch = x.__globals__.get("__name__") in ("torch.functional", "torch.nn.functional")
@@ -226,7 +230,7 @@ class _Writer:
             self.key.append(f"repr({at})" if kind is range else at)
         elif kind is float:
             self.key.append(f"{at} or {at}.hex()")  # The two zeros are equal, but act differently.
-        elif kind.__module__ == "numpy" and isinstance(x, np.integer | np.floating | np.bool_):
+        elif _is_numpys(kind) and isinstance(x, np.integer | np.floating | np.bool_):
             self.key.append(f"{at}.tobytes()")
         elif kind is tuple or kind is list:
             self.check(f"len({at}) == {len(x)}")

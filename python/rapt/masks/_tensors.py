@@ -3,7 +3,6 @@
 None is made in inference mode: the mask may serve training later, and autograd must then save it.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -17,6 +16,8 @@ from rapt._arrays.torch import internals, uploads
 from rapt._errors import ArgumentError, UnsupportedError
 from rapt._trace import Traced
 from rapt.masks import _pytrees as pytrees
+
+_registered: dict[type, object] = {}
 
 
 def _of_any_size(data: torch.Tensor) -> torch.Tensor:
@@ -96,9 +97,11 @@ def _take_apart(mask: Any) -> tuple[pytrees.Tensors, pytrees.Layout]:
     return {"_bytes": mask._bytes}, (mask._function.text, mask._sizes)
 
 
-@functools.cache
 def register(kind: type, from_bytes: Callable[[bytes], Any]) -> None:
     """Makes `kind`, which is BlockMask, known to torch.load and torch.export."""
+    # PyTorch refuses a second registration, so only the thread whose token is stored goes on.
+    if _registered.setdefault(kind, token := object()) is not token:
+        return
 
     def put_together(tensors: pytrees.Tensors, layout: pytrees.Layout) -> Any:
         if "_bytes" not in tensors:

@@ -182,7 +182,7 @@ NOT_REUSED = [
     ("def f(j):\n try: return j + n\n except NameError: return j", "n = 2"),
     (HOLDER + "f = lambda j: j + getattr(c, 'n')", "c.n = 2"),
     (HOLDER + "f = lambda j: j + [c][0].n", "c.n = 2"),
-    (HOLDER + "f = lambda j: j + (C if c is None else c).n", "c.n = 2"),
+    (HOLDER + "f = lambda j: (C if c is None else c).n + j + 0", "c.n = 2"),
     (HOLDER + "c.size = 1; f = lambda j: j + [c][0].size", "c.size = 2"),
     (HOLDER + "C.__len__ = lambda self: self.n; f = lambda j: j + len(c)", "c.n = 2"),
     (HOLDER + "C.__getattr__ = lambda self, _: self.n; f = lambda j: j + c.x", "c.n = 2"),
@@ -257,6 +257,14 @@ def test_a_trace_follows_pytorchs_modes():
     for outer, inner, in_float64 in itertools.product(MODES, MODES, [False, True]):
         with outer(), inner():
             assert_is_fresh(trace_score(score, in_float64=in_float64), score, False, in_float64)
+
+
+def test_functions_without_a_proof_do_not_keep_others_from_reuse():
+    for source, change in NOT_REUSED + REUSED:
+        space = program(source)
+        assert is_reused(space["f"]) == ((source, change) in REUSED), source
+        exec(change, space)
+        answers(space["f"])
 
 
 def test_a_reused_trace_has_the_same_string_and_the_new_tables():
