@@ -1,6 +1,5 @@
 """The many spellings of an operation in PyTorch and NumPy, brought to the one that has a rule."""
 
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -63,7 +62,6 @@ def _respelled(spellings: dict[str, str], name: str) -> str:
     return spellings.get(stem, stem) + name[len(stem) :]
 
 
-@functools.lru_cache(maxsize=4096)
 def of_method(name: str) -> str:
     return _respelled(_METHODS, name)
 
@@ -73,9 +71,11 @@ def of_numpy(function: Any) -> str:
     return _NUMPY.get(name, name)
 
 
-@functools.lru_cache(maxsize=4096)
-def of_torch(function: Any) -> str | None:
-    """Returns None for what a user has defined, whose name says nothing about what it does."""
+# Dynamo, which runs this code inside torch.cond, would warn of a functools cache.
+_torch_names: dict[Any, str | None] = {}
+
+
+def _of_torch(function: Any) -> str | None:
     name: str = function.__name__
     # An operator's module is torch._ops.<namespace>.
     home = getattr(function, "__module__", None) or "torch"
@@ -92,6 +92,13 @@ def of_torch(function: Any) -> str | None:
     if name == "embedding" and home != "torch.nn.functional":
         return "aten.embedding"  # Its table comes first.
     return _respelled(_METHODS if is_method else _SHARED, name)
+
+
+def of_torch(function: Any) -> str | None:
+    """Returns None for what a user has defined, whose name says nothing about what it does."""
+    if function not in _torch_names:
+        _torch_names[function] = _of_torch(function)
+    return _torch_names[function]
 
 
 _PLACEMENTS = ("device", "layout", "memory_format", "non_blocking", "copy", "pin_memory")
