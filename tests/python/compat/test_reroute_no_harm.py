@@ -18,8 +18,10 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import rapt
+from rapt._errors import KernelFaultError
 from rapt._torch import passes
 from rapt.compat import install
+from rapt.compat._reroute import sdpa_call
 from support.rerouting import assert_unharmed, leaving, serving
 
 pytestmark = [
@@ -99,6 +101,15 @@ def test_bad_input_gets_pytorchs_error():
 def test_a_back_end_that_cannot_run_is_still_an_error(monkeypatch):
     monkeypatch.setenv("RAPT_BACKEND", "unknown")
     with install(), pytest.raises(rapt.BackendError):
+        sdpa(*torch.randn(3, 2, 3, 4))
+
+
+def test_an_earlier_calls_fault_is_not_taken_for_a_refusal(monkeypatch):
+    def fail(*arguments, **options):
+        raise KernelFaultError("kv_lengths[0] is -1")
+
+    monkeypatch.setattr(sdpa_call, "sdpa", fail)
+    with install(), leaving("", 0), pytest.raises(rapt.ArgumentError, match="kv_lengths"):
         sdpa(*torch.randn(3, 2, 3, 4))
 
 
