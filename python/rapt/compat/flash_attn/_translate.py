@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rapt import _scalars
 from rapt._arrays.torch import inputs
+from rapt._errors import Error
 from rapt._torch import seeds
 from rapt.compat._count import served
 from rapt.compat._tensors import Call, check_axes, is_autocast
@@ -69,7 +70,12 @@ def serve(
         # flash-attn takes no part in autocast: the result has q's type.
         with torch.autocast(q.device.type, enabled=False):
             return serve(attend, call, axes, return_probs)
-    result: Result = _with_probs(attend, call) if return_probs else attend(**call)
+    try:
+        result: Result = _with_probs(attend, call) if return_probs else attend(**call)
+    except Error:
+        for name in "kv" if "k" in call else ():
+            check_axes(name, call[name], *axes)
+        raise
     served("flash_attn")
     return result
 
