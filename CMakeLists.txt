@@ -90,7 +90,6 @@ add_library(rapt STATIC
   src/cpu/jobs/forward.cpp
   src/cpu/function/assembler.cpp
   src/cpu/function/lower.cpp
-  src/cpu/function/program.cpp
   src/cpu/function/programs.cpp
   src/cpu/function/tables.cpp
   src/cpu/limits.cpp

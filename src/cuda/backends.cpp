@@ -71,7 +71,7 @@ class Kernels : public Backend {
   }
 
   std::unique_ptr<Job> plan_merge(const Merge& merge, int /*threads*/) const override {
-    // It has no index, and so no fault to name its entry point.
+    // A merge has no index, and so no fault to name its entry point.
     return make_job(merge_launches(merge), {}, merge.call.device(), merge.call.stream);
   }
 
@@ -142,7 +142,7 @@ class HopperKernels final : public Kernels {
   const Backend* on_two_blocks() const override { return &on_two_blocks_; }
 
  private:
-  /// It has no fallback, or a self-check could pass without running what it vouches for.
+  /// This back end has no fallback, or a self-check could pass without running what it vouches for.
   Kernels on_two_blocks_{sm90_family, {.multiprocessors = 2}};
 };
 

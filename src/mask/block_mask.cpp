@@ -28,7 +28,7 @@ std::shared_ptr<const mask::SavedForm> build(const Function& function, Index q_l
   const expr::Graph& graph = function.graph();
   mask::check_is_mask(graph);
   for (const TensorView& table : graph.tables()) {
-    // One that is too large to copy is refused before the survey has read it all.
+    // A table that is too large to copy is refused before the survey has read it all.
     [[maybe_unused]] const mask::Snapshot size(table);
     if (table.device.kind == DeviceKind::cpu) continue;
     fail("a table of the mask is on ", table.device,

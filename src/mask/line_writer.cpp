@@ -8,7 +8,7 @@
 namespace rapt::mask {
 namespace {
 
-/// They take 1 GiB.
+/// So many runs take 1 GiB.
 constexpr std::size_t max_runs = std::size_t{1} << 27;
 
 }  // namespace

@@ -48,7 +48,7 @@ class Band {
   Index keys() const { return plane_.extent.keys; }
   Range rows() const { return rows_; }
 
-  /// Its end counts columns.
+  /// The stretch's end counts columns.
   Stretch stretch_from(Index column) const {
     Index shortest = no_end;
     // For each of hidden, full and partial, how far some row keeps it up.

@@ -20,7 +20,7 @@ class SavedForm {
  public:
   /// Throws ArgumentError unless the description is intact, and accounts for every byte.
   explicit SavedForm(std::span<const std::byte> bytes);
-  /// The same, keeping the bytes.
+  /// This form keeps the bytes.
   explicit SavedForm(std::vector<std::byte>&& bytes);
   SavedForm(const SavedForm&) = delete;
   SavedForm& operator=(const SavedForm&) = delete;

@@ -26,7 +26,7 @@ std::array<Range, 2> halves(Range range) {
   return {Range{range.begin, middle}, Range{middle, range.end}};
 }
 
-/// Those of `keys`, which start at a block, whose blocks these positions meet on `diagonals`.
+/// The part of `keys`, which start at a block, whose blocks cross `diagonals` at these positions.
 Range keys_on(Range diagonals, Range positions, Range keys) {
   const Range met =
       Range{positions.begin + diagonals.begin, positions.end - 1 + diagonals.end}.within(keys);

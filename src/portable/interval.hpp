@@ -127,7 +127,7 @@ constexpr Interval at_corners(Interval a, Interval b, Operation operation) {
   return b.is_single() ? along_a(b.low) : hull(along_a(b.low), along_a(b.high));
 }
 
-/// The same, where the function is known to rise as its first operand goes from `first` to `last`.
+/// As at_corners, for a function known to rise as its first operand goes from `first` to `last`.
 template <class Operation>
 constexpr Interval rising_from(Index first, Index last, Interval b, Operation operation) {
   const auto along_a = [&](Index y) { return Interval{operation(first, y), operation(last, y)}; };

@@ -24,7 +24,7 @@ enum class EntryPoint : std::int32_t {
   write_cache
 };
 
-/// It lies in host memory, so that the host can look at it without waiting.
+/// The record of a fault lies in host memory, so that the host can look at it without waiting.
 struct Fault {
   std::uint64_t is_claimed;
   std::uint64_t is_ready;

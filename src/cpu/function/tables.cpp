@@ -56,7 +56,7 @@ Value Entry::offset(const Dims& strides, Index first, Index last) const {
     terms.push_back(strides[axis] == 1 ? index : out_.emit(Code::multiply, index, strides[axis]));
   }
   if (first != 0 || terms.empty()) terms.push_back(out_.integer(first, lane));
-  // Those that change least are added first, so that their sum is formed least often.
+  // The terms that change least are added first, so that their sum is formed least often.
   std::ranges::stable_sort(terms, {}, [this](Value term) { return out_.level_of(term); });
   Value sum = terms.front();
   for (const Value term : std::span(terms).subspan(1)) sum = out_.emit(Code::add, sum, term);

@@ -15,7 +15,8 @@ struct Source {
   std::string text;
   bool is_specific = false;  ///< Whether it uses instructions that only its architecture has.
 
-  /// Those that each thread must start with, if its warpgroups trade registers, and otherwise 0.
+  /// The registers that each thread must start with, if its warpgroups trade registers, and
+  /// otherwise 0.
   int registers = 0;
 };
 

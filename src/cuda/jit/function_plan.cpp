@@ -107,7 +107,8 @@ void FunctionPlan::place_constants(const expr::Graph& function,
   }
 }
 
-/// It assumes only what holds for every call of the variant: no length, and no table's entries.
+/// The analysis assumes only what holds for every call of the variant: no length, and no table's
+/// entries.
 void FunctionPlan::find_narrow(const expr::Graph& function, std::span<const expr::Value> values,
                                bool has_wide_positions) {
   constexpr Index most = gpu::max_count;

@@ -97,7 +97,7 @@ FoundNvrtc search_for_nvrtc(std::optional<Version> driver_version,
   const int served = driver_version ? driver_version->major : newest_known_cuda;
   std::string troubles;
   std::optional<Nvrtc> nvrtc = first_between(oldest_cuda, served, folders, troubles);
-  // One that is too new is worth finding, for the explanation.
+  // An NVRTC that is too new is worth finding, for the explanation.
   if (!nvrtc) nvrtc = first_between(served + 1, newest_known_cuda, folders, troubles);
   if (!nvrtc)
     return {.obstacle = text("NVRTC, which compiles the kernels, was not found, so ",

@@ -13,7 +13,8 @@ namespace rapt::cuda {
 /// nothing, and has no effect once the search has been made.
 void set_nvrtc_folders(std::vector<std::string> folders);
 
-/// Those, and then the toolkits'. An empty one stands for wherever the loader looks.
+/// The folders that were set, and then the toolkits'. An empty name stands for wherever the loader
+/// looks.
 std::vector<std::string> nvrtc_folders();
 
 struct FoundNvrtc {

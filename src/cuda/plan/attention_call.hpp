@@ -24,7 +24,7 @@ Variant tiled_variant(Loop loop, Features features, DType sum_type, HeadSizes si
 /// A call for weights ignores what stands in for v.
 enum class Values : std::uint8_t { used, ignored };
 
-/// It refers to its problem, and reads the addresses there each time that it is used.
+/// A call refers to its problem, and reads the addresses there each time that it is used.
 class AttentionCall {
  public:
   AttentionCall(const Problem& problem, const Target& target, Values values = Values::used);
@@ -51,10 +51,11 @@ class AttentionCall {
   /// Sets the grid for blocks that own `block_rows` rows each, and returns their number.
   Index grid_over_rows(gpu::Attention& call, int block_rows, int chunks) const;
 
-  /// The same for blocks that own keys.
+  /// Lays out a grid whose blocks own keys.
   Index grid_over_keys(gpu::Attention& call, int block_rows, int chunks) const;
 
-  /// The same for `slots` pieces of each KV head. They are those of all sequences if `is_packed`.
+  /// Lays out a grid of `slots` pieces for each KV head. The pieces are those of all sequences if
+  /// `is_packed`.
   static Index grid(gpu::Attention& call, bool is_packed, Index slots, int chunks);
 
  private:

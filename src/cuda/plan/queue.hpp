@@ -32,8 +32,8 @@ class Queue {
   /// Workspace that holds these numbers for the launches that follow.
   const int* send(std::span<const int> numbers);
 
-  /// It sets the members of gpu::Launch. With no blocks it does nothing. `hopper` is for a variant
-  /// whose parameter ends with one.
+  /// A launch sets the members of gpu::Launch, and with no blocks does nothing. `hopper` is for a
+  /// variant whose parameter ends with one.
   template <class Fixed>
   void launch(const Variant& variant, Index blocks, const Fixed& fixed, const Arguments& arguments,
               const gpu::Hopper* hopper = nullptr) {
@@ -66,7 +66,8 @@ class Queue {
   std::size_t used_ = 0;
 };
 
-/// It asks for the same each time, though the addresses of its arrays may have changed.
+/// A launch sequence asks for the same work each time, though the addresses of its arrays may have
+/// changed.
 using LaunchSequence = std::function<void(Queue&)>;
 
 struct Needs {

@@ -55,7 +55,7 @@ class Gpu {
   /// Throws BackendError if there is no such GPU. It makes no context yet.
   static Gpu& at(int index);
 
-  /// Those whose context has been used.
+  /// The GPUs whose context has been used.
   static std::vector<Gpu*> in_use();
 
   Gpu(const Gpu&) = delete;
@@ -76,13 +76,13 @@ class Gpu {
   void launch(const Kernel& kernel, std::uint32_t blocks, std::span<const std::byte> arguments,
               void* stream);
 
-  /// Its boxes land with the swizzle of 128 bytes.
+  /// The map's boxes land with the swizzle of 128 bytes.
   gpu::TensorMap map(const TensorLayout& layout);
 
   void fill_with_zeros(void* memory, std::size_t bytes, void* stream);
 
-  /// It cannot be captured. Pageable memory may be freed on return, but copying it may synchronise.
-  /// Memory from `mapped_memory` is read in the stream's order.
+  /// An upload cannot be captured. Pageable memory may be freed on return, but copying it may
+  /// synchronise. Memory from `mapped_memory` is read in the stream's order.
   void upload(void* to, const void* from, std::size_t bytes, void* stream);
 
   /// In the stream's order. Null if there is too little memory.

@@ -21,7 +21,7 @@ inline constexpr int oldest_cuda = 12;
 /// A shared library. It is never closed: NVIDIA's leave threads and exit handlers behind.
 class Library {
  public:
-  /// One that has no symbols.
+  /// An empty library has no symbols.
   Library() = default;
 
   /// By path, or by a name for the loader to look up. Throws BackendError in the loader's words.

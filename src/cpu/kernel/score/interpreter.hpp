@@ -119,8 +119,10 @@ class Interpreter {
       run(Level::pair, last + 1);
     }
 
+    // A function of p - j does not repeat the last row in the spare lanes, and they must add to no
+    // table's gradient, so they are hidden.
     if (program_->is_derivative || strip_->rows % lanes == 0) return;
-    const Mask is_row = first_lanes(strip_->rows % lanes);
+    const Mask is_row = lanes_before(strip_->rows % lanes);
     for (int key = keys.begin, v = strip_->vectors - 1; key < keys.end; ++key) {
       pairs.answers[key][v] = is_row ? pairs.answers[key][v] : splat(-infinity);
     }
@@ -149,19 +151,11 @@ class Interpreter {
     bank(Level::diagonal).walk(first - first_key_, lanes);
     run(Level::pair, packs);
 
-    const Mask is_row = first_lanes(1);
+    const Mask is_row = lanes_before(1);
     PerRow* const answers = pairs.answers;
     for (int key = keys.begin; key < keys.end; ++key) {
       answers[key][0] = is_row ? splat(row[key]) : splat(-infinity);
     }
-  }
-
-  /// The other lanes of an answer are hidden, because a function of p - j does not repeat the last
-  /// row in them, and they must add to no table's gradient.
-  [[gnu::always_inline]] static Mask first_lanes(int count) {
-    Vec numbers{};
-    unrolled<lanes>([&](int lane) { numbers[lane] = static_cast<Real>(lane); });
-    return numbers < static_cast<Real>(count);
   }
 
   void run(Level level, Index count) {

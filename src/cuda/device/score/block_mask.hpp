@@ -79,7 +79,7 @@ RAPT_INLINE BlockRow row_of_blocks(const Sequence& s, int head, int token, Range
   return row;
 }
 
-/// It looks along the axis that the block walks, where a region may be long.
+/// The search runs along the axis that the block walks, where a region may be long.
 RAPT_INLINE Visibility visibility_by_blocks(const Sequence& s, Range heads, Range tokens,
                                             Range keys) {
   const Blocks& blocks = s.call.blocks;

@@ -20,8 +20,8 @@ RAPT_INLINE bool any_huge(const ExponentAt& exponent_at) {
   }
 }
 
-/// The same for a block that owns keys. The lanes share out the tile's queries, so that none holds
-/// the offsets of all its own.
+/// Tells whether any offset is huge in a block that owns keys. The lanes share out the tile's
+/// queries, so that none holds the offsets of all its own.
 template <class TermsOfColumn>
 RAPT_INLINE bool any_huge_in_tile(const TermsOfColumn& terms_of) {
   bool has_huge = false;

@@ -41,7 +41,7 @@ class Channel {
   /// These mean something only if the matrix was scrubbed.
   RAPT_INLINE RowMarks marks() const { return {marks_ + stage() * RowMarks::bytes}; }
 
-  // For the consumers.
+  // The consumers call these.
 
   RAPT_INLINE void await() const {
     ring_.await_full();
@@ -82,7 +82,7 @@ class Channel {
     load_bulk(to, from, bytes, ring_.full());
   }
 
-  /// It waits for the rows only if it `scrubs` them.
+  /// A loader waits for the rows only if it `scrubs` them.
   template <class Rows, class SpanOf>
   RAPT_INLINE void fill(const Source<Rows>& from, const SpanOf& span_of, bool scrubs) {
     start_fill(from, span_of, scrubs);

@@ -7,7 +7,8 @@
 namespace rapt::gpu {
 
 /// The walk's tiles, gathered into steps. No step crosses from one split of the keys to the next.
-/// One that is short of a tile has a tile past the sequence's end, all of whose pairs are hidden.
+/// A step that is short of a tile has a tile past the sequence's end, all of whose pairs are
+/// hidden.
 class KeySteps {
  public:
   RAPT_INLINE KeySteps(const Sequence& s, Range rows, Range keys, int split_keys)

@@ -24,7 +24,7 @@ struct alignas(16) Step {
   int head;      ///< For a block that owns keys.
   std::uint32_t flags;
 
-  /// It brings no tiles, and ends its item.
+  /// This step brings no tiles, and ends its item.
   RAPT_INLINE static Step none() { return {{}, 0, blank}; }
   RAPT_INLINE bool exists() const { return (flags & blank) == 0; }
 

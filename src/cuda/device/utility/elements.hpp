@@ -75,7 +75,7 @@ RAPT_INLINE std::uint16_t bfloat16_bits(float x) {
   return static_cast<std::uint16_t>(isnan(x) ? 0x7fc0 : round_off(bits_of(x), 16));
 }
 
-/// It saturates.
+/// The conversion saturates.
 RAPT_INLINE std::uint8_t float8_bits(float x) {
   const std::uint32_t sign = bits_of(x) >> 31 << 7;
   if (isnan(x)) return static_cast<std::uint8_t>(sign | 0x7f);
@@ -85,7 +85,7 @@ RAPT_INLINE std::uint8_t float8_bits(float x) {
   return static_cast<std::uint8_t>(sign | pattern);
 }
 
-/// It saturates, and takes NaN as 0.
+/// The conversion saturates, and takes NaN as 0.
 RAPT_INLINE std::int8_t nearest_int8(float x) {
   return static_cast<std::int8_t>(isnan(x) ? 0 : rint(clamped(x, -128.0F, 127.0F)));
 }

@@ -17,7 +17,7 @@
 #define RAPT_ROLLED _Pragma("unroll 1")
 
 /// Begins a kernel of `threads` threads, of which `blocks` blocks should fit on a multiprocessor.
-/// Its body finds its one parameter as `call`.
+/// The kernel's body finds its one parameter as `call`.
 #define RAPT_KERNEL(name, threads, blocks, Call)   \
   extern "C" __global__ __launch_bounds__(threads, \
                                           blocks) void name(const __grid_constant__ Call call)
@@ -111,7 +111,7 @@ RAPT_INLINE void load_matrices(std::uint32_t (&to)[4], Shared row) {
                : "memory");
 }
 
-/// The same, but lane 4 g + t receives rows 2t and 2t + 1 of column g.
+/// Loads as load_matrices does, but lane 4 g + t receives rows 2t and 2t + 1 of column g.
 RAPT_INLINE void load_matrices_transposed(std::uint32_t (&to)[4], Shared row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
@@ -216,8 +216,8 @@ RAPT_INLINE float fast_reciprocal(float x) {
 /// A zero that the compiler cannot see through.
 RAPT_INLINE int opaque_zero() { return static_cast<int>(threadIdx.y); }
 
-/// The same address. The compiler keeps it whole, where it would add up its parts again at each
-/// use.
+/// Returns its address unchanged. The compiler keeps that whole, where it would add up its parts
+/// again at each use.
 RAPT_INLINE const char* settled(const char* address) {
   asm("" : "+l"(address));
   return address;
@@ -228,8 +228,8 @@ RAPT_INLINE std::uint32_t settled(std::uint32_t number) {
   return number;
 }
 
-/// The same number. What a rare branch makes of it stays in that branch, where the compiler would
-/// compute it before the loop and keep it in registers.
+/// Returns its number unchanged. What a rare branch makes of it stays in that branch, where the
+/// compiler would compute it before the loop and keep it in registers.
 RAPT_INLINE int pinned(int number) {
   asm volatile("" : "+r"(number));
   return number;
