@@ -141,9 +141,9 @@ class Interpreter {
     const int packs = ceil_div(keys.end, lanes);
     alignas(Vec) Real row[tile_keys];
     for (int n = 0; n < packs; ++n) {
-      Vec pack;
+      Vec pack{};
       unrolled<lanes>([&](int lane) { pack[lane] = pairs.scores[n * lanes + lane].numbers()[0]; });
-      __builtin_memcpy(row + n * lanes, &pack, sizeof pack);
+      __builtin_memcpy(row + Index{n} * lanes, &pack, sizeof pack);
     }
     bank(Level::score) = bank(Level::answer) = {reinterpret_cast<std::byte*>(row), 0, 0, lanes};
     bank(Level::row).walk(0, 0);
@@ -271,7 +271,9 @@ class Interpreter {
     if (!any(faulty != 0)) return;
     for (KeySet keys = pairs_->visible.seen_by(0); keys != 0; keys &= keys - 1) {
       const int key = __builtin_ctzll(keys);
-      if (x.a.number<std::uint32_t>(key / lanes, key % lanes) != 0) return report(0, key);
+      if (x.a.number<std::uint32_t>(key / lanes, key % lanes) == 0) continue;
+      report(0, key);
+      break;
     }
   }
 
