@@ -83,6 +83,20 @@ TEST(Sweep, DecodingFromAGrowingCacheGivesTheRowsOfOneCausalCall) {
   }
 }
 
+/// Decoding takes rows in groups, keys in lines of a vector, and channels in steps of several.
+TEST(Sweep, EveryGroupOfDecodingRowsAndStepOfChannels) {
+  for (Index rows = 1; rows <= 8; ++rows) {
+    for (const int channels : {8, 16, 32, 48, 64, 96, 112, 128, 240}) {
+      Factory make(rows * channels);
+      const Index keys = 64 + rows * channels / 8 % 65;
+      Call call = plain_call(make, {.keys = keys, .heads = {rows, 1}, .head = {channels, channels}},
+                             make.random().pick(float_types));
+      call.options.window.left = keys - 1 - rows;
+      ASSERT_TRUE(is_accurate_everywhere(make, call)) << summary_of(call);
+    }
+  }
+}
+
 TEST(Sweep, EveryOptionAtOnceInEveryType) {
   for (const DType dtype : float_types) {
     Factory make(static_cast<int>(dtype));

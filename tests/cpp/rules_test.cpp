@@ -237,6 +237,31 @@ TEST_P(Nan, CrossesOnlyThePairsThatAreVisible) {
   }
 }
 
+/// Decoding rows share each load of V, and sum the keys in an order that depends on their group.
+TEST_P(Nan, InAValueChangesNoBitOfTheDecodingRowsThatDoNotSeeIt) {
+  constexpr Index keys = 90;
+  constexpr Index spoiled = 37;
+  for (Index queries = 2; queries <= 8; ++queries) {
+    for (const bool by_bias : {false, true}) {
+      Call call = plain_call(make, {.queries = queries, .keys = keys, .head = {16, 112}});
+      const auto sees = [](const Dims& pair) { return pair[0] == 0 || pair[1] != spoiled; };
+      if (by_bias) {
+        call.options.bias = {make.array(DType::f32, {queries, keys}, [&](const Dims& pair) {
+          return sees(pair) ? 0 : -infinity;
+        })};
+      } else {
+        call.options.mask = make.array(DType::boolean, {queries, keys}, sees);
+      }
+      const Result clean = run(make, call, backend());
+      fill(narrow(call.v, 0, {spoiled, spoiled + 1}), not_a_number);
+      const Result result = run(make, call, backend());
+      EXPECT_TRUE(is_all(rows(result, {0, 1}).out, not_a_number)) << summary_of(call);
+      EXPECT_TRUE(same_bits(rows(result, {1, queries}), rows(clean, {1, queries})))
+          << summary_of(call);
+    }
+  }
+}
+
 TEST_P(Nan, InAValueSurvivesAWeightThatUnderflows) {
   Call call = plain_call(make, {.keys = 130});
   const MutableTensorView bias = make.filled(DType::f32, {1, 130}, 0);

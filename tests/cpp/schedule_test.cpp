@@ -159,6 +159,16 @@ TEST(Schedule, CostsEachPieceByItsOwnHeads) {
   }
 }
 
+TEST(Schedule, GivesEachOfTwoWorkersOnePieceOfABriefCall) {
+  const Problem problem = problem_of({.keys = 64, .heads = {12, 12}, .head = usual});
+  const Schedule schedule = cpu::schedule_forward(problem, kernel_shapes[2], 64);
+  EXPECT_TRUE(schedule.is_brief);
+  EXPECT_EQ(schedule.workers, 2);
+  EXPECT_EQ(schedule.pieces.size(), 2U);
+  const Problem longer = problem_of({.keys = 1024, .heads = {12, 12}, .head = usual});
+  EXPECT_FALSE(cpu::schedule_forward(longer, kernel_shapes[2], 64).is_brief);
+}
+
 TEST(Schedule, WakesNoThreadForATinyCall) {
   const Problem problem = problem_of({.keys = 16, .heads = {2, 2}, .head = usual});
   for (const KernelShape shape : kernel_shapes) {

@@ -63,6 +63,21 @@ TEST(Pool, RunsEachIndexOnce) {
 
 TEST(Pool, RunsTasksInParallel) { EXPECT_TRUE(runs_at_the_same_time(4)); }
 
+TEST(Pool, RunsEachIndexOfBriefJobsOnceWhetherOrNotItIsAwake) {
+  for (int round = 0; round < 200; ++round) {
+    std::vector<std::atomic<int>> runs(3);
+    cpu::run_on_pool_if_awake(3, [&](int index) { ++runs.at(index); });
+    ASSERT_EQ(std::count(runs.begin(), runs.end(), 1), 3);
+  }
+}
+
+TEST(Pool, LeavesABriefJobToItsCallerAfterAPause) {
+  std::this_thread::sleep_for(10 * cpu::patience);
+  cpu::run_on_pool_if_awake(4, [caller = std::this_thread::get_id()](int) {
+    EXPECT_EQ(std::this_thread::get_id(), caller);
+  });
+}
+
 TEST(Pool, ServesManyCallersAtOnce) {
   on_threads(8, [](int caller) {
     for (int round = 0; round < 200; ++round) {

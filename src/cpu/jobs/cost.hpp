@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/sequence.hpp"
 #include "cpu/kernels.hpp"
@@ -120,7 +121,8 @@ inline int workers_for_pass(double cost, int threads) {
 /// the balance, but not so small that starting them costs more than the balance gains.
 inline double joined_cost(double total, int workers) {
   if (workers == 1) return total;
-  return std::clamp(total / (16 * workers), std::min(total / workers, least_shared_cost), 4e6);
+  const double pieces_each = std::clamp(std::floor(total / workers / least_shared_cost), 1.0, 16.0);
+  return std::min(total / (workers * pieces_each), 4e6);
 }
 
 }  // namespace rapt::cpu

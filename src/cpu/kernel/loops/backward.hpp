@@ -2,11 +2,10 @@
 #pragma once
 
 #include "cpu/kernel/loops/tile_walk.hpp"
-#include "cpu/kernel/products/key_gradients.hpp"
-#include "cpu/kernel/products/query_gradients.hpp"
+#include "cpu/kernel/products/gradient_sums.hpp"
 #include "cpu/kernel/products/register_tile.hpp"
 #include "cpu/kernel/products/streamed_products.hpp"
-#include "cpu/kernel/products/tile_operand.hpp"
+#include "cpu/kernel/products/tiled_products.hpp"
 #include "cpu/kernel/score/dropout.hpp"
 #include "cpu/kernel/score/softmax.hpp"
 

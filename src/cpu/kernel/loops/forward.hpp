@@ -79,15 +79,15 @@ class ForwardBlock {
 /// `Products` is TiledProducts, or for decoding StreamedProducts. It keeps the scaled queries, and
 /// the outputs that are not yet divided by the softmax's sum.
 template <class Products>
-class AttentionPass {
+class AttentionPass : public Products {
  public:
   using Target = SequenceOutputs;
 
   AttentionPass(Arena& arena, const Sequence& s, Range rows, const SequenceOutputs& outputs)
-      : s_(s),
+      : Products(arena, s, rows, outputs.out),
+        s_(s),
         rows_(rows),
         outputs_(outputs),
-        products_(arena, s, rows, outputs.out),
         softmaxes_(arena.take<OnlineSoftmax>(ceil_div(rows.size(), strip_rows))) {}
 
   Range tokens() const { return s_.tokens_of(rows_); }
@@ -95,28 +95,20 @@ class AttentionPass {
   void start(Index n, Strip& strip, Index kv_head, Range wanted) {
     strip.place(s_, kv_head, wanted);
     softmaxes_[n].start(s_, strip);
-    products_.load_queries(n, strip, s_.scale * scale_of(s_.k, kv_head));
-  }
-
-  void begin_tile(const KeyTile& tile, const Upcoming& next) { products_.begin_tile(tile, next); }
-
-  void score(Index n, const KeyTile& tile, const Scores& scores, const Visibility& visible) {
-    products_.score(n, tile, scores, visible);
+    Products::load_queries(n, strip, s_.scale * scale_of(s_.k, kv_head));
   }
 
   /// One step of online softmax: P = e^(S - max), O = shrink · O + P V.
   void consume(Index n, const ForwardStrip& strip, const KeyTile& tile, const Scores& scores,
                const Visibility& visible) {
-    products_.accumulate(n, softmaxes_[n], strip, tile, scores, visible);
+    Products::accumulate(n, softmaxes_[n], strip, tile, scores, visible);
   }
 
-  bool must_redo() { return products_.must_redo(); }
-
   void finish(Index n, const Strip& strip, Index kv_head) const {
-    products_.finish_sums(n, softmaxes_[n], strip);
+    Products::finish_sums(n, softmaxes_[n], strip);
     const OnlineSoftmax& softmax = softmaxes_[n];
     const double scale = s_.dropout.scale * scale_of(s_.v, kv_head);
-    products_.store(n, strip, softmax.normaliser(strip.vectors, scale));
+    Products::store(n, strip, softmax.normaliser(strip.vectors, scale));
     if (outputs_.lse) strip.write(outputs_.lse, softmax.log_sum_exp(strip.rows));
     if (outputs_.statistics) softmax.store(strip, outputs_.statistics);
   }
@@ -125,7 +117,6 @@ class AttentionPass {
   const Sequence& s_;
   Range rows_;
   const SequenceOutputs& outputs_;
-  Products products_;
   OnlineSoftmax* softmaxes_;
 };
 

@@ -108,6 +108,7 @@ struct Strip {
   /// squares.
   [[gnu::noinline]] void read_columns(const Slice& from, Index first, int count,
                                       const PerRow& factor, PerRow* to) const {
+    if (rows == 1) return read_lone_row(from, first, count, factor[0], to);
     for (int v = 0; v < vectors; ++v) {
       const std::byte* row[lanes];
       find_rows(from, v, row);
@@ -149,6 +150,18 @@ struct Strip {
   }
 
  private:
+  /// Every lane holds the same row, so nothing needs to be transposed.
+  void read_lone_row(const Slice& from, Index first, int count, Vec by, PerRow* to) const {
+    for (int c = 0; c < count; c += lanes) {
+      Real numbers[lanes];
+      with_access(from, [&](const auto access) {
+        const Vec x = access.load(from.at(head[0], token[0], first + c), min(lanes, count - c));
+        __builtin_memcpy(numbers, &x, sizeof x);
+      });
+      unrolled<lanes>([&](int i) { to[c + i][0] = splat(numbers[i]) * by; });
+    }
+  }
+
   /// Asks for the rows in the order of memory, which a walk by squares does not follow.
   template <class Byte>
   [[gnu::always_inline]] static void fetch(Byte* const (&row)[lanes], Index offset, Index stride,

@@ -4,7 +4,7 @@
 #include "cpu/kernel/loops/forward.hpp"
 #include "cpu/kernel/products/register_tile.hpp"
 #include "cpu/kernel/products/streamed_products.hpp"
-#include "cpu/kernel/products/tile_operand.hpp"
+#include "cpu/kernel/products/tiled_products.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
 

@@ -2,7 +2,7 @@
 // names, and says what they do.
 #pragma once
 
-#include "cpu/kernel/products/key_gradients.hpp"
+#include "cpu/kernel/products/gradient_sums.hpp"
 #include "cpu/kernel/products/pair_engines.hpp"
 #include "cpu/kernel/score/scores.hpp"
 

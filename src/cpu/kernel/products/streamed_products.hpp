@@ -129,6 +129,13 @@ class StreamedScores {
     for_each_row_group(rows_, [&]<int rows>(int first) { packed(first).pack<rows>(from, first); });
   }
 
+  bool hides_any(KeyRun run) const {
+    bool hides = false;
+    for_each_row_group(
+        rows_, [&]<int rows>(int first) { hides |= packed(first).hides_any(run.size() * rows); });
+    return hides;
+  }
+
   PackedScores& packed(int first_row) const { return packed_[first_row / most_packed_rows]; }
   Lookahead::Runs expect(Index kv_head, Range keys) { return k_.expect(kv_head, keys); }
   Lookahead::Runs idle() { return k_.idle(); }
@@ -178,12 +185,13 @@ class StreamedProducts {
 
   void accumulate(Index /*n*/, OnlineSoftmax& softmax, const ForwardStrip& strip,
                   const KeyTile& tile, const Scores& scores, const Visibility& visible) {
-    // A weight of zero does not stop a NaN, so keys that no row sees are left out.
-    const bool scores_may_hide = s_.bias_count > 0 || s_.score_mod != nullptr;
-    const KeySet seen = scores_may_hide ? scores.seen() : visible.seen_by_any();
-    rows_may_differ_ = rows_may_differ_ || scores_may_hide || !visible.rows_agree();
-    if (is_redoing_) seen_ = scores.seen_pairs();
     if (is_unpacked_) scores_.pack(scores);
+    if (is_redoing_) seen_ = scores.seen_pairs();
+    // A weight of zero does not stop a NaN, so keys that no row sees are left out.
+    const bool scores_hide =
+        (s_.bias_count > 0 || s_.score_mod != nullptr) && scores_.hides_any(scores.keys);
+    const KeySet seen = scores_hide ? scores.seen() : visible.seen_by_any();
+    rows_may_differ_ = rows_may_differ_ || scores_hide || !visible.rows_agree();
 
     Vec shrink[few_rows / most_packed_rows];
     for_each_row_group(scores_.rows(), [&]<int rows>(int first) {
@@ -204,8 +212,10 @@ class StreamedProducts {
       // In a second run each row takes only its own keys. The others had weights of zero, so its
       // bits are the same.
       for (int r = 0; r < (is_redoing_ ? rows : 1); ++r) {
-        if (is_redoing_) by.keys = seen_.of_row(first + r);
-        if (is_redoing_) by.of_rows = 1U << r;
+        if (is_redoing_) {
+          by.keys = seen_.of_row(first + r);
+          by.of_rows = 1U << r;
+        }
         with_stored_type(s_.v.dtype, [&]<DType dtype>() {
           stream_sums<dtype, rows>(by, s_.sizes.value, outputs_[first], ahead);
         });

@@ -91,6 +91,15 @@ struct PackedScores {
 
   const Real* numbers() const { return reinterpret_cast<const Real*>(lines); }
 
+  /// Whether any of the first `count` numbers is -inf.
+  bool hides_any(int count) const {
+    Mask hidden{};
+    for (int n = 0; n < count; n += lanes) {
+      hidden |= lines[n / lanes] == -infinity && lanes_before(count - n);
+    }
+    return any(hidden);
+  }
+
   /// Copies the group that begins at `first_row` from `scores`.
   template <int rows>
   void pack(const Scores scores, int first_row) {
