@@ -78,7 +78,6 @@ add_library(rapt STATIC
   src/core/tokens.cpp
   src/core/validate.cpp
   src/core/validate_cache.cpp
-  src/core/validate_functions.cpp
   src/core/validate_options.cpp
   src/core/validate_outputs.cpp
   src/core/weights.cpp

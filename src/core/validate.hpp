@@ -44,6 +44,10 @@ Problem describe(const Inputs& inputs, const Options& options, Purpose purpose =
 void describe_options(const Inputs& inputs, const Options& options, Purpose purpose,
                       Problem& problem);
 
+/// Builds a mask function into blocks, or gives null for a problem without a single pair. The
+/// blocks answer only inside the problem's band, so they serve no call with a wider one.
+std::shared_ptr<const mask::Grid> build_blocks(const expr::Graph& function, const Problem& problem);
+
 Outputs describe_outputs(const Problem& problem, const MutableTensorView& out,
                          const std::optional<MutableTensorView>& lse,
                          const std::optional<MutableTensorView>& statistics = {});

@@ -6,7 +6,6 @@
 
 #include "core/argument.hpp"
 #include "core/validate.hpp"
-#include "core/validate_functions.hpp"
 #include "mask/block.hpp"
 
 namespace rapt {

@@ -5,7 +5,6 @@
 #include "base/float_mode.hpp"
 #include "base/text.hpp"
 #include "core/validate.hpp"
-#include "core/validate_functions.hpp"
 #include "dispatch/run.hpp"
 #include "dispatch/sample.hpp"
 #include "reference/reference.hpp"
