@@ -81,7 +81,7 @@ template <DType dtype, int rows, int wide>
   constexpr int steps = ceil_div(lanes, per_step);
   Vec products[steps * per_step];
   unrolled<steps * per_step>([&](int n) { products[n] = Vec{}; });
-  Vec* line = scores.lines;
+  Index line = 0;
   for (int first = run.begin; first < run.end; first += steps * step) {
     const int needed = steps == 1 ? 1 : min(steps, ceil_div(run.end - first, step));
     for (int n = 0; n < needed; ++n) {
@@ -99,7 +99,7 @@ template <DType dtype, int rows, int wide>
         });
       };
       const auto add_wide = [&](Index v) __attribute__((always_inline)) {
-        ahead.advance<wide * step * vector_bytes>();
+        ahead.advance<vector_bytes * wide * step>();
         unrolled<wide>([&](int i) __attribute__((always_inline)) { add(v + i, lanes); });
       };
       // The first step stands outside the loop, which short heads then never enter.
@@ -114,7 +114,7 @@ template <DType dtype, int rows, int wide>
     unrolled<steps * per_step / lanes>([&](int n) __attribute__((always_inline)) {
       Vec group[lanes];
       unrolled<lanes>([&](int i) { group[i] = products[n * lanes + i]; });
-      *line++ = sum_each(group);
+      scores.lines[line++] = sum_each(group);
     });
   }
   if (const int used = run.size() * rows; used % lanes != 0) {
@@ -145,63 +145,68 @@ struct Weighing {
   unsigned of_rows = ~0U;  ///< Bit r tells whether row r is to be added to.
 };
 
-/// totals[r] = totals[r] · shrink[r] + Σ_key weights[key][r] · values[key], summed from zero.
-template <DType dtype, int rows>
-[[gnu::noinline]] void stream_sums(const Weighing& by, int channels, Vec* totals,
-                                   Lookahead::Runs next) {
+/// Does the work of stream_sums for `wide` vectors from `first` on, each of `width` channels. A
+/// row of `totals` has `vectors`.
+template <DType dtype, int rows, int wide>
+[[gnu::always_inline]] inline void stream_some_sums(const Weighing& by, Index first, int width,
+                                                    Vec* totals, Index vectors, Lookahead& ahead) {
   constexpr RowAccess<dtype, true> access{RowAccess<dtype, true>::element_bytes};
   constexpr Index vector_bytes = lanes * access.column_stride;
-  Lookahead ahead(next);
-  const Index vectors = ceil_div(channels, lanes);
   const std::byte* const* const values = by.values.of_key + by.first_key;
   const Real* const weights = by.weights.numbers();
   const KeySet keys = by.keys >> by.first_key;
 
-  const auto add = [&]<int wide>(Index first, int width) __attribute__((always_inline)) {
-    // Too few sums would each wait for their own last term, so even and odd keys are summed apart.
-    constexpr int chains = rows * wide <= 4 ? 2 : 1;
-    constexpr KeySet of_chain = chains == 1 ? ~KeySet{0} : 0x5555555555555555;
-    Vec sums[chains][rows * wide] = {};
-    const auto add_next = [&](KeySet& rest, Vec* to) __attribute__((always_inline)) {
-      const Index key = __builtin_ctzll(rest);
-      rest &= rest - 1;
-      ahead.advance<wide * vector_bytes>();
-      unrolled<wide>([&](int v) __attribute__((always_inline)) {
-        const Vec x = access.load(values[key] + (first + v) * vector_bytes, width);
-        unrolled<rows>([&](int r) {
-          to[r * wide + v] = multiply_add(splat(weights[key * rows + r]), x, to[r * wide + v]);
-        });
-      });
-    };
-    for (KeySet even = keys & of_chain, odd = keys & ~of_chain; (even | odd) != 0;) {
-      if (even != 0) [[likely]]
-        add_next(even, sums[0]);
-      if (chains > 1 && odd != 0) [[likely]]
-        add_next(odd, sums[chains - 1]);
-    }
-    unrolled<rows>([&](int r) __attribute__((always_inline)) {
-      if (!contains(by.of_rows, r)) return;
-      unrolled<wide>([&](int v) {
-        const int n = r * wide + v;
-        Vec& total = totals[r * vectors + first + v];
-        total = multiply_add(total, splat(by.shrink[r]),
-                             chains == 1 ? sums[0][n] : sums[0][n] + sums[chains - 1][n]);
+  // Too few sums would each wait for their own last term, so even and odd keys are summed apart.
+  constexpr int chains = rows * wide <= 4 ? 2 : 1;
+  constexpr KeySet of_chain = chains == 1 ? ~KeySet{0} : 0x5555555555555555;
+  Vec sums[chains][rows][wide] = {};
+  const auto add_next = [&](KeySet& rest, int chain) __attribute__((always_inline)) {
+    const Index key = __builtin_ctzll(rest);
+    rest &= rest - 1;
+    ahead.advance<wide * vector_bytes>();
+    unrolled<wide>([&](int v) __attribute__((always_inline)) {
+      const Vec x = access.load(values[key] + (first + v) * vector_bytes, width);
+      unrolled<rows>([&](int r) {
+        sums[chain][r][v] = multiply_add(splat(weights[key * rows + r]), x, sums[chain][r][v]);
       });
     });
   };
+  for (KeySet even = keys & of_chain, odd = keys & ~of_chain; (even | odd) != 0;) {
+    if (even != 0) [[likely]]
+      add_next(even, 0);
+    if (chains > 1 && odd != 0) [[likely]]
+      add_next(odd, chains - 1);
+  }
+  unrolled<rows>([&](int r) __attribute__((always_inline)) {
+    if (!contains(by.of_rows, r)) return;
+    unrolled<wide>([&](int v) {
+      Vec& total = totals[r * vectors + first + v];
+      total = multiply_add(total, splat(by.shrink[r]),
+                           chains == 1 ? sums[0][r][v] : sums[0][r][v] + sums[chains - 1][r][v]);
+    });
+  });
+}
 
-  constexpr int widest = min(sums_in_flight / rows, 8);
+/// totals[r] = totals[r] · shrink[r] + Σ_key weights[key][r] · values[key], summed from zero.
+template <DType dtype, int rows>
+[[gnu::noinline]] void stream_sums(const Weighing& by, int channels, Vec* totals,
+                                   Lookahead::Runs next) {
+  Lookahead ahead(next);
+  const Index vectors = ceil_div(channels, lanes);
   Index v = 0;
-  const auto add_all = [&]<int wide>() __attribute__((always_inline)) {
-    if constexpr (wide <= widest) {
-      for (; (v + wide) * lanes <= channels; v += wide) add.template operator()<wide>(v, lanes);
+  const auto add_by = [&]<int wide>() __attribute__((always_inline)) {
+    if constexpr (rows * wide <= sums_in_flight) {
+      for (; (v + wide) * lanes <= channels; v += wide) {
+        stream_some_sums<dtype, rows, wide>(by, v, lanes, totals, vectors, ahead);
+      }
     }
   };
-  add_all.template operator()<8>();
-  add_all.template operator()<4>();
-  add_all.template operator()<2>();
+  add_by.template operator()<8>();
+  add_by.template operator()<4>();
+  add_by.template operator()<2>();
   for (; v < vectors; ++v) {
-    add.template operator()<1>(v, min<int>(lanes, static_cast<int>(channels - v * lanes)));
+    const int width = min<int>(lanes, static_cast<int>(channels - v * lanes));
+    stream_some_sums<dtype, rows, 1>(by, v, width, totals, vectors, ahead);
   }
 }
 

@@ -136,7 +136,7 @@ class Visibility {
     const auto narrow = [&](const auto& allowed) {
       for (int r = 0; r < strip.rows; ++r) of_row[r] &= allowed(strip.head[r], strip.token[r]);
     };
-    for (int r = 0; r < strip.vectors * lanes; ++r) of_row[r] = by_any_;
+    for (KeySet& keys : of_row) keys = by_any_;
     if (by_any_ != by_all_) narrow([&](Index /*head*/, Index i) { return from(i) & to(i); });
     if (s.mask) {
       narrow([&](Index h, Index i) { return keys_allowed(s.mask, h, i, tile.first, tile.count); });
