@@ -51,7 +51,8 @@ class Rebinding {
     const void* before;
   };
 
-  /// There is room for every member of Arrays.
+  /// Arrays has room for no more views than this, whatever options it gains.
+  // NOLINTNEXTLINE(bugprone-sizeof-expression)
   std::array<Move, sizeof(Arrays) / sizeof(TensorView) + max_biases + expr::max_tables> moves_{};
   std::size_t count_ = 0;
 };

@@ -108,7 +108,10 @@ struct Strip {
   /// squares.
   [[gnu::noinline]] void read_columns(const Slice& from, Index first, int count,
                                       const PerRow& factor, PerRow* to) const {
-    if (rows == 1) return read_lone_row(from, first, count, factor[0], to);
+    if (rows == 1) {
+      read_lone_row(from, first, count, factor[0], to);
+      return;
+    }
     for (int v = 0; v < vectors; ++v) {
       const std::byte* row[lanes];
       find_rows(from, v, row);
