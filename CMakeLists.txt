@@ -100,18 +100,15 @@ add_library(rapt STATIC
   src/cpu/jobs/weights.cpp
   src/cpu/jobs/write.cpp
   src/dispatch/backends.cpp
-  src/dispatch/backward.cpp
-  src/dispatch/cache.cpp
   src/dispatch/choose.cpp
   src/dispatch/gpu_self_check.cpp
-  src/dispatch/merge.cpp
+  src/dispatch/operations.cpp
   src/dispatch/paged_cache.cpp
   src/dispatch/plan.cpp
   src/dispatch/registry.cpp
   src/dispatch/run.cpp
   src/dispatch/sample.cpp
   src/dispatch/self_check.cpp
-  src/dispatch/weights.cpp
   src/expr/bounds.cpp
   src/expr/derivative.cpp
   src/expr/evaluate.cpp

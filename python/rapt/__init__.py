@@ -28,13 +28,9 @@ from rapt._paged import CacheStep, PagedCache
 from rapt._trace.table import table
 from rapt.masks._block_mask import BlockMask, block_mask
 
-# torch.export.load needs the operators, and torch.load BlockMask. Either may precede any call.
+# torch.export.load needs the operators, and may precede any call.
 if _has_torch():
-    _import_module("rapt.masks._tensors")
-    _import_module("rapt._torch.caches")
-    _import_module("rapt._torch.merge")
     _import_module("rapt._torch.operators")
-    _import_module("rapt._torch.weights")
 
 __version__: str = _native.version
 

@@ -51,3 +51,7 @@ class OutOfMemoryError(Error, MemoryError, RuntimeError):
     """A result or a workspace could not be allocated. NumPy and PyTorch differ on the built-in."""
 
     __module__ = "rapt"
+
+
+def wrong_type(name: str, value: object, expected: str) -> ArgumentTypeError:
+    return ArgumentTypeError(f"{name} is of type {type(value).__name__}; expected {expected}")

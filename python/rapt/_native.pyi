@@ -1,5 +1,6 @@
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, overload
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -7,6 +8,7 @@ from numpy.typing import NDArray
 _T = TypeVar("_T")
 # For each sequence: its pages, its length, and how many of its tokens every layer has.
 _Sequences = dict[int, tuple[list[int], int, int]]
+_Choice = slice | Sequence[int] | None
 
 version: str
 compiler: str
@@ -35,17 +37,16 @@ class Queue:
 
 class Lender:
     def __init__(self, kind: object, /) -> None: ...
-    def view(self, name: str, array: object, /) -> Array: ...
+    def view(self, array: object, /) -> Array | None: ...
+
+class NumPyLender(Lender):
+    def __init__(self, kind: object, array_type: type, empty: object, /) -> None: ...
 
 class TensorLender(Lender):
     def __init__(
-        self,
-        kind: object,
-        plain_type: type,
-        exporter: object,
-        vet: Callable[[str, Any, Any], Any],
-        /,
+        self, kind: object, array_type: type, exporter: object, torch: object, /
     ) -> None: ...
+    def checked_view(self, name: str, tensor: object, /) -> Array: ...
 
 class Function:
     def __init__(self, text: str, tables: list[Array], /) -> None: ...
@@ -55,7 +56,6 @@ def evaluate(
 ) -> None: ...
 
 class Threads:
-    def __init__(self, torch_threads: int, /) -> None: ...
     @property
     def count(self) -> int: ...
     @property
@@ -65,7 +65,6 @@ class Threads:
     @property
     def borrowed(self) -> bool: ...
 
-def borrow_threads(library: bytes, /) -> None: ...
 def set_num_threads(count: int | None, /) -> None: ...
 
 class BlockMask:
@@ -87,104 +86,36 @@ class BlockMask:
     def blocks(self, queries: int, keys: int, /) -> NDArray[np.int8]: ...
     def picture(self, sequence: int, head: int, cells: int, /) -> str: ...
 
-class Options:
-    def __init__(self, heads_first: bool, causal: bool, /) -> None: ...
-    def set_offsets(self, queries: Array, keys: Array, /) -> None: ...
-    def set_cache(
-        self,
-        lengths: Array,
-        page_table: Array | None,
-        cu_seqlens_q: Array | None,
-        k_scale: float | Array | None,
-        v_scale: float | Array | None,
-        new_token_mask: Array | None,
-        /,
+class Arguments:
+    def __init__(
+        self, lender: Lender, operation: object, first: object, call: dict[str, Any], /
     ) -> None: ...
-    def set_first_key(self, j: int, /) -> None: ...
-    def set_window(self, sides: tuple[int | None, int | None], /) -> None: ...
-    def set_q_start(self, start: int, /) -> None: ...
-    def set_q_starts(self, starts: Array, /) -> None: ...
-    def set_key_mask(self, key_mask: Array, /) -> None: ...
-    def set_mask(self, mask: Array, /) -> None: ...
-    def set_mask_function(self, function: Function, /) -> None: ...
-    def set_block_mask(self, mask: BlockMask, /) -> None: ...
-    def set_score_function(self, function: Function, /) -> None: ...
-    def add_bias(self, bias: Array, /) -> None: ...
-    def set_dropout(self, chance: float, seed: int, /) -> None: ...
-    def set_unread_dropout(self, chance: float, seed: Array, /) -> None: ...
-    def set_queue(self, queue: Queue, /) -> None: ...
-    def set_scale(self, scale: float, /) -> None: ...
-    def set_softcap(self, softcap: float, /) -> None: ...
-    def set_alibi(self, slopes: Array, /) -> None: ...
-    def set_sinks(self, sinks: Array, /) -> None: ...
+    @property
+    def call(self) -> dict[str, Any]: ...
+    def needs_gradient(self) -> bool: ...
 
-class Problem:
-    @overload
-    def __init__(
-        self, lender: Lender, q: object, k: object, v: object, options: Options, will_run: bool, /
-    ) -> None: ...
-    @overload
-    def __init__(
-        self, q: Array, k: Array, v: Array, options: Options, will_run: bool, /
-    ) -> None: ...
-    @property
-    def block_mask(self) -> BlockMask | None: ...
-    @property
-    def may_see_keys(self) -> bool: ...
-    @property
-    def out_shape(self) -> tuple[int, ...]: ...
-    @property
-    def lse_shape(self) -> tuple[int, ...]: ...
-    @property
-    def statistics_shape(self) -> tuple[int, ...]: ...
-    @property
-    def bias_gradient_types(self) -> list[str]: ...
-    @property
-    def query_type(self) -> str: ...
-    @property
-    def sum_type(self) -> str: ...
-    def explain(
-        self, backend: str | None, scoped: str | None, /
-    ) -> tuple[str, str, dict[str, str]]: ...
-    def backward_backend(self, backend: str | None, scoped: str | None, /) -> str: ...
-    def forward(
-        self,
-        out: Array,
-        lse: Array | None,
-        statistics: Array | None,
-        backend: str | None,
-        scoped: str | None,
-        threads: Threads,
-        /,
-    ) -> str: ...
-    def attend(
-        self,
-        lender: Lender,
-        q: object,
-        out: Array | None,
-        return_lse: bool,
-        backend: str | None,
-        scoped: str | None,
-        threads: Threads,
-        /,
-    ) -> tuple[Any, Any]: ...
-    def backward(
-        self,
-        out: Array,
-        statistics: Array,
-        grad_out: Array,
-        grad_lse: Array | None,
-        grad_q: Array | None,
-        grad_k: Array | None,
-        grad_v: Array | None,
-        grad_biases: list[Array | None],
-        grad_sinks: Array | None,
-        grad_tables: list[Array | None],
-        backend: str,
-        threads: Threads,
-        /,
-        deterministic: bool = False,
-    ) -> None: ...
+scoped_backend: ContextVar[str | None]
+
+def attend(arguments: Arguments, /, saves: bool = False) -> Any: ...
+def differentiate(
+    arguments: Arguments,
+    out: object,
+    statistics: object,
+    grad_out: object,
+    grad_lse: object,
+    gradient_for: Callable[[str, int, str | None], object],
+    backend: str | None,
+    deterministic: bool,
+    /,
+) -> None: ...
+def weigh_rows(arguments: Arguments, rows: _Choice, heads: _Choice, /) -> Any: ...
+def weigh_keys(arguments: Arguments, /) -> Any: ...
+def merge(arguments: Arguments, lse_shape: Sequence[int], /) -> tuple[Any, Any]: ...
+def write_cache(arguments: Arguments, /) -> None: ...
+def check_call(
+    arguments: Arguments, builds: bool, /
+) -> tuple[tuple[int, ...], bool, BlockMask | None]: ...
+def explain(arguments: Arguments, /) -> tuple[str, str, dict[str, str]]: ...
 
 class Step:
     @property
@@ -226,31 +157,6 @@ class PageManager:
     def progress(self, step: Step, /) -> list[bool] | None: ...
     def resume(self, growths: list[tuple[int, int]], progress: list[bool], /) -> Step: ...
 
-def write_cache(
-    k_cache: Array,
-    v_cache: Array,
-    k: Array,
-    v: Array,
-    slots: Array,
-    heads_first: bool,
-    k_scale: float | Array | None,
-    v_scale: float | Array | None,
-    threads: Threads,
-    queue: Queue | None,
-    /,
-) -> None: ...
-def merge(
-    outputs: list[Array],
-    weights: list[Array],
-    out: Array,
-    lse: Array,
-    statistics: Array | None,
-    heads_first: bool,
-    scoped: str | None,
-    threads: Threads,
-    queue: Queue | None,
-    /,
-) -> None: ...
 def check() -> None: ...
 def set_nvrtc_folders(folders: list[bytes], /) -> None: ...
 def cuda_report() -> tuple[
@@ -309,33 +215,6 @@ def waive_self_checks(backend: str, /) -> None: ...
 def backend_reports() -> list[tuple[str, str | None, dict[str, str | None], dict[str, str]]]: ...
 def check_scoped_backend(name: str, /) -> None: ...
 def multiplies_bfloat16() -> bool: ...
-def attend_plainly(
-    lender: Lender,
-    q: Any,
-    k: Any,
-    v: Any,
-    heads_first: bool,
-    causal: bool,
-    q_start: int | None,
-    scale: float | None,
-    scoped: str | None,
-    torch_threads: int,
-    /,
-) -> Any: ...
-def weigh(
-    lender: Lender,
-    q: Any,
-    k: Any,
-    options: Options,
-    per_key: bool,
-    rows: slice | Sequence[int] | None,
-    heads: slice | Sequence[int] | None,
-    out: Array | None,
-    argument: str | None,
-    scoped: str | None,
-    threads: Threads,
-    /,
-) -> Any: ...
 def cpu_features() -> list[str]: ...
 def measure_bandwidth(threads: Threads, /) -> float: ...
 def measure_peak(threads: Threads, is_bfloat16: bool, /) -> float: ...

@@ -6,14 +6,10 @@ from typing import Any, cast
 
 import numpy as np
 
-from rapt import _lazy
-from rapt._errors import ArgumentError, ArgumentTypeError
+from rapt._arrays.lists import check_constant
+from rapt._errors import ArgumentError, wrong_type
 
 _INT64_MAX = 2**63 - 1
-
-
-def wrong_type(name: str, value: object, expected: str) -> ArgumentTypeError:
-    return ArgumentTypeError(f"{name} is of type {type(value).__name__}; expected {expected}")
 
 
 def flag(name: str, value: Any) -> bool:
@@ -76,16 +72,6 @@ def seed(name: str, value: Any) -> int:
     if not -_INT64_MAX - 1 <= bits < 2**64:
         raise ArgumentError(f"{name} is {bits}; expected an integer of at most 64 bits")
     return bits - 2**64 if bits > _INT64_MAX else bits
-
-
-def check_constant(name: str, value: Any) -> None:
-    """Turning a tensor into numbers, alone or in a list, would lose its derivative."""
-    if isinstance(value, (list, tuple)):
-        for item in value:
-            if not isinstance(item, (int, float)):
-                check_constant(name, item)
-    elif isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
-        _lazy.library.check_constant(name, cast(Any, value))
 
 
 def real(name: str, value: Any) -> float:

@@ -51,3 +51,20 @@ class CacheOptions(Options, total=False):
     k_scale: CacheScale | None
     v_scale: CacheScale | None
     new_token_mask: AnyArray | None
+
+
+class WeightsOptions(Options, total=False):
+    rows: Choice | None
+    heads: Choice | None
+
+
+class WriteOptions(TypedDict, total=False):
+    layout: Layout
+    k_scale: CacheScale | None
+    v_scale: CacheScale | None
+
+
+class Keywords(CacheOptions, WeightsOptions, total=False):
+    """All that any function takes."""
+
+    return_lse: bool

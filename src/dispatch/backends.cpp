@@ -2,8 +2,8 @@
 
 #include "core/validate.hpp"
 #include "cuda/runtime/faults.hpp"
+#include "dispatch/perform.hpp"
 #include "dispatch/run.hpp"
-#include "dispatch/scope.hpp"
 
 namespace rapt {
 namespace {

@@ -1,4 +1,4 @@
-// The public entry points of the forward pass. The one-line calls are a plan that runs once.
+// A forward pass that is planned once, and run many times.
 #include "rapt/plan.hpp"
 
 #include "base/text.hpp"
@@ -6,9 +6,7 @@
 #include "core/validate.hpp"
 #include "cpu/threads/count.hpp"
 #include "cpu/threads/pool.hpp"
-#include "dispatch/run.hpp"
-#include "dispatch/scope.hpp"
-#include "rapt/attention.hpp"
+#include "dispatch/perform.hpp"
 
 namespace rapt {
 
@@ -17,8 +15,7 @@ class Plan::Impl {
   Impl(const Inputs& inputs, const MutableTensorView& out, const Options& options, int threads)
       : problem(describe(inputs, options)),
         outputs(describe_outputs(problem, out, options.lse, options.statistics)),
-        backend(
-            choose(registry(), problem, forward_family(problem), overrides_for(options.backend))),
+        backend(backend_for<Outputs>(problem, overrides_for(options.backend))),
         job(backend.plan_forward(problem, outputs, threads)) {}
 
   Problem problem;
@@ -34,14 +31,6 @@ Plan make_plan(const Inputs& inputs, const MutableTensorView& out, const Options
   return reporting_allocation([&] {
     cpu::check_thread_count("threads", threads);
     return Plan(std::make_unique<Plan::Impl>(inputs, out, options, threads));
-  });
-}
-
-void run_once(const Inputs& inputs, const MutableTensorView& out, const Options& options) {
-  reporting_allocation([&] {
-    const Plan::Impl call(inputs, out, options, get_num_threads());
-    run(*call.job, &cpu::run_on_pool);
-    call.problem.raise_fault();
   });
 }
 
@@ -118,23 +107,6 @@ Plan plan_attention_cached(const TensorView& q, const TensorView& k_cache,
                            const MutableTensorView& out, const CacheOptions& cache,
                            const Options& options, int threads) {
   return make_plan({q, k_cache, v_cache, {}, Cached{kv_lengths, cache}}, out, options, threads);
-}
-
-void attention(const TensorView& q, const TensorView& k, const TensorView& v,
-               const MutableTensorView& out, const Options& options) {
-  run_once({q, k, v}, out, options);
-}
-
-void attention_packed(const TensorView& q, const TensorView& k, const TensorView& v,
-                      const TensorView& cu_seqlens_q, const TensorView& cu_seqlens_k,
-                      const MutableTensorView& out, const Options& options) {
-  run_once({q, k, v, Offsets{cu_seqlens_q, cu_seqlens_k}}, out, options);
-}
-
-void attention_cached(const TensorView& q, const TensorView& k_cache, const TensorView& v_cache,
-                      const TensorView& kv_lengths, const MutableTensorView& out,
-                      const CacheOptions& cache, const Options& options) {
-  run_once({q, k_cache, v_cache, {}, Cached{kv_lengths, cache}}, out, options);
 }
 
 }  // namespace rapt

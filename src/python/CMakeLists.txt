@@ -6,23 +6,21 @@ endif()
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN rapt
+  arguments.cpp
   array.cpp
   block_mask.cpp
-  cache.cpp
   cuda.cpp
   function.cpp
   gpu_memory.cpp
   interrupt.cpp
+  lender.cpp
   machine.cpp
-  merge.cpp
   module.cpp
-  options.cpp
+  operations.cpp
   page_manager.cpp
-  problem.cpp
   queue.cpp
   staging.cpp
-  threads.cpp
-  weights.cpp)
+  threads.cpp)
 rapt_configure(_native)
 rapt_join_all(_native)
 target_link_libraries(_native PRIVATE rapt)

@@ -8,9 +8,7 @@
 #include <optional>
 #include <vector>
 
-#include "base/memory.hpp"
 #include "base/text.hpp"
-#include "python/lender.hpp"
 
 namespace rapt::python {
 namespace {
@@ -42,24 +40,6 @@ constexpr std::array<Encoding, 13> encodings{{
     {DType::u8, Code::UInt},
 }};
 
-/// The start of DLPack's DLPackExchangeAPI, in major version 1.
-struct ExchangeApi {
-  std::uint32_t major;
-  std::uint32_t minor;
-  const ExchangeApi* older;
-  std::array<void*, 3> owning_functions;
-  int (*describe)(void* object, nb::dlpack::dltensor* out);
-};
-
-/// The table in `capsule`, if it is one that this code understands.
-const ExchangeApi* exchange_api(nb::handle capsule) {
-  constexpr const char* name = "dlpack_exchange_api";
-  if (PyCapsule_IsValid(capsule.ptr(), name) == 0) return nullptr;
-  const auto* api = static_cast<const ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), name));
-  while (api != nullptr && api->major != 1) api = api->older;
-  return api != nullptr && api->describe != nullptr ? api : nullptr;
-}
-
 [[noreturn]] void refuse_type(std::string_view name, nb::handle source) {
   const nb::object dtype = nb::getattr(source, "dtype", nb::str("of an unknown type"));
   fail<ArgumentTypeError>(name, " is ", nb::str(dtype).c_str(),
@@ -77,147 +57,6 @@ std::optional<Device> device_of(const nb::dlpack::device& device) {
     default: return {};
   }
 }
-
-TensorView view_of(std::string_view name, nb::handle source, const nb::dlpack::dltensor& tensor) {
-  const auto* encoding = std::find_if(encodings.begin(), encodings.end(), [&](const Encoding& e) {
-    return e.dlpack() == tensor.dtype;
-  });
-  if (encoding == encodings.end()) refuse_type(name, source);
-  const std::optional<Device> device = device_of(tensor.device);
-  if (!device) {
-    fail<UnsupportedError>(name, " is on DLPack's device type ", tensor.device.device_type,
-                           "; expected cpu or cuda");
-  }
-  if (tensor.ndim > Dims::capacity) {
-    fail(name, " has ", tensor.ndim, " axes; expected at most ", Dims::capacity);
-  }
-  const auto rank = static_cast<std::size_t>(tensor.ndim);
-  const Dims shape(std::span(tensor.shape, rank));
-  const Dims strides =
-      tensor.strides == nullptr ? contiguous_strides(shape) : Dims(std::span(tensor.strides, rank));
-  const auto* base = static_cast<const std::byte*>(tensor.data);
-  return {base == nullptr ? nullptr : base + tensor.byte_offset, encoding->dtype, shape, strides,
-          *device};
-}
-
-/// From NumPy, a DLPack capsule, or any array with __dlpack__.
-Array leased(std::string_view name, nb::handle source, nb::handle exported) {
-  Array array{.view = {}, .source = nb::borrow(source), .lease = {}};
-  if (!nb::try_cast(exported, array.lease, false)) refuse_type(name, source);
-  const auto& lease = array.lease;
-  array.view = view_of(name, source,
-                       {.data = const_cast<void*>(lease.data()),
-                        .device = {lease.device_type(), lease.device_id()},
-                        .ndim = static_cast<std::int32_t>(lease.ndim()),
-                        .dtype = lease.dtype(),
-                        .shape = const_cast<std::int64_t*>(lease.shape_ptr()),
-                        .strides = const_cast<std::int64_t*>(lease.stride_ptr())});
-  return array;
-}
-
-/// A method's name, made once, as a call may be over in microseconds.
-class Method {
- public:
-  explicit Method(const char* name) : name_(nb::steal(PyUnicode_InternFromString(name))) {}
-
-  nb::object operator()(nb::handle self) const { return self.attr(name_)(); }
-
-  /// Null if the method raises, with the error still set.
-  nb::object operator()(nb::handle self, const Dims& numbers) const {
-    const nb::object method = self.attr(name_);
-    return nb::steal(PyObject_CallObject(method.ptr(), to_tuple(numbers).ptr()));
-  }
-
- private:
-  nb::object name_;
-};
-
-/// Lends the memory of PyTorch's tensors, of which DLPack describes some wrongly.
-class TensorLender final : public Lender {
- public:
-  /// `exporter` is the type's exchange API, which is several times quicker, or else a function that
-  /// gives a capsule. A doubtful tensor goes to `vet(name, tensor, error)`, which may refuse it,
-  /// or return the tensor that holds its values.
-  TensorLender(nb::object kind, nb::object plain_type, nb::object exporter, nb::object vet)
-      : Lender(std::move(kind)),
-        plain_type_(std::move(plain_type)),
-        exporter_(std::move(exporter)),
-        vet_(std::move(vet)),
-        api_(exchange_api(exporter_)) {}
-
-  Array view(std::string_view name, nb::handle tensor) const override {
-    if (!tensor.type().is(plain_type_) || is_neg_(tensor).is(Py_True)) {
-      const nb::object holder = vet_(name, tensor, nb::none());
-      if (!holder.is_none()) return view(name, holder);
-    }
-    try {
-      return checked_view(name, tensor);
-    } catch (const nb::python_error& error) {
-      vet_(name, tensor, error.value());
-      throw;
-    } catch (const Error&) {
-      vet_(name, tensor, nb::none());  // Its device or its layout may be the better reason.
-      throw;
-    }
-  }
-
-  Result allocate(nb::handle like, DType like_type, const Dims& shape, DType dtype) const override {
-    // PyTorch takes as long to parse a tuple and a keyword as to allocate.
-    if (dtype == like_type) {
-      if (const nb::object tensor = new_empty_(like, shape)) {
-        // A new tensor has all of its storage, unless a mode has answered with another type.
-        const bool is_plain = tensor.type().is(plain_type_);
-        return {tensor, is_plain ? exported("out", tensor) : view("out", tensor)};
-      }
-      if (PyErr_ExceptionMatches(PyExc_Exception) == 0) throw nb::python_error();
-      PyErr_Clear();  // The kind will meet the same error, and word it.
-    }
-    return Lender::allocate(like, like_type, shape, dtype);
-  }
-
-  nb::object adopt(nb::handle /*like*/, const Result& result) const override {
-    return result.array;
-  }
-
- private:
-  Array checked_view(std::string_view name, nb::handle tensor) const {
-    const auto storage_bytes = nb::cast<std::int64_t>(nbytes_(untyped_storage_(tensor)));
-    auto last = nb::cast<std::int64_t>(storage_offset_(tensor));
-    Array array = exported(name, tensor);
-    const TensorView& view = array.view;
-    if (view.empty()) return array;
-    check_memory(name, view, view.device);
-    // DLPack lacks the storage's size, which alone shows that the memory is gone.
-    for (int axis = 0; axis < view.rank(); ++axis) {
-      last += (view.shape[axis] - 1) * view.strides[axis];
-    }
-    if (const std::int64_t needed = (last + 1) * size_of(view.dtype); needed > storage_bytes) {
-      fail(name, " has a storage of ", storage_bytes, " bytes; expected at least ", needed,
-           ". It has been freed or resized.");
-    }
-    return array;
-  }
-
-  Array exported(std::string_view name, nb::handle tensor) const {
-    if (api_ == nullptr) {
-      vet_(name, tensor, nb::none());
-      return leased(name, tensor, exporter_(tensor));
-    }
-    nb::dlpack::dltensor described;
-    if (api_->describe(tensor.ptr(), &described) != 0) throw nb::python_error();
-    return {.view = view_of(name, tensor, described), .source = nb::borrow(tensor), .lease = {}};
-  }
-
-  nb::object plain_type_;
-  nb::object exporter_;
-  nb::object vet_;
-  const ExchangeApi* api_;
-  Method is_neg_{"is_neg"};
-  Method untyped_storage_{"untyped_storage"};
-  Method new_empty_{"new_empty"};
-  Method nbytes_{"nbytes"};
-  Method storage_offset_{"storage_offset"};
-};
 
 template <class Framework>
 nb::ndarray<Framework> export_as(DType dtype, const Array& array, nb::handle owner) {
@@ -243,7 +82,43 @@ nb::ndarray<nb::numpy> to_numpy(nb::pointer_and_handle<Array> array) {
 
 }  // namespace
 
-const TensorView& Array::on_host(std::string_view name) const {
+TensorView view_of(std::string_view name, nb::handle source, const nb::dlpack::dltensor& tensor) {
+  const auto* encoding = std::find_if(encodings.begin(), encodings.end(), [&](const Encoding& e) {
+    return e.dlpack() == tensor.dtype;
+  });
+  if (encoding == encodings.end()) refuse_type(name, source);
+  const std::optional<Device> device = device_of(tensor.device);
+  if (!device) {
+    fail<UnsupportedError>(name, " is on DLPack's device type ", tensor.device.device_type,
+                           "; expected cpu or cuda");
+  }
+  if (tensor.ndim > Dims::capacity) {
+    fail(name, " has ", tensor.ndim, " axes; expected at most ", Dims::capacity);
+  }
+  const auto rank = static_cast<std::size_t>(tensor.ndim);
+  const Dims shape(std::span(tensor.shape, rank));
+  const Dims strides =
+      tensor.strides == nullptr ? contiguous_strides(shape) : Dims(std::span(tensor.strides, rank));
+  const auto* base = static_cast<const std::byte*>(tensor.data);
+  return {base == nullptr ? nullptr : base + tensor.byte_offset, encoding->dtype, shape, strides,
+          *device};
+}
+
+Array leased(std::string_view name, nb::handle source, nb::handle exported) {
+  Array array{.view = {}, .source = nb::borrow(source), .lease = {}};
+  if (!nb::try_cast(exported, array.lease, false)) refuse_type(name, source);
+  const auto& lease = array.lease;
+  array.view = view_of(name, source,
+                       {.data = const_cast<void*>(lease.data()),
+                        .device = {lease.device_type(), lease.device_id()},
+                        .ndim = static_cast<std::int32_t>(lease.ndim()),
+                        .dtype = lease.dtype(),
+                        .shape = const_cast<std::int64_t*>(lease.shape_ptr()),
+                        .strides = const_cast<std::int64_t*>(lease.stride_ptr())});
+  return array;
+}
+
+const TensorView& require_host(std::string_view name, const TensorView& view) {
   if (view.device.kind != DeviceKind::cpu) {
     fail(name, " is on ", view.device, "; expected cpu, since the host reads it");
   }
@@ -271,16 +146,16 @@ void bind_array(nb::module_& module) {
     array.view.dtype = DType::bf16;
     return array;
   });
-  nb::class_<Lender>(module, "Lender").def(nb::init<nb::object>()).def("view", &Lender::view);
-  nb::class_<TensorLender, Lender>(module, "TensorLender")
-      .def(nb::init<nb::object, nb::object, nb::object, nb::object>());
+  // Older libraries cannot lend float8 by DLPack, so it crosses as bytes.
+  module.def("as_float8", [](Array bytes) {
+    if (bytes.view.dtype != DType::u8) fail<ArgumentTypeError>("float8 must cross as uint8");
+    bytes.view.dtype = DType::f8_e4m3;
+    return bytes;
+  });
   module.def("is_writable", [](nb::handle array) {
     nb::ndarray<> writable;
     return nb::try_cast(array, writable, false);
   });
-  module.def(
-      "is_exchange_api", [](nb::handle capsule) { return exchange_api(capsule) != nullptr; },
-      nb::arg().none());
 }
 
 }  // namespace rapt::python

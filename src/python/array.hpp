@@ -11,24 +11,30 @@
 
 namespace rapt::python {
 
+const TensorView& require_host(std::string_view name, const TensorView& view);
+
+/// For arrays that Python has found to be writable.
+inline MutableTensorView writable(const TensorView& view) {
+  return {const_cast<void*>(view.data), view.dtype, view.shape, view.strides, view.device};
+}
+
 /// A view of a Python array, which it keeps alive. Python has checked what DLPack cannot tell.
 struct Array {
   TensorView view;
   nb::object source;
   nb::ndarray<nb::ro> lease;
 
-  /// For arrays that Python has found to be writable.
-  MutableTensorView writable() const {
-    return {const_cast<void*>(view.data), view.dtype, view.shape, view.strides, view.device};
-  }
+  MutableTensorView writable() const { return python::writable(view); }
 
   /// For what the host is about to read. It throws for an array on a GPU.
-  const TensorView& on_host(std::string_view name) const;
+  const TensorView& on_host(std::string_view name) const { return require_host(name, view); }
 };
 
-inline std::optional<MutableTensorView> writable(const Array* array) {
-  return array == nullptr ? std::nullopt : std::optional(array->writable());
-}
+/// `source` is only for the words of an error.
+TensorView view_of(std::string_view name, nb::handle source, const nb::dlpack::dltensor& tensor);
+
+/// From NumPy, a DLPack capsule, or any array with __dlpack__.
+Array leased(std::string_view name, nb::handle source, nb::handle exported);
 
 inline std::vector<TensorView> views_of(const std::vector<Array>& arrays) {
   std::vector<TensorView> views;

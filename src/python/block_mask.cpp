@@ -18,14 +18,6 @@ namespace {
 /// q_len, kv_len, batch and heads.
 using Sizes = std::array<std::int64_t, 4>;
 
-std::span<const std::byte> bytes_of(const Array& array) {
-  const TensorView& view = array.on_host("mask");
-  if (view.dtype != DType::u8 || view.rank() != 1 || (view.shape[0] > 1 && view.strides[0] != 1)) {
-    fail("mask holds no block mask; expected one contiguous row of bytes");
-  }
-  return {static_cast<const std::byte*>(view.data), static_cast<std::size_t>(view.shape[0])};
-}
-
 HeldBlockMask build(const HeldFunction& held, const Sizes& sizes) {
   for (const Array& table : held.tables) table.on_host("a table of a block mask");
   const WithoutGil unlocked;
@@ -35,11 +27,11 @@ HeldBlockMask build(const HeldFunction& held, const Sizes& sizes) {
 
 HeldBlockMask load(const Array& bytes) {
   const WithoutGil unlocked;
-  return {BlockMask::load(bytes_of(bytes))};
+  return {BlockMask::load(bytes_of(bytes.view))};
 }
 
 HeldBlockMask view(nb::pointer_and_handle<Array> bytes) {
-  return {BlockMask::view(bytes_of(*bytes.p)), nb::borrow(bytes.h)};
+  return {BlockMask::view(bytes_of(bytes.p->view)), nb::borrow(bytes.h)};
 }
 
 HeldBlockMask on_device(const HeldBlockMask& self, nb::pointer_and_handle<Array> copy) {
@@ -85,6 +77,14 @@ nb::ndarray<nb::numpy, std::int8_t> blocks(const HeldBlockMask& self, std::int64
 }
 
 }  // namespace
+
+std::span<const std::byte> bytes_of(const TensorView& view) {
+  require_host("mask", view);
+  if (view.dtype != DType::u8 || view.rank() != 1 || (view.shape[0] > 1 && view.strides[0] != 1)) {
+    fail("mask holds no block mask; expected one contiguous row of bytes");
+  }
+  return {static_cast<const std::byte*>(view.data), static_cast<std::size_t>(view.shape[0])};
+}
 
 void bind_block_mask(const nb::module_& module) {
   nb::class_<HeldBlockMask>(module, "BlockMask")

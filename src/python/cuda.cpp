@@ -45,7 +45,7 @@ Pass pass_named(std::string_view name) {
   fail("the pass is '", name, "'; expected forward or backward");
 }
 
-nb::tuple to_tuple(const cuda::TileShape& shape) {
+nb::tuple values_of(const cuda::TileShape& shape) {
   if (!shape.is_persistent()) return nb::make_tuple(shape.warps, shape.strips, shape.tile);
   return nb::make_tuple(shape.warps, shape.strips, shape.tile, shape.stages, shape.registers,
                         static_cast<int>(shape.takes_turns), static_cast<int>(shape.waits_late));
@@ -82,7 +82,7 @@ class CudaKernel {
 
   nb::list legal_shapes() const {
     nb::list shapes;
-    for (const cuda::TileShape& shape : cuda::legal_shapes(names_)) shapes.append(to_tuple(shape));
+    for (const cuda::TileShape& shape : cuda::legal_shapes(names_)) shapes.append(values_of(shape));
     return shapes;
   }
 
@@ -111,7 +111,7 @@ void bind_cuda(nb::module_& module) {
            nb::arg("family") = "sm80")
       .def("compile", &CudaKernel::compile)
       .def("precompile", &CudaKernel::precompile)
-      .def_prop_ro("shape", [](const CudaKernel& self) { return to_tuple(self.variant().tiling); })
+      .def_prop_ro("shape", [](const CudaKernel& self) { return values_of(self.variant().tiling); })
       .def_prop_ro("legal_shapes", &CudaKernel::legal_shapes)
       .def_prop_ro("shared_bytes",
                    [](const CudaKernel& self) { return self.variant().shared_bytes(); })

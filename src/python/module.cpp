@@ -53,18 +53,16 @@ NB_MODULE(_native, module) {
   rapt::set_warning_handler(warn);
   module.attr("version") = nb::str(rapt::version.data(), rapt::version.size());
   note_main_thread();
+  bind_arguments(module);
   bind_array(module);
   bind_block_mask(module);
-  bind_cache(module);
   bind_cuda(module);
   bind_function(module);
   bind_gpu_memory(module);
+  bind_lenders(module);
   bind_machine(module);
-  bind_merge(module);
-  bind_options(module);
+  bind_operations(module);
   bind_page_manager(module);
-  bind_problem(module);
   bind_queue(module);
   bind_threads(module);
-  bind_weights(module);
 }

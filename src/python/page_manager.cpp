@@ -12,7 +12,6 @@
 #include <nanobind/stl/vector.h>
 
 #include "python/bindings.hpp"
-#include "python/options.hpp"
 
 namespace rapt::python {
 namespace {
@@ -96,7 +95,8 @@ nb::ndarray<nb::numpy, Index> view_list(const HeldStep& self) {
 
 std::vector<Index> token_axes(const HeldStep& self, std::string_view name,
                               const std::vector<Index>& shape, bool heads_first) {
-  const Dims axes = self.step->token_axes(name, Dims(shape), layout_of(heads_first));
+  const Dims axes =
+      self.step->token_axes(name, Dims(shape), heads_first ? Layout::bhsd : Layout::bshd);
   return {axes.begin(), axes.end()};
 }
 

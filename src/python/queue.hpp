@@ -31,7 +31,4 @@ class Queue final : public Allocator {
   std::vector<Array> lent_;
 };
 
-/// A call on the CPU has no queue.
-inline Stream stream_of(Queue* queue) { return queue == nullptr ? Stream{} : queue->stream(); }
-
 }  // namespace rapt::python

@@ -12,11 +12,27 @@ namespace {
 /// Guarded by the GIL.
 std::optional<cpu::BorrowedOpenMp> torch_openmp;
 
+/// OpenMP's count belongs to each thread, so it is read afresh.
+int threads_of_torch() {
+  static nb::handle get_num_threads;
+  if (!get_num_threads) {
+    static const nb::handle name = interned("torch");
+    const nb::handle torch = PyDict_GetItem(PyImport_GetModuleDict(), name.ptr());
+    // PyTorch lacks the function while it is still being imported.
+    if (!torch || !nb::hasattr(torch, "get_num_threads")) return 0;
+    const nb::bytes library(
+        nb::module_::import_("os").attr("fsencode")(torch.attr("_C").attr("__file__")));
+    torch_openmp = cpu::BorrowedOpenMp::of_library(library.c_str());
+    get_num_threads = nb::object(torch.attr("get_num_threads")).release();
+  }
+  return nb::cast<int>(get_num_threads());
+}
+
 }  // namespace
 
-Threads::Threads(int torch_threads)
-    : torch_threads_(torch_threads),
-      openmp_(torch_threads > 0 && cpu::BorrowedOpenMp::is_safe() ? torch_openmp : std::nullopt) {}
+Threads::Threads()
+    : torch_threads_(threads_of_torch()),
+      openmp_(torch_threads_ > 0 && cpu::BorrowedOpenMp::is_safe() ? torch_openmp : std::nullopt) {}
 
 cpu::ThreadCount Threads::count_on(std::optional<int> cpus) const {
   if (torch_threads_ == 0) return cpu::thread_count();
@@ -33,14 +49,11 @@ void Threads::operator()(int count, Task task) const {
 
 void bind_threads(nb::module_& module) {
   nb::class_<Threads>(module, "Threads")
-      .def(nb::init<int>())
+      .def(nb::init<>())
       .def_prop_ro("count", &Threads::count)
       .def_prop_ro("usable_cpus", &Threads::usable_cpus)
       .def_prop_ro("source", &Threads::source)
       .def_prop_ro("borrowed", &Threads::borrowed);
-  module.def("borrow_threads", [](const nb::bytes& library) {
-    torch_openmp = cpu::BorrowedOpenMp::of_library(library.c_str());
-  });
   module.def(
       "set_num_threads",
       [](std::optional<long long> count) {

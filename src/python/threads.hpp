@@ -11,8 +11,7 @@ namespace rapt::python {
 /// while holding the GIL. It is a ParallelFor, which needs no GIL.
 class Threads {
  public:
-  /// `torch_threads` is torch.get_num_threads(), or 0 if PyTorch has not been imported.
-  explicit Threads(int torch_threads);
+  Threads();
 
   int count() const { return count_on(pool_cpus()).count; }
   std::string_view source() const { return count_on(pool_cpus()).source; }
@@ -40,7 +39,7 @@ class Threads {
     return openmp_ ? std::optional(openmp_->cpus()) : std::nullopt;
   }
 
-  int torch_threads_;
+  int torch_threads_;  ///< torch.get_num_threads(), or 0 if PyTorch has not been imported.
   std::optional<cpu::BorrowedOpenMp> openmp_;
 };
 

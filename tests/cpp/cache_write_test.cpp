@@ -7,11 +7,11 @@
 #include <utility>
 
 #include "core/argument.hpp"
-#include "dispatch/adapters.hpp"
 #include "support/accuracy.hpp"
 #include "support/cache_writes.hpp"
 #include "support/fixtures.hpp"
 #include "support/formats.hpp"
+#include "support/hosts.hpp"
 #include "support/random_call.hpp"
 #include "support/views.hpp"
 
@@ -65,10 +65,8 @@ TEST(CacheWrites, StoreNothingOnAnyThreadIfOneNumberIsRefused) {
     set(v, {0, 60, 0, 511}, value);
     const MutableTensorView both = make.poisoned(stored, {2, 61, 1, 512});
     EXPECT_TRUE(throws<ArgumentError>("(token, head, channel) = (60, 0, 511)", [&] {
-      write_cache(narrow(both, 0, {0, 1}), narrow(both, 0, {1, 2}), k, v, slots, options, 3,
-                  [](int count, Task task) {
-                    for (int n = 0; n < count; ++n) task(n);
-                  });
+      perform(SerialHost{3}, describe_write(narrow(both, 0, {0, 1}), narrow(both, 0, {1, 2}), k, v,
+                                            slots, options));
     }));
     EXPECT_TRUE(is_untouched(both));
   };
@@ -84,10 +82,8 @@ TEST(CacheWrites, AreSharedAmongThreads) {
   const MutableTensorView both = make.poisoned(DType::bf16, {2, 61, 1, 512});
   const TensorView slots = make.array(DType::i32, {1, 61}, [](const Dims& at) { return at[1]; });
   int tasks = 0;
-  write_cache(narrow(both, 0, {0, 1}), narrow(both, 0, {1, 2}), k, k, slots, {}, 3,
-              [&](int count, Task task) {
-                while (tasks < count) task(tasks++);
-              });
+  perform(SerialHost{3, {}, &tasks},
+          describe_write(narrow(both, 0, {0, 1}), narrow(both, 0, {1, 2}), k, k, slots, {}));
   EXPECT_EQ(tasks, 3);
   EXPECT_TRUE(same_bits(narrow(both, 0, {1, 2}), make.copy(k, DType::bf16)));
 }

@@ -1,9 +1,9 @@
 // Joining partial results.
 #include <gtest/gtest.h>
 
-#include "dispatch/adapters.hpp"
 #include "support/accuracy.hpp"
 #include "support/fixtures.hpp"
+#include "support/hosts.hpp"
 #include "support/views.hpp"
 
 namespace rapt::test {
@@ -88,9 +88,7 @@ TEST_P(Merging, InPlaceAndOnThreadsChangesNoBit) {
   merge_into(expected, {more, sum});
   const std::array<TensorView, 2> outputs{more.out, sum.out};
   const std::array<TensorView, 2> lses{more.lse, sum.lse};
-  merge({outputs, lses, sum.out}, {.lse = sum.lse}, {backend()}, 3, [](int count, Task task) {
-    while (count > 0) task(--count);
-  });
+  SerialHost{3, {backend()}}.merge({outputs, lses, sum.out}, {.lse = sum.lse});
   EXPECT_TRUE(same_bits(sum, expected));
 }
 

@@ -11,10 +11,9 @@ from torch.nn.functional import scaled_dot_product_attention
 import rapt
 from on_gpu.cases import GRADIENTS, Case, Sizes
 from on_gpu.machine import Machine, from_tests
-from rapt._api import threads as _threads
-from rapt._arrays import kind_of, view
-from rapt._call import Call
-from rapt._forward import describe
+from rapt import _native
+from rapt._arrays import kind_of
+from rapt._calls import ATTEND
 
 PEERS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
 _INT8_SCALE = 1 / 32  # A power of two, so that bfloat16 holds each value for the oracle.
@@ -115,18 +114,14 @@ class Workload:
 
     def _backward(self, gradients: dict[str, Any]) -> Callable[[], None]:
         """This goes beneath autograd, which the stand-in's arrays do not have."""
-        call = Call(**self._arguments)
-        call.normalise()
-        problem, threads = describe(call, kind_of("q", call.q)), _threads.current()
-        out = view("out", self._blank(problem.out_shape))
-        statistics = view("statistics", self._blank(problem.statistics_shape, torch.float32))
-        backend = self._case.backend
-        problem.forward(out, None, statistics, backend, None, threads)
-        grad_out = view("grad_out", self._machine.lend(self._grad_out))
-        dq, dk, dv = (view(x, gradients[x]) if x in gradients else None for x in "qkv")
-        return lambda: problem.backward(
-            out, statistics, grad_out, None, dq, dk, dv, [], None, [], backend, threads
-        )
+        call = {**self._arguments, "backend": self._case.backend}
+        arguments = _native.Arguments(kind_of("q", call["q"]).lender, ATTEND, call["q"], call)
+        out, _, statistics, *_ = _native.attend(arguments, saves=True)
+        grad_out = self._machine.lend(self._grad_out)
+        return lambda: _native.differentiate(
+            arguments, out, statistics, grad_out, None, lambda key, *_: gradients.get(key),
+            self._case.backend, False,
+        )  # fmt: skip
 
 
 def _each_tensor(convert: Callable[[torch.Tensor], Any], items: dict[str, Any]) -> dict[str, Any]:

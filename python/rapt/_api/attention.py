@@ -2,36 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from rapt import _lazy, _scalars
-from rapt._api.backends import Explanation, scoped_backend
-from rapt._arrays import is_on_gpu, is_tensor, kind_of, mover_to
-from rapt._call import Call
-from rapt._forward import describe, forward
-from rapt._typing import (
-    AnyArray,
-    ArrayT,
-    Layout,
-    MaskFunction,
-    Offsets,
-    Options,
-    ScoreFunction,
-    Window,
-)
+from rapt import _native, _torch
+from rapt._api.backends import Explanation
+from rapt._api.entry import run, with_options_of
+from rapt._arrays import kind_of
+from rapt._calls import ATTEND
+from rapt._typing import ArrayT, Offsets, Options
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-
-def _attend(call: Call, return_lse: object, out: AnyArray | None) -> Any:
-    call.normalise()
-    wants_lse = return_lse is not False and _scalars.flag("return_lse", return_lse)
-    if is_tensor(call.q):
-        return _lazy.route.attend(call, wants_lse, out)
-    call.complete()
-    return forward(call, wants_lse, out)
 
 
 @overload
@@ -51,29 +32,8 @@ def attention(
 def attention(
     q: ArrayT, k: ArrayT, v: ArrayT, *, return_lse: bool, **options: Unpack[Options]
 ) -> ArrayT | tuple[ArrayT, ArrayT]: ...
-def attention(
-    q: ArrayT,
-    k: ArrayT,
-    v: ArrayT,
-    *,
-    layout: Layout = "bshd",
-    causal: bool = False,
-    window: Window | None = None,
-    q_start: int | Sequence[int] | AnyArray | None = None,
-    key_mask: AnyArray | None = None,
-    mask: AnyArray | MaskFunction | None = None,
-    bias: AnyArray | Sequence[AnyArray] | None = None,
-    scale: float | None = None,
-    softcap: float | None = None,
-    alibi: AnyArray | Sequence[float] | None = None,
-    sinks: AnyArray | Sequence[float] | None = None,
-    score_mod: ScoreFunction | None = None,
-    dropout: float = 0.0,
-    seed: int | AnyArray | None = None,
-    return_lse: bool = False,
-    out: AnyArray | None = None,
-    backend: str | None = None,
-) -> Any:
+@with_options_of(ATTEND)
+def attention(q: ArrayT, k: ArrayT, v: ArrayT, **options: Any) -> Any:
     """Exact attention, softmax(scale * q @ k.T) @ v, in memory linear in the lengths.
 
     Arrays may be NumPy's, PyTorch's or any DLPack library's, with any strides. They are not
@@ -130,20 +90,7 @@ def attention(
         rapt.Error: An argument is wrong. Nothing has been written, unless it is a
             `rapt.TableIndexError` from score_mod, or a fault of an earlier call on this GPU.
     """
-    if (
-        window is None and key_mask is None and mask is None and bias is None and softcap is None
-        and alibi is None and sinks is None and score_mod is None and seed is None and out is None
-        and backend is None and return_lse is False and type(dropout) is float and dropout == 0
-        and is_tensor(q)
-    ):  # fmt: skip
-        result = _lazy.route.attend_plainly(q, k, v, layout, causal, q_start, scale)
-        if result is not None:
-            return result
-    call = Call(
-        q, k, v, layout, causal, window, q_start, key_mask, mask, bias, scale, softcap, alibi,
-        sinks, score_mod, dropout, seed, backend,
-    )  # fmt: skip
-    return _attend(call, return_lse, out)
+    return run(ATTEND, q, {"q": q, "k": k, "v": v, **options})
 
 
 @overload
@@ -179,30 +126,9 @@ def attention_packed(
     return_lse: bool,
     **options: Unpack[Options],
 ) -> ArrayT | tuple[ArrayT, ArrayT]: ...
+@with_options_of(ATTEND)
 def attention_packed(
-    q: ArrayT,
-    k: ArrayT,
-    v: ArrayT,
-    cu_seqlens_q: Offsets,
-    cu_seqlens_k: Offsets,
-    *,
-    layout: Layout = "bshd",
-    causal: bool = False,
-    window: Window | None = None,
-    q_start: int | Sequence[int] | AnyArray | None = None,
-    key_mask: AnyArray | None = None,
-    mask: AnyArray | MaskFunction | None = None,
-    bias: AnyArray | Sequence[AnyArray] | None = None,
-    scale: float | None = None,
-    softcap: float | None = None,
-    alibi: AnyArray | Sequence[float] | None = None,
-    sinks: AnyArray | Sequence[float] | None = None,
-    score_mod: ScoreFunction | None = None,
-    dropout: float = 0.0,
-    seed: int | AnyArray | None = None,
-    return_lse: bool = False,
-    out: AnyArray | None = None,
-    backend: str | None = None,
+    q: ArrayT, k: ArrayT, v: ArrayT, cu_seqlens_q: Offsets, cu_seqlens_k: Offsets, **options: Any
 ) -> Any:
     """Attention within each of B sequences that are laid end to end.
 
@@ -221,54 +147,23 @@ def attention_packed(
         (query tokens, H, Dv), with zeros in rows that no sequence owns. With `return_lse`, a pair
         of that and the lse, (H, query tokens).
     """
-    call = Call(
-        q, k, v, layout, causal, window, q_start, key_mask, mask, bias, scale, softcap, alibi,
-        sinks, score_mod, dropout, seed, backend, (cu_seqlens_q, cu_seqlens_k),
-    )  # fmt: skip
-    return _attend(call, return_lse, out)
+    offsets = cu_seqlens_q, cu_seqlens_k
+    return run(ATTEND, q, {"q": q, "k": k, "v": v, "_offsets": offsets, **options})
 
 
 def attention_with_maxima(q: Any, k: Any, v: Any, **options: Any) -> tuple[Any, Any, Any]:
     """For tensors: the result, the lse, and each row's highest score, which has no gradient."""
-    call = Call(q=q, k=k, v=v, **options)
-    call.normalise()
-    return _lazy.route.attend_with_maxima(call)
+    return _torch.route.attend_with_maxima({"q": q, "k": k, "v": v, **options})
 
 
-def explain(
-    q: ArrayT,
-    k: ArrayT,
-    v: ArrayT,
-    *,
-    layout: Layout = "bshd",
-    causal: bool = False,
-    window: Window | None = None,
-    q_start: int | Sequence[int] | AnyArray | None = None,
-    key_mask: AnyArray | None = None,
-    mask: AnyArray | MaskFunction | None = None,
-    bias: AnyArray | Sequence[AnyArray] | None = None,
-    scale: float | None = None,
-    softcap: float | None = None,
-    alibi: AnyArray | Sequence[float] | None = None,
-    sinks: AnyArray | Sequence[float] | None = None,
-    score_mod: ScoreFunction | None = None,
-    dropout: float = 0.0,
-    seed: int | AnyArray | None = None,
-    return_lse: bool = False,
-    out: AnyArray | None = None,
-    backend: str | None = None,
-) -> Explanation:
+@with_options_of(ATTEND)
+def explain(q: ArrayT, k: ArrayT, v: ArrayT, **options: Any) -> Explanation:
     """Say which back end `attention` would run these arguments on, without running it.
 
     The inputs are checked as `attention` checks them, but functions are only traced, so no table
     is read. `return_lse` and `out` do not bear on the choice.
     """
-    call = Call(
-        q, k, v, layout, causal, window, q_start, key_mask, mask, bias, scale, softcap, alibi,
-        sinks, score_mod, dropout, seed, backend,
-    )  # fmt: skip
-    call.normalise()
-    if is_on_gpu(q):
-        call.move_arrays(_lazy.inputs.mover_to(q) if is_tensor(q) else mover_to(q))
-    problem = describe(call, kind_of("q", q), will_run=False)
-    return Explanation(*problem.explain(call.backend, scoped_backend.get()))
+    call = {"q": q, "k": k, "v": v, **options, "out": None}
+    if call.get("seed") is None:
+        call["seed"] = 0  # A draw would move the generator on.
+    return Explanation(*_native.explain(_native.Arguments(kind_of("q", q).lender, ATTEND, q, call)))

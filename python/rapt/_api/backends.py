@@ -2,12 +2,9 @@
 
 import contextlib
 from collections.abc import Iterator
-from contextvars import ContextVar
 from dataclasses import dataclass
 
 from rapt import _cuda, _native, _scalars
-
-scoped_backend: ContextVar[str | None] = ContextVar("rapt_backend", default=None)
 
 
 @dataclass(frozen=True)
@@ -35,11 +32,11 @@ def backends() -> list[str]:
 
 @contextlib.contextmanager
 def _scope(name: str) -> Iterator[None]:
-    token = scoped_backend.set(name)
+    token = _native.scoped_backend.set(name)
     try:
         yield
     finally:
-        scoped_backend.reset(token)
+        _native.scoped_backend.reset(token)
 
 
 def use_backend(name: str) -> contextlib.AbstractContextManager[None]:

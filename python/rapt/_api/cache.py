@@ -5,22 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from rapt import _cached_call, _scalars
-from rapt._arrays import from_list, is_on_gpu, is_tensor, mover_to
-from rapt._cached_call import CachedCall, normal_scale
-from rapt._forward import forward
-from rapt._typing import (
-    AnyArray,
-    ArrayT,
-    CacheOptions,
-    CacheScale,
-    Layout,
-    MaskFunction,
-    Offsets,
-    PageTable,
-    ScoreFunction,
-    Window,
-)
+from rapt._api.entry import run, with_options_of
+from rapt._calls import ATTEND_CACHED, WRITE_CACHE
+from rapt._typing import AnyArray, ArrayT, CacheOptions, Offsets, WriteOptions
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -56,34 +43,9 @@ def attention_cached(
     return_lse: bool,
     **options: Unpack[CacheOptions],
 ) -> ArrayT | tuple[ArrayT, ArrayT]: ...
+@with_options_of(ATTEND_CACHED)
 def attention_cached(
-    q: ArrayT,
-    k_cache: ArrayT,
-    v_cache: ArrayT,
-    kv_lengths: Offsets,
-    *,
-    page_table: PageTable | None = None,
-    cu_seqlens_q: Offsets | None = None,
-    k_scale: CacheScale | None = None,
-    v_scale: CacheScale | None = None,
-    new_token_mask: AnyArray | None = None,
-    layout: Layout = "bshd",
-    causal: bool = False,
-    window: Window | None = None,
-    q_start: int | Sequence[int] | AnyArray | None = None,
-    key_mask: AnyArray | None = None,
-    mask: AnyArray | MaskFunction | None = None,
-    bias: AnyArray | Sequence[AnyArray] | None = None,
-    scale: float | None = None,
-    softcap: float | None = None,
-    alibi: AnyArray | Sequence[float] | None = None,
-    sinks: AnyArray | Sequence[float] | None = None,
-    score_mod: ScoreFunction | None = None,
-    dropout: float = 0.0,
-    seed: int | AnyArray | None = None,
-    return_lse: bool = False,
-    out: AnyArray | None = None,
-    backend: str | None = None,
+    q: ArrayT, k_cache: ArrayT, v_cache: ArrayT, kv_lengths: Offsets, **options: Any
 ) -> Any:
     """Attention over the first kv_lengths[b] keys of each sequence in a dense or paged cache.
 
@@ -118,32 +80,18 @@ def attention_cached(
         rapt.Error: An argument is wrong, such as a length past the capacity, or a page number out
             of range that a length reaches. On a GPU those are raised by `rapt.check`.
     """
-    call = CachedCall(
-        q, k_cache, v_cache, layout, causal, window, q_start, key_mask, mask, bias, scale, softcap,
-        alibi, sinks, score_mod, dropout, seed, backend,
-        kv_lengths=kv_lengths, page_table=page_table, cu_seqlens_q=cu_seqlens_q,
-        k_scale=k_scale, v_scale=v_scale, new_token_mask=new_token_mask,
-    )  # fmt: skip
-    call.normalise()
-    wants_lse = _scalars.flag("return_lse", return_lse)
-    if is_tensor(q):
-        import rapt._torch.caches as caches
-
-        return caches.attend(call, wants_lse, out)
-    call.complete()
-    return forward(call, wants_lse, out, _cached_call.describe)
+    call = {"q": q, "k_cache": k_cache, "v_cache": v_cache, "kv_lengths": kv_lengths, **options}
+    return run(ATTEND_CACHED, q, call)
 
 
+@with_options_of(WRITE_CACHE)
 def write_cache(
     k_cache: ArrayT,
     v_cache: ArrayT,
     k: ArrayT,
     v: ArrayT,
     slots: AnyArray | Sequence[int] | Sequence[Sequence[int]],
-    *,
-    layout: Layout = "bshd",
-    k_scale: CacheScale | None = None,
-    v_scale: CacheScale | None = None,
+    **options: Unpack[WriteOptions],
 ) -> None:
     """Store each token of k and v in its slot of a cache, in place.
 
@@ -167,18 +115,5 @@ def write_cache(
             number that is not finite for int8, or one past float8's range with no scale. Nothing
             has been written. On a GPU those are raised by `rapt.check`.
     """
-    others = {
-        "slots": from_list("slots", slots, int),
-        "k_scale": normal_scale("k_scale", k_scale),
-        "v_scale": normal_scale("v_scale", v_scale),
-    }
-    order = _scalars.layout("layout", layout)
-    if is_tensor(k_cache):
-        import rapt._torch.caches as caches
-
-        caches.write(k_cache, v_cache, k, v, **others, layout=order)
-        return
-    if is_on_gpu(k_cache):
-        move = mover_to(k_cache)
-        others = {name: move(name, x, False) for name, x in others.items()}
-    _cached_call.write(k_cache, v_cache, k, v, **others, layout=order)
+    call = {"k_cache": k_cache, "v_cache": v_cache, "k": k, "v": v, "slots": slots, **options}
+    run(WRITE_CACHE, k_cache, call)

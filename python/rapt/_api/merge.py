@@ -1,13 +1,12 @@
 """Joins partial results."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
-from rapt import _native, _scalars
-from rapt._api import threads as _threads
-from rapt._api.backends import scoped_backend
-from rapt._arrays import check_kind, is_array, is_tensor, kind_of
-from rapt._errors import ArgumentError
+from rapt._api.entry import run
+from rapt._arrays import is_array
+from rapt._calls import MERGE
+from rapt._errors import ArgumentError, wrong_type
 from rapt._typing import ArrayT, Layout
 
 
@@ -15,32 +14,8 @@ def _parts(name: str, parts: Any) -> list[Any]:
     if isinstance(parts, (list, tuple)):
         return list(parts)
     if not is_array(parts) or parts.ndim == 0:
-        raise _scalars.wrong_type(name, parts, "a list of arrays, or an array of them stacked")
+        raise wrong_type(name, parts, "a list of arrays, or an array of them stacked")
     return [parts[index] for index in range(parts.shape[0])]
-
-
-def named_parts(outputs: Sequence[Any], lses: Sequence[Any]) -> dict[str, Any]:
-    lists = (("outputs", outputs), ("lses", lses))
-    return {f"{name}[{index}]": part for name, parts in lists for index, part in enumerate(parts)}
-
-
-def lse_shape(output: Any, layout: str) -> tuple[int, ...]:
-    *batch, outer, inner, _ = output.shape
-    return (*batch, outer, inner) if layout == "bhsd" else (*batch, inner, outer)
-
-
-def merge_now(outputs: Sequence[Any], lses: Sequence[Any], layout: str) -> tuple[Any, Any]:
-    """On arrays of one kind that hold their data."""
-    first = outputs[0]
-    kind = kind_of("outputs[0]", first)
-    views = [kind.view(name, part) for name, part in named_parts(outputs, lses).items()]
-    out, out_view = kind.allocate(first, tuple(first.shape), views[0].dtype)
-    lse, lse_view = kind.allocate(lses[0], lse_shape(first, layout), views[len(outputs)].dtype)
-    _native.merge(
-        views[: len(outputs)], views[len(outputs) :], out_view, lse_view, None, layout == "bhsd",
-        scoped_backend.get(), _threads.current(), kind.queue(first),
-    )  # fmt: skip
-    return kind.adopt(first, out, out_view), kind.adopt(first, lse, lse_view)
 
 
 def merge(
@@ -60,26 +35,11 @@ def merge(
     Returns:
         The output, in the type of the first part's, and the lse.
     """
-    order = _scalars.layout("layout", layout)
     outs, sums = _parts("outputs", outputs), _parts("lses", lses)
     if not outs or len(outs) != len(sums):
         raise ArgumentError(
             f"outputs has {len(outs)} parts and lses has {len(sums)}; "
             "expected the same number, and at least 1"
         )
-    parts = named_parts(outs, sums)
-    is_torch = is_tensor(outs[0])
-    # Tensors are told apart without kind_of, which torch.compile need not trace.
-    if not (is_torch and all(is_tensor(part) for part in parts.values())):
-        kind = kind_of("outputs[0]", outs[0])
-        for name, part in parts.items():
-            check_kind(name, part, kind, "outputs[0]")
-    if outs[0].ndim < 3:
-        raise ArgumentError(
-            f"outputs[0] has shape {tuple(outs[0].shape)}; expected at least 3 axes"
-        )
-    if is_torch:
-        import rapt._torch.merge as torch_merge
-
-        return torch_merge.merge(outs, sums, order)
-    return merge_now(outs, sums, order)
+    merged = run(MERGE, outs[0], {"outputs": outs, "lses": sums, "layout": layout})
+    return cast("tuple[ArrayT, ArrayT]", merged)

@@ -2,49 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, cast
+from typing import TYPE_CHECKING, cast
 
-from rapt import _weighing
-from rapt._arrays import is_tensor
-from rapt._call import Call
-from rapt._typing import AnyArray, ArrayT, Choice, Layout, MaskFunction, ScoreFunction, Window
+from rapt._api.entry import run, with_options_of
+from rapt._calls import WEIGH, WEIGH_KEYS
+from rapt._typing import ArrayT, Options, WeightsOptions
 
-
-def _weigh(call: Call, per_key: bool, rows: Any, heads: Any, out: AnyArray | None) -> Any:
-    call.normalise()
-    rows, heads = _weighing.normal_choice("rows", rows), _weighing.normal_choice("heads", heads)
-    if is_tensor(call.q):
-        import rapt._torch.weights as under_torch
-
-        return under_torch.weigh(call, per_key, rows, heads, out)
-    call.complete()
-    return _weighing.weigh(call, per_key, rows, heads, out)
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
-def weights(
-    q: ArrayT,
-    k: ArrayT,
-    *,
-    rows: Choice | None = None,
-    heads: Choice | None = None,
-    layout: Layout = "bshd",
-    causal: bool = False,
-    window: Window | None = None,
-    q_start: int | Sequence[int] | AnyArray | None = None,
-    key_mask: AnyArray | None = None,
-    mask: AnyArray | MaskFunction | None = None,
-    bias: AnyArray | Sequence[AnyArray] | None = None,
-    scale: float | None = None,
-    softcap: float | None = None,
-    alibi: AnyArray | Sequence[float] | None = None,
-    sinks: AnyArray | Sequence[float] | None = None,
-    score_mod: ScoreFunction | None = None,
-    dropout: float = 0.0,
-    seed: int | AnyArray | None = None,
-    out: AnyArray | None = None,
-    backend: str | None = None,
-) -> ArrayT:
+@with_options_of(WEIGH)
+def weights(q: ArrayT, k: ArrayT, **options: Unpack[WeightsOptions]) -> ArrayT:
     """The probabilities that `attention` multiplies v by, for the chosen rows and heads alone.
 
     q, k and the options are those of `attention`, and a chosen row keeps its own p and h for all
@@ -69,34 +38,11 @@ def weights(
     Raises:
         rapt.Error: As for `attention`, or a row or a head is out of range.
     """
-    call = Call(
-        q, k, k, layout, causal, window, q_start, key_mask, mask, bias, scale, softcap, alibi,
-        sinks, score_mod, dropout, seed, backend,
-    )  # fmt: skip
-    return cast(ArrayT, _weigh(call, False, rows, heads, out))
+    return cast(ArrayT, run(WEIGH, q, {"q": q, "k": k, **options}))
 
 
-def key_weights(
-    q: ArrayT,
-    k: ArrayT,
-    *,
-    layout: Layout = "bshd",
-    causal: bool = False,
-    window: Window | None = None,
-    q_start: int | Sequence[int] | AnyArray | None = None,
-    key_mask: AnyArray | None = None,
-    mask: AnyArray | MaskFunction | None = None,
-    bias: AnyArray | Sequence[AnyArray] | None = None,
-    scale: float | None = None,
-    softcap: float | None = None,
-    alibi: AnyArray | Sequence[float] | None = None,
-    sinks: AnyArray | Sequence[float] | None = None,
-    score_mod: ScoreFunction | None = None,
-    dropout: float = 0.0,
-    seed: int | AnyArray | None = None,
-    out: AnyArray | None = None,
-    backend: str | None = None,
-) -> ArrayT:
+@with_options_of(WEIGH_KEYS)
+def key_weights(q: ArrayT, k: ArrayT, **options: Unpack[Options]) -> ArrayT:
     """The total weight that each key receives, in memory linear in the lengths.
 
     It is the sum of `weights` over all the queries, and over the query heads that share the key.
@@ -107,8 +53,4 @@ def key_weights(
         (B, Hk, Lk) in either layout, and of q's kind; or `out`. It is float32, or float64 for
         float64 inputs.
     """
-    call = Call(
-        q, k, k, layout, causal, window, q_start, key_mask, mask, bias, scale, softcap, alibi,
-        sinks, score_mod, dropout, seed, backend,
-    )  # fmt: skip
-    return cast(ArrayT, _weigh(call, True, None, None, out))
+    return cast(ArrayT, run(WEIGH_KEYS, q, {"q": q, "k": k, **options}))

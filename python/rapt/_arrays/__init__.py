@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from rapt import _cuda, _native
+from rapt._arrays import torch as tensors
 from rapt._arrays.dlpack import DLPackKind, download, gpu_of
 from rapt._arrays.kind import Kind
 from rapt._arrays.lists import from_list
 from rapt._arrays.numpy import NumPyKind
-from rapt._errors import ArgumentTypeError
-from rapt._scalars import wrong_type
+from rapt._arrays.torch import is_tensor
+from rapt._errors import ArgumentTypeError, wrong_type
 
 __all__ = [
     "Kind",
@@ -45,14 +46,9 @@ _DLPACK = DLPackKind()
 _kinds: dict[type, Kind] = {np.ndarray: _NUMPY}
 
 
-def is_tensor(array: object) -> bool:
-    # Whoever holds a tensor has imported PyTorch already.
-    return isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ()))
-
-
 def is_array(value: object) -> bool:
     """The types come first, since torch.compile cannot always ask for an attribute."""
-    if isinstance(value, (int, range, slice)):
+    if isinstance(value, (int, float, str, list, tuple, range, slice)):
         return False
     return isinstance(value, np.ndarray) or is_tensor(value) or hasattr(value, "__dlpack__")
 
@@ -75,20 +71,12 @@ def has_torch() -> bool:
 
 def is_intercepted() -> bool:
     """Whether PyTorch is tracing or transforming, so that tensors need not hold their values."""
-    if not has_torch():
-        return False
-    import rapt._arrays.torch.internals as internals
-
-    return internals.is_intercepted()
+    return has_torch() and tensors.internals.is_intercepted()
 
 
 def has_values(array: Any) -> bool:
     """Meta and fake tensors have only shapes."""
-    if not is_tensor(array):
-        return True
-    import rapt._arrays.torch.internals as internals
-
-    return not (array.is_meta or internals.is_fake(array))
+    return not (is_tensor(array) and (array.is_meta or tensors.internals.is_fake(array)))
 
 
 def kind_of(name: str, array: object) -> Kind:
@@ -98,9 +86,7 @@ def kind_of(name: str, array: object) -> Kind:
     if isinstance(array, np.ndarray):
         return _NUMPY
     if is_tensor(array):
-        from rapt._arrays.torch.kind import TORCH
-
-        return _kinds.setdefault(sys.modules["torch"].Tensor, TORCH)
+        return _kinds.setdefault(sys.modules["torch"].Tensor, tensors.kind.TORCH)
     if hasattr(array, "__dlpack__"):
         return _DLPACK
     raise wrong_type(name, array, "a NumPy array, a PyTorch tensor or another DLPack array")

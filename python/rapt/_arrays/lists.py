@@ -4,8 +4,18 @@ from typing import Any
 
 import numpy as np
 
+from rapt._arrays import torch as tensors
 from rapt._errors import ArgumentError
-from rapt._scalars import check_constant
+
+
+def check_constant(name: str, value: Any) -> None:
+    """Turning a tensor into numbers, alone or in a list, would lose its derivative."""
+    if isinstance(value, (list, tuple)):
+        for item in value:
+            if not isinstance(item, (int, float)):
+                check_constant(name, item)
+    elif tensors.is_tensor(value):
+        tensors.library.check_constant(name, value)
 
 
 def _is_integral(value: Any) -> bool:

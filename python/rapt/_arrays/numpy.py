@@ -41,6 +41,9 @@ def allocate_bits(shape: tuple[int, ...], dtype: str) -> tuple[NDArray[Any], _na
 class NumPyKind(Kind):
     description = "a NumPy array"
 
+    def __init__(self) -> None:
+        self.lender = _native.NumPyLender(self, np.ndarray, np.empty)
+
     def view(self, name: str, array: NDArray[Any]) -> _native.Array:
         if not _is_expressible(array):
             array = array.astype(array.dtype.newbyteorder("="), order="C")

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from rapt import _cuda, _native
-from rapt._api import threads as _threads
 
 
 @dataclass(frozen=True)
@@ -33,11 +32,11 @@ def cpu_features() -> list[str]:
 
 
 def usable_cpus() -> int:
-    return _threads.current().usable_cpus
+    return _native.Threads().usable_cpus
 
 
 def thread_report() -> ThreadReport:
-    threads = _threads.current()
+    threads = _native.Threads()
     pool = "PyTorch's OpenMP pool" if threads.borrowed else "Rapt's own pool"
     return ThreadReport(threads.count, threads.source, pool)
 
@@ -49,12 +48,12 @@ def backend_reports() -> list[BackendReport]:
 
 def measure_peak() -> float:
     """Float32 FLOP/s of multiply-adds on the current threads. It takes about 30 ms."""
-    return _native.measure_peak(_threads.current(), False)
+    return _native.measure_peak(_native.Threads(), False)
 
 
 def measure_bfloat16_peak() -> float:
     """The same with bfloat16 instructions, where Rapt uses any."""
-    return _native.measure_peak(_threads.current(), True)
+    return _native.measure_peak(_native.Threads(), True)
 
 
 def multiplies_bfloat16() -> bool:
@@ -63,4 +62,4 @@ def multiplies_bfloat16() -> bool:
 
 def measure_bandwidth() -> float:
     """Bytes per second that the current threads read from memory."""
-    return _native.measure_bandwidth(_threads.current())
+    return _native.measure_bandwidth(_native.Threads())

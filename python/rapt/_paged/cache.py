@@ -11,7 +11,8 @@ import numpy as np
 from rapt import _native, _scalars
 from rapt._arrays import is_array
 from rapt._arrays.kind import wrong_device
-from rapt._errors import ArgumentError, ArgumentTypeError
+from rapt._arrays.lists import check_constant
+from rapt._errors import ArgumentError, ArgumentTypeError, wrong_type
 from rapt._paged import pickles
 from rapt._paged.storage import Geometry, GpuStorage, Storage, is_torch_type
 from rapt._typing import AnyArray, ArrayT, CacheScale, Layout, Options
@@ -56,7 +57,7 @@ def _layer_scales(name: str, scale: Any, geometry: Geometry) -> list[Any]:
     """A copy for each layer, since the meaning of what is stored must not change."""
     if scale is None:
         return [None] * geometry.layers
-    _scalars.check_constant(name, scale)
+    check_constant(name, scale)
     shape = geometry.layers, geometry.kv_heads
     try:
         numbers = np.array(scale.tolist() if is_array(scale) else scale, np.float64)
@@ -167,7 +168,7 @@ class PagedCache:
             rapt.ArgumentError: A sequence is unknown, or its last step lacks a layer.
         """
         if not isinstance(tokens, Mapping):
-            raise _scalars.wrong_type("tokens", tokens, "a dict from each sequence to a count")
+            raise wrong_type("tokens", tokens, "a dict from each sequence to a count")
         growths = [
             (_scalars.integer("sequence", key), _scalars.integer(f"tokens[{key}]", count))
             for key, count in tokens.items()
@@ -238,7 +239,7 @@ class PagedCache:
 def _token_axes(step: _native.Step, name: str, array: Any, layout: object) -> list[int]:
     """The array's shape without its heads and channels, which must be that of the step."""
     if not is_array(array):
-        raise _scalars.wrong_type(name, array, "an array")
+        raise wrong_type(name, array, "an array")
     return step.token_axes(name, tuple(array.shape), _scalars.layout("layout", layout) == "bhsd")
 
 

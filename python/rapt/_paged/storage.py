@@ -109,8 +109,9 @@ class Storage:
         self, layer: int, q: Any, lengths: Any, table: Any, offsets: Any, options: dict[str, Any]
     ) -> Any:
         caches = self._heads_first if options.get("layout") == "bhsd" else self._tokens_first
+        k_cache, v_cache = caches[layer]
         return attention_cached(
-            q, *caches[layer], lengths, page_table=table, cu_seqlens_q=offsets,
+            q, k_cache, v_cache, lengths, page_table=table, cu_seqlens_q=offsets,
             **self._keywords[layer], **options,
         )  # fmt: skip
 

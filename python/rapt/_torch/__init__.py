@@ -1,8 +1,17 @@
 """Rapt under PyTorch: gradients, autocast, compiling and function transforms.
 
-A call takes the cheapest of three routes that serves it, chosen in `route`:
-
-- straight to C++, if it is eager and needs no gradient;
-- through a plain autograd function (`autograd`), if it is eager and needs one;
-- through the private operators (`operators`), if PyTorch is tracing or transforming it.
+Every call on tensors begins in `route`. That imports PyTorch, so it is loaded when first named.
 """
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rapt._torch import route as route
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name != "route":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module("rapt._torch.route")

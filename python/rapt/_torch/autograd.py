@@ -1,32 +1,20 @@
 """How attention is differentiated, in eager mode and inside the operators."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 
-from rapt._arrays.torch import internals, library
-from rapt._call import Call
+from rapt import _native
+from rapt._arrays.torch import internals, library, seeds
+from rapt._calls import ATTEND, Call
+from rapt._calls.parameters import named_arrays
 from rapt._errors import UnsupportedError
-from rapt._torch import passes, schema, seeds, vmap
-
-# How many arguments a function of the forward pass takes before its tensors.
-_LEADING = 2
-
-
-def _record(ctx: Any, call: Call, saved: passes.Saved) -> None:
-    """Leaves every tensor with autograd, which may drop and recompute it, and sees it change."""
-    arrays = call.arrays()
-    # Autograd cannot see an inference tensor change, and so will save only a copy of one.
-    tensors = [library.snapshot(x) if x.is_inference() else x for x in arrays.values()]
-    ctx.save_for_backward(*saved, *tensors)
-    ctx.names = list(arrays)
-    ctx.call = call.with_arrays(dict.fromkeys(arrays))
-    ctx.set_materialize_grads(False)
+from rapt._torch import passes, schema, vmap
 
 
 def check_differentiable(call: Call) -> None:
-    if call.alibi is not None and call.alibi.requires_grad and torch.is_grad_enabled():
+    if getattr(call.get("alibi"), "requires_grad", False) and torch.is_grad_enabled():
         raise UnsupportedError(
             "alibi requires a gradient, which Rapt does not give its slopes; "
             "expected a detached tensor. A bias can be learned."
@@ -48,30 +36,6 @@ def upstream(
     return out.new_zeros(()).expand_as(out) if of_out is None else of_out, _plain(grad_lse)
 
 
-def _backward(ctx: Any, grad_out: Any, grad_lse: Any, *_: Any) -> tuple[Any, ...]:
-    if grad_out is None and grad_lse is None:
-        return (None,) * len(ctx.needs_input_grad)
-    # Under a checkpoint, the saved tensors may be read only once.
-    out, statistics, ran_on, *tensors = ctx.saved_tensors
-    saved = passes.Saved(out, statistics, ran_on)
-    call = ctx.call.with_arrays(dict(zip(ctx.names, tensors, strict=True)))
-    flags = list(ctx.needs_input_grad[_LEADING:])
-
-    def differentiate(of_out: Any, of_lse: Any) -> Any:
-        of_out, of_lse = upstream(out, of_out, of_lse)
-        # Grad mode is on if a graph of this pass is wanted, and the operator's refuses to be used.
-        if ctx.is_eager and not torch.is_grad_enabled() and not internals.is_intercepted():
-            wanted = [name for name, flag in zip(ctx.names, flags, strict=True) if flag]
-            with internals.profiled("rapt::backward", (call.q, call.k, call.v)):
-                return passes.backward(call, saved, of_out, of_lse, wanted)
-        operator = schema.backward_for(call)
-        return operator(*saved, of_out, of_lse, flags, *schema.to_arguments(call))
-
-    gradients = vmap.over_batched_gradients(differentiate, grad_out, grad_lse)
-    remaining = iter(gradients)
-    return (*[None] * _LEADING, *[next(remaining) if flag else None for flag in flags])
-
-
 def _refuse_tangent(name: str) -> NoReturn:
     raise UnsupportedError(
         f"{name} has a forward-mode tangent, but Rapt has no JVP; "
@@ -79,47 +43,61 @@ def _refuse_tangent(name: str) -> NoReturn:
     )
 
 
-class Attention(torch.autograd.Function):
-    """A separate setup_context, which torch.func would need, triples the cost of a call."""
+class Attention(internals.KernelFunction):  # type: ignore[misc]
+    """Attaches the backward pass to the results of a forward pass that has run."""
 
     @staticmethod
-    def forward(ctx: Any, call: Call, return_lse: bool, *_: torch.Tensor) -> Any:
-        saved, lse = passes.forward(call, return_lse)
-        _record(ctx, call, saved)
-        if call.q.is_cuda:
-            # Saved-tensor hooks may copy `ran_on`, and a copy on a GPU leads nowhere.
-            ctx.call.backend = passes.backend_of(saved.ran_on)
-        ctx.is_eager = True
-        return saved.out, lse
-
-    backward = staticmethod(_backward)
-
-
-class AttentionOperator(internals.KernelFunction):  # type: ignore[misc]
-    """It saves the tensors that `Attention` does, so a checkpoint may replay one as the other."""
+    def forward(ctx: Any, run: tuple[Any, ...], *tensors: torch.Tensor) -> Any:
+        (*results, statistics, ran_on), ctx.keys, ctx.scalars, ctx.is_eager = run
+        # Autograd may drop and recompute what it saves, and sees it change. It cannot see an
+        # inference tensor change, and so will save only a copy of one.
+        kept = [library.snapshot(x) if x.is_inference() else x for x in tensors]
+        ctx.save_for_backward(results[0], statistics, ran_on, *kept)
+        ctx.set_materialize_grads(False)
+        return tuple(results)
 
     @staticmethod
-    def forward(ctx: Any, call: Call, proceed: Callable[[], Any], *_: torch.Tensor) -> Any:
-        out, lse, statistics, ran_on = proceed()
-        _record(ctx, call, passes.Saved(out, statistics, ran_on))
-        ctx.is_eager = False
-        ctx.mark_non_differentiable(statistics, ran_on)
-        return out, lse, statistics, ran_on
+    def backward(ctx: Any, grad_out: Any, grad_lse: Any = None) -> tuple[Any, ...]:
+        if grad_out is None and grad_lse is None:
+            return (None,) * len(ctx.needs_input_grad)
+        # Under a checkpoint, the saved tensors may be read only once.
+        out, statistics, ran_on, *tensors = ctx.saved_tensors
+        saved, wanted = passes.Saved(out, statistics, ran_on), ctx.needs_input_grad[1:]
 
-    backward = staticmethod(_backward)
+        def differentiate(of_out: Any, of_lse: Any) -> Sequence[Any]:
+            call = schema.join(dict(ctx.scalars), ctx.keys, tensors)
+            of_out, of_lse = upstream(out, of_out, of_lse)
+            # Grad mode is on if a graph of this pass is wanted, which only the operator refuses.
+            if not ctx.is_eager or torch.is_grad_enabled() or internals.is_intercepted():
+                return _through_operator(call, wanted, saved, of_out, of_lse)
+            with internals.profiled("rapt::backward", tensors[:3]):
+                return passes.backward(call, ctx.keys, tensors, wanted, saved, of_out, of_lse)
+
+        return None, *vmap.over_batched_gradients(differentiate, grad_out, grad_lse)
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: torch.Tensor | None) -> NoReturn:
-        pairs = zip(ctx.names, tangents[_LEADING:], strict=True)
-        _refuse_tangent(next(name for name, tangent in pairs if tangent is not None))
+    def jvp(ctx: Any, _run: None, *tangents: torch.Tensor | None) -> NoReturn:
+        named = named_arrays(schema.join({}, ctx.keys, tangents))
+        _refuse_tangent(next(name for name, tangent in named.items() if tangent is not None))
+
+
+def _through_operator(
+    call: Call, wanted: Sequence[bool], saved: passes.Saved, grad_out: Any, grad_lse: Any
+) -> list[Any]:
+    ATTEND.normalise(call)
+    if call.get("dropout", 0.0) > 0:
+        seeds.check_replayable()
+    call.update(zip(schema.SAVED, (*saved, grad_out), strict=True))
+    found = iter(schema.BACKWARD({**call, "_grad_lse": grad_lse, "_wanted": list(wanted)}))
+    return [next(found) if flag else None for flag in wanted]
 
 
 class AttentionGradients(internals.KernelFunction):  # type: ignore[misc]
     """Without this node in the graph, a second derivative would silently be zero."""
 
     @staticmethod
-    def forward(ctx: Any, proceed: Callable[[], Any], *_: torch.Tensor | None) -> Any:
-        return tuple(proceed())
+    def forward(ctx: Any, gradients: Sequence[Any], *_: torch.Tensor | None) -> Any:
+        return tuple(gradients)
 
     @staticmethod
     def backward(ctx: Any, *_: torch.Tensor) -> NoReturn:
@@ -132,37 +110,30 @@ class AttentionGradients(internals.KernelFunction):  # type: ignore[misc]
         _refuse_tangent("the gradient of attention's result")
 
 
-def record_eager(call: Call, return_lse: bool) -> Any:
-    """The result, and the lse or None. The call holds no array but tensors."""
+def attend_eagerly(arguments: _native.Arguments) -> Any:
+    call = arguments.call
     check_differentiable(call)
-    return Attention.apply(call, return_lse, *call.arrays().values())
+    keys, tensors, scalars = passes.take_apart(call)
+    results = passes.forward(arguments)
+    if tensors[0].is_cuda:
+        # Saved-tensor hooks may copy `ran_on`, and a copy on a GPU leads nowhere.
+        scalars["backend"] = passes.backend_of(results[-1])
+    recorded = Attention.apply((results, keys, scalars, True), *tensors)
+    return recorded if len(recorded) > 1 else recorded[0]
 
 
-def _is_recording() -> bool:
-    return torch.is_grad_enabled() or internals.in_forward_mode()
-
-
-def record_forward(*arguments: Any) -> Any:
+def record(call: Call, proceed: Callable[[Call], Any]) -> list[torch.Tensor]:
     """The autograd kernel of the forward operator."""
-    call = schema.to_call(arguments)
-    proceed = internals.below_autograd(schema.forward_for(call), arguments)
-    if not _is_recording():
-        return proceed()
     check_differentiable(call)
-    if call.dropout > 0 and call.needs_gradient():
+    if call.get("dropout", 0.0) > 0:
         seeds.keep_replayable()
-    with internals.allow_kernel_functions():
-        return AttentionOperator.apply(call, proceed, *call.arrays().values())
+    gives_saved = call.pop("_saves", False)
+    keys, tensors, scalars = passes.take_apart(call)
+    results = proceed({**call, "_saves": True})
+    recorded = Attention.apply((results, keys, scalars, False), *tensors)
+    return [*recorded, *results[-2:]] if gives_saved else list(recorded)
 
 
-def record_backward(*arguments: Any) -> Any:
+def record_backward(call: Call, proceed: Callable[[Call], Any]) -> list[torch.Tensor]:
     """The autograd kernel of the backward operator."""
-    call = schema.to_call(arguments)
-    if call.dropout > 0:
-        seeds.check_replayable()
-    proceed = internals.below_autograd(schema.backward_for(call), arguments)
-    if not _is_recording():
-        return proceed()
-    tensors = [leaf for leaf in internals.tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
-    with internals.allow_kernel_functions():
-        return list(AttentionGradients.apply(proceed, *tensors))
+    return list(AttentionGradients.apply(proceed(call), *named_arrays(call).values()))

@@ -3,21 +3,22 @@
 A tensor shows what an outer transform wants of it only to an operator's autograd kernel.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import torch
 
 from rapt._arrays.torch import internals, library
+from rapt._calls import Call, Operation
+from rapt._calls.parameters import named_arrays
 from rapt._errors import UnsupportedError
-from rapt._torch import operators
-
-library.LIBRARY.define("check_zero(Tensor gradient) -> Tensor", tags=library.READS_ON_HOST)
-_CHECK_ZERO = torch.ops.rapt.check_zero.default
 
 
-def _zero(tensor: torch.Tensor, *_: Any) -> torch.Tensor:
-    return tensor.new_zeros(())
+def refuse_cached(name: str) -> NoReturn:
+    raise UnsupportedError(
+        f"{name} requires a gradient, which cannot pass through a KV cache; "
+        "expected a call under torch.no_grad(), or a detached tensor"
+    )
 
 
 def _refuse_weights() -> NoReturn:
@@ -27,30 +28,53 @@ def _refuse_weights() -> NoReturn:
     )
 
 
+def _tracked(arrays: Iterable[tuple[str, Any]]) -> list[str]:
+    return [name for name, x in arrays if isinstance(x, torch.Tensor) and x.requires_grad]
+
+
+def check_tracked(operation: Operation, call: Call) -> None:
+    """Refuses what shows before the operator is called, where torch.compile would wrap an error."""
+    has_refusals = operation.derivative == "refused" or "out" in call
+    if not (has_refusals and torch.is_grad_enabled()):
+        return
+    for name in _tracked(named_arrays(call).items()):
+        if operation.derivative == "refused":
+            refuse_cached(name)
+        if operation.derivative == "given":
+            raise UnsupportedError(
+                f"{name} requires a gradient, which a result written to out cannot carry; "
+                "expected no out, or a call under torch.no_grad()"
+            )
+        if name == "out" and call["out"].is_leaf:
+            raise UnsupportedError(
+                "out requires a gradient, which weights cannot carry; expected a detached tensor"
+            )
+
+
 def _check_zero(gradient: torch.Tensor) -> torch.Tensor:
     if gradient.any():
         _refuse_weights()
-    return _zero(gradient)
+    return library.zero_like(gradient)
 
 
-def _unrecorded(*arguments: Any) -> Any:
-    return internals.below_autograd(_CHECK_ZERO, arguments)()
-
-
-def _on_all_entries(operator: Any) -> Callable[..., Any]:
-    return lambda info, axes, *arguments: (operator(*arguments), None)
-
-
-operators.register("check_zero", _check_zero, _zero, _unrecorded, _on_all_entries(_CHECK_ZERO))
+_CHECK_ZERO: Any = library.define(
+    "check_zero",
+    "(Tensor gradient) -> Tensor",
+    _check_zero,
+    library.zero_like,
+    lambda _info, _axes, gradient: (_CHECK_ZERO(gradient), None),
+    library.READS_ON_HOST,
+)
+library.LIBRARY.impl("check_zero", lambda x: internals.below_autograd(_CHECK_ZERO, x), "Autograd")
 
 
 class _Weights(internals.KernelFunction):  # type: ignore[misc]
     """A compiled graph gives an unused result a gradient of zeros, so only others are refused."""
 
     @staticmethod
-    def forward(ctx: Any, proceed: Callable[[], Any], *tensors: torch.Tensor) -> Any:
+    def forward(ctx: Any, results: list[torch.Tensor], *tensors: torch.Tensor) -> Any:
         ctx.forms = [(x.shape, x.dtype, x.device) for x in tensors]
-        return proceed()
+        return results[0]
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
@@ -66,9 +90,13 @@ class _Weights(internals.KernelFunction):  # type: ignore[misc]
         _refuse_weights()
 
 
-def record_weights(operator: Any, *arguments: Any) -> Any:
-    """The autograd kernel of the operators for weights."""
-    proceed = internals.below_autograd(operator, arguments)
-    tensors = [leaf for leaf in internals.tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
-    with internals.allow_kernel_functions():
-        return _Weights.apply(proceed, *tensors)
+def _defer(call: Call, proceed: Callable[[Call], Any]) -> list[torch.Tensor]:
+    return [_Weights.apply(proceed(call), *named_arrays(call).values())]
+
+
+def _refuse(call: Call, _proceed: Callable[[Call], Any]) -> NoReturn:
+    refuse_cached(next(name for name, x in named_arrays(call).items() if library.has_derivative(x)))
+
+
+# The autograd kernels, by an operation's `derivative`.
+REFUSALS = {"deferred": _defer, "refused": _refuse}

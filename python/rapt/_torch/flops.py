@@ -12,33 +12,39 @@ import torch
 
 from rapt._arrays import has_values
 from rapt._arrays.torch import internals
-from rapt._torch import schema, shapes
+from rapt._calls import Call
+from rapt._calls.operations import axes_of
+from rapt._torch import schema
 
 # How many products run over the channels of q, and how many over those of v.
-_PRODUCTS = {"forward": (1, 1), "attend_cached": (1, 1), "backward": (3, 2)}
+_PRODUCTS = {
+    schema.OPERATORS["forward"]: (1, 1),
+    schema.OPERATORS["attend_cached"]: (1, 1),
+    schema.BACKWARD: (3, 2),
+}
 
 
-def _pairs(given: dict[str, Any]) -> Any:
+def _pairs(call: Call, k: torch.Tensor) -> Any:
     """How many one head has. Lengths that hold no values count as the longest possible."""
-    q, page_table = given["q"], given.get("page_table")
-    queries = math.prod(q.shape[:-3]) * shapes.tokens_and_heads(q, given["layout"])[0]
-    keys = shapes.tokens_and_heads(given["k"], given["layout"])[0]
-    if given["offsets"] and has_values(q):
-        of_q, of_k = (offsets.long().diff() for offsets in given["offsets"])
+    batch, _, tokens = axes_of(call, "q", call["q"])
+    queries = math.prod(batch) * tokens
+    if "_offsets" in call and has_values(k):
+        of_q, of_k = (offsets.long().diff() for offsets in call["_offsets"])
         return int((of_q * of_k).sum())
-    if given.get("kv_lengths") is not None and has_values(q):
-        lengths, offsets = given["kv_lengths"].long(), given["cu_seqlens_q"]
+    if "kv_lengths" in call and has_values(k):
+        lengths, offsets = call["kv_lengths"].long(), call.get("cu_seqlens_q")
         each = queries // max(lengths.numel(), 1) if offsets is None else offsets.long().diff()
         return int((each * lengths).sum())
-    return queries * keys * (1 if page_table is None else page_table.shape[-1])
+    pages = call["page_table"].shape[-1] if "page_table" in call else 1
+    return queries * axes_of(call, "k", k)[2] * pages
 
 
-def _count(operator: Any, products: tuple[int, int], *arguments: Any, out_val: Any) -> Any:
-    names = [parameter.name for parameter in operator.default._schema.arguments]
-    given = dict(zip(names, arguments, strict=True))
-    heads = shapes.tokens_and_heads(given["q"], given["layout"])[1]
-    channels = products[0] * given["q"].shape[-1] + products[1] * given["v"].shape[-1]
-    return 2 * heads * channels * _pairs(given)
+def _count(operator: schema.Operator, *arguments: Any, out_val: Any, **scalars: Any) -> Any:
+    call, (q, k, v) = operator.call_of(arguments, scalars), arguments[:3]
+    of_q, of_v = _PRODUCTS[operator]
+    return (
+        2 * axes_of(call, "q", q)[1] * (of_q * q.shape[-1] + of_v * v.shape[-1]) * _pairs(call, k)
+    )
 
 
 def teach_counters() -> None:
@@ -47,8 +53,6 @@ def teach_counters() -> None:
     if torch.compiler.is_dynamo_compiling():
         return
     for registry in internals.flop_registries():
-        for name, products in _PRODUCTS.items():
-            for suffix in ("", schema.TWIN):
-                operator = getattr(torch.ops.rapt, name + suffix, None)
-                if operator is not None and operator not in registry:
-                    registry[operator] = functools.partial(_count, operator, products)
+        for operator in _PRODUCTS:
+            for overload in operator.overloads:
+                registry.setdefault(overload.overloadpacket, functools.partial(_count, operator))

@@ -1,4 +1,4 @@
-"""`rapt.merge` under PyTorch: its operator and its gradients."""
+"""The gradients of `rapt.merge`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -6,13 +6,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from rapt._api.merge import lse_shape, merge_now, named_parts
-from rapt._arrays.torch import internals, library
+from rapt._arrays.torch import internals
+from rapt._calls.parameters import Call, setting
 from rapt._errors import UnsupportedError
-from rapt._torch import constant, operators, vmap
-
-library.LIBRARY.define("merge(Tensor[] outputs, Tensor[] lses, str layout) -> (Tensor, Tensor)")
-_MERGE = torch.ops.rapt.merge.default
 
 
 def _gradients(
@@ -42,10 +38,10 @@ def _gradients(
 
 class _Merge(internals.KernelFunction):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, proceed: Callable[[], Any], layout: str, *parts: Tensor) -> Any:
+    def forward(ctx: Any, results: list[Tensor], layout: str, *parts: Tensor) -> Any:
         ctx.save_for_backward(*parts)
         ctx.layout = layout
-        return proceed()
+        return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
@@ -61,28 +57,7 @@ class _Merge(internals.KernelFunction):  # type: ignore[misc]
         )
 
 
-def _record(outputs: list[Tensor], lses: list[Tensor], layout: str) -> Any:
-    proceed = internals.below_autograd(_MERGE, (outputs, lses, layout))
-    if not (torch.is_grad_enabled() or internals.in_forward_mode()):
-        return proceed()
-    with internals.allow_kernel_functions():
-        return _Merge.apply(proceed, layout, *outputs, *lses)
-
-
-def _shapes(outputs: list[Tensor], lses: list[Tensor], layout: str) -> tuple[Tensor, Tensor]:
-    constant.check_meta(**named_parts(outputs, lses))
-    first = outputs[0]
-    return first.new_empty(first.shape), lses[0].new_empty(lse_shape(first, layout))
-
-
-operators.register("merge", merge_now, _shapes, _record, vmap.one_by_one(_MERGE))
-
-
-def merge(outputs: list[Tensor], lses: list[Tensor], layout: str) -> tuple[Any, Any]:
-    is_tracked = torch.is_grad_enabled() and any(part.requires_grad for part in (*outputs, *lses))
-    if constant.needs_operator(outputs[0]) or is_tracked:
-        out, lse = _MERGE(outputs, lses, layout)
-    else:
-        with internals.profiled("rapt::merge", outputs):
-            out, lse = merge_now(outputs, lses, layout)
-    return out, lse
+def record(call: Call, proceed: Callable[[Call], Any]) -> list[Tensor]:
+    """The autograd kernel of its operator."""
+    parts = (*call["outputs"], *call["lses"])
+    return list(_Merge.apply(proceed(call), setting(call, "layout"), *parts))

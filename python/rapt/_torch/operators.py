@@ -1,66 +1,69 @@
-"""Gives the private operators their kernels."""
+"""Gives the private operators their kernels: to run, to give shapes, for autograd and for vmap."""
 
-import itertools
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from rapt._arrays.torch import library
-from rapt._call import Call
-from rapt._torch import autograd, calls, flops, passes, schema, shapes, vmap
+from rapt._arrays.torch import internals, library
+from rapt._calls import ATTEND, MERGE, Call, Operation
+from rapt._calls.parameters import named_arrays
+from rapt._torch import autograd, derivatives, flops, merge, passes, schema, shapes, vmap
+
+Kernel = Callable[[Call], Any]
+# An autograd kernel is given a call, and the rest of its dispatch.
+Recorder = Callable[[Call, Kernel], Any]
 
 
-def _wanted(call: Call, flags: Sequence[bool]) -> list[str]:
-    return list(itertools.compress(call.arrays(), flags))
+def _run(operation: Operation, call: Call) -> Any:
+    if call.pop("_saves", False):
+        return passes.forward(passes.arguments_of(operation, call))
+    results = operation.run(passes.arguments_of(operation, call))
+    return [results] if isinstance(results, torch.Tensor) else results and list(results)
 
 
-def _forward(out_type: torch.dtype, *arguments: Any) -> Any:
-    saved, lse = passes.forward(schema.to_call(arguments), True, passes.type_name(out_type))
-    return saved.out, lse, saved.statistics, saved.ran_on
+def _register(operator: schema.Operator, run: Kernel, fake: Kernel, record: Recorder) -> None:
+    def on_calls(kernel: Kernel) -> Callable[..., Any]:
+        return lambda *arguments, **scalars: kernel(operator.call_of(arguments, scalars))
+
+    def under_autograd(dispatch: Any, *arguments: Any, **scalars: Any) -> Any:
+        call, proceed = operator.call_of(arguments, scalars), run
+        # A second trip through the dispatcher would be a third of a small compiled call's time.
+        is_recording = torch.is_grad_enabled() or internals.in_forward_mode()
+        if is_recording or not internals.is_plain_dispatch(dispatch):
+            flops.teach_counters()
+            proceed = functools.partial(internals.below_autograd, operator)
+        if not any(
+            map(library.has_derivative, named_arrays(call).values() if is_recording else ())
+        ):
+            return proceed(call)
+        with internals.allow_kernel_functions():
+            return record(call, proceed)
+
+    for name, overload in zip(operator.names, operator.overloads, strict=True):
+        # One kernel for every device, so that a tensor on the wrong one gets Rapt's own error.
+        library.LIBRARY.impl(name, on_calls(run), "CompositeExplicitAutograd")
+        # register_autograd would drop forward-mode tangents, and fail in torch.func.grad.
+        library.LIBRARY.impl(name, under_autograd, "Autograd", with_keyset=True)
+        torch.library.register_fake(overload, on_calls(fake), lib=library.LIBRARY)
+        if not operator.operation.writes:
+            torch.library.register_vmap(overload, vmap.rule_for(overload), lib=library.LIBRARY)
 
 
-def _forward_shapes(out_type: torch.dtype, *arguments: Any) -> Any:
-    return shapes.forward(schema.to_call(arguments), out_type)
+_RECORDERS: dict[Operation, Recorder] = {ATTEND: autograd.record, MERGE: merge.record}
 
-
-def _backward(*arguments: Any) -> list[torch.Tensor]:
-    out, statistics, ran_on, grad_out, grad_lse, flags, *_ = arguments
-    call = schema.to_call(arguments)
-    saved = passes.Saved(out, statistics, ran_on)
-    return passes.backward(call, saved, grad_out, grad_lse, _wanted(call, flags))
-
-
-def _backward_shapes(*arguments: Any) -> list[torch.Tensor]:
-    _out, _statistics, _ran_on, _grad_out, _grad_lse, flags, *_ = arguments
-    call = schema.to_call(arguments)
-    return shapes.backward(call, _wanted(call, flags))
-
-
-def register(name: str, run: Any, fake: Any, record: Any, batched: Any) -> None:
-    def count_and_record(*arguments: Any) -> Any:
-        flops.teach_counters()
-        return record(*arguments)
-
-    # One kernel for every device, so that a tensor on the wrong one gets Rapt's own error.
-    library.LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    # torch.library.register_autograd would drop forward-mode tangents, and fail in torch.func.grad.
-    library.LIBRARY.impl(name, count_and_record, "Autograd")
-    torch.library.register_fake(f"rapt::{name}", fake, lib=library.LIBRARY)
-    if batched is not None:
-        torch.library.register_vmap(f"rapt::{name}", batched, lib=library.LIBRARY)
-
-
-for _suffix in ("", schema.TWIN):
-    register(f"forward{_suffix}", _forward, _forward_shapes, autograd.record_forward, vmap.forward)
-    register(
-        f"backward{_suffix}", _backward, _backward_shapes, autograd.record_backward, vmap.backward
+for _operator in schema.OPERATORS.values():
+    _operation = _operator.operation
+    _register(
+        _operator,
+        functools.partial(_run, _operation),
+        functools.partial(shapes.results, _operation),
+        _RECORDERS.get(_operation) or derivatives.REFUSALS[_operation.derivative],
     )
+_register(schema.BACKWARD, passes.run_backward, shapes.gradients, autograd.record_backward)
 
 
-def attend(call: Call, out_type: torch.dtype) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """The result, the lse and the statistics."""
+def call_operator(operation: Operation, call: Call) -> list[torch.Tensor]:
     flops.teach_counters()  # Inference mode skips the autograd kernel.
-    arguments = schema.to_arguments(calls.as_tensors(call))
-    out, lse, statistics, _ = schema.forward_for(call)(out_type, *arguments)
-    return out, lse, statistics
+    return list(schema.OPERATORS[operation.name](call) or ())

@@ -1,17 +1,16 @@
 """The two passes of training, on tensors that hold their data."""
 
+import functools
 import weakref
-from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from rapt import _native
-from rapt._api import threads as _threads
-from rapt._api.backends import scoped_backend
 from rapt._arrays.torch.kind import TORCH, failed_allocation
-from rapt._call import Call
-from rapt._forward import describe
+from rapt._calls import ATTEND, Call, Operation
+from rapt._torch import schema
 
 BACKEND_BYTES = 32
 
@@ -37,13 +36,21 @@ class Saved(NamedTuple):
     ran_on: torch.Tensor
 
 
+def arguments_of(operation: Operation, call: Call) -> _native.Arguments:
+    return _native.Arguments(TORCH.lender, operation, operation.first_of(call), call)
+
+
+@functools.cache
+def _bytes_of(backend: str) -> torch.Tensor:
+    return torch.frombuffer(bytearray(backend.ljust(BACKEND_BYTES).encode()), dtype=torch.uint8)
+
+
 def encode_backend(backend: str, q: torch.Tensor) -> torch.Tensor:
-    if q.is_cuda:
-        ran_on = q.new_empty(0, dtype=torch.uint8)
-        _gpu_backends[ran_on.untyped_storage()] = backend
-        return ran_on
-    padded = backend.ljust(BACKEND_BYTES).encode()
-    return torch.tensor(list(padded), dtype=torch.uint8, device="cpu")
+    if not q.is_cuda:
+        return _bytes_of(backend).clone()
+    ran_on = q.new_empty(0, dtype=torch.uint8)
+    _gpu_backends[ran_on.untyped_storage()] = backend
+    return ran_on
 
 
 def backend_of(ran_on: torch.Tensor) -> str | None:
@@ -56,79 +63,78 @@ def type_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def may_build(call: Call) -> bool:
-    return (call.mask_text is not None or len(call.mask_tables) > 0) and not call.q.is_cuda
-
-
-def forward(
-    call: Call, return_lse: bool, out_type: str | None = None
-) -> tuple[Saved, torch.Tensor | None]:
-    problem = describe(call, TORCH)
-    q, sum_type = call.q, problem.sum_type
-    out, out_view = TORCH.allocate(q, problem.out_shape, out_type or problem.query_type)
-    statistics, statistics_view = TORCH.allocate(q, problem.statistics_shape, sum_type)
-    lse, lse_view = TORCH.allocate(q, problem.lse_shape, sum_type) if return_lse else (None, None)
-    backend = problem.forward(
-        out_view, lse_view, statistics_view, call.backend, scoped_backend.get(), _threads.current()
-    )
-    ran_on = encode_backend(backend, q)
-    if may_build(call) and (blocks := problem.block_mask) is not None:
+def forward(arguments: _native.Arguments) -> list[torch.Tensor]:
+    """The result, the lse if that is asked for, the statistics and `ran_on`."""
+    out, lse, statistics, backend, blocks = _native.attend(arguments, True)
+    ran_on = encode_backend(backend, out)
+    if blocks is not None:
         _built[ran_on.untyped_storage()] = blocks
-    return Saved(out, statistics, ran_on), lse
-
-
-def _gradient_for(tensor: torch.Tensor, dtype: str | None) -> torch.Tensor:
-    """Laid out as its tensor is, so that autograd need not copy it."""
-    dtype = dtype or type_name(tensor.dtype)
-    try:
-        return torch.empty_like(tensor, dtype=getattr(torch, dtype))
-    except (MemoryError, RuntimeError) as error:
-        raise failed_allocation(tensor, tuple(tensor.shape), dtype, error) from error
+    return [out, statistics, ran_on] if lse is None else [out, lse, statistics, ran_on]
 
 
 def differentiate(
     call: Call,
-    problem: _native.Problem,
     saved: Saved,
     grad_out: torch.Tensor,
     grad_lse: torch.Tensor | None,
-    gradients: Mapping[str, torch.Tensor],
+    gradient_for: Callable[[str, int, str | None], torch.Tensor | None],
 ) -> None:
-    """Overwrites `gradients`, which are named as the call's arrays are."""
+    """Overwrites gradient_for(key, n, type) for the nth array of each key, unless that is None."""
+    _native.differentiate(
+        arguments_of(ATTEND, call), saved.out, saved.statistics, grad_out, grad_lse, gradient_for,
+        backend_of(saved.ran_on), torch.are_deterministic_algorithms_enabled(),
+    )  # fmt: skip
 
-    def lend(name: str) -> _native.Array | None:
-        return TORCH.view(name, gradients[name]) if name in gradients else None
 
-    problem.backward(
-        TORCH.view("out", saved.out),
-        TORCH.view("statistics", saved.statistics),
-        TORCH.view("the gradient of out", grad_out),
-        None if grad_lse is None else TORCH.view("the gradient of lse", grad_lse),
-        lend("q"),
-        lend("k"),
-        lend("v"),
-        [lend(name) for name, _ in call.named("bias")],
-        lend("sinks"),
-        [lend(name) for name, _ in call.named("score_tables")],
-        backend_of(saved.ran_on) or problem.backward_backend(call.backend, scoped_backend.get()),
-        _threads.current(),
-        torch.are_deterministic_algorithms_enabled(),
-    )
+def _gradient_like(tensor: torch.Tensor, dtype: str | None) -> torch.Tensor:
+    """Laid out as its tensor is, so that autograd need not copy it."""
+    try:
+        if dtype is None:
+            return torch.empty_like(tensor)
+        return torch.empty_like(tensor, dtype=getattr(torch, dtype))
+    except (MemoryError, RuntimeError) as error:
+        dtype = dtype or type_name(tensor.dtype)
+        raise failed_allocation(tensor, tuple(tensor.shape), dtype, error) from error
 
 
 def backward(
     call: Call,
+    keys: Sequence[str],
+    tensors: Sequence[torch.Tensor],
+    wanted: Sequence[bool],
     saved: Saved,
     grad_out: torch.Tensor,
     grad_lse: torch.Tensor | None,
-    wanted: Collection[str],
-) -> list[torch.Tensor]:
-    """The gradients of the arrays that `wanted` names, in that order."""
-    blocks = _built.get(saved.ran_on.untyped_storage()) if may_build(call) else None
-    problem = describe(call if blocks is None else call.without_mask(), TORCH, blocks=blocks)
-    inputs = call.arrays()
-    biases = [name for name, _ in call.named("bias")]
-    types = dict(zip(biases, problem.bias_gradient_types, strict=True))
-    gradients = {name: _gradient_for(inputs[name], types.get(name)) for name in wanted}
-    differentiate(call, problem, saved, grad_out, grad_lse, gradients)
-    return [gradient.to(inputs[name].dtype) for name, gradient in gradients.items()]
+) -> list[Any]:
+    """A gradient or None for each of the call's `tensors`, which have these keys."""
+    gradients: list[Any] = [None] * len(tensors)
+
+    def gradient_for(key: str, n: int, dtype: str | None) -> Any:
+        at = keys.index(key) + n
+        if wanted[at]:
+            gradients[at] = _gradient_like(tensors[at], dtype)
+        return gradients[at]
+
+    if "_mask_text" in call or "_mask_sizes" in call:
+        call["_blocks"] = _built.get(saved.ran_on.untyped_storage())
+    differentiate(call, saved, grad_out, grad_lse, gradient_for)
+    if "bias" not in call:
+        return gradients
+    # The gradient of a bias that is broadcast has been summed in a wider type.
+    return [x if x is None else x.to(of.dtype) for x, of in zip(gradients, tensors, strict=True)]
+
+
+def take_apart(call: Call) -> tuple[list[str], list[torch.Tensor], Call]:
+    """`schema.split`, with q, k and v first. Both routes save their tensors in this order, so a
+    checkpoint may replay one as the other."""
+    keys, arrays, scalars = schema.split(call, ATTEND.inputs)
+    return [*ATTEND.inputs, *keys], [call["q"], call["k"], call["v"], *arrays], scalars
+
+
+def run_backward(call: Call) -> list[torch.Tensor]:
+    """The kernel of the backward operator."""
+    *saved, grad_out = [call.pop(key) for key in schema.SAVED]
+    grad_lse, wanted = call.pop("_grad_lse", None), call.pop("_wanted")
+    keys, tensors, _ = take_apart(call)
+    gradients = backward(call, keys, tensors, wanted, Saved(*saved), grad_out, grad_lse)
+    return [gradient for gradient in gradients if gradient is not None]

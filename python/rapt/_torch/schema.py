@@ -1,80 +1,138 @@
-"""The private operators' signatures, and a call as their arguments."""
+"""The private operators' signatures, and a call as their arguments.
 
-from collections.abc import Sequence
+Every operator is `name(inputs..., Tensor[] arrays, str keys, *, scalars...) -> Tensor[]`. `arrays`
+has the call's other arrays, and `keys` has a word for each, so an option that a call leaves out
+costs it nothing.
+"""
+
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
+from rapt._arrays import check_kind, is_array
+from rapt._arrays.torch import inputs
+from rapt._arrays.torch.kind import TORCH
 from rapt._arrays.torch.library import LIBRARY, READS_ON_HOST
-from rapt._call import Call
+from rapt._calls import ATTEND, Call, Operation
+from rapt._calls.operations import OPERATIONS, axes_of
+from rapt._calls.parameters import LISTS, OF_ONE_KIND, PARAMETERS, READ_ON_HOST, is_list, name_of
+from rapt._errors import wrong_type
 
-# The operators of both passes end with these fields of a Call. Any tensor may have a gradient as
-# far as the schema goes, those of a list included.
-CALL = {
-    "q": "Tensor",
-    "k": "Tensor",
-    "v": "Tensor",
-    "offsets": "Tensor[]",
-    "layout": "str",
-    "causal": "bool",
-    "window": "SymInt[]?",
-    "q_start": "Tensor?",
-    "key_mask": "Tensor?",
-    "mask": "Tensor?",
-    "bias": "Tensor[]",
-    "scale": "float?",
-    "softcap": "float?",
-    "alibi": "Tensor?",
-    "sinks": "Tensor?",
-    "dropout": "float",
-    "seed": "Tensor?",
-    "backend": "str?",
-    "mask_is_blocks": "bool",
-    "mask_text": "str?",
-    "mask_sizes": "SymInt[]?",
-    "mask_tables": "Tensor[]",
-    "score_text": "str?",
-    "score_tables": "Tensor[]",
-}
-_PARAMETERS = ", ".join(f"{kind} {name}" for name, kind in CALL.items())
-
-# Each operator of a Call has a twin of this name, for the calls that `reads_on_host` picks out.
+# An operator that can take a block mask has a twin of this name, for the calls on a GPU that have
+# an array which the host must read.
 TWIN = "_over_blocks"
-for _suffix, _tags in (("", ()), (TWIN, READS_ON_HOST)):
-    LIBRARY.define(
-        f"forward{_suffix}(ScalarType out_type, {_PARAMETERS})"
-        " -> (Tensor out, Tensor lse, Tensor statistics, Tensor ran_on)",
-        tags=_tags,
-    )
-    # `wanted` has a flag for each of Call.arrays(). The result holds those gradients alone.
-    LIBRARY.define(
-        f"backward{_suffix}(Tensor out, Tensor statistics, Tensor ran_on, Tensor grad_out,"
-        f" Tensor? grad_lse, bool[] wanted, {_PARAMETERS}) -> Tensor[]",
-        tags=_tags,
-    )
-FORWARD = torch.ops.rapt.forward.default
-BACKWARD = torch.ops.rapt.backward.default
-_FORWARD_TWIN = torch.ops.rapt.forward_over_blocks.default
-_BACKWARD_TWIN = torch.ops.rapt.backward_over_blocks.default
 
 
-def reads_on_host(call: Call) -> bool:
-    """Whether it is a call on a GPU whose block mask the host must look into."""
-    return bool(call.mask_is_blocks and call.q.is_cuda)
+class Operator:
+    """`extra` has the types of the scalars that it takes beside its operation's."""
+
+    def __init__(
+        self, name: str, operation: Operation, required: Sequence[str], extra: Mapping[str, str]
+    ) -> None:
+        self.operation, self.inputs = operation, tuple(required)
+        parameters = [f"{_tensor_type(operation, key)} {key}" for key in required]
+        parameters += ["Tensor[] arrays", "str keys", "*"]
+        scalars = {**{key: PARAMETERS[key].scalar for key in operation.options}, **extra}
+        parameters += [f"{kind}? {key}=None" for key, kind in scalars.items() if kind]
+        signature = f"({', '.join(parameters)}) -> {'()' if operation.writes else 'Tensor[]'}"
+        self.names = [name, name + TWIN] if "mask" in operation.keys else [name]
+        for each, tags in zip(self.names, ((), READS_ON_HOST), strict=False):
+            LIBRARY.define(each + signature, tags=tags)
+        self.overloads = [getattr(torch.ops.rapt, each).default for each in self.names]
+
+    def __call__(self, call: Call) -> Any:
+        """The call is a normalised one."""
+        required = [_as_tensors(call, key) for key in self.inputs]
+        keys, arrays, scalars = split(call, self.inputs)
+        has_twin = any(key in READ_ON_HOST for key in keys) and call["q"].is_cuda
+        return self.overloads[1 if has_twin else 0](*required, arrays, " ".join(keys), **scalars)
+
+    def call_of(self, arguments: Sequence[Any], scalars: Mapping[str, Any]) -> Call:
+        *required, arrays, keys = arguments
+        call = dict(zip(self.inputs, required, strict=True))
+        call.update((key, value) for key, value in scalars.items() if value is not None)
+        return join(call, keys.split(), arrays)
 
 
-def forward_for(call: Call) -> Any:
-    return _FORWARD_TWIN if reads_on_host(call) else FORWARD
+def _tensor_type(operation: Operation, key: str) -> str:
+    if key in operation.writes:
+        return f"Tensor({'ab'[operation.writes.index(key)]}!)"
+    return "Tensor[]" if key in LISTS else "Tensor"
 
 
-def backward_for(call: Call) -> Any:
-    return _BACKWARD_TWIN if reads_on_host(call) else BACKWARD
+def split(call: Call, skipped: Sequence[str]) -> tuple[list[str], list[torch.Tensor], Call]:
+    """The keys of a call's arrays, a tensor for each, and its scalars."""
+    keys, arrays, scalars = [], [], {}
+    for key, value in call.items():
+        if value is None or key in skipped:
+            continue
+        if key in _SCALARS and (key != "q_start" or not is_array(value)):
+            scalars[key] = value
+        elif is_list(key, value):
+            keys += [key] * len(value)
+            arrays += _as_tensors(call, key)
+        else:
+            keys.append(key)
+            arrays.append(_as_tensors(call, key))
+    return keys, arrays, scalars
 
 
-def to_arguments(call: Call) -> list[Any]:
-    return [getattr(call, name) for name in CALL]
+def join(call: Call, keys: Sequence[str], arrays: Sequence[Any]) -> Call:
+    """Puts what `split` took apart back into a call, and returns that."""
+    for key, array in zip(keys, arrays, strict=True):
+        if key in LISTS:
+            call.setdefault(key, []).append(array)
+        else:
+            call[key] = array
+    return call
 
 
-def to_call(arguments: Sequence[Any]) -> Call:
-    """The call with which an operator's arguments end."""
-    return Call(**dict(zip(CALL, arguments[-len(CALL) :], strict=True)))
+def _as_tensors(call: Call, key: str) -> Any:
+    value = call[key]
+    if is_list(key, value):
+        return [_as_tensor(call, key, n, item) for n, item in enumerate(value)]
+    return _as_tensor(call, key, 0, value)
+
+
+def _as_tensor(call: Call, key: str, n: int, value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value
+    name, first = name_of(call, key, n), "q" if "q" in call else next(iter(call))
+    if key in OF_ONE_KIND:
+        check_kind(name, value, TORCH, name_of(call, first))
+    if is_array(value):
+        return inputs.as_tensor(name, value)
+    if key in ("rows", "heads"):
+        _, heads, rows = axes_of(call, "q", call["q"])
+        return _choice_as_tensor(value, heads if key == "heads" else rows)
+    if key in ("k_scale", "v_scale"):
+        # A product is one of the few uses for which the compiler does not pin a float's value.
+        return torch.ones((), dtype=torch.float64, device=inputs.home(call[first])) * float(value)
+    raise wrong_type(name, value, "an array")
+
+
+def _choice_as_tensor(choice: Any, count: int) -> torch.Tensor:
+    """`count` may be a symbol, which this does not pin to its value."""
+    if isinstance(choice, list):
+        return torch.tensor(choice, dtype=torch.int64, device="cpu")
+    if isinstance(choice, range):
+        return choice.start + choice.step * torch.arange(len(choice), device="cpu")
+    if choice.step is None or choice.step > 0:
+        return torch.arange(count, device="cpu")[choice]
+    # Tensors take no negative step, so the slice is mirrored.
+    start, stop = [None if end is None else -1 - end for end in (choice.start, choice.stop)]
+    return torch.arange(count - 1, -1, -1, device="cpu")[start : stop : -choice.step]
+
+
+_SCALARS = frozenset((*(key for key in PARAMETERS if PARAMETERS[key].scalar), "_saves", "_wanted"))
+
+# With `_saves`, the forward operator's results end with the statistics and `ran_on`.
+OPERATORS = {
+    each.name: Operator(each.name, each, each.inputs, {"_saves": "bool"} if each is ATTEND else {})
+    for each in OPERATIONS
+}
+# It may have `_grad_lse` too. `_wanted` has a flag for q, k, v and each of the other arrays of the
+# forward pass, and the results are the gradients of those that are flagged.
+SAVED = ("_result", "_statistics", "_ran_on", "_grad_out")
+BACKWARD = Operator("backward", ATTEND, (*ATTEND.inputs, *SAVED), {"_wanted": "bool[]"})

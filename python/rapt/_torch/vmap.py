@@ -4,13 +4,13 @@ Entries run one after another, each on every thread. One more batch axis would n
 renumber the sequences that dropout hashes, and cannot hold mapped offsets, sinks or seeds.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from rapt._arrays.torch import internals, library
-from rapt._torch import schema
 
 
 def _entry(argument: Any, axis: Any, index: int) -> Any:
@@ -38,35 +38,28 @@ def _stack(entries: Sequence[torch.Tensor], size: int) -> torch.Tensor:
     return stacked if size > 0 else stacked[:0]
 
 
-def one_by_one(operator: Callable[..., Any]) -> Callable[..., Any]:
-    """The rule for an operator that returns a tuple of tensors."""
+def rule_for(operator: Callable[..., Any]) -> Callable[..., Any]:
+    """The rule for an operator that returns a list of tensors."""
 
-    def rule(info: Any, axes: Sequence[Any], *arguments: Any) -> Any:
-        results = _map(operator, info.batch_size, axes, arguments)
-        return tuple(_stack(entries, info.batch_size) for entries in results), (0,) * len(results)
+    def rule(info: Any, axes: Sequence[Any], *arguments: Any, **scalars: Any) -> Any:
+        size = info.batch_size
+        results = _map(functools.partial(operator, **scalars), size, axes, arguments)
+        if not scalars.get("_saves"):
+            return [_stack(entries, size) for entries in results], [0] * len(results)
+        # The entries have the same shapes and types, and so the same back end. They may differ in
+        # their masks, so this is a copy, which does not lead to the mask that the first one built.
+        # On a GPU none is built, and a copy would not lead to the back end either.
+        ran_on = results.pop()[0]
+        shared = ran_on if ran_on.is_cuda else library.SNAPSHOT(ran_on)
+        stacked = [_stack(entries, size) for entries in results]
+        return [*stacked, shared], [*[0] * len(stacked), None]
 
     return rule
 
 
-def forward(info: Any, axes: Sequence[Any], *arguments: Any) -> Any:
-    operator = schema.forward_for(schema.to_call(arguments))
-    *results, ran_on = _map(operator, info.batch_size, axes, arguments)
-    # The entries have the same shapes and types, and so the same back end. They may differ in their
-    # masks, so this is a copy, which does not lead to the mask that the first one built. On a GPU
-    # none is built, and a copy would not lead to the back end either.
-    shared = ran_on[0] if ran_on[0].is_cuda else library.SNAPSHOT(ran_on[0])
-    return (*[_stack(entries, info.batch_size) for entries in results], shared), (0, 0, 0, None)
-
-
-def backward(info: Any, axes: Sequence[Any], *arguments: Any) -> Any:
-    operator = schema.backward_for(schema.to_call(arguments))
-    gradients = _map(operator, info.batch_size, axes, arguments)
-    return [_stack(entries, info.batch_size) for entries in gradients], [0] * len(gradients)
-
-
 def over_batched_gradients(
-    differentiate: Callable[..., Sequence[torch.Tensor]], *gradients: torch.Tensor | None
-) -> Sequence[torch.Tensor]:
+    differentiate: Callable[..., Sequence[Any]], *gradients: torch.Tensor | None
+) -> Sequence[Any]:
     """`differentiate(*gradients)`, for each entry if `is_grads_batched` has made them a batch.
 
     That vmap is an older one, for which an operator can have no rule.
@@ -78,4 +71,7 @@ def over_batched_gradients(
     whole = [None if x is None else internals.unbatch(x, level, size) for x in gradients]
     axes = [None if x is None else 0 for x in gradients]
     results = _map(lambda *entry: over_batched_gradients(differentiate, *entry), size, axes, whole)
-    return [internals.rebatch(_stack(entries, size), level) for entries in results]
+    return [
+        None if entries[0] is None else internals.rebatch(_stack(entries, size), level)
+        for entries in results
+    ]

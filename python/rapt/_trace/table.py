@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rapt._arrays import is_on_gpu, is_tensor, kind_of
+from rapt._arrays.lists import check_constant
 from rapt._errors import ArgumentTypeError
-from rapt._scalars import check_constant, is_compiling
+from rapt._scalars import is_compiling
 
 
 class _Contents(threading.local):

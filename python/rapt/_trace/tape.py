@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from rapt._arrays import is_tensor
+from rapt._arrays import torch as tensors
 from rapt._errors import UnsupportedError
 from rapt._trace.refusals import TooLargeError
 
@@ -110,13 +111,16 @@ class Tape:
     def _changes_to(self, array: Any) -> object:
         """Something that differs once the array has been changed in place."""
         if is_tensor(array):
-            import rapt._arrays.torch.internals as internals
-
-            return internals.changes_to(array)
+            return tensors.internals.changes_to(array)
         if not (isinstance(array, np.ndarray) and self.may_change_arrays):
             return None
         # NumPy counts no changes, so the array is read, without the repeats of a broadcast.
-        distinct = array[(*[slice(None if stride else 1) for stride in array.strides], ...)]
+        steps = [slice(None, None, np.sign(by)) if by else slice(1) for by in array.strides]
+        distinct = array[(*steps, ...)]
+        axes = zip(distinct.shape, distinct.strides, strict=True)
+        span = sum((size - 1) * stride for size, stride in axes) // distinct.itemsize + 1
+        if 0 < span < distinct.size:  # Sliding windows overlap, and may be vast.
+            distinct = np.lib.stride_tricks.as_strided(distinct, (span,), (distinct.itemsize,))
         return zlib.crc32(np.ravel(distinct, "K").view(np.uint8).data)
 
     def finish(self, answer: int) -> tuple[str, tuple[Any, ...]]:

@@ -5,7 +5,8 @@ from types import FunctionType
 from typing import Any
 
 from rapt._arrays import has_torch
-from rapt._scalars import is_compiling, wrong_type
+from rapt._errors import wrong_type
+from rapt._scalars import is_compiling
 from rapt._trace import eager
 from rapt._trace.guards import Guard, guard_for
 from rapt._trace.table import contents

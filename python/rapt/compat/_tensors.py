@@ -7,18 +7,15 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from rapt import _scalars
 from rapt._arrays.torch import inputs
 from rapt._arrays.torch.internals import is_any_autocast_enabled
-from rapt._errors import ArgumentError
-
-# The arguments of one of Rapt's functions, by name.
-Call = dict[str, Any]
+from rapt._calls import Call
+from rapt._errors import ArgumentError, wrong_type
 
 
 def check_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
-        raise _scalars.wrong_type(name, value, "a PyTorch tensor")
+        raise wrong_type(name, value, "a PyTorch tensor")
 
 
 def check_axes(name: str, tensor: Tensor, *axes: str | int) -> None:

@@ -3,29 +3,40 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from rapt import _scalars
-from rapt._arrays.torch import inputs, internals
+from rapt._api.entry import with_options_of
+from rapt._arrays import check_kind
+from rapt._arrays.torch import inputs, internals, seeds
 from rapt._arrays.torch.kind import TORCH
-from rapt._call import Call
-from rapt._errors import ArgumentError
-from rapt._forward import describe
-from rapt._torch import autograd, calls, passes, route, seeds
-from rapt._typing import AnyArray, Layout, MaskFunction, ScoreFunction, Window
+from rapt._calls import ATTEND, Call
+from rapt._calls.operation import bring_to_gpu, needs_seed
+from rapt._calls.parameters import PARAMETERS, map_arrays, named_arrays, setting
+from rapt._errors import ArgumentError, wrong_type
+from rapt._torch import autograd, derivatives, passes, route
 from rapt.distributed import _ring
 from rapt.distributed._agreement import agreement, is_shared, summary
 from rapt.distributed._group import Group
-from rapt.distributed._pairs import Pairs, Spread, build_masks, check_whole, tensors_of, token_axis
+from rapt.distributed._pairs import (
+    Pairs,
+    Spread,
+    build_masks,
+    check,
+    check_whole,
+    token_axis,
+    with_arrays,
+)
 from rapt.distributed._shards import Shards, shape_in_words
 from rapt.distributed._sums import Gradients
 
-_SCALARS = ("layout", "causal", "window", "scale", "softcap", "dropout", "backend")
-_FUNCTIONS = {"mask_text": "the function of mask", "score_text": "the function of score_mod"}
+_SCALARS = {key: key for key in ATTEND.options if PARAMETERS[key].scalar and key[0] != "_"}
+_SCALARS |= {"_mask_text": "the function of mask", "_score_text": "the function of score_mod"}
+_ABSENT = np.empty(0)
 _call_numbers = itertools.count(1)  # Rank 0's number names a call on every rank.
 
 
@@ -36,18 +47,18 @@ class _Attention(torch.autograd.Function):
     ) -> Any:
         def make_pairs() -> Pairs:
             check_whole(call, spread)
-            if call.q_start is None:
-                call.q_start = spread.keys.length - spread.queries.length
+            call.setdefault("q_start", spread.keys.length - spread.queries.length)
             ctx.masks = build_masks(call, spread)
             return Pairs(call, spread, ctx.masks)
 
         state = _ring.forward(group, call, spread, make_pairs)
-        tensors = tensors_of(call)
-        ran_on = passes.encode_backend(state.backend or "", call.q)
+        tensors = named_arrays(call)
+        ran_on = passes.encode_backend(state.backend or "", call["q"])
         ctx.save_for_backward(state.out, state.statistics, ran_on, *tensors.values())
-        ctx.call = call.with_arrays(dict.fromkeys(tensors))
+        # Only the names of the arrays are kept, as autograd has their values.
+        ctx.call = with_arrays(call, dict.fromkeys(tensors, _ABSENT))
         # Saved-tensor hooks may copy `ran_on`, and a copy on a GPU leads nowhere.
-        ctx.call.backend = state.backend
+        ctx.call["backend"] = state.backend
         ctx.names, ctx.group, ctx.spread, ctx.number = list(tensors), group, spread, number
         ctx.set_materialize_grads(False)
         return state.out, state.lse
@@ -58,8 +69,8 @@ class _Attention(torch.autograd.Function):
         flags = ctx.needs_input_grad[-len(tensors) :]
 
         def prepare() -> tuple[Call, Pairs, Gradients]:
-            call = ctx.call.with_arrays(dict(zip(ctx.names, tensors, strict=True)))
-            call.k, call.v = _like_a_buffer(call.k), _like_a_buffer(call.v)
+            call = with_arrays(ctx.call, dict(zip(ctx.names, tensors, strict=True)))
+            call |= {key: _like_a_buffer(call[key]) for key in "kv"}
             wanted = [name for name, flag in zip(ctx.names, flags, strict=True) if flag]
             upstream = autograd.upstream(out, grad_out, grad_lse)
             gradients = Gradients(call, passes.Saved(out, statistics, ran_on), *upstream, wanted)
@@ -71,7 +82,7 @@ class _Attention(torch.autograd.Function):
         if torch.is_grad_enabled():
             # A graph of this pass is wanted. Left out of it, a second derivative would be zero.
             with internals.allow_kernel_functions():
-                found = autograd.AttentionGradients.apply(found.copy, grad_out, grad_lse, *tensors)
+                found = autograd.AttentionGradients.apply(found, grad_out, grad_lse, *tensors)
         return (None, None, None, None, *found)
 
 
@@ -87,28 +98,27 @@ def _saved_tensors(ctx: Any) -> tuple[torch.Tensor, ...]:
     return tensors
 
 
-def _prepare(call: Call, group: Group, out: Any) -> tuple[Call, dict[str, str]]:
-    """Checks what one rank can. Gives a call with a tensor for each array, and its terms."""
-    if not isinstance(call.q, torch.Tensor):
-        raise _scalars.wrong_type("q", call.q, "a PyTorch tensor")
-    call.normalise()
-    calls.apply_autocast(call)
-    own = describe(Call(call.q, call.k, call.v, call.layout), TORCH, will_run=False)
-    group.check_carries("q", call.q)
-    if out is not None:
-        route.check_untracked(out, call)
-        _check_out(out, route.type_for(out, call), own.out_shape, call.q.device)
-        if out.dtype != call.q.dtype and call.q.itemsize == 2:
-            call.q = call.q.float()  # The result is rounded to q's type.
-    call.k, call.v = _like_a_buffer(call.k), _like_a_buffer(call.v)
-    prepared = _with_tensors(call)
-    # Before the host's arrays go to a GPU, since reading them back would wait for it.
-    terms = _terms_of(prepared)
-    if call.q.is_cuda:
-        call.move_arrays(inputs.mover_to(call.q))
-        prepared = _with_tensors(call)
-    autograd.check_differentiable(prepared)
-    return prepared, terms
+def _prepare(call: Call, group: Group) -> dict[str, str]:
+    """Checks what one rank can, and gives the call a tensor for each array. Returns its terms."""
+    if not isinstance(call["q"], torch.Tensor):
+        raise wrong_type("q", call["q"], "a PyTorch tensor")
+    ATTEND.normalise(call)
+    q = route.apply_autocast(ATTEND, call)
+    shape = check({key: setting(call, key) for key in ("q", "k", "v", "layout")})[0]
+    group.check_carries("q", q)
+    derivatives.check_tracked(ATTEND, call)
+    if "out" in call:
+        _check_out(call["out"], shape, q.device)
+        if call.pop("out").dtype != q.dtype and q.itemsize == 2:
+            call["q"] = q.float()  # The result is rounded to q's type.
+    call |= {key: _like_a_buffer(call[key]) for key in "kv"}
+    # The terms come before the host's arrays go to a GPU, since reading them back would wait.
+    terms = _terms_of(_with_tensors(call))
+    if q.is_cuda:
+        bring_to_gpu(q, call)
+    call |= _with_tensors(call)
+    autograd.check_differentiable(call)
+    return terms
 
 
 def _like_a_buffer(x: torch.Tensor) -> torch.Tensor:
@@ -119,15 +129,15 @@ def _like_a_buffer(x: torch.Tensor) -> torch.Tensor:
 
 
 def _with_tensors(call: Call) -> Call:
-    arrays = call.arrays().items()
-    return call.with_arrays({n: x if type(x) is int else inputs.as_tensor(n, x) for n, x in arrays})
+    return map_arrays(call, lambda _key, name, array: inputs.as_tensor(name, array))
 
 
-def _check_out(out: Any, dtype: torch.dtype, shape: tuple[int, ...], device: torch.device) -> None:
+def _check_out(out: Any, shape: tuple[int, ...], device: torch.device) -> None:
     """It is written after the last agreement, when a rank would fail alone."""
-    if not dtype.is_floating_point or out.shape != shape or out.device != device:
+    check_kind("out", out, TORCH)
+    if not out.dtype.is_floating_point or out.shape != shape or out.device != device:
         raise ArgumentError(
-            f"out is {dtype} {tuple(out.shape)} on {out.device}; "
+            f"out is {out.dtype} {tuple(out.shape)} on {out.device}; "
             f"expected a float type and {shape} on {device}"
         )
     TORCH.writable_view("out", out)
@@ -139,43 +149,26 @@ def _check_out(out: Any, dtype: torch.dtype, shape: tuple[int, ...], device: tor
 
 
 def _terms_of(call: Call) -> dict[str, str]:
-    terms = {name: repr(getattr(call, name)) for name in _SCALARS}
-    terms |= {words: repr(getattr(call, name)) for name, words in _FUNCTIONS.items()}
-    for name, x in call.arrays().items():
-        if name in ("q", "k", "v"):
-            terms[name] = shape_in_words(x, token_axis(call))
-        else:
-            terms[name] = summary(x) if isinstance(x, torch.Tensor) else repr(x)
+    arrays = named_arrays(call)
+    scalars = {words: setting(call, key) for key, words in _SCALARS.items()}
+    terms = {words: repr(value) for words, value in scalars.items() if value is not None}
+    for name, x in arrays.items():
+        terms[name] = shape_in_words(x, token_axis(call)) if name in ATTEND.inputs else summary(x)
     # A rank that had no backward pass would leave a gap in the ring.
-    tracked = [name for name, x in tensors_of(call).items() if x.requires_grad]
+    tracked = sorted(name for name, x in arrays.items() if x.requires_grad)
     terms["what requires a gradient"] = str(tracked if torch.is_grad_enabled() else [])
     return terms
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
+@with_options_of(ATTEND)
 def attention(
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
     *,
     group: dist.ProcessGroup | None = None,
-    layout: Layout = "bshd",
-    causal: bool = False,
-    window: Window | None = None,
-    q_start: int | Sequence[int] | AnyArray | None = None,
-    key_mask: AnyArray | None = None,
-    mask: AnyArray | MaskFunction | None = None,
-    bias: AnyArray | Sequence[AnyArray] | None = None,
-    scale: float | None = None,
-    softcap: float | None = None,
-    alibi: AnyArray | Sequence[float] | None = None,
-    sinks: AnyArray | Sequence[float] | None = None,
-    score_mod: ScoreFunction | None = None,
-    dropout: float = 0.0,
-    seed: int | AnyArray | None = None,
-    return_lse: bool = False,
-    out: torch.Tensor | None = None,
-    backend: str | None = None,
+    **options: Any,
 ) -> Any:
     """This rank's part of `rapt.attention` over the whole sequence. Every rank must call it, and
     its backward pass.
@@ -196,23 +189,20 @@ def attention(
     """
     ranks = Group(group)
     with agreement(ranks, "attention") as terms:
-        call = Call(
-            q, k, v, layout, causal, window, q_start, key_mask, mask, bias, scale, softcap, alibi,
-            sinks, score_mod, dropout, seed, backend,
-        )  # fmt: skip
-        wants_lse = _scalars.flag("return_lse", return_lse)
-        call, alike = _prepare(call, ranks, out)
-        terms.alike |= alike
+        # Ranks that spell their options in different orders must still agree on one.
+        call = {"q": q, "k": k, "v": v, **dict(sorted(options.items()))}
+        wants_lse = _scalars.flag("return_lse", call.pop("return_lse", False))
+        terms.alike |= _prepare(call, ranks)
         # Every rank draws, so that generators which were in step stay so.
-        drawn = int(seeds.draw(inputs.home(q))) if call.needs_seed() else 0
+        drawn = int(seeds.draw(inputs.home(q))) if needs_seed(call) else 0
         axis = token_axis(call)
         terms.own = q.shape[axis], k.shape[axis], drawn, next(_call_numbers)
 
     queries, keys, draws, numbers = zip(*terms.everyones, strict=True)
     spread = Spread(Shards.with_parts("q", queries), Shards.with_parts("k", keys), ranks.rank)
-    if call.needs_seed():
-        call.seed = draws[0]
-    tensors = tensors_of(call).values()
-    result, lse = _Attention.apply(call, ranks, spread, numbers[0], *tensors)
-    result = route.deliver(result, out)
+    if needs_seed(call):
+        call["seed"] = draws[0]
+    result, lse = _Attention.apply(call, ranks, spread, numbers[0], *named_arrays(call).values())
+    if options.get("out") is not None:
+        result = route.deliver(result, options["out"])
     return (result, lse) if wants_lse else result

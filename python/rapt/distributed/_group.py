@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 import torch.distributed as dist
 
-from rapt import _scalars
-from rapt._errors import ArgumentError, Error, UnsupportedError
+from rapt._errors import ArgumentError, Error, UnsupportedError, wrong_type
 
 # Far from the tags that a program would choose for messages of its own.
 _FIRST_TAG = 0x52415000
@@ -30,7 +29,7 @@ class Group:
         if isinstance(handle, int) and handle == dist.GroupMember.NON_GROUP_MEMBER:
             raise ArgumentError(f"group does not hold rank {dist.get_rank()}; expected its own")
         if handle is not None and not isinstance(handle, dist.ProcessGroup):
-            raise _scalars.wrong_type("group", handle, "a torch.distributed.ProcessGroup, or None")
+            raise wrong_type("group", handle, "a torch.distributed.ProcessGroup, or None")
         self._handle = handle
         self.rank = dist.get_rank(handle)
         self.size = dist.get_world_size(handle)

@@ -1,15 +1,15 @@
 """One rank's share of a call, as ordinary calls on a chunk of queries and a chunk of keys."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 
 from rapt import _native
-from rapt._arrays.torch.kind import TORCH
-from rapt._call import Call
-from rapt._forward import describe
+from rapt._calls import ATTEND, Call
+from rapt._calls.functions import without_mask
+from rapt._calls.parameters import map_arrays, named_arrays
 from rapt._torch import passes
 from rapt.distributed._shards import Chunk, Shards, shape_with
 
@@ -18,12 +18,17 @@ _NO_KEYS = Chunk(0, 0, 0)
 
 
 def token_axis(call: Call) -> int:
-    return -2 if call.layout == "bhsd" else -3
+    return -2 if call.get("layout") == "bhsd" else -3
 
 
-def tensors_of(call: Call) -> dict[str, torch.Tensor]:
-    """Its arrays, less a q_start or a seed that is an integer."""
-    return {name: x for name, x in call.arrays().items() if isinstance(x, torch.Tensor)}
+def with_arrays(call: Call, arrays: Mapping[str, Any]) -> Call:
+    """A copy of the call, with these in place of its arrays of the same names."""
+    return map_arrays(call, lambda _key, name, own: arrays.get(name, own))
+
+
+def check(call: Call, builds: bool = False) -> tuple[tuple[int, ...], bool, Any]:
+    """The result's shape, whether any row may see a key, and any block mask that it `builds`."""
+    return _native.check_call(passes.arguments_of(ATTEND, dict(call)), builds)
 
 
 @dataclass(frozen=True)
@@ -41,7 +46,6 @@ class Pair(NamedTuple):
     rows: Chunk
     keys: Chunk
     call: Call
-    problem: _native.Problem
 
 
 def cut(call: Call, arrays: Tensors, rows: Chunk, keys: Chunk) -> dict[str, torch.Tensor]:
@@ -50,46 +54,43 @@ def cut(call: Call, arrays: Tensors, rows: Chunk, keys: Chunk) -> dict[str, torc
     def whole(x: torch.Tensor, chunk: Chunk, dim: int) -> torch.Tensor:
         return x if x.shape[dim] == 1 else chunk.of_whole(x, dim)
 
-    over_pairs = [name for name, _ in call.named("bias")] + ["mask"] * (not call.mask_is_blocks)
     views = dict(arrays)
     for name, x in arrays.items():
         if name in ("q", "k", "v"):
             views[name] = (rows if name == "q" else keys).of_part(x, token_axis(call))
         elif name == "key_mask":
             views[name] = whole(x, keys, -1)
-        elif name in over_pairs:
+        elif name.startswith("bias") or (name == "mask" and "mask" in call):
             views[name] = whole(whole(x, rows, -2), keys, -1)
     return views
 
 
 def _stand_in(call: Call, name: str, length: int) -> torch.Tensor:
     """Shaped as that input of the whole sequence, in no memory."""
-    x: torch.Tensor = getattr(call, name)
+    x: torch.Tensor = call[name]
     return x.new_zeros(()).expand(shape_with(x, token_axis(call), length))
 
 
 def _restricted(call: Call, rows: Chunk, keys: Chunk, **held: torch.Tensor) -> Call:
-    part = call.with_arrays(cut(call, tensors_of(call) | held, rows, keys))
-    start = call.q_start
-    part.q_start = (start if isinstance(start, int) else start.long()) + rows.first
-    return part
+    part = with_arrays(call, cut(call, named_arrays(call) | held, rows, keys))
+    start = call["q_start"]
+    return part | {"q_start": (start if isinstance(start, int) else start.long()) + rows.first}
 
 
 def check_whole(call: Call, spread: Spread) -> None:
     """Raises what the call would raise in one process."""
     lengths = {"q": spread.queries.length, "k": spread.keys.length, "v": spread.keys.length}
-    whole = {name: _stand_in(call, name, length) for name, length in lengths.items()}
-    describe(call.with_arrays(call.arrays() | whole), TORCH, will_run=False)
+    check(call | {name: _stand_in(call, name, length) for name, length in lengths.items()})
 
 
 def build_masks(call: Call, spread: Spread) -> list[_native.BlockMask | None]:
     """The mask function's blocks for each of this rank's chunks of queries, over all the keys."""
-    if not passes.may_build(call):
+    if "_mask_tables" not in call or call["q"].is_cuda:
         return [None, None]
     length = spread.keys.length
     held = {name: _stand_in(call, name, length) for name in "kv"}
     return [
-        describe(_restricted(call, rows, Chunk(0, 0, length), **held), TORCH).block_mask
+        check(_restricted(call, rows, Chunk(0, 0, length), **held), builds=True)[2]
         for rows in spread.queries.chunks(spread.rank)
     ]
 
@@ -106,15 +107,14 @@ class Pairs:
     def without_keys(self) -> Iterator[Pair]:
         """One for each chunk of queries. Only these have the sinks, so each row meets its once."""
         for rows, _ in self._rows:
-            part = _restricted(self._call, rows, _NO_KEYS).without_mask()
-            yield Pair(rows, _NO_KEYS, part, describe(part, TORCH, first_key=0))
+            part = without_mask(_restricted(self._call, rows, _NO_KEYS))
+            yield Pair(rows, _NO_KEYS, part | {"_first_key": 0})
 
     def with_keys_of(self, owner: int, k: torch.Tensor, v: torch.Tensor) -> Iterator[Pair]:
         """All but those that the band or the block mask hides whole."""
         for rows, blocks in self._rows:
-            call = replace(self._call if blocks is None else self._call.without_mask(), sinks=None)
             for keys in self._keys.chunks(owner):
-                part = _restricted(call, rows, keys, k=k, v=v)
-                problem = describe(part, TORCH, blocks=blocks, first_key=keys.first)
-                if problem.may_see_keys:
-                    yield Pair(rows, keys, part, problem)
+                part = _restricted(self._call, rows, keys, k=k, v=v)
+                part |= {"sinks": None, "_blocks": blocks, "_first_key": keys.first}
+                if check(part, builds=True)[1]:
+                    yield Pair(rows, keys, part)

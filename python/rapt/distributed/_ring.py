@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from rapt._call import Call
+from rapt._calls import Call
 from rapt.distributed._agreement import agreement
 from rapt.distributed._group import Group
 from rapt.distributed._pairs import Pair, Pairs, Spread, token_axis
@@ -20,11 +20,12 @@ class _Room:
     """Memory for any rank's k, v or both. It is taken before the ring starts, in case it fails."""
 
     def __init__(self, call: Call, spread: Spread, names: Iterable[str], dtype: Any = None) -> None:
-        self._inputs = {name: getattr(call, name) for name in names}
+        self._inputs = {name: call[name] for name in names}
         self._axis, self._keys = token_axis(call), spread.keys
         shapes = self._shapes(spread.keys.longest_part())
         self._memory = {
-            name: call.k.new_empty(math.prod(shape), dtype=dtype) for name, shape in shapes.items()
+            name: call["k"].new_empty(math.prod(shape), dtype=dtype)
+            for name, shape in shapes.items()
         }
 
     def for_keys_of(self, owner: int) -> dict[str, torch.Tensor]:
@@ -41,7 +42,7 @@ class _Walk:
 
     def __init__(self, group: Group, call: Call, spread: Spread) -> None:
         self._group = group
-        self._own = {"k": call.k, "v": call.v}
+        self._own = {"k": call["k"], "v": call["v"]}
         self._rooms = [_Room(call, spread, "kv") for _ in range(min(2, group.size - 1))]
         self._error: Exception | None = None
 

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from rapt import _scalars
-from rapt._errors import ArgumentError
+from rapt._errors import ArgumentError, wrong_type
 from rapt.distributed._agreement import agreement
 from rapt.distributed._group import Group
 
@@ -79,7 +79,7 @@ def shape_in_words(x: torch.Tensor, dim: int) -> str:
 
 def _token_axis(x: object, dim: object) -> int:
     if not isinstance(x, torch.Tensor):
-        raise _scalars.wrong_type("x", x, "a PyTorch tensor")
+        raise wrong_type("x", x, "a PyTorch tensor")
     axis = _scalars.integer("dim", dim)
     if not -x.ndim <= axis < x.ndim:
         raise ArgumentError(f"dim is {axis}; expected an axis of x, which is {tuple(x.shape)}")

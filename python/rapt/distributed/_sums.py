@@ -1,25 +1,20 @@
 """What a rank adds up over its pairs of chunks, in float32 (float64 for float64 inputs)."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from rapt import _native
-from rapt._api import threads as _threads
-from rapt._api.backends import scoped_backend
-from rapt._api.merge import lse_shape
-from rapt._arrays.torch.kind import TORCH
-from rapt._call import Call
+from rapt._calls import ATTEND, MERGE, Call
+from rapt._calls.operations import lse_shape
+from rapt._calls.parameters import name_of, named_arrays, setting
 from rapt._torch import passes
 from rapt.distributed._pairs import Pair, Tensors, cut, token_axis
 
 
 def sum_type(call: Call) -> torch.dtype:
-    return torch.promote_types(call.q.dtype, torch.float32)
-
-
-def _views(*tensors: torch.Tensor) -> list[_native.Array]:
-    return [TORCH.view("a state", tensor) for tensor in tensors]
+    return torch.promote_types(call["q"].dtype, torch.float32)
 
 
 class State:
@@ -27,35 +22,37 @@ class State:
 
     def __init__(self, call: Call) -> None:
         self._call = call
-        q, dtype = call.q, sum_type(call)
-        self.out: torch.Tensor = q.new_empty((*q.shape[:-1], call.v.shape[-1]), dtype=dtype)
-        self.lse: torch.Tensor = q.new_empty(lse_shape(q, call.layout), dtype=dtype)
+        q, dtype = call["q"], sum_type(call)
+        self.out: torch.Tensor = q.new_empty((*q.shape[:-1], call["v"].shape[-1]), dtype=dtype)
+        self.lse: torch.Tensor = q.new_empty(lse_shape(call, "q", q), dtype=dtype)
         self.statistics: torch.Tensor = q.new_empty((*self.lse.shape, 2), dtype=dtype)
         # The first pair's choice holds for all, and for the backward pass.
-        self.backend = call.backend
+        self.backend: str | None = call.get("backend")
 
     def start(self, pair: Pair) -> None:
-        out, lse, statistics = _views(*self._rows_of(pair))
-        self.backend = pair.problem.forward(
-            out, lse, statistics, self.backend, scoped_backend.get(), _threads.current()
-        )
+        self.backend = self._attend(pair, {**self._rows_of(pair), "return_lse": True})[3]
 
     def add(self, pair: Pair) -> None:
-        rows, threads = self._rows_of(pair), _threads.current()
-        out, lse, statistics = _views(*rows)
-        more_out, more_statistics = _views(torch.empty_like(rows[0]), torch.empty_like(rows[2]))
-        pair.problem.forward(more_out, None, more_statistics, self.backend, None, threads)
-        _native.merge(
-            [out, more_out], [statistics, more_statistics], out, lse, statistics,
-            self._call.layout == "bhsd", self.backend, threads, TORCH.queue(self.out),
-        )  # fmt: skip
+        rows = self._rows_of(pair)
+        more, _, statistics, *_ = self._attend(pair, {"out": torch.empty_like(rows["out"])})
+        parts = {"outputs": [rows["out"], more], "lses": [rows["_statistics"], statistics]}
+        options = {"layout": setting(self._call, "layout"), "backend": self.backend}
+        MERGE.run(passes.arguments_of(MERGE, parts | rows | options))
+
+    def _attend(self, pair: Pair, results: Call) -> Any:
+        call = pair.call | results | {"backend": self.backend}
+        return _native.attend(passes.arguments_of(ATTEND, call), saves=True)
 
     def finish(self) -> None:
-        self.out = self.out.to(self._call.q.dtype)
+        self.out = self.out.to(self._call["q"].dtype)
 
-    def _rows_of(self, pair: Pair) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    def _rows_of(self, pair: Pair) -> Call:
         own = pair.rows.of_part
-        return own(self.out, token_axis(self._call)), own(self.lse, -1), own(self.statistics, -2)
+        return {
+            "out": own(self.out, token_axis(self._call)),
+            "_lse": own(self.lse, -1),
+            "_statistics": own(self.statistics, -2),
+        }
 
 
 class Gradients:
@@ -72,7 +69,7 @@ class Gradients:
         self.wanted = wanted
         self._call, self._saved = call, saved
         self._grad_out, self._grad_lse = grad_out, grad_lse
-        self._inputs = call.arrays()
+        self._inputs = named_arrays(call)
         self._sums = {
             name: torch.zeros_like(x, dtype=torch.promote_types(x.dtype, sum_type(call)))
             for name, x in self._inputs.items()
@@ -90,11 +87,10 @@ class Gradients:
         out, statistics, ran_on = self._saved
         passes.differentiate(
             pair.call,
-            pair.problem,
             passes.Saved(own(out, axis), own(statistics, -2), ran_on),
             own(self._grad_out, axis),
             None if self._grad_lse is None else own(self._grad_lse, -1),
-            terms,
+            lambda key, n, _type: terms.get(name_of(pair.call, key, n)),
         )
         for name, term in terms.items():
             sums[name] += term

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from rapt import _scalars
 from rapt._arrays import is_array as _is_array
-from rapt._errors import ArgumentError, ArgumentTypeError
+from rapt._errors import ArgumentError, ArgumentTypeError, wrong_type
 from rapt._typing import AnyArray
 from rapt.masks import _arguments, _lengths, _rules
 from rapt.masks._arguments import BOOL, INTEGERS
@@ -114,7 +114,7 @@ def neighbourhood(grid: Sequence[int], size: int | Sequence[int]) -> Mask:
         size: The box's extent: one for all axes, or one for each.
     """
     if not isinstance(grid, (list, tuple)):
-        raise _scalars.wrong_type("grid", grid, "its extents, such as (height, width)")
+        raise wrong_type("grid", grid, "its extents, such as (height, width)")
     extents = _scalars.extents("grid", grid, max(len(grid), 1))
     sizes = _scalars.extents("size", size, len(extents))
     for axis, extent in enumerate(extents):

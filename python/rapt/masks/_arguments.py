@@ -15,7 +15,7 @@ from rapt._arrays import (
     is_tensor,
     view,
 )
-from rapt._errors import ArgumentError, ArgumentTypeError
+from rapt._errors import ArgumentError, ArgumentTypeError, wrong_type
 
 BOOL = ("bool",)
 INTEGERS = ("int64", "int32", "int16", "int8", "uint32", "uint16", "uint8")
@@ -42,7 +42,7 @@ def array(name: str, value: Any, types: tuple[str, ...], shapes: dict[int, str])
     """A NumPy array, a tensor, or an array on a GPU. `shapes` describes each allowed rank."""
     value = from_list(name, value, bool if types == BOOL else int)
     if not is_array(value):
-        raise _scalars.wrong_type(name, value, f"an array of {' or '.join(shapes.values())}")
+        raise wrong_type(name, value, f"an array of {' or '.join(shapes.values())}")
     if _scalars.is_compiling():
         # torch.compile cannot ask a NumPy array for its type.
         value = sys.modules["torch"].as_tensor(value)

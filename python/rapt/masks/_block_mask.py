@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from rapt import _native, _scalars
 from rapt._arrays import has_torch, has_values, host_view, is_intercepted, is_tensor, view
-from rapt._errors import ArgumentError
+from rapt._errors import ArgumentError, wrong_type
 from rapt._files import write_atomically
 from rapt._trace import Traced, trace_mask
 from rapt._typing import MaskFunction
@@ -244,7 +244,7 @@ def block_mask(
     """
     if not callable(fn):
         expected = "a mask function. rapt.masks.from_dense makes one of an array"
-        raise _scalars.wrong_type("fn", fn, expected)
+        raise wrong_type("fn", fn, expected)
     sizes = (
         _scalars.at_least(0, "q_len", q_len),
         _scalars.at_least(0, "kv_len", kv_len),
@@ -314,7 +314,7 @@ def _wrap(host: _native.BlockMask) -> BlockMask:
 
 def _path(path: object) -> Path:
     if not isinstance(path, (str, os.PathLike)):
-        raise _scalars.wrong_type("path", path, "a str or a Path")
+        raise wrong_type("path", path, "a str or a Path")
     return Path(path)
 
 

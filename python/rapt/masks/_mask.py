@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from rapt._arrays import has_torch
-from rapt._errors import ArgumentTypeError
-from rapt._scalars import is_compiling, wrong_type
+from rapt._errors import ArgumentTypeError, wrong_type
+from rapt._scalars import is_compiling
 from rapt._trace import trace_mask, trust
 from rapt._trace.traced import Traced, check_version, for_pickling
 from rapt._typing import MaskFunction

@@ -11,9 +11,9 @@ import torch
 from numpy.typing import NDArray
 from torch.utils import dlpack
 
-from rapt import _native, _scalars
+from rapt import _native
 from rapt._arrays.torch import internals, uploads
-from rapt._errors import ArgumentError, UnsupportedError
+from rapt._errors import ArgumentError, UnsupportedError, wrong_type
 from rapt._trace import Traced
 from rapt.masks import _pytrees as pytrees
 
@@ -39,7 +39,7 @@ def table(copy: _native.Array) -> torch.Tensor:
 
 def device_of(device: Any) -> torch.device:
     if not isinstance(device, (str, int, torch.device)):
-        raise _scalars.wrong_type("device", device, "a torch.device, or its name")
+        raise wrong_type("device", device, "a torch.device, or its name")
     try:
         return torch.device(device)
     except RuntimeError as error:

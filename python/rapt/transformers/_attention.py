@@ -6,8 +6,7 @@ import torch
 from torch.nn.attention import flex_attention
 
 import rapt
-from rapt._arrays.torch import inputs
-from rapt._torch import seeds
+from rapt._arrays.torch import inputs, seeds
 from rapt.compat._tensors import apply_autocast
 from rapt.compat.flex._visibility import mask_option
 from rapt.transformers import _eager, _weights

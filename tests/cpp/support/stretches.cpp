@@ -1,9 +1,9 @@
 #include "support/stretches.hpp"
+#include "support/hosts.hpp"
 
 #include <algorithm>
 
 #include "core/argument.hpp"
-#include "dispatch/adapters.hpp"
 #include "dispatch/run.hpp"
 #include "support/gradients.hpp"
 #include "support/views.hpp"
@@ -90,10 +90,8 @@ Result Stretches::merged_as_states(const std::string& backend,
     const std::array<TensorView, 2> outputs{out,
                                             in_layout(run(stretch, backend, more).out, layout)};
     const std::array<TensorView, 2> weights{statistics, more};
-    merge({outputs, weights, out, statistics}, {layout, sum.lse}, {.argument = backend},
-          any_threads(make_), [](int count, Task task) {
-            while (count > 0) task(--count);
-          });
+    SerialHost{any_threads(make_), {backend}}.merge({outputs, weights, out, statistics},
+                                                    {layout, sum.lse});
   }
   return {make_.copy(sum.out, whole_.out_type.value_or(whole_.q.dtype)), sum.lse};
 }

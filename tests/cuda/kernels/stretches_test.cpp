@@ -4,10 +4,10 @@
 #include "base/text.hpp"
 #include "cases.hpp"
 #include "core/argument.hpp"
-#include "dispatch/adapters.hpp"
 #include "stretch.hpp"
 #include "support/accuracy.hpp"
 #include "support/fixtures.hpp"
+#include "support/hosts.hpp"
 #include "support/views.hpp"
 
 namespace rapt::test {
@@ -28,9 +28,8 @@ void merge_on(OnGpu& gpu, const std::vector<PartialResult>& parts, const Mutable
     statistics.emplace_back(on(gpu, part).statistics);
   }
   const PartialResult first = on(gpu, parts.front());
-  merge({outputs, statistics, first.out, first.statistics},
-        {.lse = gpu.output(lse), .stream = {gpu.stream().handle()}}, {}, 1,
-        [](int /*count*/, Task task) { task(0); });
+  SerialHost().merge({outputs, statistics, first.out, first.statistics},
+                     {.lse = gpu.output(lse), .stream = {gpu.stream().handle()}});
 }
 
 /// Adds a stretch's gradient to the whole call's, along whose other axes it lies as it is.

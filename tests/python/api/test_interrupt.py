@@ -67,7 +67,6 @@ BLOCK_KINDS = """
 
 TORCH_CALLS = """
     import torch, rapt
-    from rapt._call import Call
     from rapt._torch import passes
 
     torch.set_num_threads(2)
@@ -76,11 +75,10 @@ TORCH_CALLS = """
 
     # The forward pass of so long a call would never end, so what it saves is made up.
     x = torch.ones(8).expand(1, 2**21, 1, 8)
-    call = Call(x, x, x)
-    call.normalise()
+    call = dict.fromkeys("qkv", x), "qkv", [x] * 3, [True, True, False]
     ran_on = passes.encode_backend(rapt.explain(x, x, x).backend, x)
     saved = passes.Saved(x, torch.ones(2).expand(1, 1, 2**21, 2), ran_on)
-    assert_interrupted(lambda: passes.backward(call, saved, x, None, ["q", "k"]))
+    assert_interrupted(lambda: passes.backward(*call, saved, x, None))
     assert_usable()
 """
 

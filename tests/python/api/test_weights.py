@@ -154,8 +154,8 @@ class TestBoth:
         q = torch.randn(2, 9, 4, 8).half()
         with Recorder() as recorder:
             function(q, q[:, :5, :2], causal=True)
-        operator = torch.ops.rapt.weigh.default
-        torch.library.opcheck(operator, recorder.arguments[operator])
+        (operator,) = (each for each in recorder.arguments if "rapt.weigh" in str(each))
+        torch.library.opcheck(operator, *recorder.arguments[operator])
 
 
 def test_one_graph_serves_every_length():

@@ -8,7 +8,7 @@ import weakref
 import torch
 
 from rapt import _native
-from rapt._arrays.torch.kind import TORCH, _vet
+from rapt._arrays.torch.kind import TORCH
 from support.calls import Result
 
 _DRIVER = ctypes.CDLL(os.environ["RAPT_CUDA_DRIVER"])
@@ -150,7 +150,7 @@ def lend_tensors_to_the_gpu(monkeypatch):
         _DLTensor.from_address(_POINTER_IN(capsule, b"dltensor")).device = _CUDA
         return capsule
 
-    monkeypatch.setattr(TORCH, "lender", _native.TensorLender(TORCH, torch.Tensor, export, _vet))
+    monkeypatch.setattr(TORCH, "lender", _native.TensorLender(TORCH, torch.Tensor, export, torch))
     monkeypatch.setattr(TORCH, "queue", lambda like: _native.Queue(0, None, False))
     monkeypatch.setenv("RAPT_DEBUG", "1")
 

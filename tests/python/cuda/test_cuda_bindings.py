@@ -6,10 +6,8 @@ from stand_in import GpuArray, count, side_stream
 
 import rapt
 from rapt import _native
-from rapt._api import threads as _threads
 from rapt._arrays import kind_of, view
-from rapt._call import Call
-from rapt._forward import describe
+from rapt._calls import ATTEND
 from support.accuracy import Expectation, GradientExpectation
 from support.arrays import map_arrays
 from support.calls import dense_call
@@ -56,39 +54,30 @@ def test_the_allocators_own_error_reaches_the_caller(monkeypatch):
         rapt.attention(**arrays)
 
 
+def backward_of(call):
+    arguments = _native.Arguments(kind_of("q", call["q"]).lender, ATTEND, call["q"], dict(call))
+    out, _, statistics, backend, _ = _native.attend(arguments, saves=True)
+    return lambda upstream, gradients, deterministic: _native.differentiate(
+        arguments, out, statistics, GpuArray(upstream.out), None,
+        lambda key, *_: gradients.get(key), backend, deterministic,
+    )  # fmt: skip
+
+
 def test_the_backward_pass_takes_a_start_and_a_seed_from_the_gpu():
     call = dense_call((2, 2, 9, 16), (2, 1, 12, 16), causal=True, q_start=2, dropout=0.5, seed=3)
     arrays = map_arrays(GpuArray, call | {"q_start": torch.tensor(2), "seed": torch.tensor(3)})
-    normal = Call(**arrays)
-    normal.normalise()
-    problem, upstream = describe(normal, kind_of("q", normal.q)), normal_upstream(call)
-    shapes = problem.out_shape, problem.statistics_shape
-    out, statistics = (view("saved", GpuArray(torch.empty(shape))) for shape in shapes)
-    backend = problem.forward(out, None, statistics, None, None, _threads.current())
-
-    gradients = {name: GpuArray(call[name]) for name in "qkv"}
-    flowing, *results = (view("gradient", x) for x in (GpuArray(upstream.out), *gradients.values()))
-    problem.backward(
-        out, statistics, flowing, None, *results, [], None, [], backend, _threads.current()
-    )
+    upstream, gradients = normal_upstream(call), {name: GpuArray(call[name]) for name in "qkv"}
+    backward_of(arrays)(upstream, gradients, False)
     GradientExpectation(call, upstream).check({name: x.fetch() for name, x in gradients.items()})
 
 
 def test_a_deterministic_backward_pass_gives_a_shared_bias_the_same_bits():
     call = dense_call((8, 2, 9, 16), (8, 2, 12, 16), bias=torch.randn(1, 12))
-    normal = Call(**map_arrays(GpuArray, call))
-    normal.normalise()
-    problem, upstream = describe(normal, kind_of("q", normal.q)), normal_upstream(call)
-    shapes = problem.out_shape, problem.statistics_shape
-    out, statistics = (view("saved", GpuArray(torch.empty(shape))) for shape in shapes)
-    threads = _threads.current()
-    backend = problem.forward(out, None, statistics, None, None, threads)
+    backward, upstream = backward_of(map_arrays(GpuArray, call)), normal_upstream(call)
 
     def bias_gradient(deterministic):
         gradient = GpuArray(call["bias"])
-        given = out, statistics, view("gradient", GpuArray(upstream.out)), None
-        wanted = None, None, None, [view("gradient", gradient)], None, []
-        problem.backward(*given, *wanted, backend, threads, deterministic)
+        backward(upstream, {"bias": gradient}, deterministic)
         return gradient.fetch()
 
     varying, fixed = ([bias_gradient(flag) for _ in range(6)] for flag in (False, True))

@@ -118,13 +118,13 @@ def test_the_backward_pass_runs_on_it_only_if_named_or_proved(monkeypatch, prove
     expectation = GradientExpectation(call, upstream)
     prove(*proved)
     lend_tensors_to_the_gpu(monkeypatch)
-    asked, real = [], _native.Problem.backward
+    asked, real = [], _native.differentiate
 
     def backward(*arguments):
         asked.extend(x for x in arguments if isinstance(x, str))
         real(*arguments)
 
-    monkeypatch.setattr(_native.Problem, "backward", backward)
+    monkeypatch.setattr(_native, "differentiate", backward)
     assert rapt.explain(**call, backend=named).backend == "cuda-sm90"
     expectation.check(run_backward(call, upstream, named))
     assert asked == [expected]

@@ -21,17 +21,15 @@ CPP_LAYERS = [
     "python",
 ]
 PYTHON_LAYERS = [
-    "_errors _files _lazy _native _typing _torch.internals",
-    "_cuda _scalars",
-    "_arrays _backends _threads",
-    "_machine _merge _trace",
+    "_errors _files _native _typing",
+    "_cuda",
+    "_arrays",
+    "_scalars",
+    "_trace",
     "masks",
-    "_block_mask",
-    "_functions",
-    "_call",
-    "_cached_call _forward _weighing",
+    "_calls",
     "_torch",
-    "_attention _cache _weights",
+    "_api",
     "_paged",
     "__init__",
     "compat distributed",
@@ -65,26 +63,24 @@ def module_name(path):
 
 def part_of(module):
     """`module` is a name from `module_name`."""
-    _, part, *rest = module.split(".")
-    alone = ".".join([part, *rest[:1]])
-    return alone if alone in heights(PYTHON_LAYERS) else part
+    return module.split(".")[1]
 
 
-def statements(node, is_deferred=False):
-    """The imports that can run, and whether each waits in a function."""
+def statements(node):
+    """The imports that can run, those in functions included."""
     if isinstance(node, (ast.Import, ast.ImportFrom)):
-        yield node, is_deferred
+        yield node
     elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
         for child in ast.iter_child_nodes(node):
-            yield from statements(child, is_deferred or isinstance(node, ast.FunctionDef))
+            yield from statements(child)
 
 
 def imports():
-    """(importer, imported, whether it is deferred), for the modules of the package."""
+    """(importer, imported), for the modules of the package."""
     paths = {module_name(path): path for path in PACKAGE.rglob("*.py")}
     modules = {*paths, "rapt._native"}
     for importer, path in paths.items():
-        for node, is_deferred in statements(ast.parse(path.read_bytes())):
+        for node in statements(ast.parse(path.read_bytes())):
             for alias in node.names:
                 name = alias.name
                 if isinstance(node, ast.ImportFrom):
@@ -94,7 +90,7 @@ def imports():
                 outer = name.rpartition(".")[0]
                 for candidate in (name, f"{name}.__init__", outer, f"{outer}.__init__"):
                     if candidate in modules:
-                        yield importer, candidate, is_deferred
+                        yield importer, candidate
                         break
 
 
@@ -126,13 +122,11 @@ def test_no_include_gets_round_the_layers_by_a_relative_path():
     assert not wrong
 
 
-def test_imports_point_down_except_those_that_wait_for_a_tensor():
-    """`import rapt` must not import PyTorch, so a lower part reaches `_torch` from a function."""
+def test_imports_point_down():
     wrong = [
         f"{importer} imports {imported}"
-        for importer, imported, is_deferred in imports()
+        for importer, imported in imports()
         if not points_down(PYTHON_LAYERS, part_of(importer), part_of(imported))
-        and not (is_deferred and part_of(imported) == "_torch")
     ]
     assert not wrong
 
@@ -141,10 +135,8 @@ def test_no_headers_form_a_cycle():
     graphlib.TopologicalSorter(includes()).prepare()
 
 
-def test_no_modules_form_a_cycle_as_they_are_imported():
+def test_no_modules_form_a_cycle():
     order = graphlib.TopologicalSorter()
-    for importer, imported, is_deferred in imports():
-        # A module's own package is always on its way in, whether or not the module names it.
-        if not is_deferred and imported != f"{importer.rpartition('.')[0]}.__init__":
-            order.add(importer, imported)
+    for importer, imported in imports():
+        order.add(importer, imported)
     order.prepare()

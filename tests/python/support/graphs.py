@@ -28,5 +28,5 @@ class Recorder(TorchDispatchMode):
         self.arguments = {}
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        self.arguments[operator] = args
+        self.arguments[operator] = args, kwargs
         return operator(*args, **kwargs or {})

@@ -1,7 +1,5 @@
 """Compiling and exporting, and the operators that serve them."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 import torch
@@ -10,8 +8,6 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_map_only
 
 import rapt
-from rapt._call import Call
-from rapt._torch import schema
 from support.calls import CPU_BACKENDS
 from support.graphs import Recorder, compiled
 from support.processes import run_python
@@ -207,19 +203,20 @@ def recorded_arguments(storage):
 
 def test_the_operators_pass_opcheck(storage):
     arguments = recorded_arguments(storage)
-    torch.library.opcheck(schema.FORWARD, arguments[schema.FORWARD])
-    constants = tree_map_only(torch.Tensor, torch.Tensor.detach, arguments[schema.BACKWARD])
-    torch.library.opcheck(schema.BACKWARD, constants)
+    torch.library.opcheck(
+        torch.ops.rapt.forward.default, *arguments[torch.ops.rapt.forward.default]
+    )
+    constants = tree_map_only(
+        torch.Tensor, torch.Tensor.detach, arguments[torch.ops.rapt.backward.default]
+    )
+    torch.library.opcheck(torch.ops.rapt.backward.default, *constants)
 
 
 def test_the_operators_pass_gradcheck(storage):
     attend, inputs = as_function(full_call(storage, torch.float64))
     with Recorder() as recorder:
         assert torch.autograd.gradcheck(attend, leaves(inputs), fast_mode=True)
-    assert {schema.FORWARD, schema.BACKWARD} <= recorder.arguments.keys()
-
-
-def test_the_operators_carry_every_field_of_a_call():
-    carried = {argument.name for argument in schema.FORWARD._schema.arguments}
-    # A function reaches them as its text and its tables.
-    assert {field.name for field in dataclasses.fields(Call)} - carried == {"score_mod"}
+    assert {
+        torch.ops.rapt.forward.default,
+        torch.ops.rapt.backward.default,
+    } <= recorder.arguments.keys()

@@ -30,8 +30,8 @@ def test_the_backward_pass_is_told_of_the_mode(request, monkeypatch, attend, is_
         asked.append(arguments[-1])
         real(*arguments)
 
-    asked, real = [], _native.Problem.backward
-    monkeypatch.setattr(_native.Problem, "backward", backward)
+    asked, real = [], _native.differentiate
+    monkeypatch.setattr(_native, "differentiate", backward)
     torch.compiler.reset()
     attend = compiled(attend) if is_compiled else attend
     inputs = [torch.randn(2, 2, 4, 16), torch.randn(4, 4)]

@@ -11,9 +11,9 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import rapt
-from rapt import _functions, masks
+from rapt import _native, masks
 from rapt._api.attention import attention_with_maxima
-from rapt._torch import passes, schema
+from rapt._torch import passes
 from support.graphs import Recorder, compiled, needs_inverted_objects, needs_joined_objects
 from support.training import (
     as_function,
@@ -74,11 +74,13 @@ def test_gradients_pass_through_a_captured_view_to_its_parameter():
 def test_the_operators_pass_opcheck(form):
     with Recorder() as recorder:
         train(*everything(form))
-    torch.library.opcheck(schema.FORWARD, recorder.arguments[schema.FORWARD])
-    constants = tree_map_only(
-        torch.Tensor, torch.Tensor.detach, recorder.arguments[schema.BACKWARD]
+    torch.library.opcheck(
+        torch.ops.rapt.forward.default, *recorder.arguments[torch.ops.rapt.forward.default]
     )
-    torch.library.opcheck(schema.BACKWARD, constants)
+    constants = tree_map_only(
+        torch.Tensor, torch.Tensor.detach, recorder.arguments[torch.ops.rapt.backward.default]
+    )
+    torch.library.opcheck(torch.ops.rapt.backward.default, *constants)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -126,8 +128,13 @@ def test_numpy_tables_and_those_of_a_block_mask_may_change_between_the_passes(ro
 
 @pytest.mark.parametrize("compiler", [None, "inductor"])
 def test_a_mask_function_is_built_once_for_both_passes(monkeypatch, compiler):
-    built, set_mask = [], _functions.set_mask
-    monkeypatch.setattr(_functions, "set_mask", lambda *args: built.append(set_mask(*args)))
+    given, differentiate = [], _native.differentiate
+
+    def spy(arguments, *others):
+        given.append(arguments.call.get("_blocks") is not None)
+        differentiate(arguments, *others)
+
+    monkeypatch.setattr(_native, "differentiate", spy)
 
     def attend(q, k, v):
         return rapt.attention(q, k, v, mask=lambda b, h, p, j: j <= p)
@@ -137,7 +144,7 @@ def test_a_mask_function_is_built_once_for_both_passes(monkeypatch, compiler):
     gc.collect()
     kept = len(passes._built)
     actual = train(function, inputs)
-    assert len(built) == 1
+    assert given == [True]
     assert len(passes._built) == kept
     torch.testing.assert_close(
         actual, train(lambda *qkv: rapt.attention(*qkv, causal=True), inputs)

@@ -6,9 +6,8 @@ import numpy as np
 import torch
 from torch.utils import dlpack
 
-from rapt._arrays import Mover, check_kind, is_array, is_on_gpu, view
+from rapt._arrays import Mover, is_array, is_on_gpu, view
 from rapt._arrays.torch import internals, uploads
-from rapt._arrays.torch.kind import TORCH
 from rapt._arrays.torch.library import SNAPSHOT, distinct, snapshot, without_repeats
 
 
@@ -50,13 +49,9 @@ def _copy(name: str, array: Any) -> torch.Tensor:
     return torch.from_numpy(copy).expand(source.shape)
 
 
-def as_tensor(name: str, value: Any, number_device: torch.device | str = "cpu") -> torch.Tensor:
+def as_tensor(name: str, value: Any) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
         return value
-    if name in ("k", "v"):
-        check_kind(name, value, TORCH)
-    if name in ("q_start", "seed") and isinstance(value, (int, torch.SymInt)):
-        return torch.full((), value, dtype=torch.int64, device=number_device)
     if torch.compiler.is_dynamo_compiling():
         return cast(torch.Tensor, SNAPSHOT(torch.as_tensor(value)))
     return _copy(name, value)

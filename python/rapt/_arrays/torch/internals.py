@@ -52,6 +52,7 @@ profiled: Callable[..., Any] = torch._C._profiler._RecordFunctionFast
 is_profiling = torch._C._autograd._profiler_enabled
 # A tensor of the older vmap, by which autograd itself batches gradients.
 is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
+_DEVICE_KEYS = (torch._C.DispatchKey.CPU, torch._C.DispatchKey.CUDA)
 _is_compiling = torch.compiler.is_compiling
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 
@@ -163,22 +164,19 @@ def is_efficient_zero(tensor: torch.Tensor) -> bool:
     return tensor._is_zerotensor()
 
 
-def below_autograd(operator: Callable[..., Any], arguments: tuple[Any, ...]) -> Callable[[], Any]:
-    """The rest of an operator's dispatch, to be run in the present gradient modes.
+def below_autograd(operator: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """The rest of an operator's dispatch.
 
-    An autograd function switches those off, which would hide the operator from outer transforms.
+    Call it outside any autograd function, which would switch the gradient modes off, and so hide
+    the operator from outer transforms.
     """
-    backward_mode, forward_mode = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+    with torch._C._AutoDispatchBelowAutograd():
+        return operator(*arguments, **keywords)
 
-    def proceed() -> Any:
-        with (
-            torch.set_grad_enabled(backward_mode),
-            forward_ad._set_fwd_grad_enabled(forward_mode),
-            torch._C._AutoDispatchBelowAutograd(),
-        ):
-            return operator(*arguments)
 
-    return proceed
+def is_plain_dispatch(keys: Any) -> bool:
+    """Whether nothing but a device's kernel lies below autograd, among these dispatch keys."""
+    return (keys & torch._C._after_autograd_keyset).highestPriorityTypeId() in _DEVICE_KEYS
 
 
 def enter_transform() -> None:

@@ -59,31 +59,32 @@ def _check_plain(name: str, tensor: torch.Tensor) -> None:
         )
 
 
-def _vet(name: str, tensor: torch.Tensor, error: BaseException | None) -> torch.Tensor | None:
-    """Refuses the tensor, or returns another that must be lent in its place, or returns None.
-
-    `error` is what PyTorch raised when it was asked for the tensor's memory.
-    """
-    _check_plain(name, tensor)
-    if isinstance(error, (BufferError, RuntimeError)) and not isinstance(error, Error):
-        reason = str(error).partition("\n")[0]
-        raise ArgumentError(
-            f"{name} cannot lend its memory ({reason}); expected a plain tensor with storage"
-        ) from error
-    return internals.wait_for(tensor) if internals.is_pending_collective(tensor) else None
-
-
 class TorchKind(Kind):
     """Views lie outside autograd: `rapt._torch` records the calls that need it."""
 
     description = "a PyTorch tensor"
     is_differentiable = True
+    lender: _native.TensorLender
 
     def __init__(self) -> None:
-        self.lender = _native.TensorLender(self, torch.Tensor, _EXPORTER, _vet)
+        self.lender = _native.TensorLender(self, torch.Tensor, _EXPORTER, torch)
 
     def view(self, name: str, array: torch.Tensor) -> _native.Array:
-        return self.lender.view(name, array)
+        lent = self.lender.view(array)
+        if lent is not None:
+            return lent
+        _check_plain(name, array)
+        if internals.is_pending_collective(array):
+            return self.view(name, internals.wait_for(array))
+        try:
+            return self.lender.checked_view(name, array)
+        except Error:
+            raise
+        except (BufferError, RuntimeError) as error:
+            reason = str(error).partition("\n")[0]
+            raise ArgumentError(
+                f"{name} cannot lend its memory ({reason}); expected a plain tensor with storage"
+            ) from error
 
     def writable_view(self, name: str, array: torch.Tensor) -> _native.Array:
         return self.view(name, array)

@@ -68,7 +68,7 @@ def _refuse_derivative(value: torch.Tensor, name: str) -> Any:
             f"{name} requires a gradient or has a tangent, which Rapt does not give it; "
             "expected a constant"
         )
-    return internals.below_autograd(_CHECK_CONSTANT, (value, name))()
+    return internals.below_autograd(_CHECK_CONSTANT, value, name)
 
 
 # A tensor shows what an outer transform wants of it only to an operator's autograd kernel.

@@ -152,7 +152,7 @@ def _translate_policies(undo: ExitStack, checkpoint: ModuleType) -> None:
         answer = policy(context, operator, *args, **kwargs)
         is_open = answer in (False, policies.PREFER_RECOMPUTE)
         if is_open and str(operator).startswith("rapt.forward"):
-            _out_type, q, k, v, *_ = args
+            q, k, v, *_ = args
             for name in _FUSED.get(q.device.type, ()):
                 fused = getattr(sys.modules["torch"].ops.aten, f"_scaled_dot_product_{name}")
                 if (other := policy(context, fused.default, q, k, v)) in saving:

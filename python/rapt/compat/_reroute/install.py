@@ -6,8 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 
-from rapt._errors import ArgumentError
-from rapt._scalars import wrong_type
+from rapt._errors import ArgumentError, wrong_type
 from rapt.compat._reroute import checkpoints, flash_attn, flex, sdpa, transformers
 
 # The drop-in's own version. It is kept here, since importing the drop-in imports PyTorch.

@@ -13,24 +13,21 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from rapt import _cached_call, _scalars
-from rapt._api.backends import scoped_backend
+from rapt import _native, _scalars
 from rapt._api.cache import attention_cached
-from rapt._arrays.torch.kind import TORCH
-from rapt._cached_call import CachedCall
+from rapt._calls import ATTEND_CACHED, WRITE_CACHE, Call
 from rapt._errors import ArgumentError, UnsupportedError
-from rapt._forward import forward
-from rapt._torch import constant
+from rapt._torch import constant, passes, shapes
 from rapt.compat._count import served
-from rapt.compat._tensors import Call, check_axes, check_tensor, is_autocast
+from rapt.compat._tensors import check_axes, check_tensor, is_autocast
 from rapt.compat.flash_attn._places import Arguments, Places
-from rapt.compat.flash_attn._translate import PACKED, serve
+from rapt.compat.flash_attn._translate import PACKED, Result, serve
 from rapt.compat.flash_attn.layers._rotation import rotate
 
 _OPTIONAL_TENSORS = Arguments._fields[3:12]
 
 
-def attend_paged(call: Call, block_table: Tensor, return_probs: bool) -> Any:
+def attend_paged(call: Call, block_table: Tensor, return_probs: bool) -> Result:
     k, v, offsets = call.pop("k"), call.pop("v"), call.pop("cu_seqlens_k")
     check_axes("k", k, "pages", "page size", "heads", "channels")
     check_axes("v", v, "pages", "page size", "heads", "channels")
@@ -39,7 +36,8 @@ def attend_paged(call: Call, block_table: Tensor, return_probs: bool) -> Any:
     call = {**call, "k_cache": k, "v_cache": v, "kv_lengths": offsets.diff()}
     call["page_table"] = block_table
     arguments = attention_cached, call, PACKED, return_probs
-    return _without_gradient((call["q"], k, v), serve, arguments)
+    result: Result = _without_gradient((call["q"], k, v), serve, arguments)
+    return result
 
 
 def as_lengths(cache_seqlens: Any, q: Tensor) -> Tensor | None:
@@ -53,12 +51,12 @@ def as_lengths(cache_seqlens: Any, q: Tensor) -> Tensor | None:
 def append_and_attend(tensors: tuple[Any, ...], options: Call, interleaved: bool) -> Any:
     """The output and Rapt's lse, from the leading `Arguments` and Rapt's keywords."""
     window = options.get("window")
-    call = Arguments(
+    call = Arguments._make((
         *tensors, options.get("alibi"), options.get("scale"), options.get("softcap"),
         None if window is None else list(_scalars.sides("window_size", window)),
         _scalars.flag("causal", options.get("causal", False)),
         _scalars.flag("rotary_interleaved", interleaved),
-    )  # fmt: skip
+    ))  # fmt: skip
     _check_shapes(call)
     run = _run
     if constant.needs_operator(call.q):
@@ -120,23 +118,22 @@ def _run(*arguments: Any) -> Any:
         q = _rotated(call, q, places.rotary_rows(q.shape[1], is_ordered))
         k = _rotated(call, k, places.rotary_rows(k.shape[1], True))
 
-    attention = CachedCall(
-        q=q, k=call.k_cache, v=call.v_cache, kv_lengths=places.lengths(), page_table=places.table,
-        causal=call.causal, window=call.window, key_mask=key_mask, scale=call.softmax_scale,
-        softcap=call.softcap, alibi=call.alibi_slopes,
-    )  # fmt: skip
-    attention.normalise()
-    # What attention would refuse, a page out of range included, is refused before the append.
-    problem = _cached_call.describe(attention, TORCH)
+    attention = passes.arguments_of(ATTEND_CACHED, {
+        "q": q, "k_cache": call.k_cache, "v_cache": call.v_cache, "kv_lengths": places.lengths(),
+        "page_table": places.table, "causal": call.causal, "window": call.window,
+        "key_mask": key_mask, "scale": call.softmax_scale, "softcap": call.softcap,
+        "alibi": call.alibi_slopes, "return_lse": True,
+    })  # fmt: skip
     if k is not None:
-        problem.explain(None, scoped_backend.get())
-        slots = places.slots()
-        _cached_call.write(call.k_cache, call.v_cache, k, v, slots, None, None, "bshd")
-    return forward(attention, True, None, lambda *_: problem)
+        # What attention would refuse, a page out of range included, is refused before the append.
+        _native.explain(attention)
+        write = {"k_cache": call.k_cache, "v_cache": call.v_cache, "k": k, "v": v}
+        _native.write_cache(passes.arguments_of(WRITE_CACHE, {**write, "slots": places.slots()}))
+    return _native.attend(attention)
 
 
 def _shapes(q: Tensor, k_cache: Tensor, v_cache: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    constant.check_meta(q=q, k_cache=k_cache, v_cache=v_cache)
+    shapes.check_devices({"q": q, "k_cache": k_cache, "v_cache": v_cache})
     batch, tokens, heads, _channels = q.shape
     return (
         q.new_empty((batch, tokens, heads, v_cache.shape[-1])),

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from rapt._api.weights import weights
-from rapt.compat._tensors import Call
+from rapt._calls import Call
 
 # flash-attn rounds both lengths up to this.
 _BLOCK = 128

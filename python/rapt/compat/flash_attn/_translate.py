@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from rapt import _scalars
-from rapt._arrays.torch import inputs
+from rapt._arrays.torch import inputs, seeds
+from rapt._calls import Call
 from rapt._errors import Error
-from rapt._torch import seeds
 from rapt.compat._count import served
-from rapt.compat._tensors import Call, check_axes, is_autocast
+from rapt.compat._tensors import check_axes, is_autocast
 from rapt.compat.flash_attn._signed_weights import signed_weights
 from rapt.compat.flash_attn._version import presented_before
 

@@ -3,10 +3,9 @@
 import functools
 import inspect
 import re
+import sys
 from collections.abc import Callable
 from typing import Any
-
-import rapt.compat.flash_attn as package
 
 Release = tuple[int, ...]
 
@@ -28,7 +27,8 @@ _LATE_ARRIVALS = {"flash_attn_varlen_func": {"block_table": (2, 5, 7)}}
 
 
 def presented_before(major: int, minor: int) -> bool:
-    return _is_before(package.__version__, major, minor)
+    # A program may assign the version, so it is read from the package at each call.
+    return _is_before(sys.modules[__package__].__version__, major, minor)
 
 
 def _is_before(version: str, major: int, minor: int) -> bool:

@@ -8,7 +8,7 @@ results are always deterministic, it splits keys by a fixed size, and it reads l
 from torch import Tensor
 
 from rapt._api.attention import attention, attention_packed
-from rapt.compat._tensors import Call
+from rapt._calls import Call
 from rapt.compat.flash_attn import _kvcache
 from rapt.compat.flash_attn._translate import (
     DENSE,

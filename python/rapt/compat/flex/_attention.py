@@ -10,10 +10,10 @@ from torch.nn.attention import flex_attention as pytorch
 
 from rapt import _scalars
 from rapt._api.attention import attention, attention_with_maxima
-from rapt._errors import ArgumentError
+from rapt._calls import Call
+from rapt._errors import ArgumentError, wrong_type
 from rapt.compat._count import served
 from rapt.compat._tensors import (
-    Call,
     apply_autocast,
     attend_tokens_first,
     check_axes,
@@ -85,7 +85,7 @@ def flex_attention(
     if not need_no_views(query, key, value, enable_gqa):
         _broadcast(call, enable_gqa)
     if kernel_options is not None and not isinstance(kernel_options, Mapping):
-        raise _scalars.wrong_type("kernel_options", kernel_options, "a dict, or None")
+        raise wrong_type("kernel_options", kernel_options, "a dict, or None")
     attend: Any = attention
     wanted = None
     if return_lse is not False or return_aux is not None:
@@ -149,5 +149,5 @@ def _wanted(return_lse: bool, return_aux: Any) -> AuxRequest:
         raise ArgumentError("both return_lse and return_aux are given; expected return_aux alone")
     # PyTorch's class of that name is as good, but only its later releases have one.
     if not (hasattr(return_aux, "lse") and hasattr(return_aux, "max_scores")):
-        raise _scalars.wrong_type("return_aux", return_aux, "an AuxRequest, or None")
+        raise wrong_type("return_aux", return_aux, "an AuxRequest, or None")
     return AuxRequest(return_aux.lse, return_aux.max_scores)

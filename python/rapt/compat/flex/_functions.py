@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rapt import _scalars
+from rapt._errors import wrong_type
 from rapt.compat.flex import _blocks
 
 Mod = Callable[..., Any]
@@ -90,7 +91,7 @@ def checked_shape(B: object, H: object, Q_LEN: object, KV_LEN: object) -> _block
 
 def check_function(name: str, function: object) -> None:
     if not callable(function):
-        raise _scalars.wrong_type(name, function, "a function")
+        raise wrong_type(name, function, "a function")
 
 
 def _check_functions(mask_mods: tuple[Mod, ...]) -> None:

@@ -13,11 +13,10 @@ from torch import Tensor
 from torch.nn.attention import flex_attention as pytorch
 
 import rapt
-from rapt import _scalars
 from rapt._arrays import gpu_device, is_on_gpu, is_tensor
 from rapt._arrays.torch import internals
-from rapt._errors import ArgumentError
-from rapt._functions import Rebuildable
+from rapt._calls.functions import Rebuildable
+from rapt._errors import ArgumentError, wrong_type
 from rapt._trace import Traced, has_been_traced, trace_mask
 from rapt.compat.flex import _blocks
 from rapt.compat.flex._block_mask import BlockMask, up_to_date
@@ -33,7 +32,7 @@ _built_within_lists: WeakKeyDictionary[pytorch.BlockMask, rapt.BlockMask] = Weak
 
 def mask_option(mask: object, query: Tensor, key: Tensor) -> Any:
     if not isinstance(mask, pytorch.BlockMask):
-        raise _scalars.wrong_type("block_mask", mask, "the result of create_block_mask, or None")
+        raise wrong_type("block_mask", mask, "the result of create_block_mask, or None")
     batch, heads, q_len, _ = query.shape
     kv_len, gpu = key.shape[2], query.device if query.is_cuda else None
     sizes, lengths = (q_len, kv_len, batch, heads), mask.seq_lengths

@@ -3,10 +3,11 @@
 from torch import Tensor
 
 from rapt._api.attention import attention
+from rapt._calls import ATTEND, Call
 from rapt._errors import ArgumentError, Error
+from rapt._torch import route
 from rapt.compat._count import served
 from rapt.compat._tensors import (
-    Call,
     apply_autocast,
     attend_tokens_first,
     check_tensor,
@@ -58,11 +59,11 @@ def scaled_dot_product_attention(
         try:
             # Callers `view` PyTorch's result, which lies in memory as a 4-D query does.
             if query.is_contiguous():
-                out: Tensor = attention(**call)
+                out: Tensor = route.run(ATTEND, query, call)
             elif has_tokens_outside_heads(query):
                 out = in_order_of(query, attend_tokens_first(attention, call))
             else:
-                out = in_order_of(query, attention(**call))
+                out = in_order_of(query, route.run(ATTEND, query, call))
         except Error:
             check_mask(attn_mask, (*query.shape[:-1], key.shape[-2]))
             raise

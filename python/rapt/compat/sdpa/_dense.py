@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from rapt._arrays.torch import inputs, internals, library
+from rapt._calls import Call
 from rapt._errors import ArgumentError, ArgumentTypeError
-from rapt.compat._tensors import Call, attend_tokens_first, check_tensor
+from rapt.compat._tensors import attend_tokens_first, check_tensor
 
 Shape = tuple[int, ...]
 

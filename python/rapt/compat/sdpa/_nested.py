@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from rapt._api.attention import attention, attention_packed
+from rapt._calls import Call
 from rapt._errors import ArgumentError, ArgumentTypeError
-from rapt.compat._tensors import Call, has_tokens_outside_heads
+from rapt.compat._tensors import has_tokens_outside_heads
 from rapt.compat.sdpa._dense import attend_broadcast
 
 

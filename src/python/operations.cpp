@@ -1,0 +1,277 @@
+// The operations of rapt/_calls/operations.py. Each describes its call, finds room for the results,
+// and performs it.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "dispatch/perform.hpp"
+#include "python/arguments.hpp"
+#include "python/interrupt.hpp"
+#include "python/threads.hpp"
+
+namespace rapt::python {
+namespace {
+
+/// The ContextVar that rapt.use_backend sets. It is never freed.
+nb::handle scoped_backend() {
+  static const nb::handle variable = PyContextVar_New("rapt_backend", Py_None);
+  return variable;
+}
+
+/// Whether Ctrl-C may stop the work, which starts afresh if the program then goes on. Work that
+/// writes in place cannot be repeated.
+enum class Repeatable : bool { no, yes };
+
+/// The host of a call from Python. Make it while holding the GIL, without which another thread
+/// could change the environment.
+class Host {
+ public:
+  Overrides overrides;
+
+  explicit Host(const Arguments& call, Repeatable repeatable = Repeatable::yes)
+      : queue_(call.queue()), device_(call.first_view().device), repeatable_(repeatable) {
+    PyObject* scoped = nullptr;
+    if (PyContextVar_Get(scoped_backend().ptr(), nullptr, &scoped) != 0) throw nb::python_error();
+    scoped_ = nb::steal(scoped);
+    overrides = {call.backend, nb::cast<std::optional<std::string_view>>(scoped_),
+                 backend_from_environment()};
+  }
+
+  template <class PlanFor>
+  auto plan(const PlanFor& plan_for) const {
+    return threads_.plan(plan_for);
+  }
+
+  void run(const Job& job) const {
+    if (repeatable_ == Repeatable::yes) {
+      interruptibly([&] { rapt::run(job, threads_); });
+    } else {
+      rapt::run(job, threads_);
+    }
+    if (queue_ != nullptr) queue_->finish(device_);
+  }
+
+  /// A GPU's first choice compiles the kernels of its self-check, so even that is without the GIL.
+  template <class... What>
+  decltype(auto) perform(const What&... what) const {
+    const WithoutGil unlocked;
+    return rapt::perform(*this, what...);
+  }
+
+ private:
+  Threads threads_;
+  nb::object scoped_;
+  const Queue* queue_;
+  Device device_;
+  Repeatable repeatable_;
+};
+
+/// One result of a call: the array that was given for it, or else a new one.
+class Result {
+ public:
+  Result(const Arguments& call, const std::optional<TensorView>& given, const Dims& shape,
+         DType dtype)
+      : call_(call) {
+    if (!given) made_ = call.lender().allocate(call.first(), call.first_view(), shape, dtype);
+    view = writable(given ? *given : made_.view.view);
+  }
+
+  MutableTensorView view;
+
+  /// `key` is that of the array, if one was given.
+  nb::object finish(const char* key) const {
+    if (made_.array) return call_.lender().adopt(call_.first(), made_);
+    nb::object given = call_.call()[key];
+    call_.lender().kind().attr("mark_written")(given);
+    return given;
+  }
+
+ private:
+  const Arguments& call_;
+  Lender::Result made_;
+};
+
+Result out_of(const Arguments& call, const Dims& shape, DType usual) {
+  return {call, call.out, shape, call.out_type ? dtype_named(*call.out_type) : usual};
+}
+
+/// Only building a mask takes long enough to be worth giving up the GIL.
+template <class Describe>
+Problem described(const Arguments& call, const Describe& describe) {
+  if (!std::holds_alternative<Function>(call.options.mask)) return describe();
+  const WithoutGil unlocked;
+  return interruptibly(describe);
+}
+
+Problem problem_of(const Arguments& call, Purpose purpose = Purpose::run) {
+  return described(call, [&] { return describe(call.inputs(), call.options, purpose); });
+}
+
+/// The block mask that the call has built of its function, or None.
+nb::object built_mask(const Arguments& call, const Problem& problem) {
+  if (call.mask_owner()) return call.queue() == nullptr ? call.mask_owner() : nb::none();
+  if (!problem.masking.blocks || call.mask_bytes) return nb::none();
+  return nb::cast(HeldBlockMask{BlockMask(problem.masking.blocks)});
+}
+
+/// Gives out, or (out, lse). A call that saves gives (out, lse or None, statistics, the back end
+/// for the backward pass, the block mask that it built).
+nb::object attend(const Arguments& call, bool saves) {
+  const Problem problem = problem_of(call);
+  const Result out = out_of(call, problem.out_shape(), problem.q.tensor.dtype);
+  std::optional<Result> lse;
+  std::optional<Result> statistics;
+  if (call.returns_lse) lse.emplace(call, call.lse, problem.lse_shape(), problem.sum_type());
+  if (saves)
+    statistics.emplace(call, call.statistics, problem.statistics_shape(), problem.sum_type());
+  const auto view_in = [](const std::optional<Result>& result) {
+    return result ? std::optional(result->view) : std::nullopt;
+  };
+  const Host host(call);
+  const Backend& backend =
+      host.perform(problem, describe_outputs(problem, out.view, view_in(lse), view_in(statistics)));
+  if (!statistics)
+    return lse ? nb::make_tuple(out.finish("out"), lse->finish("_lse")) : out.finish("out");
+  return nb::make_tuple(
+      out.finish("out"), lse ? lse->finish("_lse") : nb::none(), statistics->finish("_statistics"),
+      name_for_backward(registry(), problem, backend, host.overrides), built_mask(call, problem));
+}
+
+/// gradient_for(key, n, type) gives the array for the gradient of an entry, or of the nth in its
+/// list, or None if that is not wanted. `type` is None where any will do. Without a `backend`, it
+/// takes the one that a forward pass would name.
+void differentiate(Arguments& call, nb::handle out, nb::handle statistics, nb::handle grad_out,
+                   nb::handle grad_lse, nb::handle gradient_for,
+                   std::optional<std::string_view> backend, bool is_deterministic) {
+  static const std::array keys = {interned("q"), interned("k"), interned("v")};
+  const Problem problem = problem_of(call);
+  const auto wanted = [&](const auto& key, int n = 0, std::optional<std::string_view> type = {}) {
+    const nb::object array = gradient_for(key, n, type);
+    return array.is_none() ? std::nullopt : std::optional(writable(call.view("a gradient", array)));
+  };
+  const Saved saved{call.view("out", out), call.view("statistics", statistics)};
+  Gradients gradients{.out = call.view("the gradient of out", grad_out),
+                      .q = wanted(keys[0]),
+                      .k = wanted(keys[1]),
+                      .v = wanted(keys[2]),
+                      .deterministic = is_deterministic};
+  if (!grad_lse.is_none()) gradients.lse = call.view("the gradient of lse", grad_lse);
+  if (call.options.sinks) gradients.sinks = wanted("sinks");
+  for (int n = 0; const Operand& bias : problem.scoring.biases) {
+    gradients.bias.push_back(wanted("bias", n++, name_of(gradient_type_of(problem, bias))));
+  }
+  for (int n = 0; n < std::ssize(call.score_tables); ++n) {
+    gradients.tables.push_back(wanted("_score_tables", n));
+  }
+  Host host(call);
+  if (!backend) {
+    const WithoutGil unlocked;
+    const Backend& of_forward = backend_for<Outputs>(problem, host.overrides);
+    backend = name_for_backward(registry(), problem, of_forward, host.overrides);
+  }
+  host.overrides = {backend};
+  host.perform(problem, describe_backward(problem, saved, gradients));
+}
+
+/// `choice` is None, a slice, or an iterable of integers, and `axis` counts from q's last.
+std::optional<std::vector<Index>> numbers_of(nb::handle choice, const TensorView& q, int axis) {
+  if (choice.is_none()) return std::nullopt;
+  const Index count = q.rank() < axis ? 0 : q.shape[q.rank() - axis];
+  std::vector<Index> numbers;
+  if (nb::isinstance<nb::slice>(choice)) {
+    const auto [start, stop, step, size] = nb::borrow<nb::slice>(choice).compute(count);
+    for (Index n = 0; n < static_cast<Index>(size); ++n) numbers.push_back(start + n * step);
+    return numbers;
+  }
+  for (const nb::handle item : choice) {
+    const Index number = numbers.emplace_back(nb::cast<Index>(item));
+    if (number < -count || number >= count) break;  // It will be refused, and a range may be vast.
+  }
+  return numbers;
+}
+
+Problem problem_without_values(const Arguments& call, const Selection& selection = {}) {
+  return described(call, [&] {
+    return describe_without_values(required(call.q), required(call.k), call.options, selection);
+  });
+}
+
+nb::object weigh_rows(const Arguments& call, nb::handle rows, nb::handle heads) {
+  const bool heads_first = call.options.layout == Layout::bhsd;
+  const Selection selection{numbers_of(rows, call.first_view(), heads_first ? 2 : 3),
+                            numbers_of(heads, call.first_view(), heads_first ? 3 : 2)};
+  const Problem problem = problem_without_values(call, selection);
+  const Result out = out_of(call, weights_shape(problem, selection), problem.sum_type());
+  Host(call).perform(problem, describe_weights(problem, selection, out.view));
+  return out.finish("out");
+}
+
+nb::object weigh_keys(const Arguments& call) {
+  const Problem problem = problem_without_values(call);
+  const Result out = out_of(call, key_weights_shape(problem), problem.sum_type());
+  Host(call).perform(problem, describe_key_weights(problem, out.view));
+  return out.finish("out");
+}
+
+/// If it is given statistics to write, the parts' `lses` are their statistics too.
+nb::object merge_parts(const Arguments& call, const std::vector<Index>& lse_shape) {
+  const TensorView& first = call.first_view();
+  const Result out = out_of(call, first.shape, first.dtype);
+  const DType sum_type = call.lses.at(0).dtype == DType::f64 ? DType::f64 : DType::f32;
+  const Result lse(call, call.lse, Dims(std::span(lse_shape)), sum_type);
+  MergeArrays arrays{call.outputs, call.lses, out.view};
+  if (call.statistics) arrays.statistics = writable(*call.statistics);
+  const Merge parts = describe_merge(
+      arrays, {.layout = call.options.layout, .lse = lse.view, .stream = call.options.stream});
+  Host(call, Repeatable::no).perform(parts.call, parts);
+  return nb::make_tuple(out.finish("out"), lse.finish("_lse"));
+}
+
+void write_tokens(const Arguments& call) {
+  const WriteOptions options{call.options.layout, call.cache.k_scale, call.cache.v_scale,
+                             call.options.stream};
+  Host(call, Repeatable::no)
+      .perform(describe_write(writable(required(call.k_cache)), writable(required(call.v_cache)),
+                              required(call.k), required(call.v), required(call.slots), options));
+  for (const char* key : {"k_cache", "v_cache"})
+    call.lender().kind().attr("mark_written")(call.call()[key]);
+}
+
+/// Checks a call of attention, and runs nothing. Gives (the shape of out, whether any row may see a
+/// key, the block mask of its function if it `builds` that).
+nb::tuple check_call(const Arguments& call, bool builds) {
+  const Problem problem = problem_of(call, builds ? Purpose::run : Purpose::explain);
+  return nb::make_tuple(to_tuple(problem.out_shape()), problem.may_see_keys(),
+                        built_mask(call, problem));
+}
+
+nb::tuple explain_call(const Arguments& call) {
+  const Problem problem = problem_of(call, Purpose::explain);
+  const Host host(call);
+  const Explanation why = [&] {
+    const WithoutGil unlocked;
+    return explain_choice(registry(), problem, forward_family(problem), host.overrides);
+  }();
+  const nb::dict passed_over;
+  for (const auto& other : why.passed_over) passed_over[other.backend.c_str()] = other.reason;
+  return nb::make_tuple(why.backend, why.reason, passed_over);
+}
+
+}  // namespace
+
+void bind_operations(nb::module_& module) {
+  const auto any = nb::arg();
+  const auto maybe = nb::arg().none();
+  module.attr("scoped_backend") = scoped_backend();
+  module.def("attend", attend, any, nb::arg("saves") = false);
+  module.def("differentiate", differentiate, any, any, any, any, maybe, any, maybe, any);
+  module.def("weigh_rows", weigh_rows, any, maybe, maybe);
+  module.def("weigh_keys", weigh_keys);
+  module.def("merge", merge_parts);
+  module.def("write_cache", write_tokens);
+  module.def("check_call", check_call);
+  module.def("explain", explain_call);
+}
+
+}  // namespace rapt::python
