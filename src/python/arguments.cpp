@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "base/text.hpp"
+#include "python/gil.hpp"
 
 namespace rapt::python {
 namespace {
@@ -188,11 +189,11 @@ Arguments::Arguments(const Lender& lender, nb::handle operation, nb::handle firs
   if (!read(false)) {
     if (!held_.empty()) static_cast<Given&>(*this) = {};
     held_.clear();
-    operation_.attr("prepare")(lender_.kind(), first_, call_);
+    call_python(operation_.attr("prepare"), lender_.kind(), first_, call_);
     read(true);
   }
   if (first_view().device.kind != DeviceKind::cpu) {
-    queue_ = lender_.kind().attr("queue")(first_);
+    queue_ = call_python(lender_.kind().attr("queue"), first_);
     options.stream = nb::cast<Queue&>(queue_).stream();
   }
   join_functions();
@@ -233,7 +234,7 @@ void Arguments::join_functions() {
   if (score_text) options.score_mod = Function(*score_text, score_tables);
   nb::object built = nb::borrow(blocks);
   if (!built && (has_mask_sizes || (mask_bytes && queue_))) {
-    built = operation_.attr("blocks_for")(lender_.kind(), first_, call_);
+    built = call_python(operation_.attr("blocks_for"), lender_.kind(), first_, call_);
   }
   if (built && !built.is_none()) {
     options.mask = nb::cast<const HeldBlockMask&>(built).mask;
@@ -278,13 +279,15 @@ bool Arguments::needs_gradient() const {
 
 TensorView Arguments::view(nb::handle key, nb::handle array, int n, bool may_be_float8) {
   std::optional<Array> lent = lender_.view(array, may_be_float8);
-  if (!lent) lent = nb::cast<Array>(operation_.attr("lend")(lender_.kind(), call_, key, n, array));
+  if (!lent)
+    lent =
+        nb::cast<Array>(call_python(operation_.attr("lend"), lender_.kind(), call_, key, n, array));
   return held_.emplace_back(std::move(*lent)).view;
 }
 
 TensorView Arguments::view(const char* name, nb::handle array) {
   std::optional<Array> lent = lender_.view(array, false);
-  if (!lent) lent = nb::cast<Array>(lender_.kind().attr("view")(name, array));
+  if (!lent) lent = nb::cast<Array>(call_python(lender_.kind().attr("view"), name, array));
   return held_.emplace_back(std::move(*lent)).view;
 }
 

@@ -22,6 +22,17 @@ auto sleeping_at_exit(const Body& body) noexcept {
   }
 }
 
+/// `function(arguments...)`, for Python code, in which any thread may have to ask for the GIL
+/// again.
+template <class... Arguments>
+nanobind::object call_python(nanobind::handle function, Arguments&&... arguments) {
+  const nanobind::tuple all = nanobind::make_tuple(std::forward<Arguments>(arguments)...);
+  PyObject* const result =
+      sleeping_at_exit([&] { return PyObject_Call(function.ptr(), all.ptr(), nullptr); });
+  if (result == nullptr) throw nanobind::python_error();
+  return nanobind::steal(result);
+}
+
 /// The thread runs without the GIL, which it must hold, while this lives.
 class WithoutGil {
  public:

@@ -9,6 +9,7 @@
 
 #include "base/memory.hpp"
 #include "base/text.hpp"
+#include "python/gil.hpp"
 
 namespace rapt::python {
 namespace {
@@ -169,8 +170,10 @@ class TensorLender final : public TypedLender {
     for (int axis = 0; axis < shape.size(); ++axis)
       arguments[axis + 1] = PyTuple_GET_ITEM(sizes.ptr(), axis);
     arguments[shape.size() + 1] = type.ptr();
-    const nb::object made = unless_raised(PyObject_VectorcallMethod(
-        new_empty.ptr(), arguments.data(), shape.size() + 1, type ? keywords.ptr() : nullptr));
+    const nb::object made = unless_raised(sleeping_at_exit([&] {
+      return PyObject_VectorcallMethod(new_empty.ptr(), arguments.data(), shape.size() + 1,
+                                       type ? keywords.ptr() : nullptr);
+    }));
     // A new tensor has all of its storage, unless a mode has answered with another type.
     if (made && is_ordinary(made)) return {made, exported("out", made, false)};
     return Lender::allocate(like, like_view, shape, dtype);
@@ -208,12 +211,14 @@ nb::tuple to_tuple(const Dims& dims) {
 
 Lender::Result Lender::allocate(nb::handle like, const TensorView& /*like_view*/, const Dims& shape,
                                 DType dtype) const {
-  const nb::object made = kind_.attr("allocate")(like, to_tuple(shape), name_of(dtype));
+  const nb::object made =
+      call_python(kind_.attr("allocate"), like, to_tuple(shape), name_of(dtype));
   return {made[0], nb::cast<Array>(made[1])};
 }
 
 nb::object Lender::adopt(nb::handle like, const Result& result) const {
-  return kind_.attr("adopt")(like, result.array, nb::cast(result.view, nb::rv_policy::copy));
+  return call_python(kind_.attr("adopt"), like, result.array,
+                     nb::cast(result.view, nb::rv_policy::copy));
 }
 
 void bind_lenders(nb::module_& module) {

@@ -83,7 +83,7 @@ class Result {
   nb::object finish(const char* key) const {
     if (made_.array) return call_.lender().adopt(call_.first(), made_);
     nb::object given = call_.call()[key];
-    call_.lender().kind().attr("mark_written")(given);
+    call_python(call_.lender().kind().attr("mark_written"), given);
     return given;
   }
 
@@ -147,7 +147,7 @@ void differentiate(Arguments& call, nb::handle out, nb::handle statistics, nb::h
   static const std::array keys = {interned("q"), interned("k"), interned("v")};
   const Problem problem = problem_of(call);
   const auto wanted = [&](const auto& key, int n = 0, std::optional<std::string_view> type = {}) {
-    const nb::object array = gradient_for(key, n, type);
+    const nb::object array = call_python(gradient_for, key, n, type);
     return array.is_none() ? std::nullopt : std::optional(writable(call.view("a gradient", array)));
   };
   const Saved saved{call.view("out", out), call.view("statistics", statistics)};
@@ -235,7 +235,7 @@ void write_tokens(const Arguments& call) {
       .perform(describe_write(writable(required(call.k_cache)), writable(required(call.v_cache)),
                               required(call.k), required(call.v), required(call.slots), options));
   for (const char* key : {"k_cache", "v_cache"})
-    call.lender().kind().attr("mark_written")(call.call()[key]);
+    call_python(call.lender().kind().attr("mark_written"), call.call()[key]);
 }
 
 /// Checks a call of attention, and runs nothing. Gives (the shape of out, whether any row may see a

@@ -39,14 +39,6 @@ std::vector<PageManager::Growth> growths_of(const nb::list& pairs) {
   return growths;
 }
 
-/// Python code may let go of the GIL at any line, and so may ask for it during the exit.
-nb::object call_back(nb::handle function, const nb::tuple& arguments = {}) {
-  const auto call = [&] { return PyObject_CallObject(function.ptr(), arguments.ptr()); };
-  nb::object result = nb::steal(sleeping_at_exit(call));
-  if (!result.is_valid()) throw nb::python_error();
-  return result;
-}
-
 void make_manager(PageManager* self, Index layers, Index pages, Index page_size,
                   const nb::dict& sequences, Index next_sequence) {
   PageManager::State state{.sequences = {}, .next_sequence = next_sequence};
@@ -62,7 +54,7 @@ nb::object reserve_step(PageManager& self, const nb::list& growths, nb::handle p
   self.reserve(growths_of(growths), [&](const auto& step, const auto& copies) {
     nb::list triples;
     for (const auto [from, to, slots] : copies) triples.append(nb::make_tuple(from, to, slots));
-    result = call_back(prepare, nb::make_tuple(HeldStep{step}, triples));
+    result = call_python(prepare, HeldStep{step}, triples);
   });
   return result;
 }
@@ -70,7 +62,7 @@ nb::object reserve_step(PageManager& self, const nb::list& growths, nb::handle p
 template <auto use>
 nb::object use_layer(PageManager& self, const HeldStep& held, Index layer, nb::handle body) {
   nb::object result;
-  (self.*use)(*held.step, layer, [&] { result = call_back(body); });
+  (self.*use)(*held.step, layer, [&] { result = call_python(body); });
   return result;
 }
 
@@ -81,7 +73,7 @@ nb::object save_state(PageManager& self, nb::handle copy) {
     for (const auto& [sequence, own] : state.sequences) {
       sequences[sequence] = {own.pages, own.length, own.written};
     }
-    result = call_back(copy, nb::make_tuple(sequences, state.next_sequence, state.steps));
+    result = call_python(copy, sequences, state.next_sequence, state.steps);
   });
   return result;
 }
