@@ -28,7 +28,7 @@ void differentiate(const Inputs& inputs, const Saved& saved, const Gradients& gr
 
 }  // namespace
 
-void OwnHost::run(const Job& job) { rapt::run(job, &cpu::run_on_pool); }
+void OwnHost::run(const Job& job) { rapt::run(job, cpu::pool_for(job.is_brief())); }
 
 void attention(const TensorView& q, const TensorView& k, const TensorView& v,
                const MutableTensorView& out, const Options& options) {

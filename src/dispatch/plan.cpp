@@ -64,7 +64,9 @@ void Plan::bind(const Arrays& arrays) {
   reporting_allocation([&] { rebind(impl_->problem, impl_->outputs, arrays); });
 }
 
-void Plan::run(std::span<std::byte> workspace) const { run(workspace, &cpu::run_on_pool); }
+void Plan::run(std::span<std::byte> workspace) const {
+  run(workspace, cpu::pool_for(impl_->job->is_brief()));
+}
 
 void Plan::run(std::span<std::byte> workspace, ParallelFor parallel_for) const {
   impl_->problem.forget_fault();

@@ -45,9 +45,9 @@ class Host {
 
   void run(const Job& job) const {
     if (repeatable_ == Repeatable::yes) {
-      interruptibly([&] { rapt::run(job, threads_); });
+      interruptibly([&] { threads_.run(job); });
     } else {
-      rapt::run(job, threads_);
+      threads_.run(job);
     }
     if (queue_ != nullptr) queue_->finish(device_);
   }

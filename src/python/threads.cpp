@@ -4,6 +4,7 @@
 #include <nanobind/stl/string_view.h>
 
 #include "cpu/threads/pool.hpp"
+#include "dispatch/run.hpp"
 #include "python/bindings.hpp"
 
 namespace rapt::python {
@@ -37,6 +38,14 @@ Threads::Threads()
 cpu::ThreadCount Threads::count_on(std::optional<int> cpus) const {
   if (torch_threads_ == 0) return cpu::thread_count();
   return cpu::thread_count({{torch_threads_, "torch.get_num_threads()"}}, cpus);
+}
+
+void Threads::run(const Job& job) const {
+  if (openmp_) {
+    rapt::run(job, *this);
+  } else {
+    rapt::run(job, cpu::pool_for(job.is_brief()));
+  }
 }
 
 void Threads::operator()(int count, Task task) const {

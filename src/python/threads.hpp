@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "core/backend.hpp"
 #include "cpu/threads/count.hpp"
 #include "cpu/threads/openmp.hpp"
 
@@ -30,6 +31,7 @@ class Threads {
     return job;
   }
 
+  void run(const Job& job) const;
   void operator()(int count, Task task) const;
 
  private:

@@ -30,4 +30,7 @@ void run_on_pool(int count, Task task);
 /// enough to keep its threads awake, and otherwise runs every task on the caller.
 void run_on_pool_if_awake(int count, Task task);
 
+/// The ParallelFor that suits a job.
+inline auto* pool_for(bool is_brief) { return is_brief ? run_on_pool_if_awake : run_on_pool; }
+
 }  // namespace rapt::cpu
