@@ -1,5 +1,6 @@
 """How attention is differentiated, in eager mode and inside the operators."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -61,24 +62,24 @@ class Attention(internals.KernelFunction):  # type: ignore[misc]
         if grad_out is None and grad_lse is None:
             return (None,) * len(ctx.needs_input_grad)
         # Under a checkpoint, the saved tensors may be read only once.
-        out, statistics, ran_on, *tensors = ctx.saved_tensors
-        saved, wanted = passes.Saved(out, statistics, ran_on), ctx.needs_input_grad[1:]
-
-        def differentiate(of_out: Any, of_lse: Any) -> Sequence[Any]:
-            call = schema.join(dict(ctx.scalars), ctx.keys, tensors)
-            of_out, of_lse = upstream(out, of_out, of_lse)
-            # Grad mode is on if a graph of this pass is wanted, which only the operator refuses.
-            if not ctx.is_eager or torch.is_grad_enabled() or internals.is_intercepted():
-                return _through_operator(call, wanted, saved, of_out, of_lse)
-            with internals.profiled("rapt::backward", tensors[:3]):
-                return passes.backward(call, ctx.keys, tensors, wanted, saved, of_out, of_lse)
-
+        differentiate = functools.partial(_differentiate, ctx, ctx.saved_tensors)
         return None, *vmap.over_batched_gradients(differentiate, grad_out, grad_lse)
 
     @staticmethod
     def jvp(ctx: Any, _run: None, *tangents: torch.Tensor | None) -> NoReturn:
         named = named_arrays(schema.join({}, ctx.keys, tangents))
         _refuse_tangent(next(name for name, tangent in named.items() if tangent is not None))
+
+
+def _differentiate(ctx: Any, kept: Sequence[Any], grad_out: Any, grad_lse: Any) -> list[Any]:
+    saved, tensors, wanted = passes.Saved(*kept[:3]), kept[3:], ctx.needs_input_grad[1:]
+    call = schema.join(dict(ctx.scalars), ctx.keys, tensors)
+    grad_out, grad_lse = upstream(saved.out, grad_out, grad_lse)
+    # Grad mode is on if a graph of this pass is wanted, which only the operator refuses.
+    if not ctx.is_eager or torch.is_grad_enabled() or internals.is_intercepted():
+        return _through_operator(call, wanted, saved, grad_out, grad_lse)
+    with internals.profiled("rapt::backward", tensors[:3]):
+        return passes.backward(call, ctx.keys, tensors, wanted, saved, grad_out, grad_lse)
 
 
 def _through_operator(

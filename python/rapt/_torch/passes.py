@@ -12,7 +12,8 @@ from rapt._arrays.torch.kind import TORCH, failed_allocation
 from rapt._calls import ATTEND, Call, Operation
 from rapt._torch import schema
 
-BACKEND_BYTES = 32
+# The back ends that have run a forward pass. `ran_on` holds a place in this list.
+_backends: list[str] = []
 
 # What each forward pass built of its mask function, for as long as the memory of its `ran_on`
 # lives. A graph cannot hold it, since its size depends on the data. A backward pass that is given
@@ -30,7 +31,7 @@ class Saved(NamedTuple):
 
     out: torch.Tensor
     statistics: torch.Tensor
-    # The name of the backward pass's back end, as bytes. The statistics are exact only for scores
+    # The back end of the backward pass, as one byte. The statistics are exact only for scores
     # that round as the forward pass's did, so this must go wherever they go: through a graph, and
     # into a recomputation.
     ran_on: torch.Tensor
@@ -41,13 +42,14 @@ def arguments_of(operation: Operation, call: Call) -> _native.Arguments:
 
 
 @functools.cache
-def _bytes_of(backend: str) -> torch.Tensor:
-    return torch.frombuffer(bytearray(backend.ljust(BACKEND_BYTES).encode()), dtype=torch.uint8)
+def _number_of(backend: str) -> torch.Tensor:
+    _backends.append(backend)
+    return torch.frombuffer(bytearray([_backends.index(backend)]), dtype=torch.uint8)
 
 
 def encode_backend(backend: str, q: torch.Tensor) -> torch.Tensor:
     if not q.is_cuda:
-        return _bytes_of(backend).clone()
+        return _number_of(backend).clone()
     ran_on = q.new_empty(0, dtype=torch.uint8)
     _gpu_backends[ran_on.untyped_storage()] = backend
     return ran_on
@@ -56,7 +58,7 @@ def encode_backend(backend: str, q: torch.Tensor) -> torch.Tensor:
 def backend_of(ran_on: torch.Tensor) -> str | None:
     if ran_on.is_cuda:
         return _gpu_backends.get(ran_on.untyped_storage())
-    return bytes(ran_on.tolist()).decode().rstrip()
+    return _backends[int(ran_on)]
 
 
 def type_name(dtype: torch.dtype) -> str:

@@ -57,9 +57,7 @@ def results(operation: Operation, call: Call) -> Any:
         made.append(first.new_empty(shape, dtype=dtype))
     if call.get("_saves"):
         made.append(first.new_empty((*lse_shape(call, "q", first), 2), dtype=sum_type(first)))
-        made.append(
-            first.new_empty(0 if first.is_cuda else passes.BACKEND_BYTES, dtype=torch.uint8)
-        )
+        made.append(first.new_empty(0 if first.is_cuda else 1, dtype=torch.uint8))
     return made or None
 
 
