@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from rapt import _native, _torch
+from rapt import _native
 from rapt._api.backends import Explanation
 from rapt._api.entry import run, with_options_of
 from rapt._arrays import kind_of
@@ -149,11 +149,6 @@ def attention_packed(
     """
     offsets = cu_seqlens_q, cu_seqlens_k
     return run(ATTEND, q, {"q": q, "k": k, "v": v, "_offsets": offsets, **options})
-
-
-def attention_with_maxima(q: Any, k: Any, v: Any, **options: Any) -> tuple[Any, Any, Any]:
-    """For tensors: the result, the lse, and each row's highest score, which has no gradient."""
-    return _torch.route.attend_with_maxima({"q": q, "k": k, "v": v, **options})
 
 
 @with_options_of(ATTEND)

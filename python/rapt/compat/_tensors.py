@@ -9,8 +9,9 @@ from torch.compiler import is_dynamo_compiling
 
 from rapt._arrays.torch import inputs
 from rapt._arrays.torch.internals import is_any_autocast_enabled
-from rapt._calls import Call
+from rapt._calls import ATTEND, Call
 from rapt._errors import ArgumentError, wrong_type
+from rapt._torch.route import run
 
 
 def check_tensor(name: str, value: object) -> None:
@@ -71,12 +72,16 @@ def has_tokens_outside_heads(tensor: Tensor) -> bool:
     return strides[-3] < strides[-2]
 
 
-def attend_tokens_first(attend: Callable[..., Any], call: Call) -> Any:
+def attend(call: Call) -> Any:
+    return run(ATTEND, call["q"], call)
+
+
+def attend_tokens_first(call: Call, kernel: Callable[[Call], Any] = attend) -> Any:
     """Runs a call on (..., H, L, D) so that its output lies in memory as (..., L, H, D)."""
     call["layout"] = "bshd"
     for name in "qkv":
         call[name] = call[name].transpose(-3, -2)
-    results = attend(**call)
+    results = kernel(call)
     if isinstance(results, Tensor):
         return results.transpose(-3, -2)
     return results[0].transpose(-3, -2), *results[1:]

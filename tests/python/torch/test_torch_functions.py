@@ -12,8 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 import rapt
 from rapt import _native, masks
-from rapt._api.attention import attention_with_maxima
 from rapt._torch import passes
+from rapt._torch.route import attend_with_maxima
 from support.graphs import Recorder, compiled, needs_inverted_objects, needs_joined_objects
 from support.training import (
     as_function,
@@ -304,6 +304,8 @@ def test_a_mask_made_in_inference_mode_serves_training():
 def test_the_maxima_are_each_rows_highest_visible_score():
     q, k = torch.randn(2, 1, 2, 70, 8)
     mask = masks.window(9, 0) & ~masks.prefix(1)
-    *_, maxima = attention_with_maxima(q, k, k, layout="bhsd", scale=0.5, mask=mask)
+    *_, maxima = attend_with_maxima(
+        {"q": q, "k": k, "v": k, "layout": "bhsd", "scale": 0.5, "mask": mask}
+    )
     visible = mask(0, 0, torch.arange(70)[:, None], torch.arange(70))
     torch.testing.assert_close(maxima, (0.5 * q @ k.mT).where(visible, -torch.inf).amax(-1))

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from rapt import _native, _scalars
-from rapt._api.cache import attention_cached
 from rapt._calls import ATTEND_CACHED, WRITE_CACHE, Call
 from rapt._errors import ArgumentError, UnsupportedError
 from rapt._torch import constant, passes, shapes
@@ -28,14 +27,14 @@ _OPTIONAL_TENSORS = Arguments._fields[3:12]
 
 
 def attend_paged(call: Call, block_table: Tensor, return_probs: bool) -> Result:
-    k, v, offsets = call.pop("k"), call.pop("v"), call.pop("cu_seqlens_k")
+    k, v, (queries, keys) = call.pop("k"), call.pop("v"), call.pop("_offsets")
     check_axes("k", k, "pages", "page size", "heads", "channels")
     check_axes("v", v, "pages", "page size", "heads", "channels")
     check_axes("block_table", block_table, "batch", "pages")
-    check_axes("cu_seqlens_k", offsets, block_table.shape[0] + 1)
-    call = {**call, "k_cache": k, "v_cache": v, "kv_lengths": offsets.diff()}
-    call["page_table"] = block_table
-    arguments = attention_cached, call, PACKED, return_probs
+    check_axes("cu_seqlens_k", keys, block_table.shape[0] + 1)
+    call = {**call, "k_cache": k, "v_cache": v, "kv_lengths": keys.diff()}
+    call["page_table"], call["cu_seqlens_q"] = block_table, queries
+    arguments = ATTEND_CACHED, call, PACKED, return_probs
     result: Result = _without_gradient((call["q"], k, v), serve, arguments)
     return result
 

@@ -19,15 +19,16 @@ _OPTIONS = ("scale", "causal", "q_start", "window", "softcap", "alibi", "dropout
 def signed_weights(call: Call) -> Tensor:
     """(B, H, Lq, Lk) with both lengths rounded up, for a call that has its seed."""
     options = {name: call[name] for name in _OPTIONS if name in call}
-    if "cu_seqlens_q" not in call:
-        return _of_batch(call["q"], call["k"], options)
-    q, query_lengths = _padded(call["q"], call["cu_seqlens_q"])
-    if "page_table" in call:
+    if "_offsets" in call:
+        q, query_lengths = _padded(call["q"], call["_offsets"][0])
+        k, key_lengths = _padded(call["k"], call["_offsets"][1])
+    elif "page_table" in call:
+        q, query_lengths = _padded(call["q"], call["cu_seqlens_q"])
         k, key_lengths = _from_pages(call["k_cache"], call["page_table"], call["kv_lengths"].long())
         # An 8-bit cache has no scale here, and its numbers are exact in any wider type.
         k = k.to(q.dtype) if k.dtype.itemsize == 1 else k
     else:
-        k, key_lengths = _padded(call["k"], call["cu_seqlens_k"])
+        return _of_batch(call["q"], call["k"], options)
     options["key_mask"] = _is_within(key_lengths, k.shape[1])
     options.setdefault("q_start", key_lengths - query_lengths)
     signed = _of_batch(q, k, options)

@@ -1,16 +1,15 @@
 """Turns a flash-attn call into one of Rapt's, and Rapt's result into flash-attn's."""
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from rapt import _scalars
 from rapt._arrays.torch import inputs, seeds
-from rapt._calls import Call
+from rapt._calls import Call, Operation
 from rapt._errors import Error
+from rapt._torch.route import run
 from rapt.compat._count import served
 from rapt.compat._tensors import check_axes, is_autocast
 from rapt.compat.flash_attn._signed_weights import signed_weights
@@ -59,9 +58,7 @@ def add_options(
         call["q_start"] = 0  # Release 2.1 moved the causal diagonal from the first key to the last.
 
 
-def serve(
-    attend: Callable[..., Any], call: Call, axes: tuple[str, ...], return_probs: bool
-) -> Result:
+def serve(operation: Operation, call: Call, axes: tuple[str, ...], return_probs: bool) -> Result:
     """Runs and counts a call whose q has these axes. Rapt holds k and v to q's kind and rank."""
     q = call["q"]
     if not isinstance(q, Tensor) or q.ndim != len(axes):
@@ -69,9 +66,9 @@ def serve(
     if is_autocast(q):
         # flash-attn takes no part in autocast: the result has q's type.
         with torch.autocast(q.device.type, enabled=False):
-            return serve(attend, call, axes, return_probs)
+            return serve(operation, call, axes, return_probs)
     try:
-        result: Result = _with_probs(attend, call) if return_probs else attend(**call)
+        result: Result = _with_probs(operation, call) if return_probs else run(operation, q, call)
     except Error:
         for name in "kv" if "k" in call else ():
             check_axes(name, call[name], *axes)
@@ -85,12 +82,12 @@ def mark_empty_rows(lse: Tensor) -> Tensor:
     return lse.masked_fill(lse == -math.inf, math.inf)
 
 
-def _with_probs(attend: Callable[..., Any], call: Call) -> Result:
+def _with_probs(operation: Operation, call: Call) -> Result:
     q, drops = call["q"], "dropout" in call
     if drops:
         # Reading the dropout pattern takes further calls, which must share this one's seed.
         # It is drawn as Rapt draws it, so that asking for the pattern does not change it.
         seed = seeds.draw(inputs.home(q))
         call["seed"] = seed if seed.is_cuda else int(seed)
-    out, lse = attend(**call, return_lse=True)
+    out, lse = run(operation, q, {**call, "return_lse": True})
     return out, mark_empty_rows(lse), signed_weights(call) if drops else q.new_empty(0)

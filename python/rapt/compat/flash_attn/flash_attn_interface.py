@@ -7,8 +7,7 @@ results are always deterministic, it splits keys by a fixed size, and it reads l
 
 from torch import Tensor
 
-from rapt._api.attention import attention, attention_packed
-from rapt._calls import Call
+from rapt._calls import ATTEND, Call
 from rapt.compat.flash_attn import _kvcache
 from rapt.compat.flash_attn._translate import (
     DENSE,
@@ -70,7 +69,7 @@ def flash_attn_func(
     """
     call = {"q": q, "k": k, "v": v}
     add_options(call, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return serve(attention, call, DENSE, return_attn_probs)
+    return serve(ATTEND, call, DENSE, return_attn_probs)
 
 
 def flash_attn_qkvpacked_func(
@@ -88,7 +87,7 @@ def flash_attn_qkvpacked_func(
     q, k, v = unstack("qkv", qkv, DENSE)
     call = {"q": q, "k": k, "v": v}
     add_options(call, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return serve(attention, call, DENSE, return_attn_probs)
+    return serve(ATTEND, call, DENSE, return_attn_probs)
 
 
 def flash_attn_kvpacked_func(
@@ -107,7 +106,7 @@ def flash_attn_kvpacked_func(
     k, v = unstack("kv", kv, DENSE)
     call = {"q": q, "k": k, "v": v}
     add_options(call, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return serve(attention, call, DENSE, return_attn_probs)
+    return serve(ATTEND, call, DENSE, return_attn_probs)
 
 
 def flash_attn_varlen_func(
@@ -137,11 +136,11 @@ def flash_attn_varlen_func(
     With `block_table`, (B, pages), k and v are (pages, page size, Hk, D), the differences of
     `cu_seqlens_k` are the lengths, and there is no gradient.
     """
-    call = {"q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+    call = {"q": q, "k": k, "v": v, "_offsets": (cu_seqlens_q, cu_seqlens_k)}
     add_options(call, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
     if block_table is not None:
         return _kvcache.attend_paged(call, block_table, return_attn_probs)
-    return serve(attention_packed, call, PACKED, return_attn_probs)
+    return serve(ATTEND, call, PACKED, return_attn_probs)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -159,9 +158,9 @@ def flash_attn_varlen_qkvpacked_func(
 ) -> Result:
     """`flash_attn_varlen_func` with q, k and v stacked as (tokens, 3, H, D)."""
     q, k, v = unstack("qkv", qkv, PACKED)
-    call = {"q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens, "cu_seqlens_k": cu_seqlens}
+    call = {"q": q, "k": k, "v": v, "_offsets": (cu_seqlens, cu_seqlens)}
     add_options(call, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return serve(attention_packed, call, PACKED, return_attn_probs)
+    return serve(ATTEND, call, PACKED, return_attn_probs)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -182,9 +181,9 @@ def flash_attn_varlen_kvpacked_func(
 ) -> Result:
     """`flash_attn_varlen_func` with k and v stacked as (key tokens, 2, Hk, D)."""
     k, v = unstack("kv", kv, PACKED)
-    call = {"q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+    call = {"q": q, "k": k, "v": v, "_offsets": (cu_seqlens_q, cu_seqlens_k)}
     add_options(call, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return serve(attention_packed, call, PACKED, return_attn_probs)
+    return serve(ATTEND, call, PACKED, return_attn_probs)
 
 
 def flash_attn_unpadded_func(
@@ -202,9 +201,9 @@ def flash_attn_unpadded_func(
     deterministic: bool = False,
 ) -> Result:
     """The 1.x form of `flash_attn_varlen_func`, in which `causal` keeps the keys j <= i."""
-    call = {"q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+    call = {"q": q, "k": k, "v": v, "_offsets": (cu_seqlens_q, cu_seqlens_k), "q_start": 0}
     add_options(call, dropout_p, softmax_scale, causal)
-    return serve(attention_packed, {**call, "q_start": 0}, PACKED, return_attn_probs)
+    return serve(ATTEND, call, PACKED, return_attn_probs)
 
 
 def flash_attn_unpadded_qkvpacked_func(
@@ -219,9 +218,9 @@ def flash_attn_unpadded_qkvpacked_func(
 ) -> Result:
     """`flash_attn_unpadded_func` with q, k and v stacked as (tokens, 3, H, D)."""
     q, k, v = unstack("qkv", qkv, PACKED)
-    call = {"q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens, "cu_seqlens_k": cu_seqlens}
+    call = {"q": q, "k": k, "v": v, "_offsets": (cu_seqlens, cu_seqlens), "q_start": 0}
     add_options(call, dropout_p, softmax_scale, causal)
-    return serve(attention_packed, {**call, "q_start": 0}, PACKED, return_attn_probs)
+    return serve(ATTEND, call, PACKED, return_attn_probs)
 
 
 def flash_attn_unpadded_kvpacked_func(
@@ -239,9 +238,9 @@ def flash_attn_unpadded_kvpacked_func(
 ) -> Result:
     """`flash_attn_unpadded_func` with k and v stacked as (key tokens, 2, Hk, D)."""
     k, v = unstack("kv", kv, PACKED)
-    call = {"q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+    call = {"q": q, "k": k, "v": v, "_offsets": (cu_seqlens_q, cu_seqlens_k), "q_start": 0}
     add_options(call, dropout_p, softmax_scale, causal)
-    return serve(attention_packed, {**call, "q_start": 0}, PACKED, return_attn_probs)
+    return serve(ATTEND, call, PACKED, return_attn_probs)
 
 
 def flash_attn_with_kvcache(

@@ -9,12 +9,14 @@ from torch import Tensor
 from torch.nn.attention import flex_attention as pytorch
 
 from rapt import _scalars
-from rapt._api.attention import attention, attention_with_maxima
 from rapt._calls import Call
+from rapt._calls.functions import add_mask
 from rapt._errors import ArgumentError, wrong_type
+from rapt._torch.route import attend_with_maxima
 from rapt.compat._count import served
 from rapt.compat._tensors import (
     apply_autocast,
+    attend,
     attend_tokens_first,
     check_axes,
     check_tensor,
@@ -86,21 +88,21 @@ def flex_attention(
         _broadcast(call, enable_gqa)
     if kernel_options is not None and not isinstance(kernel_options, Mapping):
         raise wrong_type("kernel_options", kernel_options, "a dict, or None")
-    attend: Any = attention
+    kernel: Any = attend
     wanted = None
     if return_lse is not False or return_aux is not None:
         wanted = _wanted(_scalars.flag("return_lse", return_lse), return_aux)
         if wanted.max_scores:
-            attend = attention_with_maxima
+            kernel = attend_with_maxima
         else:
             call["return_lse"] = True
     if block_mask is not None:
-        call["mask"] = mask_option(block_mask, query, key)
+        add_mask(call, mask_option(block_mask, query, key))
 
     # Callers `view` PyTorch's result, which lies in memory as the query does.
     is_contiguous = query.is_contiguous()
     tokens_first = not is_contiguous and has_tokens_outside_heads(query)
-    results = attend_tokens_first(attend, call) if tokens_first else attend(**call)
+    results = attend_tokens_first(call, kernel) if tokens_first else kernel(call)
     out = results if wanted is None else results[0]
     if not is_contiguous:
         out = in_order_of(query, out)

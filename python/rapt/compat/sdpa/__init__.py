@@ -2,10 +2,9 @@
 
 from torch import Tensor
 
-from rapt._api.attention import attention
 from rapt._calls import ATTEND, Call
 from rapt._errors import ArgumentError, Error
-from rapt._torch import route
+from rapt._torch.route import run
 from rapt.compat._count import served
 from rapt.compat._tensors import (
     apply_autocast,
@@ -59,11 +58,11 @@ def scaled_dot_product_attention(
         try:
             # Callers `view` PyTorch's result, which lies in memory as a 4-D query does.
             if query.is_contiguous():
-                out: Tensor = route.run(ATTEND, query, call)
+                out: Tensor = run(ATTEND, query, call)
             elif has_tokens_outside_heads(query):
-                out = in_order_of(query, attend_tokens_first(attention, call))
+                out = in_order_of(query, attend_tokens_first(call))
             else:
-                out = in_order_of(query, route.run(ATTEND, query, call))
+                out = in_order_of(query, run(ATTEND, query, call))
         except Error:
             check_mask(attn_mask, (*query.shape[:-1], key.shape[-2]))
             raise
@@ -87,7 +86,7 @@ def _attend_to_views(call: Call, mask: Tensor | None, enable_gqa: bool) -> Tenso
             raise ArgumentError("attn_mask is given with nested tensors; expected None")
         return attend_nested(call, enable_gqa)
     if query.dim() != 4:
-        return attend_broadcast(attention, call, mask, enable_gqa, False)
+        return attend_broadcast(call, mask, enable_gqa, False)
     query = call["q"]
     tokens_first = has_tokens_outside_heads(query)
-    return in_order_of(query, attend_broadcast(attention, call, mask, enable_gqa, tokens_first))
+    return in_order_of(query, attend_broadcast(call, mask, enable_gqa, tokens_first))

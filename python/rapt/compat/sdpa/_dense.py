@@ -11,7 +11,7 @@ from torch.nn import functional
 from rapt._arrays.torch import inputs, internals, library
 from rapt._calls import Call
 from rapt._errors import ArgumentError, ArgumentTypeError
-from rapt.compat._tensors import attend_tokens_first, check_tensor
+from rapt.compat._tensors import attend, attend_tokens_first, check_tensor
 
 Shape = tuple[int, ...]
 
@@ -87,11 +87,11 @@ def check_mask(mask: Tensor | None, scores: Shape) -> None:
 
 
 def attend_broadcast(
-    attend: Callable[..., Tensor],
     call: Call,
     mask: Tensor | None,
     enable_gqa: bool,
     tokens_first: bool,
+    kernel: Callable[[Call], Tensor] = attend,
 ) -> Tensor:
     """Attention over (..., H, L, D). With `tokens_first` the result lies as (..., L, H, D)."""
     rank = max(call["q"].ndim, call["k"].ndim, call["v"].ndim)
@@ -117,9 +117,9 @@ def attend_broadcast(
     if mask is not None:
         set_mask(call, mask)
     if k_heads != v_heads:
-        out = _attend_by_runs(attend, call)
+        out = _attend_by_runs(call, kernel)
     else:
-        out = attend_tokens_first(attend, call) if tokens_first else attend(**call)
+        out = attend_tokens_first(call, kernel) if tokens_first else kernel(call)
 
     if value_channels == 0:
         out = out[..., :0]
@@ -158,7 +158,7 @@ def _leading_shape(q: Shape, k: Shape, v: Shape, enable_gqa: bool) -> Shape:
     return tuple(leading)
 
 
-def _attend_by_runs(attend: Callable[..., Tensor], call: Call) -> Tensor:
+def _attend_by_runs(call: Call, kernel: Callable[[Call], Tensor]) -> Tensor:
     """K and V have different head counts, which no one view can reconcile.
 
     So each run of query heads that share both their K and their V gets a call of its own.
@@ -166,7 +166,7 @@ def _attend_by_runs(attend: Callable[..., Tensor], call: Call) -> Tensor:
     q, k, v = call["q"], call["k"], call["v"]
     heads = q.shape[_HEADS]
     if heads == 0:
-        return attend(**{**call, "k": k[..., :0, :, :], "v": v[..., :0, :, :]})
+        return kernel({**call, "k": k[..., :0, :, :], "v": v[..., :0, :, :]})
     k_group, v_group = heads // k.shape[_HEADS], heads // v.shape[_HEADS]
     firsts = [head for head in range(heads) if head % k_group == 0 or head % v_group == 0]
     lengths = [end - first for first, end in itertools.pairwise([*firsts, heads])]
@@ -178,4 +178,4 @@ def _attend_by_runs(attend: Callable[..., Tensor], call: Call) -> Tensor:
         if name in call and call[name].ndim > 2 and call[name].shape[_HEADS] != 1:
             for run, own in zip(runs, call[name].split_with_sizes(lengths, _HEADS), strict=True):
                 run[name] = own
-    return torch.cat([attend(**run) for run in runs], _HEADS)
+    return torch.cat([kernel(run) for run in runs], _HEADS)

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rapt._api.attention import attention, attention_packed
 from rapt._calls import Call
 from rapt._errors import ArgumentError, ArgumentTypeError
-from rapt.compat._tensors import has_tokens_outside_heads
+from rapt.compat._tensors import attend, has_tokens_outside_heads
 from rapt.compat.sdpa._dense import attend_broadcast
 
 
@@ -21,13 +20,10 @@ class _Packed(NamedTuple):
 
 
 def attend_nested(call: Call, enable_gqa: bool) -> Tensor:
-    def attend(function: Any, q: Tensor, k: Tensor, v: Tensor, tokens_first: bool) -> Tensor:
-        own = {**call, "q": q, "k": k, "v": v}
-        return attend_broadcast(function, own, None, enable_gqa, tokens_first)
-
     q, k, v = call["q"], call["k"], call["v"]
     if all(tensor.layout != torch.jagged for tensor in (q, k, v)):
-        outs = [attend(attention, a, b, c, False) for a, b, c in _sequences(q, k, v)]
+        calls = [{**call, "q": a, "k": b, "v": c} for a, b, c in _sequences(q, k, v)]
+        outs = [attend_broadcast(own, None, enable_gqa, False) for own in calls]
         return torch.nested.as_nested_tensor(outs)
 
     _check_alike("key", k, q)
@@ -35,14 +31,15 @@ def attend_nested(call: Call, enable_gqa: bool) -> Tensor:
     queries, keys, values = _pack(q), _pack(k), _pack(v)
     _check_same_lengths("value", values, "key", keys)
     ragged = q._ragged_idx
+    call = {**call, "q": queries.values, "k": keys.values, "v": values.values}
     if ragged == q.dim() - 2:
-        call = {**call, "cu_seqlens_q": queries.offsets, "cu_seqlens_k": keys.offsets}
+        call["_offsets"] = queries.offsets, keys.offsets
         tokens_first = queries.values.dim() == 3 and has_tokens_outside_heads(queries.values)
-        out = attend(_attend_packed, queries.values, keys.values, values.values, tokens_first)
+        out = attend_broadcast(call, None, enable_gqa, tokens_first, _attend_packed)
     elif ragged < q.dim() - 2:
         # Only a batch axis is ragged, so the values are one dense batch.
         _check_same_lengths("key", keys, "query", queries)
-        out = attend(attention, queries.values, keys.values, values.values, False)
+        out = attend_broadcast(call, None, enable_gqa, False)
     else:
         raise ArgumentError(f"query has shape {tuple(q.shape)}; expected a fixed head size")
 
@@ -102,10 +99,9 @@ def _pack(tensor: Any) -> _Packed:
     return _Packed(values.index_select(tensor._ragged_idx - 1, slots), closed_up, slots)
 
 
-def _attend_packed(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-    if q.dim() > 3:
-        # Packed calls have no batch axes of their own, so each entry gets a call.
-        entries = zip(q.unbind(), k.unbind(), v.unbind(), strict=True)
-        return torch.stack([_attend_packed(*entry, **options) for entry in entries])
-    out: Tensor = attention_packed(q, k, v, **options)
-    return out
+def _attend_packed(call: Call) -> Any:
+    if call["q"].dim() <= 3:
+        return attend(call)
+    # Packed calls have no batch axes of their own, so each entry gets a call.
+    entries = zip(call["q"].unbind(), call["k"].unbind(), call["v"].unbind(), strict=True)
+    return torch.stack([_attend_packed({**call, "q": q, "k": k, "v": v}) for q, k, v in entries])
