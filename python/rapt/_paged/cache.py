@@ -258,7 +258,7 @@ class CacheStep:
         self._positions, self._offsets = step.positions, step.offsets
         tables = step.pages, step.lengths, step.offsets, step.slots
         self._table, self._lengths, self._call_offsets, self._slots = map(
-            cache._storage.for_calls, tables
+            cache._storage.in_kind, tables
         )
         if cache._storage.is_torch:
             import rapt._paged.compiled as compiled
@@ -294,7 +294,8 @@ class CacheStep:
         step = self._native_step()
 
         def store() -> None:
-            slots = self._slots.reshape(_token_axes(step, "k", k, layout))
+            axes = _token_axes(step, "k", k, layout)
+            slots = self._slots if len(axes) == 1 else self._slots.reshape(axes)
             self._cache._storage.write(layer, k, v, slots, layout)
 
         self._cache._manager.write(step, layer, store)

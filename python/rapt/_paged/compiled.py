@@ -60,7 +60,7 @@ def attend(step: Any, layer: int, q: Any, options: dict[str, Any]) -> Any:
     ticket, layout = torch.from_numpy(step._ticket), options.get("layout", "bshd")
     layout = _scalars.layout("layout", layout)
     # Attention takes these lengths, and so comes after the check and after the layer's write.
-    lengths = _CHECK(ticket, layout, layer, q, torch.as_tensor(step._lengths))
+    lengths = _CHECK(ticket, layout, layer, q, step._lengths)
     result = step._attend(layer, q, lengths, options)
     _CHECK(ticket, layout, layer, result[0] if isinstance(result, tuple) else result, lengths)
     return result

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from rapt._api.cache import attention_cached, write_cache
 from rapt._errors import OutOfMemoryError
@@ -40,8 +39,11 @@ class Storage:
     def __init__(self, geometry: Geometry, scales: list[dict[str, Any]]) -> None:
         """`scales` has each layer's keywords."""
         self.geometry = g = geometry
-        self.scales = self._keywords = scales
-        self.is_torch = is_torch_type(g.dtype)
+        self.scales, self.is_torch = scales, is_torch_type(g.dtype)
+        self._keywords = [
+            {name: None if x is None else self.in_kind(x.copy()) for name, x in layer.items()}
+            for layer in scales
+        ]
         sizes = [g.head_size] if g.value_in_key else [g.head_size, g.value_size]
         rows = (g.layers, g.pages, g.kv_heads, g.page_size)
         self._bytes = [self._allocate((*rows, size * g.dtype.itemsize)) for size in sizes]
@@ -74,10 +76,6 @@ class Storage:
             ) from error
         first = -memory.ctypes.data % _ALIGNMENT_BYTES
         return memory[first : first + size].reshape(shape)
-
-    def for_calls(self, array: NDArray[Any]) -> Any:
-        """The form in which all the layers of a step pass one of its arrays."""
-        return array
 
     def in_kind(self, array: Any) -> Any:
         """A view that is of the caller's library."""
@@ -123,10 +121,6 @@ class GpuStorage(Storage):
         # A tensor that was made in inference mode could not be written outside it.
         with sys.modules["torch"].inference_mode(False):
             super().__init__(geometry, scales)
-            self._keywords = [
-                {name: None if x is None else self.in_kind(x.copy()) for name, x in layer.items()}
-                for layer in scales
-            ]
 
     def _allocate(self, shape: tuple[int, ...]) -> Any:
         from rapt._arrays.torch.kind import failed_allocation
@@ -137,9 +131,6 @@ class GpuStorage(Storage):
             return like.new_zeros(shape)
         except (MemoryError, RuntimeError) as error:
             raise failed_allocation(like, shape, "uint8", error) from error
-
-    def for_calls(self, array: NDArray[Any]) -> Any:
-        return self.in_kind(array)
 
     def in_kind(self, array: Any) -> Any:
         if not isinstance(array, np.ndarray):

@@ -216,8 +216,8 @@ class BlockMask(Mask):
 
     def _serves(self, traced: Traced, sizes: Sizes) -> bool:
         """Whether it answers as `traced` would, if that were built now for these sizes."""
-        if not traced.tables and self._sizes == sizes and self._host is not None:
-            return self._function.text == traced.text
+        if not traced.tables and self._host is not None:
+            return self._function.text == traced.text and _covers(self._sizes, sizes, traced.text)
         return is_build_of(self._built(), traced.text, _lend_tables(traced), sizes)
 
 
@@ -276,15 +276,22 @@ def _bits(table: _native.Array) -> NDArray[Any]:
     return array.view(f"u{array.itemsize}") if array.dtype.kind == "f" else array
 
 
+def _covers(built: Sequence[int], needed: Sequence[int], text: str) -> bool:
+    """A function that does not use b, or h, serves any number of sequences, or of heads."""
+    return (
+        built[0] >= needed[0]
+        and built[1] >= needed[1]
+        and (built[2] >= needed[2] or "batch" not in text.split(";"))
+        and (built[3] >= needed[3] or "head" not in text.split(";"))
+    )
+
+
 def is_build_of(
     mask: _native.BlockMask, text: str, tables: Sequence[_native.Array], sizes: Sequence[int]
 ) -> bool:
     """Whether the mask was built from this function as its tables stand, and covers these sizes."""
-    if mask.text != text:
+    if mask.text != text or not _covers(mask.sizes, sizes, text):
         return False
-    for index, built, needed in zip((None, None, "batch", "head"), mask.sizes, sizes, strict=True):
-        if built < needed and (index is None or index in text.split(";")):
-            return False
     return all(
         copy.dtype == table.dtype and np.array_equal(_bits(copy), _bits(table))
         for copy, table in zip(mask.tables, tables, strict=True)

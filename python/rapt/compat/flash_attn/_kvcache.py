@@ -119,7 +119,7 @@ def _run(*arguments: Any) -> Any:
 
     attention = passes.arguments_of(ATTEND_CACHED, {
         "q": q, "k_cache": call.k_cache, "v_cache": call.v_cache, "kv_lengths": places.lengths(),
-        "page_table": places.table, "causal": call.causal, "window": call.window,
+        "page_table": places.page_table(), "causal": call.causal, "window": call.window,
         "key_mask": key_mask, "scale": call.softmax_scale, "softcap": call.softcap,
         "alibi": call.alibi_slopes, "return_lse": True,
     })  # fmt: skip

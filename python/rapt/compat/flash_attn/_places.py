@@ -44,7 +44,7 @@ class Places:
         self._call, self._on_host = call, on_host
         self._batch = call.q.shape[0]
         self._faults: list[Tensor] = []  # Each marks sequences.
-        self.table = self._page_table()
+        self.table = self._pages()
         self._capacity = capacity = self.table.shape[1] * call.k_cache.shape[1]
         self._new = new = 0 if call.k is None else call.k.shape[1]
         if call.cache_seqlens is None:
@@ -62,7 +62,12 @@ class Places:
                 ),
             )
 
-    def key_mask(self) -> Any:
+    def page_table(self) -> Tensor | None:
+        """None if sequence b is simply row b of the cache."""
+        is_plain = self._call.block_table is None and self._call.cache_batch_idx is None
+        return None if is_plain else self._tensor(self.table)
+
+    def key_mask(self) -> Tensor:
         lengths = self._lengths
         pad = self._per_sequence("cache_leftpad", self._call.cache_leftpad)
         self._refuse(
@@ -70,7 +75,7 @@ class Places:
             lambda b: f"cache_leftpad[{b}] is {pad[b]}; expected 0 to {lengths[b]}, the length",
         )
         keys = lengths.max(initial=0) if self._on_host else self._capacity
-        return self._count(keys) >= pad[:, None]
+        return self._tensor(self._count(keys) >= pad[:, None])
 
     def rotary_rows(self, tokens: int, is_ordered: bool) -> Tensor:
         rows = self._call.rotary_cos.shape[0]
@@ -79,22 +84,24 @@ class Places:
         held = self._held(
             "rotary_cos", positions, rows, lambda _: words.format(rows, positions.max())
         )
-        return torch.from_numpy(held) if self._on_host else held
+        return self._tensor(held)
 
-    def lengths(self) -> Any:
+    def lengths(self) -> Tensor:
         """The lengths after the append. Ask for them after all else that may find a fault."""
         while self._faults:
             self._lengths = self._lengths.masked_fill(self._faults.pop(), -1)
-        return self._lengths
+        return self._tensor(self._lengths)
 
-    def slots(self) -> Any:
+    def slots(self) -> Tensor:
         rows, page_size = self._call.k_cache.shape[:2]
         positions = self._filled[:, None] + self._count(self._new)
         if self._capacity == 0:
-            return positions * 0 - 1
+            return self._tensor(positions * 0 - 1)
         if self._on_host:
-            pages = self.table[self._count(self._batch)[:, None], positions // page_size]
-            return pages * page_size + positions % page_size
+            pages = self.table
+            if self._call.block_table is not None:
+                pages = pages[self._count(self._batch)[:, None], positions // page_size]
+            return self._tensor(pages * page_size + positions % page_size)
         positions = positions.clamp(0, self._capacity - 1)
         pages = self.table.gather(1, positions // page_size).long()
         is_sound = ((self._lengths >= 0) & (self._lengths <= self._capacity)).all()
@@ -103,7 +110,7 @@ class Places:
             is_sound &= ~(is_reached & ((self.table < 0) | (self.table >= rows))).any()
         return torch.where(is_sound, pages * page_size + positions % page_size, -1)
 
-    def _page_table(self) -> Any:
+    def _pages(self) -> Any:
         """A dense cache is a paged one whose sequences have one page each."""
         call = self._call
         if call.block_table is None:
@@ -121,6 +128,10 @@ class Places:
         if rows < self._batch:
             raise ArgumentError(f"k_cache has {rows} rows; expected at least q's {self._batch}")
         return table[: self._batch]
+
+    def _tensor(self, array: Any) -> Tensor:
+        """A call on tensors reads another library's array more slowly."""
+        return torch.from_numpy(array) if self._on_host else array
 
     def _count(self, end: int) -> Any:
         return np.arange(end) if self._on_host else torch.arange(end, device=self._call.q.device)

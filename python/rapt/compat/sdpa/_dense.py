@@ -94,13 +94,16 @@ def attend_broadcast(
     kernel: Callable[[Call], Tensor] = attend,
 ) -> Tensor:
     """Attention over (..., H, L, D). With `tokens_first` the result lies as (..., L, H, D)."""
-    rank = max(call["q"].ndim, call["k"].ndim, call["v"].ndim)
-    # Rapt always has an axis of heads.
-    q, k, v = (_with_rank(call[name], max(rank, 3)) for name in "qkv")
+    q, k, v = call["q"], call["k"], call["v"]
+    rank = max(q.ndim, k.ndim, v.ndim)
+    if rank < 3 or not q.ndim == k.ndim == v.ndim:
+        # Rapt always has an axis of heads.
+        q, k, v = (_with_rank(tensor, max(rank, 3)) for tensor in (q, k, v))
     # Shapes are read once, as tuples: PyTorch's own are slow to make and to slice.
     q_shape, k_shape, v_shape = tuple(q.shape), tuple(k.shape), tuple(v.shape)
     leading = _leading_shape(q_shape, k_shape, v_shape, enable_gqa)
-    check_mask(mask, (*leading, q_shape[-2], k_shape[-2])[-rank:])
+    if mask is not None:
+        check_mask(mask, (*leading, q_shape[-2], k_shape[-2])[-rank:])
 
     # Rapt's heads have at least one channel. One of zeros changes no score.
     value_channels = v_shape[-1]
