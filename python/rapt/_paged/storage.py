@@ -40,7 +40,7 @@ class Storage:
         """`scales` has each layer's keywords."""
         self.geometry = g = geometry
         self.scales, self.is_torch = scales, is_torch_type(g.dtype)
-        self._keywords = [
+        self._keywords: list[dict[str, Any]] = [
             {name: None if x is None else self.in_kind(x.copy()) for name, x in layer.items()}
             for layer in scales
         ]

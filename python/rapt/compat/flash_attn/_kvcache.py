@@ -50,17 +50,17 @@ def as_lengths(cache_seqlens: Any, q: Tensor) -> Tensor | None:
 def append_and_attend(tensors: tuple[Any, ...], options: Call, interleaved: bool) -> Any:
     """The output and Rapt's lse, from the leading `Arguments` and Rapt's keywords."""
     window = options.get("window")
-    call = Arguments._make((
+    arguments: tuple[Any, ...] = (
         *tensors, options.get("alibi"), options.get("scale"), options.get("softcap"),
         None if window is None else list(_scalars.sides("window_size", window)),
         _scalars.flag("causal", options.get("causal", False)),
         _scalars.flag("rotary_interleaved", interleaved),
-    ))  # fmt: skip
+    )  # fmt: skip
+    call = Arguments(*arguments)
     _check_shapes(call)
     run = _run
     if constant.needs_operator(call.q):
         run = _READ if call.k is None else _APPEND
-    arguments = tuple(call)
     if is_autocast(call.q):
         with torch.autocast(call.q.device.type, enabled=False):
             results = _without_gradient(arguments, run, arguments)
