@@ -31,7 +31,7 @@ class Phase {
     if (watch_ == nullptr || workers() < 2) return;
     if (watch_->is_on_own_thread()) {
       watch_the_rest();
-    } else {
+    } else if (is_awaited_) {
       const std::scoped_lock lock(mutex_);
       progress_.notify_one();
     }
@@ -43,6 +43,9 @@ class Phase {
   void watch_the_rest() {
     const auto is_done = [this] { return done_ == pieces_; };
     cpu::spin_until(is_done);
+    // Workers that end together would otherwise collide on the mutex, and sleep on it.
+    if (is_done()) return;
+    is_awaited_ = true;
     std::unique_lock lock(mutex_);
     while (!progress_.wait_for(lock, Watch::period, is_done)) watch_->poll();
   }
@@ -54,6 +57,7 @@ class Phase {
   Watch* watch_ = Watch::current();
   std::atomic<Index> next_ = 0;
   std::atomic<Index> done_ = 0;
+  std::atomic<bool> is_awaited_ = false;
   std::mutex mutex_;
   std::condition_variable progress_;
 };
