@@ -104,9 +104,9 @@ inline int workers_for(double cost, int threads) {
   return static_cast<int>(std::clamp<double>(cost / 40e3, 1, threads));
 }
 
-/// Handing work to a thread that is awake, and waiting for it, takes most of a microsecond. This
-/// much work, about 3 µs, is the least that repays it.
-inline constexpr double least_shared_cost = 24e3;
+/// Handing work to a thread that is awake, and waiting for it, takes up to 2 µs. This much work,
+/// about 4 µs, is the least that repays it.
+inline constexpr double least_shared_cost = 32e3;
 
 /// A pass of up to about 25 µs is brief: see Job::is_brief.
 inline constexpr double most_brief_cost = 200e3;
