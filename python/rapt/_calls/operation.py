@@ -36,8 +36,9 @@ class Operation:
     options: tuple[str, ...]
     run: Callable[[_native.Arguments], Any]
     results: Callable[[Call], Sequence[Result]]  # For tensors that hold no values.
-    # A deferred derivative is refused only by a backward pass that reaches the result.
-    derivative: Literal["given", "deferred", "refused"]
+    # A deferred derivative is refused only by a backward pass that reaches the result. An
+    # operation on a KV cache refuses at once any input that needs one.
+    derivative: Literal["given", "deferred", "cache"]
     casts: tuple[str, ...] = ()  # The inputs that follow autocast.
     writes: tuple[str, ...] = ()  # The inputs that it changes.
     keys: frozenset[str] = field(init=False)

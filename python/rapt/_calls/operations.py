@@ -82,7 +82,7 @@ ATTEND_CACHED = Operation(
     (*CacheOptions.__annotations__, "return_lse", *_HIDDEN),
     _native.attend,
     _attention_results,
-    derivative="refused",
+    derivative="cache",
     casts=("q",),
 )
 WRITE_CACHE = Operation(
@@ -91,7 +91,7 @@ WRITE_CACHE = Operation(
     ("layout", "k_scale", "v_scale"),
     _native.write_cache,
     lambda _call: [],
-    derivative="refused",
+    derivative="cache",
     writes=("k_cache", "v_cache"),
 )
 WEIGH = Operation(

@@ -21,10 +21,10 @@ def refuse_cached(name: str) -> NoReturn:
     )
 
 
-def _refuse_weights() -> NoReturn:
+def _refuse_result() -> NoReturn:
     raise UnsupportedError(
-        "the result of weights or key_weights is differentiated, which Rapt cannot do; "
-        "expected .detach() on it, or a call under torch.no_grad()"
+        "a result that has no derivative in Rapt, such as that of weights or key_weights, is "
+        "differentiated; expected .detach() on it, or a call under torch.no_grad()"
     )
 
 
@@ -34,11 +34,11 @@ def _tracked(arrays: Iterable[tuple[str, Any]]) -> list[str]:
 
 def check_tracked(operation: Operation, call: Call) -> None:
     """Refuses what shows before the operator is called, where torch.compile would wrap an error."""
-    has_refusals = operation.derivative == "refused" or "out" in call
+    has_refusals = operation.derivative == "cache" or "out" in call
     if not (has_refusals and torch.is_grad_enabled()):
         return
     for name in _tracked(named_arrays(call).items()):
-        if operation.derivative == "refused":
+        if operation.derivative == "cache":
             refuse_cached(name)
         if operation.derivative == "given":
             raise UnsupportedError(
@@ -47,13 +47,13 @@ def check_tracked(operation: Operation, call: Call) -> None:
             )
         if name == "out" and call["out"].is_leaf:
             raise UnsupportedError(
-                "out requires a gradient, which weights cannot carry; expected a detached tensor"
+                "out requires a gradient, which the result cannot carry; expected a detached tensor"
             )
 
 
 def _check_zero(gradient: torch.Tensor) -> torch.Tensor:
     if gradient.any():
-        _refuse_weights()
+        _refuse_result()
     return library.zero_like(gradient)
 
 
@@ -68,7 +68,7 @@ _CHECK_ZERO: Any = library.define(
 library.LIBRARY.impl("check_zero", lambda x: internals.below_autograd(_CHECK_ZERO, x), "Autograd")
 
 
-class _Weights(internals.KernelFunction):  # type: ignore[misc]
+class _Deferred(internals.KernelFunction):  # type: ignore[misc]
     """A compiled graph gives an unused result a gradient of zeros, so only others are refused."""
 
     @staticmethod
@@ -87,11 +87,11 @@ class _Weights(internals.KernelFunction):  # type: ignore[misc]
 
     @staticmethod
     def jvp(ctx: Any, *_: torch.Tensor | None) -> NoReturn:
-        _refuse_weights()
+        _refuse_result()
 
 
 def _defer(call: Call, proceed: Callable[[Call], Any]) -> list[torch.Tensor]:
-    return [_Weights.apply(proceed(call), *named_arrays(call).values())]
+    return [_Deferred.apply([result], *named_arrays(call).values()) for result in proceed(call)]
 
 
 def _refuse(call: Call, _proceed: Callable[[Call], Any]) -> NoReturn:
@@ -99,4 +99,4 @@ def _refuse(call: Call, _proceed: Callable[[Call], Any]) -> NoReturn:
 
 
 # The autograd kernels, by an operation's `derivative`.
-REFUSALS = {"deferred": _defer, "refused": _refuse}
+REFUSALS = {"deferred": _defer, "cache": _refuse}

@@ -9,6 +9,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import rapt
+from rapt._torch.derivatives import REFUSALS
 from support.accuracy import assert_same_bits
 from support.arrays import Foreign
 from support.calls import backends_for, dense_call, token_axis
@@ -230,3 +231,13 @@ def test_a_scattered_choice_costs_only_its_own_rows():
     results = []
     assert peak_growth_megabytes(lambda: results.append(weights(call, rows=[-1, 0, 2**17]))) < 16
     assert (results[0] != 0).sum(-1).tolist() == [[2**18 // 3 + 1, 2**18 // 3 + 1, 2**18]]
+
+
+def test_a_deferred_refusal_keeps_and_guards_every_result():
+    """No operation of this kind has two results yet, but the manual offers it to a new one."""
+    q = torch.ones(2, requires_grad=True)
+    results = REFUSALS["deferred"]({"q": q}, lambda _call: [torch.zeros(1), torch.ones(2)])
+    assert [result.tolist() for result in results] == [[0], [1, 1]]
+    for result in results:
+        with pytest.raises(rapt.UnsupportedError, match="has no derivative"):
+            result.sum().backward()
