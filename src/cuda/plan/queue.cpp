@@ -23,8 +23,11 @@ struct ArgumentRoom {
 
   static ArgumentRoom of(const Variant& variant) {
     constexpr int of_hopper = (sizeof(gpu::Hopper) + alignof(gpu::Hopper)) / sizeof(Index);
+    constexpr int in_small = (4096 - max_fixed_bytes) / sizeof(Index);
+    constexpr int in_large = max_argument_words + Dims::capacity;
+    static_assert(max_fixed_bytes + in_large * sizeof(Index) <= 32764);
     const int taken = variant.is_for_hopper() ? of_hopper : 0;
-    return {248 - taken, max_argument_words + Dims::capacity - taken};
+    return {in_small - taken, in_large - taken};
   }
 };
 

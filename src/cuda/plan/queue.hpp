@@ -17,6 +17,9 @@
 
 namespace rapt::cuda {
 
+/// The most that a kernel's parameter holds before its arguments, which have the room that is left.
+inline constexpr std::size_t max_fixed_bytes = 2112;
+
 class Queue {
  public:
   virtual ~Queue() = default;
@@ -54,8 +57,6 @@ class Queue {
   std::size_t workspace_bytes() const { return used_; }
 
  protected:
-  static constexpr std::size_t max_fixed_bytes = 2112;
-
   explicit Queue(std::uintptr_t workspace) : workspace_(workspace) {}
 
  private:
