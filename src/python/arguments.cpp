@@ -161,6 +161,7 @@ const auto parameters = std::to_array<Parameter>({
   {"_score_tables",  Form::arrays,           RAPT_READ(to.score_tables = from.views())},
   {"_first_key",     Form::any,              RAPT_READ(to.first_key = from.as<Index>())},
   {"_out_type",      Form::any,              RAPT_READ(to.out_type = from.as<std::string_view>())},
+  {"_transposed",    Form::any,              RAPT_READ(to.transposes_out = from.as<bool>())},
   {"_lse",           Form::any,              RAPT_READ(to.lse = from.view())},
   {"_statistics",    Form::any,              RAPT_READ(to.statistics = from.view())},
 });

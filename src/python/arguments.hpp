@@ -24,6 +24,7 @@ struct Given {
   nb::handle blocks;  ///< A block mask that has been built for this call.
   bool has_mask_sizes = false;
   bool returns_lse = false;
+  bool transposes_out = false;
 };
 
 /// An array without which its operation is never called.

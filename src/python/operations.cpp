@@ -79,6 +79,15 @@ class Result {
 
   MutableTensorView view;
 
+  /// Swaps the two axes before the last of a new tensor, which costs less than making a view.
+  void transpose() {
+    static const nb::handle name = interned("transpose_");
+    const int outer = view.rank() - 3;
+    call_python(made_.array.attr(name), outer, outer + 1);
+    std::swap(view.shape[outer], view.shape[outer + 1]);
+    std::swap(view.strides[outer], view.strides[outer + 1]);
+  }
+
   /// `key` is that of the array, if one was given.
   nb::object finish(const char* key) const {
     if (made_.array) return call_.lender().adopt(call_.first(), made_);
@@ -92,8 +101,12 @@ class Result {
   Lender::Result made_;
 };
 
-Result out_of(const Arguments& call, const Dims& shape, DType usual) {
-  return {call, call.out, shape, call.out_type ? dtype_named(*call.out_type) : usual};
+Result out_of(const Arguments& call, Dims shape, DType usual) {
+  const bool transposes = call.transposes_out && !call.out;
+  if (transposes) std::swap(shape[shape.size() - 3], shape[shape.size() - 2]);
+  Result out(call, call.out, shape, call.out_type ? dtype_named(*call.out_type) : usual);
+  if (transposes) out.transpose();
+  return out;
 }
 
 /// Only building a mask takes long enough to be worth giving up the GIL.

@@ -70,7 +70,16 @@ def _merge(arguments: _native.Arguments) -> Any:
 ATTEND = Operation(
     "forward",
     ("q", "k", "v"),
-    (*_OPTIONS, "return_lse", "_offsets", "_first_key", "_blocks", "_lse", "_statistics"),
+    (
+        *_OPTIONS,
+        "return_lse",
+        "_offsets",
+        "_transposed",
+        "_first_key",
+        "_blocks",
+        "_lse",
+        "_statistics",
+    ),
     _native.attend,
     _attention_results,
     derivative="given",

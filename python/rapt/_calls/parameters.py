@@ -94,6 +94,7 @@ PARAMETERS = {
     "_score_tables": _ARRAY,
     "_first_key": Parameter(),  # Where k and v start, as a stretch of a longer sequence's keys.
     "_out_type": Parameter(scalar="str"),  # The type of a new result, if it is not the usual one.
+    "_transposed": Parameter(scalar="bool"),  # A new tensor lies in memory in the other layout.
     "_lse": _ARRAY,  # As `out` is for the result.
     "_statistics": _ARRAY,
 }

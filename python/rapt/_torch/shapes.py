@@ -55,6 +55,8 @@ def results(operation: Operation, call: Call) -> Any:
         if not made and "_out_type" in call:
             dtype = getattr(torch, call["_out_type"])
         made.append(first.new_empty(shape, dtype=dtype))
+    if call.get("_transposed"):
+        made[0] = made[0].new_empty(made[0].transpose(-3, -2).shape).transpose_(-3, -2)
     if call.get("_saves"):
         made.append(first.new_empty((*lse_shape(call, "q", first), 2), dtype=sum_type(first)))
         made.append(first.new_empty(0 if first.is_cuda else 1, dtype=torch.uint8))

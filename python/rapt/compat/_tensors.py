@@ -1,6 +1,5 @@
 """What the drop-ins ask of their tensor arguments, and the order of their results' axes."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -74,17 +73,6 @@ def has_tokens_outside_heads(tensor: Tensor) -> bool:
 
 def attend(call: Call) -> Any:
     return run(ATTEND, call["q"], call)
-
-
-def attend_tokens_first(call: Call, kernel: Callable[[Call], Any] = attend) -> Any:
-    """Runs a call on (..., H, L, D) so that its output lies in memory as (..., L, H, D)."""
-    call["layout"] = "bshd"
-    for name in "qkv":
-        call[name] = call[name].transpose(-3, -2)
-    results = kernel(call)
-    if isinstance(results, Tensor):
-        return results.transpose(-3, -2)
-    return results[0].transpose(-3, -2), *results[1:]
 
 
 def in_order_of(query: Tensor, out: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from rapt.compat import _count
 from rapt.compat.sdpa import scaled_dot_product_attention as sdpa
 from support.accuracy import Expectation, assert_same_bits
 from support.errors import assert_names
+from support.graphs import compiled
 from support.processes import needs_procfs, peak_growth_megabytes
 
 # The axes of q, k and v before their tokens.
@@ -183,6 +184,20 @@ def test_the_result_has_pytorchs_strides(order):
     out, expected = sdpa(x, x, x), functional.scaled_dot_product_attention(x, x, x)
     assert_close(out, expected)
     assert out.stride() == (expected if x.ndim == 4 else expected.contiguous()).stride()
+
+
+@pytest.mark.parametrize("backend", [None, "inductor"])
+def test_a_result_with_its_tokens_first_is_right_in_both_passes(backend):
+    def double(attend, x):
+        return attend(*[x.transpose(1, 2)] * 3) * 2
+
+    x = torch.randn(2, 5, 3, 8, dtype=torch.float64, requires_grad=True)
+    out = (compiled(double, backend) if backend else double)(sdpa, x)
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = double(functional.scaled_dot_product_attention, x)
+    assert out.transpose(1, 2).is_contiguous()
+    assert_close(out, expected)
+    assert_close(*(torch.autograd.grad(each.sin().sum(), x) for each in (out, expected)))
 
 
 @pytest.mark.parametrize("v_heads", [2, 4])

@@ -17,7 +17,6 @@ from rapt.compat._count import served
 from rapt.compat._tensors import (
     apply_autocast,
     attend,
-    attend_tokens_first,
     check_axes,
     check_tensor,
     has_tokens_outside_heads,
@@ -101,8 +100,9 @@ def flex_attention(
 
     # Callers `view` PyTorch's result, which lies in memory as the query does.
     is_contiguous = query.is_contiguous()
-    tokens_first = not is_contiguous and has_tokens_outside_heads(query)
-    results = attend_tokens_first(call, kernel) if tokens_first else kernel(call)
+    if not is_contiguous and has_tokens_outside_heads(query):
+        call["_transposed"] = True
+    results = kernel(call)
     out = results if wanted is None else results[0]
     if not is_contiguous:
         out = in_order_of(query, out)

@@ -8,7 +8,6 @@ from rapt._torch.route import run
 from rapt.compat._count import served
 from rapt.compat._tensors import (
     apply_autocast,
-    attend_tokens_first,
     check_tensor,
     has_tokens_outside_heads,
     in_order_of,
@@ -59,9 +58,8 @@ def scaled_dot_product_attention(
             # Callers `view` PyTorch's result, which lies in memory as a 4-D query does.
             if query.is_contiguous():
                 out: Tensor = run(ATTEND, query, call)
-            elif has_tokens_outside_heads(query):
-                out = in_order_of(query, attend_tokens_first(call))
             else:
+                call["_transposed"] = has_tokens_outside_heads(query)
                 out = in_order_of(query, run(ATTEND, query, call))
         except Error:
             check_mask(attn_mask, (*query.shape[:-1], key.shape[-2]))

@@ -11,7 +11,7 @@ from torch.nn import functional
 from rapt._arrays.torch import inputs, internals, library
 from rapt._calls import Call
 from rapt._errors import ArgumentError, ArgumentTypeError
-from rapt.compat._tensors import attend, attend_tokens_first, check_tensor
+from rapt.compat._tensors import attend, check_tensor
 
 Shape = tuple[int, ...]
 
@@ -122,7 +122,7 @@ def attend_broadcast(
     if k_heads != v_heads:
         out = _attend_by_runs(call, kernel)
     else:
-        out = attend_tokens_first(call, kernel) if tokens_first else kernel(call)
+        out = kernel({**call, "_transposed": tokens_first})
 
     if value_channels == 0:
         out = out[..., :0]
