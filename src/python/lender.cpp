@@ -52,11 +52,13 @@ class NumPyLender final : public TypedLender {
   std::optional<Array> view(nb::handle array, bool /*may_be_float8*/) const override {
     if (!is_ordinary(array)) return {};
     Py_buffer buffer;
-    if (PyObject_GetBuffer(array.ptr(), &buffer, PyBUF_RECORDS) != 0) {
+    // NumPy would warn at a request to write, if the array came from np.broadcast_arrays.
+    if (PyObject_GetBuffer(array.ptr(), &buffer, PyBUF_RECORDS_RO) != 0) {
       unless_raised(nullptr);
       return {};
     }
-    const std::optional<TensorView> found = view_of(buffer);
+    // Only the kind knows whether the call would write to a read-only array.
+    const std::optional<TensorView> found = buffer.readonly != 0 ? std::nullopt : view_of(buffer);
     PyBuffer_Release(&buffer);
     if (!found) return {};
     return Array{.view = *found, .source = nb::borrow(array), .lease = {}};
