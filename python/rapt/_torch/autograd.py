@@ -115,6 +115,9 @@ def attend_eagerly(arguments: _native.Arguments) -> Any:
     call = arguments.call
     check_differentiable(call)
     keys, tensors, scalars = passes.take_apart(call)
+    if "window" in scalars:
+        # The caller may change its list before the backward pass.
+        scalars["window"] = tuple(scalars["window"])
     results = passes.forward(arguments)
     if tensors[0].is_cuda:
         # Saved-tensor hooks may copy `ran_on`, and a copy on a GPU leads nowhere.

@@ -2,7 +2,9 @@
 
 import inspect
 import math
+import warnings
 
+import numpy as np
 import pytest
 import torch
 
@@ -67,3 +69,22 @@ def test_an_unknown_keyword_is_refused(arrays, name):
 
 def test_the_operations_take_all_that_is_in_the_table():
     assert set().union(*(operation.keys for operation in OPERATIONS)) == set(PARAMETERS)
+
+
+def test_the_backward_pass_has_the_window_that_the_forward_one_had():
+    q, window = Q.clone().requires_grad_(), [1, 0]
+    out = rapt.attention(q, K, V, window=window, layout="bhsd")
+    window[0] = 4
+    band = torch.ones(5, 5, dtype=torch.bool).tril().triu(-1)
+    expected = torch.nn.functional.scaled_dot_product_attention(q, K, V, band)
+    torch.testing.assert_close(*(torch.autograd.grad(x.sum(), q) for x in (out, expected)))
+
+
+def test_an_input_from_broadcast_arrays_is_read_without_a_warning():
+    q = Q.numpy()
+    k, _ = np.broadcast_arrays(K.numpy()[:1], q)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        out = rapt.attention(q, k, q)
+    assert not caught
+    np.testing.assert_array_equal(out, rapt.attention(q, k.copy(), q))
