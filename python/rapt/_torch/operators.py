@@ -10,6 +10,10 @@ from rapt._arrays.torch import internals, library
 from rapt._calls import ATTEND, MERGE, Call, Operation
 from rapt._calls.parameters import named_arrays
 from rapt._torch import autograd, derivatives, flops, merge, passes, schema, shapes, vmap
+from rapt.masks import _block_mask
+
+# A graph of PyTorch 2.6 guards the number of pytree types, so a later registration would recompile.
+_block_mask._tensors()
 
 Kernel = Callable[[Call], Any]
 # An autograd kernel is given a call, and the rest of its dispatch.
