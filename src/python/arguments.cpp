@@ -112,7 +112,7 @@ constexpr bool never_none = false;
 // clang-format off
 #define RAPT_READ(...) []([[maybe_unused]] Given& to, [[maybe_unused]] const Entry& from) { __VA_ARGS__; }
 
-const auto parameters = std::to_array<Parameter>({
+constexpr auto parameters = std::to_array<Parameter>({
   {"q",              Form::any,              RAPT_READ(to.q = from.view()), never_none},
   {"k",              Form::any,              RAPT_READ(to.k = from.view()), never_none},
   {"v",              Form::any,              RAPT_READ(to.v = from.view()), never_none},
@@ -271,6 +271,7 @@ bool Arguments::needs_gradient() const {
   const auto needs_one = [&](nb::handle each) {
     return lender_.owns(each) && each.attr(requires_grad).is(Py_True);
   };
+  // NOLINTNEXTLINE(readability-use-anyofallof): A dict is not a standard range.
   for (const auto [key, value] : call_) {
     const auto items = items_of(value);
     if (items ? std::ranges::any_of(*items, needs_one) : needs_one(value)) return true;

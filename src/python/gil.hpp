@@ -27,7 +27,7 @@ auto sleeping_at_exit(const Body& body) noexcept {
 template <class... Arguments>
 nanobind::object call_python(nanobind::handle function, Arguments&&... arguments) {
   const nanobind::tuple all = nanobind::make_tuple(std::forward<Arguments>(arguments)...);
-  PyObject* const result =
+  const PyObject* const result =
       sleeping_at_exit([&] { return PyObject_Call(function.ptr(), all.ptr(), nullptr); });
   if (result == nullptr) throw nanobind::python_error();
   return nanobind::steal(result);

@@ -16,7 +16,7 @@ namespace {
 
 /// The result of a call that may raise. A failed allocation is repeated by the kind, which words
 /// it.
-nb::object unless_raised(PyObject* result) {
+nb::object unless_raised(const PyObject* result) {
   if (result == nullptr && PyErr_ExceptionMatches(PyExc_Exception) == 0) throw nb::python_error();
   if (result == nullptr) PyErr_Clear();
   return nb::steal(result);
