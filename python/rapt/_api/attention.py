@@ -158,7 +158,7 @@ def explain(q: ArrayT, k: ArrayT, v: ArrayT, **options: Any) -> Explanation:
     The inputs are checked as `attention` checks them, but functions are only traced, so no table
     is read. `return_lse` and `out` do not bear on the choice.
     """
-    call = {"q": q, "k": k, "v": v, **options, "out": None}
+    call = {"q": q, "k": k, "v": v, **options, "out": None, "return_lse": False}
     if call.get("seed") is None:
         call["seed"] = 0  # A draw would move the generator on.
     return Explanation(*_native.explain(_native.Arguments(kind_of("q", q).lender, ATTEND, q, call)))

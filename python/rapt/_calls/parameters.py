@@ -41,7 +41,7 @@ def _real_or_array(name: str, value: Any) -> Any:
 def _probability(name: str, value: Any) -> float:
     chance = _scalars.real(name, value)
     if not 0.0 <= chance <= 1.0:
-        raise ArgumentError(f"{name} is {chance:g}; expected a probability from 0 to 1")
+        raise ArgumentError(f"{name} is {chance:.15g}; expected a probability from 0 to 1")
     return chance
 
 
