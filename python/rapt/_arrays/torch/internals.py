@@ -160,6 +160,13 @@ def was_edited(tensor: torch.Tensor) -> bool:
     return not tensor.is_inference() and tensor._version > 0
 
 
+def is_sole_owner(tensor: torch.Tensor) -> bool:
+    """Whether no other tensor can see its memory, and no file, process or library has lent that."""
+    storage = tensor.untyped_storage()
+    # The Python object that was just asked for is the second owner.
+    return storage.resizable() and torch._C._storage_Use_Count(storage._cdata) == 2
+
+
 def is_efficient_zero(tensor: torch.Tensor) -> bool:
     return tensor._is_zerotensor()
 

@@ -1,0 +1,91 @@
+"""Tensors of (batch, head, token, channel) whose memory has room for more tokens after each head.
+
+A tensor's strides and storage say how much room it has, so there is no record to keep in step with
+the code that slices, replaces or copies a cache's tensors. The room is written only while no other
+tensor shares the storage, so what a caller or autograd holds never changes.
+"""
+
+import contextlib
+
+import torch
+
+from rapt._arrays.torch import internals
+
+# Each move leaves room for a quarter as many tokens again, so a token is moved 4 times on average.
+_TOKENS_FOR_EACH_SPARE = 4
+_LEAST_SPARE = 16
+
+
+def appended(held: torch.Tensor | None, new: torch.Tensor) -> torch.Tensor:
+    """`torch.cat([held, new], -2)`, which copies `held` only if it must. None holds no token."""
+    if held is None:
+        return _moved(new) if _is_plain(new) else new.clone()
+    if not (_is_plain(held) and _is_plain(new) and held.dtype is new.dtype):
+        return torch.cat([held, new], -2)
+    (batch, heads, tokens, channels), shape = held.shape, new.shape
+    count = shape[2]
+    if shape != (batch, heads, count, channels) or held.device != new.device:
+        return torch.cat([held, new], -2)  # This refuses them, where a copy would broadcast.
+    if _room_of(held) < count or not internals.is_sole_owner(held):
+        return _moved(held, new)
+    if held.is_inference() != torch.is_inference_mode_enabled():
+        return _moved(held, new)
+    # Unlike a view, `data` keeps no base alive, which would count as another owner.
+    strides, whole = held.stride(), held.data
+    whole.as_strided(shape, strides, held.storage_offset() + tokens * channels).copy_(new)
+    return whole.as_strided_((batch, heads, tokens + count, channels), strides)
+
+
+def trimmed(view: torch.Tensor) -> torch.Tensor:
+    """Some tokens of a tensor, made to own their memory, and at most about twice what they need."""
+    if not _is_plain(view):
+        return view
+    batch, heads, tokens, channels = view.shape
+    most_bytes = 2 * (tokens + _LEAST_SPARE) * batch * heads * channels * view.itemsize
+    if view.untyped_storage().nbytes() > most_bytes:
+        with contextlib.suppress(RuntimeError):  # With no memory for a copy, the view still serves.
+            return _moved(view)
+    return view.data
+
+
+def with_room(held: torch.Tensor) -> torch.Tensor:
+    """A view to read, in which the room counts as tokens."""
+    if not _is_plain(held):
+        return held
+    batch, heads, tokens, channels = held.shape
+    return held.as_strided((batch, heads, tokens + _room_of(held), channels), held.stride())
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its memory may be used behind the back of autograd, compilers and subclasses."""
+    return (
+        not internals.is_intercepted()
+        and type(tensor) is torch.Tensor
+        and tensor.ndim == 4
+        and not tensor.requires_grad
+    )
+
+
+def _room_of(held: torch.Tensor) -> int:
+    batch, heads, tokens, channels = held.shape
+    strides = held.stride()
+    head = strides[1]
+    if strides != (heads * head, head, channels, 1) or not channels:
+        return 0
+    if held.untyped_storage().nbytes() != batch * strides[0] * held.itemsize:
+        return 0
+    return max((head - held.storage_offset()) // channels - tokens, 0)
+
+
+def _moved(*parts: torch.Tensor) -> torch.Tensor:
+    """The parts, joined in new memory."""
+    batch, heads, _, channels = parts[0].shape
+    counts = [part.shape[2] for part in parts]
+    tokens = sum(counts)
+    spare = tokens // _TOKENS_FOR_EACH_SPARE + _LEAST_SPARE
+    memory = parts[0].new_empty((batch, heads, tokens + spare, channels))
+    *places, room = memory.split_with_sizes([*counts, spare], 2)
+    for place, part in zip(places, parts, strict=True):
+        place.copy_(part)
+    room.zero_()  # A pickle holds the whole storage, and must not hold what was there before.
+    return memory[:, :, :tokens].data
