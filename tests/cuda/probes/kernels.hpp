@@ -8,7 +8,7 @@ namespace rapt::gpu {
 using Real = float;
 namespace variant {
 inline constexpr int batch_axes = 0;
-inline constexpr int words = 1;
+inline constexpr int argument_words = 1;
 }  // namespace variant
 }  // namespace rapt::gpu
 
