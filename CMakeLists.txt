@@ -67,6 +67,7 @@ add_library(rapt STATIC
   src/base/tensor.cpp
   src/base/text.cpp
   src/base/warning.cpp
+  src/core/append.cpp
   src/core/argument.cpp
   src/core/backward.cpp
   src/core/cache_write.cpp
@@ -82,6 +83,7 @@ add_library(rapt STATIC
   src/core/validate_outputs.cpp
   src/core/weights.cpp
   src/cpu/backends.cpp
+  src/cpu/jobs/append.cpp
   src/cpu/jobs/backward.cpp
   src/cpu/jobs/backward_schedule.cpp
   src/cpu/jobs/shared_gradients.cpp

@@ -65,6 +65,15 @@ std::string words_for(Finding finding) {
     case FaultKind::scales_differ:
       return "v_cache is some channels of k_cache, but v_scale differs from k_scale; expected the "
              "same scale";
+    case FaultKind::filled:
+      return text("cache_seqlens[", a, "] is ", b, "; expected 0 to ", c - d,
+                  ", since the capacity is ", c, " and ", d, " tokens are appended");
+    case FaultKind::cache_row:
+      return text("cache_batch_idx[", a, "] is ", b, "; expected 0 to ", c - 1, ", the last row");
+    case FaultKind::padding:
+      return text("cache_leftpad[", a, "] is ", b, "; expected 0 to ", c, ", the length");
+    case FaultKind::angles:
+      return text("rotary_cos has ", a, " rows; expected one for each position up to ", b);
     case FaultKind::not_finite:
     case FaultKind::too_large: {
       const std::string_view of = a == 0 ? "k" : "v";

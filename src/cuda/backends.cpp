@@ -146,6 +146,13 @@ class HopperKernels final : public Kernels {
   Kernels on_two_blocks_{sm90_family, {.multiprocessors = 2}};
 };
 
+std::unique_ptr<Job> plan_on_cache(LaunchSequence launches, Device device, const Stream& stream) {
+  std::optional<std::string> obstacle = machine_obstacle();
+  if (!obstacle) obstacle = absence_of(device);
+  if (obstacle) fail<BackendError>("k_cache is on ", device, ", but ", *obstacle);
+  return make_job(std::move(launches), EntryPoint::write_cache, device, stream);
+}
+
 }  // namespace
 
 std::vector<const Backend*> backends() {
@@ -160,11 +167,11 @@ std::vector<const Backend*> backends() {
 }
 
 std::unique_ptr<Job> plan_write(const CacheWrite& write) {
-  const Device device = write.sides[0].cache.tensor.device;
-  std::optional<std::string> obstacle = machine_obstacle();
-  if (!obstacle) obstacle = absence_of(device);
-  if (obstacle) fail<BackendError>("k_cache is on ", device, ", but ", *obstacle);
-  return make_job(write_launches(write), EntryPoint::write_cache, device, write.stream);
+  return plan_on_cache(write_launches(write), write.sides[0].cache.tensor.device, write.stream);
+}
+
+std::unique_ptr<Job> plan_append(const Append& step) {
+  return plan_on_cache(append_launches(step), step.device(), step.stream);
 }
 
 }  // namespace rapt::cuda

@@ -10,6 +10,7 @@
 #include <type_traits>
 
 #include "core/cache_write.hpp"
+#include "cpu/jobs/append.hpp"
 #include "cpu/jobs/write.hpp"
 #include "cuda/backends.hpp"
 #include "dispatch/choose.hpp"
@@ -60,6 +61,14 @@ void perform(const Host& host, const CacheWrite& write) {
       host.plan([&](int threads) { return std::make_unique<cpu::WriteJob>(write, threads); });
   host.run(*job);
   job->raise_fault();
+}
+
+template <class Host>
+void perform(const Host& host, const Append& step) {
+  if (step.device().kind != DeviceKind::cpu) return host.run(*cuda::plan_append(step));
+  cpu::locate(step.call);
+  if (step.call.positions == 0) return;
+  host.run(*host.plan([&](int threads) { return cpu::plan_rotation(step.call, threads); }));
 }
 
 /// The overrides of a C++ call: its argument, this thread's UseBackend, and the environment.

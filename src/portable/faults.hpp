@@ -28,6 +28,10 @@ enum class FaultKind : std::int32_t {
   scales_differ,
   not_finite,  ///< 0 for K or 1 for V, token, head, channel
   too_large,   ///< 0 for K or 1 for V, token, head, channel
+  filled,      ///< sequence, cache_seqlens, capacity, new tokens
+  cache_row,   ///< sequence, cache_batch_idx, rows
+  padding,     ///< sequence, cache_leftpad, length
+  angles,      ///< the rows of rotary_cos, the last position
 };
 
 struct Finding {

@@ -131,6 +131,14 @@ constexpr auto parameters = std::to_array<Parameter>({
   {"v_scale",        Form::real_or_array,    RAPT_READ(from.number_or_view<double>(to.cache.v_scale))},
   {"new_token_mask", Form::array,            RAPT_READ(to.cache.new_token_mask = from.view())},
 
+  {"cache_seqlens",      Form::integer_or_array, RAPT_READ(from.number_or_view<Index>(to.append.cache_seqlens))},
+  {"cache_batch_idx",    Form::array,            RAPT_READ(to.append.cache_batch_idx = from.view())},
+  {"cache_leftpad",      Form::array,            RAPT_READ(to.append.cache_leftpad = from.view())},
+  {"block_table",        Form::array,            RAPT_READ(to.append.block_table = from.view())},
+  {"rotary_cos",         Form::array,            RAPT_READ(to.append.rotary_cos = from.view())},
+  {"rotary_sin",         Form::array,            RAPT_READ(to.append.rotary_sin = from.view())},
+  {"rotary_interleaved", Form::flag,             RAPT_READ(to.append.rotary_interleaved = from.as<bool>()), never_none},
+
   {"layout",         Form::layout,           RAPT_READ(to.options.layout = is_text(from.value, "bhsd") ? Layout::bhsd : Layout::bshd), never_none},
   {"causal",         Form::flag,             RAPT_READ(to.options.causal = from.as<bool>()), never_none},
   {"window",         Form::sides,            RAPT_READ(using Side = std::optional<Index>;

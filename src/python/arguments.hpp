@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "core/append.hpp"
 #include "core/validate.hpp"
 #include "python/block_mask.hpp"
 #include "python/lender.hpp"
@@ -19,6 +20,7 @@ struct Given {
   std::vector<TensorView> offsets, outputs, lses, mask_tables, score_tables;
   Options options;
   CacheOptions cache;
+  AppendOptions append;
   std::optional<std::string_view> backend, mask_text, score_text, out_type;
   std::optional<Index> first_key;
   nb::handle blocks;  ///< A block mask that has been built for this call.

@@ -59,6 +59,11 @@ class Host {
     return rapt::perform(*this, what...);
   }
 
+  const Backend& choose_for(const Problem& problem) const {
+    const WithoutGil unlocked;
+    return backend_for<Outputs>(problem, overrides);
+  }
+
  private:
   Threads threads_;
   nb::object scoped_;
@@ -179,8 +184,8 @@ void differentiate(Arguments& call, nb::handle out, nb::handle statistics, nb::h
   }
   Host host(call);
   if (!backend) {
+    const Backend& of_forward = host.choose_for(problem);
     const WithoutGil unlocked;
-    const Backend& of_forward = backend_for<Outputs>(problem, host.overrides);
     backend = name_for_backward(registry(), problem, of_forward, host.overrides);
   }
   host.overrides = {backend};
@@ -241,14 +246,49 @@ nb::object merge_parts(const Arguments& call, const std::vector<Index>& lse_shap
   return nb::make_tuple(out.finish("out"), lse.finish("_lse"));
 }
 
+void mark_caches_written(const Arguments& call) {
+  for (const char* key : {"k_cache", "v_cache"}) {
+    call_python(call.lender().kind().attr("mark_written"), call.call()[key]);
+  }
+}
+
+/// Rotates, appends and attends, and gives (out, lse). All that can be refused is, before the
+/// write.
+nb::object append_and_attend(const Arguments& call) {
+  Lender::Result workspace;
+  const Append step = describe_append(
+      {required(call.q), required(call.k_cache), required(call.v_cache), call.k}, call.append,
+      call.options, [&](Index bytes) {
+        workspace = call.lender().allocate(call.first(), call.first_view(), {bytes}, DType::u8);
+        return writable(workspace.view.view).data;
+      });
+  const Host host(call);
+  host.perform(step);
+  Options options = call.options;
+  options.key_mask = step.key_mask;
+  const Problem problem = describe(step.attention, options);
+  const Result out(call, {}, problem.out_shape(), problem.q.tensor.dtype);
+  const Result lse(call, {}, problem.lse_shape(), problem.sum_type());
+  const Outputs outputs = describe_outputs(problem, out.view, lse.view, {});
+  if (call.k) {
+    const CacheWrite write =
+        describe_write(writable(step.attention.k), writable(step.attention.v), step.k,
+                       required(call.v), step.slots, {.stream = options.stream});
+    host.choose_for(problem);
+    Host(call, Repeatable::no).perform(write);
+    mark_caches_written(call);
+  }
+  host.perform(problem, outputs);
+  return nb::make_tuple(out.finish("out"), lse.finish("_lse"));
+}
+
 void write_tokens(const Arguments& call) {
   const WriteOptions options{call.options.layout, call.cache.k_scale, call.cache.v_scale,
                              call.options.stream};
   Host(call, Repeatable::no)
       .perform(describe_write(writable(required(call.k_cache)), writable(required(call.v_cache)),
                               required(call.k), required(call.v), required(call.slots), options));
-  for (const char* key : {"k_cache", "v_cache"})
-    call_python(call.lender().kind().attr("mark_written"), call.call()[key]);
+  mark_caches_written(call);
 }
 
 /// Checks a call of attention, and runs nothing. Gives (the shape of out, whether any row may see a
@@ -282,6 +322,7 @@ void bind_operations(nb::module_& module) {
   module.def("weigh_rows", weigh_rows, any, maybe, maybe);
   module.def("weigh_keys", weigh_keys);
   module.def("merge", merge_parts);
+  module.def("append_and_attend", append_and_attend);
   module.def("write_cache", write_tokens);
   module.def("check_call", check_call);
   module.def("explain", explain_call);

@@ -41,6 +41,7 @@ class Operation:
     derivative: Literal["given", "deferred", "cache"]
     casts: tuple[str, ...] = ()  # The inputs that follow autocast.
     writes: tuple[str, ...] = ()  # The inputs that it changes.
+    returns: str = "Tensor[]"  # The compiler takes no list from an operator that writes.
     keys: frozenset[str] = field(init=False)
 
     def __post_init__(self) -> None:

@@ -1,5 +1,6 @@
 """The operations. src/python/operations.cpp runs each."""
 
+from dataclasses import replace
 from typing import Any
 
 from rapt import _native
@@ -31,11 +32,15 @@ def lse_shape(call: Call, name: str, array: Any) -> tuple[int, ...]:
 
 
 def _attention_results(call: Call) -> list[Result]:
-    q, values = call["q"], "v" if "v" in call else "v_cache"
+    q, values = call["q"], "v_cache" if "v_cache" in call else "v"
     lse = Result(lse_shape(call, "q", q), q, is_sum=True)
     axes_of(call, values, call[values])
     out = Result((*q.shape[:-1], call[values].shape[-1]), q)
     return [out, lse] if call.get("return_lse") else [out]
+
+
+def _step_results(call: Call) -> list[Result]:
+    return _attention_results({**call, "return_lse": True})
 
 
 def _weigh(arguments: _native.Arguments) -> Any:
@@ -102,6 +107,27 @@ WRITE_CACHE = Operation(
     lambda _call: [],
     derivative="cache",
     writes=("k_cache", "v_cache"),
+    returns="()",
+)
+_STEP_OPTIONS = (
+    "cache_seqlens", "cache_batch_idx", "cache_leftpad", "block_table", "rotary_cos", "rotary_sin",
+    "rotary_interleaved", "causal", "window", "scale", "softcap", "alibi",
+)  # fmt: skip
+# flash_attn_with_kvcache, without new tokens and with them.
+READ_STEP = Operation(
+    "read_step",
+    ("q", "k_cache", "v_cache"),
+    _STEP_OPTIONS,
+    _native.append_and_attend,
+    _step_results,
+    derivative="cache",
+)
+APPEND_STEP = replace(
+    READ_STEP,
+    name="append_step",
+    inputs=("q", "k_cache", "v_cache", "k", "v"),
+    writes=("k_cache", "v_cache"),
+    returns="(Tensor, Tensor)",
 )
 WEIGH = Operation(
     "weigh",
@@ -130,4 +156,4 @@ MERGE = Operation(
     derivative="given",
 )
 
-OPERATIONS = (ATTEND, ATTEND_CACHED, WRITE_CACHE, WEIGH, WEIGH_KEYS, MERGE)
+OPERATIONS = (ATTEND, ATTEND_CACHED, WRITE_CACHE, READ_STEP, APPEND_STEP, WEIGH, WEIGH_KEYS, MERGE)

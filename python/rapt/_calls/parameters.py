@@ -82,6 +82,11 @@ PARAMETERS = {
     "seed": Parameter(_scalars.seed, "SymInt"),
     "return_lse": Parameter(_scalars.flag, "bool", False),
     "backend": Parameter(_scalars.backend_name, "str"),
+    # These are flash_attn_with_kvcache's.
+    "cache_seqlens": Parameter(_integer_or_array, "SymInt"),
+    **dict.fromkeys(("cache_batch_idx", "cache_leftpad", "block_table"), _ARRAY),
+    **dict.fromkeys(("rotary_cos", "rotary_sin"), _ARRAY),
+    "rotary_interleaved": Parameter(_scalars.flag, "bool", True),
     # No public function names the rest.
     "_offsets": Parameter(_offsets),  # Of the queries and of the keys, if they are packed.
     "_seed_array": _ARRAY,  # A seed that a graph draws, or that lies on a GPU.

@@ -8,19 +8,8 @@ from typing import Any
 
 import torch
 
-from rapt._arrays import has_values
 from rapt._arrays.torch import internals, library
-from rapt._errors import UnsupportedError
 from rapt._torch.derivatives import refuse_cached
-
-
-def needs_operator(first: torch.Tensor) -> bool:
-    """Whether a call on this tensor cannot go straight to C++."""
-    if internals.is_intercepted() or not has_values(first):
-        return True
-    if internals.is_jit_tracing():
-        raise UnsupportedError("the call is being traced by torch.jit, which cannot record Rapt")
-    return False
 
 
 def define(

@@ -35,7 +35,7 @@ class Operator:
         parameters += ["Tensor[] arrays", "str keys", "*"]
         scalars = {**{key: PARAMETERS[key].scalar for key in operation.options}, **extra}
         parameters += [f"{kind}? {key}=None" for key, kind in scalars.items() if kind]
-        signature = f"({', '.join(parameters)}) -> {'()' if operation.writes else 'Tensor[]'}"
+        signature = f"({', '.join(parameters)}) -> {operation.returns}"
         self.names = [name, name + TWIN] if "mask" in operation.keys else [name]
         for each, tags in zip(self.names, ((), READS_ON_HOST), strict=False):
             LIBRARY.define(each + signature, tags=tags)
@@ -67,7 +67,7 @@ def split(call: Call, skipped: Sequence[str]) -> tuple[list[str], list[torch.Ten
     for key, value in call.items():
         if value is None or key in skipped:
             continue
-        if key in _SCALARS and (key != "q_start" or not is_array(value)):
+        if key in _SCALARS and (key not in ("q_start", "cache_seqlens") or not is_array(value)):
             scalars[key] = value
         elif is_list(key, value):
             keys += [key] * len(value)

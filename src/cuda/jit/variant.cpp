@@ -20,7 +20,7 @@ struct Home {
 };
 
 const Home& home_of(Routine routine) {
-  static constexpr std::array<Home, 19> homes{{
+  static constexpr std::array<Home, 21> homes{{
       {"forward", "forward", "Attention"},
       {"decode", "decode", "Attention"},
       {"decode_wide", "decode", "Attention"},
@@ -38,6 +38,8 @@ const Home& home_of(Routine routine) {
       {"sum_sinks", "rows", "RowCall"},
       {"fill", "rows", "Fill"},
       {"store_list", "lists", "List"},
+      {"check_append", "append", "Append"},
+      {"append", "append", "Append"},
       {"check_write", "write", "Write"},
       {"write", "write", "Write"},
   }};

@@ -31,6 +31,8 @@ enum class Routine : std::uint8_t {
   sum_sinks,
   fill,
   store_list,
+  check_append,
+  append,
   check_write,
   write
 };

@@ -1,6 +1,7 @@
 // The kernels of each operation, in order. A launch sequence refers to what it was made for.
 #pragma once
 
+#include "core/append.hpp"
 #include "core/backward.hpp"
 #include "core/cache_write.hpp"
 #include "core/merge.hpp"
@@ -19,6 +20,7 @@ LaunchSequence weights_launches(const Problem& problem, const ChosenWeights& cho
 LaunchSequence key_weights_launches(const Problem& problem, const KeyWeights& totals,
                                     const Target& target);
 LaunchSequence merge_launches(const Merge& merge);
+LaunchSequence append_launches(const Append& step);
 LaunchSequence write_launches(const CacheWrite& write);
 
 }  // namespace rapt::cuda

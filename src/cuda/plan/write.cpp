@@ -61,4 +61,17 @@ LaunchSequence write_launches(const CacheWrite& write) {
   };
 }
 
+LaunchSequence append_launches(const Append& step) {
+  return [&step](Queue& queue) {
+    gpu::Append call = step.call;
+    const Arguments none({});
+    call.is_faulty = queue.take<std::uint64_t>(1);
+    queue.fill_with_zeros(call.is_faulty, sizeof(std::uint64_t));
+    queue.launch({.routine = Routine::check_append}, call.sequences, call, none);
+    if (call.slots == nullptr && call.pages == nullptr && call.key_mask == nullptr) return;
+    const Index blocks = 1 + call.rotations[0].tokens + call.rotations[1].tokens;
+    queue.launch({.routine = Routine::append}, call.sequences * blocks, call, none);
+  };
+}
+
 }  // namespace rapt::cuda

@@ -100,6 +100,7 @@ Real score_derivative(const Index* arguments, Point at, Real score, Real grad_ou
 #else
 #include "cuda/device/forward.hpp"
 
+#include "cuda/device/append.hpp"
 #include "cuda/device/backward.hpp"
 #include "cuda/device/decode.hpp"
 #include "cuda/device/lists.hpp"

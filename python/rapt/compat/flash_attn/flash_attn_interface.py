@@ -7,7 +7,7 @@ results are always deterministic, it splits keys by a fixed size, and it reads l
 
 from torch import Tensor
 
-from rapt._calls import ATTEND, Call
+from rapt._calls import ATTEND
 from rapt.compat.flash_attn import _kvcache
 from rapt.compat.flash_attn._translate import (
     DENSE,
@@ -267,7 +267,7 @@ def flash_attn_with_kvcache(
     """Append k and v to a cache, in place, and attend over it. There is no gradient.
 
     Every error, such as an append past the capacity, comes before anything is written. On a GPU
-    `rapt.check` raises those that lie in a tensor's values, and calls them a bad `kv_lengths`. The
+    `rapt.check` raises those that lie in a tensor's values. The
     arguments that are not listed are those of `flash_attn_func`.
 
     Args:
@@ -289,11 +289,12 @@ def flash_attn_with_kvcache(
         num_splits: Has no effect.
         return_softmax_lse: Return (out, softmax_lse).
     """
-    options: Call = {}
-    add_options(options, 0.0, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    tensors = (
-        q, k_cache, v_cache, k, v, rotary_cos, rotary_sin,
-        _kvcache.as_lengths(cache_seqlens, q), cache_batch_idx, cache_leftpad, block_table,
-    )  # fmt: skip
-    out, lse = _kvcache.append_and_attend(tensors, options, rotary_interleaved)
+    call = {
+        "q": q, "k_cache": k_cache, "v_cache": v_cache, "cache_seqlens": cache_seqlens,
+        "cache_batch_idx": cache_batch_idx, "cache_leftpad": cache_leftpad,
+        "block_table": block_table, "rotary_cos": rotary_cos, "rotary_sin": rotary_sin,
+        "rotary_interleaved": rotary_interleaved,
+    }  # fmt: skip
+    add_options(call, 0.0, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    out, lse = _kvcache.append_and_attend(call, k, v)
     return (out, mark_empty_rows(lse)) if return_softmax_lse else out
