@@ -64,6 +64,7 @@ CONFIGURE = $(BIN)/cmake -S . -G Ninja -DCMAKE_MAKE_PROGRAM="$(abspath $(BIN)/ni
 CONFIGURE_RELEASE = $(CONFIGURE) -B $(BUILD)/release $(WITH_PYTHON)
 CONFIGURE_SANITIZE = $(CONFIGURE) -B $(BUILD)/sanitize -DRAPT_TESTS=ON \
                      -DRAPT_SANITIZE=address,undefined -DCMAKE_BUILD_TYPE=Debug \
+                     -DRAPT_UNSANITIZED_ISAS="avx2_64;avx512_64" \
                      -DCMAKE_CXX_FLAGS_DEBUG="-O1 -g1 -D_GLIBCXX_ASSERTIONS"
 CONFIGURE_ARM = $(CONFIGURE) -B $(BUILD)/arm -DRAPT_TESTS=ON \
                 --toolchain "$(abspath tools/aarch64.cmake)"
@@ -158,14 +159,15 @@ test-properties: have-toolchain $(VENV)/.build ## Check many random problems
 
 test-fuzz: have-clang $(VENV)/.build ## Fuzz validation, expressions and saved masks
 	$(CONFIGURE) -B $(BUILD)/fuzz -DRAPT_TESTS=ON -DCMAKE_CXX_COMPILER=clang++ \
-	  -DRAPT_SANITIZE=address,undefined,fuzzer-no-link -DRAPT_UNSANITIZED_ISAS=avx512 \
+	  -DRAPT_SANITIZE=address,undefined,fuzzer-no-link \
+	  -DRAPT_UNSANITIZED_ISAS="avx2_64;avx512;avx512_64" \
 	  -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG="-O1 -gline-tables-only -D_GLIBCXX_ASSERTIONS"
 	$(BIN)/cmake --build $(BUILD)/fuzz --target rapt_fuzzers
 	tools/fuzz.sh $(BUILD)/fuzz $(FUZZ_SECONDS)
 
 test-threads: have-compiler $(VENV)/.build ## Call from many threads, under TSan
 	$(CONFIGURE) -B $(BUILD)/tsan -DRAPT_TESTS=ON -DRAPT_SANITIZE=thread \
-	  -DRAPT_UNSANITIZED_ISAS="generic64;avx512" -DCMAKE_BUILD_TYPE=Debug \
+	  -DRAPT_UNSANITIZED_ISAS="generic64;avx2_64;avx512;avx512_64" -DCMAKE_BUILD_TYPE=Debug \
 	  -DCMAKE_CXX_FLAGS_DEBUG="-O1 -g1"
 	$(call build-and-test,tsan,--target rapt_stress,--tests-regex 'ManyThreads|Interruption|PagedCaches')
 

@@ -5,7 +5,8 @@ include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(__x86_64__ "" RAPT_TARGETS_X86_64)
 check_cxx_symbol_exists(__aarch64__ "" RAPT_TARGETS_AARCH64)
 if(RAPT_TARGETS_X86_64)
-  list(APPEND RAPT_ISAS avx2 avx512)
+  set(RAPT_WIDE_FLOAT64_ISAS avx2_64 avx512_64)
+  list(APPEND RAPT_ISAS avx2 avx512 ${RAPT_WIDE_FLOAT64_ISAS})
 elseif(RAPT_TARGETS_AARCH64)
   list(APPEND RAPT_ISAS neon)
 endif()
@@ -13,8 +14,13 @@ endif()
 # src/cpu/backends.cpp checks for the same features at run time.
 set(RAPT_FLAGS_avx2 -mavx2 -mfma -mf16c)
 set(RAPT_FLAGS_avx512 ${RAPT_FLAGS_avx2} -mavx512f -mavx512dq -mavx512bw -mavx512vl)
+set(RAPT_FLAGS_avx2_64 ${RAPT_FLAGS_avx2})
+set(RAPT_FLAGS_avx512_64 ${RAPT_FLAGS_avx512})
 # GCC's early scheduler hoists the loads of several steps, and then spills the register tile.
 set(RAPT_FLAGS_neon $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
+if(RAPT_TARGETS_AARCH64)
+  set(RAPT_FLAGS_generic64 ${RAPT_FLAGS_neon})
+endif()
 
 # The kernels go in the namespace `isa`, over the primitives in `header`.
 function(rapt_add_kernel_objects target isa header)

@@ -14,8 +14,8 @@ namespace {
 /// The kernels for each type of work. `single` is null in a build for another kind of processor.
 struct Offer {
   const Kernels* single = nullptr;
-  const Kernels* bfloat16 = single;
   const Kernels* twice = nullptr;
+  const Kernels* bfloat16 = single;
 };
 
 using Needs = std::vector<std::string_view>;
@@ -52,12 +52,7 @@ class InstructionSet final : public Backend {
     return *refusal;
   }
 
-  std::optional<std::string> refusal(const Problem& problem) const override {
-    if (problem.sum_type() == DType::f64 && offer_.twice == nullptr) {
-      return "it has no float64 kernels";
-    }
-    return {};
-  }
+  std::optional<std::string> refusal(const Problem& /*problem*/) const override { return {}; }
 
   std::unique_ptr<Job> plan_forward(const Problem& problem, const Outputs& outputs,
                                     int threads) const override {
@@ -115,12 +110,12 @@ auto list_instruction_sets() {
   Offer with_neon;
   // NOLINTEND(misc-const-correctness)
 #if defined(__x86_64__)
-  with_amx = {&avx512::kernels, &avx512::amx_kernels};
-  with_avx512 = {&avx512::kernels,
+  with_amx = {&avx512::kernels, &avx512_64::kernels, &avx512::amx_kernels};
+  with_avx512 = {&avx512::kernels, &avx512_64::kernels,
                  multiplies_pairs_faster() ? &avx512::paired_kernels : &avx512::kernels};
-  with_avx2 = {&avx2::kernels};
+  with_avx2 = {&avx2::kernels, &avx2_64::kernels};
 #elif defined(__aarch64__)
-  with_neon = {&neon::kernels};
+  with_neon = {&neon::kernels, &generic64::kernels};
 #endif
   const Needs of_avx512 = {"avx512f", "avx512dq", "avx512bw", "avx512vl"};  // These imply AVX2.
   Needs of_amx = of_avx512;

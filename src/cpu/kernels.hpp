@@ -117,7 +117,9 @@ struct Kernels {
 namespace generic   { extern const Kernels kernels; }
 namespace generic64 { extern const Kernels kernels; }
 namespace avx2      { extern const Kernels kernels; }
+namespace avx2_64   { extern const Kernels kernels; }
 namespace avx512    { extern const Kernels kernels; }
+namespace avx512_64 { extern const Kernels kernels; }
 namespace neon      { extern const Kernels kernels; }
 
 // These kernels take q, k, v and out in bfloat16. Both need AVX512-BF16, and the second AMX too.

@@ -141,6 +141,12 @@ foreach(isa IN LISTS RAPT_ISAS)
   if(RAPT_SANITIZE)
     continue() # The plain build checks the symbols.
   endif()
+  if(isa IN_LIST RAPT_WIDE_FLOAT64_ISAS)
+    # The linter and the unoptimised objects see these loops in generic64.
+    set_target_properties(rapt_${isa} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+    rapt_add_symbol_test(symbols_of_${isa} ${isa} rapt_${isa})
+    continue()
+  endif()
 
   # An optimiser inlines most calls to shared code, and so hides them until another compiler does
   # not. These objects, which are never linked, keep every call.

@@ -30,7 +30,6 @@ INSTANTIATE_TEST_SUITE_P(, Merging, testing::ValuesIn(cpu_backends()), name_of_b
 
 TEST_P(Merging, PartsOfACausalCallGivesTheWhole) {
   for (const DType dtype : {DType::f32, DType::bf16, DType::f64}) {
-    if (dtype == DType::f64 && backend() != "cpu-generic" && backend() != "reference") continue;
     Call call = plain_call(
         make, {.batch = {2, 1}, .queries = 18, .keys = 17, .heads = {2, 1}, .head = {4, 19}},
         dtype);

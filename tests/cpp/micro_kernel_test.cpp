@@ -22,8 +22,12 @@ std::vector<const MicroKernels*> runnable_sets() {
   std::vector<const MicroKernels*> sets = {&generic::micro_kernels, &generic64::micro_kernels};
   for ([[maybe_unused]] const std::string& backend : cpu_backends()) {
 #if defined(__x86_64__)
-    if (backend == "cpu-avx2") sets.push_back(&avx2::micro_kernels);
-    if (backend == "cpu-avx512") sets.push_back(&avx512::micro_kernels);
+    if (backend == "cpu-avx2") {
+      sets.insert(sets.end(), {&avx2::micro_kernels, &avx2_64::micro_kernels});
+    }
+    if (backend == "cpu-avx512") {
+      sets.insert(sets.end(), {&avx512::micro_kernels, &avx512_64::micro_kernels});
+    }
 #elif defined(__aarch64__)
     if (backend == "cpu-neon") sets.push_back(&neon::micro_kernels);
 #endif

@@ -29,6 +29,7 @@ class Trial {
   explicit Trial(Choices& choices) : choose_(choices), arrays_(choices) {
     options_.layout = choose_.pick({Layout::bshd, Layout::bhsd});
     options_.backend = choose_.one_in(8) ? "reference" : kernels_from(choose_);
+    // Only the generic float64 kernels are built with the sanitizers.
     if (type_ == DType::f64 && options_.backend != "reference") options_.backend = "cpu-generic";
   }
 

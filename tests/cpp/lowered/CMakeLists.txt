@@ -9,7 +9,7 @@ target_compile_options(rapt_lowered PRIVATE -O1)
 set_target_properties(rapt_lowered PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 
 set(others ${RAPT_ISAS})
-list(REMOVE_ITEM others avx512)
+list(REMOVE_ITEM others avx512 avx512_64)
 list(TRANSFORM others PREPEND rapt_micro_kernels_)
 add_executable(rapt_lowered_tests features.cpp)
 rapt_configure(rapt_lowered_tests)

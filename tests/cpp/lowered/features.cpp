@@ -5,8 +5,18 @@
 
 #include <cstdlib>
 
+#include "cpu/kernels.hpp"
 #include "rapt/backends.hpp"
 #include "support/call.hpp"
+#include "support/micro_kernels.hpp"
+
+// Nothing models AVX-512 in float64, so the generic kernels stand in.
+const rapt::cpu::Kernels rapt::cpu::avx512_64::kernels = generic64::kernels;
+const rapt::test::MicroKernels rapt::test::avx512_64::micro_kernels = []() noexcept {
+  MicroKernels renamed = generic64::micro_kernels;
+  renamed.name = "avx512_64";
+  return renamed;
+}();
 
 namespace rapt::cpu {
 

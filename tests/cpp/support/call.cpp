@@ -139,9 +139,13 @@ std::vector<std::string> cpu_backends() {
 }
 
 std::vector<std::string> kernels_for(DType dtype) {
-  if (dtype == DType::f64) return {"cpu-generic"};
   std::vector<std::string> names = cpu_backends();
   std::erase(names, "reference");
+  if (dtype == DType::f64) {
+    // These two share their float64 kernels with the next back end.
+    std::erase(names, "cpu-amx");
+    std::erase(names, "cpu-neon");
+  }
   return names;
 }
 

@@ -35,7 +35,9 @@ struct MicroKernels {
 namespace generic   { extern const MicroKernels micro_kernels; }
 namespace generic64 { extern const MicroKernels micro_kernels; }
 namespace avx2      { extern const MicroKernels micro_kernels; }
+namespace avx2_64   { extern const MicroKernels micro_kernels; }
 namespace avx512    { extern const MicroKernels micro_kernels; }
+namespace avx512_64 { extern const MicroKernels micro_kernels; }
 namespace neon      { extern const MicroKernels micro_kernels; }
 // clang-format on
 

@@ -10,7 +10,7 @@ import torch
 
 import rapt
 from support.accuracy import assert_same_bits, check
-from support.calls import CPU_BACKENDS, FP64_BACKENDS, dense_call, packed_call, run
+from support.calls import CPU_BACKENDS, dense_call, packed_call, run
 from support.errors import UNTOUCHED, assert_names, assert_refused
 from support.processes import DEADLINE_SECONDS, run_python
 
@@ -52,19 +52,13 @@ def test_the_fastest_back_end_is_chosen_and_the_others_are_explained():
     assert all(explanation.passed_over.values())
 
 
-def test_fp64_goes_to_the_fused_generic_back_end():
-    explanation = rapt.explain(**small_call(torch.float64))
-    assert explanation.backend == "cpu-generic"
-    for name in set(CPU_BACKENDS) - set(FP64_BACKENDS):
-        assert_names(explanation.passed_over[name], "float64")
+def test_fp64_goes_to_the_fastest_back_end(automatic):
+    assert rapt.explain(**small_call(torch.float64)).backend == automatic
 
 
-def test_a_back_end_that_cannot_take_a_type_says_so_and_does_not_fall_back():
-    call = small_call(torch.float64) | {"out": torch.full((1, 2, 20, 16), UNTOUCHED)}
-    for name in set(CPU_BACKENDS) - set(FP64_BACKENDS):
-        assert_refused(call | {"backend": name}, rapt.BackendError, name, "float64")
-        with rapt.use_backend(name):
-            assert_refused(call, rapt.BackendError, name, "float64", "use_backend")
+@pytest.mark.parametrize("name", CPU_BACKENDS)
+def test_every_cpu_back_end_takes_fp64(name):
+    check(small_call(torch.float64), name)
 
 
 def test_the_reference_is_not_a_fallback_for_a_head_size_that_nothing_else_takes():

@@ -9,7 +9,8 @@ import rapt
 from support.arrays import to_torch
 
 CPU_BACKENDS = [name for name in rapt.backends() if not name.startswith("cuda")]
-FP64_BACKENDS = ("reference", "cpu-generic")
+# The two that are left out share their float64 kernels with the next back end.
+FP64_BACKENDS = [name for name in CPU_BACKENDS if name not in ("cpu-amx", "cpu-neon")]
 
 
 class Result(NamedTuple):

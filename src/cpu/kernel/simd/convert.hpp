@@ -6,6 +6,8 @@
 
 namespace rapt::cpu::RAPT_ISA {
 
+inline constexpr DType real_type = is_single ? DType::f32 : DType::f64;
+
 /// A finite float64 stays finite, so that a bias of its lowest value is still a number.
 inline Real to_real(double x) {
   constexpr double most = is_single ? __FLT_MAX__ : __DBL_MAX__;
@@ -120,8 +122,8 @@ struct RowAccess {
 
 template <DType dtype, class Body>
 [[gnu::always_inline]] inline void with_access_as(Index column_stride, const Body& body) {
-  // Only a float64 bias or output brings that type to a float kernel: too rare for a fast path.
-  if constexpr (dtype != DType::f64 || !is_single) {
+  // Only a bias or an output mixes float64 with another type, which is too rare for a fast path.
+  if constexpr ((dtype == DType::f64) != is_single) {
     constexpr RowAccess<dtype, true> adjacent{RowAccess<dtype, true>::element_bytes};
     if (column_stride == adjacent.column_stride) return body(adjacent);
   }
