@@ -96,8 +96,8 @@ inline double cost_of(const Sequence& s, Range kv_heads, Range rows, Range keys,
   return (vectors + 1) * (seen + 16) * (s.sizes.key + s.sizes.value);
 }
 
-/// Merging one row of one part, in the units of cost_of. Most of it is two exponentials.
-inline constexpr double merge_cost = 300;
+/// Merging one row of one part, in the units of cost_of. Most of it is waiting for memory.
+inline constexpr double merge_cost = 60;
 
 /// Less than about 10 µs of work does not repay waking a thread.
 inline int workers_for(double cost, int threads) {

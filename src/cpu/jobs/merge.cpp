@@ -7,7 +7,7 @@
 namespace rapt::cpu {
 namespace {
 
-/// All the heads of this many tokens stay in the cache, in either layout.
+/// Workers share the tokens out in runs of this many.
 constexpr Index run_tokens = 16;
 
 /// Each worker takes an equal share of the runs of tokens.
@@ -21,7 +21,7 @@ class MergeJob final : public Job {
         state_bytes_(aligned(merge.parts.size() * sizeof(State))) {
     const Problem& call = merge.call;
     const Index rows = call.batch.entries() * call.heads.query * call.batch.query_tokens;
-    const double part_cost = merge_cost + call.sizes.value;
+    const double part_cost = merge_cost + call.sizes.value / 2.0;
     workers_ = workers_for(
         part_cost * static_cast<double>(rows) * static_cast<double>(merge.parts.size()), threads);
   }
@@ -37,14 +37,15 @@ class MergeJob final : public Job {
     const Problem& call = merge_.call;
     auto* const states = new (workspace + worker * state_bytes_) State[merge_.parts.size()];
     const Range own = part_of(runs_, 1, workers_, piece);
-    for (Index run = own.begin; run < own.end; ++run) {
-      const Index entry = run / runs_per_entry_;
-      const Index first = run % runs_per_entry_ * run_tokens;
+    if (own.empty()) return;
+    for (Index entry = own.begin / runs_per_entry_; entry * runs_per_entry_ < own.end; ++entry) {
+      const Index before = entry * runs_per_entry_;
+      const Range tokens{(own.begin - before) * run_tokens, (own.end - before) * run_tokens};
       Index count = 0;
       for (const Merge::Part& part : merge_.parts) states[count++] = merge_.state(part, entry);
       kernels_.merge({states, count, 0}, {0, call.heads.query},
-                     {first, std::min(first + run_tokens, call.batch.query_tokens)},
-                     call.sizes.value, merge_.outputs_of(entry));
+                     tokens.within({0, call.batch.query_tokens}), call.sizes.value,
+                     merge_.outputs_of(entry));
     }
   }
 

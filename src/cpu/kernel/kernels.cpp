@@ -101,13 +101,6 @@ void weights(const Sequence& s, const Functions& functions, const WeightsTask& t
   TiledWeights<Arithmetic>(arena, s, functions, rows, task).run(head, task.keys);
 }
 
-void merge(const Parts& parts, Range heads, Range tokens, int channels,
-           const SequenceOutputs& outputs) {
-  for (Index head = heads.begin; head < heads.end; ++head) {
-    for (Index i = tokens.begin; i < tokens.end; ++i) merge_row(parts, head, i, channels, outputs);
-  }
-}
-
 template <class Arithmetic>
 void backward(const Sequence& s, const Functions& functions, const SequenceGradients& gradients,
               const Cell& cell, std::byte* scratch) {

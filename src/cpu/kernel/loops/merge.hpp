@@ -1,84 +1,127 @@
-// Joins the results of one row over disjoint sets of keys.
+// Joins the results of rows over disjoint sets of keys. That is a softmax over the parts, with a
+// strip's rows across the lanes, and then a weighted sum, with the channels across them.
 #pragma once
 
-#include "base/element.hpp"
-#include "cpu/kernel/loops/arena.hpp"
 #include "cpu/kernel/loops/long_sums.hpp"
-#include "cpu/kernel/simd/convert.hpp"
+#include "cpu/kernel/loops/strip.hpp"
+#include "cpu/kernel/score/softmax.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
 
-/// A long sum of rows, with the channels across the lanes.
-class RowSum {
+/// Long sums of some rows, which stay in the L1 cache.
+class RowSums {
  public:
-  explicit RowSum(int channels) : vectors_(ceil_div(channels, lanes)) {
-    for (Vec& sum : Span<Vec>{recent_, vectors_}) sum = Vec{};
+  static int most_rows(int channels) {
+    return min(strip_rows, capacity / max(ceil_div(channels, lanes), 1));
   }
 
-  /// The sums, for one row to be added to.
-  Vec* for_term() {
+  RowSums(const Strip& strip, int channels)
+      : strip_(strip), channels_(channels), count_(strip.rows * ceil_div(channels, lanes)) {
+    for (Vec& sum : Span<Vec>{recent_, count_}) sum = Vec{};
+  }
+
+  /// Adds each row times its share. A negative share leaves its row out, whatever that holds.
+  void add(const Slice& from, const PerRow& shares) {
     tally_.count(terms_per_parking, [this] {
-      for (int v = 0; v < vectors_; ++v) {
+      for (int v = 0; v < count_; ++v) {
         parked_[v] = park(tally_.has_parked ? parked_[v] : Vec{}, recent_[v]);
       }
     });
-    return recent_;
+    for_each_vector(from, [&](auto access, int r, const std::byte* at, int width, Vec& sum) {
+      const Real share = shares.numbers()[r];
+      if (!(share < 0)) sum = multiply_add(access.load(at, width), splat(share), sum);
+    });
   }
 
-  const Vec* finish() {
-    for (int v = 0; v < vectors_ && tally_.has_parked; ++v) recent_[v] += parked_[v];
-    return recent_;
+  void store(const MutableSlice& to) {
+    for (int v = 0; v < count_ && tally_.has_parked; ++v) recent_[v] += parked_[v];
+    for_each_vector(to, [](auto access, int /*r*/, std::byte* at, int width, const Vec& sum) {
+      access.store(at, sum, width);
+    });
   }
 
  private:
-  Vec recent_[max_head_size / lanes];
-  Vec parked_[max_head_size / lanes];
-  int vectors_;
-  Tally tally_{};
-};
+  static constexpr int capacity = 2 * max_head_size / lanes;
 
-/// Parts are added in order. One that saw no key adds nothing, whatever its output holds.
-inline void merge_row(const Parts& parts, Index head, Index token, int channels,
-                      const SequenceOutputs& outputs) {
-  constexpr double hidden = -__builtin_huge_val();
-  const auto read = [&](const Slice& from) { return read_float(from.at(head, token), from.dtype); };
-  double top = hidden;
-  for (Index n = 0; n < parts.count; ++n) top = max(top, read(parts[n].max));
-  const auto weight_of = [&](const State& part) {
-    const double own = read(part.max);
-    const double sum = part.sum ? read(part.sum) : 1;
-    // A row whose scores are all NaN has no maximum, but its sum tells.
-    return sum * (own == hidden ? 0 : __builtin_exp(own - top));
-  };
-  double total = 0;
-  for (Index n = 0; n < parts.count; ++n) total += weight_of(parts[n]);
-
-  RowSum row_sum(channels);
-  for (Index n = 0; n < parts.count && total != 0; ++n) {
-    const State part = parts[n];
-    if (read(part.max) == hidden && total >= 0) continue;
-    const Vec share = splat(static_cast<Real>(weight_of(part) / total));
-    Vec* const recent = row_sum.for_term();
-    with_access(part.out, [&, row = part.out.at(head, token)](const auto access) {
-      for (int c = 0; c < channels; c += lanes) {
-        const Vec x = access.load(row + c * access.column_stride, min(lanes, channels - c));
-        recent[c / lanes] = multiply_add(x, share, recent[c / lanes]);
+  template <class Byte, class Visit>
+  void for_each_vector(const BasicSlice<Byte> array, const Visit& visit) {
+    with_access(array, [&, channels = channels_, rows = strip_.rows](const auto access) {
+      Vec* sum = recent_;
+      for (int r = 0; r < rows; ++r) {
+        Byte* at = array.at(strip_.head[r], strip_.token[r]);
+        for (int left = channels; left > 0; left -= lanes, at += lanes * access.column_stride) {
+          visit(access, r, at, min(lanes, left), *sum++);
+        }
       }
     });
   }
 
-  const Vec* const sums = row_sum.finish();
-  with_access(outputs.out, [&, row = outputs.out.at(head, token)](const auto access) {
-    for (int c = 0; c < channels; c += lanes) {
-      access.store(row + c * access.column_stride, sums[c / lanes], min(lanes, channels - c));
+  const Strip& strip_;
+  int channels_;
+  int count_;
+  Tally tally_{};
+  Vec recent_[capacity];
+  Vec parked_[capacity];
+};
+
+/// A part's sums under the maxima `top`. A row whose scores are all NaN has no maximum, but its sum
+/// tells.
+inline OnlineSoftmax weigh_part(const State& part, const Strip& strip, const PerRow& top) {
+  OnlineSoftmax own{strip.read(part.max), part.sum ? strip.read(part.sum) : splat_rows(1)};
+  for (int v = 0; v < strip.vectors; ++v) own.sum[v] *= exp(own.max[v] - offset_for(top[v]));
+  return own;
+}
+
+/// The maxima and sums over all the parts. The sums are added in float64, as parts may be many.
+inline OnlineSoftmax join_parts(const Parts& parts, const Strip& strip) {
+  OnlineSoftmax whole{splat_rows(-infinity), {}};
+  for (Index n = 0; n < parts.count; ++n) {
+    const PerRow own = strip.read(parts[n].max);
+    for (int v = 0; v < strip.vectors; ++v) whole.max[v] = greater_of(own[v], whole.max[v]);
+  }
+  using Doubles = Vector<double, lanes>;
+  Doubles totals[register_vectors] = {};
+  for (Index n = 0; n < parts.count; ++n) {
+    const PerRow own = weigh_part(parts[n], strip, whole.max).sum;
+    for (int v = 0; v < strip.vectors; ++v) totals[v] += __builtin_convertvector(own[v], Doubles);
+  }
+  for (int v = 0; v < strip.vectors; ++v) whole.sum[v] = __builtin_convertvector(totals[v], Vec);
+  return whole;
+}
+
+/// Parts are added in order. One that saw no key adds nothing, whatever its output holds.
+inline void merge_strip(const Parts& parts, const Strip& strip, int channels,
+                        const SequenceOutputs& outputs) {
+  const OnlineSoftmax whole = join_parts(parts, strip);
+  RowSums sums(strip, channels);
+  for (Index n = 0; n < parts.count; ++n) {
+    const OnlineSoftmax own = weigh_part(parts[n], strip, whole.max);
+    PerRow shares{};
+    for (int v = 0; v < strip.vectors; ++v) {
+      const Mask is_void = whole.sum[v] == 0 || (own.max[v] == -infinity && whole.sum[v] > 0);
+      shares[v] = is_void ? splat(-1) : own.sum[v] / whole.sum[v];
     }
-  });
-  const auto write = [&](const MutableSlice& to, Index column, double x) {
-    if (to) write_float(to.at(head, token, column), to.dtype, x);
-  };
-  write(outputs.lse, 0, top + __builtin_log(total));
-  write(outputs.statistics, 0, top);
-  write(outputs.statistics, 1, total);
+    sums.add(parts[n].out, shares);
+  }
+  sums.store(outputs.out);
+  if (outputs.lse) strip.write(outputs.lse, whole.log_sum_exp(strip.rows));
+  if (outputs.statistics) whole.store(strip, outputs.statistics);
+}
+
+/// Strips follow the order of the output's memory, unless a head has too few tokens to fill one.
+inline void merge(const Parts& parts, Range heads, Range tokens, int channels,
+                  const SequenceOutputs& outputs) {
+  const int most_rows = RowSums::most_rows(channels);
+  const bool is_head_major = outputs.out.head_stride > outputs.out.row_stride;
+  const Index together = is_head_major && tokens.size() >= most_rows ? 1 : heads.size();
+  for (Index head = heads.begin; head < heads.end; head += together) {
+    const Index end = tokens.end * together;
+    for (Index row = tokens.begin * together; row < end; row += most_rows) {
+      Strip strip;
+      strip.place({head, head + together}, {row, min(row + most_rows, end)});
+      merge_strip(parts, strip, channels, outputs);
+    }
+  }
 }
 
 }  // namespace rapt::cpu::RAPT_ISA

@@ -59,7 +59,12 @@ struct Strip {
 
   /// Takes as many of a KV head's `wanted` rows as fit.
   void place(const Sequence& s, Index kv_head, Range wanted) {
-    const Index group = s.heads.group();
+    place({kv_head * s.heads.group(), (kv_head + 1) * s.heads.group()}, wanted);
+  }
+
+  /// Takes as many of the `wanted` rows as fit, of those that run token by token through `heads`.
+  void place(Range heads, Range wanted) {
+    const Index group = heads.size();
     rows = static_cast<int>(min<Index>(wanted.size(), strip_rows));
     vectors = ceil_div(rows, lanes);
     heads_per_token = group;
@@ -67,7 +72,7 @@ struct Strip {
     Index member = wanted.begin % group;
     for (int r = 0; r < vectors * lanes; ++r) {
       token[r] = next_token;
-      head[r] = kv_head * group + member;
+      head[r] = heads.begin + member;
       if (r + 1 < rows && ++member == group) {
         member = 0;
         ++next_token;
@@ -90,17 +95,27 @@ struct Strip {
   Range tokens() const { return {token[0], token[rows - 1] + 1}; }
 
   /// Each row's entry of an array that has no columns.
-  PerRow read(const Slice& from) const {
-    PerRow values{};
-    for (int r = 0; r < vectors * lanes; ++r) {
-      values.set_row(r, to_real(read_float(from.at(head[r], token[r]), from.dtype)));
-    }
+  [[gnu::noinline]] PerRow read(const Slice from) const {
+    const auto entry = [&](int r) {
+      const std::byte* const at = from.at(head[r], token[r]);
+      if (from.dtype != real_type) return to_real(read_float(at, from.dtype));
+      Real x;
+      __builtin_memcpy(&x, at, sizeof x);
+      return x;
+    };
+    PerRow values = splat_rows(entry(rows - 1));
+    for (int r = 0; r < rows - 1; ++r) values.numbers()[r] = entry(r);
     return values;
   }
 
-  void write(const MutableSlice& to, const PerRow& values) const {
+  [[gnu::noinline]] void write(const MutableSlice to, const PerRow& values) const {
     for (int r = 0; r < rows; ++r) {
-      write_float(to.at(head[r], token[r]), to.dtype, values.of_row(r));
+      std::byte* const at = to.at(head[r], token[r]);
+      if (to.dtype == real_type) {
+        __builtin_memcpy(at, values.numbers() + r, sizeof(Real));
+      } else {
+        write_float(at, to.dtype, values.of_row(r));
+      }
     }
   }
 
