@@ -22,6 +22,7 @@ _PACKAGES = {
     "transformers": ("transformers",),
     "ml_dtypes": ("ml_dtypes",),
     "onnxruntime": ("onnxruntime", "onnxruntime-gpu"),
+    "openvino": ("openvino",),
 }
 
 

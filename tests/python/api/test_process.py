@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import rapt
+from support.bench import needs_openvino
 from support.processes import run_python
 
 MASK = rapt.block_mask(rapt.masks.causal(), 70, 70)
@@ -120,3 +121,32 @@ def test_the_benchmark_turns_off_telemetry_before_it_imports_its_peers():
         ORT_DISABLE_TELEMETRY="0",
     )
     assert printed == "1"
+
+
+@needs_openvino
+@pytest.mark.parametrize(
+    "start",
+    [
+        "main('bench tiny --peer openvino --dtype fp32 --seconds 0'.split())",
+        "load_peer('openvino', 1, 'cpu')",  # A child process starts so.
+    ],
+    ids=["command", "child"],
+)
+def test_the_benchmark_never_imports_the_telemetry_of_openvino(start):
+    printed = run_python(
+        f"""
+        import sys
+
+        class Watcher:
+            def find_spec(self, name, path, target=None):
+                if "telemetry" in name or name.startswith("openvino.tools.ovc"):
+                    sys.exit(f"{{name}} was about to be imported")
+
+        sys.meta_path.insert(0, Watcher())
+        from rapt._cli import main
+        from rapt._cli.bench.lineup import load_peer
+        {start}
+        print(sys.modules["openvino"].Core.__name__)
+        """
+    )
+    assert printed.endswith("Core")

@@ -10,14 +10,15 @@ import textwrap
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import rapt
 from rapt._cli import machine, system
 from rapt._cli.bench import children, flex, measure, model, options, timing
 from rapt._cli.bench.contenders import Rapt
-from rapt._cli.bench.problems import NAMED_SHAPES, VARIANTS, DType, Shape
+from rapt._cli.bench.problems import GENERATE, LLAMAS, NAMED_SHAPES, VARIANTS, DType, Llama, Shape
 from rapt._cli.bench.pytorch import Tensors
-from support.bench import assert_refused_in_one_line, shapes_for, skip_waiting
+from support.bench import assert_refused_in_one_line, needs_openvino, shapes_for, skip_waiting
 from support.processes import needs_procfs
 
 TINY = "--q-len 9 --heads 4 --kv-heads 2 --head-size 16 --causal --seconds 0"
@@ -46,15 +47,16 @@ def test_bf16_is_set_against_the_peak_of_its_own_instructions(bench, monkeypatch
     assert peaks == {"fp32": 100e9, "bf16": 300e9, "fp16": 100e9}
 
 
+@needs_openvino
 def test_every_type_is_timed_beside_every_peer(bench):
     pytest.importorskip("torch")
     pytest.importorskip("onnxruntime")
     output = bench(f"{TINY} --json")
     rows = rows_of(output.out)
     assert {row["dtype"]: list(row["contenders"]) for row in rows} == {
-        "fp32": ["rapt", "sdpa", "onnxruntime"],
-        "bf16": ["rapt", "sdpa"],
-        "fp16": ["rapt", "sdpa"],
+        "fp32": ["rapt", "sdpa", "onnxruntime", "openvino"],
+        "bf16": ["rapt", "sdpa", "openvino"],
+        "fp16": ["rapt", "sdpa", "openvino"],
     }
     for entry in (entry for row in rows for entry in row["contenders"].values()):
         assert len(entry["seconds"]["values"]) == measure.MIN_ROUNDS
@@ -76,7 +78,8 @@ def test_the_table_shows_the_limits_and_the_winning_spellings(bench):
 
 def test_a_real_run_with_numpy_alone_says_what_it_leaves_out():
     script = (
-        "import sys; sys.modules.update(torch=None, onnxruntime=None, ml_dtypes=None);"
+        "import sys; sys.modules.update(torch=None, onnxruntime=None, openvino=None,"
+        " ml_dtypes=None);"
         "from rapt._cli import main; sys.exit(main())"
     )
     command = [sys.executable, "-c", script, "bench", *TINY.split(), "--threads", "3", "--json"]
@@ -87,9 +90,10 @@ def test_a_real_run_with_numpy_alone_says_what_it_leaves_out():
         ("fp32", None),
         ("fp16", None),
     ]
-    assert report["notes"][:3] == [
+    assert report["notes"][:4] == [
         "sdpa is left out: torch is not installed",
         "onnxruntime is left out: onnxruntime is not installed",
+        "openvino is left out: openvino is not installed",
         "bf16 is left out: NumPy has no such type; install ml_dtypes or torch",
     ]
 
@@ -332,12 +336,18 @@ def test_the_tiny_call_is_not_averaged_with_decoding(bench):
     )
 
 
+@pytest.fixture
+def _small_llamas(monkeypatch):
+    for work in LLAMAS:
+        monkeypatch.setitem(LLAMAS, work, Llama(layers=2, vocabulary=50))
+
+
+@pytest.mark.usefixtures("_small_llamas")
 def test_a_whole_model_is_checked_and_timed_beside_sdpa(bench, monkeypatch):
-    monkeypatch.setattr(model, "MODEL_LAYERS", 1)
-    monkeypatch.setattr(model, "VOCABULARY", 50)
     results = json.loads(bench(f"{TINY} --work model --json").out)["models"]
     assert [(each["phase"], each["dtype"], *each["contenders"]) for each in results] == [
-        (phase, "fp32", "rapt", "sdpa") for phase in ("prefill", "generation")
+        ("prefill", "fp32", "rapt", "sdpa"),
+        ("generation", "fp32", "rapt", "sdpa", "sdpa-static"),
     ]
     assert min(each["speedup"] for each in results) > 0
 
@@ -347,6 +357,40 @@ def test_a_whole_model_is_checked_and_timed_beside_sdpa(bench, monkeypatch):
     )
     output = bench(f"{TINY} --work model", status=1).out
     assert 'generation, fp32: rapt (attn_implementation="rapt") is out: its output' in output
+
+
+@pytest.mark.usefixtures("_small_llamas")
+def test_each_timed_token_follows_the_whole_context_in_the_cache_of_its_contender(
+    bench, monkeypatch
+):
+    forward, steps = transformers.LlamaModel.forward, set()
+
+    def watched(self, **inputs):
+        (cache,) = (x for x in inputs.values() if isinstance(x, transformers.Cache))
+        if past := int(cache.get_seq_length()):
+            new = inputs["input_ids"].shape[1]
+            steps.add((self.config._attn_implementation, type(cache), past, new))
+        return forward(self, **inputs)
+
+    monkeypatch.setattr(transformers.LlamaModel, "forward", watched)
+    monkeypatch.setattr(timing, "_time", lambda run: (run(), 0.4)[1])
+    lines = bench(f"{TINY} --work generate --dtype bf16").out.splitlines()
+    caches = [
+        ("eager", transformers.DynamicCache),
+        ("rapt", rapt.transformers.Cache),
+        ("sdpa", transformers.DynamicCache),
+        ("sdpa", transformers.StaticCache),
+    ]
+    assert steps == {(*pair, past, 1) for pair in caches for past in range(9, 13)}
+    assert lines[-3].split()[:6] == ["bf16", "generation", "rapt", "100.00", "0%", "1.00x"]
+    assert lines[-1].endswith("static cache; rapt has 1.00x its speed")
+
+
+def test_the_generating_model_has_the_parameters_of_smollm2():
+    short, long = shapes_for("--work generate")
+    with torch.device("meta"):
+        llama = model._build(long, LLAMAS[GENERATE], DType.fp32)
+    assert (short.q_len, long.q_len, llama.num_parameters()) == (64, 6144, 134_515_008)
 
 
 def test_a_peer_that_could_exhaust_the_memory_is_out_with_a_note(bench, monkeypatch):
@@ -388,6 +432,7 @@ def test_a_bad_override_ends_in_one_line(bench, monkeypatch):
         ("--work paged --peer sdpa", "it takes part only in --work forward or backward"),
         ("window --work paged", "the shape 'window' has functions"),
         ("encoder --work model", "the shape 'encoder' fits no Llama"),
+        ("decode --work generate", "the shape 'decode-long' fits no Llama"),
         ("--peer flash", "--peer"),
         ("--peer sdpa --no-peers", "not allowed with"),
         ("--threads 0", "--threads: expected a whole number of at least 1, got '0'"),

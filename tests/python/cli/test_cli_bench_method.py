@@ -1,6 +1,7 @@
 """The benchmark's method: counting work, checking outputs, choosing spellings and taking turns."""
 
 import itertools
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,6 +16,7 @@ from rapt._cli.bench.problems import BACKWARD, DROPOUT, FORWARD, DType, Shape
 from rapt._cli.bench.pytorch import Tensors, backward_spellings
 from rapt._cli.bench.report import Entry, Limit, Row, Samples, Selection, ShapeResult, summarise
 from rapt._cli.bench.timing import Processor, interleave
+from support.bench import needs_openvino
 
 SHAPES = [
     Shape("plain", 2, 3, 3, 21, 21, 16, causal=False),
@@ -86,6 +88,31 @@ def test_the_check_finds_a_nan_in_any_row():
 def test_every_spelling_states_the_same_problem(shape, peer):
     pytest.importorskip(lineup.PEERS[peer].packages[0])
     assert_every_spelling_is_right(FORWARD, shape, [peer])
+
+
+@needs_openvino
+@pytest.mark.parametrize(
+    ("shape", "count"),
+    [*zip(SHAPES[:-1], [2, 2, 2, 1, 3], strict=True)],
+    ids=lambda x: getattr(x, "name", x),
+)
+def test_every_spelling_of_openvino_states_the_same_problem(shape, count):
+    inputs = Inputs(replace(shape, kv_len=shape.kv_len + 32 * (shape.q_len < 21)), DType.fp32)
+    spellings = lineup.load_peer("openvino", 1, "cpu").spellings(inputs)
+    judge = check.output_judge(inputs)
+    assert [judge(prepare().answer()) for prepare in spellings.values()] == [None] * count
+
+
+@needs_openvino
+@pytest.mark.parametrize("dtype", [DType.fp32, DType.fp16], ids=lambda dtype: dtype.name)
+def test_openvino_gets_the_threads_and_reads_its_pages_in_their_own_type(dtype):
+    spellings = lineup.load_peer("openvino", 1, "cpu").spellings(Inputs(SHAPES[4], dtype))
+    compiled = spellings["PagedAttention"]().run.args[0].get_compiled_model()
+    assert compiled.get_property("INFERENCE_NUM_THREADS") == 1
+    assert compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name() != "bf16"
+    nodes = {x.rt_info["layerType"].astype(str): x for x in compiled.get_runtime_model().get_ops()}
+    pages = [x for x in nodes["PagedAttention"].inputs() if len(x.get_partial_shape()) == 4]
+    assert [x.get_element_type().bitwidth for x in pages] == [8 * dtype.size_bytes] * 2
 
 
 def assert_every_spelling_is_right(work, shape, peers):

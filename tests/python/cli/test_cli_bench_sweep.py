@@ -18,7 +18,7 @@ from rapt._cli.bench.children import sweep_memory
 from rapt._cli.bench.contenders import Arrays, Rapt
 from rapt._cli.bench.lineup import load_peer
 from rapt._cli.bench.problems import DType, Shape
-from support.bench import assert_refused_in_one_line, shapes_for, skip_waiting
+from support.bench import assert_refused_in_one_line, needs_openvino, shapes_for, skip_waiting
 from support.processes import needs_procfs
 
 TINY = "--min-len 8 --max-len 32 --head-size 16 --seconds 0"
@@ -58,13 +58,14 @@ def test_both_ends_and_every_size_are_honoured():
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("extra", ["", "--no-causal --kv-heads 1"])
+@needs_openvino
 def test_every_peer_is_timed_and_measured_at_every_length(bench, extra):
     pytest.importorskip("onnxruntime")
     report = json.loads(bench(f"{SWEEP} {extra} --json").out)
     assert (report["results"], report["summary"], report["notes"]) == ([], [], [])
     assert [point["shape"]["q_len"] for point in report["sweep"]] == [8, 16, 32]
     for point in report["sweep"]:
-        assert list(point["contenders"]) == ["rapt", "sdpa", "onnxruntime", "flex"]
+        assert list(point["contenders"]) == ["rapt", "sdpa", "onnxruntime", "openvino", "flex"]
         for entry in point["contenders"].values():
             rate = point["flops"] / entry["seconds"]["median"]
             assert entry["share_of_peak"] == pytest.approx(rate / 100e9)

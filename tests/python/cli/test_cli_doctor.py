@@ -101,7 +101,8 @@ def test_a_package_is_found_under_any_of_its_distributions():
 def test_doctor_imports_none_of_the_packages_that_it_lists():
     script = (
         "import sys; from rapt._cli import main; main(['doctor']);"
-        "sys.exit(sorted({'torch', 'transformers', 'onnxruntime'} & set(sys.modules)) or 0)"
+        "sys.exit(sorted({'torch', 'transformers', 'onnxruntime', 'openvino'}"
+        " & set(sys.modules)) or 0)"
     )
     result = python("-c", script)
     assert result.returncode == 0, result.stderr

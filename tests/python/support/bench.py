@@ -1,9 +1,15 @@
 """What the tests of `rapt bench` share."""
 
 import argparse
+from importlib.util import find_spec
+
+import pytest
 
 from rapt._cli import machine
 from rapt._cli.bench import options, timing
+
+# Not by `importorskip`, since a plain import of OpenVINO sends its telemetry.
+needs_openvino = pytest.mark.skipif(not find_spec("openvino"), reason="OpenVINO is not installed")
 
 
 def skip_waiting(monkeypatch):

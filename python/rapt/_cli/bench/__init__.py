@@ -89,10 +89,10 @@ def _measure(jobs: list[tuple[Work, Shape]], lineup: Lineup, seconds: float) -> 
                 ]
         elif work is problems.MASK:
             report.masks.append(measure.measure_mask(shape, lineup, seconds, progress))
-        elif work is problems.MODEL:
+        elif work in problems.LLAMAS:
             from rapt._cli.bench.model import measure_model
 
-            report.models += measure_model(shape, lineup, seconds, progress)
+            report.models += measure_model(shape, work, lineup, seconds, progress)
         else:
             report.results.append(measure.measure_shape(shape, work, lineup, seconds, progress))
     report.summary = summarise(report.results)

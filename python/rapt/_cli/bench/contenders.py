@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import rapt
+from rapt._cli import system
 from rapt._cli.bench.check import MASK_BLOCK
-from rapt._cli.bench.inputs import BHSD, BSHD, Form, Inputs, aligned_copy, plausible_forms
+from rapt._cli.bench.inputs import BHSD, BSHD, Form, Inputs, aligned_copy, in_pages, plausible_forms
 from rapt._cli.bench.problems import Array, Dialect, DType, Shape
 from rapt._cli.text import one_line
 
@@ -66,6 +67,7 @@ class Contender:
     """A library that is timed. It defines `bind`, or else spellings of its own."""
 
     dtypes = tuple(DType)
+    may_store_scores = False
     refuses_with: tuple[type[Exception], ...] = ()  # Any other error ends the run.
     forms = staticmethod(plausible_forms)
 
@@ -83,8 +85,13 @@ class Contender:
         return {}
 
     def has_room(self, workspace_bytes: float) -> bool:
-        """Only a library that may store every score can lack the room."""
-        return True
+        """A pool may grow by doubling and never shrink, so it gets a quarter of the memory."""
+        return not self.may_store_scores or workspace_bytes <= system.memory_bytes() / 4
+
+    def require_room(self, shape: Shape, spelling: str) -> None:
+        """Which operators store every score varies by release, and an overrun is killed."""
+        if not (self.has_room(shape.score_bytes) or (shape, spelling) in self.known_to_fit):
+            raise RefusedError(f"it may store all {shape.score_bytes / 1e9:.1f} GB of scores")
 
     def in_each_form(self, prepare: Callable[[Inputs, Form], Call], inputs: Inputs) -> Spellings:
         return {str(form): partial(prepare, inputs, form) for form in self.forms(inputs.shape)}
@@ -168,7 +175,10 @@ class Rapt(Contender):
         shape = inputs.shape
         pages = shape.batch * -(-shape.kv_len // _PAGE_SIZE)
         table = np.random.default_rng(0).permutation(pages).reshape(shape.batch, -1)
-        arrays = aligned_copy(inputs.q), _in_pages(inputs.k, table), _in_pages(inputs.v, table)
+        arrays = (
+            aligned_copy(inputs.q),
+            *(in_pages(x, table, _PAGE_SIZE) for x in (inputs.k, inputs.v)),
+        )
         run = partial(
             rapt.attention_cached,
             *(self.arrays.wrap(array, inputs.dtype) for array in arrays),
@@ -177,14 +187,3 @@ class Rapt(Contender):
             **self._settings(inputs, BHSD),
         )
         return self.call(run, inputs, BHSD)
-
-
-def _in_pages(array: Array, table: Array) -> Array:
-    """From [sequence, head, token, channel] to [page, head, slot, channel]."""
-    _, heads, tokens, channels = array.shape
-    zero = np.zeros((), array.dtype)
-    pages = aligned_copy(np.broadcast_to(zero, (table.size, heads, _PAGE_SIZE, channels)))
-    for (sequence, number), page in np.ndenumerate(table):
-        first = number * _PAGE_SIZE
-        pages[page, :, : tokens - first] = array[sequence, :, first : first + _PAGE_SIZE]
-    return pages

@@ -91,3 +91,14 @@ def aligned_copy(array: Array) -> Array:
     copy = buffer[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
     copy[...] = array
     return copy
+
+
+def in_pages(array: Array, table: Array, page_size: int) -> Array:
+    """From [sequence, head, token, channel] to [page, head, slot, channel]."""
+    _, heads, tokens, channels = array.shape
+    zero = np.zeros((), array.dtype)
+    pages = aligned_copy(np.broadcast_to(zero, (table.size, heads, page_size, channels)))
+    for (sequence, number), page in np.ndenumerate(table):
+        first = number * page_size
+        pages[page, :, : tokens - first] = array[sequence, :, first : first + page_size]
+    return pages

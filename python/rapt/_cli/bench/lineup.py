@@ -2,15 +2,16 @@
 
 import importlib
 import os
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import rapt
 from rapt._cli.arguments import UsageError
 from rapt._cli.bench import problems
 from rapt._cli.bench.contenders import Arrays, Contender, Rapt
-from rapt._cli.bench.problems import BACKWARD, FORWARD, MASK, MODEL, SWEEP, DType, Shape, Work
+from rapt._cli.bench.problems import BACKWARD, FORWARD, LLAMAS, MASK, SWEEP, DType, Shape, Work
 from rapt._cli.bench.timing import CPU, CUDA, Device, Processor
 from rapt._cli.text import one_line
 
@@ -26,14 +27,18 @@ class Peer(NamedTuple):
 
 
 PEERS = {
-    "sdpa": Peer(("torch",), (FORWARD, BACKWARD, MODEL, SWEEP)),
+    "sdpa": Peer(("torch",), (FORWARD, BACKWARD, *LLAMAS, SWEEP)),
     "onnxruntime": Peer(("onnxruntime", "onnx"), (FORWARD, SWEEP), (CPU,)),
+    "openvino": Peer(("openvino",), (FORWARD, SWEEP), (CPU,)),
     "flex": Peer(("torch",), (FORWARD, MASK, SWEEP), is_programmable=True),
     "sdpa-flash": Peer(("torch",), (FORWARD, BACKWARD), (CUDA,)),
     "sdpa-cudnn": Peer(("torch",), (FORWARD, BACKWARD), (CUDA,)),
 }
 # On a GPU, plain SDPA would in most cases only repeat one of its named kernels.
-_DEFAULT_PEERS = {CPU: ("sdpa", "onnxruntime", "flex"), CUDA: ("sdpa-flash", "sdpa-cudnn", "flex")}
+_DEFAULT_PEERS = {
+    CPU: ("sdpa", "onnxruntime", "openvino", "flex"),
+    CUDA: ("sdpa-flash", "sdpa-cudnn", "flex"),
+}
 _DEFAULT_DTYPES = {CPU: ("fp32", "bf16", "fp16"), CUDA: ("bf16", "fp16")}
 
 
@@ -61,8 +66,6 @@ def assemble(
     backend: str | None = None,
 ) -> Lineup:
     """None asks for all that can run. What is asked for by name runs, or is an error."""
-    # ONNX Runtime would otherwise report to its makers. It reads this variable as it loads.
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     threads = rapt.get_num_threads()  # Importing PyTorch can change the default.
     kind = CUDA if device.gpu_name else CPU
     works = [work for work, _ in jobs]
@@ -76,8 +79,9 @@ def assemble(
     training = [work for work in works if work in (BACKWARD, problems.DROPOUT, problems.MEMORY)]
     if training and (obstacle := import_obstacle("torch")):
         raise UsageError(f"--work {training[0].name} takes gradients through PyTorch: {obstacle}")
-    if MODEL in works and (obstacle := import_obstacle("torch", "transformers")):
-        raise UsageError(f"--work model runs Transformers on PyTorch: {obstacle}")
+    modelling = [work for work in works if work in LLAMAS]
+    if modelling and (obstacle := import_obstacle("torch", "transformers")):
+        raise UsageError(f"--work {modelling[0].name} runs Transformers on PyTorch: {obstacle}")
 
     peers = []
     for name in dict.fromkeys(_DEFAULT_PEERS[kind] if peer_names is None else peer_names):
@@ -90,7 +94,7 @@ def assemble(
             peers.append(load_peer(name, threads, device.place))
 
     # Beside PyTorch, Rapt takes tensors too, and so runs on the same thread pool.
-    use_tensors = bool(training) or MODEL in works or kind == CUDA
+    use_tensors = bool(training or modelling) or kind == CUDA
     use_tensors |= any("torch" in PEERS[peer.name].packages for peer in peers)
     default_dtypes = ["fp32"] if SWEEP in works else _DEFAULT_DTYPES[kind]
     dtypes = [DType[name] for name in dict.fromkeys(dtype_names or default_dtypes)]
@@ -136,6 +140,11 @@ def _misfit(peer: Peer, device: str, jobs: Sequence[tuple[Work, Shape]]) -> str 
 
 
 def load_peer(name: str, threads: int, place: str, *, with_arena: bool = True) -> Contender:
+    _stop_telemetry()  # A child process comes here first.
+    if name == "openvino":
+        from rapt._cli.bench.open_vino import OpenVino
+
+        return OpenVino(threads)
     if name == "onnxruntime":
         from rapt._cli.bench.onnx_runtime import OnnxRuntime
 
@@ -160,6 +169,7 @@ def open_device(name: str) -> Device:
 
 
 def import_obstacle(*packages: str) -> str | None:
+    _stop_telemetry()
     for package in packages:
         try:
             importlib.import_module(package)
@@ -168,3 +178,11 @@ def import_obstacle(*packages: str) -> str | None:
                 return f"{package} is not installed"
             return f"{package} fails to import: {one_line(error)}"
     return None
+
+
+def _stop_telemetry() -> None:
+    """Two of the peers would otherwise report to their makers as they are imported."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    # OpenVINO's model converter sends the report, and OpenVINO does without it if it is missing.
+    modules: dict[str, Any] = sys.modules
+    modules.setdefault("openvino.tools.ovc", None)

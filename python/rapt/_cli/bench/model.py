@@ -13,62 +13,73 @@ import transformers
 import rapt
 import rapt.transformers
 from rapt._cli.bench.check import compare
-from rapt._cli.bench.contenders import Call
+from rapt._cli.bench.contenders import RAPT, Call
 from rapt._cli.bench.lineup import Lineup
 from rapt._cli.bench.measure import Progress, Race
-from rapt._cli.bench.problems import MODEL, MODEL_LAYERS, DType, Shape
-from rapt._cli.bench.report import ModelResult, speedup
-
-VOCABULARY = 32_000
+from rapt._cli.bench.problems import LLAMAS, MODEL, Array, DType, Llama, Shape, Work
+from rapt._cli.bench.report import Entry, ModelResult, Samples, speedup, speedups
 
 _TORCH_TYPES = {DType.fp32: torch.float32, DType.bf16: torch.bfloat16, DType.fp16: torch.float16}
+_NEW_TOKENS = 4  # The tokens of one call share the time that `generate` takes to set itself up.
+# Under keys of unit size, random queries would weigh all values alike, which hides wrong weights.
+_KEY_SIZE = 4.0
 
 
 def measure_model(
-    shape: Shape, lineup: Lineup, seconds: float, progress: Progress
+    shape: Shape, work: Work, lineup: Lineup, seconds: float, progress: Progress
 ) -> list[ModelResult]:
     rapt.transformers.register()
-    backend = lineup.rapt.backend
+    backend, llama = lineup.rapt.backend, LLAMAS[work]
     generator = torch.Generator().manual_seed(0)
-    tokens = torch.randint(VOCABULARY, (shape.batch, shape.q_len + 1), generator=generator)
+    tokens = torch.randint(llama.vocabulary, (shape.batch, shape.q_len + 1), generator=generator)
+    phases: dict[str, Callable[..., Call]] = {"prefill": _prefill} if work is MODEL else {}
+    phases["generation"] = _generation
     results = []
     for dtype in lineup.model_dtypes:
         progress(f"building the model in {dtype.name}")
-        eager = _build(shape, dtype)
-        models = {x.name: _with_attention(eager, x.name) for x in lineup.contenders(MODEL, shape)}
-        with torch.no_grad(), rapt.use_backend(backend) if backend else nullcontext():
-            logits = eager(tokens, use_cache=False, logits_to_keep=2).logits.float().numpy()
-            for index, (phase, prepare) in enumerate(_PHASES.items()):
-                progress(f"timing {phase} in {dtype.name}")
-                race, exact = Race(lineup.device, seconds), logits[:, index]
+        eager = _build(shape, llama, dtype)
+        models = {x.name: _with_attention(eager, x.name) for x in lineup.contenders(work, shape)}
+        for phase, prepare in phases.items():
+            progress(f"timing {phase} in {dtype.name}")
+            with torch.no_grad(), rapt.use_backend(backend) if backend else nullcontext():
+                exact = prepare(eager, tokens).answer()
                 # Every logit carries the rounding of every layer, however small it is itself.
                 judge = partial(compare, "output", exact=exact, noise=abs(exact).max(), dtype=dtype)
+                race = Race(lineup.device, seconds)
                 for name, model in models.items():
                     spelling = f'attn_implementation="{name}"'
                     race.enter(name, {spelling: partial(prepare, model, tokens)}, judge)
+                    if prepare is _generation and name != RAPT:
+                        static = partial(_generation, model, tokens, is_static=True)
+                        race.enter(f"{name}-static", {f"{spelling}, static cache": static}, judge)
                 entries, _ = race.run({})
-                results.append(ModelResult(shape, dtype.name, phase, entries, speedup(entries)))
+            if prepare is _generation:
+                entries = {name: _per_token(entry) for name, entry in entries.items()}
+            ratios = speedup(entries), speedups(entries)
+            results.append(ModelResult(shape, work.name, dtype.name, phase, entries, *ratios))
     return results
 
 
-def _build(shape: Shape, dtype: DType) -> Any:
+def _build(shape: Shape, llama: Llama, dtype: DType) -> Any:
     """A Llama with the shape's heads and seeded random weights, under eager attention."""
     width = shape.heads * shape.head_size
     config = transformers.AutoConfig.for_model(
         "llama",
-        vocab_size=VOCABULARY,
+        vocab_size=llama.vocabulary,
         hidden_size=width,
         intermediate_size=width * 8 // 3,
-        num_hidden_layers=MODEL_LAYERS,
+        num_hidden_layers=llama.layers,
         num_attention_heads=shape.heads,
         num_key_value_heads=shape.kv_heads,
-        max_position_embeddings=shape.q_len + 1,
+        max_position_embeddings=shape.q_len + 1 + _NEW_TOKENS,
         tie_word_embeddings=True,
+        eos_token_id=None,  # No token may end a call early.
     )
     auto: Any = transformers.AutoModelForCausalLM
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        return auto.from_config(config, attn_implementation="eager").to(_TORCH_TYPES[dtype]).eval()
+        model = auto.from_config(config, attn_implementation="eager", dtype=_TORCH_TYPES[dtype])
+    return model.eval()
 
 
 def _with_attention(model: Any, implementation: str) -> Any:
@@ -79,38 +90,50 @@ def _with_attention(model: Any, implementation: str) -> Any:
 
 
 def _prefill(model: Any, tokens: torch.Tensor) -> Call:
-    """Reads all but the last token, into a new cache."""
-    read = _reader(model)
-    return _call(lambda: read(tokens[:, :-1], 0, transformers.DynamicCache(config=model.config)))
+    """Reads all but the last token, as `generate` does on its way to the first new one."""
+    prompt = tokens[:, :-1]
+    run = partial(model.generate, prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=1)
+    return Call(run, partial(_first_logits, run))
 
 
-def _generation(model: Any, tokens: torch.Tensor) -> Call:
-    """Reads the last token, after a cache of the others."""
-    read, cache = _reader(model), transformers.DynamicCache(config=model.config)
-    read(tokens[:, :-1], 0, cache)
+def _generation(model: Any, tokens: torch.Tensor, *, is_static: bool = False) -> Call:
+    """Generates from the last token, in the kind of cache that `generate` chooses for the model.
 
-    def step() -> Any:
-        logits = read(tokens, -1, cache)
-        cache.crop(-1)
-        return logits
-
-    return _call(step)
-
-
-_PHASES = {"prefill": _prefill, "generation": _generation}
-
-
-def _reader(model: Any) -> Callable[[torch.Tensor, int, Any], Any]:
-    """The call that `generate` makes for the tokens from `first` on. It gives the last logits."""
+    Reading a long prompt takes far longer than all the timing, so seeded random keys and values
+    stand for the other tokens.
+    """
     # The keyword's name depends on the release of Transformers.
-    is_renamed = "cache" in inspect.signature(model.forward).parameters
+    keyword = (
+        "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    )
+    config, (batch, length) = model.config, tokens.shape
+    if is_static:
+        cache = transformers.StaticCache(config=config, max_cache_len=length - 1 + _NEW_TOKENS)
+    else:
+        cache = model.generate(tokens[:, :1], max_new_tokens=1, return_dict_in_generate=True)[
+            keyword
+        ]
+        cache.crop(-1)
+    sizes = 2, batch, config.num_key_value_heads, length - 1, config.head_dim
+    keys, values = torch.randn(sizes, generator=torch.Generator().manual_seed(0)).to(model.dtype)
+    for layer in range(config.num_hidden_layers):
+        cache.update(keys * _KEY_SIZE, values, layer)
+    options = {keyword: cache, "attention_mask": torch.ones_like(tokens)}
 
-    def read(tokens: torch.Tensor, first: int, cache: Any) -> Any:
-        options = {"cache" if is_renamed else "past_key_values": cache, "logits_to_keep": 1}
-        return model(tokens[:, first:], attention_mask=torch.ones_like(tokens), **options).logits
+    def run(**more: Any) -> Any:
+        output = model.generate(tokens, max_new_tokens=_NEW_TOKENS, **options, **more)
+        cache.crop(-_NEW_TOKENS)
+        return output
 
-    return read
+    return Call(run, partial(_first_logits, run))
 
 
-def _call(run: Callable[[], Any]) -> Call:
-    return Call(run, lambda: run()[:, -1].float().numpy())
+def _first_logits(generate: Callable[..., Any]) -> Array:
+    """Later logits follow from the tokens that were chosen, which rounding can change."""
+    logits: Array = generate(output_logits=True, return_dict_in_generate=True).logits[0].numpy()
+    return logits
+
+
+def _per_token(entry: Entry) -> Entry:
+    times = entry.seconds and Samples.of([x / _NEW_TOKENS for x in entry.seconds.values])
+    return Entry(entry.spellings, times)

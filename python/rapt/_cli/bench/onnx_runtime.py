@@ -8,8 +8,7 @@ import numpy as np
 import onnxruntime  # type: ignore[import-untyped, import-not-found, unused-ignore]
 from onnx import ValueInfoProto, helper
 
-from rapt._cli import system
-from rapt._cli.bench.contenders import Arrays, Call, Contender, RefusedError, Spellings
+from rapt._cli.bench.contenders import Arrays, Call, Contender, Spellings
 from rapt._cli.bench.inputs import BSHD, Form, Inputs, aligned_copy
 from rapt._cli.bench.problems import Array, DType, Shape
 
@@ -30,6 +29,7 @@ class _Node(NamedTuple):
 
 class OnnxRuntime(Contender):
     dtypes = (DType.fp32,)
+    may_store_scores = True
     refuses_with = (Exception,)  # ONNX Runtime's errors have no narrower base class.
 
     def __init__(self, threads: int, *, with_arena: bool) -> None:
@@ -41,10 +41,6 @@ class OnnxRuntime(Contender):
         if with_arena:
             _register_shared_arena()
             self._options.add_session_config_entry("session.use_env_allocators", "1")
-
-    def has_room(self, workspace_bytes: float) -> bool:
-        """The arena grows by doubling and never shrinks, so it gets a quarter of the memory."""
-        return workspace_bytes <= system.memory_bytes() / 4
 
     def spellings(self, inputs: Inputs) -> Spellings:
         nodes = {}
@@ -58,9 +54,7 @@ class OnnxRuntime(Contender):
 
     def _prepare(self, inputs: Inputs, name: str, make_node: Callable[[], _Node]) -> Call:
         shape = inputs.shape
-        # Which operators store every score varies by release, and an overrun is killed.
-        if not (self.has_room(shape.score_bytes) or (shape, name) in self.known_to_fit):
-            raise RefusedError(f"it may store all {shape.score_bytes / 1e9:.1f} GB of scores")
+        self.require_room(shape, name)
         node = make_node()
         with self.refusals():
             run = self._session_call(node)

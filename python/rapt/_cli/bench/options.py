@@ -1,6 +1,7 @@
 """The options of `rapt bench`, and the work and shapes that they ask for."""
 
 import argparse
+import math
 
 from rapt._cli import system
 from rapt._cli.arguments import UsageError, duration, positive_int
@@ -17,7 +18,7 @@ _GPU_SURVEY = ["forward", "backward", "paged", "first-call"]
 # A GPU's times are steadier, and its calls shorter.
 _DEFAULT_SECONDS = {CPU: 8.0, CUDA: 1.0}
 
-# With these, a sweep in fp32 beside every peer takes about three minutes on two cores.
+# With these, a sweep in fp32 beside every peer takes a few minutes on two cores.
 _SWEEP_SECONDS = 1.0
 _SWEEP_HEADS = 2
 _SWEEP_MIN_LEN, _SWEEP_MAX_LEN = 128, 32768
@@ -46,7 +47,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         metavar="SHAPE",
         help=f"any of {', '.join(NAMED_SHAPES)}; or the sets {', '.join(SHAPE_SETS)} "
         "(default: forward; for memory, one-head; for mask, four long masks; "
-        "for paged, decode; for model, models; on a GPU, the large ones too)",
+        "for paged, decode; for model, models; for generate, contexts; "
+        "on a GPU, the large ones too)",
     )
     parser.add_argument(
         "--device",
@@ -60,9 +62,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         choices=_WORKS,
         help="what to measure: the forward pass, the backward pass, both with dropout, the "
         "memory of both, the building of a block mask, the forward pass over shuffled pages, "
-        "the keys' total weights, a whole model in Transformers, the first call in a new "
-        "process, or speed and memory at doubling lengths; may be repeated, except that sweep "
-        "runs alone "
+        "the keys' total weights, a whole model in Transformers, a token of SmolLM2-135M, the "
+        "first call in a new process, or speed and memory at doubling lengths; may be repeated, "
+        "except that sweep runs alone "
         "(default: forward; on a GPU with no shape named, also backward, paged and first-call)",
     )
     parser.add_argument(
@@ -70,7 +72,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         action="append",
         choices=DType.__members__,
         help="a type to time; may be repeated "
-        "(default: all; for model and sweep, fp32; on a GPU, bf16 and fp16)",
+        "(default: all; for model, generate and sweep, fp32; on a GPU, bf16 and fp16)",
     )
     peers = parser.add_mutually_exclusive_group()
     peers.add_argument(
@@ -180,7 +182,7 @@ def _misfit(shape: Shape, work: Work) -> str | None:
     if work in (problems.PAGED, problems.KEY_WEIGHTS) and shape.variant is not None:
         return "has functions; expected a shape without them"
     is_decoder = shape.causal and shape.q_len == shape.kv_len and shape.head_size % 2 == 0
-    if work is problems.MODEL and not is_decoder:
+    if work in problems.LLAMAS and not is_decoder:
         return "fits no Llama; expected --causal, equal lengths and an even head size"
     return None
 
@@ -244,10 +246,12 @@ def _require_room(shape: Shape, work: Work, device: str) -> None:
     if device == CPU:
         copies = _COPIES_OF_INPUTS * Processor().input_sets(shape, DType.fp32)
     needed = work.traffic_bytes(shape, DType.fp32) * copies
-    if work is problems.MODEL:
-        # Beside the weights, the eager attention that judges holds three arrays of scores.
-        weights = 12 * problems.MODEL_LAYERS * (shape.heads * shape.head_size) ** 2
-        needed += weights * DType.fp32.size_bytes + 3 * shape.score_bytes
+    if llama := problems.LLAMAS.get(work):
+        weights = 12 * (shape.heads * shape.head_size) ** 2
+        caches = _COPIES_OF_INPUTS * 2 * math.prod(shape.kv_shape)
+        needed += llama.layers * (weights + caches) * DType.fp32.size_bytes
+    if work is problems.MODEL:  # The eager attention that judges holds three arrays of scores.
+        needed += 3 * shape.score_bytes
     present = system.memory_bytes()
     if needed > present:
         raise UsageError(

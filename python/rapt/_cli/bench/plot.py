@@ -22,6 +22,7 @@ _LOOKS = {
     "rapt": ("#D55E00", "o"),
     "sdpa": ("#0072B2", "s"),
     "onnxruntime": ("#009E73", "^"),
+    "openvino": ("#E69F00", "v"),
     "flex": ("#CC79A7", "D"),
 }
 _SETTINGS = {
@@ -56,7 +57,7 @@ def render(report: Report, file_format: str) -> bytes:
             for axes in panels[:, 0]
             for line, label in zip(*axes.get_legend_handles_labels(), strict=True)
         }
-        figure.legend(legend.values(), legend, loc="outside lower center", ncols=5, frameon=False)
+        figure.legend(legend.values(), legend, loc="outside lower center", ncols=3, frameon=False)
         content = io.BytesIO()
         figure.savefig(content, format=file_format, dpi=150, metadata=_METADATA[file_format])
     return content.getvalue()

@@ -156,6 +156,7 @@ SHAPE_SETS = {
         Shape("model-plain", 1, 12, 12, 1000, 1000, 64, causal=True),
         Shape("model-grouped", 1, 9, 3, 1000, 1000, 64, causal=True),
     ],
+    "contexts": [Shape(f"context-{n}", 1, 9, 3, n, n, 64, causal=True) for n in (64, 6144)],
     # These are the sizes of FlashAttention's published figures, which fill a large GPU.
     "large": [
         Shape("large-full", 2, 16, 16, 8192, 8192, 128, causal=False),
@@ -166,7 +167,6 @@ SHAPE_SETS = {
         for name in VARIANTS
     ],
 }
-MODEL_LAYERS = 12  # With 12 heads of 64, the model has the size of GPT-2.
 _TINY = Shape("tiny", 1, 8, 8, 1, 64, 64, causal=False)
 _ONE_HEAD = Shape("one-head", 1, 1, 1, 65536, 65536, 64, causal=True)
 # K and V fill 1 GiB in a 16-bit type.
@@ -221,6 +221,18 @@ MASK = Work("mask", 0, 0, _LONG_MASKS)  # Building the block mask, with no atten
 PAGED = Work("paged", 2, 1, _DECODE, [_LARGE_DECODE, *_DECODE])
 KEY_WEIGHTS = Work("key-weights", 2, 1, _CPU_PREFILL, _GPU_PREFILL)  # Two passes over q and k.
 MODEL = Work("model", 2, 1, SHAPE_SETS["models"])  # A whole model whose attention has the shape.
+GENERATE = Work("generate", 2, 1, SHAPE_SETS["contexts"])  # A token of one, after such a prompt.
 FIRST_CALL = Work("first-call", 2, 1, _NEW_VARIANTS, _NEW_VARIANTS)
 SWEEP = Work("sweep", 2, 1)  # A forward pass at doubling lengths, with its memory.
-WORKS = (FORWARD, BACKWARD, DROPOUT, MEMORY, MASK, PAGED, KEY_WEIGHTS, MODEL, FIRST_CALL, SWEEP)
+
+
+class Llama(NamedTuple):
+    """The sizes of a model that its shape does not give."""
+
+    layers: int
+    vocabulary: int
+
+
+# With their default shapes, the first has the size of GPT-2 and the second is SmolLM2-135M.
+LLAMAS = {MODEL: Llama(12, 32_000), GENERATE: Llama(30, 49_152)}
+WORKS = (FORWARD, BACKWARD, DROPOUT, MEMORY, MASK, PAGED, KEY_WEIGHTS, *LLAMAS, FIRST_CALL, SWEEP)

@@ -91,7 +91,7 @@ class Row:
             share_of_limit=_ratio(limit.seconds, own),
             fastest_peer=min(peers, key=peers.__getitem__, default=None),
             speedup=speedup(entries[dtype]),
-            speedups={name: seconds / own for name, seconds in peers.items() if own},
+            speedups=speedups(entries[dtype]),
             time_over_fp32=_ratio(own, own_fp32),
             time_over_plain=_ratio(own, plain),
         )
@@ -146,10 +146,12 @@ class MaskResult:
 @dataclass
 class ModelResult:
     shape: Shape
+    work: str
     dtype: str
     phase: str
     contenders: dict[str, Entry]
     speedup: float | None
+    speedups: dict[str, float]
 
 
 @dataclass
@@ -255,9 +257,14 @@ def summarise(results: Sequence[ShapeResult]) -> list[Summary]:
 
 def speedup(entries: dict[str, Entry]) -> float | None:
     """The fastest peer's time over Rapt's."""
+    return min(speedups(entries).values(), default=None)
+
+
+def speedups(entries: dict[str, Entry]) -> dict[str, float]:
+    """Each peer's time over Rapt's."""
     medians = _medians(entries)
-    fastest = min((medians[name] for name in medians.keys() - {RAPT, PLAIN}), default=None)
-    return _ratio(fastest, medians.get(RAPT))
+    own = medians.pop(RAPT, None)
+    return {name: seconds / own for name, seconds in medians.items() if own and name != PLAIN}
 
 
 def _medians(entries: dict[str, Entry]) -> dict[str, float]:

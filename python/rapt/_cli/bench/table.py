@@ -21,7 +21,7 @@ def render(whole: report.Report) -> str:
     sections += [_summary(whole.summary)] if whole.summary else []
     sections += [_memory(*group) for group in groupby(whole.memory, lambda x: x.shape)]
     sections += [_masks(whole.masks)] if whole.masks else []
-    sections += [_model(*group) for group in groupby(whole.models, lambda x: x.shape)]
+    sections += [_model(*key, x) for key, x in groupby(whole.models, lambda x: (x.shape, x.work))]
     sections += [_first_calls(*group) for group in groupby(whole.first_calls, lambda x: x.shape)]
     sections += [_sweep(list(points)) for _, points in groupby(whole.sweep, lambda x: x.dtype)]
     sections += [section("Notes", whole.notes)] if whole.notes else []
@@ -98,7 +98,7 @@ def _shape(result: report.ShapeResult, *, on_gpu: bool) -> str:
                 line |= rates(row, seconds) | {"of limit": _percent(least / seconds)}
             # A GPU's peers use different generations of its instructions, so each is a yardstick.
             if on_gpu and line["library"] in row.speedups:
-                line["as"] += f"; rapt has {_times(row.speedups[line['library']])} its speed"
+                line["as"] += _against(row.speedups[line["library"]])
             lines.append(line)
     peak, bandwidth = result.peak_flops_per_second, result.bandwidth_bytes_per_second
     meaning = (
@@ -152,16 +152,18 @@ def _masks(results: list[report.MaskResult]) -> str:
     return _table("Building a block mask from its function", None, headings, lines)
 
 
-def _model(shape: Shape, results: Iterable[report.ModelResult]) -> str:
+def _model(shape: Shape, work: str, results: Iterable[report.ModelResult]) -> str:
     lines = []
     for result in results:
         for line, seconds in _contenders(result.contenders, shape, result.speedup):
             if line["library"] == RAPT:
                 line |= {"type": result.dtype, "phase": result.phase}
-            lines.append(line if seconds else line | {"speed-up": _SEE_THE_NOTES})
-    meaning = f"a Llama in Transformers reads {shape.q_len} tokens, and then one more"
-    headings = "type, phase, library, ms, spread, speed-up"
-    return _table(_title(shape, "model"), meaning, headings, lines)
+            elif seconds and result.speedups:
+                line["as"] += _against(result.speedups[line["library"]])
+            lines.append(line)
+    meaning = f"a Llama in Transformers; generation is each token after the first {shape.q_len}"
+    headings = "type, phase, library, ms, spread, speed-up, as"
+    return _table(_title(shape, work), meaning, headings, lines)
 
 
 def _first_calls(shape: Shape, results: Iterable[report.FirstCallResult]) -> str:
@@ -198,6 +200,10 @@ def _sweep(points: list[report.SweepPoint]) -> str:
     headings = "tokens, library, ms, spread, GFLOP/s, of peak, speed-up, peak MB, as"
     title = f"sweep: {without_lengths(points[0].shape)}; {points[0].dtype}"
     return _table(title, meaning, headings, lines)
+
+
+def _against(speedup: float) -> str:
+    return f"; rapt has {_times(speedup)} its speed"
 
 
 def _milliseconds(seconds: float) -> str:
