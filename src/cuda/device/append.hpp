@@ -85,11 +85,15 @@ RAPT_INLINE void append(const AppendCall& call) {
   const Index blocks = 1 + queries + call.rotations[1].tokens;
   const Index b = block_number(call) / blocks;
   const Index n = block_number(call) % blocks - 1;
-  if (n < 0) return locate(call, b);
   const Append::Rotation& rotation = call.rotations[n < queries ? 0 : 1];
   const Index token = n < queries ? n : n - queries;
-  if (rotation.to.type == Element::f64) return rotate_token<double>(call, rotation, b, token);
-  rotate_token<float>(call, rotation, b, token);
+  if (n < 0) {
+    locate(call, b);
+  } else if (rotation.to.type == Element::f64) {
+    rotate_token<double>(call, rotation, b, token);
+  } else {
+    rotate_token<float>(call, rotation, b, token);
+  }
 }
 
 }  // namespace rapt::gpu

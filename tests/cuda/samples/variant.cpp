@@ -23,7 +23,7 @@ constexpr int strips = 1;
 constexpr int tile = 64;
 constexpr int key_width = 64;
 constexpr int value_width = 64;
-constexpr int key_chunk = 64;
+[[maybe_unused]] constexpr int key_chunk = 64;
 constexpr int value_chunk = 64;
 
 constexpr auto query_type = Element::f16;
