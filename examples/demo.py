@@ -1,38 +1,40 @@
 """A pretrained language model continues a long text through Rapt, beside PyTorch's own attention.
 
-The text is the opening of the Apache License 2.0, by the Apache Software Foundation, read from
-this repository's LICENSE file. With no network, the same architecture runs with seeded weights.
-It runs on an NVIDIA GPU if there is one, and otherwise on the CPU.
+Both sides are a plain call of `generate`. The text is Rapt's manual, read from this repository.
+With no network, the same architecture runs with seeded weights. It runs on an NVIDIA GPU if there
+is one, and otherwise on the CPU.
 """
 
 import argparse
+import re
 import statistics
 import sys
-import textwrap
 import time
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
-import huggingface_hub
 import torch
-import transformers
-from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerBase
+from common import load, print_row
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerBase
+from transformers.generation.streamers import BaseStreamer
 
 import rapt.transformers
 
-MODEL = "distilbert/distilgpt2"
-MODEL_LAYERS = 6  # In all else it has GPT-2's default configuration.
-WEIGHTS_FILE = "model.safetensors"
-MODEL_FILES = (
-    "config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "vocab.json",
-    "merges.txt",
-    WEIGHTS_FILE,
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ARCHITECTURE = LlamaConfig(
+    vocab_size=49152,
+    hidden_size=576,
+    intermediate_size=1536,
+    num_hidden_layers=30,
+    num_attention_heads=9,
+    num_key_value_heads=3,
+    max_position_embeddings=8192,
+    tie_word_embeddings=True,
 )
-HUB_TIMEOUT_SECONDS = 5
-TEXT_FILE = Path(__file__).resolve().parent.parent / "LICENSE"
+MANUAL = Path(__file__).resolve().parent.parent / "docs"
+WARM_UP_TOKENS = 64
 
 # Rounding moves float32 logits by about 1e-6 of their size; one wrongly hidden key, by far more.
 # In bfloat16 every layer rounds to 8 bits, and PyTorch's own attentions differ by about 1e-2.
@@ -58,10 +60,23 @@ class Run:
     token_seconds: float
 
 
+class Clock(BaseStreamer):
+    """Notes when `generate` hands over the prompt, and then each token, which waits for a GPU."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, value: torch.Tensor) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
 def backend_for(device: str, dtype: torch.dtype) -> str:
     """The back end that Rapt chooses for the model's heads."""
-    config = GPT2Config()
-    shape = 1, 1, config.n_head, config.n_embd // config.n_head
+    heads_count = ARCHITECTURE.num_attention_heads
+    shape = 1, 1, heads_count, ARCHITECTURE.hidden_size // heads_count
     heads = torch.empty(shape, dtype=dtype, device=device)
     return rapt.explain(heads, heads, heads, causal=True).backend
 
@@ -80,79 +95,52 @@ def choose_placement(may_use_gpu: bool) -> Placement:
     return Placement("cuda", torch.bfloat16, f"{gpu}, on its tensor cores")
 
 
-def fetch_model() -> Path | None:
-    """The folder of the pretrained model, downloaded if need be; None if it cannot be had."""
-    cached = [huggingface_hub.try_to_load_from_cache(MODEL, name) for name in MODEL_FILES]
-    if all(isinstance(path, str) for path in cached):
-        return Path(str(cached[0])).parent
-    try:
-        # Unlike a download, this request is not retried, so a missing network shows at once.
-        weights = huggingface_hub.get_hf_file_metadata(
-            huggingface_hub.hf_hub_url(MODEL, WEIGHTS_FILE), timeout=HUB_TIMEOUT_SECONDS
-        )
-        size = f"{weights.size / 1e6:.0f} MB" if weights.size else "size unknown"
-        print(f"Downloading {MODEL} ({size}) from the Hugging Face Hub.", flush=True)
-        return Path(huggingface_hub.snapshot_download(MODEL, allow_patterns=list(MODEL_FILES)))
-    except Exception as error:  # The hub's releases use different HTTP libraries, and their errors.
-        print(f"Cannot download {MODEL} from the Hugging Face Hub ({type(error).__name__}).")
-        print("Using the same architecture with seeded weights; its words mean nothing.\n")
-        return None
-
-
-def load_model() -> tuple[GPT2LMHeadModel, PreTrainedTokenizerBase | None]:
-    """The pretrained model and its tokenizer, or a seeded model and no tokenizer."""
-    folder = fetch_model()
-    if folder is None:
-        torch.manual_seed(0)
-        return GPT2LMHeadModel(GPT2Config(n_layer=MODEL_LAYERS)).train(False), None
-    model = GPT2LMHeadModel.from_pretrained(folder, attn_implementation="rapt")
-    return model, transformers.AutoTokenizer.from_pretrained(folder)
-
-
 def read_prompt(tokenizer: PreTrainedTokenizerBase | None, length: int) -> list[int]:
     """The first `length` tokens of the text; with no tokenizer, each byte is a token."""
-    text = " ".join(TEXT_FILE.read_text(encoding="utf-8").split())
+    pages = [page.read_text(encoding="utf-8") for page in sorted(MANUAL.glob("*.md"))]
+    paragraphs = re.sub(r"(?s)```.*?```", "", "\n".join(pages)).split("\n\n")
+    prose = [" ".join(paragraph.split()) for paragraph in paragraphs if paragraph[:1].isalpha()]
+    text = re.sub(r"\[(.*?)\]\(.*?\)", r"\1", "\n".join(prose))  # A link keeps only its words.
     tokens = tokenizer.encode(text, verbose=False) if tokenizer else text.encode()
     return list(tokens[:length])
 
 
-@torch.inference_mode()
-def continue_text(model: GPT2LMHeadModel, prompt: list[int], new_tokens: int) -> Run:
-    """Read the prompt in one pass, then add one token at a time."""
-    cache = transformers.DynamicCache(config=model.config)
-    tokens: list[int] = []
-    steps: list[torch.Tensor] = []
-
-    def add_token_after(unread: list[int]) -> None:
-        ids = torch.tensor([unread], device=model.device)
-        logits = model(ids, cache, logits_to_keep=1).logits[0, -1].float()
-        steps.append(logits)
+def continue_text(model: Any, prompt: list[int], new_tokens: int) -> Run:
+    ids, clock = torch.tensor([prompt], device=model.device), Clock()
+    output = model.generate(
+        ids,
+        attention_mask=torch.ones_like(ids),
+        do_sample=False,
+        max_new_tokens=new_tokens,
         # Left to its likeliest token, so small a model falls into a loop or ends the text early.
-        barred = torch.tensor([*tokens, model.config.eos_token_id], device=model.device)
-        # Reading the token waits for a GPU, so the times include its work.
-        tokens.append(int(logits.index_fill(0, barred, -torch.inf).argmax()))
-
-    start = time.perf_counter()
-    add_token_after(prompt)
-    prompt_read = time.perf_counter()
-    while len(tokens) < new_tokens:
-        add_token_after(tokens[-1:])
-    token_seconds = (time.perf_counter() - prompt_read) / (new_tokens - 1)
-    return Run(torch.tensor(tokens), torch.stack(steps), prompt_read - start, token_seconds)
+        min_new_tokens=new_tokens,
+        repetition_penalty=1.2,
+        pad_token_id=model.config.eos_token_id,
+        streamer=clock,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    prompt_seconds, *token_seconds = (end - start for start, end in pairwise(clock.times))
+    tokens, logits = output.sequences[0, len(prompt) :], torch.cat(output.logits)
+    return Run(tokens, logits, prompt_seconds, statistics.median(token_seconds))
 
 
 def compare(
-    model: GPT2LMHeadModel, prompt: list[int], new_tokens: int, rounds: int
+    model: LlamaForCausalLM, prompt: list[int], new_tokens: int, rounds: int
 ) -> dict[str, list[Run]]:
-    """Run both implementations on the same weights, in turns, after a warm-up of each."""
+    """Run both implementations on the same weights, in turns, each after a short warm-up."""
     runs: dict[str, list[Run]] = {"rapt": [], "sdpa": []}
     order = list(runs)
-    for _ in range(1 + rounds):
+    for _ in range(rounds):
         for name in order:
+            print_row("Running", f'attn_implementation="{name}"')
             model.set_attn_implementation(name)
+            # A GPU compiles its kernels at their first use, and chooses them by the lengths.
+            is_cpu = model.device.type == "cpu"
+            continue_text(model, prompt[:WARM_UP_TOKENS] if is_cpu else prompt, 2)
             runs[name].append(continue_text(model, prompt, new_tokens))
         order.reverse()
-    return {name: all_runs[1:] for name, all_runs in runs.items()}
+    return runs
 
 
 def print_placement(placement: Placement, backend: str) -> None:
@@ -162,7 +150,7 @@ def print_placement(placement: Placement, backend: str) -> None:
 
 
 def print_text(tokenizer: PreTrainedTokenizerBase | None, prompt: list[int], run: Run) -> None:
-    print_row("Prompt", f"the first {len(prompt)} tokens of the Apache License 2.0")
+    print_row("Prompt", f"{len(prompt)} tokens of Rapt's manual")
     if tokenizer:
         print_row("Its end", f"...{tokenizer.decode(prompt[-40:])}")
         print_row("Continuation", f"{tokenizer.decode(run.tokens)}".strip())
@@ -185,7 +173,7 @@ def print_agreement(ours: Run, theirs: Run, tolerance: float) -> bool:
 
 
 def print_times(runs: dict[str, list[Run]]) -> None:
-    print(f"\nThe whole model, median of {len(runs['rapt'])} warm runs taken in turns:")
+    print("\nThe whole model, in a plain call of generate:")
     print(f"{'':<20}{'rapt':>12}{'sdpa':>12}{'sdpa / rapt':>14}")
     for label, field in (("Prompt", "prompt_seconds"), ("Each new token", "token_seconds")):
         ours, theirs = (
@@ -195,26 +183,18 @@ def print_times(runs: dict[str, list[Run]]) -> None:
         print(f"{label:<20}{ours:>9.1f} ms{theirs:>9.1f} ms{theirs / ours:>14.2f}")
 
 
-def print_row(label: str, text: str) -> None:
-    indent = 14
-    row = textwrap.fill(
-        text, 96, initial_indent=label.ljust(indent), subsequent_indent=" " * indent
-    )
-    print(row, flush=True)
-
-
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
-    parser.add_argument("--prompt-tokens", type=int, default=984, help="length of the prompt")
+    parser.add_argument("--prompt-tokens", type=int, default=6000, help="length of the prompt")
     parser.add_argument("--new-tokens", type=int, default=40, help="length of the continuation")
-    parser.add_argument("--rounds", type=int, default=6, help="timed runs of each implementation")
+    parser.add_argument("--rounds", type=int, default=1, help="timed runs of each implementation")
     parser.add_argument("--cpu", action="store_true", help="use the CPU even if there is a GPU")
     arguments = parser.parse_args()
     if arguments.prompt_tokens < 1 or arguments.new_tokens < 2 or arguments.rounds < 1:
         parser.error("at least 1 prompt token, 2 new tokens and 1 round are needed")
-    context = GPT2Config().n_positions
+    context = ARCHITECTURE.max_position_embeddings
     if arguments.prompt_tokens + arguments.new_tokens > context:
         parser.error(f"the prompt and the new tokens must fit the model's context of {context}")
     return arguments
@@ -223,7 +203,7 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     arguments = parse_arguments()
     rapt.transformers.register()
-    model, tokenizer = load_model()
+    model, tokenizer = load(MODEL, LlamaForCausalLM, ARCHITECTURE)
     prompt = read_prompt(tokenizer, arguments.prompt_tokens)
     placement = choose_placement(not arguments.cpu)
     backend = backend_for(placement.device, placement.dtype)

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import torch
-from demo import MODEL, MODEL_LAYERS, load_model
+from common import MODEL, MODEL_LAYERS, load_model
 from matplotlib.figure import Figure
 from transformers import PreTrainedModel
 

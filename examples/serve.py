@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from demo import MODEL, load_model, print_row
+from common import MODEL, load_model, print_row
 from transformers import GPT2LMHeadModel
 
 import rapt

@@ -32,12 +32,12 @@ def run_offline(tmp_path):
 
 
 def test_with_no_network_it_says_so_and_runs_seeded_weights(run_offline):
-    result = run_offline("--prompt-tokens=200", "--new-tokens=3", "--rounds=1", "--cpu")
+    result = run_offline("--prompt-tokens=80", "--new-tokens=3", "--rounds=1", "--cpu")
 
     assert result.returncode == 0, result.stderr
-    assert result.stdout.startswith("Cannot download distilbert/distilgpt2")
+    assert result.stdout.startswith("Cannot download HuggingFaceTB/SmolLM2-135M-Instruct")
     assert "Retrying" not in result.stderr
-    assert "distilbert/distilgpt2, seeded weights" in result.stdout
+    assert "HuggingFaceTB/SmolLM2-135M-Instruct, seeded weights" in result.stdout
     assert re.search(r"Device +the CPU\n", result.stdout)
     assert re.search(r"Back end +([\w-]+),", result.stdout)[1] in rapt.backends()
     assert re.search(r"Continuation +token ids \[\d+, \d+, \d+\]", result.stdout)
@@ -47,8 +47,8 @@ def test_with_no_network_it_says_so_and_runs_seeded_weights(run_offline):
 
 
 def test_a_prompt_beyond_the_context_is_refused_before_any_download(run_offline):
-    result = run_offline("--prompt-tokens=1024")
+    result = run_offline("--prompt-tokens=8192")
 
     assert result.returncode == 2
-    assert "context of 1024" in result.stderr
+    assert "context of 8192" in result.stderr
     assert not result.stdout
