@@ -197,7 +197,7 @@ def main() -> None:
         "--option",
         action="append",
         default=[],
-        help="paged, key_mask, blocks, softcap, alibi, bias or dropout; may be repeated",
+        help="paged, token_scales, key_mask, blocks, softcap, alibi, bias or dropout; repeatable",
     )
     parser.add_argument("--operations", action="store_true", help="also count each operation")
     parser.add_argument("--nvdisasm", default="nvdisasm", help="the path of that program")

@@ -15,7 +15,10 @@ namespace rapt {
 
 /// What a cache's stored numbers are multiplied by: one positive number, or a float array (Hk).
 /// An int8 cache needs one. For any other it is 1 by default.
-using CacheScale = std::variant<std::monostate, double, TensorView>;
+///
+/// An 8-bit cache may have token scales instead: a float32 array with the cache's shape but for its
+/// channels. write_cache finds them, and so needs a MutableTensorView.
+using CacheScale = std::variant<std::monostate, double, TensorView, MutableTensorView>;
 
 /// How a call reads its cache.
 struct CacheOptions {
@@ -59,6 +62,9 @@ struct WriteOptions {
 /// With a scale, 8-bit types saturate. Without one, a number past float8's range is an error. NaN
 /// and infinities are errors for int8, and float8 stores them as NaN. Tokens that already have the
 /// cache's 8-bit type are copied as they are.
+///
+/// Token scales are written too: each is the largest finite magnitude among a head's channels, over
+/// 127 or 448. It is 1 for a token that is copied.
 void write_cache(const MutableTensorView& k_cache, const MutableTensorView& v_cache,
                  const TensorView& k, const TensorView& v, const TensorView& slots,
                  const WriteOptions& options = {});

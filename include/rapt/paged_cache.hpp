@@ -23,7 +23,8 @@ struct PagedCacheOptions {
   /// The values are the first value_size channels of the keys, and take no memory.
   bool value_in_key = false;
   /// A number, or a float array that broadcasts to (layers, kv_heads), which is copied. With
-  /// value_in_key, v_scale is k_scale.
+  /// value_in_key, v_scale is k_scale. Where an 8-bit cache has none, each write finds one for each
+  /// token and KV head.
   CacheScale k_scale{};
   CacheScale v_scale{};
 };

@@ -33,7 +33,8 @@ struct Arrays {
   std::optional<MutableTensorView> statistics{};
   /// Without a new one, each run drops the same pairs.
   std::optional<std::uint64_t> seed{};
-  /// For a plan that was made with such a scale. They are copied, and may have either form.
+  /// For a plan that was made with such a scale. A number and an array (Hk) are copied, and may
+  /// replace each other. Token scales are replaced as the cache is.
   CacheScale k_scale{};
   CacheScale v_scale{};
   std::optional<TensorView> new_token_mask{};
@@ -43,8 +44,8 @@ struct Arrays {
 /// A call that has been checked and scheduled once, to be run many times with no allocation.
 ///
 /// Offsets, q_start, the seed, a mask function's tables, and a cache's lengths, page numbers and
-/// scales are copied when the plan is made. Every other array is read when it runs. It has one set
-/// of outputs, so it serves one run at a time.
+/// heads' scales are copied when the plan is made. Every other array is read when it runs. It has
+/// one set of outputs, so it serves one run at a time.
 ///
 /// A plan for a GPU copies nothing that lies there: its kernels read and check all of that at each
 /// run. It has one piece, which queues them, and its workspace is memory of that GPU.

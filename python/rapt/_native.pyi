@@ -16,6 +16,8 @@ compiler: str
 class Array:
     @property
     def dtype(self) -> str: ...
+    @property
+    def ndim(self) -> int: ...
     def to_dlpack(self) -> Any: ...
     def to_numpy(self) -> NDArray[Any]: ...
 
@@ -183,7 +185,7 @@ class CudaKernel:
         /,
         family: str = "sm80",
     ) -> None:
-        """The options are paged, key_mask, blocks, softcap, alibi, bias and dropout."""
+        """The options: paged, token_scales, key_mask, blocks, softcap, alibi, bias, dropout."""
 
     def compile(self) -> tuple[bytes, str]:
         """NVRTC's cubin and log. `rapt._cuda.prepare` comes first, so that NVRTC is found."""

@@ -56,6 +56,18 @@ std::vector<Index> read_slots(const TensorView& tensor, const Tokens& cache) {
   return slots;
 }
 
+MutableOperand describe_found_scales(std::string_view name, const CacheScale& scale,
+                                     const Tokens& cache) {
+  const Operand scales = describe_token_scales(name, scale, cache);
+  if (!scales) return {};
+  const auto* writable = std::get_if<MutableTensorView>(&scale);
+  if (writable == nullptr) {
+    fail(name, " is read-only; expected a MutableTensorView, since token scales are written");
+  }
+  check_has_own_elements(name, scales.tensor);
+  return {name, *writable, scales.axes};
+}
+
 CacheWrite::Side describe_side(const MutableTensorView& writable, const Tokens& cache,
                                const Tokens& tokens, std::string_view scale_name,
                                const CacheScale& scale) {
@@ -63,13 +75,14 @@ CacheWrite::Side describe_side(const MutableTensorView& writable, const Tokens& 
   check_same_channels(cache, tokens);
   check_has_own_elements(cache.name, cache.tensor);
   CacheWrite::Side side{{cache.name, writable, cache.axes}, tokens, {}};
+  side.token_scales = describe_found_scales(scale_name, scale, cache);
   if (is_quantised(tokens.tensor.dtype)) {
     check_scales(scale_name, scale, cache.heads(), cache.tensor.device);
   } else {
     side.scales = describe_scales(scale_name, scale, cache);
     side.device_scales = device_scales(scale_name, scale);
     if (cache.tensor.dtype == DType::i8) side.refused = checks::Refused::not_finite;
-    if (cache.tensor.dtype == DType::f8_e4m3 && side.scales.empty()) {
+    if (cache.tensor.dtype == DType::f8_e4m3 && scale.index() == 0) {
       side.refused = checks::Refused::too_large;
     }
   }
@@ -90,10 +103,39 @@ std::optional<Index> channel_in(const Tokens& whole, const Tokens& part) {
   return first;
 }
 
+bool are_same(const MutableOperand& a, const MutableOperand& b) {
+  if (!a || !b) return !a && !b;
+  for (int axis = 0; axis < a.tensor.rank(); ++axis) {
+    if (a.stride(axis) != b.stride(axis)) return false;
+  }
+  return a.tensor.data == b.tensor.data;
+}
+
+/// Token scales are written as a cache is, so they share no memory with anything else.
+void check_scales_apart(const CacheWrite& write, const CacheWrite::Side& side,
+                        const Operand& slots) {
+  const MutableOperand& scales = side.token_scales;
+  if (!scales) return;
+  const auto check = [&](const auto& other) {
+    if (!other || !may_overlap(scales.tensor, other.tensor)) return;
+    fail(scales.name, " overlaps ", other.name, " in memory; expected an array of its own");
+  };
+  check(slots);
+  for (const CacheWrite::Side& each : write.sides) {
+    check(each.cache);
+    check(each.tokens);
+    check(each.device_scales);
+  }
+  const CacheWrite::Side& keys = write.sides.front();
+  if (&side != &keys && !may_overlap(keys.cache.tensor, side.cache.tensor))
+    check(keys.token_scales);
+}
+
 /// Where the caches share channels, writing K also writes V. So V must have nothing else to say.
 void check_v_is_in_k(CacheWrite& write, const Tokens& k, const Tokens& v, Index first) {
   const bool has_device_scales = write.sides[0].device_scales || write.sides[1].device_scales;
-  if (!has_device_scales && write.sides[0].scales != write.sides[1].scales) {
+  if (!are_same(write.sides[0].token_scales, write.sides[1].token_scales) ||
+      (!has_device_scales && write.sides[0].scales != write.sides[1].scales)) {
     fail(words_for({FaultKind::scales_differ}));
   }
   check_same_type(k, v);
@@ -165,6 +207,7 @@ CacheWrite describe_write(const MutableTensorView& k_cache, const MutableTensorV
       fail(tokens->name, " overlaps ", cache->name, " in memory; expected a copy");
     }
   }
+  for (const CacheWrite::Side& side : write.sides) check_scales_apart(write, side, targets);
   if (may_overlap(k_cache, v_cache)) {
     const std::optional<Index> first = channel_in(key_cache, value_cache);
     if (!first) {

@@ -15,8 +15,9 @@ struct CacheWrite {
   struct Side {
     MutableOperand cache;
     Operand tokens;
-    std::vector<double> scales;  ///< One for each head, or none.
-    Operand device_scales{};     ///< In their place, if they lie on a GPU.
+    std::vector<double> scales;     ///< One for each head, or none.
+    Operand device_scales{};        ///< In their place, if they lie on a GPU.
+    MutableOperand token_scales{};  ///< In their place, where the job stores those that it finds.
     /// The job looks for these among the tokens before it writes any.
     checks::Refused refused = checks::Refused::nothing;
   };

@@ -17,11 +17,9 @@ Index longest(const std::vector<Index>& offsets) {
   return most;
 }
 
-void find_keys(const Operand& stored, const std::vector<double>& scales, const Batch& batch,
-               const Placement& placement, KeySlice& keys) {
+void find_rows(const Operand& stored, const Batch& batch, const Placement& placement,
+               PagedSlice& keys) {
   const bool paged = batch.cached && batch.cached->paged();
-  // A cache has a batch axis even where packed queries have no sequence.
-  if (batch.cached && placement.padding) return;
   static_cast<Slice&>(keys) =
       stored.slice(batch.shape, paged ? 0 : placement.entry, placement.keys.begin);
   if (paged && !placement.keys.empty()) {
@@ -29,6 +27,15 @@ void find_keys(const Operand& stored, const std::vector<double>& scales, const B
     keys.page_size = stored.size(stored.axes.row);
     keys.page_stride = stored.stride(0);
   }
+}
+
+void find_keys(const Operand& stored, const std::vector<double>& scales,
+               const Operand& token_scales, const Batch& batch, const Placement& placement,
+               KeySlice& keys) {
+  // A cache has a batch axis even where packed queries have no sequence.
+  if (batch.cached && placement.padding) return;
+  find_rows(stored, batch, placement, keys);
+  if (token_scales) find_rows(token_scales, batch, placement, keys.token_scales);
   if (!scales.empty()) {
     keys.scale = {reinterpret_cast<const std::byte*>(scales.data()), DType::f64, sizeof(double), 0,
                   0};
@@ -95,8 +102,8 @@ Sequence Problem::sequence(const Placement& placement) const {
   s.queries = placement.queries.size();
   s.keys = placement.keys.size();
   s.q = q.slice(batch.shape, b, placement.queries.begin);
-  find_keys(k, k_scales, batch, placement, s.k);
-  find_keys(v, v_scales, batch, placement, s.v);
+  find_keys(k, k_scales, k_token_scales, batch, placement, s.k);
+  find_keys(v, v_scales, v_token_scales, batch, placement, s.v);
   if (placement.padding) {
     s.band = {.left = -Band::open, .right = -Band::open};
     return s;

@@ -129,6 +129,8 @@ struct Problem {
   Operand v;
   std::vector<double> k_scales{};  ///< One for each KV head of a cache, or none.
   std::vector<double> v_scales{};
+  Operand k_token_scales{};  ///< In their place, one for each of the cache's slots and heads.
+  Operand v_token_scales{};
   Masking masking{};
   Scoring scoring{};
   Dropout dropout{.seed = 0, .threshold = 0, .scale = 1};
@@ -160,7 +162,8 @@ struct Problem {
   /// Calls `visit` with each array that a kernel reads.
   template <class Visit>
   void for_each_input(const Visit& visit) const {
-    for (const Operand* input : {&q, &k, &v, &masking.saved_blocks}) {
+    for (const Operand* input :
+         {&q, &k, &v, &k_token_scales, &v_token_scales, &masking.saved_blocks}) {
       if (*input) visit(*input);
     }
     for_each_array_option(*this, [&](const ArrayOption& /*option*/, const Operand& array) {

@@ -59,7 +59,7 @@ class Rebinding {
 
 void check_new_scales(std::string_view name, const CacheScale& scale,
                       const std::vector<double>& planned, const Problem& problem) {
-  if (scale.index() != 0 && std::ssize(planned) != problem.heads.kv) {
+  if (scales_heads(scale) && std::ssize(planned) != problem.heads.kv) {
     fail(name, " cannot be bound, as the plan was made without such a scale");
   }
   check_scales(name, scale, problem.heads.kv, problem.device());
@@ -100,6 +100,8 @@ void rebind(Problem& problem, Outputs& outputs, const Arrays& arrays) {
   rebinding.move("q", problem.q, arrays.q);
   rebinding.move("k", problem.k, arrays.k);
   rebinding.move("v", problem.v, arrays.v);
+  rebinding.move("k_scale", problem.k_token_scales, token_scales_in(arrays.k_scale));
+  rebinding.move("v_scale", problem.v_token_scales, token_scales_in(arrays.v_scale));
   rebinding.move("out", outputs.out, arrays.out);
   for_each_array_option(problem, [&](const ArrayOption& option, Operand& array) {
     rebinding.move(option.name, array, arrays.*option.rebound);

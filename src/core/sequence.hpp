@@ -63,17 +63,23 @@ struct BasicSlice {
 using Slice = BasicSlice<const std::byte>;
 using MutableSlice = BasicSlice<std::byte>;
 
-/// K or V. In a paged cache the slice's rows are the slots of page 0, so use `key` to find one.
-struct KeySlice : Slice {
+/// A row for each key. In a paged cache the slice's rows are the slots of page 0, so use `key` to
+/// find one.
+struct PagedSlice : Slice {
   const Index* pages = nullptr;  ///< The sequence's own, all in range. Null if keys lie in a row.
   Index page_size = 0;
   Index page_stride = 0;
-  Slice scale{};  ///< For each KV head, what the stored numbers are multiplied by. Absent for 1.
 
   [[gnu::always_inline]] const std::byte* key(Index head, Index j, Index column = 0) const {
     if (pages == nullptr) return at(head, j, column);
     return at(head, j % page_size, column) + pages[j / page_size] * page_stride;
   }
+};
+
+/// K or V. Its stored numbers are multiplied by whichever of the two scales it has.
+struct KeySlice : PagedSlice {
+  Slice scale{};              ///< One for each KV head.
+  PagedSlice token_scales{};  ///< One float32 for each key and KV head.
 };
 
 struct Sequence {

@@ -139,11 +139,14 @@ Problem describe(const Inputs& inputs, const Options& options, Purpose purpose) 
   problem.first_key = inputs.first_key;
   if (inputs.first_key) check_first_key(*inputs.first_key, problem.batch);
   if (inputs.cached) {
-    problem.k_scales = describe_scales("k_scale", inputs.cached->options.k_scale, k);
-    problem.v_scales = describe_scales("v_scale", inputs.cached->options.v_scale, v);
+    const CacheOptions& cache = inputs.cached->options;
+    problem.k_scales = describe_scales("k_scale", cache.k_scale, k);
+    problem.v_scales = describe_scales("v_scale", cache.v_scale, v);
+    problem.k_token_scales = describe_token_scales("k_scale", cache.k_scale, k);
+    problem.v_token_scales = describe_token_scales("v_scale", cache.v_scale, v);
     if (device_metadata != nullptr) {
-      device_metadata->k_scale = device_scales("k_scale", inputs.cached->options.k_scale);
-      device_metadata->v_scale = device_scales("v_scale", inputs.cached->options.v_scale);
+      device_metadata->k_scale = device_scales("k_scale", cache.k_scale);
+      device_metadata->v_scale = device_scales("v_scale", cache.v_scale);
     }
   }
   describe_options(inputs, options, purpose, problem);

@@ -74,8 +74,8 @@ Operand over_heads(std::string_view name, const TensorView& array) noexcept {
 }
 
 double scale_of(const CacheScale& scale, Index head) noexcept {
-  const auto* array = std::get_if<TensorView>(&scale);
-  if (array == nullptr) return *std::get_if<double>(&scale);
+  const std::optional<TensorView> array = array_in(scale);
+  if (!array) return *std::get_if<double>(&scale);
   if (!is_on_cpu(*array)) return 1;
   return read_float(over_heads("scale", *array).slice({}, 0).at(head), array->dtype);
 }
@@ -114,14 +114,49 @@ void describe_cached_keys(const Cached& cached, const Tokens& cache, Batch& batc
   batch.key_tokens = sequences == 0 ? 0 : std::ranges::max(keys.lengths);
 }
 
+std::optional<TensorView> array_in(const CacheScale& scale) noexcept {
+  if (const auto* array = std::get_if<TensorView>(&scale)) return *array;
+  if (const auto* array = std::get_if<MutableTensorView>(&scale)) return *array;
+  return std::nullopt;
+}
+
+std::optional<TensorView> token_scales_in(const CacheScale& scale) noexcept {
+  const std::optional<TensorView> array = array_in(scale);
+  return array && array->rank() == 3 ? array : std::nullopt;
+}
+
+Operand describe_token_scales(std::string_view name, const CacheScale& scale, const Tokens& cache) {
+  const std::optional<TensorView> array = token_scales_in(scale);
+  if (!array) return {};
+  check_memory(name, *array, cache.tensor.device);
+  if (const Dims shape = leading(cache.tensor.shape, 3); array->shape != shape) {
+    fail(name, " has shape ", array->shape, "; expected that of ", cache.name,
+         " without its channels, ", shape);
+  }
+  if (!is_quantised(cache.tensor.dtype)) {
+    fail<ArgumentTypeError>(name, " has a scale for each token, but ", cache.name, " is ",
+                            cache.tensor.dtype, "; expected int8 or float8_e4m3fn");
+  }
+  if (array->dtype != DType::f32) {
+    fail<ArgumentTypeError>(name, " is ", array->dtype,
+                            "; expected float32, since it has a scale for each token");
+  }
+  return {name, *array, {.batch_rank = 1, .head = cache.axes.head, .row = cache.axes.row}};
+}
+
+bool scales_heads(const CacheScale& scale) noexcept {
+  return scale.index() != 0 && !token_scales_in(scale);
+}
+
 void check_scales(std::string_view name, const CacheScale& scale, Index heads, Device device) {
-  if (scale.index() == 0) return;
-  if (const auto* array = std::get_if<TensorView>(&scale)) {
+  if (!scales_heads(scale)) return;
+  if (const std::optional<TensorView> array = array_in(scale)) {
     check_memory_or_number(name, *array, device);
     check_float(name, *array);
     if (array->rank() != 0 && array->shape != Dims{1} && array->shape != Dims{heads}) {
       fail(name, " has shape ", array->shape,
-           "; expected one number, or (KV heads,) = ", Dims{heads});
+           "; expected one number, or (KV heads,) = ", Dims{heads},
+           ", or the cache's shape without its channels");
     }
   }
   const Index side = name == "k_scale" ? 0 : 1;
@@ -130,22 +165,23 @@ void check_scales(std::string_view name, const CacheScale& scale, Index heads, D
 }
 
 void copy_scales(const CacheScale& scale, std::span<double> of_heads) noexcept {
-  if (scale.index() == 0) return;
+  if (!scales_heads(scale)) return;
   Index head = 0;
   for (double& each : of_heads) each = scale_of(scale, head++);
 }
 
 Operand device_scales(std::string_view name, const CacheScale& scale) noexcept {
-  const auto* array = std::get_if<TensorView>(&scale);
-  return array == nullptr || is_on_cpu(*array) ? Operand{} : over_heads(name, *array);
+  const std::optional<TensorView> array = array_in(scale);
+  return array && !is_on_cpu(*array) && scales_heads(scale) ? over_heads(name, *array) : Operand{};
 }
 
 std::vector<double> describe_scales(std::string_view name, const CacheScale& scale,
                                     const Tokens& cache) {
-  if (scale.index() == 0) {
-    if (cache.tensor.dtype != DType::i8) return {};
+  if (!scales_heads(scale)) {
+    if (scale.index() != 0 || cache.tensor.dtype != DType::i8) return {};
     fail(cache.name, " is int8, but ", name,
-         " is absent; expected the number that its entries are multiplied by");
+         " is absent; expected the number that its entries are multiplied by, or an array for "
+         "token scales");
   }
   check_scales(name, scale, cache.heads(), cache.tensor.device);
   std::vector<double> of_heads(cache.heads());

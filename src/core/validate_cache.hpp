@@ -1,6 +1,7 @@
 // Checks what a cache brings to a call: lengths, page numbers and scales.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -13,16 +14,28 @@ namespace rapt {
 void describe_cached_keys(const Cached& cached, const Tokens& cache, Batch& batch,
                           DeviceMetadata* device_metadata);
 
-/// One for each KV head of `cache`, or none if there is no scale. They are 1 if it lies on the
+/// The array, if the scale is one.
+std::optional<TensorView> array_in(const CacheScale& scale) noexcept;
+
+/// The array, if it has the axes of token scales.
+std::optional<TensorView> token_scales_in(const CacheScale& scale) noexcept;
+
+/// Absent for any other form of scale.
+Operand describe_token_scales(std::string_view name, const CacheScale& scale, const Tokens& cache);
+
+/// Whether it is a number, or an array that is meant to have one for each KV head.
+bool scales_heads(const CacheScale& scale) noexcept;
+
+/// One for each KV head of `cache`, or none if there is no such scale. They are 1 if it lies on the
 /// device.
 std::vector<double> describe_scales(std::string_view name, const CacheScale& scale,
                                     const Tokens& cache);
 
-/// These are the two steps of describe_scales. Neither allocates, or minds an absent scale.
+/// These are the two steps of describe_scales. Neither allocates, or minds any other scale.
 void check_scales(std::string_view name, const CacheScale& scale, Index heads, Device device);
 void copy_scales(const CacheScale& scale, std::span<double> of_heads) noexcept;
 
-/// A scale that has been checked, if it is an array on a GPU.
+/// The heads' scales that have been checked, if they are an array on a GPU.
 Operand device_scales(std::string_view name, const CacheScale& scale) noexcept;
 
 }  // namespace rapt

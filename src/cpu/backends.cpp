@@ -45,6 +45,8 @@ class InstructionSet final : public Backend {
   std::string_view name() const override { return name_; }
   DeviceKind device_kind() const override { return DeviceKind::cpu; }
 
+  bool has_its_features() const { return !lack_; }
+
   /// The request changes the whole process, so one that names another back end never makes it.
   std::optional<std::string> obstacle() const override {
     if (lack_ || !uses_amx_) return lack_;
@@ -148,6 +150,10 @@ const Kernels& fastest_kernels(DType operands) {
   const auto& sets = instruction_sets();
   return std::find_if(sets.begin(), sets.end(), [](const auto& set) { return !set.obstacle(); })
       ->kernels(operands);
+}
+
+const Kernels& widest_kernels(DType real) {
+  return std::ranges::find_if(instruction_sets(), &InstructionSet::has_its_features)->kernels(real);
 }
 
 }  // namespace rapt::cpu

@@ -10,7 +10,10 @@ namespace rapt::cpu {
 /// Every CPU back end, fastest first, whether or not this machine can run it.
 std::vector<const Backend*> backends();
 
-/// The kernels of the first one that it can run, for operands that are not float64.
+/// The kernels of the first one that it can run.
 const Kernels& fastest_kernels(DType operands = DType::f32);
+
+/// Those with the widest vectors of float32 or float64. To find them asks nothing of the system.
+const Kernels& widest_kernels(DType real);
 
 }  // namespace rapt::cpu

@@ -77,6 +77,16 @@ struct WeightsTask {
   double* key_sums;  ///< The totals of `keys`, which are added to.
 };
 
+/// One token of K or V, with all its heads, and its slot in a cache.
+struct TokenWrite {
+  Slice from;
+  MutableSlice to;
+  Index heads;
+  int channels;
+  const double* head_scales;  ///< Null for 1.
+  MutableSlice token_scales;  ///< If present, the scales are found, and stored here.
+};
+
 /// Some tokens of some query heads, as a block mask knows them.
 [[gnu::always_inline]] inline mask::Rows mask_rows(const Sequence& s, Range heads, Range tokens) {
   return {.batch = s.number,
@@ -107,6 +117,10 @@ struct Kernels {
                                         Index most_rows);
   void (*backward)(const Sequence& sequence, const Functions& functions,
                    const SequenceGradients& gradients, const Cell& cell, std::byte* scratch);
+
+  /// The largest magnitude in a token, which is NaN if a number is.
+  double (*largest_in)(const Slice& token, Index heads, int channels);
+  void (*write)(const TokenWrite& write);
 
   double (*burn_flops)(Index steps);
   bool (*read_memory)(const std::byte* memory, std::size_t bytes, int streams);

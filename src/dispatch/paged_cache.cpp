@@ -9,6 +9,7 @@
 #include "core/argument.hpp"
 #include "core/backend.hpp"
 #include "core/page_manager.hpp"
+#include "core/validate_cache.hpp"
 
 namespace rapt {
 namespace {
@@ -35,13 +36,13 @@ TensorView list_of(const std::vector<Index>& numbers) {
   return {numbers.data(), {std::ssize(numbers)}};
 }
 
-/// The keys or the values of every layer. Pages are head-major, so that one head's keys stream from
-/// one stretch of each.
+/// The keys, the values or the token scales of every layer. Pages are head-major, so that one
+/// head's keys stream from one stretch of each.
 class PageStorage {
  public:
-  PageStorage(const PagedCacheOptions& options, Index channels) {
+  PageStorage(const PagedCacheOptions& options, DType dtype, Index channels) {
     const Dims shape{options.layers, options.pages, options.kv_heads, options.page_size, channels};
-    double bytes = size_of(options.dtype);
+    double bytes = size_of(dtype);
     for (const Index size : shape) bytes *= static_cast<double>(size);
     // The system provides the memory only as it is written.
     if (bytes <= 0x1p53) {
@@ -52,7 +53,7 @@ class PageStorage {
       fail<OutOfMemoryError>("there is not enough memory for ", bytes,
                              " bytes of cache; expected fewer pages");
     }
-    all_ = {aligned(memory_.get()), options.dtype, shape, contiguous_strides(shape)};
+    all_ = {aligned(memory_.get()), dtype, shape, contiguous_strides(shape)};
   }
 
   /// The first `channels` channels of one layer, as write_cache and attention_cached take them.
@@ -86,14 +87,15 @@ class PageStorage {
   MutableTensorView all_;
 };
 
-/// A copy of a cache's scales, since the meaning of what is stored must not change.
+/// A copy of the scales that were given, since the meaning of what is stored must not change. An
+/// 8-bit cache that was given none keeps token scales.
 class LayerScales {
  public:
   LayerScales(std::string_view name, const CacheScale& scale, const PagedCacheOptions& options)
       : heads_(options.kv_heads) {
     if (const auto* number = std::get_if<double>(&scale)) {
       scales_.assign(options.layers * heads_, *number);
-    } else if (const auto* array = std::get_if<TensorView>(&scale)) {
+    } else if (const std::optional<TensorView> array = array_in(scale)) {
       if (!is_on_cpu(*array)) fail(name, " is on ", array->device, "; expected cpu");
       check_memory(name, *array, array->device);
       check_float(name, *array);
@@ -112,17 +114,29 @@ class LayerScales {
       for (Index n = 0; n < options.layers * heads_; ++n) {
         scales_.push_back(read_float(all.at(n % heads_, n / heads_), all.dtype));
       }
+    } else if (is_quantised(options.dtype)) {
+      of_tokens_.emplace(options, DType::f32, 1);
     }
   }
 
-  CacheScale of_layer(Index layer) const {
+  void copy(const PageManager::PageCopy& copy) const {
+    if (of_tokens_) of_tokens_->copy(copy);
+  }
+
+  CacheScale of_layer(Index layer, Layout layout) const {
+    if (of_tokens_) {
+      const MutableTensorView pages = of_tokens_->of_layer(layer, 1, layout);
+      return MutableTensorView(pages.data, pages.dtype, leading(pages.shape, 3),
+                               leading(pages.strides, 3));
+    }
     if (scales_.empty()) return {};
     return TensorView(scales_.data() + layer * heads_, {heads_});
   }
 
  private:
   Index heads_;
-  std::vector<double> scales_;  ///< Empty if there is no scale.
+  std::vector<double> scales_;  ///< Empty if none was given.
+  std::optional<PageStorage> of_tokens_;
 };
 
 }  // namespace
@@ -131,15 +145,15 @@ struct PagedCache::Impl {
   explicit Impl(const PagedCacheOptions& options)
       : key_size(options.head_size),
         value_size(options.value_size.value_or(key_size)),
-        keys(options, key_size),
+        keys(options, options.dtype, key_size),
         values(options.value_in_key
                    ? std::nullopt
-                   : std::optional<PageStorage>(std::in_place, options, value_size)),
+                   : std::optional<PageStorage>(std::in_place, options, options.dtype, value_size)),
         k_scales("k_scale", options.k_scale, options),
-        v_scales("v_scale",
-                 options.value_in_key && options.v_scale.index() == 0 ? options.k_scale
-                                                                      : options.v_scale,
-                 options),
+        v_scales(
+            options.value_in_key && options.v_scale.index() == 0
+                ? std::nullopt
+                : std::optional<LayerScales>(std::in_place, "v_scale", options.v_scale, options)),
         manager(options.layers, options.pages, options.page_size, {}) {
     // Calls that have no tokens judge the type, the sizes and the scales now.
     const DType given = options.dtype == DType::f64 ? DType::f64 : DType::f32;
@@ -158,10 +172,22 @@ struct PagedCache::Impl {
     return (values ? *values : keys).of_layer(layer, value_size, layout);
   }
 
+  CacheScale k_scale(Index layer, Layout layout) const { return k_scales.of_layer(layer, layout); }
+  CacheScale v_scale(Index layer, Layout layout) const {
+    return (v_scales ? *v_scales : k_scales).of_layer(layer, layout);
+  }
+
+  void copy(const PageManager::PageCopy& copy) const {
+    keys.copy(copy);
+    k_scales.copy(copy);
+    if (values) values->copy(copy);
+    if (v_scales) v_scales->copy(copy);
+  }
+
   void write(Index layer, const TensorView& k, const TensorView& v, const TensorView& slots,
              Layout layout) const {
     write_cache(k_cache(layer, layout), v_cache(layer, layout), k, v, slots,
-                {layout, k_scales.of_layer(layer), v_scales.of_layer(layer)});
+                {layout, k_scale(layer, layout), v_scale(layer, layout)});
   }
 
   Index key_size;
@@ -169,7 +195,7 @@ struct PagedCache::Impl {
   PageStorage keys;
   std::optional<PageStorage> values;  ///< Absent if they are a part of the keys.
   LayerScales k_scales;
-  LayerScales v_scales;
+  std::optional<LayerScales> v_scales;  ///< Absent if they are those of the keys.
   PageManager manager;
 };
 
@@ -208,8 +234,8 @@ void CacheStep::attend(std::int64_t layer, const TensorView& q, const MutableTen
           list_of(step.lengths), out,
           {.page_table = list_of(step.pages),
            .cu_seqlens_q = is_packed ? std::optional(list_of(step.offsets)) : std::nullopt,
-           .k_scale = cache.k_scales.of_layer(layer),
-           .v_scale = cache.v_scales.of_layer(layer),
+           .k_scale = cache.k_scale(layer, options.layout),
+           .v_scale = cache.v_scale(layer, options.layout),
            .new_token_mask = new_token_mask},
           options);
     });
@@ -240,10 +266,7 @@ CacheStep PagedCache::reserve(std::span<const NewTokens> tokens) {
     CacheStep result;
     impl_->manager.reserve(growths, [&](const auto& step, const auto& copies) {
       result.impl_ = std::make_shared<CacheStep::Impl>(CacheStep::Impl{impl_, step});
-      for (const PageManager::PageCopy& copy : copies) {
-        impl_->keys.copy(copy);
-        if (impl_->values) impl_->values->copy(copy);
-      }
+      for (const PageManager::PageCopy& copy : copies) impl_->copy(copy);
     });
     return result;
   });

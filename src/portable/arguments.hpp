@@ -18,6 +18,9 @@ struct Array {
   int batch_strides;  ///< With several batch axes, the word at which their strides begin.
 };
 
+/// The words that an Array takes among a kernel's arguments, one for each member.
+inline constexpr int words_per_array = 7;
+
 /// What the stored numbers of K or V are multiplied by: `common`, and each head's if it has one.
 struct Scale {
   double common;

@@ -150,6 +150,7 @@ struct Attention : Launch {
   std::uint64_t seed;
   Array seed_array;
   std::uint32_t dropout_threshold;
+  int token_scales;  ///< If the variant has any, the word at which K's Array lies, and then V's.
   Number dropout_scale;
 
   Chosen chosen;
@@ -248,8 +249,6 @@ struct List : Launch {
 };
 
 struct Merge : Launch {
-  static constexpr int words_per_array = 7;  ///< One for each member of an Array.
-
   int heads;
   int tokens;
   int channels;
@@ -265,6 +264,7 @@ struct Write : Launch {
     Array cache;
     Array tokens;
     Scale scale;
+    Array token_scales;
     int channels;
     checks::Refused refused;
     bool is_vector_copy;  ///< Whether each head's row is whole, aligned pieces of 16 bytes.

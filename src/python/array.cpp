@@ -135,6 +135,7 @@ DType dtype_named(std::string_view name) {
 void bind_array(nb::module_& module) {
   nb::class_<Array>(module, "Array")
       .def_prop_ro("dtype", [](const Array& array) { return name_of(array.view.dtype); })
+      .def_prop_ro("ndim", [](const Array& array) { return array.view.rank(); })
       .def("to_dlpack", to_dlpack)
       .def("to_numpy", to_numpy);
   module.def("from_array",

@@ -5,6 +5,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "core/validate_cache.hpp"
 #include "dispatch/perform.hpp"
 #include "python/arguments.hpp"
 #include "python/interrupt.hpp"
@@ -246,10 +247,12 @@ nb::object merge_parts(const Arguments& call, const std::vector<Index>& lse_shap
   return nb::make_tuple(out.finish("out"), lse.finish("_lse"));
 }
 
+void mark_written(const Arguments& call, const char* key) {
+  call_python(call.lender().kind().attr("mark_written"), call.call()[key]);
+}
+
 void mark_caches_written(const Arguments& call) {
-  for (const char* key : {"k_cache", "v_cache"}) {
-    call_python(call.lender().kind().attr("mark_written"), call.call()[key]);
-  }
+  for (const char* key : {"k_cache", "v_cache"}) mark_written(call, key);
 }
 
 /// Rotates, appends and attends, and gives (out, lse). All that can be refused is, before the
@@ -282,13 +285,21 @@ nb::object append_and_attend(const Arguments& call) {
   return nb::make_tuple(out.finish("out"), lse.finish("_lse"));
 }
 
+/// Python has found token scales to be writable.
+CacheScale scale_to_write(const CacheScale& scale) {
+  const std::optional<TensorView> array = token_scales_in(scale);
+  return array ? CacheScale(writable(*array)) : scale;
+}
+
 void write_tokens(const Arguments& call) {
-  const WriteOptions options{call.options.layout, call.cache.k_scale, call.cache.v_scale,
-                             call.options.stream};
+  const WriteOptions options{call.options.layout, scale_to_write(call.cache.k_scale),
+                             scale_to_write(call.cache.v_scale), call.options.stream};
   Host(call, Repeatable::no)
       .perform(describe_write(writable(required(call.k_cache)), writable(required(call.v_cache)),
                               required(call.k), required(call.v), required(call.slots), options));
   mark_caches_written(call);
+  if (token_scales_in(options.k_scale)) mark_written(call, "k_scale");
+  if (token_scales_in(options.v_scale)) mark_written(call, "v_scale");
 }
 
 /// Checks a call of attention, and runs nothing. Gives (the shape of out, whether any row may see a

@@ -18,7 +18,8 @@ double read(const BasicSlice<Byte>& slice, Index head, Index row = 0, Index colu
 
 /// K or V, wherever it lies and however it is stored.
 double read(const KeySlice& stored, Index head, Index j, Index column) {
-  const double scale = stored.scale ? read(stored.scale, head) : 1;
+  double scale = stored.scale ? read(stored.scale, head) : 1;
+  if (const PagedSlice& own = stored.token_scales) scale = read_float(own.key(head, j), own.dtype);
   return scale * read_float(stored.key(head, j, column), stored.dtype);
 }
 

@@ -68,7 +68,8 @@ def attention_cached(
             A packed table, (pages,), lists just the pages that the lengths reach, end to end.
         cu_seqlens_q: B + 1 offsets into q, as in `attention_packed`. With them, chunks of prompts
             and single tokens share a call.
-        k_scale: A number, or (Hk,): a key is its stored value times this. int8 needs one.
+        k_scale: A number, or (Hk,): a key is its stored value times this. int8 needs one. An 8-bit
+            cache may instead have the token scales that `write_cache` found.
         v_scale: The same for the values.
         new_token_mask: Bool, (Lq, Lq), or (B, H, Lq, Lq) with any axes of size 1: which of the last
             Lq keys each query sees. It hides no earlier key.
@@ -107,7 +108,9 @@ def write_cache(
         v: (..., tokens, Hk, Dv).
         slots: Integers, (..., tokens): row * slots in a row + offset, or -1 to skip the token.
         layout: "bhsd" puts heads before slots in the caches, and before tokens in k and v.
-        k_scale: A number, or (Hk,), as `attention_cached` will be given. int8 needs one.
+        k_scale: A number, or (Hk,), as `attention_cached` will be given. int8 needs one. For an
+            8-bit cache it may instead be token scales: a float32 array with k_cache's shape but for
+            its channels. A scale that fits each token and KV head is then found, and stored there.
         v_scale: The same for the values.
 
     Raises:

@@ -42,6 +42,7 @@ class Operation:
     casts: tuple[str, ...] = ()  # The inputs that follow autocast.
     writes: tuple[str, ...] = ()  # The inputs that it changes.
     returns: str = "Tensor[]"  # The compiler takes no list from an operator that writes.
+    finds: tuple[str, ...] = ()  # The options that it changes if they are token scales.
     keys: frozenset[str] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -50,6 +51,9 @@ class Operation:
     def first_of(self, call: Call) -> Any:
         first = call[self.inputs[0]]
         return first[0] if isinstance(first, list) else first
+
+    def writes_scales(self, key: str, value: Any) -> bool:
+        return key in self.finds and is_array(value) and getattr(value, "ndim", 0) == 3
 
     def normalise(self, call: Call) -> None:
         """Makes scalars plain, lists of numbers arrays, and functions text. None goes."""
@@ -68,6 +72,10 @@ class Operation:
                 functions.add_mask(call, call.pop(key))
             elif key == "seed" and is_on_gpu(value) and is_on_gpu(call["q"]):
                 call["_seed_array"] = call.pop(key)
+            elif self.writes_scales(key, value):
+                # Another library's array might be copied, and the scales written to the copy.
+                first = name_of(call, self.inputs[0])
+                check_kind(key, value, kind_of(first, self.first_of(call)), first)
             elif coerce is not None:
                 call[key] = coerce(key, value)
 
@@ -84,12 +92,14 @@ class Operation:
     def lend(self, kind: Kind, call: Call, key: str, n: int, array: Any) -> _native.Array:
         """Views an array that the call's lender is in doubt of, or refuses it."""
         name = name_of(call, key, n)
-        if key in OF_ONE_KIND:
-            check_kind(name, array, kind, name_of(call, self.inputs[0]))
         own = kind_of(name, array)
+        # Not every DLPack array tells its axes before it is viewed.
+        is_found = key in self.finds and own.view(name, array).ndim == 3
+        if key in OF_ONE_KIND or is_found:
+            check_kind(name, array, kind, name_of(call, self.inputs[0]))
         if not kind.is_differentiable:
             own.check_constant(name, array)
-        view = own.writable_view if key == "out" or key in self.writes else own.view
+        view = own.writable_view if key == "out" or key in self.writes or is_found else own.view
         may_be_float8 = key.endswith("_cache") or (self.writes and key in ("k", "v"))
         bits = own.float8_bits(name, array) if may_be_float8 else None
         return view(name, array) if bits is None else _native.as_float8(view(name, bits))

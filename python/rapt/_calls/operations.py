@@ -108,6 +108,7 @@ WRITE_CACHE = Operation(
     derivative="cache",
     writes=("k_cache", "v_cache"),
     returns="()",
+    finds=("k_scale", "v_scale"),
 )
 _STEP_OPTIONS = (
     "cache_seqlens", "cache_batch_idx", "cache_leftpad", "block_table", "rotary_cos", "rotary_sin",

@@ -14,7 +14,7 @@ from rapt._arrays.kind import wrong_device
 from rapt._arrays.lists import check_constant
 from rapt._errors import ArgumentError, ArgumentTypeError, wrong_type
 from rapt._paged import pickles
-from rapt._paged.storage import Geometry, GpuStorage, Storage, is_torch_type
+from rapt._paged.storage import FOUND, Geometry, GpuStorage, Storage, is_torch_type
 from rapt._typing import AnyArray, ArrayT, CacheScale, Layout, Options
 
 if TYPE_CHECKING:
@@ -55,7 +55,9 @@ def _pages_in(sequences: pickles.Sequences) -> list[int]:
 
 def _layer_scales(name: str, scale: Any, geometry: Geometry) -> list[Any]:
     """A copy for each layer, since the meaning of what is stored must not change."""
-    if scale is None:
+    if scale is None and geometry.dtype.itemsize == 1:
+        return [FOUND] * geometry.layers
+    if scale is None or scale is pickles.UNSCALED:
         return [None] * geometry.layers
     check_constant(name, scale)
     shape = geometry.layers, geometry.kv_heads
@@ -95,7 +97,8 @@ class PagedCache:
         value_size: Dv. By default, D.
         value_in_key: The values are the first Dv channels of the keys, and take no memory.
         k_scale: A number, or an array that broadcasts to (layers, kv_heads): a key is its stored
-            value times this. int8 needs one.
+            value times this. Without one, an 8-bit cache finds a scale for each token and KV head
+            as it writes.
         v_scale: The same for the values. With `value_in_key` it is k_scale.
         device: For a PyTorch type, where the pages lie: the CPU by default, or a GPU. The
             bookkeeping stays on the host, and never waits for a GPU.
@@ -204,12 +207,14 @@ class PagedCache:
         settings = dict(vars(storage.geometry))
         settings["device"] = settings.pop("gpu")
         for name, first in storage.scales[0].items():
-            settings[name] = None if first is None else np.stack([x[name] for x in storage.scales])
+            is_given = isinstance(first, np.ndarray)
+            settings[name] = np.stack([x[name] for x in storage.scales]) if is_given else None
         own = ("_storage", "_manager", "_saved_steps")
         return self._manager.save(
             lambda sequences, next_sequence, steps: {
                 "version": pickles.VERSION,
                 "settings": settings,
+                "token_scales": [name for name, x in storage.scales[0].items() if x is FOUND],
                 "sequences": sequences,
                 "next_sequence": next_sequence,
                 "steps": steps,
@@ -220,7 +225,7 @@ class PagedCache:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if pickles.has_version(state):
-            PagedCache.__init__(self, **state["settings"])
+            PagedCache.__init__(self, **pickles.settings_in(state))
             self._keep_books(state["sequences"], state["next_sequence"])
             self._storage.load(_pages_in(state["sequences"]), state["contents"])
             self._saved_steps: dict[int, list[bool]] = state["steps"]

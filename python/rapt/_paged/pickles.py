@@ -9,7 +9,10 @@ from typing import Any
 
 from rapt._errors import ArgumentError
 
-VERSION = 1
+VERSION = 2
+
+# In place of a scale: a float8 cache that was saved without token scales goes on without them.
+UNSCALED = object()
 
 # For each sequence: its pages, its length, and how many of its tokens every layer has.
 Sequences = dict[int, tuple[list[int], int, int]]
@@ -18,12 +21,21 @@ Sequences = dict[int, tuple[list[int], int, int]]
 def has_version(state: dict[str, Any]) -> bool:
     if "_storage" in state:
         return False
-    if state.get("version") != VERSION:
+    if state.get("version") not in range(1, VERSION + 1):
         raise ArgumentError(
             f"the PagedCache was saved in version {state.get('version')} of its format; "
-            f"expected {VERSION}, or a newer Rapt"
+            f"expected at most {VERSION}, or a newer Rapt"
         )
     return True
+
+
+def settings_in(state: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of the cache. Version 1 had no token scales."""
+    settings = dict(state["settings"])
+    for name in ("k_scale", "v_scale"):
+        if settings[name] is None and name not in state.get("token_scales", ()):
+            settings[name] = UNSCALED
+    return settings
 
 
 def once_loaded(cache: Any, action: Callable[[], None]) -> None:

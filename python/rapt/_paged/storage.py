@@ -15,6 +15,9 @@ from rapt._errors import OutOfMemoryError
 # Rows of keys then start on cache lines, and no vector load straddles two.
 _ALIGNMENT_BYTES = 64
 
+# In place of a layer's scale: each write finds one for each token and KV head.
+FOUND = "found"
+
 
 def is_torch_type(dtype: object) -> bool:
     return isinstance(dtype, getattr(sys.modules.get("torch"), "dtype", ()))
@@ -40,18 +43,29 @@ class Storage:
         """`scales` has each layer's keywords."""
         self.geometry = g = geometry
         self.scales, self.is_torch = scales, is_torch_type(g.dtype)
-        self._keywords: list[dict[str, Any]] = [
-            {name: None if x is None else self.in_kind(x.copy()) for name, x in layer.items()}
-            for layer in scales
-        ]
         sizes = [g.head_size] if g.value_in_key else [g.head_size, g.value_size]
         rows = (g.layers, g.pages, g.kv_heads, g.page_size)
         self._bytes = [self._allocate((*rows, size * g.dtype.itemsize)) for size in sizes]
 
         keys = self.in_kind(self._bytes[0]).view(g.dtype)
         values = self.in_kind(self._bytes[-1]).view(g.dtype)[..., : g.value_size]
-        self._heads_first = list(zip(keys, values, strict=True))
-        self._tokens_first = [(k.swapaxes(1, 2), v.swapaxes(1, 2)) for k, v in self._heads_first]
+        k_scales = self._keep_scales("k_scale")
+        is_shared = g.value_in_key and scales[0]["k_scale"] is scales[0]["v_scale"] is FOUND
+        v_scales = k_scales if is_shared else self._keep_scales("v_scale")
+        self._heads_first = list(zip(keys, values, k_scales, v_scales, strict=True))
+        self._tokens_first = [
+            tuple(x if x is None or x.ndim == 1 else x.swapaxes(1, 2) for x in layer)
+            for layer in self._heads_first
+        ]
+
+    def _keep_scales(self, name: str) -> list[Any]:
+        """Each layer's. Token scales lie in pages too, and so are copied and saved with them."""
+        g, given = self.geometry, [layer[name] for layer in self.scales]
+        if given[0] is not FOUND:
+            return [None if x is None else self.in_kind(x.copy()) for x in given]
+        self._bytes.append(self._allocate((g.layers, g.pages, g.kv_heads, g.page_size, 4)))
+        float32 = sys.modules["torch"].float32 if self.is_torch else np.float32
+        return list(self.in_kind(self._bytes[-1]).view(float32)[..., 0])
 
     def __setstate__(self, contents: list[Any]) -> None:
         """Pickles without a version hold a Storage, with all of its pages."""
@@ -100,17 +114,18 @@ class Storage:
                 pages[target, :, :slots] = pages[source, :, :slots]
 
     def write(self, layer: int, k: Any, v: Any, slots: Any, layout: Any) -> None:
-        k_cache, v_cache = (self._heads_first if layout == "bhsd" else self._tokens_first)[layer]
-        write_cache(k_cache, v_cache, k, v, slots, layout=layout, **self._keywords[layer])
+        caches = self._heads_first if layout == "bhsd" else self._tokens_first
+        k_cache, v_cache, k_scale, v_scale = caches[layer]
+        write_cache(k_cache, v_cache, k, v, slots, layout=layout, k_scale=k_scale, v_scale=v_scale)
 
     def attend(
         self, layer: int, q: Any, lengths: Any, table: Any, offsets: Any, options: dict[str, Any]
     ) -> Any:
         caches = self._heads_first if options.get("layout") == "bhsd" else self._tokens_first
-        k_cache, v_cache = caches[layer]
+        k_cache, v_cache, k_scale, v_scale = caches[layer]
         return attention_cached(
             q, k_cache, v_cache, lengths, page_table=table, cu_seqlens_q=offsets,
-            **self._keywords[layer], **options,
+            k_scale=k_scale, v_scale=v_scale, **options,
         )  # fmt: skip
 
 

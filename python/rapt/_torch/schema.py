@@ -22,6 +22,8 @@ from rapt._errors import wrong_type
 # An operator that can take a block mask has a twin of this name, for the calls on a GPU that have
 # an array which the host must read.
 TWIN = "_over_blocks"
+# One that can write token scales has a twin of this name, which declares that `arrays` change.
+WRITING_TWIN = "_and_scales"
 
 
 class Operator:
@@ -39,6 +41,9 @@ class Operator:
         self.names = [name, name + TWIN] if "mask" in operation.keys else [name]
         for each, tags in zip(self.names, ((), READS_ON_HOST), strict=False):
             LIBRARY.define(each + signature, tags=tags)
+        if operation.finds:
+            self.names.append(name + WRITING_TWIN)
+            LIBRARY.define(self.names[1] + signature.replace("[] arrays", "(c!)[] arrays"))
         self.overloads = [getattr(torch.ops.rapt, each).default for each in self.names]
 
     def __call__(self, call: Call) -> Any:
@@ -46,6 +51,8 @@ class Operator:
         required = [_as_tensors(call, key) for key in self.inputs]
         keys, arrays, scalars = split(call, self.inputs)
         has_twin = any(key in READ_ON_HOST for key in keys) and call["q"].is_cuda
+        if self.operation.finds:
+            has_twin = any(self.operation.writes_scales(key, call[key]) for key in keys)
         return self.overloads[1 if has_twin else 0](*required, arrays, " ".join(keys), **scalars)
 
     def call_of(self, arguments: Sequence[Any], scalars: Mapping[str, Any]) -> Call:

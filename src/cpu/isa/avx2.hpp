@@ -31,6 +31,11 @@ inline Halves extend_sign(Bytes b) { return Halves(_mm_cvtepi8_epi16(low_half(b)
 inline Vector<std::int32_t, lanes> widen_signed(Bytes b) {
   return Vector<std::int32_t, lanes>(_mm256_cvtepi8_epi32(low_half(b)));
 }
+inline Bytes low_bytes(Vector<std::uint32_t, lanes> words) {
+  const __m256i halves = _mm256_shuffle_epi8(__m256i(words), _mm256_set1_epi32(0x0c080400));
+  const __m256i all = _mm256_permutevar8x32_epi32(halves, _mm256_set1_epi64x(0x400000000));
+  return __builtin_bit_cast(Bytes, _mm_cvtsi128_si64(_mm256_castsi256_si128(all)));
+}
 inline Vec from_float16(Halves h) { return _mm256_cvtph_ps(__m128i(h)); }
 inline Halves to_float16(Vec x) { return Halves(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 

@@ -1,113 +1,98 @@
 #include "cpu/jobs/write.hpp"
 
+#include <algorithm>
 #include <cstring>
-#include <limits>
+#include <optional>
 
 #include "base/element.hpp"
 #include "base/faults.hpp"
 #include "base/float_mode.hpp"
 #include "base/formats.hpp"
+#include "cpu/backends.hpp"
 #include "cpu/jobs/cost.hpp"
 
 namespace rapt::cpu {
 namespace {
 
-/// Calls visit(channel, address). Adjacent channels get a loop of their own, which is vector code.
-template <class T, class Byte, class Visit>
-void for_each_channel(const BasicSlice<Byte>& slice, Index head, Index channels,
-                      const Visit& visit) {
-  Byte* const row = slice.at(head);
-  const Index stride = slice.column_stride;
-  if (stride == sizeof(T)) {
-    for (Index c = 0; c < channels; ++c) visit(c, row + c * sizeof(T));
-  } else {
-    for (Index c = 0; c < channels; ++c) visit(c, row + c * stride);
-  }
+Index heads_of(const Operand& tokens) { return tokens.size(tokens.axes.head); }
+int channels_of(const Operand& tokens) { return static_cast<int>(tokens.size(tokens.axes.column)); }
+
+const Kernels& kernels_for(const CacheWrite::Side& side) {
+  const bool is_wide =
+      side.tokens.tensor.dtype == DType::f64 || side.cache.tensor.dtype == DType::f64;
+  return widest_kernels(is_wide ? DType::f64 : DType::f32);
 }
 
-void copy_row(const Slice& from, const MutableSlice& to, Index head, Index channels) {
+bool is_copy(const CacheWrite::Side& side) {
+  return side.tokens.tensor.dtype == side.cache.tensor.dtype &&
+         std::ranges::all_of(side.scales, [](double scale) { return scale == 1; });
+}
+
+void copy(const TokenWrite& write) {
+  const Slice& from = write.from;
+  const MutableSlice& to = write.to;
   const Index bytes = size_of(from.dtype);
-  if (from.column_stride == bytes && to.column_stride == bytes) {
-    std::memcpy(to.at(head), from.at(head), channels * bytes);
-    return;
+  const Index row_bytes = write.channels * bytes;
+  for (Index head = 0; head < write.heads && write.token_scales; ++head) {
+    formats::store(write.token_scales.at(head), 1.0F);
   }
-  formats::with_type(from.dtype, [&]<class T>() {
-    for_each_channel<T>(to, head, channels, [&](Index c, std::byte* element) {
-      std::memcpy(element, from.at(head, 0, c), sizeof(T));
+  if (from.column_stride != bytes || to.column_stride != bytes) {
+    formats::with_type(from.dtype, [&]<class T>() {
+      for (Index head = 0; head < write.heads; ++head) {
+        for (int c = 0; c < write.channels; ++c)
+          std::memcpy(to.at(head, 0, c), from.at(head, 0, c), sizeof(T));
+      }
     });
-  });
+  } else if (from.head_stride == row_bytes && to.head_stride == row_bytes) {
+    std::memcpy(to.data, from.data, write.heads * row_bytes);
+  } else {
+    for (Index head = 0; head < write.heads; ++head)
+      std::memcpy(to.at(head), from.at(head), row_bytes);
+  }
 }
 
-template <checks::Refused refused>
-bool can_store_token(const Operand& tokens, const Slice& from) {
-  const Index heads = tokens.size(tokens.axes.head);
-  const Index channels = tokens.size(tokens.axes.column);
-  return formats::with_type(from.dtype, [&]<class T>() {
-    int faults = 0;
-    for (Index head = 0; head < heads && faults == 0; ++head) {
-      for_each_channel<T>(from, head, channels, [&](Index /*c*/, const std::byte* element) {
-        faults += checks::can_store(refused, formats::widen(formats::load<T>(element))) ? 0 : 1;
-      });
-    }
-    return faults == 0;
-  });
-}
-
-bool can_store(const CacheWrite::Side& side, const Slice& from) {
-  using enum checks::Refused;
-  if (side.refused == nothing) return true;
-  return side.refused == not_finite ? can_store_token<not_finite>(side.tokens, from)
-                                    : can_store_token<too_large>(side.tokens, from);
-}
-
-template <class Real>
-void convert_row(const Slice& from, const MutableSlice& to, Index head, Index channels,
-                 double scale) {
-  Real row[max_head_size];
-  formats::with_type(from.dtype, [&]<class T>() {
-    for_each_channel<T>(from, head, channels, [&](Index c, const std::byte* element) {
-      row[c] = static_cast<Real>(formats::widen(formats::load<T>(element)));
-    });
-  });
-  if (to.dtype == DType::f8_e4m3) {
-    // float8 has no infinity, and would saturate, so it stores NaN for one.
+/// The first number of token `n` that the cache refuses, if there is one. `number` is the side's.
+std::optional<Finding> refusal(const Kernels& kernels, const CacheWrite& write, Index number,
+                               Index n) {
+  const CacheWrite::Side& side = write.sides[number];
+  const Slice from = write.token(side.tokens, n);
+  const Index heads = heads_of(side.tokens);
+  const int channels = channels_of(side.tokens);
+  // Only a rare token is read number by number.
+  const double largest = kernels.largest_in(from, heads, channels);
+  if (checks::is_finite(largest) && checks::can_store(side.refused, largest)) return {};
+  for (Index head = 0; head < heads; ++head) {
     for (Index c = 0; c < channels; ++c) {
-      row[c] = checks::is_finite(row[c]) ? row[c] : std::numeric_limits<Real>::quiet_NaN();
+      const double value = read_float(from.at(head, 0, c), from.dtype);
+      const checks::Check check = checks::element(side.refused, number, n, head, c, value);
+      if (!check.holds) return check.otherwise;
     }
   }
-  if (scale != 1) {
-    for (Index c = 0; c < channels; ++c) row[c] /= static_cast<Real>(scale);
-  }
-  formats::with_type(to.dtype, [&]<class T>() {
-    for_each_channel<T>(to, head, channels, [&](Index c, std::byte* element) {
-      formats::store(element, formats::narrow<T>(row[c]));
-    });
-  });
+  return {};
 }
 
-void store(const CacheWrite::Side& side, const Slice& from, const MutableSlice& to) {
-  const Operand& tokens = side.tokens;
-  const Index channels = tokens.size(tokens.axes.column);
-  for (Index head = 0; head < tokens.size(tokens.axes.head); ++head) {
-    const double scale = side.scales.empty() ? 1 : side.scales[head];
-    if (from.dtype == to.dtype && scale == 1) {
-      copy_row(from, to, head, channels);
-    } else if (from.dtype == DType::f64 || to.dtype == DType::f64) {
-      convert_row<double>(from, to, head, channels, scale);
-    } else {
-      convert_row<float>(from, to, head, channels, scale);
-    }
+void store(const Kernels& kernels, const CacheWrite& write, const CacheWrite::Side& side,
+           Range tokens) {
+  auto* const store_token = is_copy(side) ? copy : kernels.write;
+  for (Index n = tokens.begin; n < tokens.end; ++n) {
+    if (write.slots[n] == checks::no_slot) continue;
+    store_token(
+        {.from = write.token(side.tokens, n),
+         .to = write.slot(side.cache, n),
+         .heads = heads_of(side.tokens),
+         .channels = channels_of(side.tokens),
+         .head_scales = side.scales.empty() ? nullptr : side.scales.data(),
+         .token_scales = side.token_scales ? write.slot(side.token_scales, n) : MutableSlice{}});
   }
 }
 
-/// In the units of cost_of, where copying a number costs about half, and converting it about two.
+/// In the units of cost_of, where copying a number costs about half, and converting it about one.
 double cost_of_token(const CacheWrite& write) {
   double cost = 0;
   for (const CacheWrite::Side& side : write.sides) {
     const MutableOperand& cache = side.cache;
     const Index numbers = cache.size(cache.axes.head) * cache.size(cache.axes.column);
-    const bool is_copy = side.tokens.tensor.dtype == cache.tensor.dtype && side.scales.empty();
-    cost += static_cast<double>(numbers) * (is_copy ? 0.5 : 2);
+    cost += static_cast<double>(numbers) * (is_copy(side) ? 0.5 : 1);
   }
   return cost;
 }
@@ -116,45 +101,40 @@ double cost_of_token(const CacheWrite& write) {
 
 WriteJob::WriteJob(const CacheWrite& write, int threads)
     : write_(write),
+      kernels_{&kernels_for(write.sides.front()), &kernels_for(write.sides.back())},
       workers_(
           workers_for(cost_of_token(write) * static_cast<double>(write.slots.size()), threads)) {}
 
 void WriteJob::run_piece(int phase, Index piece, int /*worker*/,
                          std::byte* /*workspace*/) const noexcept {
   const FloatMode mode(Subnormals::keep);
-  const bool is_check = phase < phases() - 1;
   if (is_faulty_) return;
   const Range own = part_of(std::ssize(write_.slots), 1, workers_, piece);
-  for (const CacheWrite::Side& side : write_.sides) {
-    for (Index n = own.begin; n < own.end; ++n) {
-      if (write_.slots[n] < 0) continue;
-      const Slice from = write_.token(side.tokens, n);
-      if (!is_check) {
-        store(side, from, write_.slot(side.cache, n));
-      } else if (!can_store(side, from)) {
-        is_faulty_ = true;
-        return;
-      }
+  if (phase == phases() - 1) {
+    for (std::size_t n = 0; n < write_.sides.size(); ++n)
+      store(*kernels_[n], write_, write_.sides[n], own);
+  } else if (first_refusal(own)) {
+    is_faulty_ = true;
+  }
+}
+
+std::optional<Finding> WriteJob::first_refusal(Range tokens) const {
+  for (Index side = 0; side < std::ssize(write_.sides); ++side) {
+    if (write_.sides[side].refused == checks::Refused::nothing) continue;
+    for (Index n = tokens.begin; n < tokens.end; ++n) {
+      if (write_.slots[n] == checks::no_slot) continue;
+      if (const std::optional<Finding> found = refusal(*kernels_[side], write_, side, n))
+        return found;
     }
   }
+  return {};
 }
 
 void WriteJob::raise_fault() const {
   if (!is_faulty_) return;
   const FloatMode mode(Subnormals::keep);
-  for (Index number = 0; number < std::ssize(write_.sides); ++number) {
-    const CacheWrite::Side& side = write_.sides[number];
-    const Operand& tokens = side.tokens;
-    for (Index n = 0; n < std::ssize(write_.slots); ++n) {
-      const Slice from = write_.token(tokens, n);
-      if (write_.slots[n] < 0 || can_store(side, from)) continue;
-      for (Index head = 0; head < tokens.size(tokens.axes.head); ++head) {
-        for (Index c = 0; c < tokens.size(tokens.axes.column); ++c) {
-          const double value = read_float(from.at(head, 0, c), from.dtype);
-          require(checks::element(side.refused, number, n, head, c, value));
-        }
-      }
-    }
+  if (const std::optional<Finding> found = first_refusal({0, std::ssize(write_.slots)})) {
+    fail(words_for(*found));
   }
   fail("k or v changed during the write; expected no other thread to write them");
 }

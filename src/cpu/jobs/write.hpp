@@ -1,14 +1,17 @@
 #pragma once
 
+#include <array>
 #include <atomic>
+#include <optional>
 
 #include "core/backend.hpp"
 #include "core/cache_write.hpp"
+#include "cpu/kernels.hpp"
 
 namespace rapt::cpu {
 
-/// Stores tokens in a cache. Each worker takes an equal share of them. It is portable code, so a
-/// cache holds the same bits whichever back end reads it.
+/// Stores tokens in a cache. Each worker takes an equal share of them. It runs the widest
+/// kernels whatever the back end, since all of them write the same bits.
 ///
 /// If the cache refuses some numbers, a first phase looks for them, and the second writes nothing
 /// if there is one.
@@ -26,7 +29,10 @@ class WriteJob final : public Job {
   void raise_fault() const;
 
  private:
+  std::optional<Finding> first_refusal(Range tokens) const;
+
   const CacheWrite& write_;
+  std::array<const Kernels*, 2> kernels_;  ///< For each side.
   int workers_;
   mutable std::atomic<bool> is_faulty_ = false;
 };

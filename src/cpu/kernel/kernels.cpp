@@ -6,6 +6,7 @@
 #include "cpu/kernel/loops/merge.hpp"
 #include "cpu/kernel/loops/probes.hpp"
 #include "cpu/kernel/loops/weights.hpp"
+#include "cpu/kernel/loops/write.hpp"
 #include "cpu/kernel/products/plain_arithmetic.hpp"
 #include "cpu/kernel/products/streamed_products.hpp"
 #include "cpu/kernel/products/tiled_products.hpp"
@@ -128,6 +129,8 @@ constexpr Kernels kernels_with(double (*burn)(Index)) {
           .key_sum_bytes = key_sum_bytes,
           .backward_scratch_bytes = backward_scratch_bytes<Arithmetic>,
           .backward = backward<Arithmetic>,
+          .largest_in = largest_in,
+          .write = write_token,
           .burn_flops = burn,
           .read_memory = read_memory};
 }

@@ -27,14 +27,20 @@ RAPT_INLINE void merge_warps(BlockState& state, Shared scratch) {
 RAPT_INLINE BlockState attend_split(KeyLoop<Queries>& loop, int end, ScoreStage& stage, int chunk) {
   Output out{};
   OnlineSoftmax softmax(stage.unit());
+  ValueUnits units;
+  const auto shrink_out = [&](const Shrinkage& shrinkage) { shrinkage.apply(out); };
   loop.run(end, [&](Scores& scores, const Cell& cell, [[maybe_unused]] const auto& tiles) {
+    loop.scales().scale_scores(scores);
     [[maybe_unused]] const PairSet seen = stage.finish(scores, cell);
-    softmax.weigh(scores, out);
+    softmax.weigh<1>(&scores, [&](const Shrinkage& by) { units.follow(by, shrink_out); });
     if constexpr (has_values) {
       stage.drop(scores, cell);
+      loop.scales().scale_weights(scores, seen);
+      units.normalise<1>(&scores, shrink_out);
       add_weighted(out, scores, seen, tiles.values(), chunk);
     }
   });
+  units.restore(out);
   return BlockState::of(out, softmax);
 }
 

@@ -5,6 +5,7 @@
 
 #include "cuda/device/layout/work_item.hpp"
 #include "cuda/device/score/stage.hpp"
+#include "cuda/device/score/token_scales.hpp"
 #include "cuda/device/score/walk.hpp"
 
 namespace rapt::gpu {
@@ -32,7 +33,8 @@ class KeyLoop {
  public:
   RAPT_INLINE KeyLoop(const Sequence& s, Arena arena, const QueryRows& queries, Range rows,
                       Range keys, ScoreStage& stage)
-      : k_(keys_of(s)),
+      : s_(s),
+        k_(keys_of(s)),
         v_(values_of(s)),
         q_(own_rows<variant::key_width>(arena, queries, rows)),
         scratch_(arena.free),
@@ -52,14 +54,22 @@ class KeyLoop {
   /// The shared memory of the tiles, for other uses between two runs.
   RAPT_INLINE Shared scratch() const { return scratch_; }
 
+  /// Those of the tile that is being visited.
+  RAPT_INLINE const TileScales& scales() const { return scales_; }
+
   /// Visits the tiles that are left before the key `end`.
   template <class Visit>
   RAPT_INLINE void run(int end, const Visit& visit) {
-    const auto locate = [&](const Span& span) { return Pipeline<KeyRows>::locate(k_, v_, span); };
+    const auto locate = [&](const Span& span) {
+      scales_ = next_scales_;
+      next_scales_ = TileScales::of(s_, span);
+      return Pipeline<KeyRows>::locate(k_, v_, span);
+    };
     main_loop(q_, walk_, tile_, lesser(end, walk_.columns().end), tiles_, locate, visit);
   }
 
  private:
+  const Sequence& s_;
   KeyRows k_;
   KeyRows v_;
   OwnRows<variant::key_width, QueryRows> q_;
@@ -67,6 +77,8 @@ class KeyLoop {
   Pipeline<KeyRows> tiles_;
   Walk walk_;
   Tile tile_;
+  TileScales scales_;
+  TileScales next_scales_;  ///< They are read one tile ahead, as K and V are.
 };
 
 /// For a block that owns `keys`, and visits the heads of their group in turn. It calls pause()

@@ -101,20 +101,10 @@ RAPT_INLINE void merge_parts(const Parameter<Merge>& call) {
     return address_in(call, array, line / call.heads, line % call.heads,
                       block_number(call) % call.tokens);
   };
-  const auto array_at = [&](int n) {
-    const Index* const words = call.arguments + (call.first_part + n * Merge::words_per_array);
-    return Array{pointer_in<char>(words[0]),
-                 words[1],
-                 words[2],
-                 words[3],
-                 words[4],
-                 static_cast<Element>(words[5]),
-                 static_cast<int>(words[6])};
-  };
   const bool has_statistics = call.statistics.data != nullptr;
   const auto part_at = [&](int part) {
-    const Array out = array_at(2 * part);
-    const Array weight = array_at(2 * part + 1);
+    const Array out = array_at(call, call.first_part, 2 * part);
+    const Array weight = array_at(call, call.first_part, 2 * part + 1);
     const char* const max = row_of(weight);
     const Real sum = has_statistics ? load<Real>(max + weight.column_stride) : 1;
     return Part{row_of(out), out.column_stride, out.type, {load<Real>(max), sum}, sum};

@@ -4,6 +4,7 @@
 #include "cuda/device/utility/elements.hpp"
 #include "portable/calls.hpp"
 #include "portable/checks.hpp"
+#include "portable/token_scale.hpp"
 
 namespace rapt::gpu {
 
@@ -111,6 +112,40 @@ RAPT_INLINE void convert(const char* from, Element from_type, char* to, Element 
   }
 }
 
+/// The lanes of a warp share the channels of one head, which begins at `from`.
+template <class T>
+RAPT_INLINE float find_scale(const Write::Side& side, const char* from) {
+  const Array& tokens = side.tokens;
+  if (tokens.type == side.cache.type) return 1;
+  T largest = 0;
+  for (int c = lane(); c < side.channels; c += warp_size) {
+    const T x = read_float<T>(from + c * tokens.column_stride, tokens.type);
+    if (checks::is_finite(x)) largest = greater(largest, fabs(x));
+  }
+  RAPT_UNROLLED
+  for (int bit = 1; bit < warp_size; bit *= 2)
+    largest = greater(largest, from_lane_xor(largest, bit));
+  return token_scale(largest, side.cache.type);
+}
+
+/// A warp takes a head.
+RAPT_INLINE void write_with_token_scales(const Write::Side& side, int heads, const char* token,
+                                         char* row, char* scales) {
+  const Array& tokens = side.tokens;
+  const Array& cache = side.cache;
+  for (int head = warp(); head < heads; head += simple_threads / warp_size) {
+    const char* const from = token + head * tokens.head_stride;
+    char* const to = row + head * cache.head_stride;
+    const float scale = tokens.type == Element::f64 ? find_scale<double>(side, from)
+                                                    : find_scale<float>(side, from);
+    if (lane() == 0) store(scales + head * side.token_scales.head_stride, scale);
+    for (int c = lane(); c < side.channels; c += warp_size) {
+      convert(from + c * tokens.column_stride, tokens.type, to + c * cache.column_stride,
+              cache.type, scale);
+    }
+  }
+}
+
 /// A block takes a token.
 RAPT_INLINE void write(const WriteCall& call) {
   struct alignas(16) Piece {
@@ -118,13 +153,20 @@ RAPT_INLINE void write(const WriteCall& call) {
   };
   const Index slot = slot_of(call, block_number(call));
   if (*call.is_faulty != 0 || slot == checks::no_slot) return;
+  const auto slot_in = [&](const Array& array) {
+    return array.data + (slot / call.slots_per_row * array.entry_stride +
+                         slot % call.slots_per_row * array.row_stride);
+  };
   for (int n = 0; n < call.written_sides; ++n) {
     const Write::Side& side = call.sides[n];
     const Array& tokens = side.tokens;
     const Array& cache = side.cache;
     const char* const token = token_in(call, tokens, block_number(call));
-    char* const row = cache.data + (slot / call.slots_per_row * cache.entry_stride +
-                                    slot % call.slots_per_row * cache.row_stride);
+    char* const row = slot_in(cache);
+    if (side.token_scales.data != nullptr) {
+      write_with_token_scales(side, call.heads, token, row, slot_in(side.token_scales));
+      continue;
+    }
     const int step = side.is_vector_copy ? 16 / size_of(cache.type) : 1;
     const int pieces = side.channels / step;
     for (Index piece = thread_index(); piece < Index{call.heads} * pieces;

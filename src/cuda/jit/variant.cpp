@@ -130,6 +130,8 @@ void define_features(Writer& out, const Features& features) {
   out.define("is_paged", features.is_paged);
   out.define("page_type", features.page_type);
   out.define("converts_float8", features.converts_float8);
+  out.define("scales_keys", features.scales_keys);
+  out.define("scales_values", features.scales_values);
   out.define("has_key_mask", features.has_key_mask);
   out.define("key_mask_type", features.key_mask_type);
   out.define("has_mask_array", features.has_mask_array);

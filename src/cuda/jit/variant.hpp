@@ -48,8 +48,10 @@ struct Features {
   bool is_paged = false;
   DType page_type = DType::i32;
   bool converts_float8 = false;  ///< Whether the GPU has an instruction to widen this cache.
-  bool maps_queries = false;     ///< Whether TMA copies tiles of q and dO.
-  bool maps_keys = false;        ///< Whether it copies k and v.
+  bool scales_keys = false;      ///< Whether K has token scales.
+  bool scales_values = false;
+  bool maps_queries = false;  ///< Whether TMA copies tiles of q and dO.
+  bool maps_keys = false;     ///< Whether it copies k and v.
 
   bool has_key_mask = false;
   DType key_mask_type = DType::boolean;

@@ -15,6 +15,15 @@ void Arguments::add(Index word) {
   words_[size_++] = word;
 }
 
+void Arguments::add(const gpu::Array& array) {
+  add(array.data);
+  for (const Index word :
+       {array.entry_stride, array.head_stride, array.row_stride, array.column_stride,
+        static_cast<Index>(array.type), Index{array.batch_strides}}) {
+    add(word);
+  }
+}
+
 gpu::Array Arguments::array(const Operand& operand) {
   gpu::Array array{};
   if (!operand || operand.tensor.empty()) return array;

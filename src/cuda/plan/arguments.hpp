@@ -24,6 +24,7 @@ class Arguments {
   /// Throws UnsupportedError past the limit.
   void add(Index word);
   void add(const void* address) { add(reinterpret_cast<Index>(address)); }
+  void add(const gpu::Array& array);
 
   gpu::Array array(const Operand& operand);
   gpu::Array array(const MutableOperand& operand) {

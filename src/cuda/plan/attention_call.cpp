@@ -147,6 +147,8 @@ Variant AttentionCall::variant(Loop loop, const std::vector<bool>* wanted_tables
              .second_result_type = type,
              .is_paged = static_cast<bool>(problem_.device_metadata->page_table),
              .page_type = page_type_of(problem_.device_metadata->page_table),
+             .scales_keys = static_cast<bool>(problem_.k_token_scales),
+             .scales_values = static_cast<bool>(problem_.v_token_scales),
              .has_key_mask = static_cast<bool>(masking.key_mask),
              .key_mask_type = masking.key_mask ? masking.key_mask.tensor.dtype : DType::boolean,
              .has_mask_array = static_cast<bool>(masking.mask),
@@ -198,6 +200,11 @@ gpu::Attention AttentionCall::begin(Queue& queue, Arguments& arguments,
   call.v = arguments.array(problem_.v);
   call.k_scale = arguments.scale(problem_.k_scales, device_metadata.k_scale);
   call.v_scale = arguments.scale(problem_.v_scales, device_metadata.v_scale);
+  if (problem_.k_token_scales || problem_.v_token_scales) {
+    call.token_scales = arguments.size();
+    arguments.add(arguments.array(problem_.k_token_scales));
+    arguments.add(arguments.array(problem_.v_token_scales));
+  }
 
   call.band_left = masking.band.left;
   call.band_right = masking.band.right;

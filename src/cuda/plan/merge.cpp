@@ -21,14 +21,7 @@ LaunchSequence merge_launches(const Merge& merge) {
       arrays.insert(arrays.end(), {arguments.array(part.out), arguments.array(part.weight)});
     }
     call.first_part = arguments.size();
-    for (const gpu::Array& array : arrays) {
-      arguments.add(array.data);
-      for (const Index word :
-           {array.entry_stride, array.head_stride, array.row_stride, array.column_stride,
-            static_cast<Index>(array.type), Index{array.batch_strides}}) {
-        arguments.add(word);
-      }
-    }
+    for (const gpu::Array& array : arrays) arguments.add(array);
     queue.launch({.routine = Routine::merge_parts, .sum_type = whole.sum_type()},
                  whole.batch.entries() * call.heads * call.tokens, call, arguments);
   };

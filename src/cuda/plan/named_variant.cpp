@@ -47,6 +47,8 @@ HeadSizes sizes_in(const VariantNames& names, Loop loop) {
 void add_option(Features& features, std::string_view option) {
   if (option == "paged") {
     features.is_paged = true;
+  } else if (option == "token_scales") {
+    features.scales_keys = features.scales_values = true;
   } else if (option == "key_mask") {
     features.has_key_mask = true;
   } else if (option == "blocks") {
@@ -62,7 +64,8 @@ void add_option(Features& features, std::string_view option) {
     features.has_dropout = true;
   } else {
     fail("an option is '", option,
-         "'; expected any of paged, key_mask, blocks, softcap, alibi, bias and dropout");
+         "'; expected any of paged, token_scales, key_mask, blocks, softcap, alibi, bias and "
+         "dropout");
   }
 }
 

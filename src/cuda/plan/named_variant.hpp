@@ -16,7 +16,8 @@ struct VariantNames {
   DType query_type;
   DType cache_type;
   HeadSizes sizes;
-  std::vector<std::string> options;  ///< Of paged, key_mask, blocks, softcap, alibi, bias, dropout.
+  /// Of paged, token_scales, key_mask, blocks, softcap, alibi, bias and dropout.
+  std::vector<std::string> options;
   std::string family = "sm80";
 };
 

@@ -15,6 +15,7 @@ gpu::Write::Side side_of(const CacheWrite::Side& side, Arguments& arguments) {
   return {.cache = arguments.array(cache),
           .tokens = arguments.array(side.tokens),
           .scale = arguments.scale(side.scales, side.device_scales),
+          .token_scales = arguments.array(side.token_scales),
           .channels = static_cast<int>(cache.size(cache.axes.column)),
           .refused = side.refused,
           .is_vector_copy =

@@ -63,6 +63,8 @@ def test_int8_refuses_what_is_not_finite(through, name):
             with pytest.raises(rapt.ArgumentError, match=r"\(2, 1, 19\)") as raised:
                 through(torch.int8, **holding(name, value, given), k_scale=0.5, v_scale=0.5)
             assert_names(raised.value, name, "finite")
+    with pytest.raises(rapt.ArgumentError, match="finite"):
+        through_paged_cache(torch.int8, **holding(name, math.nan))
 
 
 @pytest.mark.parametrize("through", ALL)
@@ -76,7 +78,7 @@ def test_float8_keeps_what_is_not_finite_as_nan(through, name):
                 assert out[0].isfinite().all()
 
 
-@pytest.mark.parametrize("through", ALL)
+@pytest.mark.parametrize("through", [through_write_cache, through_flash_attn])
 @pytest.mark.parametrize("name", "kv")
 def test_float8_without_a_scale_rounds_to_448_but_refuses_to_clip(through, name):
     for given in GIVEN:
@@ -94,8 +96,14 @@ def test_a_scale_asks_for_saturation_on_its_own_side(through):
             tokens = holding("v", torch.finfo(given).max, given)
             out = through(stored, **tokens, k_scale=1, v_scale=0.5)
             assert out[1, -1] == pytest.approx((2 + most / 2) / 3)
+
+
+def test_a_side_without_a_scale_is_not_clipped():
     with pytest.raises(rapt.ArgumentError, match="k_scale"):
-        through(FLOAT8, **holding("k", 1000), v_scale=1)
+        through_write_cache(FLOAT8, **holding("k", 1000), v_scale=1)
+    for stored in (FLOAT8, torch.int8):
+        out = through_paged_cache(stored, **holding("v", 1000), k_scale=1)
+        assert out[1, -1] == pytest.approx(334)
 
 
 def test_a_token_that_is_skipped_may_hold_anything():

@@ -12,7 +12,7 @@ from rapt import _native
 from rapt._arrays import view
 from support.accuracy import Expectation, assert_same_bits
 from support.arrays import map_arrays, to_numpy
-from support.caches import in_cache, quantise
+from support.caches import in_cache, quantise, with_token_scales
 from support.calls import dense_call, entry_point, packed_call
 from support.errors import assert_names
 from support.training import full_call
@@ -195,6 +195,30 @@ def test_a_write_quantises_as_on_the_cpu():
         expected = torch.zeros(8, 2, 8, dtype=torch.int8)
         expected[[6, 1]] = quantise(tokens[[0, 2]], torch.int8, scale)
         assert torch.equal(cache.fetch().flatten(0, 1), expected)
+
+
+def test_token_scales_are_found_and_read():
+    call = packed_call([2], [7], causal=True)
+    narrow, exact = with_token_scales(call, torch.int8)
+    blank = {
+        name: GpuArray(torch.zeros_like(narrow[name][None])) for name in ("k_scale", "v_scale")
+    }
+    caches = [GpuArray(torch.zeros_like(narrow[name][None])) for name in "kv"]
+    tokens = GpuArray(call["k"]), GpuArray(call["v"]), list(range(7))
+    with pytest.raises(rapt.ArgumentTypeError, match="k_scale is a NumPy array"):
+        rapt.write_cache(*caches, *tokens, **blank | {"k_scale": narrow["k_scale"][None].numpy()})
+    rapt.write_cache(*caches, *tokens, **blank)
+    assert torch.equal(blank["v_scale"].fetch()[0], narrow["v_scale"])
+    result = rapt.attention_cached(
+        GpuArray(call["q"]),
+        *caches,
+        [7],
+        cu_seqlens_q=[0, 2],
+        causal=True,
+        return_lse=True,
+        **blank,
+    )
+    Expectation(exact).check(fetched(result))
 
 
 def test_partial_results_are_merged():

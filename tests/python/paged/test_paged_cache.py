@@ -13,7 +13,7 @@ from torch.testing import assert_close
 import rapt
 from support import oracle
 from support.arrays import to_numpy, to_torch
-from support.caches import FLOAT8, dequantise, quantise
+from support.caches import FLOAT8, dequantise, quantise, token_scales
 from support.calls import offsets_of
 from support.errors import assert_names
 from support.graphs import compiled
@@ -25,6 +25,11 @@ CACHES = {
     "pages of 1": (torch.float16, {"page_size": 1, "value_size": 11}),
     "numpy bfloat16": (torch.bfloat16, {"page_size": 3, "dtype": ml_dtypes.bfloat16}),
     "int8": (torch.int8, {"page_size": 5, "k_scale": SCALES, "v_scale": SCALES}),
+    "int8, token scales": (torch.int8, {"page_size": 5, "value_size": 11}),
+    "numpy fp8, token scales, values in keys": (
+        FLOAT8,
+        {"dtype": ml_dtypes.float8_e4m3fn, "value_size": 6, "value_in_key": True},
+    ),
     "numpy fp8, values in keys": (
         FLOAT8,
         {
@@ -111,10 +116,16 @@ class Mirror:
         return [torch.stack(column)[:, layer] for column in zip(*tokens, strict=True)]
 
     def attend(self, step, layer, counts):
-        scale = SCALES[layer] if "k_scale" in self.settings else 1.0
+        k, v = self.stack([token for s in counts for token in self.tokens[s]], layer)
+        scales = [SCALES[layer] if "k_scale" in self.settings else 1.0] * 2
+        if self.stored.itemsize == 1 and "k_scale" not in self.settings:
+            scales = [
+                token_scales(x, self.stored)
+                for x in (k, k if "value_in_key" in self.settings else v)
+            ]
         k, v = (
             dequantise(quantise(x, self.stored, scale), scale)
-            for x in self.stack([token for s in counts for token in self.tokens[s]], layer)
+            for x, scale in zip((k, v), scales, strict=True)
         )
         call = {
             "q": torch.randn(sum(counts.values()), 2 * HEADS, SIZE),
@@ -265,7 +276,7 @@ def test_misuse_is_refused_and_changes_nothing(misuse, error_type, word):
         ({"page_size": 0}, ValueError, "page_size"),
         ({"dtype": torch.int32}, TypeError, "dtype"),
         ({"dtype": None}, TypeError, "dtype"),
-        ({"dtype": np.int8}, ValueError, "k_scale"),
+        ({"dtype": np.int8, "value_in_key": True, "v_scale": 1}, ValueError, "v_scale"),
         ({"k_scale": [1, 1, 1]}, ValueError, "k_scale"),
         ({"v_scale": [[1], [-1]]}, ValueError, "v_scale"),
         ({"value_size": 9, "value_in_key": True}, ValueError, "value_size"),
@@ -293,8 +304,12 @@ def test_a_copy_goes_its_own_way_in_or_out_of_inference_mode(duplicate):
     assert (cache.length(1), twin.length(1)) == (2, 4)
 
 
-@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
-def test_one_graph_serves_each_step_and_keeps_its_books(compiler):
+@pytest.mark.parametrize(
+    ("compiler", "stored"),
+    [("aot_eager", torch.float32), ("aot_eager", FLOAT8), ("inductor", torch.int8)],
+    ids=str,
+)
+def test_one_graph_serves_each_step_and_keeps_its_books(compiler, stored):
     def model(step, x):
         for layer in range(LAYERS):
             step.write(layer, x, -x)
@@ -302,7 +317,8 @@ def test_one_graph_serves_each_step_and_keeps_its_books(compiler):
         return x
 
     torch.compiler.reset()
-    function, ours, theirs = compiled(model, compiler), make_cache(), make_cache()
+    function = compiled(model, compiler)
+    ours, theirs = make_cache(dtype=stored), make_cache(dtype=stored)
     for cache in (ours, theirs):
         fill(cache, {cache.add(): 5, cache.add(): 1})
     for count in range(2):

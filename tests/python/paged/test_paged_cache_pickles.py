@@ -93,6 +93,34 @@ def test_a_new_pickle_loads_whole_and_apart_from_its_original(name, duplicate):
     check_whole(saved, name)
 
 
+@pytest.mark.parametrize("duplicate", [through_pickle, through_torch, copy.deepcopy])
+@pytest.mark.parametrize("more", [{}, {"k_scale": 0.03}, {"value_in_key": True}], ids=str)
+def test_token_scales_are_saved_with_their_pages(duplicate, more):
+    cache = rapt.PagedCache(layers=2, pages=3, kv_heads=2, head_size=4, dtype=torch.int8, **more)
+    x = torch.randn(21, 2, 4)
+
+    def extend(cache, tokens):
+        step = cache.reserve({0: len(tokens)})
+        for layer in range(2):
+            step.write(layer, tokens, tokens)
+        return step.attend(1, tokens)
+
+    cache.add()
+    extend(cache, x[:20])
+    assert torch.equal(extend(duplicate(cache), x[20:]), extend(cache, x[20:]))
+
+
+def test_a_float8_cache_that_was_saved_without_scales_goes_on_without_them():
+    """Its one sequence has a token of threes."""
+    saved = load("float8.pickle")
+    for cache in (through_pickle(saved), saved):
+        step, q = cache.reserve({0: 1}), torch.zeros(1, 1, 2)
+        with pytest.raises(rapt.ArgumentError, match="448"):
+            step.write(0, q, q + 1000)
+        step.write(0, q, q + 17)
+        assert step.attend(0, q).tolist() == [[[(3 + 16) / 2] * 2]]
+
+
 def test_a_step_may_be_an_attribute_of_its_cache():
     saved = load("numpy.pickle")
     saved["cache"].saved = saved
@@ -127,7 +155,7 @@ def test_a_pickle_holds_only_the_pages_in_use():
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"version": 2}, "version 2"),
+        ({"version": 3}, "version 3"),
         ({"sequences": {0: ([8], 1, 1)}}, "damaged"),
         ({"sequences": {0: ([0], 5, 5)}}, "damaged"),
         ({"next_sequence": 2}, "damaged"),

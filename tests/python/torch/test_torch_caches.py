@@ -46,6 +46,30 @@ def test_one_graph_writes_and_then_reads_at_every_step(compiler, stored):
         assert all(torch.equal(bits(a), bits(b)) for a, b in zip(ours, theirs, strict=True))
 
 
+@pytest.mark.parametrize(
+    ("compiler", "form"),
+    [("inductor", "apart"), ("aot_eager", "inside"), ("aot_eager", "one side")],
+    ids=str,
+)
+def test_a_graph_writes_token_scales_before_it_reads_them(compiler, form):
+    def step(caches, scales, x, slots):
+        is_inside = form == "inside"
+        both = caches[0], caches[0][..., :6] if is_inside else caches[1]
+        v_scale = 0.5 if form == "one side" else scales[0 if is_inside else 1]
+        keywords = {"k_scale": scales[0], "v_scale": v_scale}
+        rapt.write_cache(*both, x, x[..., :6] if is_inside else -3 * x, slots, **keywords)
+        return rapt.attention_cached(x, *both, slots[:, 0] + 1, **keywords)
+
+    function = compiled(step, compiler)
+    ours, theirs = (
+        (torch.zeros(2, 1, 4, 2, 8, dtype=torch.int8), torch.zeros(2, 1, 4, 2)) for _ in range(2)
+    )
+    for slot in range(3):
+        new = torch.randn(1, 1, 2, 8), torch.tensor([[slot]])
+        assert_same_bits(function(*ours, *new), step(*theirs, *new))
+        assert all(torch.equal(a, b) for a, b in zip(ours, theirs, strict=True))
+
+
 def test_a_graph_takes_lists_and_an_out_and_values_inside_the_keys():
     def attend(q, cache, x, out):
         rapt.write_cache(cache, cache[..., :6], x, x[..., :6], [4, 5, 0])

@@ -8,7 +8,7 @@ namespace rapt::cpu::RAPT_ISA {
 
 /// Calls visit(keys, row) for each run of `keys` that lies in one page, with its first row.
 template <class Visit>
-[[gnu::always_inline]] inline void for_each_run(const KeySlice& from, Index kv_head, Range keys,
+[[gnu::always_inline]] inline void for_each_run(const PagedSlice& from, Index kv_head, Range keys,
                                                 const Visit& visit) {
   if (from.pages == nullptr) return visit(keys, from.at(kv_head, keys.begin));
   Index page = keys.begin / from.page_size;

@@ -3,6 +3,7 @@
 
 #include "cpu/kernel/loops/tile_walk.hpp"
 #include "cpu/kernel/products/streaming.hpp"
+#include "cpu/kernel/products/token_scales.hpp"
 #include "cpu/kernel/score/softmax.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
@@ -166,6 +167,8 @@ class StreamedProducts {
         out_(out),
         scores_(arena, s),
         v_(arena, s.v, s.sizes.value),
+        k_scales_(s.k),
+        v_scales_(s.v),
         outputs_(arena, few_rows, ceil_div(s.sizes.value, lanes)) {}
 
   void load_queries(Index /*n*/, const Strip& strip, double scale) {
@@ -179,6 +182,7 @@ class StreamedProducts {
   /// `scores` is filled only if something is going to read it.
   void score(Index /*n*/, const KeyTile& tile, const Scores& scores, const Visibility& visible) {
     scores_.score(tile, scores.keys, v_.expect(tile.kv_head, tile.keys()));
+    if (k_scales_) scale_by(k_scales_, tile, scores.keys);
     is_unpacked_ = changes_scores(s_, visible) || is_redoing_;
     if (is_unpacked_) scores_.unpack(scores);
   }
@@ -203,6 +207,7 @@ class StreamedProducts {
       strip.dropout_mask.drop(scores, s_, tile);
       scores_.pack(scores);
     }
+    if (v_scales_) scale_by(v_scales_, tile, scores.keys);
 
     const KeyRows& values = v_.turn_to(tile);
     const Lookahead::Runs ahead = scores_.expect(next_.kv_head, next_.keys);
@@ -247,6 +252,13 @@ class StreamedProducts {
   }
 
  private:
+  [[gnu::noinline]] void scale_by(TokenScales& scales, const KeyTile& tile, KeyRun run) const {
+    scales.turn_to(tile, next_);
+    for_each_row_group(scores_.rows(), [&]<int rows>(int first) {
+      scales.apply<rows>(scores_.packed(first), run);
+    });
+  }
+
   bool are_outputs_finite() const {
     Bits faults{};
     for (const Vec x : Span<Vec>{outputs_[0], Index{scores_.rows()} * outputs_.length()}) {
@@ -259,6 +271,8 @@ class StreamedProducts {
   const MutableSlice& out_;
   StreamedScores scores_;
   StreamedOperand v_;
+  TokenScales k_scales_;
+  TokenScales v_scales_;
   Table<Vec> outputs_;
   Upcoming next_{};
   bool is_unpacked_ = false;

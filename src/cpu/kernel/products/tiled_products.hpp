@@ -4,6 +4,7 @@
 #include "cpu/kernel/loops/tile_walk.hpp"
 #include "cpu/kernel/products/key_rows.hpp"
 #include "cpu/kernel/products/register_tile.hpp"
+#include "cpu/kernel/products/token_scales.hpp"
 #include "cpu/kernel/score/scores.hpp"
 #include "cpu/kernel/score/softmax.hpp"
 #include "cpu/kernel/simd/prefetch.hpp"
@@ -88,6 +89,8 @@ class TiledProducts {
         out_(out),
         k_(arena, s.k, s.sizes.key),
         v_(arena, s.v, s.sizes.value),
+        k_scales_(s.k),
+        v_scales_(s.v),
         queries_(arena, ceil_div(rows.size(), strip_rows), s.sizes.key),
         outputs_(arena, ceil_div(rows.size(), strip_rows), padded(s.sizes.value)),
         parked_(arena, ceil_div(rows.size(), strip_rows), s.sizes.value),
@@ -111,19 +114,24 @@ class TiledProducts {
     }
     k_.expect(ahead, next.kv_head, next.keys);
     v_.expect(ahead, next.kv_head, next.keys);
+    if (k_scales_) k_scales_.turn_to(tile, next);
+    if (v_scales_) v_scales_.turn_to(tile, next);
     ahead.spread_over(steps_for(rows_.size(), tile.count, s_.sizes.key + s_.sizes.value));
   }
 
   void score(Index n, const KeyTile& tile, const Scores& scores, const Visibility& /*visible*/) {
     arithmetic_.dot(k_.whole(tile), queries_, n, scores);
+    if (k_scales_) k_scales_.apply(scores);
   }
 
   void accumulate(Index n, OnlineSoftmax& softmax, const ForwardStrip& strip, const KeyTile& tile,
                   const Scores& scores, const Visibility& /*visible*/) {
     parked_softmaxes_[n].before_tile(softmax, strip.rows.vectors, sums(n));
-    if (!v_.whole(tile).finite()) seen_ = scores.seen_pairs();
+    const bool has_wild_scales = v_scales_ && !v_scales_.are_finite(scores.keys);
+    if (!v_.whole(tile).finite() || has_wild_scales) seen_ = scores.seen_pairs();
     const PerRow shrink = softmax.weigh(scores, strip.rows.rows);
     strip.dropout_mask.drop(scores, s_, tile);
+    if (v_scales_) has_wild_scales ? v_scales_.apply(scores, seen_) : v_scales_.apply(scores);
     v_.add_weighted(arithmetic_, tile, seen_, scores, shrink, outputs_[n]);
   }
 
@@ -145,6 +153,8 @@ class TiledProducts {
   const MutableSlice& out_;
   TileOperand<Tile> k_;
   TileOperand<Tile> v_;
+  TokenScales k_scales_;
+  TokenScales v_scales_;
   typename Arithmetic::Columns queries_;
   Table<PerRow> outputs_;
   Table<PerRow> parked_;

@@ -51,12 +51,18 @@ struct Format<DType::bf16> {
   }
 };
 
-/// The 8-bit types are only ever read.
+/// The 8-bit types saturate.
 template <>
 struct Format<DType::i8> {
   using Stored = Bytes;
 
   static Vec decode(const Bytes& x) { return __builtin_convertvector(widen_signed(x), Vec); }
+
+  /// Floats near 1.5 · 2^23 are whole, so the addition rounds, and leaves the integer's low bits.
+  static void encode(Bytes& to, Vec x) {
+    const Vec within = -greater_of(splat(-127), -greater_of(splat(-128), x));
+    to = low_bytes(Words(__builtin_convertvector(within, Floats) + 0x1.8p23F));
+  }
 };
 
 template <>
@@ -68,6 +74,16 @@ struct Format<DType::f8_e4m3> {
     const Halves bits = extend_sign(x) << 7 & 0xbfff;
     // Adding 1 carries into the spare bit only from the one pattern that is NaN.
     return Format<DType::f16>::decode(bits | ((bits + 0x80) & 0x4000)) * 256;
+  }
+
+  static void encode(Bytes& to, Vec x) {
+    const Floats size = __builtin_convertvector(-greater_of(splat(-448), -abs(x)), Floats);
+    const auto bits = Words(size);
+    const Words normal = (bits - ((127 - 7) << 23) + 0x7ffff + (bits >> 20 & 1)) >> 20;
+    // Floats near 2^14 are 2^-9 apart, as float8's subnormals are, so the addition rounds to those.
+    const Words finite = size < 0x1p-6F ? Words(size + 0x1p14F) : normal;
+    const Words sign = Words(__builtin_convertvector(x, Floats)) >> 24 & 0x80;
+    to = low_bytes((size <= 448 ? finite : Words{} + 0x7f) | sign);
   }
 };
 
@@ -120,10 +136,11 @@ struct RowAccess {
   static std::byte* bytes_of(Stored& x) { return reinterpret_cast<std::byte*>(&x); }
 };
 
-template <DType dtype, class Body>
+/// In attention only a bias or an output mixes float64 with another type, which is too rare for a
+/// fast path.
+template <DType dtype, bool is_common = (dtype == DType::f64) != is_single, class Body>
 [[gnu::always_inline]] inline void with_access_as(Index column_stride, const Body& body) {
-  // Only a bias or an output mixes float64 with another type, which is too rare for a fast path.
-  if constexpr ((dtype == DType::f64) != is_single) {
+  if constexpr (is_common) {
     constexpr RowAccess<dtype, true> adjacent{RowAccess<dtype, true>::element_bytes};
     if (column_stride == adjacent.column_stride) return body(adjacent);
   }

@@ -21,6 +21,17 @@ template <int block, int... lane>
   a = even;
 }
 
+/// The first lanes of `x`, each `times` over.
+template <int times, int... lane>
+[[gnu::always_inline]] inline Vec repeat_lanes(Vec x,
+                                               std::integer_sequence<int, lane...> /*lanes*/) {
+#if defined(__clang__)
+  return __builtin_shufflevector(x, x, (lane / times)...);
+#else
+  return __builtin_shuffle(x, Bits{(lane / times)...});
+#endif
+}
+
 template <int block>
 [[gnu::always_inline]] inline void swap_blocks_down_from(Vec (&square)[lanes]) {
 #pragma GCC unroll 16

@@ -127,6 +127,11 @@ Vector<std::int32_t, lanes> widen_signed(B bytes) {
   return __builtin_convertvector(bytes, Vector<std::int32_t, lanes>);
 }
 
+template <class W>
+Bytes low_bytes(W words) {
+  return __builtin_convertvector(words, Bytes);
+}
+
 // The two float16 conversions never form a subnormal float, as kernels flush those to zero.
 
 template <class H>

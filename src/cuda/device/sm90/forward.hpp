@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/device/results.hpp"
+#include "cuda/device/score/token_scales.hpp"
 #include "cuda/device/sm90/key_steps.hpp"
 
 namespace rapt::gpu {
@@ -42,6 +43,7 @@ class ForwardLoop {
   RAPT_INLINE BlockState attend_split() {
     Output out{};
     OnlineSoftmax softmax(stage_.unit());
+    units_ = {};
     Weights weights = first_weights(softmax);
     while (!step_.ends_sum()) {
       StepScores scores;
@@ -61,6 +63,7 @@ class ForwardLoop {
     }
     start_values(out, weights);
     finish_values(out, weights);
+    units_.restore(out);
     return BlockState::of(out, softmax);
   }
 
@@ -76,6 +79,8 @@ class ForwardLoop {
   /// Moves on to the next step, and takes this warpgroup's turn.
   RAPT_INLINE void start_scores(StepScores& scores) {
     step_ = pipe_.keys.await_note<Step>();
+    RAPT_UNROLLED
+    for (int n = 0; n < step_tiles; ++n) scales_[n] = TileScales::of(s_, {step_.first[n], s_.keys});
     turns_.take();
     start_dot(scores, pipe_.own.matrix().from_box(group_), pipe_.keys.matrix());
   }
@@ -92,6 +97,8 @@ class ForwardLoop {
     Weighed weighed;
     RAPT_UNROLLED
     for (PairSet& seen : weighed.seen) seen = PairSet::all();
+    RAPT_UNROLLED
+    for (int n = 0; n < step_tiles; ++n) scales_[n].scale_scores(scores.tiles[n]);
     if (rarely(!stage_.passes_full_tiles() || step_.may_hide())) {
       RAPT_UNROLLED
       for (int n = 0; n < step_tiles; ++n) {
@@ -99,12 +106,18 @@ class ForwardLoop {
       }
     }
     weighed.shrinks = 0;
-    softmax.weigh<step_tiles>(scores.tiles, [&](const Shrinkage& shrinkage) {
+    const auto shrink_later = [&](const Shrinkage& shrinkage) {
       weighed.shrinkage = shrinkage;
       weighed.shrinks = 1;
-    });
+    };
+    softmax.weigh<step_tiles>(scores.tiles,
+                              [&](const Shrinkage& by) { units_.follow(by, shrink_later); });
     RAPT_UNROLLED
-    for (int n = 0; n < step_tiles; ++n) stage_.drop(scores.tiles[n], cell_of(s_, rows_, step_, n));
+    for (int n = 0; n < step_tiles; ++n) {
+      stage_.drop(scores.tiles[n], cell_of(s_, rows_, step_, n));
+      scales_[n].scale_weights(scores.tiles[n], weighed.seen[n]);
+    }
+    units_.normalise<step_tiles>(scores.tiles, shrink_later);
     return weighed;
   }
 
@@ -155,6 +168,8 @@ class ForwardLoop {
   ScoreStage stage_;
   int group_;
   Step step_{};
+  TileScales scales_[step_tiles];
+  ValueUnits units_;
 };
 
 /// The loaders call send(pipe, n) for each of `count` items, and the consumers store(s, item, rows,

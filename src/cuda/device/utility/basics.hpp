@@ -78,6 +78,19 @@ RAPT_INLINE T* pointer_in(Index word) {
   return reinterpret_cast<T*>(word);  // NOLINT(performance-no-int-to-ptr)
 }
 
+/// The nth of the arrays that lie among the arguments, from the word `first` on.
+template <class Call>
+RAPT_INLINE Array array_at(const Call& call, int first, int n) {
+  const Index* const words = call.arguments + (first + n * words_per_array);
+  return {pointer_in<char>(words[0]),
+          words[1],
+          words[2],
+          words[3],
+          words[4],
+          static_cast<Element>(words[5]),
+          static_cast<int>(words[6])};
+}
+
 /// An element of a batch entry's part of an array. It has no branch, so that all the uses of one
 /// entry share its divisions.
 template <class Call, class Count>
