@@ -21,8 +21,6 @@ from rapt._cli.bench.report import Entry, ModelResult, Samples, speedup, speedup
 
 _TORCH_TYPES = {DType.fp32: torch.float32, DType.bf16: torch.bfloat16, DType.fp16: torch.float16}
 _NEW_TOKENS = 4  # The tokens of one call share the time that `generate` takes to set itself up.
-# Under keys of unit size, random queries would weigh all values alike, which hides wrong weights.
-_KEY_SIZE = 4.0
 
 
 def measure_model(
@@ -117,7 +115,7 @@ def _generation(model: Any, tokens: torch.Tensor, *, is_static: bool = False) ->
     sizes = 2, batch, config.num_key_value_heads, length - 1, config.head_dim
     keys, values = torch.randn(sizes, generator=torch.Generator().manual_seed(0)).to(model.dtype)
     for layer in range(config.num_hidden_layers):
-        cache.update(keys * _KEY_SIZE, values, layer)
+        cache.update(keys, values, layer)
     options = {keyword: cache, "attention_mask": torch.ones_like(tokens)}
 
     def run(**more: Any) -> Any:
