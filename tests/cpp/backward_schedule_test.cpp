@@ -51,10 +51,12 @@ void for_each_step(const Problem& problem, const BackwardSchedule& schedule,
     for (Index number = 0; number < std::ssize(schedule.phases[phase]); ++number) {
       const BackwardPiece& piece = schedule.phases[phase][number];
       for (Index n = piece.units.begin; n < piece.units.end; ++n) {
-        const cpu::Unit unit = schedule.units.at(n);
+        cpu::Unit unit = schedule.units.at(n);
         const Sequence s = problem.sequence(problem.batch.placement(unit.placement));
-        visit({phase, number, unit, s, piece.is_cell ? piece.rows : Range{0, s.rows()},
-               piece.is_cell ? piece.keys : Range{0, s.keys}});
+        for (const Index end = unit.kv_head + unit.kv_heads; unit.kv_head < end; ++unit.kv_head) {
+          visit({phase, number, unit, s, piece.is_cell ? piece.rows : Range{0, s.rows()},
+                 piece.is_cell ? piece.keys : Range{0, s.keys}});
+        }
       }
     }
   }

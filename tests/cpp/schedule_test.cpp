@@ -25,14 +25,17 @@ std::vector<int> visits_of(const Problem& problem, const Schedule& schedule) {
   const Index entries = batch.packed() ? 1 : batch.entries();
   std::vector<int> visits(entries * batch.query_tokens * problem.heads.query);
   for (const Piece& piece : schedule.pieces) {
-    const Placement placement = batch.placement(piece.placement);
-    const Index first =
-        batch.packed() ? placement.queries.begin : placement.entry * batch.query_tokens;
     // A split row is counted with its first split, and expect_sound counts the splits.
-    if (piece.splits.begin > 0) continue;
-    for (Index head = piece.kv_heads.begin; head < piece.kv_heads.end; ++head) {
-      for (Index row = piece.rows.begin; row < piece.rows.end; ++row) {
-        ++visits.at((first + row / group) * problem.heads.query + head * group + row % group);
+    for (Index n = 0; n < piece.sequences && piece.splits.begin == 0; ++n) {
+      const Placement placement = batch.placement(piece.placement + n);
+      const Index first =
+          batch.packed() ? placement.queries.begin : placement.entry * batch.query_tokens;
+      const Range rows = n == 0 ? piece.rows : Range{0, placement.queries.size() * group};
+      EXPECT_LE(rows.size(), schedule.most_rows);
+      for (Index head = piece.kv_heads.begin; head < piece.kv_heads.end; ++head) {
+        for (Index row = rows.begin; row < rows.end; ++row) {
+          ++visits.at((first + row / group) * problem.heads.query + head * group + row % group);
+        }
       }
     }
   }
@@ -89,7 +92,7 @@ double efficiency(const Problem& problem, KernelShape shape, int threads) {
           {split.keys_of(piece.splits.begin).begin, split.keys_of(piece.splits.end).begin});
     }
     work.push_back(pairs_in(s, piece.rows, keys, shape) *
-                   static_cast<double>(piece.kv_heads.size()));
+                   static_cast<double>(piece.kv_heads.size() * piece.sequences));
   }
   return std::accumulate(work.begin(), work.end(), 0.0) /
          (threads * time_for(work, schedule.workers));
@@ -167,6 +170,13 @@ TEST(Schedule, GivesEachOfTwoWorkersOnePieceOfABriefCall) {
   EXPECT_EQ(schedule.pieces.size(), 2U);
   const Problem longer = problem_of({.keys = 1024, .heads = {12, 12}, .head = usual});
   EXPECT_FALSE(cpu::schedule_forward(longer, kernel_shapes[2], 64).is_brief);
+}
+
+TEST(Schedule, JoinsTinySequences) {
+  const Problem problem =
+      problem_of({.batch = {5000}, .queries = 3, .keys = 3, .heads = {4, 4}, .head = usual});
+  EXPECT_LE(cpu::schedule_forward(problem, kernel_shapes[2], 2).pieces.size(), 40U);
+  expect_sound(problem);
 }
 
 TEST(Schedule, WakesNoThreadForATinyCall) {

@@ -86,10 +86,11 @@ void BackwardJob::run_unit(const BackwardPiece& piece, const Unit& unit, std::by
 
   const Range rows = piece.is_cell ? piece.rows : Range{0, s.rows()};
   const Index blocks = std::max<Index>(ceil_div(rows.size(), block_rows_), 1);
-  for (Index block = blocks - 1; block >= 0; --block) {
+  for (Index n = 0; n < unit.kv_heads * blocks; ++n) {
+    const Index block = blocks - 1 - n % blocks;
     const Range part = part_of(rows.size(), kernels_.shape.strip_rows, blocks, block);
     const Range block_rows{rows.begin + part.begin, rows.begin + part.end};
-    Cell cell{.kv_head = unit.kv_head,
+    Cell cell{.kv_head = unit.kv_head + n / blocks,
               .rows = block_rows,
               .keys = {0, s.keys},
               .summed_rows = block_rows,

@@ -19,6 +19,9 @@ constexpr double backward_cost = 2.5;
 /// A wavefront loses about this much to reloading rows and to its short diagonals.
 constexpr double wavefront_efficiency = 0.8;
 
+/// A sequence of up to about 15 µs is not worth sharing out by heads.
+constexpr double most_unit_cost = 4 * least_shared_cost;
+
 /// Past 512 × 512, a gradient has heads or a wavefront enough to share out without replicas.
 constexpr Index most_replicated_elements = Index{1} << 18;
 
@@ -75,7 +78,11 @@ class Planner {
     for (const Chain& chain : chains) total += chain.cost;
     const int workers = workers_for_pass(total, threads);
     schedule_.is_brief = total <= most_brief_cost;
-    std::stable_sort(chains.begin(), chains.end(), costlier);
+    // Small chains stay in the order of memory, so that neighbours can be joined.
+    const double small = std::min(joined_cost(total, workers), total / (16 * workers));
+    const auto rest = std::ranges::stable_partition(
+        chains, [=](const Chain& chain) { return chain.cost > small; });
+    std::stable_sort(chains.begin(), rest.begin(), costlier);
 
     const std::size_t split = how_many_to_split(chains, total, workers);
     add_whole(std::span(chains).subspan(split), joined_cost(total, workers));
@@ -121,9 +128,20 @@ class Planner {
   std::vector<Chain> form_chains(int threads) {
     std::vector<Unit>& units = schedule_.units;
     if (problem_.q.tensor.empty() && problem_.k.tensor.empty()) return {};
-    for (Index placement = 0; placement < problem_.batch.placements(); ++placement) {
-      for (Index head = 0; head < problem_.heads.kv; ++head) units.push_back({placement, head});
-    }
+    const bool shares = sharing_.batch_axes != 0 || sharing_.heads;
+    const Index heads = problem_.heads.kv;
+    std::vector<Chain> of_one_head;
+    of_one_head.reserve(problem_.batch.placements());
+    for_each_run_of_alike(problem_, [&](const Sequence& s, Range placements) {
+      const Chain one = measure(s, threads);
+      of_one_head.resize(placements.end, one);
+      const bool is_small = one.cost * static_cast<double>(heads) <= most_unit_cost;
+      const Index step = is_small && !shares && one.side == 1 ? heads : 1;
+      for (Index placement = placements.begin; placement < placements.end; ++placement) {
+        for (Index head = 0; head < heads; head += step)
+          units.push_back({placement, head, 0, step});
+      }
+    });
     const auto before = [this](const Unit& a, const Unit& b) {
       const Unit of_a = chain_of(a);
       const Unit of_b = chain_of(b);
@@ -140,17 +158,15 @@ class Planner {
       schedule_.replicas = replicas_for(runs);
 
     std::vector<Chain> chains;
-    Index measured = -1;
-    Chain one{};
+    chains.reserve(runs.size() * schedule_.replicas);
     for (const Range& run : runs) {
       for (Index replica = 0; replica < schedule_.replicas; ++replica) {
         const Range part = part_of(run.size(), 1, schedule_.replicas, replica);
         Chain& chain = chains.emplace_back(Chain{{run.begin + part.begin, run.begin + part.end}});
         for (Unit& unit : std::span(units).subspan(chain.units.begin, part.size())) {
           unit.replica = replica;
-          if (std::exchange(measured, unit.placement) != unit.placement)
-            one = measure(unit, threads);
-          chain.cost += one.cost;
+          const Chain& one = of_one_head[unit.placement];
+          chain.cost += one.cost * static_cast<double>(unit.kv_heads);
           chain.side = std::max(chain.side, one.side);
         }
       }
@@ -158,8 +174,7 @@ class Planner {
     return chains;
   }
 
-  Chain measure(const Unit& unit, int threads) const {
-    const Sequence s = sequence_of(unit);
+  Chain measure(const Sequence& s, int threads) const {
     return {.units = {},
             .cost = cost(s, {0, s.heads.kv}, {0, s.rows()}, {0, s.keys}),
             .side = side_of(s, threads)};

@@ -13,11 +13,12 @@
 
 namespace rapt::cpu {
 
-/// One KV head of one sequence.
+/// One KV head of one sequence, or all those of a small one that shares no gradient.
 struct Unit {
   Index placement;
   Index kv_head;
   Index replica = 0;  ///< Which copy of the shared gradients it adds to: see BiasGradients.
+  Index kv_heads = 1;
 };
 
 struct BackwardPiece {

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/sequence.hpp"
+#include "core/problem.hpp"
 #include "cpu/kernels.hpp"
 
 namespace rapt::cpu {
@@ -50,6 +50,19 @@ inline Range part_of(Index total, Index step, Index parts, Index n) {
     return std::min((part * (steps / parts) + std::min(part, steps % parts)) * step, total);
   };
   return {edge(n), edge(n + 1)};
+}
+
+/// Calls visit(s, placements) for each run of sequences that a schedule cannot tell apart, with the
+/// first of them. To look at each of many tiny ones would take about as long as to compute them.
+template <class Visit>
+void for_each_run_of_alike(const Problem& problem, const Visit& visit) {
+  const Index count = problem.batch.placements();
+  const bool may_differ =
+      problem.batch.ragged() || !problem.masking.starts.empty() || problem.masking.blocks;
+  const Index step = may_differ ? 1 : count;
+  for (Index first = 0; first < count; first += step) {
+    visit(problem.sequence(problem.batch.placement(first)), Range{first, first + step});
+  }
 }
 
 /// The query heads among some rows of some KV heads. A block mask is asked about these alone, since

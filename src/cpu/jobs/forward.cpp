@@ -28,7 +28,8 @@ class ForwardJob final : public Job {
   void run_piece(int phase, Index piece, int worker, std::byte* workspace) const noexcept override;
 
  private:
-  void attend(const Piece& piece, std::byte* scratch, std::byte* workspace) const;
+  void attend(const Piece& piece, std::byte* scratch) const;
+  void attend_splits(const Piece& piece, std::byte* scratch, std::byte* workspace) const;
   void merge(Index piece, std::byte* workspace) const;
 
   /// Where one split leaves its state: for each row, the output and then the statistics.
@@ -63,21 +64,28 @@ void ForwardJob::run_piece(int phase, Index piece, int worker,
                            std::byte* workspace) const noexcept {
   // Peaked scores give subnormal weights, each of which can cost a hundred cycles to multiply.
   const FloatMode mode(Subnormals::flush);
-  if (phase == 0) {
-    attend(schedule_.pieces[piece], workspace + worker * scratch_bytes_, workspace);
-  } else {
+  std::byte* const scratch = workspace + worker * scratch_bytes_;
+  if (phase == 1) {
     merge(piece, workspace);
+  } else if (schedule_.pieces[piece].split < 0) {
+    attend(schedule_.pieces[piece], scratch);
+  } else {
+    attend_splits(schedule_.pieces[piece], scratch, workspace);
   }
 }
 
-void ForwardJob::attend(const Piece& piece, std::byte* scratch, std::byte* workspace) const {
-  const Placement placement = problem_.batch.placement(piece.placement);
-  Sequence s = problem_.sequence(placement);
-  if (piece.split < 0) {
-    kernels_.forward(s, programs_.functions(), {piece.kv_heads, piece.rows, {0, s.keys}},
+void ForwardJob::attend(const Piece& piece, std::byte* scratch) const {
+  for (Index n = 0; n < piece.sequences; ++n) {
+    const Placement placement = problem_.batch.placement(piece.placement + n);
+    const Sequence s = problem_.sequence(placement);
+    const Range rows = n == 0 ? piece.rows : Range{0, s.rows()};
+    kernels_.forward(s, programs_.functions(), {piece.kv_heads, rows, {0, s.keys}},
                      outputs_.sequence(problem_.batch, placement), scratch);
-    return;
   }
+}
+
+void ForwardJob::attend_splits(const Piece& piece, std::byte* scratch, std::byte* workspace) const {
+  Sequence s = problem_.sequence(problem_.batch.placement(piece.placement));
   const SplitSequence& sequence = schedule_.split[piece.split];
   const Slice sinks = s.sinks;
   for (Index head = piece.kv_heads.begin; head < piece.kv_heads.end; ++head) {

@@ -9,14 +9,13 @@
 namespace rapt::cpu {
 namespace {
 
-/// Calls `visit` with each sequence that has rows, its placement's number and its rows.
+/// Calls `visit` with each run of like sequences that have rows, their placements and their rows.
 template <class Visit>
 void for_each_sequence(const Problem& problem, const Visit& visit) {
   if (problem.q.tensor.empty()) return;
-  for (Index index = 0; index < problem.batch.placements(); ++index) {
-    const Sequence s = problem.sequence(problem.batch.placement(index));
-    if (s.queries > 0) visit(s, index, Range{0, s.rows()});
-  }
+  for_each_run_of_alike(problem, [&](const Sequence& s, Range placements) {
+    if (s.queries > 0) visit(s, placements, Range{0, s.rows()});
+  });
 }
 
 /// Blocks of one head stay together, so that they find its K and V in the cache. Only the end of
@@ -53,9 +52,9 @@ class Planner {
   Planner(const Problem& problem, KernelShape shape, int threads)
       : problem_(problem), shape_(shape) {
     double total = 0;
-    for_each_sequence(problem, [&](const Sequence& s, Index /*index*/, Range rows) {
-      total +=
-          forward_cost(s, {0, s.heads.kv}, rows, shape) * static_cast<double>(problem.heads.kv);
+    for_each_sequence(problem, [&](const Sequence& s, Range placements, Range rows) {
+      total += forward_cost(s, {0, s.heads.kv}, rows, shape) *
+               static_cast<double>(problem.heads.kv * placements.size());
     });
     workers_ = workers_for_pass(total, threads);
     schedule_.is_brief = total <= most_brief_cost;
@@ -64,8 +63,9 @@ class Planner {
   }
 
   Schedule plan() && {
-    for_each_sequence(problem_,
-                      [&](const Sequence& s, Index index, Range rows) { add(s, index, rows); });
+    for_each_sequence(problem_, [&](const Sequence& s, Range placements, Range rows) {
+      add_run(s, placements, rows);
+    });
     schedule_.workers =
         static_cast<int>(std::clamp<Index>(std::ssize(schedule_.pieces), 1, workers_));
     if (schedule_.workers > 1) sort_tail(schedule_.pieces, schedule_.workers);
@@ -73,6 +73,27 @@ class Planner {
   }
 
  private:
+  /// Neighbours that each fit one piece are joined, as their heads are.
+  void add_run(const Sequence& s, Range placements, Range rows) {
+    std::vector<Piece>& pieces = schedule_.pieces;
+    const std::size_t before = pieces.size();
+    add(s, placements.begin, rows);
+    if (pieces.size() > before + 1 || pieces.back().split >= 0) {
+      for (Index index = placements.begin + 1; index < placements.end; ++index) add(s, index, rows);
+      return;
+    }
+    Piece whole = pieces.back();
+    pieces.pop_back();
+    for (; whole.placement < placements.end; after_whole_ = ++whole.placement) {
+      if (whole.placement == after_whole_ && pieces.back().cost + whole.cost <= joined_cost_) {
+        ++pieces.back().sequences;
+        pieces.back().cost += whole.cost;
+      } else {
+        pieces.push_back(whole);
+      }
+    }
+  }
+
   /// Heads are joined if they are small, and cut into parts if they are large.
   void add(const Sequence& s, Index index, Range rows) {
     const double head_cost = forward_cost(s, {0, s.heads.kv}, rows, shape_);
@@ -119,6 +140,7 @@ class Planner {
   int workers_;
   double most_cost_;
   double joined_cost_;
+  Index after_whole_ = -1;  ///< The placement after the last that fitted one piece.
   Schedule schedule_;
 };
 

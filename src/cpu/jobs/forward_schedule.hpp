@@ -22,7 +22,7 @@ struct SplitSequence {
   }
 };
 
-/// The same block of rows in one or more KV heads of one sequence.
+/// The same block of rows in one or more KV heads of one sequence, or several whole sequences.
 struct Piece {
   Index placement;
   Range kv_heads;
@@ -32,6 +32,8 @@ struct Piece {
   /// If the sequence is split: its place in Schedule::split, and the splits of this piece.
   Index split = -1;
   Range splits{0, 1};
+
+  Index sequences = 1;  ///< Those after the first have the next placements, and run all their rows.
 };
 
 struct Schedule {
