@@ -2,6 +2,7 @@
 #include "cpu/kernels.hpp"
 
 #include "cpu/kernel/loops/backward.hpp"
+#include "cpu/kernel/loops/few_rows_backward.hpp"
 #include "cpu/kernel/loops/forward.hpp"
 #include "cpu/kernel/loops/merge.hpp"
 #include "cpu/kernel/loops/probes.hpp"
@@ -73,7 +74,10 @@ template <class Arithmetic>
 std::size_t backward_scratch_bytes(HeadSizes sizes, const Functions& functions, Index most_rows) {
   Cell cell{};
   cell.rows.end = most_rows;
-  return bytes_of<BackwardCell<Arithmetic>>(of_sizes(sizes), functions, SequenceGradients{}, cell);
+  const Sequence s = of_sizes(sizes);
+  const SequenceGradients none{};
+  return max(bytes_of<FewRowsBackward>(s, functions, none, cell),
+             bytes_of<BackwardCell<Arithmetic>>(s, functions, none, cell));
 }
 
 template <class Arithmetic>
@@ -106,6 +110,10 @@ template <class Arithmetic>
 void backward(const Sequence& s, const Functions& functions, const SequenceGradients& gradients,
               const Cell& cell, std::byte* scratch) {
   Arena arena(scratch);
+  if (s.rows() > 0 && s.rows() <= few_rows) {
+    FewRowsBackward(arena, s, functions, gradients, cell).run();
+    return;
+  }
   Arena of_rows(cell.query_sums);
   Arena of_keys(cell.key_sums);
   [[maybe_unused]] const typename Arithmetic::Session session;

@@ -24,16 +24,33 @@ struct BackwardStrip {
   PerRow factor;            ///< What dO is multiplied by.
   bool is_grad_out_finite;  ///< The flag may be wrongly false, but never wrongly true.
 
-  /// Sets the offsets, and returns the sums, which are 0 for an empty row. A NaN sum moves into the
-  /// offset, from where it reaches only the pairs that are visible.
-  OnlineSoftmax load_statistics(const Slice& statistics) {
-    OnlineSoftmax softmax = OnlineSoftmax::load(rows, statistics);
+  void place(const Sequence& s, Index kv_head, Range wanted, std::byte* mask_scratch) {
+    rows.place(s, kv_head, wanted);
+    blocks.prepare(s, rows, mask_scratch);
+    dropout_mask.prepare(s, rows);
+  }
+
+  /// Sets the offsets and the factors, and returns 1 / sum, which is 0 for an empty row. A NaN sum
+  /// moves into the offset, from where it reaches only the pairs that are visible.
+  PerRow load_factors(const Sequence& s, const SequenceGradients& g) {
+    OnlineSoftmax softmax = OnlineSoftmax::load(rows, g.statistics);
     for (int v = 0; v < rows.vectors; ++v) {
       const Mask is_number = softmax.sum[v] >= 0;
       offset[v] = is_number ? offset_for(softmax.max[v]) : softmax.sum[v];
       softmax.sum[v] = is_number ? softmax.sum[v] : Vec{};
     }
-    return softmax;
+    factor = softmax.normaliser(rows.vectors, s.dropout.scale);
+    return softmax.normaliser(rows.vectors, 1);
+  }
+
+  /// `dots` are those of O with dO times its factor. An empty row takes no gradient.
+  void set_delta(const Sequence& s, const SequenceGradients& g, const PerRow& normaliser,
+                 const PerRow& dots) {
+    const PerRow grad_lse = g.grad_lse ? rows.read(g.grad_lse) : PerRow{};
+    const auto unscale = static_cast<Real>(s.dropout.scale == 0 ? 0 : 1 / s.dropout.scale);
+    for (int v = 0; v < rows.vectors; ++v) {
+      delta[v] = normaliser[v] == 0 ? Vec{} : dots[v] * unscale - grad_lse[v] * normaliser[v];
+    }
   }
 
   /// Each row's share of its sink's gradient.
@@ -187,10 +204,9 @@ class BackwardCell {
     if (is_first && g_.grad_q) sums.clear(strips_.size);
     for (Index n = 0; n < strips_.size; ++n) {
       BackwardStrip& strip = strips_[n];
-      strip.rows.place(s_, cell_.kv_head, {cell_.rows.begin + n * strip_rows, cell_.rows.end});
-      strip.blocks.prepare(s_, strip.rows, mask_scratch_);
+      strip.place(s_, cell_.kv_head, {cell_.rows.begin + n * strip_rows, cell_.rows.end},
+                  mask_scratch_);
       stage_.prepare(n, strip.rows);
-      strip.dropout_mask.prepare(s_, strip.rows);
       load_queries(n, strip.rows);
       load_grad_out(n, strip);
       if (is_first && g_.sink_terms) strip.rows.write(g_.sink_terms, strip.sink_terms(s_));
@@ -212,20 +228,16 @@ class BackwardCell {
   /// so that the two cancel in a row with one key; on AMX they only nearly do.
   void load_grad_out(Index n, BackwardStrip& strip) {
     const Strip& rows = strip.rows;
-    const OnlineSoftmax softmax = strip.load_statistics(g_.statistics);
-    const PerRow normaliser = softmax.normaliser(rows.vectors, 1);
-    strip.factor = softmax.normaliser(rows.vectors, s_.dropout.scale);
-    const PerRow grad_lse = g_.grad_lse ? rows.read(g_.grad_lse) : PerRow{};
-    const auto unscale = static_cast<Real>(s_.dropout.scale == 0 ? 0 : 1 / s_.dropout.scale);
+    const PerRow normaliser = strip.load_factors(s_, g_);
     grad_out_.load(n, rows, g_.grad_out, strip.factor);
     rows.read_columns(g_.out, 0, s_.sizes.value, splat_rows(1), outputs_);
+    PerRow dots{};
     Mask faults{};
     for (int v = 0; v < rows.vectors; ++v) {
-      const Mask is_empty = normaliser[v] == 0;
-      const Vec dot = grad_out_.void_and_dot(n, v, is_empty, outputs_);
-      strip.delta[v] = is_empty ? Vec{} : dot * unscale - grad_lse[v] * normaliser[v];
-      faults |= ~is_finite(dot);
+      dots[v] = grad_out_.void_and_dot(n, v, normaliser[v] == 0, outputs_);
+      faults |= ~is_finite(dots[v]);
     }
+    strip.set_delta(s_, g_, normaliser, dots);
     strip.is_grad_out_finite = !any(faults);
     if (g_.grad_v) grad_out_rows_.load(n, rows, g_.grad_out, strip.factor);
   }

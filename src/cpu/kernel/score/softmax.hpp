@@ -71,15 +71,16 @@ struct OnlineSoftmax {
   }
 
   /// The two are saved apart, since their rounded total, the lse, loses the sum at large scores.
-  void store(const Strip& strip, const MutableSlice& statistics) const {
-    const PerRow columns[lanes] = {max, sum};
-    strip.write_columns(statistics, 2, splat_rows(1), columns);
+  void store(const Strip& strip, MutableSlice statistics) const {
+    strip.write(statistics, max);
+    statistics.data += statistics.column_stride;
+    strip.write(statistics, sum);
   }
 
-  static OnlineSoftmax load(const Strip& strip, const Slice& statistics) {
-    PerRow columns[lanes];
-    strip.read_columns(statistics, 0, 2, splat_rows(1), columns);
-    return {columns[0], columns[1]};
+  static OnlineSoftmax load(const Strip& strip, Slice statistics) {
+    const PerRow max = strip.read(statistics);
+    statistics.data += statistics.column_stride;
+    return {max, strip.read(statistics)};
   }
 
   PerRow log_sum_exp(int rows) const {
