@@ -8,6 +8,7 @@
 #include "core/validate_cache.hpp"
 #include "dispatch/perform.hpp"
 #include "python/arguments.hpp"
+#include "python/huge_pages.hpp"
 #include "python/interrupt.hpp"
 #include "python/threads.hpp"
 
@@ -81,6 +82,7 @@ class Result {
       : call_(call) {
     if (!given) made_ = call.lender().allocate(call.first(), call.first_view(), shape, dtype);
     view = writable(given ? *given : made_.view.view);
+    if (!given) prefer_huge_pages(view);
   }
 
   MutableTensorView view;
@@ -167,7 +169,10 @@ void differentiate(Arguments& call, nb::handle out, nb::handle statistics, nb::h
   const Problem problem = problem_of(call);
   const auto wanted = [&](const auto& key, int n = 0, std::optional<std::string_view> type = {}) {
     const nb::object array = call_python(gradient_for, key, n, type);
-    return array.is_none() ? std::nullopt : std::optional(writable(call.view("a gradient", array)));
+    std::optional<MutableTensorView> gradient;
+    if (!array.is_none())
+      prefer_huge_pages(gradient.emplace(writable(call.view("a gradient", array))));
+    return gradient;
   };
   const Saved saved{call.view("out", out), call.view("statistics", statistics)};
   Gradients gradients{.out = call.view("the gradient of out", grad_out),
