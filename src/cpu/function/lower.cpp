@@ -263,8 +263,7 @@ class Lowering {
         if (sum) shifted_sums_.emplace(std::pair(id, lane), *sum);
         if (sum && is_due && lane == lane_of(id)) values_[id] = *sum;
       }
-    } else if (is_due && is_comparison(node.op) && !grad_out_) {
-      // A derivative's comparisons stay, as an index's level orders the sums of its gradient.
+    } else if (is_due && is_comparison(node.op)) {
       const auto is_small = [&](Id operand) { return fits(form_.bounds[operand], 30); };
       const Lane lane = std::ranges::all_of(node.operands, is_small) ? Lane::i32 : Lane::i64;
       if (const std::optional<Value> difference = shifted_sum(node, lane)) {

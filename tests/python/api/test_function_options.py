@@ -52,6 +52,32 @@ def test_functions_combine_with_every_other_option(backend, storage, form):
     check_both_passes(full_call(storage, **functions_for(form)), backend)
 
 
+def on_a_grid(score, b, h, p, j, table):
+    """Twenty neighbouring rows read neighbouring entries, up to the table's two ends."""
+    return score + table[h, p // 20 - j // 20 + 3, p % 20 - j % 20 + 19]
+
+
+def by_distance(score, b, h, p, j, table):
+    """Under a causal mask, only hidden pairs leave their head's row of the table."""
+    return score + table[h, p - j] * score.tanh()
+
+
+def by_bucket(score, b, h, p, j, table):
+    return score + table[((p - j).abs() // 9).clamp(max=5) + (j > p).long() * 6, h]
+
+
+@pytest.mark.parametrize("kv_heads", [2, 1])
+@pytest.mark.parametrize(
+    ("function", "shape", "causal"),
+    [(on_a_grid, (2, 7, 39), False), (by_distance, (2, 80), True), (by_bucket, (12, 2), False)],
+    ids=["grid", "distance", "bucket"],
+)
+def test_tables_of_relative_positions_are_learned(backend, function, shape, causal, kv_heads):
+    score_mod = ScoreMod(function, torch.randn(shape))
+    call = dense_call((1, 2, 80, 8), (1, kv_heads, 80, 8), score_mod=score_mod, causal=causal)
+    check_both_passes(call, backend)
+
+
 def test_packed_sequences_count_from_their_own_starts(backend):
     call = packed_call([70, 0, 3, 9], [130, 4, 66, 2], mask=banded, score_mod=learned(4, 4))
     check_both_passes(call, backend)

@@ -10,6 +10,21 @@
 
 namespace rapt::cpu::RAPT_ISA {
 
+/// Whether the offsets of pack `n` follow one another, and none is past `last`. Neighbouring rows
+/// often read neighbouring entries, which then move as one vector.
+template <class Offset>
+[[gnu::always_inline]] inline bool are_consecutive(const Packs& offsets, int n, Offset last) {
+  if constexpr (sizeof(Offset) != sizeof(Bit)) {
+    return false;
+  } else {
+    const Offset first = offsets.number<Offset>(n, 0);
+    Bits steps{};
+    unrolled<lanes>([&](int lane) { steps[lane] = lane; });
+    return first <= last && last - first >= lanes - 1 &&
+           !any(offsets.load<Offset>(n) != first + steps);
+  }
+}
+
 /// With `lanes_agree`, one lane is read for all.
 template <class Offset, class Element>
 [[gnu::noinline]] void gather_as(const TablePlace& table, const Operands& operands,
@@ -29,8 +44,14 @@ template <class Offset, class Element>
       continue;
     }
     Vector<Result, lanes> pack;
+    if (are_consecutive(x.a, n, last)) {
+      Vector<Element, lanes> entries;
+      __builtin_memcpy(&entries, lowest + x.a.number<Offset>(n, 0), sizeof entries);
+      pack = __builtin_convertvector(entries, Vector<Result, lanes>);
+    } else {
 #pragma GCC unroll 16
-    for (int lane = 0; lane < lanes; ++lane) pack[lane] = read(lane);
+      for (int lane = 0; lane < lanes; ++lane) pack[lane] = read(lane);
+    }
     x.result.store(n, 0, pack);
   }
 }
@@ -45,26 +66,40 @@ void gather(const TablePlace& table, const Operands& x, bool lanes_agree) {
   }
 }
 
+/// Adds `count` packs of terms to `sums` at their offsets. A term of 0 touches nothing, since the
+/// offset of a hidden pair may name another thread's entry.
+template <class Offset>
+[[gnu::noinline]] void add_terms(const Packs offsets, const Packs terms, int count, Offset last,
+                                 double* sums) {
+  for (int n = 0; n < count; ++n) {
+    if (are_consecutive(offsets, n, last) && !any(terms.load<Real>(n) == 0)) {
+      const Packs entries{reinterpret_cast<std::byte*>(sums + offsets.number<Offset>(n, 0)), 0};
+      const auto wide = __builtin_convertvector(terms.load<Real>(n), Vector<double, lanes>);
+      entries.store(0, 0, entries.load<double>(0) + wide);
+      continue;
+    }
+    for (int lane = 0; lane < lanes; ++lane) {
+      const Real term = terms.number<Real>(n, lane);
+      if (term != 0) sums[min(offsets.number<Offset>(n, lane), last)] += term;
+    }
+  }
+}
+
 /// Adds the terms `x.b` to `sums` at the offsets `x.a`, whose level is `level`. Terms that are
 /// known to share an offset are first summed in vectors.
 template <class Offset>
 [[gnu::noinline]] void scatter(const TablePlace& table, const Operands& x, Level level,
                                double* sums) {
   const auto last = static_cast<Offset>(table.sums.size() - 1);
-  const auto add = [&, first = sums + table.sums.begin](int n, int lane, Real term) {
-    if (term != 0) first[min(x.a.number<Offset>(n, lane), last)] += term;
+  double* const own = sums + table.sums.begin;
+  const auto add = [&](int n, int lane, Real term) {
+    if (term != 0) own[min(x.a.number<Offset>(n, lane), last)] += term;
   };
+  if (x.a.stride > 0 && level != Level::key) return add_terms(x.a, x.b, x.count, last, own);
   if (x.a.stride > 0) {
     for (int n = 0; n < x.count; ++n) {
       Real total = 0;
-      for (int lane = 0; lane < lanes; ++lane) {
-        const Real term = x.b.number<Real>(n, lane);
-        if (level == Level::key) {
-          total += term;
-        } else {
-          add(n, lane, term);
-        }
-      }
+      for (int lane = 0; lane < lanes; ++lane) total += x.b.number<Real>(n, lane);
       add(n, 0, total);
     }
     return;
