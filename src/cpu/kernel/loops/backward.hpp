@@ -242,8 +242,8 @@ class BackwardCell {
     if (g_.grad_v) grad_out_rows_.load(n, rows, g_.grad_out, strip.factor);
   }
 
-  /// Queues the memory that is needed after `tile`: the next one, or else the gradients and, for a
-  /// head that fits one cell, the start of the next head.
+  /// Queues the memory that is needed after `tile`: the next one, and the gradients' own. The last
+  /// tiles also share out the rows of the cell that is likely to follow.
   void look_ahead(const KeyTile& tile, const TileWalk& walk, const KeySums& sums) {
     const Index head = cell_.kv_head;
     const Range next = walk.next();
@@ -253,20 +253,39 @@ class BackwardCell {
     v_.expect(ahead, head, next);
     sums.k.expect_sums(ahead, next);
     sums.v.expect_sums(ahead, next);
+    for (int n = 0; n < s_.bias_count; ++n) {
+      ahead.add_pairs(s_.biases[n], s_, head, cell_.rows, next);
+      ahead.add_pairs(g_.grad_biases[n], s_, head, cell_.rows, next);
+    }
     if (cell_.rows.begin == 0) {
       sums.k.expect_store(ahead, head, tile.keys());
       sums.v.expect_store(ahead, head, tile.keys());
     }
-    if (next.empty() && g_.grad_q) ahead.add_group(g_.grad_q, s_, head, cell_.rows, s_.sizes.key);
-    if (next.empty() && cell_.rows.size() == s_.rows() && head + 1 < s_.heads.kv) {
-      ahead.add_group(s_.q, s_, head + 1, cell_.rows, s_.sizes.key);
-      ahead.add_group(g_.grad_out, s_, head + 1, cell_.rows, s_.sizes.value);
-      ahead.add_group(g_.out, s_, head + 1, cell_.rows, s_.sizes.value);
-      k_.expect(ahead, head + 1, walk.first());
-      v_.expect(ahead, head + 1, walk.first());
+    if (g_.grad_q) {
+      ahead.add_group(g_.grad_q, s_, head, share_of(cell_.rows, tile), s_.sizes.key);
+    }
+
+    const bool ends_head = cell_.rows.begin == 0;
+    if (const Index next_head = head + (ends_head ? 1 : 0); next_head < s_.heads.kv) {
+      const Index end = ends_head ? s_.rows() : cell_.rows.begin;
+      const Range rows = share_of({max<Index>(end - cell_.rows.size(), 0), end}, tile);
+      ahead.add_group(g_.statistics, s_, next_head, rows, 2);
+      ahead.add_group(s_.q, s_, next_head, rows, s_.sizes.key);
+      ahead.add_group(g_.grad_out, s_, next_head, rows, s_.sizes.value);
+      ahead.add_group(g_.out, s_, next_head, rows, s_.sizes.value);
+      if (next.empty()) k_.expect(ahead, next_head, walk.first());
+      if (next.empty()) v_.expect(ahead, next_head, walk.first());
     }
     ahead.spread_over(
         steps_for(cell_.rows.size(), tile.count, 3 * s_.sizes.key + 2 * s_.sizes.value));
+  }
+
+  /// The part of `rows` that falls to `tile`, if each of the last tiles takes a strip or more.
+  Range share_of(Range rows, const KeyTile& tile) const {
+    const Range keys = tiles_around(visible_keys());
+    const Index each = max<Index>(rows.size() * tile_keys / keys.size() + 1, strip_rows);
+    const Index end = rows.end - (keys.end - 1 - tile.first) / tile_keys * each;
+    return Range{end - each, end}.within(rows);
   }
 
   const Sequence& s_;

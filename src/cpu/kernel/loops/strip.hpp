@@ -123,23 +123,26 @@ struct Strip {
   /// squares.
   [[gnu::noinline]] void read_columns(const Slice& from, Index first, int count,
                                       const PerRow& factor, PerRow* to) const {
-    if (rows == 1) {
-      read_lone_row(from, first, count, factor[0], to);
+    if (is_one_row_of(from)) {
+      read_one_row(from, first, count, factor, to);
       return;
     }
+    const int plain = plain_columns(from, count);
     for (int v = 0; v < vectors; ++v) {
       const std::byte* row[lanes];
       find_rows(from, v, row);
       fetch(row, first * from.column_stride, from.column_stride, count);
-      const Vec by = factor[v];
-      for (int c = 0; c < count; c += lanes) {
+      const auto turn = [=, by = factor[v]](int c, const auto& get) __attribute__((always_inline)) {
+        transpose(get, [=](int i, Vec column) { to[c + i][v] = column * by; });
+      };
+      for (int c = 0; c < plain; c += lanes) {
+        turn(c,
+             [&](int r) { return PlainAccess{}.load(row[r] + (first + c) * sizeof(Real), lanes); });
+      }
+      for (int c = plain; c < count; c += lanes) {
         Vec loaded[lanes];
-        with_access(from, [&, width = min(lanes, count - c)](const auto access) {
-          const Index offset = (first + c) * access.column_stride;
-          for (int r = 0; r < lanes; ++r) loaded[r] = access.load(row[r] + offset, width);
-        });
-        transpose([&](int r) { return loaded[r]; },
-                  [&](int i, Vec column) { to[c + i][v] = column * by; });
+        load_square(from, row, first + c, min(lanes, count - c), loaded);
+        turn(c, [&](int r) { return loaded[r]; });
       }
     }
   }
@@ -168,23 +171,58 @@ struct Strip {
   }
 
  private:
+  using PlainAccess = RowAccess<real_type, true>;
+
+  /// How many of `count` columns go between memory and a transposition as they are.
+  template <class Byte>
+  static int plain_columns(const BasicSlice<Byte>& slice, int count) {
+    const bool is_plain = slice.dtype == real_type && slice.column_stride == sizeof(Real);
+    return is_plain ? count - count % lanes : 0;
+  }
+
+  bool is_one_row_of(const Slice& slice) const {
+    return rows == 1 || (slice.row_stride == 0 && (slice.head_stride == 0 || heads_per_token == 1));
+  }
+
   /// Every lane holds the same row, so nothing needs to be transposed.
-  void read_lone_row(const Slice& from, Index first, int count, Vec by, PerRow* to) const {
+  [[gnu::noinline]] void read_one_row(const Slice& from, Index first, int count,
+                                      const PerRow& factor, PerRow* to) const {
     for (int c = 0; c < count; c += lanes) {
       Real numbers[lanes];
       with_access(from, [&](const auto access) {
         const Vec x = access.load(from.at(head[0], token[0], first + c), min(lanes, count - c));
         __builtin_memcpy(numbers, &x, sizeof x);
       });
-      unrolled<lanes>([&](int i) { to[c + i][0] = splat(numbers[i]) * by; });
+      for (int v = 0; v < vectors; ++v) {
+        unrolled<lanes>([&, by = factor[v]](int i) { to[c + i][v] = splat(numbers[i]) * by; });
+      }
     }
+  }
+
+  [[gnu::noinline]] static void load_square(const Slice& from, const std::byte* const* row,
+                                            Index first, int width, Vec* __restrict to) {
+    with_access(from, [=](const auto access) {
+      const Index offset = first * access.column_stride;
+      for (int r = 0; r < lanes; ++r) to[r] = access.load(row[r] + offset, width);
+    });
+  }
+
+  template <bool adds>
+  [[gnu::noinline]] static void store_square(const MutableSlice& to, std::byte* const* row,
+                                             int count, Index first, int width, const Vec* from) {
+    with_access(to, [=](const auto access) {
+      for (int r = 0; r < count; ++r) {
+        std::byte* const at = row[r] + first * access.column_stride;
+        access.store(at, adds ? access.load(at, width) + from[r] : from[r], width);
+      }
+    });
   }
 
   /// Asks for the rows in the order of memory, which a walk by squares does not follow.
   template <class Byte>
   [[gnu::always_inline]] static void fetch(Byte* const (&row)[lanes], Index offset, Index stride,
                                            int count) {
-    if (stride > 8) return;
+    if (stride > 8 || count * stride <= 2 * cache_line_bytes) return;
     for (const std::byte* const first : row) {
       for (Index at = 0; at < count * stride; at += cache_line_bytes) {
         __builtin_prefetch(first + offset + at);
@@ -199,18 +237,21 @@ struct Strip {
       std::byte* row[lanes];
       find_rows(to, v, row);
       fetch(row, first * to.column_stride, to.column_stride, count);
-      const Vec by = factor[v];
+      const auto turn = [=, by = factor[v]](int c, const auto& put) __attribute__((always_inline)) {
+        transpose([=](int i) { return by == 0 ? Vec{} : from[c + i][v] * by; }, put);
+      };
       const int real_rows = min(lanes, rows - v * lanes);
-      for (int c = 0; c < count; c += lanes) {
-        Vec ready[lanes];
-        transpose([&](int i) { return by == 0 ? Vec{} : from[c + i][v] * by; },
-                  [&](int r, Vec values) { ready[r] = values; });
-        with_access(to, [&, width = min(lanes, count - c)](const auto access) {
-          for (int r = 0; r < real_rows; ++r) {
-            std::byte* const at = row[r] + (first + c) * access.column_stride;
-            access.store(at, adds ? access.load(at, width) + ready[r] : ready[r], width);
-          }
+      const int plain = real_rows == lanes ? plain_columns(to, count) : 0;
+      for (int c = 0; c < plain; c += lanes) {
+        turn(c, [&](int r, Vec x) {
+          std::byte* const at = row[r] + (first + c) * sizeof(Real);
+          PlainAccess{}.store(at, adds ? PlainAccess{}.load(at, lanes) + x : x, lanes);
         });
+      }
+      for (int c = plain; c < count; c += lanes) {
+        Vec ready[lanes];
+        turn(c, [&](int r, Vec x) { ready[r] = x; });
+        store_square<adds>(to, row, real_rows, first + c, min(lanes, count - c), ready);
       }
     }
   }

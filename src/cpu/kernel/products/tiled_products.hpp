@@ -116,6 +116,9 @@ class TiledProducts {
     v_.expect(ahead, next.kv_head, next.keys);
     if (k_scales_) k_scales_.turn_to(tile, next);
     if (v_scales_) v_scales_.turn_to(tile, next);
+    for (const Slice& bias : Span<const Slice>{s_.biases, s_.bias_count}) {
+      ahead.add_pairs(bias, s_, next.kv_head, rows_, next.keys);
+    }
     ahead.spread_over(steps_for(rows_.size(), tile.count, s_.sizes.key + s_.sizes.value));
   }
 

@@ -96,28 +96,40 @@ struct OnlineSoftmax {
   template <int width, class Line, class Gather>
   [[gnu::always_inline]] void weigh_lines(Line* lines, int count, PerRow& shrink,
                                           const Gather& gather) {
+    // Finding a maximum waits for loads and the exponentials for arithmetic, so each vector's
+    // maximum is found beside the exponentials of the one before.
     PerRow top = max;
-    for (const Line* line = lines; line != lines + count; ++line) {
-      unrolled<width>([&](int v) { top[v] = greater_of((*line)[v], top[v]); });
-    }
     PerRow offset;
     PerRow added{};
-    unrolled<width>([&](int v) {
+    top[0] = highest(lines, count, top[0]);
+    unrolled<width>([&](int v) __attribute__((always_inline)) {
       top[v] = gather(top[v], [](Vec a, Vec b) { return greater_of(a, b); });
       offset[v] = offset_for(top[v]);
-    });
-    for (Line* line = lines; line != lines + count; ++line) {
-      unrolled<width>([&](int v) __attribute__((always_inline)) {
+#pragma GCC unroll 4
+      for (Line* line = lines; line != lines + count; ++line) {
+        if (v + 1 < width) top[v + 1] = greater_of((*line)[v + 1], top[v + 1]);
         (*line)[v] = exp((*line)[v] - offset[v]);
         added[v] += (*line)[v];
-      });
-    }
+      }
+    });
     unrolled<width>([&](int v) __attribute__((always_inline)) {
       shrink[v] = exp(max[v] - offset[v]);
       sum[v] =
           multiply_add(sum[v], shrink[v], gather(added[v], [](Vec a, Vec b) { return a + b; }));
       max[v] = top[v];
     });
+  }
+
+  /// The greatest of `least` and the lines' first vectors, in two chains that hide the latency.
+  template <class Line>
+  [[gnu::always_inline]] static Vec highest(const Line* lines, int count, Vec least) {
+    Vec even = least;
+    Vec odd = least;
+    for (int n = 1; n < count; n += 2) {
+      even = greater_of(lines[n - 1][0], even);
+      odd = greater_of(lines[n][0], odd);
+    }
+    return greater_of(greater_of(lines[count - 1][0], even), odd);
   }
 
   /// Joins the blocks of `rows` lanes, and leaves the result in each.

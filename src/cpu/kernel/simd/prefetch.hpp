@@ -31,9 +31,25 @@ class Prefetcher {
   template <class Byte>
   void add_group(const BasicSlice<Byte>& slice, const Sequence& s, Index kv_head, Range rows,
                  int columns) {
+    if (rows.empty()) return;
     const Index group = s.heads.group();
     for (Index h = 0; h < min<Index>(group, capacity); ++h) {
       add(slice, kv_head * group + h, s.tokens_of(rows), columns);
+    }
+  }
+
+  /// Queues the pairs of some rows and keys that lie in the band, in an array with keys for
+  /// columns. One with short rows is left to the hardware, which sees it read nearly in order.
+  template <class Byte>
+  void add_pairs(BasicSlice<Byte> slice, const Sequence& s, Index kv_head, Range rows, Range keys) {
+    if (!slice || keys.empty() || slice.row_stride < 16 * cache_line_bytes) return;
+    const Index group = s.heads.group();
+    const Range band{keys.begin - s.diagonal(0) - s.band.right,
+                     keys.end - s.diagonal(0) + s.band.left};
+    const Range tokens = band.within(s.tokens_of(rows));
+    slice.data = slice.at(0, 0, keys.begin);
+    for (Index h = 0; h < min<Index>(slice.head_stride == 0 ? 1 : group, capacity); ++h) {
+      add(slice, kv_head * group + h, tokens, static_cast<int>(keys.size()));
     }
   }
 
@@ -91,7 +107,7 @@ class Prefetcher {
     credit_ = credit;
   }
 
-  static constexpr int capacity = 18;
+  static constexpr int capacity = 40;
   Runs queue_[capacity];
   int next_ = 0;
   int count_ = 0;
