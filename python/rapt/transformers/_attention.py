@@ -9,7 +9,7 @@ import rapt
 from rapt._arrays.torch import inputs, seeds
 from rapt.compat._tensors import apply_autocast
 from rapt.compat.flex._visibility import mask_option
-from rapt.transformers import _eager, _weights
+from rapt.transformers import _eager, _rounded, _weights
 from rapt.transformers._mask import pattern_of, with_values
 from rapt.transformers._packed import attend_packed, prepare_batch, split_given, split_pattern
 from rapt.transformers._pattern import Options
@@ -40,7 +40,8 @@ def attention_forward(
         attention_mask = None
         key, value, offsets = prepare_batch(module, key, value, keywords)
     # The matrix products of eager attention autocast and broadcast unasked.
-    if not query.dtype == key.dtype == value.dtype:
+    is_rounded = type(key) is _rounded.Rounded or type(value) is _rounded.Rounded
+    if not (is_rounded or query.dtype == key.dtype == value.dtype):
         # Under autocast, rotary embeddings and norms leave some of the three in float32.
         states = {"q": query, "k": key, "v": value}
         apply_autocast(states)
@@ -97,7 +98,10 @@ def attention_forward(
     options |= visible
     if wants_weights and options["dropout"] > 0:
         options["seed"] = seeds.draw(inputs.home(query))  # Both calls must drop the same pairs.
-    if queries == 1:
+    if is_rounded:
+        out = _rounded.attend(query, key, value, options).transpose(1, 2)
+        key = _rounded.with_values(key).to(query.dtype) if wants_weights else key
+    elif queries == 1:
         # With one token the two layouts share their memory, which saves making two views.
         out = rapt.attention(query, key, value, layout="bhsd", **options).transpose(1, 2)
     else:

@@ -7,7 +7,8 @@ from transformers import DynamicCache, PreTrainedConfig
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 import rapt
-from rapt.transformers import _room
+from rapt.transformers._room import appended, started, trimmed, with_room
+from rapt.transformers._rounded import TYPES, each_part, rounded, with_gradient
 
 _Pair = tuple[torch.Tensor, torch.Tensor]
 # What a layer was before a step: how many tokens it held, or a sliding layer's attributes.
@@ -22,20 +23,27 @@ class Cache(DynamicCache):
 
     Args:
         config: The model's configuration, which gives the kind of each layer.
+        dtype: The type in which keys and values are stored, by default the model's. `torch.int8`
+            and `torch.float8_e4m3fn` get a scale for each token and KV head, found at the write.
     """
 
     __module__ = "rapt.transformers"  # Pickles name the public place.
 
     # `generate` would compile a model of linear layers alone for any other class of cache.
     is_compileable = False
+    layers: list[Any]
 
-    def __init__(self, config: PreTrainedConfig) -> None:
+    def __init__(self, config: PreTrainedConfig, *, dtype: torch.dtype | None = None) -> None:
         if not isinstance(config, PreTrainedConfig):
             raise rapt.ArgumentTypeError(
                 f"config is of type {type(config).__name__}; expected a model's configuration, "
                 "such as model.config"
             )
+        if dtype is not None and dtype not in TYPES:
+            expected = ", ".join(map(str, TYPES))
+            raise rapt.ArgumentTypeError(f"dtype is {dtype!r}; expected None or one of {expected}")
         super().__init__(config=config)
+        self._dtype = dtype
         self._step: dict[int, _Before] = {}  # The layers that this forward pass has appended to.
         self._last = max((i for i, x in enumerate(self.layers) if _concatenates(x)), default=-1)
 
@@ -55,19 +63,19 @@ class Cache(DynamicCache):
         layer: Any = self.layers[layer_idx] if layer_idx < len(self.layers) else None
         if not _concatenates(layer):
             return super().update(key_states, value_states, layer_idx, *args, **kwargs)
+        tokens = _tokens_of(layer)
         if torch.compiler.is_compiling():
-            return self._append(layer, key_states, value_states)
+            return self._append(layer, not tokens, key_states, value_states)
         step = self._step
         if layer_idx in step:
             step.clear()
         # Holding a full layer's old tensors would double the memory of a step in which all move.
-        before = vars(layer).copy() if layer.is_sliding else _tokens_of(layer)
+        step[layer_idx] = vars(layer).copy() if layer.is_sliding else tokens
         try:
-            states = self._append(layer, key_states, value_states)
+            states = self._append(layer, not tokens, key_states, value_states)
         except BaseException:
             self._take_back()
             raise
-        step[layer_idx] = before
         if layer_idx == self._last:
             step.clear()
         return states
@@ -77,7 +85,7 @@ class Cache(DynamicCache):
         self._step.clear()
         super().crop(*args, **kwargs)
         for layer in filter(_holds_tokens, self.layers):
-            layer.keys, layer.values = _room.trimmed(layer.keys), _room.trimmed(layer.values)
+            layer.keys, layer.values = _trimmed(layer.keys), _trimmed(layer.values)
 
     def reorder_cache(self, beam_idx: Any) -> None:
         """Reorder the beams together with their room, so that the next token needs no new copy."""
@@ -87,41 +95,61 @@ class Cache(DynamicCache):
                 layer.reorder_cache(beam_idx)
                 continue
             tokens = _tokens_of(layer)
-            layer.keys, layer.values = _room.with_room(layer.keys), _room.with_room(layer.values)
+            layer.keys = each_part(with_room, layer.keys)
+            layer.values = each_part(with_room, layer.values)
             try:
                 layer.reorder_cache(beam_idx)
             finally:
                 _keep_first(layer, tokens)
 
-    def _append(self, layer: Any, key_states: torch.Tensor, value_states: torch.Tensor) -> _Pair:
-        """The layer changes only once nothing can fail."""
-        held = (layer.keys, layer.values) if _tokens_of(layer) else (None, None)
-        keys, values = _room.appended(held[0], key_states), _room.appended(held[1], value_states)
-        kept = keys, values
-        count = key_states.shape[-2]
-        if layer.is_sliding:
-            reach = layer.sliding_window - 1  # The size counts the query's own key.
-            if layer.record_past:
-                keys, values = keys[:, :, -reach - count :], values[:, :, -reach - count :]
-            else:
-                kept = _room.trimmed(keys[:, :, -reach:]), _room.trimmed(values[:, :, -reach:])
-        if not layer.is_initialized:
-            layer.lazy_initialization(key_states, value_states)
-        if layer.is_sliding:
-            layer.cumulative_length += count
-        layer.keys, layer.values = kept
-        return keys, values
+    def _append(self, layer: Any, is_empty: bool, k: torch.Tensor, v: torch.Tensor) -> _Pair:
+        if self._dtype is None or self._dtype is k.dtype:
+            if is_empty:
+                return _keep(layer, started(k), started(v), k, v)
+            return _keep(layer, appended(layer.keys, k), appended(layer.values, v), k, v)
+        new = rounded(k, v, self._dtype)
+        if is_empty:
+            keys, values = [each_part(started, states) for states in new]
+        else:
+            held = rounded(layer.keys, layer.values, self._dtype)  # A caller may have set others.
+            keys, values = [each_part(appended, *pair) for pair in zip(held, new, strict=True)]
+        keys, values = _keep(layer, keys, values, k, v)
+        return with_gradient(keys, k), with_gradient(values, v)
 
     def _take_back(self) -> None:
         while self._step:
             index, before = self._step.popitem()
-            layer: Any = self.layers[index]
+            layer = self.layers[index]
             if isinstance(before, dict):
                 vars(layer).update(before)
             elif before:
                 _keep_first(layer, before)
             else:
                 layer.keys, layer.values, layer.is_initialized = None, None, False
+
+
+def _keep(layer: Any, keys: torch.Tensor, values: torch.Tensor, *new: torch.Tensor) -> _Pair:
+    """Store what later tokens need of these, which end in `new`, and return what `new` sees."""
+    if not layer.is_initialized:
+        layer.lazy_initialization(*new)
+    if not layer.is_sliding:
+        layer.keys, layer.values = keys, values
+        return keys, values
+    count, reach = new[0].shape[-2], layer.sliding_window - 1  # The size counts the query's key.
+    layer.cumulative_length += count
+    if layer.record_past:
+        layer.keys, layer.values = keys, values
+        return _last(keys, reach + count), _last(values, reach + count)
+    layer.keys, layer.values = _trimmed(_last(keys, reach)), _trimmed(_last(values, reach))
+    return keys, values
+
+
+def _last(states: torch.Tensor, tokens: int) -> torch.Tensor:
+    return each_part(lambda part: part[..., -tokens:, :], states)
+
+
+def _trimmed(states: torch.Tensor) -> torch.Tensor:
+    return each_part(trimmed, states)
 
 
 def _concatenates(layer: object) -> bool:
@@ -141,5 +169,7 @@ def _holds_tokens(layer: Any) -> bool:
 
 
 def _keep_first(layer: Any, tokens: int) -> None:
-    keys, values = layer.keys[..., :tokens, :], layer.values[..., :tokens, :]
-    layer.keys, layer.values = _room.trimmed(keys), _room.trimmed(values)
+    layer.keys, layer.values = (
+        each_part(lambda part: trimmed(part[..., :tokens, :]), states)
+        for states in (layer.keys, layer.values)
+    )

@@ -16,29 +16,34 @@ _TOKENS_FOR_EACH_SPARE = 4
 _LEAST_SPARE = 16
 
 
-def appended(held: torch.Tensor | None, new: torch.Tensor) -> torch.Tensor:
-    """`torch.cat([held, new], -2)`, which copies `held` only if it must. None holds no token."""
-    if held is None:
-        return _moved(new) if _is_plain(new) else new.clone()
-    if not (_is_plain(held) and _is_plain(new) and held.dtype is new.dtype):
+def appended(held: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    """`torch.cat([held, new], -2)`, which copies `held` only if it must."""
+    if not (_are_plain(held, new) and held.dtype is new.dtype and held.device == new.device):
         return torch.cat([held, new], -2)
     (batch, heads, tokens, channels), shape = held.shape, new.shape
     count = shape[2]
-    if shape != (batch, heads, count, channels) or held.device != new.device:
+    if shape != (batch, heads, count, channels):
         return torch.cat([held, new], -2)  # This refuses them, where a copy would broadcast.
-    if _room_of(held) < count or not internals.is_sole_owner(held):
-        return _moved(held, new)
-    if held.is_inference() != torch.is_inference_mode_enabled():
+    if (
+        _room_of(held) < count
+        or not internals.is_sole_owner(held)
+        or held.is_inference() != torch.is_inference_mode_enabled()
+    ):
         return _moved(held, new)
     # Unlike a view, `data` keeps no base alive, which would count as another owner.
-    strides, whole = held.stride(), held.data
-    whole.as_strided(shape, strides, held.storage_offset() + tokens * channels).copy_(new)
-    return whole.as_strided_((batch, heads, tokens + count, channels), strides)
+    alias, strides, start = held.data, held.stride(), held.storage_offset()
+    alias.as_strided_(shape, strides, start + tokens * channels).copy_(new)
+    return alias.as_strided_((batch, heads, tokens + count, channels), strides, start)
+
+
+def started(new: torch.Tensor) -> torch.Tensor:
+    """A copy of a layer's first tokens."""
+    return _moved(new) if _are_plain(new) else new.clone(memory_format=torch.contiguous_format)
 
 
 def trimmed(view: torch.Tensor) -> torch.Tensor:
     """Some tokens of a tensor, made to own their memory, and at most about twice what they need."""
-    if not _is_plain(view):
+    if not _are_plain(view):
         return view
     batch, heads, tokens, channels = view.shape
     most_bytes = 2 * (tokens + _LEAST_SPARE) * batch * heads * channels * view.itemsize
@@ -50,20 +55,18 @@ def trimmed(view: torch.Tensor) -> torch.Tensor:
 
 def with_room(held: torch.Tensor) -> torch.Tensor:
     """A view to read, in which the room counts as tokens."""
-    if not _is_plain(held):
+    if not _are_plain(held):
         return held
     batch, heads, tokens, channels = held.shape
     return held.as_strided((batch, heads, tokens + _room_of(held), channels), held.stride())
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
-    """Whether its memory may be used behind the back of autograd, compilers and subclasses."""
-    return (
-        not internals.is_intercepted()
-        and type(tensor) is torch.Tensor
-        and tensor.ndim == 4
-        and not tensor.requires_grad
-    )
+def _are_plain(*tensors: torch.Tensor) -> bool:
+    """Whether their memory may be used unknown to autograd, compilers and subclasses."""
+    for tensor in tensors:
+        if type(tensor) is not torch.Tensor or tensor.requires_grad or tensor.ndim != 4:
+            return False
+    return not internals.is_intercepted()
 
 
 def _room_of(held: torch.Tensor) -> int:
@@ -74,7 +77,7 @@ def _room_of(held: torch.Tensor) -> int:
         return 0
     if held.untyped_storage().nbytes() != batch * strides[0] * held.itemsize:
         return 0
-    return max((head - held.storage_offset()) // channels - tokens, 0)
+    return max((head - int(held.storage_offset())) // channels - tokens, 0)
 
 
 def _moved(*parts: torch.Tensor) -> torch.Tensor:

@@ -167,6 +167,11 @@ def is_sole_owner(tensor: torch.Tensor) -> bool:
     return storage.resizable() and torch._C._storage_Use_Count(storage._cdata) == 2
 
 
+def writes_first_argument(operator: Any) -> bool:
+    alias = operator._schema.arguments[0].alias_info
+    return alias is not None and bool(alias.is_write)
+
+
 def is_efficient_zero(tensor: torch.Tensor) -> bool:
     return tensor._is_zerotensor()
 
