@@ -2,11 +2,13 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <memory>
 #include <utility>
 
 #include "core/argument.hpp"
+#include "cpu/backends.hpp"
 #include "support/accuracy.hpp"
 #include "support/cache_writes.hpp"
 #include "support/fixtures.hpp"
@@ -56,14 +58,53 @@ TEST(CacheWrites, RoundAndSaturateInt8AndCopyItAsItIs) {
   EXPECT_EQ(values_of(v_cache), values_of(v));
 }
 
+/// Every bfloat16, which includes each tie of the 8-bit types, and then its float32 neighbours.
+TEST(CacheWrites, HaveTheSameBitsOnEveryInstructionSet) {
+  constexpr int channels = 1021;
+  constexpr Index heads = 193;
+  std::vector<std::uint32_t> numbers(heads * channels);
+  for (std::uint32_t n = 0; n < numbers.size(); ++n) numbers[n] = (n / 3 << 16) + n % 3 - 1;
+  const auto written = [&](const cpu::Kernels& kernels, DType stored, bool finds_scales) {
+    const Index row = Index{channels + 1} * 4;
+    std::vector<std::byte> cache(heads * row);
+    const MutableSlice scales{cache.data() + (row - 4), DType::f32, row, 0, 0};
+    kernels.write({{reinterpret_cast<const std::byte*>(numbers.data()), DType::f32, row - 4, 0, 4},
+                   {cache.data(), stored, row, 0, size_of(stored)},
+                   heads,
+                   channels,
+                   nullptr,
+                   finds_scales ? scales : MutableSlice{}});
+    return cache;
+  };
+  std::vector<const cpu::Kernels*> all{&cpu::widest_kernels(DType::f32)};
+#if defined(__x86_64__)
+  if (std::ranges::count(cpu_backends(), "cpu-avx2") > 0) all.push_back(&cpu::avx2::kernels);
+#endif
+  for (const cpu::Kernels* kernels : all) {
+    for (const DType stored : {DType::f16, DType::bf16, DType::i8, DType::f8_e4m3}) {
+      for (int finds = 0; finds < (size_of(stored) == 1 ? 2 : 1); ++finds) {
+        EXPECT_TRUE(written(*kernels, stored, finds == 1) ==
+                    written(cpu::generic::kernels, stored, finds == 1))
+            << name_of(stored);
+      }
+    }
+  }
+  const std::vector<std::byte> float8 = written(*all.front(), DType::f8_e4m3, false);
+  for (std::size_t n = 0; n < numbers.size(); ++n) {
+    const auto x = std::bit_cast<float>(numbers[n]);
+    const auto got = static_cast<int>(float8[n / channels * (channels + 1) * 4 + n % channels]);
+    ASSERT_EQ(got, std::isfinite(x) ? Float8E4M3::from(x).bits : 0x7f) << x;
+  }
+}
+
 TEST(CacheWrites, StoreNothingOnAnyThreadIfOneNumberIsRefused) {
   Factory make;
-  const TensorView k = make.normal(DType::f32, {1, 61, 1, 512});
+  const TensorView k = make.normal(DType::f32, {1, 61, 1, 1024});
   const MutableTensorView v = make.copy(k, DType::f32);
   const TensorView slots = make.array(DType::i32, {1, 61}, [](const Dims& at) { return at[1]; });
   const auto refuses = [&](DType stored, double value, const WriteOptions& options) {
     set(v, {0, 60, 0, 511}, value);
-    const MutableTensorView both = make.poisoned(stored, {2, 61, 1, 512});
+    const MutableTensorView both = make.poisoned(stored, {2, 61, 1, 1024});
     EXPECT_TRUE(throws<ArgumentError>("(token, head, channel) = (60, 0, 511)", [&] {
       perform(SerialHost{3}, describe_write(narrow(both, 0, {0, 1}), narrow(both, 0, {1, 2}), k, v,
                                             slots, options));
@@ -78,8 +119,8 @@ TEST(CacheWrites, StoreNothingOnAnyThreadIfOneNumberIsRefused) {
 
 TEST(CacheWrites, AreSharedAmongThreads) {
   Factory make;
-  const TensorView k = make.normal(DType::f32, {1, 61, 1, 512});
-  const MutableTensorView both = make.poisoned(DType::bf16, {2, 61, 1, 512});
+  const TensorView k = make.normal(DType::f32, {1, 61, 1, 1024});
+  const MutableTensorView both = make.poisoned(DType::bf16, {2, 61, 1, 1024});
   const TensorView slots = make.array(DType::i32, {1, 61}, [](const Dims& at) { return at[1]; });
   int tasks = 0;
   perform(SerialHost{3, {}, &tasks},
@@ -189,6 +230,16 @@ TEST_F(BadInput, IsAValueThatDisagreesWithTheKeyWhoseChannelsItShares) {
   EXPECT_TRUE(refuses(writing, "v_scale differs", options.k_scale, 2.0));
   write();
   EXPECT_TRUE(same_bits(narrow(narrow(k_cache, 0, {0, 1}), 1, {0, 1}), narrow(k, 0, {2, 3})));
+}
+
+TEST_F(BadInput, IsTokenScalesThatMayNotBeWrittenOrBound) {
+  k_cache.dtype = v_cache.dtype = DType::f8_e4m3;
+  const TensorView scales = make.poisoned(DType::f32, leading(k_cache.shape, 3));
+  EXPECT_TRUE(refuses(writing, "v_scale is read-only", options.v_scale, scales));
+  Plan plan =
+      plan_attention_cached(q, k_cache, v_cache, lengths, out, {.k_scale = scales, .v_scale = 1.0});
+  EXPECT_TRUE(throws<ArgumentError>("k_scale cannot", [&] { plan.bind({.k_scale = 2.0}); }));
+  EXPECT_TRUE(throws<ArgumentError>("v_scale cannot", [&] { plan.bind({.v_scale = scales}); }));
 }
 
 TEST_F(BadInput, InLengthsOrPagesIsNamed) {

@@ -282,6 +282,21 @@ TEST_P(Decoding, HasTheSameBitsForAnyThreadsPagesAndBatchMates) {
   }
 }
 
+TEST_P(Decoding, PlansReadTheTokenScalesThatAreBoundWhenTheyRun) {
+  const Call call = ragged_call(make, {{1, 300}, {30, 70}}, {2, 2}, {4, 4}, DType::f32, DType::i8);
+  CachedCall cached(make, call, {8});
+  const MutableTensorView first = make.copy(cached.token_scales(make), DType::f32);
+  const MutableTensorView second = make.copy(cached.token_scales(make), DType::f32);
+  cached.cache.k_scale = cached.cache.v_scale = first;
+  const Result result = outputs_for(make, call);
+  Plan plan = cached.plan_into(result, backend(), 1);
+  plan.bind({.v_scale = second});
+  fill(first, 0.02);
+  plan.run(make.poisoned_bytes(plan.workspace_bytes()));
+  cached.cache.v_scale = second;
+  EXPECT_TRUE(same_bits(result, cached.run(make, backend())));
+}
+
 TEST_P(Decoding, PlansMoveToTheNextLayerWithoutAllocating) {
   const Call call = ragged_call(make, {{1, 1030}, {3, 9}}, {2, 2}, {4, 4}, DType::f32, DType::i8);
   CachedCall first(make, call, {8});

@@ -88,8 +88,11 @@ void live_a_history(PagedCache& cache, std::uint64_t seed, int calls) {
 }
 
 TEST(PagedCaches, HoldWhatListsOfTokensWouldOnAnyNumberOfThreads) {
-  for (const int count : {1, 4}) {
-    PagedCache cache(small_cache);
+  // With one channel, a token's scale holds all of its size.
+  for (const auto& [count, dtype] : {std::pair(1, DType::f32), {4, DType::f32}, {2, DType::i8}}) {
+    PagedCacheOptions options = small_cache;
+    options.dtype = dtype;
+    PagedCache cache(options);
     std::vector<std::thread> threads;
     threads.reserve(count);
     for (int n = 0; n < count; ++n) threads.emplace_back([&, n] { live_a_history(cache, n, 600); });
@@ -141,7 +144,6 @@ TEST(PagedCaches, RefuseBadSettingsAndMisuse) {
   EXPECT_TRUE(refuses("page_size is 0", [](auto& o) { o.page_size = 0; }));
   EXPECT_TRUE(refuses("fewer pages", [](auto& o) { o.pages = max_position; }));
   EXPECT_TRUE(refuses("is int32", [](auto& o) { o.dtype = DType::i32; }));
-  EXPECT_TRUE(refuses("k_scale is absent", [](auto& o) { o.dtype = DType::i8; }));
   EXPECT_TRUE(refuses("v_scale is -1", [](auto& o) { o.v_scale = -1.0; }));
   EXPECT_TRUE(refuses("broadcasts", [&](auto& o) { o.k_scale = make.filled(DType::f32, {3}, 1); }));
 

@@ -85,8 +85,8 @@ class Trial {
           [&](Index n) { return n % std::max<Index>(rows, 1); });
     }
     if (is_packed) cache.options.cu_seqlens_q = offsets(queries_);
-    cache.options.k_scale = cache_scale();
-    cache.options.v_scale = cache_scale();
+    cache.options.k_scale = cache_scale(in.k);
+    cache.options.v_scale = cache_scale(in.v);
     if (choose_.one_in(4)) {
       cache.options.new_token_mask = arrays_.input(DType::boolean, {queries_, queries_});
     }
@@ -169,7 +169,7 @@ class Trial {
         integer_type(), joined(batch_, {queries_}),
         [&](Index n) { return n * step < wrapping_product(rows, keys_) ? n * step : -1; });
     stored_ = stored;
-    const WriteOptions options{options_.layout, cache_scale(), cache_scale()};
+    const WriteOptions options{options_.layout, cache_scale(k_cache), cache_scale(v_cache)};
     if (has_vast_heads(k_cache) || (arrays_.state() != State::runnable && is_on_cpu(k))) return;
     attempt([&] { describe_write(k_cache, v_cache, k, v, slots, options); },
             [&] { write_cache(k_cache, v_cache, k, v, slots, options); });
@@ -247,8 +247,10 @@ class Trial {
                            [=](Index b) { return b == last ? count : std::min(b, count); });
   }
 
-  CacheScale cache_scale() {
-    const int kind = choose_.below(4);
+  CacheScale cache_scale(const TensorView& cache) {
+    const int kind = choose_.below(5);
+    if (kind == 4)
+      return arrays_.output(DType::f32, leading(cache.shape, std::min(cache.rank(), 3)));
     if (kind == 0) return stored_ == DType::i8 ? CacheScale(0.5) : CacheScale();
     if (kind == 1) return choose_.real();
     return arrays_.numbers(float_type(), kind == 2 ? Dims{kv_heads_} : Dims{},

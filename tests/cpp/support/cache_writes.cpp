@@ -34,6 +34,14 @@ double rounded_to(DType dtype, double x) {
   return std::copysign(float8_value(best), x);
 }
 
+/// The scale that a write should find for one head of a token, in the precision of that token.
+float fitting_scale(const TensorView& tokens, Dims at, DType stored) {
+  double largest = 0;
+  for (at[3] = 0; at[3] < tokens.shape[3]; ++at[3])
+    largest = std::max(largest, std::abs(get(tokens, at)));
+  return static_cast<float>(std::max(largest / (stored == DType::i8 ? 127 : 448), 0x1p-126));
+}
+
 /// Whether each token is in its slot, and every other slot is untouched.
 testing::AssertionResult holds(const TensorView& cache, const TensorView& tokens,
                                const TensorView& slots, const TensorView& scales) {
@@ -44,15 +52,22 @@ testing::AssertionResult holds(const TensorView& cache, const TensorView& tokens
     const auto slot = static_cast<Index>(get(slots, {at[0], at[1]}));
     if (slot < 0 || !verdict) return;
     written[slot] = true;
-    const double x = get(tokens, at) / get(scales, {at[2]});
+    const double scale = get(scales, {slot / size, slot % size, at[2]});
+    if (scales.rank() == 3 && at[3] == 0 && scale != fitting_scale(tokens, at, cache.dtype)) {
+      verdict = testing::AssertionFailure() << scale << " is not the scale that fits";
+    }
+    const double x = get(tokens, at) / scale;
     const bool is_exact = cache.dtype == DType::f64;
     const double wanted = rounded_to(cache.dtype, is_exact ? x : static_cast<float>(x));
     const double got = stored_value(cache, {slot / size, slot % size, at[2], at[3]});
     if (got != wanted) verdict = testing::AssertionFailure() << got << " is not " << wanted;
   });
   for (Index slot = 0; slot < std::ssize(written); ++slot) {
-    const TensorView row = narrow(cache, 0, {slot / size, slot / size + 1});
-    if (written[slot] || is_untouched(narrow(row, 1, {slot % size, slot % size + 1}))) continue;
+    const auto is_kept = [&](const TensorView& array) {
+      const TensorView row = narrow(array, 0, {slot / size, slot / size + 1});
+      return is_untouched(narrow(row, 1, {slot % size, slot % size + 1}));
+    };
+    if (written[slot] || (is_kept(cache) && (scales.rank() < 3 || is_kept(scales)))) continue;
     return testing::AssertionFailure() << "slot " << slot << " was written";
   }
   return verdict;
@@ -80,14 +95,19 @@ testing::AssertionResult random_write_is_exact(Factory& make) {
     return std::tuple(
         make.poisoned(stored, {8, size, heads, channels}, Strides::tangled),
         make.normal(float_type(random), joined(front, {heads, channels}), Strides::broadcast),
-        TensorView(make.array(DType::f32, {heads}, scale)));
+        size_of(stored) == 1 && random.chance(0.5)
+            ? make.poisoned(DType::f32, {8, size, heads}, Strides::tangled)
+            : make.array(DType::f32, {heads}, scale));
   };
   const auto [k_cache, k, k_scale] = side(random.between(1, random.pick({20, 20, 140})));
   const auto [v_cache, v, v_scale] = side(random.between(1, random.pick({20, 20, 140})));
   const Layout layout = random.pick({Layout::bshd, Layout::bhsd});
+  const auto given = [&](const MutableTensorView& scales) {
+    return scales.rank() == 3 ? scales_in_layout(scales, layout) : scales;
+  };
   write_cache(in_layout(k_cache, layout), in_layout(v_cache, layout), in_layout(k, layout),
               in_layout(v, layout), slots,
-              scaled ? WriteOptions{layout, k_scale, v_scale} : WriteOptions{layout});
+              scaled ? WriteOptions{layout, given(k_scale), given(v_scale)} : WriteOptions{layout});
   if (auto verdict = holds(k_cache, k, slots, k_scale); !verdict) return verdict << " in k";
   if (auto verdict = holds(v_cache, v, slots, v_scale); !verdict) return verdict << " in v";
   if (make.gaps_are_untouched(k_cache) && make.gaps_are_untouched(v_cache))

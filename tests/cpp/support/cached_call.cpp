@@ -6,6 +6,7 @@
 #include <string>
 
 #include "core/argument.hpp"
+#include "core/validate_cache.hpp"
 #include "support/accuracy.hpp"
 #include "support/formats.hpp"
 #include "support/formula.hpp"
@@ -78,12 +79,31 @@ Rows rows_of(const Call& call, Index page_size) {
   return rows;
 }
 
-MutableTensorView restored(Factory& make, const TensorView& stored, const CacheScale& scale) {
+/// The row and the slot of each of the call's keys.
+std::vector<Dims> slots_of(const CachedCall& cached) {
+  std::vector<Dims> slots(cached.call.k.shape[0]);
+  const std::optional<TensorView>& table = cached.cache.page_table;
+  const Index size = cached.k_cache.shape[1];
+  for (Index b = 0; const Member& member : members_of(cached.call)) {
+    for (Index j = 0; j < member.keys.size(); ++j) {
+      slots[member.keys.begin + j] = {table ? static_cast<Index>(get(*table, {b, j / size})) : b,
+                                      j % size};
+    }
+    ++b;
+  }
+  return slots;
+}
+
+MutableTensorView restored(Factory& make, const CachedCall& cached, const TensorView& stored,
+                           const CacheScale& scale) {
+  const std::optional<TensorView> array = array_in(scale);
+  const bool is_of_tokens = array && array->rank() == 3;
+  const std::vector<Dims> slots = is_of_tokens ? slots_of(cached) : std::vector<Dims>{};
   return make.array(DType::f64, stored.shape, [&](const Dims& index) {
     const double x = stored.dtype == DType::f8_e4m3
                          ? float8_value(static_cast<int>(get(as_bytes(stored), index)))
                          : get(stored, index);
-    if (const auto* array = std::get_if<TensorView>(&scale)) return x * get(*array, {index[1]});
+    if (array) return x * get(*array, joined(is_of_tokens ? slots[index[0]] : Dims{}, {index[1]}));
     return scale.index() == 0 ? x : x * std::get<double>(scale);
   });
 }
@@ -116,12 +136,17 @@ auto with_arguments(const CachedCall& cached, Result result, const std::string& 
   options.lse = result.lse;
   options.backend = backend;
   const Layout layout = options.layout;
+  for (CacheScale* scale : {&cache.k_scale, &cache.v_scale}) {
+    if (const auto array = token_scales_in(*scale)) *scale = scales_in_layout(*array, layout);
+  }
   return entry(in_layout(q, layout), in_layout(cached.k_cache, layout),
                in_layout(cached.v_cache, layout), cached.lengths, in_layout(result.out, layout),
                cache, options);
 }
 
-CacheScale random_scale(Factory& make, const TensorView& cache) {
+CacheScale random_scale(Factory& make, const CachedCall& cached) {
+  const TensorView cache = cached.k_cache;
+  if (size_of(cache.dtype) == 1 && make.random().chance(0.5)) return cached.token_scales(make);
   const double size = size_of(cache.dtype) == 1 ? 0.01 : 1;
   const auto draw = [&](const Dims&) { return size * (0.5 + make.random().fraction()); };
   if (make.random().chance(0.4)) return draw({});
@@ -185,6 +210,18 @@ CachedCall::CachedCall(Factory& make, Call packed, const Storage& storage)
   if (size_of(call.k.dtype) == 1) cache.k_scale = cache.v_scale = 0.01;
 }
 
+MutableTensorView CachedCall::token_scales(Factory& make, double size) const {
+  Random& random = make.random();
+  const MutableTensorView scales = make.poisoned(
+      DType::f32, leading(k_cache.shape, 3), random.pick({Strides::contiguous, Strides::tangled}));
+  for (const Dims& slot : slots_of(*this)) {
+    for (Index head = 0; head < scales.shape[2]; ++head) {
+      set(scales, joined(slot, {head}), size * (0.001 + random.fraction() / 70));
+    }
+  }
+  return scales;
+}
+
 void CachedCall::run_into(const Result& result, const std::string& backend) const {
   with_arguments(*this, result, backend, attention_cached);
 }
@@ -203,8 +240,8 @@ Plan CachedCall::plan_into(const Result& result, const std::string& backend, int
 
 Call CachedCall::plain(Factory& make) const {
   Call same = call;
-  same.k = restored(make, call.k, cache.k_scale);
-  same.v = restored(make, call.v, cache.v_scale);
+  same.k = restored(make, *this, call.k, cache.k_scale);
+  same.v = restored(make, *this, call.v, cache.v_scale);
   if (!cache.new_token_mask) return same;
 
   const TensorView among_new = *cache.new_token_mask;
@@ -281,8 +318,8 @@ CachedCall random_cached_call(Factory& make) {
                      random.pick({Order::token_major, Order::head_major, Order::tangled})});
   cached.has_batch_axis = alike;
   if (size_of(stored) == 1 || random.chance(0.1)) {
-    cached.cache.k_scale = random_scale(make, cached.k_cache);
-    cached.cache.v_scale = random_scale(make, cached.v_cache);
+    cached.cache.k_scale = random_scale(make, cached);
+    cached.cache.v_scale = random_scale(make, cached);
   }
   if (random.chance(0.3)) {
     const Index side = most_queries + (alike ? 0 : random.pick({0, 2}));

@@ -39,6 +39,10 @@ struct CachedCall {
   /// 8-bit caches get scales that bring their numbers to about 1.
   CachedCall(Factory& make, Call packed, const Storage& storage);
 
+  /// Token scales for an 8-bit cache, which bring its numbers to about `size`. They are
+  /// token-first, and poison where no length reaches.
+  MutableTensorView token_scales(Factory& make, double size = 1) const;
+
   void run_into(const Result& result, const std::string& backend) const;
   Result run(Factory& make, const std::string& backend) const;
   Plan plan_into(const Result& result, const std::string& backend, int threads) const;

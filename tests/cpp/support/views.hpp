@@ -4,9 +4,11 @@
 #include <cstddef>
 #include <functional>
 #include <limits>
+#include <utility>
 #include <vector>
 
 #include "core/sequence.hpp"
+#include "rapt/options.hpp"
 #include "rapt/tensor.hpp"
 
 namespace rapt::test {
@@ -42,6 +44,15 @@ BasicTensorView<Void> narrow(BasicTensorView<Void> array, int axis, Range range)
   array.data =
       const_cast<std::byte*>(first + range.begin * array.strides[axis] * size_of(array.dtype));
   return array;
+}
+
+/// Token scales, which are (rows, slots, heads), as a call in `layout` takes them.
+template <class Void>
+BasicTensorView<Void> scales_in_layout(BasicTensorView<Void> scales, Layout layout) {
+  if (layout == Layout::bshd) return scales;
+  std::swap(scales.shape[1], scales.shape[2]);
+  std::swap(scales.strides[1], scales.strides[2]);
+  return scales;
 }
 
 }  // namespace rapt::test

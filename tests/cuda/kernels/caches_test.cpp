@@ -1,4 +1,6 @@
 // Cache writes, which must store the CPU's very bits, packed page tables, and merges.
+#include <array>
+
 #include "base/text.hpp"
 #include "core/argument.hpp"
 #include "on_gpu.hpp"
@@ -25,7 +27,7 @@ struct Write {
     WriteOptions moved = options;
     moved.stream.handle = gpu.stream().handle();
     for (CacheScale* scale : {&moved.k_scale, &moved.v_scale}) {
-      if (auto* array = std::get_if<TensorView>(scale)) *array = gpu.input(*array);
+      if (auto* array = std::get_if<MutableTensorView>(scale)) *array = gpu.output(*array);
     }
     const MutableTensorView keys = gpu.output(k_cache);
     const MutableTensorView tokens = gpu.input(k);
@@ -100,6 +102,28 @@ TEST(Writes, StoreWhatTheCpuStores) {
   }
 }
 
+TEST(Writes, FindTheTokenScalesThatTheCpuFinds) {
+  using enum DType;
+  Factory make;
+  for (const DType stored : {i8, f8_e4m3}) {
+    for (const DType given : {f32, bf16, f16, f64, stored}) {
+      SCOPED_TRACE(text(given, " into ", stored));
+      Write write = random_write(make, stored, given, Strides::tangled);
+      fill(narrow(write.v, 2, {0, 1}), 0);
+      const auto run = [&](void (Write::*on_device)() const) {
+        const MutableTensorView scales = make.poisoned(f32, {10, 6, 2}, Strides::tangled);
+        write.k_cache = make.poisoned(stored, write.k_cache.shape, Strides::tangled);
+        write.v_cache = make.poisoned(stored, write.v_cache.shape);
+        write.options = {.k_scale = narrow(scales, 0, {0, 5}),
+                         .v_scale = narrow(scales, 0, {5, 10})};
+        (write.*on_device)();
+        return std::array{bytes_of(write.k_cache), bytes_of(write.v_cache), bytes_of(scales)};
+      };
+      ASSERT_TRUE(run(&Write::on_gpu) == run(&Write::on_cpu));
+    }
+  }
+}
+
 TEST(Writes, ThatAreFaultyStoreNothing) {
   Factory make;
   const auto refuses = [&](std::string_view words, const std::function<void(Write&)>& spoil) {
@@ -149,6 +173,44 @@ TEST(Writes, TakeValuesThatAreSomeChannelsOfTheKeys) {
   EXPECT_FALSE(is_untouched(write.v_cache));
   write.on_cpu();
   EXPECT_EQ(bytes_of(write.k_cache), written);
+}
+
+RAPT_TEST_ON_EACH_GPU_BACKEND(TokenScales);
+
+/// Tensor cores take the weights as float16, whose range is far less than that of the scales.
+TEST_P(TokenScales, MayHaveAnySizeAndHoldAnythingWhereTheyAreHidden) {
+  const DType q_type = backend() == generic ? DType::f32 : DType::f16;
+  Call call = ragged_call(make, {{1, 300}, {20, 300}}, {2, 1}, {16, 16}, q_type, DType::i8);
+  call.options.key_mask =
+      make.array(DType::boolean, {2, 300}, [](const Dims& at) { return at[1] != 70; });
+  // The first keys have vast values, and weights that the later ones make negligible.
+  call.options.bias = {
+      make.array(DType::f32, {1, 300}, [](const Dims& at) { return at[1] < 64 ? -60 : 0; })};
+  for (const double size : {1e-20, 1e10}) {
+    CachedCall cached(make, call, {});
+    const MutableTensorView k_scale = cached.token_scales(make);
+    const MutableTensorView v_scale = cached.token_scales(make, size);
+    fill(narrow(v_scale, 1, {0, 64}), size * 1e8);
+    cached.cache.k_scale = k_scale;
+    cached.cache.v_scale = v_scale;
+    const auto run = [&](const std::string& name) {
+      const Result result{make.poisoned(DType::f32, call.q.shape), outputs_for(make, call).lse};
+      OnGpu gpu;
+      if (name == "reference") {
+        cached.run_into(result, name);
+      } else {
+        gpu(cached).run_into(gpu(result), name);
+      }
+      gpu.finish();
+      return values_of(result.out);
+    };
+    const std::vector<double> got = run(backend());
+    const std::vector<double> wanted = run("reference");
+    for (std::size_t n = 0; n < got.size(); ++n) ASSERT_NEAR(got[n], wanted[n], size * 0x1p-11);
+    fill(narrow(k_scale, 1, {70, 71}), not_a_number);
+    fill(narrow(v_scale, 1, {70, 71}), size < 1 ? 1e30 : not_a_number);
+    EXPECT_EQ(run(backend()), got);
+  }
 }
 
 RAPT_TEST_ON_EACH_GPU_BACKEND(PackedPageTables);

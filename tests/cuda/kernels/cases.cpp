@@ -29,8 +29,16 @@ constexpr auto all_cases = std::to_array<Case>({
     {sm80, a100, bf16, {32, 32}, "packed key_mask blocks softcap alibi bias score_mod dropout"},
     {sm80, h100, bf16, {64, 64}, "function score_mod mixed"},
     {sm80, h100, bf16, {128, 128}, "paged"},
-    {sm80, a100, f16, {64, 96}, "paged chunks int8 tree key_mask array softcap bias dropout"},
-    {sm80, consumer, bf16, {160, 64}, "cache float8 tree function alibi score_mod starts mixed"},
+    {sm80,
+     a100,
+     f16,
+     {64, 96},
+     "paged chunks int8 scales tree key_mask array softcap bias dropout"},
+    {sm80,
+     consumer,
+     bf16,
+     {160, 64},
+     "cache float8 scales tree function alibi score_mod starts mixed"},
     {sm80, h100, f16, {32, 32}, "paged chunks float8 blocks key_mask softcap bias dropout starts"},
     {sm80, h100, bf16, {32, 32}, "cache chunks int8 tree blocks alibi score_mod mixed"},
     {generic, turing, f16, {64, 64}, ""},
@@ -39,7 +47,11 @@ constexpr auto all_cases = std::to_array<Case>({
     {generic, h100, f32, {32, 32}, "packed array score_mod bias mixed key_mask dropout softcap"},
     {generic, a100, f64, {32, 32}, "blocks score_mod starts"},
     {generic, turing, bf16, {32, 32}, "function score_mod alibi mixed"},
-    {generic, turing, f32, {64, 128}, "paged chunks int8 function score_mod alibi starts mixed"},
+    {generic,
+     turing,
+     f32,
+     {64, 128},
+     "paged chunks int8 scales function score_mod alibi starts mixed"},
     {generic, h100, f32, {32, 32}, "cache float8 array key_mask softcap bias dropout"},
     {generic, h100, f64, {32, 200}, "paged chunks tree array alibi score_mod"},
     {generic, turing, f16, {32, 32}, "cache tree function key_mask bias softcap dropout"},
@@ -56,6 +68,7 @@ constexpr auto all_cases = std::to_array<Case>({
     {sm90, h100, f16, {128, 128}, "paged chunks tree"},
     {sm90, h100, bf16, {64, 64}, "paged chunks float8 blocks key_mask starts"},
     {sm90, h100, f16, {96, 64}, "cache int8 tree function alibi score_mod mixed"},
+    {sm90, h100, bf16, {128, 128}, "paged chunks float8 scales blocks"},
 });
 
 /// Covers every sequence, head and position that is drawn.
@@ -230,7 +243,10 @@ class Drawing {
                                       uses_tensor_cores() ? Order::token_major : Order::tangled});
     CachedCall cached(make_, call, {page_size, order});
     cached.has_batch_axis = !case_.has("chunks");
-    if (size_of(stored_type()) == 1 && random_.chance(0.7)) {
+    if (case_.has("scales")) {
+      cached.cache.k_scale = cached.token_scales(make_);
+      cached.cache.v_scale = cached.token_scales(make_);
+    } else if (size_of(stored_type()) == 1 && random_.chance(0.7)) {
       const auto scale = [&](const Dims&) { return 0.005 + random_.fraction() / 100; };
       cached.cache.k_scale = make_.array(f32, {heads_.kv}, scale, Strides::tangled);
       cached.cache.v_scale = make_.array(bf16, {}, scale);

@@ -18,9 +18,9 @@ struct Case {
   DType dtype;
   HeadSizes sizes;  ///< The largest. Those that are drawn pad to the same.
   /// Words. Storage: `axes`, `packed`, `cache`, `paged`, and with the last two `chunks`, `tree`,
-  /// `int8` and `float8`. Masks: `key_mask`, and one of `array`, `function` and `blocks`. Scores:
-  /// `softcap`, `alibi`, `bias`, `score_mod` and `dropout`. Also `starts`, for q_start as an array,
-  /// and `mixed`, for other types than q's in k, v, out and the gradients.
+  /// `int8`, `float8` and token `scales`. Masks: `key_mask`, and one of `array`, `function` and
+  /// `blocks`. Scores: `softcap`, `alibi`, `bias`, `score_mod` and `dropout`. Also `starts`, for
+  /// q_start as an array, and `mixed`, for other types than q's in k, v, out and the gradients.
   std::string_view options;
 
   bool has(std::string_view option) const;

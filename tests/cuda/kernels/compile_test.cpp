@@ -7,6 +7,7 @@
 #include "base/text.hpp"
 #include "cases.hpp"
 #include "core/argument.hpp"
+#include "core/validate_cache.hpp"
 #include "cuda/plan/attention_call.hpp"
 #include "cuda/plan/launch_sequences.hpp"
 
@@ -63,7 +64,10 @@ Problem problem_for(const Drawn& drawn) {
   if (drawn.cached) {
     inputs = {inputs.q, labelled(drawn.cached->k_cache), labelled(drawn.cached->v_cache)};
     CacheOptions cache = drawn.cached->cache;
-    cache.k_scale = cache.v_scale = 1.0;
+    for (CacheScale* scale : {&cache.k_scale, &cache.v_scale}) {
+      const std::optional<TensorView> of_tokens = token_scales_in(*scale);
+      *scale = of_tokens ? CacheScale(labelled(*of_tokens)) : CacheScale(1.0);
+    }
     label(cache.page_table, cache.cu_seqlens_q, cache.new_token_mask);
     inputs.cached = {labelled(drawn.cached->lengths), cache};
   } else if (const auto& offsets = drawn.call.offsets) {

@@ -1,6 +1,7 @@
 #include "on_gpu.hpp"
 
 #include "core/argument.hpp"
+#include "core/validate_cache.hpp"
 #include "support/accuracy.hpp"
 #include "support/views.hpp"
 
@@ -57,7 +58,7 @@ CachedCall OnGpu::operator()(CachedCall cached) {
     if (*array) *array = input(**array);
   }
   for (CacheScale* scale : {&cache.k_scale, &cache.v_scale}) {
-    if (auto* array = std::get_if<TensorView>(scale)) *array = input(*array);
+    if (const auto array = array_in(*scale)) *scale = input(*array);
   }
   return cached;
 }

@@ -26,10 +26,10 @@ TEST_P(Cases, AgreeWithTheReference) {
 
 TEST(CaseList, CoversEveryPairOfOptions) {
   using Words = std::vector<std::string_view>;
-  const Words options = {sm90,     sm80,      generic, "axes",   "packed",    "cache",  "paged",
-                         "chunks", "tree",    "int8",  "float8", "key_mask",  "array",  "function",
-                         "blocks", "softcap", "alibi", "bias",   "score_mod", "dropout"};
-  const Words of_caches = {"chunks", "tree", "int8", "float8"};
+  const Words options = {sm90,     sm80,      generic, "axes",   "packed",    "cache",   "paged",
+                         "chunks", "tree",    "int8",  "float8", "key_mask",  "array",   "function",
+                         "blocks", "softcap", "alibi", "bias",   "score_mod", "dropout", "scales"};
+  const Words of_caches = {"chunks", "tree", "int8", "float8", "scales"};
   const std::vector<Words> exclusive = {{sm90, sm80, generic},
                                         {"axes", "packed", "cache", "paged"},
                                         {"array", "function", "blocks"},
