@@ -46,8 +46,10 @@ def _may_be_symbol(value: int) -> bool:
 
 def integer(name: str, value: Any) -> int:
     """An int, saturated to 64 bits: a window that wide is open, and anything else is refused."""
-    value = _index(name, value)
-    return value if _may_be_symbol(value) else max(-_INT64_MAX, min(value, _INT64_MAX))
+    number = value if type(value) is int else _index(name, value)
+    if _may_be_symbol(number) or -_INT64_MAX <= number <= _INT64_MAX:
+        return number
+    return _INT64_MAX if number > 0 else -_INT64_MAX
 
 
 def at_least(least: int, name: str, value: Any, otherwise: str = "") -> int:

@@ -241,13 +241,6 @@ class PagedCache:
         )
 
 
-def _token_axes(step: _native.Step, name: str, array: Any, layout: object) -> list[int]:
-    """The array's shape without its heads and channels, which must be that of the step."""
-    if not is_array(array):
-        raise wrong_type(name, array, "an array")
-    return step.token_axes(name, tuple(array.shape), _scalars.layout("layout", layout) == "bhsd")
-
-
 class CacheStep:
     """Room for some new tokens, which each layer then writes and attends from.
 
@@ -265,6 +258,7 @@ class CacheStep:
         self._table, self._lengths, self._call_offsets, self._slots = map(
             cache._storage.in_kind, tables
         )
+        self._slots_by_form: dict[tuple[tuple[int, ...], bool], Any] = {}
         if cache._storage.is_torch:
             import rapt._paged.compiled as compiled
 
@@ -299,9 +293,7 @@ class CacheStep:
         step = self._native_step()
 
         def store() -> None:
-            axes = _token_axes(step, "k", k, layout)
-            slots = self._slots if len(axes) == 1 else self._slots.reshape(axes)
-            self._cache._storage.write(layer, k, v, slots, layout)
+            self._cache._storage.write(layer, k, v, self._slots_for("k", k, layout), layout)
 
         self._cache._manager.write(step, layer, store)
 
@@ -345,7 +337,7 @@ class CacheStep:
         step = self._native_step()
 
         def load() -> Any:
-            _token_axes(step, "q", q, options.get("layout", "bshd"))
+            self._slots_for("q", q, options.get("layout", "bshd"))
             return self._attend(layer, q, self._lengths, options)
 
         # The manager checks the step and the layer, and holds the pages while `load` runs.
@@ -392,7 +384,18 @@ class CacheStep:
 
     def _check_read(self, layer: int, q: Any, layout: object) -> None:
         step = self._native_step()
-        self._cache._manager.read(step, layer, lambda: _token_axes(step, "q", q, layout))
+        self._cache._manager.read(step, layer, lambda: self._slots_for("q", q, layout))
+
+    def _slots_for(self, name: str, array: Any, layout: object) -> Any:
+        """In the array's shape without its heads and channels, which must be that of the step."""
+        if not is_array(array):
+            raise wrong_type(name, array, "an array")
+        form = tuple(array.shape), _scalars.layout("layout", layout) == "bhsd"
+        # Every layer brings the same shapes.
+        if form not in self._slots_by_form:
+            axes = self._native_step().token_axes(name, *form)
+            self._slots_by_form[form] = self._slots if len(axes) == 1 else self._slots.reshape(axes)
+        return self._slots_by_form[form]
 
     def _attend(self, layer: int, q: Any, lengths: Any, options: dict[str, Any]) -> Any:
         offsets = self._call_offsets if len(q.shape) == 3 else None
