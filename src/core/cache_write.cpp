@@ -1,7 +1,9 @@
 #include "core/cache_write.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
+#include <functional>
 #include <optional>
 
 #include "base/faults.hpp"
@@ -15,15 +17,22 @@ namespace {
 
 using checks::no_slot;
 
+/// Sorting scattered slots would take as long as writing small tokens to them, so they are hashed.
 void check_distinct(const std::vector<Index>& slots) {
-  std::vector<Index> sorted = slots;
-  std::erase(sorted, no_slot);
-  if (!std::ranges::is_sorted(sorted)) std::ranges::sort(sorted);
-  const auto twice = std::ranges::adjacent_find(sorted);
-  if (twice == sorted.end()) return;
-  const auto first = std::ranges::find(slots, *twice);
-  const auto second = std::find(first + 1, slots.end(), *twice);
-  fail(words_for({FaultKind::slot_twice, {first - slots.begin(), *twice, second - slots.begin()}}));
+  if (std::ranges::adjacent_find(slots, std::greater_equal{}) == slots.end()) return;
+  constexpr Index nobody = -1;
+  const auto bits = std::bit_width(2 * slots.size());
+  std::vector<Index> tokens(std::size_t{1} << bits, nobody);
+  for (Index n = 0; n < std::ssize(slots); ++n) {
+    if (slots[n] == no_slot) continue;
+    std::size_t place = static_cast<std::uint64_t>(slots[n]) * 0x9e3779b97f4a7c15 >> (64 - bits);
+    for (; tokens[place] != nobody; place = (place + 1) & (tokens.size() - 1)) {
+      const Index earlier = tokens[place];
+      if (slots[earlier] == slots[n])
+        fail(words_for({FaultKind::slot_twice, {earlier, slots[n], n}}));
+    }
+    tokens[place] = n;
+  }
 }
 
 void check_device(std::string_view name, const TensorView& tensor, Device device) {

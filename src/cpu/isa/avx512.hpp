@@ -42,6 +42,9 @@ inline Halves extend_sign(Bytes b) { return Halves(_mm256_cvtepi8_epi16(__m128i(
 inline Vector<std::int32_t, lanes> widen_signed(Bytes b) {
   return Vector<std::int32_t, lanes>(_mm512_maskz_cvtepi8_epi32(all_lanes, __m128i(b)));
 }
+inline Bytes low_bytes(Vector<std::uint32_t, lanes> words) {
+  return Bytes(_mm512_maskz_cvtepi32_epi8(all_lanes, __m512i(words)));
+}
 inline Vec from_float16(Halves h) { return _mm512_maskz_cvtph_ps(all_lanes, __m256i(h)); }
 inline Halves to_float16(Vec x) {
   return Halves(_mm512_maskz_cvtps_ph(all_lanes, x, _MM_FROUND_TO_NEAREST_INT));
@@ -61,6 +64,9 @@ inline void store_first(void* to, Vec from, int count) {
 }
 inline void store_first(void* to, Halves from, int count) {
   _mm256_mask_storeu_epi16(to, all_lanes >> (lanes - count), __m256i(from));
+}
+inline void store_first(void* to, Bytes from, int count) {
+  _mm_mask_storeu_epi8(to, all_lanes >> (lanes - count), __m128i(from));
 }
 
 inline bool any(Vector<std::int32_t, lanes> mask) {

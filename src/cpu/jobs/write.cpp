@@ -71,11 +71,26 @@ std::optional<Finding> refusal(const Kernels& kernels, const CacheWrite& write, 
   return {};
 }
 
+/// Slots lie anywhere, so the hardware does not see the next one coming, and a conversion's stores
+/// would wait for it.
+void fetch(const MutableSlice& slot, const Operand& tokens) {
+  constexpr Index line_bytes = 64;
+  if (slot.column_stride != size_of(slot.dtype)) return;
+  const Index bytes = channels_of(tokens) * slot.column_stride;
+  for (Index head = 0, heads = heads_of(tokens); head < heads; ++head) {
+    for (Index n = 0; n < bytes; n += line_bytes) __builtin_prefetch(slot.at(head) + n, 1);
+  }
+}
+
 void store(const Kernels& kernels, const CacheWrite& write, const CacheWrite::Side& side,
            Range tokens) {
-  auto* const store_token = is_copy(side) ? copy : kernels.write;
+  const bool converts = !is_copy(side);
+  auto* const store_token = converts ? kernels.write : copy;
   for (Index n = tokens.begin; n < tokens.end; ++n) {
     if (write.slots[n] == checks::no_slot) continue;
+    if (converts && n + 1 < tokens.end && write.slots[n + 1] != checks::no_slot) {
+      fetch(write.slot(side.cache, n + 1), side.tokens);
+    }
     store_token(
         {.from = write.token(side.tokens, n),
          .to = write.slot(side.cache, n),

@@ -2,6 +2,7 @@
 // holds the same bits whichever instruction set wrote it.
 #pragma once
 
+#include "cpu/kernel/loops/arena.hpp"
 #include "cpu/kernel/simd/convert.hpp"
 #include "cpu/kernel/simd/transpose.hpp"
 #include "cpu/kernels.hpp"
@@ -28,14 +29,19 @@ template <class Byte, class Body>
   }
 }
 
-/// Calls visit(v, width, address) for each vector of a row's channels.
-template <class Access, class Byte, class Visit>
-[[gnu::always_inline]] inline void for_each_vector(Access access, Byte* row, int channels,
-                                                   const Visit& visit) {
-  const int whole = channels / lanes;
-  const Index step = lanes * access.column_stride;
-  for (int v = 0; v < whole; ++v) visit(v, lanes, row + v * step);
-  if (channels % lanes != 0) visit(whole, channels % lanes, row + whole * step);
+/// Calls visit(access, address, width) for each vector of some heads of a token, in order.
+template <class Byte, class Visit>
+[[gnu::always_inline]] inline void for_each_vector(const BasicSlice<Byte> token, Range heads,
+                                                   int channels, const Visit& visit) {
+  with_any_access(token, [&](const auto access) __attribute__((always_inline)) {
+    const Index step = lanes * access.column_stride;
+    for (Index head = heads.begin; head < heads.end; ++head) {
+      Byte* at = token.at(head);
+      int left = channels;
+      for (; left >= lanes; left -= lanes, at += step) visit(access, at, lanes);
+      if (left != 0) visit(access, at, left);
+    }
+  });
 }
 
 /// The bits of magnitudes are in their order, with NaN the highest.
@@ -59,76 +65,85 @@ class Largest {
 
 inline double largest_in(const Slice& token, Index heads, int channels) {
   Largest largest;
-  with_any_access(token, [&](const auto access) {
-    for (Index head = 0; head < heads; ++head) {
-      for_each_vector(access, token.at(head), channels, [&](int, int width, const std::byte* at) {
-        largest.add(access.load(at, width));
-      });
-    }
+  for_each_vector(token, {0, heads}, channels, [&](auto access, const std::byte* at, int width) {
+    largest.add(access.load(at, width));
   });
   return largest.of_all_lanes();
 }
 
-/// One head of a token, on its way from one type to another.
-class HeadRow {
+/// Some heads of a token, on their way from one type to another.
+class TokenBuffer {
  public:
-  explicit HeadRow(int channels) : channels_(channels) {}
+  static constexpr int capacity = max_head_size / lanes;  ///< In vectors.
 
-  /// Returns the largest magnitude, which is NaN if a number is.
-  Real load(const Slice& from, Index head) {
-    Largest largest;
-    with_any_access(from, [&](const auto access) {
-      for_each_vector(access, from.at(head), channels_, [&](int v, int width, const std::byte* at) {
-        largest.add(vectors_[v] = access.load(at, width));
-      });
+  explicit TokenBuffer(int channels) : channels_(channels), length_(ceil_div(channels, lanes)) {}
+
+  int most_heads() const { return capacity / length_; }
+
+  [[gnu::noinline]] void load(const Slice& from, Range heads, DType stored) {
+    Vec* next = vectors_;
+    Bits faults{};
+    for_each_vector(from, heads, channels_, [&](auto access, const std::byte* at, int width) {
+      const Vec x = *next++ = access.load(at, width);
+      faults |= Bits(x * 0);
     });
-    return largest.of_all_lanes();
-  }
-
-  /// Drops NaN's payload, and returns the largest finite magnitude. float8 has no infinity, and
-  /// would saturate, so it gets NaN for one.
-  [[gnu::noinline]] Real settle_non_finite(DType stored) {
-    Largest largest;
-    for (int v = 0; v < ceil_div(channels_, lanes); ++v) {
-      Vec& x = vectors_[v];
-      largest.add(is_finite(x) ? x : Vec{});
+    if (!any(Vec(faults) != 0)) return;
+    // NaN loses its payload. float8 has no infinity, and would saturate, so it gets NaN for one.
+    for (Vec& x : Span<Vec>{vectors_, next - vectors_}) {
       const Bits sign = Bits(x) ^ Bits(abs(x));
       x = abs(x) <= infinity ? x : Vec(Bits(splat(not_a_number)) | sign);
       if (stored == DType::f8_e4m3) x = is_finite(x) ? x : splat(not_a_number);
     }
+  }
+
+  /// The largest magnitude in the nth head, but for NaN.
+  Real largest(Index n) {
+    Vec top{};
+    for (const Vec x : row(n)) top = greater_of(abs(x), top);
+    Largest largest;
+    largest.add(top);
     return largest.of_all_lanes();
   }
 
-  void divide(Real scale) {
-    for (int v = 0; v < ceil_div(channels_, lanes); ++v) vectors_[v] /= scale;
+  void divide(Index n, Real scale) {
+    for (Vec& x : row(n)) x /= scale;
   }
 
-  void store(const MutableSlice& to, Index head) const {
-    with_any_access(to, [&](const auto access) {
-      for_each_vector(access, to.at(head), channels_, [&](int v, int width, std::byte* at) {
-        access.store(at, vectors_[v], width);
-      });
+  [[gnu::noinline]] void store(const MutableSlice& to, Range heads) const {
+    const Vec* next = vectors_;
+    for_each_vector(to, heads, channels_, [&](auto access, std::byte* at, int width) {
+      access.store(at, *next++, width);
     });
   }
 
  private:
+  Span<Vec> row(Index n) { return {vectors_ + n * length_, length_}; }
+
   int channels_;
-  Vec vectors_[max_head_size / lanes];
+  int length_;
+  Vec vectors_[capacity];
 };
 
 inline void write_token(const TokenWrite& write) {
-  HeadRow row(write.channels);
-  for (Index head = 0; head < write.heads; ++head) {
-    Real largest = row.load(write.from, head);
-    if (largest * 0 != 0) largest = row.settle_non_finite(write.to.dtype);
+  TokenBuffer buffer(write.channels);
+  for (Index first = 0; first < write.heads; first += buffer.most_heads()) {
+    const Range heads{first, min(first + buffer.most_heads(), write.heads)};
+    buffer.load(write.from, heads, write.to.dtype);
     if (write.token_scales) {
-      const float scale = token_scale(largest, write.to.dtype);
-      __builtin_memcpy(write.token_scales.at(head), &scale, sizeof scale);
-      row.divide(scale);
+      Real found[TokenBuffer::capacity];
+      // Each scale ends a long chain of steps, so all are found before any is used.
+      for (Index n = 0; n < heads.size(); ++n) {
+        const float scale = token_scale(buffer.largest(n), write.to.dtype);
+        __builtin_memcpy(write.token_scales.at(first + n), &scale, sizeof scale);
+        found[n] = scale;
+      }
+      for (Index n = 0; n < heads.size(); ++n) buffer.divide(n, found[n]);
     } else if (write.head_scales != nullptr) {
-      row.divide(static_cast<Real>(write.head_scales[head]));
+      for (Index n = 0; n < heads.size(); ++n) {
+        buffer.divide(n, static_cast<Real>(write.head_scales[first + n]));
+      }
     }
-    row.store(write.to, head);
+    buffer.store(write.to, heads);
   }
 }
 
