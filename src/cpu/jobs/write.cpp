@@ -72,8 +72,8 @@ std::optional<Finding> refusal(const Kernels& kernels, const CacheWrite& write, 
 }
 
 /// Slots lie anywhere, so the hardware does not see the next one coming, and a conversion's stores
-/// would wait for it.
-void fetch(const MutableSlice& slot, const Operand& tokens) {
+/// would wait for it. GCC drops a call to a function that only prefetches, so this one is inlined.
+[[gnu::always_inline]] inline void fetch(const MutableSlice& slot, const Operand& tokens) {
   constexpr Index line_bytes = 64;
   if (slot.column_stride != size_of(slot.dtype)) return;
   const Index bytes = channels_of(tokens) * slot.column_stride;

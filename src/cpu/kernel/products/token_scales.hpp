@@ -63,13 +63,16 @@ class TokenScales {
     store_first(of_key_ + tile.count, Vec{}, lanes);
   }
 
-  void fetch(Index kv_head, Range keys) const {
+  /// GCC drops a call to a function that only prefetches, so this one is inlined.
+  [[gnu::always_inline]] void fetch(Index kv_head, Range keys) const {
     const Index stride = source_.row_stride;
     const Index step = stride == sizeof(float) ? cache_line_bytes / sizeof(float) : 1;
-    for_each_run(source_, kv_head, keys, [=](Range run, const std::byte* first) {
-      for (Index n = 0; n < run.size() - 1; n += step) __builtin_prefetch(first + n * stride);
-      __builtin_prefetch(first + (run.size() - 1) * stride);
-    });
+    for_each_run(source_, kv_head, keys,
+                 [=](Range run, const std::byte* first) __attribute__((always_inline)) {
+                   for (Index n = 0; n < run.size() - 1; n += step)
+                     __builtin_prefetch(first + n * stride);
+                   __builtin_prefetch(first + (run.size() - 1) * stride);
+                 });
   }
 
   Vec from(int key) const {
