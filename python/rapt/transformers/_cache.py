@@ -8,9 +8,8 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 import rapt
 from rapt.transformers._room import appended, started, trimmed, with_room
-from rapt.transformers._rounded import TYPES, each_part, rounded, with_gradient
+from rapt.transformers._rounded import TYPES, Pair, append_rounded, each_part, with_gradient
 
-_Pair = tuple[torch.Tensor, torch.Tensor]
 # What a layer was before a step: how many tokens it held, or a sliding layer's attributes.
 _Before = int | dict[str, Any]
 
@@ -54,7 +53,7 @@ class Cache(DynamicCache):
         layer_idx: int,
         *args: Any,
         **kwargs: Any,
-    ) -> _Pair:
+    ) -> Pair:
         """Append to a layer, and return the keys and values that the new tokens attend to.
 
         If that fails, as for lack of memory, the earlier layers of the same forward pass give their
@@ -102,18 +101,13 @@ class Cache(DynamicCache):
             finally:
                 _keep_first(layer, tokens)
 
-    def _append(self, layer: Any, is_empty: bool, k: torch.Tensor, v: torch.Tensor) -> _Pair:
+    def _append(self, layer: Any, is_empty: bool, k: torch.Tensor, v: torch.Tensor) -> Pair:
         if self._dtype is None or self._dtype is k.dtype:
             if is_empty:
                 return _keep(layer, started(k), started(v), k, v)
             return _keep(layer, appended(layer.keys, k), appended(layer.values, v), k, v)
-        new = rounded(k, v, self._dtype)
-        if is_empty:
-            keys, values = [each_part(started, states) for states in new]
-        else:
-            held = rounded(layer.keys, layer.values, self._dtype)  # A caller may have set others.
-            keys, values = [each_part(appended, *pair) for pair in zip(held, new, strict=True)]
-        keys, values = _keep(layer, keys, values, k, v)
+        held = None if is_empty else (layer.keys, layer.values)
+        keys, values = _keep(layer, *append_rounded(held, (k, v), self._dtype), k, v)
         return with_gradient(keys, k), with_gradient(values, v)
 
     def _take_back(self) -> None:
@@ -128,7 +122,7 @@ class Cache(DynamicCache):
                 layer.keys, layer.values, layer.is_initialized = None, None, False
 
 
-def _keep(layer: Any, keys: torch.Tensor, values: torch.Tensor, *new: torch.Tensor) -> _Pair:
+def _keep(layer: Any, keys: torch.Tensor, values: torch.Tensor, *new: torch.Tensor) -> Pair:
     """Store what later tokens need of these, which end in `new`, and return what `new` sees."""
     if not layer.is_initialized:
         layer.lazy_initialization(*new)

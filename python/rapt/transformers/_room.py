@@ -18,22 +18,22 @@ _LEAST_SPARE = 16
 
 def appended(held: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
     """`torch.cat([held, new], -2)`, which copies `held` only if it must."""
-    if not (_are_plain(held, new) and held.dtype is new.dtype and held.device == new.device):
-        return torch.cat([held, new], -2)
-    (batch, heads, tokens, channels), shape = held.shape, new.shape
-    count = shape[2]
-    if shape != (batch, heads, count, channels):
-        return torch.cat([held, new], -2)  # This refuses them, where a copy would broadcast.
-    if (
-        _room_of(held) < count
-        or not internals.is_sole_owner(held)
-        or held.is_inference() != torch.is_inference_mode_enabled()
-    ):
-        return _moved(held, new)
-    # Unlike a view, `data` keeps no base alive, which would count as another owner.
-    alias, strides, start = held.data, held.stride(), held.storage_offset()
-    alias.as_strided_(shape, strides, start + tokens * channels).copy_(new)
-    return alias.as_strided_((batch, heads, tokens + count, channels), strides, start)
+    if _are_plain(held, new) and held.dtype is new.dtype and held.device == new.device:
+        (batch, heads, tokens, channels), shape = held.shape, new.shape
+        if shape == (batch, heads, shape[2], channels):  # A copy would broadcast any other.
+            whole = _grown(held, shape[2])
+            start = whole.storage_offset() + tokens * channels
+            whole.data.as_strided_(shape, whole.stride(), start).copy_(new)
+            return whole
+    return torch.cat([held, new], -2)
+
+
+def extended(held: torch.Tensor, count: int) -> torch.Tensor:
+    """`held`, and then `count` tokens for the caller to write."""
+    if _are_plain(held):
+        return _grown(held, count)
+    batch, heads, _, channels = held.shape
+    return torch.cat([held, held.new_empty((batch, heads, count, channels))], -2)
 
 
 def started(new: torch.Tensor) -> torch.Tensor:
@@ -80,15 +80,21 @@ def _room_of(held: torch.Tensor) -> int:
     return max((head - int(held.storage_offset())) // channels - tokens, 0)
 
 
-def _moved(*parts: torch.Tensor) -> torch.Tensor:
-    """The parts, joined in new memory."""
-    batch, heads, _, channels = parts[0].shape
-    counts = [part.shape[2] for part in parts]
-    tokens = sum(counts)
-    spare = tokens // _TOKENS_FOR_EACH_SPARE + _LEAST_SPARE
-    memory = parts[0].new_empty((batch, heads, tokens + spare, channels))
-    *places, room = memory.split_with_sizes([*counts, spare], 2)
-    for place, part in zip(places, parts, strict=True):
-        place.copy_(part)
-    room.zero_()  # A pickle holds the whole storage, and must not hold what was there before.
-    return memory[:, :, :tokens].data
+def _grown(held: torch.Tensor, count: int) -> torch.Tensor:
+    is_writable = held.is_inference() == torch.is_inference_mode_enabled()
+    if not (is_writable and _room_of(held) >= count and internals.is_sole_owner(held)):
+        return _moved(held, count)
+    batch, heads, tokens, channels = held.shape
+    # Unlike a view, `data` keeps no base alive, which would count as another owner.
+    return held.data.as_strided_((batch, heads, tokens + count, channels), held.stride())
+
+
+def _moved(held: torch.Tensor, count: int = 0) -> torch.Tensor:
+    """`held` in new memory, and then `count` tokens that are not yet written."""
+    batch, heads, tokens, channels = held.shape
+    total = tokens + count
+    spare = total // _TOKENS_FOR_EACH_SPARE + _LEAST_SPARE
+    memory = held.new_empty((batch, heads, total + spare, channels))
+    memory[:, :, :tokens] = held
+    memory[:, :, total:].zero_()  # A pickle holds the whole storage, so it must hold nothing stale.
+    return memory[:, :, :total].data

@@ -1,5 +1,6 @@
 """Keys or values that a cache stores in another type than the model's, such as 8 bits."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,9 @@ import torch
 import rapt
 from rapt._arrays.torch import internals
 from rapt.transformers._pattern import Options
+from rapt.transformers._room import extended
+
+Pair = tuple[torch.Tensor, torch.Tensor]
 
 _SCALED_TYPES = (torch.int8, torch.float8_e4m3fn)
 _HALF_TYPES = (torch.bfloat16, torch.float16)
@@ -17,7 +21,7 @@ TYPES = (*_SCALED_TYPES, *_HALF_TYPES, torch.float32, torch.float64)
 class Rounded(torch.Tensor):
     """A (batch, head, token, channel) tensor of the model's type, built only if it is read.
 
-    Most models hand a cache's keys straight to attention, which reads the `parts`: the stored
+    Most models hand a cache's keys straight to attention, which reads the parts: the stored
     numbers and, for 8 bits, the scale of each token and head. Any other operation gets a copy of
     the values that they stand for. The methods by which Transformers crops and reorders a cache
     act on the parts.
@@ -56,9 +60,9 @@ class Rounded(torch.Tensor):
     def __getitem__(self, index: Any) -> torch.Tensor:
         first, *rest = index if isinstance(index, tuple) and index else (index,)
         if first is not None and all(x is ... or isinstance(x, slice) for x in rest):
-            stored = self.stored[index]
-            if stored.ndim == self.ndim and stored.shape[-1] == self.shape[-1]:
-                return Rounded(self.dtype, stored, *[x[index] for x in _parts_of(self)[1:]])
+            shape = self.stored[index].shape
+            if len(shape) == self.ndim and shape[-1] == self.shape[-1]:
+                return each_part(lambda part: part[index], self)
         return with_values(self)[index]  # type: ignore[no-any-return]
 
     def __setitem__(self, index: Any, value: Any) -> None:
@@ -83,7 +87,7 @@ class Rounded(torch.Tensor):
         return f"Rounded({self.dtype}, stored={self.stored}, scales={self.scales})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        return each_part(lambda part: part.__deepcopy__(memo), self)
+        return each_part(lambda part: copy.deepcopy(part, memo), self)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return Rounded, (self.dtype, self.stored, self.scales)
@@ -104,9 +108,7 @@ class Rounded(torch.Tensor):
         """In float32, the tokens that `change` leaves alone are rounded to what they were."""
         values = self._values_in(torch.float32)
         change(values)
-        changed, _ = rounded(values, values, _type_of(self))
-        for part, new in zip(_parts_of(self), _parts_of(changed), strict=True):
-            part.copy_(new)
+        _write_alone(self, values)
         return self
 
 
@@ -115,36 +117,23 @@ def with_values(value: Any) -> Any:
     return value._values_in(value.dtype) if isinstance(value, Rounded) else value
 
 
-def each_part(function: Callable[..., torch.Tensor], *tensors: torch.Tensor) -> torch.Tensor:
-    """Apply a function that treats all channels alike. The tensors are all stored in one way."""
-    if not isinstance(tensors[0], Rounded):
-        return function(*tensors)
-    parts = zip(*[_parts_of(tensor) for tensor in tensors], strict=True)
-    return Rounded(tensors[0].dtype, *[function(*same) for same in parts])
+def each_part(function: Callable[[torch.Tensor], torch.Tensor], tensor: Any) -> torch.Tensor:
+    """Apply a function that treats all channels alike, to any tensor."""
+    if not isinstance(tensor, Rounded):
+        return function(tensor)
+    scales = None if tensor.scales is None else function(tensor.scales)
+    return Rounded(tensor.dtype, function(tensor.stored), scales)
 
 
-def rounded(
-    keys: torch.Tensor, values: torch.Tensor, dtype: torch.dtype
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The two as a cache of type `dtype` stores them, with no gradient."""
-    if all(isinstance(x, Rounded) and _type_of(x) is dtype for x in (keys, values)):
-        return keys, values
-    keys, values = with_values(keys).detach(), with_values(values).detach()
-    if dtype not in _SCALED_TYPES:
-        return Rounded(keys.dtype, keys.to(dtype)), Rounded(values.dtype, values.to(dtype))
-    batch, heads, tokens, _ = keys.shape
-    if values.shape[1] != heads:
-        return rounded(keys, keys, dtype)[0], rounded(values, values, dtype)[0]
-    k, v = keys.new_empty(keys.shape, dtype=dtype), values.new_empty(values.shape, dtype=dtype)
-    k_scale = keys.new_empty((batch, heads, tokens), dtype=torch.float32)
-    v_scale = torch.empty_like(k_scale)
-    slots = torch.arange(batch * tokens, device=keys.device).view(batch, tokens)
-    # Under autocast, rotary embeddings may leave only the keys in float32.
-    pair = (keys, values) if keys.dtype is values.dtype else (keys.float(), values.float())
-    rapt.write_cache(k, v, *pair, slots, layout="bhsd", k_scale=k_scale, v_scale=v_scale)
-    if dtype is torch.float8_e4m3fn:
-        k, v = k.view(torch.uint8), v.view(torch.uint8)
-    return Rounded(keys.dtype, k, k_scale[..., None]), Rounded(values.dtype, v, v_scale[..., None])
+def append_rounded(held: Pair | None, new: Pair, dtype: torch.dtype) -> Pair:
+    """The keys and values of `held` and then of `new`, as a cache of type `dtype` stores them."""
+    if held is None:
+        held = _no_tokens(new[0], dtype), _no_tokens(new[1], dtype)
+    elif not (_type_of(held[0]) is dtype and _type_of(held[1]) is dtype):
+        held = append_rounded(None, held, dtype)  # A caller has given the layer other tensors.
+    keys, values = _extended(held[0], new[0]), _extended(held[1], new[1])
+    _write_last(keys, values, _constant(new[0]), _constant(new[1]))
+    return keys, values
 
 
 def with_gradient(whole: torch.Tensor, last: torch.Tensor) -> torch.Tensor:
@@ -164,9 +153,8 @@ def attend(query: torch.Tensor, key: Any, value: Any, options: Options) -> torch
             return rapt.attention(query, k, v, layout="bhsd", **options)
         if key.scales is not None and value.scales is not None and _suits_a_cache(query, options):
             lengths = torch.full(k.shape[:1], k.shape[2], dtype=torch.int64, device=k.device)
-            scales: Options = {"k_scale": key.scales[..., 0], "v_scale": value.scales[..., 0]}
             out: torch.Tensor = rapt.attention_cached(
-                query, k, v, lengths, layout="bhsd", **scales, **options
+                query, k, v, lengths, layout="bhsd", **_scales_of(key, value), **options
             )
             return out
     return rapt.attention(query, with_values(key), with_values(value), layout="bhsd", **options)
@@ -179,7 +167,55 @@ def _suits_a_cache(query: torch.Tensor, options: Options) -> bool:
     return not is_tracked and query.dtype is not torch.float64
 
 
-def _type_of(tensor: Rounded) -> torch.dtype:
+def _no_tokens(like: torch.Tensor, dtype: torch.dtype) -> Rounded:
+    batch, heads, _, channels = like.shape
+    stored_type = torch.uint8 if dtype is torch.float8_e4m3fn else dtype
+    stored = torch.empty((batch, heads, 0, channels), dtype=stored_type, device=like.device)
+    if dtype not in _SCALED_TYPES:
+        return Rounded(like.dtype, stored)
+    return Rounded(like.dtype, stored, stored.new_empty((batch, heads, 0, 1), dtype=torch.float32))
+
+
+def _extended(held: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    (batch, heads, _, channels), count = held.shape, new.shape[-2]
+    if new.shape != (batch, heads, count, channels):
+        raise rapt.ArgumentError(
+            f"the new keys or values have shape {tuple(new.shape)}; expected "
+            f"({batch}, {heads}, tokens, {channels}), as in the cache"
+        )
+    return each_part(lambda part: extended(part, count), held)
+
+
+def _write_last(keys: Any, values: Any, k: torch.Tensor, v: torch.Tensor) -> None:
+    """Store `k` and `v` as the last tokens of `keys` and `values`."""
+    (batch, heads, total, _), count = keys.shape, k.shape[2]
+    if keys.scales is None:
+        keys.stored[:, :, total - count :], values.stored[:, :, total - count :] = k, v
+    elif v.shape[1] != heads:
+        _write_alone(keys, k)
+        _write_alone(values, v)
+    elif count:
+        slots = torch.arange(total - count, total, device=k.device)[None]
+        if batch != 1:
+            slots = slots + torch.arange(0, batch * total, total, device=k.device)[:, None]
+        if k.dtype is not v.dtype:  # Under autocast, rotation may leave only the keys in float32.
+            k, v = k.float(), v.float()
+        caches = _numbers_of(keys), _numbers_of(values)
+        rapt.write_cache(*caches, k, v, slots, layout="bhsd", **_scales_of(keys, values))
+
+
+def _write_alone(tensor: Any, states: torch.Tensor) -> None:
+    """`rapt.write_cache` takes a pair, so the other half goes to memory that nothing reads."""
+    _write_last(tensor, each_part(torch.empty_like, tensor), states, states)
+
+
+def _constant(states: torch.Tensor) -> torch.Tensor:
+    return with_values(states.detach() if states.requires_grad else states)  # type: ignore[no-any-return]
+
+
+def _type_of(tensor: torch.Tensor) -> torch.dtype | None:
+    if not isinstance(tensor, Rounded):
+        return None
     return torch.float8_e4m3fn if tensor.stored.dtype is torch.uint8 else tensor.stored.dtype
 
 
@@ -188,5 +224,5 @@ def _numbers_of(tensor: Rounded) -> torch.Tensor:
     return stored.view(torch.float8_e4m3fn) if stored.dtype is torch.uint8 else stored
 
 
-def _parts_of(tensor: Any) -> tuple[torch.Tensor, ...]:
-    return (tensor.stored,) if tensor.scales is None else (tensor.stored, tensor.scales)
+def _scales_of(keys: Any, values: Any) -> Options:
+    return {"k_scale": keys.scales.squeeze(3), "v_scale": values.scales.squeeze(3)}

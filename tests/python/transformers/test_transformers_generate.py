@@ -75,6 +75,25 @@ def test_a_plain_call_uses_the_cache_and_gives_the_bits_of_the_default(model_typ
     assert_same_text(actual, expected)
 
 
+@pytest.mark.parametrize("search", ["greedy", "beams"])
+@pytest.mark.parametrize("model_type", MODELS)
+def test_nothing_in_generate_keeps_a_layer_from_appending_in_place(model_type, search, monkeypatch):
+    update, moves = Cache.update, []
+
+    def watched(cache, keys, values, index, *args, **kwargs):
+        layer = cache.layers[index]
+        before = layer.keys.untyped_storage().data_ptr() if layer.is_initialized else None
+        states = update(cache, keys, values, index, *args, **kwargs)
+        moves.append(before not in (None, layer.keys.untyped_storage().data_ptr()))
+        return states
+
+    monkeypatch.setattr(Cache, "update", watched)
+    generate(model_of(model_type), padded_batch([3, 7], "left")[0], 5, **SEARCHES[search])
+
+    assert len(moves) >= 5
+    assert not any(moves)
+
+
 @pytest.mark.parametrize("helper", ["assistant_model", "prompt_lookup_num_tokens"])
 @pytest.mark.parametrize("model_type", ["llama", "gemma2", "t5"])
 def test_assisted_decoding_gives_the_greedy_text(model_type, helper):

@@ -190,6 +190,20 @@ def test_compiled_steps_mix_with_eager_ones(dtype):
         assert_close(logits, model(some, cache=expected).logits, **TOLERANCE)
 
 
+@every_type
+def test_keys_and_values_may_differ_in_heads_and_be_replaced_but_must_fit(dtype):
+    caches = ours, expected = caches_for(LlamaConfig(num_hidden_layers=1), dtype)
+    new = torch.randn(2, 1, 3, 16), torch.randn(2, 4, 3, 8)
+    assert_equal_values(*[cache.update(*new, 0) for cache in caches])
+    keys = torch.randn(2, 1, 3, 16)
+    ours.layers[0].keys, expected.layers[0].keys = keys, rounded(keys, dtype)
+
+    with pytest.raises(rapt.ArgumentError, match=r"\(1, 4, 3, 8\); expected \(2, 4, tokens, 8\)"):
+        ours.update(new[0], new[1][:1], 0)
+
+    assert_equal_values(*[cache.update(*new, 0) for cache in caches])
+
+
 def test_a_number_that_int8_cannot_hold_is_refused_and_nothing_is_stored():
     ours, expected = one_layer(torch.int8)
     bad = torch.full((2, 3, 1, 16), torch.nan)
