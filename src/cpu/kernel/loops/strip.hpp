@@ -141,7 +141,7 @@ struct Strip {
       }
       for (int c = plain; c < count; c += lanes) {
         Vec loaded[lanes];
-        load_square(from, row, first + c, min(lanes, count - c), loaded);
+        load_square(from, row, first + c, count - c, loaded);
         turn(c, [&](int r) { return loaded[r]; });
       }
     }
@@ -199,9 +199,10 @@ struct Strip {
     }
   }
 
+  /// These two convert a square of any type and strides. Rows have `left` columns from `first` on.
   [[gnu::noinline]] static void load_square(const Slice& from, const std::byte* const* row,
-                                            Index first, int width, Vec* __restrict to) {
-    with_access(from, [=](const auto access) {
+                                            Index first, int left, Vec* __restrict to) {
+    with_access(from, [=, width = min(lanes, left)](const auto access) {
       const Index offset = first * access.column_stride;
       for (int r = 0; r < lanes; ++r) to[r] = access.load(row[r] + offset, width);
     });
@@ -209,8 +210,8 @@ struct Strip {
 
   template <bool adds>
   [[gnu::noinline]] static void store_square(const MutableSlice& to, std::byte* const* row,
-                                             int count, Index first, int width, const Vec* from) {
-    with_access(to, [=](const auto access) {
+                                             int count, Index first, int left, const Vec* from) {
+    with_access(to, [=, width = min(lanes, left)](const auto access) {
       for (int r = 0; r < count; ++r) {
         std::byte* const at = row[r] + first * access.column_stride;
         access.store(at, adds ? access.load(at, width) + from[r] : from[r], width);
@@ -251,7 +252,7 @@ struct Strip {
       for (int c = plain; c < count; c += lanes) {
         Vec ready[lanes];
         turn(c, [&](int r, Vec x) { ready[r] = x; });
-        store_square<adds>(to, row, real_rows, first + c, min(lanes, count - c), ready);
+        store_square<adds>(to, row, real_rows, first + c, count - c, ready);
       }
     }
   }
