@@ -93,7 +93,7 @@ def test_every_spelling_states_the_same_problem(shape, peer):
 @needs_openvino
 @pytest.mark.parametrize(
     ("shape", "count"),
-    [*zip(SHAPES[:-1], [2, 2, 2, 1, 3], strict=True)],
+    [*zip(SHAPES[:-1], [2, 2, 2, 1, 1], strict=True)],
     ids=lambda x: getattr(x, "name", x),
 )
 def test_every_spelling_of_openvino_states_the_same_problem(shape, count):

@@ -40,6 +40,8 @@ class OpenVino(Contender):
         spellings: Spellings = {}
         if (shape.causal or shape.q_len == 1) and shape.q_len <= shape.kv_len:
             spellings["PagedAttention"] = partial(self._paged, inputs)
+        if shape.q_len == 1:  # For a lone query, the others take up to eight times as long.
+            return spellings
         if not shape.hides_keys or shape.q_len == shape.kv_len:  # Its mask aligns top-left.
             sdpa = ov.opset13.scaled_dot_product_attention
             dense["ScaledDotProductAttention"] = partial(sdpa, causal=shape.hides_keys)
