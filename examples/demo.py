@@ -207,7 +207,9 @@ def main() -> None:
     prompt = read_prompt(tokenizer, arguments.prompt_tokens)
     placement = choose_placement(not arguments.cpu)
     backend = backend_for(placement.device, placement.dtype)
-    model.to(placement.device, placement.dtype)
+    # The rotary frequencies are a buffer, which must stay in float32 to tell far positions apart.
+    for weight in model.to(placement.device).parameters():
+        weight.data = weight.data.to(placement.dtype)
 
     print_row("Model", f"{MODEL}, {'pretrained' if tokenizer else 'seeded'} weights")
     print_placement(placement, backend)
