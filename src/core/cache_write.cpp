@@ -21,7 +21,7 @@ using checks::no_slot;
 void check_distinct(const std::vector<Index>& slots) {
   if (std::ranges::adjacent_find(slots, std::greater_equal{}) == slots.end()) return;
   constexpr Index nobody = -1;
-  const auto bits = std::bit_width(2 * slots.size());
+  const auto bits = 1 + std::bit_width(slots.size());
   std::vector<Index> tokens(std::size_t{1} << bits, nobody);
   for (Index n = 0; n < std::ssize(slots); ++n) {
     if (slots[n] == no_slot) continue;

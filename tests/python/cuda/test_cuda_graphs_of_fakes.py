@@ -178,10 +178,11 @@ def test_vmap_stays_on_the_gpu(seen):
     seen.assert_capturable()
 
 
+@pytest.mark.parametrize("scales", [{"k_scale": 0.5, "v_scale": 2}, {}], ids=["fixed", "found"])
 @indexes_fakes
-def test_a_paged_cache_steps_on_the_gpu(seen):
+def test_a_paged_cache_steps_on_the_gpu(seen, scales):
     geometry = {"layers": 1, "pages": 4, "kv_heads": 2, "head_size": 8, "page_size": 4}
-    cache = rapt.PagedCache(**geometry, dtype=torch.int8, k_scale=0.5, v_scale=2, device=GPU)
+    cache = rapt.PagedCache(**geometry, dtype=torch.int8, **scales, device=GPU)
     seen.devices.clear()  # The scales are checked on the CPU.
     first, x = cache.add(), gpu(3, 2, 8)
     cache.reserve({first: 3}).write(0, x, x)
