@@ -74,8 +74,6 @@ inline double largest_in(const Slice& token, Index heads, int channels) {
 /// Some heads of a token, on their way from one type to another.
 class TokenBuffer {
  public:
-  static constexpr int capacity = max_head_size / lanes;  ///< In vectors.
-
   explicit TokenBuffer(int channels) : channels_(channels), length_(ceil_div(channels, lanes)) {}
 
   int most_heads() const { return capacity / length_; }
@@ -117,6 +115,8 @@ class TokenBuffer {
   }
 
  private:
+  static constexpr int capacity = max_head_size / lanes;
+
   Span<Vec> row(Index n) { return {vectors_ + n * length_, length_}; }
 
   int channels_;
@@ -130,14 +130,14 @@ inline void write_token(const TokenWrite& write) {
     const Range heads{first, min(first + buffer.most_heads(), write.heads)};
     buffer.load(write.from, heads, write.to.dtype);
     if (write.token_scales) {
-      Real found[TokenBuffer::capacity];
+      const auto scale = [&](Index n) -> float& {
+        return *reinterpret_cast<float*>(write.token_scales.at(first + n));
+      };
       // Each scale ends a long chain of steps, so all are found before any is used.
       for (Index n = 0; n < heads.size(); ++n) {
-        const float scale = token_scale(buffer.largest(n), write.to.dtype);
-        __builtin_memcpy(write.token_scales.at(first + n), &scale, sizeof scale);
-        found[n] = scale;
+        scale(n) = token_scale(buffer.largest(n), write.to.dtype);
       }
-      for (Index n = 0; n < heads.size(); ++n) buffer.divide(n, found[n]);
+      for (Index n = 0; n < heads.size(); ++n) buffer.divide(n, scale(n));
     } else if (write.head_scales != nullptr) {
       for (Index n = 0; n < heads.size(); ++n) {
         buffer.divide(n, static_cast<Real>(write.head_scales[first + n]));
