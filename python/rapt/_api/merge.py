@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from rapt._api.entry import run
-from rapt._arrays import is_array
+from rapt._arrays import is_array, is_tensor
 from rapt._calls import MERGE
 from rapt._errors import ArgumentError, wrong_type
 from rapt._typing import ArrayT, Layout
@@ -13,6 +13,9 @@ from rapt._typing import ArrayT, Layout
 def _parts(name: str, parts: Any) -> list[Any]:
     if isinstance(parts, (list, tuple)):
         return list(parts)
+    if is_tensor(parts) and parts.ndim > 0:
+        # Indexing takes twice as long, and gives each part a gradient as large as the whole.
+        return list(parts.unbind())
     if not is_array(parts) or parts.ndim == 0:
         raise wrong_type(name, parts, "a list of arrays, or an array of them stacked")
     return [parts[index] for index in range(parts.shape[0])]
