@@ -60,7 +60,7 @@ class FewRowsBackward {
     is_finite_ = are_keys_finite && are_rows_finite_;
     if (!is_finite_) seen_ = p.seen_pairs();
     values_.load({s_.v, head, keys});
-    dot_with_values(ds);
+    values_.dot(ds.keys.size(), grad_out_, strip_.rows.rows, ds.of_key + ds.keys.begin);
     strip_.through_softmax(s_, tile, p, ds);
     if (g_.grad_v) {
       sum_over_rows(p, grad_out_, values_);
@@ -75,29 +75,13 @@ class FewRowsBackward {
     }
   }
 
-  struct Pair {
-    int row;
-    int key;
-  };
-
-  /// dP = dO Vᵀ. Spare lanes get junk.
-  [[gnu::noinline]] void dot_with_values(const Scores& dp) const {
-    const int rows = strip_.rows.rows;
-    const int count = dp.keys.size() * rows;
-    Real dots[tile_keys * few_rows + strip_rows];
-    __builtin_memset(dots + count, 0, sizeof(PerRow));
-    const auto next = [rows, pair = Pair{-1, 0}]() mutable {
-      return pair = pair.row + 1 < rows ? Pair{pair.row + 1, pair.key} : Pair{0, pair.key + 1};
+  /// Tells whether a row takes a key of `run`. A weight of zero does not stop a NaN, so where there
+  /// is one, hidden pairs are left out.
+  auto pairs_in(KeyRun run) const {
+    return [all = is_finite_, &seen = seen_, run](int row, int key) {
+      return all || contains(seen.of_row(row), run.begin + key);
     };
-    grad_out_.dot(values_, count, next, dots);
-    for (Index key = 0; key < dp.keys.size(); ++key) {
-      __builtin_memcpy(&dp.of_key[dp.keys.begin + key], dots + key * rows,
-                       round_up(few_rows, lanes) * sizeof(Real));
-    }
   }
-
-  /// A weight of zero does not stop a NaN, so where there is one, hidden pairs are left out.
-  bool takes(int row, int key) const { return is_finite_ || contains(seen_.of_row(row), key); }
 
   /// sums[key] = Σ_row weights[key][row] · rows[row], as in Pᵀ dO and dSᵀ Q.
   [[gnu::noinline]] void sum_over_rows(const Scores& weights, const RowTable& rows,
@@ -105,7 +89,7 @@ class FewRowsBackward {
     const KeyRun run = weights.keys;
     sums.combine<false>(run.size(), {weights.of_key[run.begin].numbers(), strip_rows, 1}, rows,
                         strip_.rows.rows,
-                        [=, this](int key, int row) { return takes(row, run.begin + key); });
+                        [takes = pairs_in(run)](int key, int row) { return takes(row, key); });
   }
 
   /// dQ += dS K.
@@ -120,9 +104,8 @@ class FewRowsBackward {
       }
     });
     const KeyRun run = ds.keys;
-    grad_queries_.combine<true>(
-        rows, {ds.of_key[run.begin].numbers(), 1, strip_rows}, keys_, run.size(),
-        [=, this](int row, int key) { return takes(row, run.begin + key); });
+    grad_queries_.combine<true>(rows, {ds.of_key[run.begin].numbers(), 1, strip_rows}, keys_,
+                                run.size(), pairs_in(run));
   }
 
   void store_grad_queries() const {
@@ -161,12 +144,9 @@ class FewRowsBackward {
     grad_queries_.clear(rows.rows);
 
     values_.load({g_.out, rows});
+    values_.dot(rows.rows, grad_out_, rows.rows, grad_scores_);
     PerRow dots{};
-    const auto next = [row = -1]() mutable {
-      ++row;
-      return Pair{row, row};
-    };
-    grad_out_.dot(values_, rows.rows, next, dots.numbers());
+    for (int r = 0; r < rows.rows; ++r) dots.numbers()[r] = grad_scores_[r].of_row(r);
     strip_.set_delta(s_, g_, normaliser, dots);
     if (g_.sink_terms) rows.write(g_.sink_terms, strip_.sink_terms(s_));
   }

@@ -23,14 +23,16 @@ struct RowsOf {
   }
 };
 
-/// Weight (i, j) lies at numbers[i · i_step + j · j_step].
 struct Weights {
   const Real* numbers;
-  int i_step;
-  int j_step;
+  Index i_step;
+  Index j_step;
+
+  Real at(int i, int j) const { return numbers[i * i_step + j * j_step]; }
 };
 
-/// Up to a tile of rows. The lanes past the last channel are zero.
+/// Up to a tile of rows. The lanes past the last channel are zero. `dot` reads past the rows in
+/// use, so its tables hold a whole tile and `few_rows`.
 class RowTable {
  public:
   RowTable(Arena& arena, int most_rows, int channels)
@@ -68,53 +70,75 @@ class RowTable {
     return !any(Vec(faults) != 0);
   }
 
-  /// dots[n] = this[i] · other[j] for the n-th of `count` pairs, which next() gives as {i, j}. Each
-  /// is summed in the same order. `dots` has room for whole vectors.
-  template <class Next>
-  [[gnu::always_inline]] void dot(const RowTable& other, int count, Next next, Real* dots) const {
-    const int length = rows_.length();
-    for (int first = 0; first < count; first += lanes) {
-      Vec products[lanes];
-      unrolled<lanes>([&](int n) __attribute__((always_inline)) {
-        products[n] = Vec{};
-        if (first + n >= count) return;
-        const auto [i, j] = next();
-        const Vec* const a = rows_[i];
-        const Vec* const b = other.rows_[j];
-#pragma GCC unroll 1
-        for (int v = 0; v < length; ++v) products[n] = multiply_add(a[v], b[v], products[n]);
-      });
-      const Vec sums = sum_each(products);
-      __builtin_memcpy(dots + first, &sums, sizeof sums);
+  /// dots[i][j] = this[i] · other[j], for `count` of these rows and `rows` of the others. Each is
+  /// summed in the same order. Spare lanes get junk.
+  [[gnu::noinline]] void dot(int count, const RowTable& other, int rows, PerRow* dots) const {
+    for (int i = 0; i < count; ++i) {
+      unrolled<ceil_div(few_rows, lanes)>([&](int v) { dots[i][v] = Vec{}; });
     }
+    if (rows == 1) return dot_by<1>(count, other, 0, dots);
+    for (int first = 0; first < rows; first += block) dot_by<block>(count, other, first, dots);
   }
 
   /// this[i] = Σ_j weights(i, j) · other[j], or with `adds` +=, over the j for which takes(i, j).
+  /// Two rows share each load.
   template <bool adds, class Takes>
   [[gnu::always_inline]] void combine(int rows, Weights weights, const RowTable& other, int depth,
-                                      const Takes& takes) const {
+                                      const Takes takes) const {
     constexpr int most_width = 4;
-    const int length = rows_.length();
+    const Index length = rows_.length();
     for (int first = 0; first < length; first += most_width) {
-      with_width<most_width>(
-          length - first, [&, to = rows_[0] + first, from = other.rows_[0] + first]<int width>() {
-            for (int i = 0; i < rows; ++i) {
-              Vec sums[width] = {};
-              for (int j = 0; j < depth; ++j) {
-                if (!takes(i, j)) continue;
-                const Vec by = splat(weights.numbers[i * weights.i_step + j * weights.j_step]);
-                unrolled<width>(
-                    [&](int v) { sums[v] = multiply_add(from[j * length + v], by, sums[v]); });
-              }
-              unrolled<width>([&, row = to + Index{i} * length](int v) {
-                row[v] = adds ? row[v] + sums[v] : sums[v];
-              });
-            }
+      const auto by_pairs = [=, to = rows_[0] + first, from = other.rows_[0] + first]<int width>() {
+        for (int i = 0; i < rows; i += 2) {
+          const int pair[] = {i, min(i + 1, rows - 1)};
+          Vec sums[2][width] = {};
+          for (int j = 0; j < depth; ++j) {
+            unrolled<2>([&](int n) __attribute__((always_inline)) {
+              if (!takes(pair[n], j)) return;
+              const Vec by = splat(weights.at(pair[n], j));
+              unrolled<width>(
+                  [&](int v) { sums[n][v] = multiply_add(from[j * length + v], by, sums[n][v]); });
+            });
+          }
+          unrolled<2>([&](int n) __attribute__((always_inline)) {
+            if (i + n == rows) return;
+            Vec* const row = to + (i + n) * length;
+            unrolled<width>([&](int v) { row[v] = adds ? row[v] + sums[n][v] : sums[n][v]; });
           });
+        }
+      };
+      with_width<most_width>(static_cast<int>(length - first), by_pairs);
     }
   }
 
  private:
+  static constexpr int block = min(4, lanes);
+
+  /// Takes `group` of the other's rows, and enough of these to have a product for each lane.
+  template <int group>
+  [[gnu::always_inline]] void dot_by(int count, const RowTable& other, int first,
+                                     PerRow* dots) const {
+    constexpr int step = lanes / group;
+    const Index length = rows_.length();
+    const Vec* const b = other.rows_[first];
+    for (int i = 0; i < count; i += step) {
+      const Vec* const a = rows_[i];
+      Vec products[lanes] = {};
+#pragma GCC unroll 1
+      for (Index v = 0; v < length; ++v) {
+        unrolled<lanes>([&](int n) __attribute__((always_inline)) {
+          products[n] =
+              multiply_add(a[n / group * length + v], b[n % group * length + v], products[n]);
+        });
+      }
+      const PerRow sums{sum_each(products)};
+      for (Index n = 0; n < min(step, count - i); ++n) {
+        __builtin_memcpy(dots[i + n].numbers() + first, sums.numbers() + n * group,
+                         group * sizeof(Real));
+      }
+    }
+  }
+
   /// Asks meanwhile for as many rows again, which are those of the next tile or the next head.
   template <class Byte, class Visit>
   [[gnu::always_inline]] void for_each_vector(const RowsOf<Byte>& rows, const Visit& visit) const {
