@@ -88,8 +88,23 @@ testing::AssertionResult has_accurate_gradients(Factory& make, const Call& call)
 TEST(GradientSweep, HeadSizesAroundEveryCountOfVectors) {
   for (int size = 1; size <= 140; size += 3) {
     Factory make(size);
-    const Sizes sizes{.queries = 3, .keys = 5, .head = {size, 141 - size}};
-    ASSERT_TRUE(has_accurate_gradients(make, plain_call(make, sizes)));
+    // Few rows and more take different loops.
+    for (const Index queries : {3, 9}) {
+      const Sizes sizes{.queries = queries, .keys = 5, .head = {size, 141 - size}};
+      ASSERT_TRUE(has_accurate_gradients(make, plain_call(make, sizes)));
+    }
+  }
+}
+
+TEST(GradientSweep, EveryCountOfFewRowsWithEveryOption) {
+  for (int rows = 1; rows <= 9; ++rows) {
+    Factory make(rows);
+    const int group = rows % 3 == 0 ? 3 : 1;
+    const Sizes sizes{.queries = rows / group, .keys = 131, .heads = {group, 1}, .head = {9, 17}};
+    Call call = plain_call(make, sizes, rows % 4 == 0 ? DType::f64 : DType::f32);
+    add_random_options(make, call, 1);
+    add_random_dropout(make, call, 1);
+    EXPECT_TRUE(has_accurate_gradients(make, call));
   }
 }
 

@@ -66,11 +66,12 @@ def test_no_key_is_lost_from_the_sum_of_weights(backend):
     assert_near(totals[0, 0], 129 * k.double().softmax(0))
 
 
-def test_no_key_is_lost_from_the_gradient_of_a_query(backend):
+@pytest.mark.parametrize("queries", [2, 9], ids=["few", "tiled"])
+def test_no_key_is_lost_from_the_gradient_of_a_query(backend, queries):
     """The gradient of the lse is the mean of the keys."""
     k = torch.full((LENGTH,), 0.7)
-    upstream = Result(None, torch.full((1, 1, 9), 0.3))
-    grad_q = run_backward(call_of(torch.ones(9), k, k), upstream, backend, "q")["q"]
+    upstream = Result(None, torch.full((1, 1, queries), 0.3))
+    grad_q = run_backward(call_of(torch.ones(queries), k, k), upstream, backend, "q")["q"]
     assert_near(grad_q, torch.tensor(0.7 * 0.3))
 
 

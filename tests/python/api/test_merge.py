@@ -49,6 +49,19 @@ def test_numpy_arrays_and_stacked_parts_give_the_same_bits(dtype):
     assert_same_bits(tuple(map(to_torch, as_numpy)), expected)
 
 
+@pytest.mark.parametrize("layout", ["bshd", "bhsd"])
+@pytest.mark.parametrize(("tokens", "size"), [(1, 64), (53, 7), (70, 72), (5, 1024)])
+def test_every_row_of_every_strip_is_its_weighted_mean(backend, layout, tokens, size):
+    parts, lses = torch.randn(3, 2, 5, tokens, size), torch.randn(3, 2, 5, tokens) * 3
+    expected = (lses.double().softmax(0)[..., None] * parts).sum(0)
+    if layout == "bshd":
+        parts, expected = parts.transpose(2, 3).contiguous(), expected.transpose(1, 2)
+    with rapt.use_backend(backend):
+        out, lse = rapt.merge(parts, lses, layout=layout)
+    torch.testing.assert_close(out.double(), expected, atol=2e-6, rtol=0)
+    torch.testing.assert_close(lse.double(), lses.double().logsumexp(0), atol=2e-6, rtol=0)
+
+
 def test_empty_parts_add_nothing_whatever_they_hold():
     zeros, nothing = torch.zeros(1, 1, 64).half(), torch.full((1, 1), -math.inf)
     assert_empty_rows(*rapt.merge([zeros, zeros], [nothing, nothing]))
