@@ -92,24 +92,27 @@ template <class Offset>
                                double* sums) {
   const auto last = static_cast<Offset>(table.sums.size() - 1);
   double* const own = sums + table.sums.begin;
-  const auto add = [&](int n, int lane, Real term) {
-    if (term != 0) own[min(x.a.number<Offset>(n, lane), last)] += term;
-  };
   if (x.a.stride > 0 && level != Level::key) return add_terms(x.a, x.b, x.count, last, own);
   if (x.a.stride > 0) {
     for (int n = 0; n < x.count; ++n) {
       Real total = 0;
       for (int lane = 0; lane < lanes; ++lane) total += x.b.number<Real>(n, lane);
-      add(n, 0, total);
+      if (total != 0) own[min(x.a.number<Offset>(n, 0), last)] += total;
     }
     return;
   }
 
-  // The keys' packs coincide or overlap, and the last key's comes first in memory.
+  if (x.a.stride == 0) {
+    Vec total{};
+    for (int n = 0; n < x.count; ++n) total += x.b.load<Real>(n);
+    return add_terms(x.a, {reinterpret_cast<std::byte*>(&total), 0}, 1, last, own);
+  }
+
+  // The keys' packs overlap, and the last key's comes first in memory.
   const auto step = static_cast<int>(-x.a.stride / static_cast<Index>(sizeof(Offset)));
   const int span = (x.count - 1) * step + lanes;
   Real folded[tile_keys * strip_rows / 2 + lanes];
-  __builtin_memset(folded, 0, span * sizeof(Real));
+  __builtin_memset(folded, 0, round_up(span, lanes) * sizeof(Real));
   const Packs onto{reinterpret_cast<std::byte*>(folded + span - lanes),
                    -step * static_cast<Index>(sizeof(Real))};
   // A load that straddles a recent store has to wait for it, so neighbours are taken far apart.
@@ -118,7 +121,9 @@ template <class Offset>
       onto.store(n, 0, onto.load<Real>(n) + x.b.load<Real>(n));
     }
   }
-  for (int lane = 0; lane < span; ++lane) add(x.count - 1, lane, folded[lane]);
+  const Packs offsets{x.a.first + (x.count - 1) * x.a.stride, lanes * Index{sizeof(Offset)}};
+  add_terms(offsets, {reinterpret_cast<std::byte*>(folded), sizeof(Vec)}, ceil_div(span, lanes),
+            last, own);
 }
 
 }  // namespace rapt::cpu::RAPT_ISA
