@@ -125,6 +125,14 @@ def test_softcap_is_accurate_far_from_the_scores(backend, queries, softcap):
     check(dense_call((1, 1, queries, 8), (1, 1, 90, 8), softcap=softcap), backend)
 
 
+def test_a_score_at_the_softcap_changes_no_bit_of_the_small_ones_beside_it(backend):
+    call = dense_call((1, 1, 60, 8), softcap=30.0, causal=True)
+    before = run(call, backend).out
+    call["k"][:, :, 40] *= 1000
+    out, _ = check(call, backend)
+    assert torch.equal(out[:, :, :40], before[:, :, :40])
+
+
 @pytest.mark.parametrize("scale", [0.0, -0.0, -0.5])
 def test_a_zero_or_negative_scale_is_used_as_given(backend, queries, scale):
     check(dense_call((1, 2, queries, 16), (1, 2, 90, 16), scale=scale, causal=True), backend)

@@ -61,6 +61,19 @@ struct Scores {
     });
   }
 
+  /// The greatest absolute value in each lane, over all the vectors. NaN is passed over.
+  Vec greatest_sizes() const {
+    Vec all{};
+    with_width(vectors, [&]<int width>() {
+      PerRow top{};
+      for (int key = keys.begin; key < keys.end; ++key) {
+        unrolled<width>([&](int v) { top[v] = greater_of(abs(of_key[key][v]), top[v]); });
+      }
+      unrolled<width>([&](int v) { all = greater_of(top[v], all); });
+    });
+    return all;
+  }
+
   /// The keys that have a score other than -inf, whatever gave the others that one.
   KeySet seen() const {
     KeySet set = 0;
@@ -142,11 +155,19 @@ struct RowTerms {
 inline void cap(const Scores& scores, double softcap, PerRow* slopes) {
   const auto limit = static_cast<Real>(softcap);
   const auto inverse = static_cast<Real>(1 / softcap);
-  scores.update([=](int key, int v, Vec x) {
-    const Vec squashed = tanh(x * inverse);
-    if (slopes != nullptr) slopes[key][v] = multiply_add(-squashed, squashed, splat(1));
-    return limit * squashed;
-  });
+  const auto with = [&](const auto squash) {
+    scores.update([=](int key, int v, Vec x) {
+      const Vec squashed = squash(x * inverse);
+      if (slopes != nullptr) slopes[key][v] = multiply_add(-squashed, squashed, splat(1));
+      return limit * squashed;
+    });
+  };
+  // Scores are usually far below their cap. Both ways give such a score the same bits.
+  if (is_single && !any(scores.greatest_sizes() * inverse >= small_tanh_bound)) {
+    with([](Vec x) { return small_tanh(x); });
+  } else {
+    with([](Vec x) { return tanh(x); });
+  }
 }
 
 /// `lead` is p - j for the strip's first row and the tile's first key.

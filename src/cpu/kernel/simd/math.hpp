@@ -40,14 +40,33 @@ template <int n = 1>
   return times_exp2_of_whole(exp2_near_zero(fraction_of(t)), t);
 }
 
+/// Below this size, float32's tanh is a polynomial.
+inline constexpr Real small_tanh_bound = 0.625;
+
+/// A minimax fit, which before rounding is off by at most 9e-9 of the result.
+[[gnu::always_inline]] inline Vec small_tanh(Vec x) {
+  const Vec square = x * x;
+  Vec p = multiply_add(splat(-0.00570493378F), square, splat(0.0206390414F));
+  p = multiply_add(p, square, splat(-0.0537397005F));
+  p = multiply_add(p, square, splat(0.133314416F));
+  p = multiply_add(p, square, splat(-0.333332807F));
+  return x * multiply_add(p, square, splat(1));
+}
+
 /// Good to a few units in the last place, near zero too, where a softcap magnifies any error.
 [[gnu::always_inline]] inline Vec tanh(Vec x) {
-  // With m = e^(-2|x|) - 1, formed without cancellation, tanh |x| = -m / (m + 2).
+  // With m = e^(-2|x|) - 1, tanh |x| = -m / (m + 2).
+  const auto from = [x](Vec m) {
+    return Vec(Bits(abs(m / (m + 2))) | (Bits(x) & Bits(splat(-0.0))));
+  };
   const Vec t = abs(x) * (-2 * log2_e);
   const Vec f = fraction_of(t);
+  if constexpr (is_single) {
+    const Vec large = from(times_exp2_of_whole(exp2_near_zero(f), t) - 1);
+    return abs(x) < small_tanh_bound ? small_tanh(x) : large;
+  }
   const Vec power = times_exp2_of_whole(splat(1), t);
-  const Vec m = multiply_add(power, exp2_slope(f) * f, power - 1);
-  return Vec(Bits(abs(m / (m + 2))) | (Bits(x) & Bits(splat(-0.0))));
+  return from(multiply_add(power, exp2_slope(f) * f, power - 1));  // Nothing cancels.
 }
 
 }  // namespace rapt::cpu::RAPT_ISA
