@@ -243,7 +243,7 @@ class BackwardCell {
   }
 
   /// Queues the memory that is needed after `tile`: the next one, and the gradients' own. The last
-  /// tiles also share out the rows of the cell that is likely to follow.
+  /// tiles also share out the rows of the cell that follows, which in a wavefront is not known.
   void look_ahead(const KeyTile& tile, const TileWalk& walk, const KeySums& sums) {
     const Index head = cell_.kv_head;
     const Range next = walk.next();
@@ -261,12 +261,14 @@ class BackwardCell {
       sums.k.expect_store(ahead, head, tile.keys());
       sums.v.expect_store(ahead, head, tile.keys());
     }
-    if (g_.grad_q) {
+    if (g_.grad_q && cell_.keys.end == s_.keys) {
       ahead.add_group(g_.grad_q, s_, head, share_of(cell_.rows, tile), s_.sizes.key);
     }
 
     const bool ends_head = cell_.rows.begin == 0;
-    if (const Index next_head = head + (ends_head ? 1 : 0); next_head < s_.heads.kv) {
+    const Index next_head = head + (ends_head ? 1 : 0);
+    const bool is_in_wavefront = cell_.keys.size() < s_.keys;
+    if (!is_in_wavefront && next_head < s_.heads.kv) {
       const Index end = ends_head ? s_.rows() : cell_.rows.begin;
       const Range rows = share_of({max<Index>(end - cell_.rows.size(), 0), end}, tile);
       ahead.add_group(g_.statistics, s_, next_head, rows, 2);

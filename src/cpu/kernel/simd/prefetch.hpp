@@ -2,6 +2,7 @@
 
 #include "core/sequence.hpp"
 #include "cpu/kernel/loops/arena.hpp"
+#include "cpu/kernels.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
 
@@ -39,10 +40,13 @@ class Prefetcher {
   }
 
   /// Queues the pairs of some rows and keys that lie in the band, in an array with keys for
-  /// columns. One with short rows is left to the hardware, which sees it read nearly in order.
+  /// columns. That would be waste for one that may stay in the cache, and under a mask, which may
+  /// hide most of them.
   template <class Byte>
   void add_pairs(BasicSlice<Byte> slice, const Sequence& s, Index kv_head, Range rows, Range keys) {
-    if (!slice || keys.empty() || slice.row_stride < 16 * cache_line_bytes) return;
+    constexpr Index most_cached_bytes = Index{512} * 1024;
+    if (!slice || keys.empty() || s.blocks != nullptr || s.mask) return;
+    if (s.queries * slice.row_stride <= most_cached_bytes || s.keys <= tile_keys) return;
     const Index group = s.heads.group();
     const Range band{keys.begin - s.diagonal(0) - s.band.right,
                      keys.end - s.diagonal(0) + s.band.left};
