@@ -285,7 +285,7 @@ class BackwardCell {
   /// The part of `rows` that falls to `tile`, if each of the last tiles takes a strip or more.
   Range share_of(Range rows, const KeyTile& tile) const {
     const Range keys = tiles_around(visible_keys());
-    const Index each = max<Index>(rows.size() * tile_keys / keys.size() + 1, strip_rows);
+    const auto each = max<Index>(rows.size() * tile_keys / keys.size() + 1, strip_rows);
     const Index end = rows.end - (keys.end - 1 - tile.first) / tile_keys * each;
     return Range{end - each, end}.within(rows);
   }

@@ -46,7 +46,7 @@ class RowSums {
   template <class Byte, class Visit>
   void for_each_vector(const BasicSlice<Byte> array, const Visit& visit) {
     with_access(array, [&, channels = channels_, rows = strip_.rows](const auto access) {
-      Vec* sum = recent_;
+      Vec* sum = recent_;  // NOLINT(misc-const-correctness): some visitors write.
       for (int r = 0; r < rows; ++r) {
         Byte* at = array.at(strip_.head[r], strip_.token[r]);
         for (int left = channels; left > 0; left -= lanes, at += lanes * access.column_stride) {

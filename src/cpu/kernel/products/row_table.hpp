@@ -76,8 +76,11 @@ class RowTable {
     for (int i = 0; i < count; ++i) {
       unrolled<ceil_div(few_rows, lanes)>([&](int v) { dots[i][v] = Vec{}; });
     }
-    if (rows == 1) return dot_by<1>(count, other, 0, dots);
-    for (int first = 0; first < rows; first += block) dot_by<block>(count, other, first, dots);
+    if (rows == 1) {
+      dot_by<1>(count, other, 0, dots);
+    } else {
+      for (int first = 0; first < rows; first += block) dot_by<block>(count, other, first, dots);
+    }
   }
 
   /// this[i] = Σ_j weights(i, j) · other[j], or with `adds` +=, over the j for which takes(i, j).
@@ -145,13 +148,13 @@ class RowTable {
     const Index ahead = rows.count * rows.array.row_stride;
     with_access(rows.array, [&, channels = channels_,
                              count = rows.count](const auto access) __attribute__((always_inline)) {
-      Vec* x = rows_[0];
+      Vec* x = rows_[0];  // NOLINT(misc-const-correctness): some visitors write.
       for (int r = 0; r < count; ++r) {
         Byte* at = rows.first[r];
         for (int left = channels; left > 0; left -= lanes, at += lanes * access.column_stride) {
+          const std::uintptr_t next = reinterpret_cast<std::uintptr_t>(at) + ahead;
           // NOLINTNEXTLINE(performance-no-int-to-ptr)
-          __builtin_prefetch(
-              reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(at) + ahead), 0, 2);
+          __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 2);
           visit(access, at, min(lanes, left), *x++);
         }
       }

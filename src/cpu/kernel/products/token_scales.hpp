@@ -24,7 +24,7 @@ class TokenScales {
   /// Multiplies a group of `rows` that was packed over `run`. The lanes past its end are kept.
   template <int rows>
   void apply(PackedScores& scores, KeyRun run) const {
-    Vec* line = scores.lines;
+    Vec* line = scores.lines;  // NOLINT(misc-const-correctness): it is written through.
     for (int key = run.begin; key < run.end; key += lanes / rows) {
       const Vec by = repeat_lanes<rows>(from(key), std::make_integer_sequence<int, lanes>{});
       const int left = (run.end - key) * rows;

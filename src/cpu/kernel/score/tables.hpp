@@ -17,7 +17,7 @@ template <class Offset>
   if constexpr (sizeof(Offset) != sizeof(Bit)) {
     return false;
   } else {
-    const Offset first = offsets.number<Offset>(n, 0);
+    const auto first = offsets.number<Offset>(n, 0);
     Bits steps{};
     unrolled<lanes>([&](int lane) { steps[lane] = lane; });
     return first <= last && last - first >= lanes - 1 &&
