@@ -98,10 +98,11 @@ double streamed(int channels, long count, std::byte* memory) {
   KeyRows keys;
   keys.locate(at.s.k, 0, {0, tile_keys});
   auto* const vectors = at.arena.take<Vec>(Index{rows} * ceil_div(channels, lanes));
-  const Lookahead::Run nearby{reinterpret_cast<std::uintptr_t>(memory), Lookahead::endless};
+  const StreamedRows all{keys.of_key, 0, tile_keys};
+  Lookahead idle;
   return repeat(count, 4.0 * rows * tile_keys * channels, [&] {
-    stream_dots<dtype, rows>(keys, {0, tile_keys}, channels, vectors, scores, &nearby);
-    stream_sums<dtype, rows>({splat(1), keys, ~KeySet{0}, scores, 0}, channels, vectors, &nearby);
+    stream_dots<dtype, rows>(all, channels, vectors, scores, idle);
+    stream_sums<dtype, rows>(all, channels, {splat(1), scores}, vectors, idle);
   });
 }
 

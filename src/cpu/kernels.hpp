@@ -19,14 +19,32 @@ struct KernelShape {
   int lanes;
   int strip_rows;
   int real_bytes;
-  int few_rows = 8;  ///< A sequence with no more rows streams its keys.
+  int few_rows = 8;
+  int most_streamed_rows = few_rows;
+
+  /// Whether `rows` of a KV head stream its keys, in place of copying tiles. More than a few do so
+  /// if the keys are many, and summing across lanes costs less than the copy and the idle lanes.
+  [[gnu::always_inline]] bool streams(const Sequence& s, Index rows) const {
+    if (rows <= few_rows) return true;
+    if (rows > most_streamed_rows || s.keys < Index{4} * tile_keys) return false;
+    const Index channels = s.sizes.key + s.sizes.value;
+    // Each group of rows decodes float8 anew, which takes half as long again.
+    const Index per_row = (channels / lanes + 4) * (s.k.dtype == DType::f8_e4m3 ? 3 : 2) / 2;
+    return rows * per_row < ((rows + lanes - 1) / lanes + 1) * channels;
+  }
+  [[gnu::always_inline]] bool streams(const Sequence& s) const { return streams(s, s.rows()); }
 };
+
+/// The limits on the KV heads that stream through each tile together.
+inline constexpr int most_heads_together = 16;
+inline constexpr int most_rows_together = 64;
 
 /// The same rows of some KV heads, against some keys. Both begin at a whole strip or tile.
 struct Block {
   Range kv_heads;
   Range rows;
   Range keys;
+  Index together = 1;  ///< How many heads take turns at each tile. It changes no bit.
 };
 
 /// Some rows of a KV head against some of its keys, cut at strips and tiles. A row visits its cells

@@ -28,6 +28,9 @@ inline Vector<std::uint32_t, lanes> widen(Halves h) {
 }
 inline __m128i low_half(Bytes b) { return _mm_cvtsi64_si128(__builtin_bit_cast(std::int64_t, b)); }
 inline Halves extend_sign(Bytes b) { return Halves(_mm_cvtepi8_epi16(low_half(b))); }
+inline Vector<std::uint16_t, 2 * lanes> extend_sign(Vector<std::int8_t, 2 * lanes> b) {
+  return Vector<std::uint16_t, 2 * lanes>(_mm256_cvtepi8_epi16(__m128i(b)));
+}
 inline Vector<std::int32_t, lanes> widen_signed(Bytes b) {
   return Vector<std::int32_t, lanes>(_mm256_cvtepi8_epi32(low_half(b)));
 }
@@ -35,6 +38,12 @@ inline Bytes low_bytes(Vector<std::uint32_t, lanes> words) {
   const __m256i halves = _mm256_shuffle_epi8(__m256i(words), _mm256_set1_epi32(0x0c080400));
   const __m256i all = _mm256_permutevar8x32_epi32(halves, _mm256_set1_epi64x(0x400000000));
   return __builtin_bit_cast(Bytes, _mm_cvtsi128_si64(_mm256_castsi256_si128(all)));
+}
+inline Vec from_bfloat16(Halves h) {
+  // From memory the broadcast is only a load, which leaves one shuffle and no shift.
+  constexpr Vector<std::uint32_t, lanes> lane{0, 1, 2, 3, 4, 5, 6, 7};
+  return Vec(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(__m128i(h)),
+                                 __m256i(lane * 0x02020000 + 0x01008080)));
 }
 inline Vec from_float16(Halves h) { return _mm256_cvtph_ps(__m128i(h)); }
 inline Halves to_float16(Vec x) { return Halves(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }

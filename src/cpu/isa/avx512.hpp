@@ -39,11 +39,19 @@ inline Vector<std::uint32_t, lanes> widen(Halves h) {
   return Vector<std::uint32_t, lanes>(_mm512_maskz_cvtepu16_epi32(all_lanes, __m256i(h)));
 }
 inline Halves extend_sign(Bytes b) { return Halves(_mm256_cvtepi8_epi16(__m128i(b))); }
+inline Vector<std::uint16_t, 2 * lanes> extend_sign(Vector<std::int8_t, 2 * lanes> b) {
+  return Vector<std::uint16_t, 2 * lanes>(_mm512_cvtepi8_epi16(__m256i(b)));
+}
 inline Vector<std::int32_t, lanes> widen_signed(Bytes b) {
   return Vector<std::int32_t, lanes>(_mm512_maskz_cvtepi8_epi32(all_lanes, __m128i(b)));
 }
 inline Bytes low_bytes(Vector<std::uint32_t, lanes> words) {
   return Bytes(_mm512_maskz_cvtepi32_epi8(all_lanes, __m512i(words)));
+}
+inline Vec from_bfloat16(Halves h) {
+  constexpr Vector<std::uint32_t, lanes> lane{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return Vec(_mm512_maskz_permutexvar_epi16(0xaaaaaaaa, __m512i(lane << 16),
+                                            _mm512_castsi256_si512(__m256i(h))));
 }
 inline Vec from_float16(Halves h) { return _mm512_maskz_cvtph_ps(all_lanes, __m256i(h)); }
 inline Halves to_float16(Vec x) {

@@ -79,7 +79,7 @@ void ForwardJob::attend(const Piece& piece, std::byte* scratch) const {
     const Placement placement = problem_.batch.placement(piece.placement + n);
     const Sequence s = problem_.sequence(placement);
     const Range rows = n == 0 ? piece.rows : Range{0, s.rows()};
-    kernels_.forward(s, programs_.functions(), {piece.kv_heads, rows, {0, s.keys}},
+    kernels_.forward(s, programs_.functions(), {piece.kv_heads, rows, {0, s.keys}, piece.together},
                      outputs_.sequence(problem_.batch, placement), scratch);
   }
 }
@@ -88,11 +88,12 @@ void ForwardJob::attend_splits(const Piece& piece, std::byte* scratch, std::byte
   Sequence s = problem_.sequence(problem_.batch.placement(piece.placement));
   const SplitSequence& sequence = schedule_.split[piece.split];
   const Slice sinks = s.sinks;
-  for (Index head = piece.kv_heads.begin; head < piece.kv_heads.end; ++head) {
+  for (Index head = piece.kv_heads.begin; head < piece.kv_heads.end; head += piece.together) {
+    const Range heads = Range{head, head + piece.together}.within(piece.kv_heads);
     for (Index split = piece.splits.begin; split < piece.splits.end; ++split) {
       s.sinks = split == 0 ? sinks : Slice{};
       kernels_.forward(s, programs_.functions(),
-                       {{head, head + 1}, piece.rows, sequence.keys_of(split)},
+                       {heads, piece.rows, sequence.keys_of(split), piece.together},
                        state_of(sequence, split, workspace), scratch);
     }
   }

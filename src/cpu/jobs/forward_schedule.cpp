@@ -31,7 +31,7 @@ void sort_tail(std::vector<Piece>& pieces, int workers) {
 /// Streamed rows cost their own multiplies, about two rows' worth of widening, and each key's part
 /// of the sums across lanes and of the softmax.
 double forward_cost(const Sequence& s, Range kv_heads, Range rows, KernelShape shape) {
-  if (s.rows() > shape.few_rows) return cost_of(s, kv_heads, rows, {0, s.keys}, shape);
+  if (!shape.streams(s)) return cost_of(s, kv_heads, rows, {0, s.keys}, shape);
   const Index per_key = (s.rows() + 2) * ceil_div(s.sizes.key + s.sizes.value, shape.lanes) + 24;
   return (mean_visible_keys(s, kv_heads, rows, {0, s.keys}) + 16) * static_cast<double>(per_key);
 }
@@ -47,6 +47,21 @@ SplitSequence splits_of(const Sequence& s) {
       .placement = 0, .first_key = first, .split_keys = size, .splits = count, .first_state = 0};
 }
 
+/// How many KV heads should take turns at each tile. One is best if its keys lie in one long run.
+/// Otherwise more make the runs longer, but the L2 cache must hold two tiles of each.
+/// A score function keeps the state of only one head.
+Index most_together(const Sequence& s, KernelShape shape) {
+  const bool has_small_pages = s.k.pages != nullptr && s.k.page_size < tile_keys;
+  // Tokens that lie further apart share so few cache sets that what is fetched evicts itself.
+  constexpr Index widest_token_bytes = 4096;
+  const bool is_token_major = s.k.head_stride < s.k.row_stride;
+  const bool gains = is_token_major ? s.k.row_stride <= widest_token_bytes : has_small_pages;
+  if (!gains || !shape.streams(s) || s.score_mod != nullptr) return 1;
+  const Index tile_bytes = Index{tile_keys} * (s.sizes.key + s.sizes.value) * size_of(s.k.dtype);
+  const Index fitting = std::min(level_two_bytes() / 2 / tile_bytes, most_rows_together / s.rows());
+  return std::clamp<Index>(fitting, 1, most_heads_together);
+}
+
 class Planner {
  public:
   Planner(const Problem& problem, KernelShape shape, int threads)
@@ -57,6 +72,7 @@ class Planner {
                static_cast<double>(problem.heads.kv * placements.size());
     });
     workers_ = workers_for_pass(total, threads);
+    share_ = total / workers_;
     schedule_.is_brief = total <= most_brief_cost;
     joined_cost_ = joined_cost(total, workers_);
     most_cost_ = std::max(joined_cost_, total / (workers_ * pieces_per_worker));
@@ -85,7 +101,8 @@ class Planner {
     Piece whole = pieces.back();
     pieces.pop_back();
     for (; whole.placement < placements.end; after_whole_ = ++whole.placement) {
-      if (whole.placement == after_whole_ && pieces.back().cost + whole.cost <= joined_cost_) {
+      if (whole.placement == after_whole_ && pieces.back().together == whole.together &&
+          pieces.back().cost + whole.cost <= joined_cost_) {
         ++pieces.back().sequences;
         pieces.back().cost += whole.cost;
       } else {
@@ -97,15 +114,18 @@ class Planner {
   /// Heads are joined if they are small, and cut into parts if they are large.
   void add(const Sequence& s, Index index, Range rows) {
     const double head_cost = forward_cost(s, {0, s.heads.kv}, rows, shape_);
-    const auto for_balance = static_cast<Index>(std::ceil(head_cost / most_cost_));
-    const auto heads = static_cast<Index>(
-        std::clamp<double>(joined_cost_ / head_cost, 1, static_cast<double>(s.heads.kv)));
+    SplitSequence split = splits_of(s);
+    const bool is_split = split.splits > 1;
+    const Index together = heads_together(s, head_cost, is_split ? split.splits : 1);
+    const double least_cost = head_cost * static_cast<double>(together);
+    const auto for_balance = static_cast<Index>(std::ceil(least_cost / most_cost_));
+    const Index heads =
+        together * static_cast<Index>(std::clamp<double>(joined_cost_ / least_cost, 1,
+                                                         static_cast<double>(s.heads.kv)));
     const Index strips = ceil_div(rows.size(), shape_.strip_rows);
     const Index fewest =
         ceil_div(strips, strips_per_block(s.sizes.key + s.sizes.value, shape_, level_two_bytes()));
 
-    SplitSequence split = splits_of(s);
-    const bool is_split = split.splits > 1;
     const Index blocks = is_split ? fewest : std::clamp(for_balance, fewest, strips);
     const Index runs = is_split ? std::clamp<Index>(for_balance, 1, split.splits) : 1;
     if (is_split) {
@@ -120,7 +140,8 @@ class Planner {
         Piece piece{.placement = index,
                     .kv_heads = {head, std::min(head + heads, s.heads.kv)},
                     .rows = part_of(rows.size(), shape_.strip_rows, blocks, part % blocks),
-                    .cost = 0};
+                    .cost = 0,
+                    .together = together};
         piece.cost = forward_cost(s, piece.kv_heads, piece.rows, shape_) *
                      static_cast<double>(piece.kv_heads.size());
         if (is_split) {
@@ -135,9 +156,20 @@ class Planner {
     }
   }
 
+  /// Sets of heads are about equal, and a worker's share is about a whole number of their splits.
+  Index heads_together(const Sequence& s, double head_cost, Index splits) const {
+    const Index most = most_together(s, shape_);
+    if (most == 1) return 1;
+    const double share = share_ / head_cost * static_cast<double>(splits);
+    const double sets = std::ceil(share / static_cast<double>(most));
+    const Index size = std::clamp<Index>(std::lround(share / sets), 1, most);
+    return ceil_div(s.heads.kv, ceil_div(s.heads.kv, size));
+  }
+
   const Problem& problem_;
   KernelShape shape_;
   int workers_;
+  double share_;  ///< Of one worker.
   double most_cost_;
   double joined_cost_;
   Index after_whole_ = -1;  ///< The placement after the last that fitted one piece.

@@ -27,7 +27,8 @@ struct Piece {
   Index placement;
   Range kv_heads;
   Range rows;
-  double cost;  ///< An estimate, in multiply-adds of whole vectors.
+  double cost;         ///< An estimate, in multiply-adds of whole vectors.
+  Index together = 1;  ///< See Block.
 
   /// If the sequence is split: its place in Schedule::split, and the splits of this piece.
   Index split = -1;

@@ -47,7 +47,8 @@ template <class Arithmetic>
 std::size_t forward_scratch_bytes(HeadSizes sizes, const Functions& functions, Index most_rows) {
   const Sequence s = of_sizes(sizes);
   const SequenceOutputs none{};
-  const std::size_t streamed = bytes_of<StreamedAttention>(s, functions, Range{0, few_rows}, none);
+  const std::size_t streamed = bytes_of<StreamedAttention>(
+      s, functions, Range{0, most_streamed_rows}, none, most_heads_together);
   return max(streamed,
              bytes_of<TiledAttention<Arithmetic>>(s, functions, Range{0, most_rows}, none));
 }
@@ -56,7 +57,7 @@ template <class Arithmetic>
 std::size_t weights_scratch_bytes(HeadSizes sizes, const Functions& functions, Index most_rows) {
   const Sequence s = of_sizes(sizes);
   const WeightsTask none{};
-  return max(bytes_of<StreamedWeights>(s, functions, Range{0, few_rows}, none),
+  return max(bytes_of<StreamedWeights>(s, functions, Range{0, most_streamed_rows}, none),
              bytes_of<TiledWeights<Arithmetic>>(s, functions, Range{0, most_rows}, none));
 }
 
@@ -84,8 +85,9 @@ template <class Arithmetic>
 void forward(const Sequence& s, const Functions& functions, const Block& block,
              const SequenceOutputs& outputs, std::byte* scratch) {
   Arena arena(scratch);
-  if (s.rows() <= few_rows) {
-    StreamedAttention(arena, s, functions, block.rows, outputs).run(block.kv_heads, block.keys);
+  if (shape_with<Arithmetic>.streams(s)) {
+    StreamedAttention(arena, s, functions, block.rows, outputs, block.together)
+        .run(block.kv_heads, block.keys);
     return;
   }
   [[maybe_unused]] const typename Arithmetic::Session session;
@@ -98,7 +100,7 @@ void weights(const Sequence& s, const Functions& functions, const WeightsTask& t
              std::byte* scratch) {
   Arena arena(scratch);
   const Range head{task.kv_head, task.kv_head + 1};
-  if (task.all_rows <= few_rows) {
+  if (shape_with<Arithmetic>.streams(s, task.all_rows)) {
     StreamedWeights(arena, s, functions, rows, task).run(head, task.keys);
     return;
   }
@@ -124,10 +126,7 @@ void backward(const Sequence& s, const Functions& functions, const SequenceGradi
 
 template <class Arithmetic>
 constexpr Kernels kernels_with(double (*burn)(Index)) {
-  return {.shape = {.lanes = lanes,
-                    .strip_rows = strip_rows,
-                    .real_bytes = sizeof(Real),
-                    .few_rows = few_rows},
+  return {.shape = shape_with<Arithmetic>,
           .forward_scratch_bytes = forward_scratch_bytes<Arithmetic>,
           .forward = forward<Arithmetic>,
           .merge = merge,

@@ -153,8 +153,8 @@ class BackwardCell {
     const Scores p(weights_, strip.rows, visible);
     const Scores ds(grad_scores_, strip.rows, visible);
 
-    if (s_.rows() <= few_rows) {
-      streamed_.score(tile, p.keys, streamed_.idle());
+    if (is_streamed_) {
+      streamed_.score(0, tile, p.keys);
       streamed_.unpack(p);
     } else {
       arithmetic_.dot(k_.whole(tile), queries_, n, p);
@@ -215,8 +215,8 @@ class BackwardCell {
 
   void load_queries(Index n, const Strip& rows) {
     const PerRow scale = splat_rows(s_.scale);
-    if (s_.rows() <= few_rows) {
-      streamed_.load_queries(rows, s_.scale);
+    if (is_streamed_) {
+      streamed_.load_queries(0, rows, s_.scale);
     } else {
       queries_.load(n, rows, s_.q, scale);
     }
@@ -294,6 +294,7 @@ class BackwardCell {
   const SequenceGradients& g_;
   const Cell& cell_;
   bool needs_grad_scores_ = g_.grad_q || g_.grad_k || cell_.table_sums != nullptr;
+  bool is_streamed_ = shape_with<Arithmetic>.streams(s_);
   TileOperand<typename Arithmetic::Tile> k_;
   TileOperand<typename Arithmetic::Tile> v_;
   StreamedScores streamed_;

@@ -53,7 +53,7 @@ class FewRowsBackward {
     const Scores p(weights_, strip_.rows, visible);
     const Scores ds(grad_scores_, strip_.rows, visible);
 
-    streamed_.score(tile, p.keys, streamed_.idle());
+    streamed_.score(0, tile, p.keys);
     streamed_.unpack(p);
     stage_.finish(p, 0, strip_.rows, tile, visible);
     const bool are_keys_finite = !g_.grad_q || keys_.load({s_.k, head, keys});
@@ -134,7 +134,7 @@ class FewRowsBackward {
     const Strip& rows = strip_.rows;
     strip_.place(s_, cell_.kv_head, cell_.rows, mask_scratch_);
     stage_.prepare(0, rows);
-    streamed_.load_queries(rows, s_.scale);
+    streamed_.load_queries(0, rows, s_.scale);
     const PerRow normaliser = strip_.load_factors(s_, g_);
 
     queries_.load({s_.q, rows});

@@ -2,73 +2,86 @@
 #pragma once
 
 #include "cpu/kernel/loops/tile_walk.hpp"
+#include "cpu/kernel/products/key_rows.hpp"
 #include "cpu/kernel/score/softmax.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
 
-/// The same block of rows in each of some KV heads, one head after another. `Pass` says which
-/// queries the rows are, forms Q Kᵀ, and consumes the finished scores: it is AttentionPass or
+/// The same block of rows in each of some KV heads. `together` heads at a time take turns at each
+/// tile, so a cache that keeps a token's heads side by side is read in its own order. `Pass` says
+/// which queries the rows are, forms Q Kᵀ, and consumes the finished scores: it is AttentionPass or
 /// WeightsPass.
 template <class Pass>
 class ForwardBlock {
  public:
   ForwardBlock(Arena& arena, const Sequence& s, const Functions& functions, Range rows,
-               const typename Pass::Target& target)
+               const typename Pass::Target& target, Index together = 1)
       : s_(s),
         rows_(rows),
+        together_(together),
         pass_(arena, s, rows, target),
         scores_(arena.take<PerRow>(tile_keys + lanes)),
-        strips_(arena.take_span<ForwardStrip>(ceil_div(rows.size(), strip_rows))),
+        strips_(arena.take_span<ForwardStrip>(together * ceil_div(rows.size(), strip_rows))),
         stage_(arena, s, functions, strips_.size),
         mask_scratch_(arena.take<std::byte>(functions.mask_scratch_bytes)) {}
 
   [[gnu::noinline]] void run(Range kv_heads, Range keys) {
     const Range tokens = pass_.tokens();
     const Range band = s_.keys_in_band(tokens);
-    for (Index head = kv_heads.begin; head < kv_heads.end; ++head) {
+    for (Index first = kv_heads.begin; first < kv_heads.end; first += together_) {
+      const Range heads{first, min(first + together_, kv_heads.end)};
       for (bool is_wanted = true; is_wanted; is_wanted = pass_.must_redo()) {
-        load_strips(head);
-        for (TileWalk walk(s_, head, strips_, tokens, band.within(keys)); walk.more();) {
-          const KeyTile tile = walk.take();
-          pass_.begin_tile(tile, after(tile, walk, band, head + 1 < kv_heads.end));
+        load_strips(heads);
+        for (TileWalk walk(s_, first, strips_, tokens, band.within(keys)); walk.more();) {
+          KeyTile tile = walk.take();
+          pass_.begin_tile(tile, after(tile, walk, band, heads, kv_heads.end));
           for (Index n = 0; n < strips_.size; ++n) step(n, tile);
         }
       }
-      for (Index n = 0; n < strips_.size; ++n) pass_.finish(n, strips_[n].rows, head);
+      for (Index n = 0; n < strips_.size; ++n) pass_.finish(n, strips_[n].rows, strips_[n].kv_head);
     }
   }
 
  private:
-  void step(Index n, const KeyTile& tile) {
+  void step(Index n, KeyTile& tile) {
     ForwardStrip& strip = strips_[n];
+    tile.kv_head = strip.kv_head;
     const Visibility visible(s_, strip.rows, strip.blocks, tile);
     if (visible.none()) return;
     const Scores scores(scores_, strip.rows, visible);
     pass_.score(n, tile, scores, visible);
-    stage_.finish(scores, n, strip.rows, tile, visible);
+    if (pass_.needs_stage()) stage_.finish(scores, n, strip.rows, tile, visible);
     pass_.consume(n, strip, tile, scores, visible);
   }
 
-  void load_strips(Index kv_head) {
-    for (Index n = 0; n < strips_.size; ++n) {
-      ForwardStrip& strip = strips_[n];
-      pass_.start(n, strip.rows, kv_head, {rows_.begin + n * strip_rows, rows_.end});
-      strip.blocks.prepare(s_, strip.rows, mask_scratch_);
-      strip.dropout_mask.prepare(s_, strip.rows);
-      stage_.prepare(n, strip.rows);
+  void load_strips(Range kv_heads) {
+    Index n = 0;
+    for (Index head = kv_heads.begin; head < kv_heads.end; ++head) {
+      for (Index row = rows_.begin; row < rows_.end; row += strip_rows, ++n) {
+        ForwardStrip& strip = strips_[n];
+        strip.kv_head = head;
+        pass_.start(n, strip.rows, head, {row, rows_.end});
+        strip.blocks.prepare(s_, strip.rows, mask_scratch_);
+        strip.dropout_mask.prepare(s_, strip.rows);
+        if (pass_.needs_stage()) stage_.prepare(n, strip.rows);
+      }
     }
+    strips_.size = n;
   }
 
-  /// The next tile, or else the first of the next head, or else that of the next split.
-  Upcoming after(const KeyTile& tile, const TileWalk& walk, Range band, bool more_heads) const {
-    if (walk.more()) return {tile.kv_head, walk.next(), false};
-    if (more_heads) return {tile.kv_head + 1, walk.first(), true};
+  /// The next tile, or else the first of the next heads, or else that of the next split.
+  Upcoming after(const KeyTile& tile, const TileWalk& walk, Range band, Range heads,
+                 Index end_of_heads) const {
+    if (walk.more()) return {heads.begin, walk.next(), false, heads.size()};
+    const Index left = end_of_heads - heads.end;
+    if (left > 0) return {heads.end, walk.first(), true, min(left, together_)};
     const Index next = tile.first + tile_keys;
-    return {tile.kv_head, Range{next, next + tile_keys}.within(band), true};
+    return {heads.begin, Range{next, next + tile_keys}.within(band), true, heads.size()};
   }
 
   const Sequence& s_;
   Range rows_;
+  Index together_;
   Pass pass_;
   PerRow* scores_;  ///< With room for a whole square from any key on.
   Span<ForwardStrip> strips_;
@@ -88,7 +101,8 @@ class AttentionPass : public Products {
         s_(s),
         rows_(rows),
         outputs_(outputs),
-        softmaxes_(arena.take<OnlineSoftmax>(ceil_div(rows.size(), strip_rows))) {}
+        softmaxes_(arena.take<OnlineSoftmax>(
+            max<Index>(ceil_div(rows.size(), strip_rows), most_heads_together))) {}
 
   Range tokens() const { return s_.tokens_of(rows_); }
 

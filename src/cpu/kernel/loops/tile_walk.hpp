@@ -49,6 +49,7 @@ class TileWalk {
 
 /// A strip, with what it carries from tile to tile.
 struct ForwardStrip {
+  Index kv_head;
   Strip rows;
   BlockMaskCursor blocks;
   DropoutMask dropout_mask;
@@ -59,6 +60,7 @@ struct Upcoming {
   Index kv_head;
   Range keys;  ///< Empty if nothing follows.
   bool ends_head;
+  Index heads = 1;  ///< How many, from `kv_head` on, take the tile together.
 };
 
 }  // namespace rapt::cpu::RAPT_ISA

@@ -46,18 +46,17 @@ class StreamedDots {
  public:
   StreamedDots(Arena& arena, const Sequence& s, Index /*rows*/) : s_(s), scores_(arena, s) {}
 
-  void load_queries(Index /*n*/, const Strip& strip) { scores_.load_queries(strip, s_.scale); }
-  void begin_tile(const KeyTile& /*tile*/, const Upcoming& next) { next_ = next; }
+  void load_queries(Index /*n*/, const Strip& strip) { scores_.load_queries(0, strip, s_.scale); }
+  void begin_tile(const KeyTile& /*tile*/, const Upcoming& next) { scores_.expect(next); }
 
   void score(Index /*n*/, const KeyTile& tile, const Scores& scores) {
-    scores_.score_before(next_, tile, scores.keys);
+    scores_.score(0, tile, scores.keys);
     scores_.unpack(scores);
   }
 
  private:
   const Sequence& s_;
   StreamedScores scores_;
-  Upcoming next_{};
 };
 
 /// What becomes of one strip's finished scores.
@@ -200,6 +199,7 @@ class WeightsPass {
     strips_[n].consume(s_, task_, strip, tile, scores);
   }
 
+  static bool needs_stage() { return true; }
   static bool must_redo() { return false; }
   void finish(Index n, const Strip& strip, Index /*kv_head*/) { strips_[n].finish(task_, strip); }
 

@@ -53,7 +53,7 @@ class Largest {
   [[gnu::always_inline]] Real of_all_lanes() {
     Vec even = Vec(bits_);
     Vec odd = even;
-    swap_blocks<block>(even, odd, std::make_integer_sequence<int, lanes>{});
+    swap_blocks<block>(even, odd);
     bits_ = Bits(even) > Bits(odd) ? Bits(even) : Bits(odd);
     if constexpr (block > 1) return of_all_lanes<block / 2>();
     return Vec(bits_)[0];

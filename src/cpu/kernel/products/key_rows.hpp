@@ -24,10 +24,13 @@ template <class Visit>
 inline constexpr int most_keys_per_step = 4;
 
 struct KeyRows {
-  alignas(sizeof(Vec)) const std::byte* of_key[tile_keys + most_keys_per_step];
+  /// How often the last row is repeated, which lets any loop finish its step.
+  static constexpr int repeats = 16;
+
+  alignas(sizeof(Vec)) const std::byte* of_key[tile_keys + repeats];
   int count;
 
-  /// `keys` is not empty. Its last row is repeated for one more step.
+  /// `keys` is not empty.
   void locate(const KeySlice& from, Index kv_head, Range keys) {
     count = static_cast<int>(keys.size());
     const std::byte** next = of_key;
@@ -38,7 +41,7 @@ struct KeyRows {
                    next += run.size();
                    last = row + (run.size() - 1) * stride;
                  });
-    unrolled<most_keys_per_step>([&](int n) { next[n] = last; });
+    unrolled<repeats>([&](int n) { next[n] = last; });
   }
 };
 

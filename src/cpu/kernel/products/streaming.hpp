@@ -2,222 +2,269 @@
 // so it is widened in a register as it streams by, with the channels across the lanes.
 #pragma once
 
-#include "cpu/kernel/loops/arena.hpp"
 #include "cpu/kernel/products/key_rows.hpp"
 #include "cpu/kernel/score/scores.hpp"
+#include "cpu/kernel/simd/lookahead.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
 
-/// Up to this many rows stream. More fill enough of the lanes to repay copying the tile.
-inline constexpr int few_rows = min(8, strip_rows);
-
 /// Enough to hide the latency of a multiply-add, with registers left for its operands.
 inline constexpr int sums_in_flight = 2 * register_rows;
+static_assert(sums_in_flight % lanes == 0 && sums_in_flight <= KeyRows::repeats);
 
-/// Fetches the memory that is needed next, in order, at the pace at which other memory is used.
-/// It stops at the L2 cache, which can wait for several times as many lines as the L1.
-class Lookahead {
- public:
-  /// Addresses are numbers here, since the pace may carry them past an array's end.
-  struct Run {
-    std::uintptr_t begin;
-    std::uintptr_t end;
-  };
-  static constexpr std::uintptr_t endless = ~std::uintptr_t{0};
+/// Returns `x`, of which the compiler then knows nothing.
+template <class T>
+[[gnu::always_inline]] inline T opaque(T x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
 
-  /// A list of runs, the last of which is endless.
-  using Runs = const Run*;
+/// Returns `x` for several rows to use. On x86, GCC would load it anew in each multiply-add.
+template <int rows>
+[[gnu::always_inline]] inline Vec shared_by(Vec x) {
+#ifdef __x86_64__
+  if constexpr (rows > 1) asm("" : "+v"(x));
+#endif
+  return x;
+}
 
-  explicit Lookahead(Runs runs) : run_(runs), at_(runs->begin), end_(runs->end) {}
+/// The rows of a run of keys. Heads share one list, and differ in their offset.
+struct StreamedRows {
+  const std::byte* const* of_key;
+  Index offset;
+  int count;
+};
 
-  template <int bytes>
-  [[gnu::always_inline]] void advance() {
-#pragma GCC unroll 4
-    for (int done = 0; done < bytes; done += cache_line_bytes) {
-      // NOLINTNEXTLINE(performance-no-int-to-ptr)
-      __builtin_prefetch(reinterpret_cast<const void*>(at_ + done), 0, 2);
+/// Reads the adjacent numbers of a row, as 1 / `factor` of their values. The products apply the
+/// factor to their sums, which changes no bit, since it is a power of two.
+template <DType dtype>
+struct Stream {
+  static constexpr bool is_fp8 = dtype == DType::f8_e4m3;
+  static constexpr Real factor = is_fp8 ? Format<DType::f8_e4m3>::half_factor : 1;
+  static constexpr int vector_bytes = sizeof(typename Format<dtype>::Stored);
+
+  /// Reads `width` numbers, from 1 to `lanes`.
+  [[gnu::always_inline]] static Vec load(const std::byte* from, int width) {
+    if constexpr (is_fp8) {
+      Bytes x;
+      width == lanes ? (void)__builtin_memcpy(&x, from, sizeof x) : load_first(x, from, width);
+      return from_float16(Format<dtype>::to_halves(extend_sign(x)));
+    } else {
+      return RowAccess<dtype, true>{vector_bytes / lanes}.load(from, width);
     }
-    at_ += bytes;
-    if (at_ < end_) [[likely]]
-      return;
-    *this = Lookahead(run_ + 1);
   }
 
- private:
-  const Run* run_;
-  std::uintptr_t at_;
-  std::uintptr_t end_;
+  /// Calls use(v, numbers) for `wide` vectors. Only a single one may have a `width` under `lanes`.
+  template <int wide, int rows, class Use>
+  [[gnu::always_inline]] static void read(const std::byte* from, int width, const Use& use) {
+    if constexpr (is_fp8 && wide > 1) {
+      // Halves fill only half a register, so two vectors are decoded for the price of one.
+      unrolled<wide / 2>([&](int n) __attribute__((always_inline)) {
+        Vector<std::int8_t, 2 * lanes> x;
+        __builtin_memcpy(&x, from + n * sizeof x, sizeof x);
+        const auto both = Format<dtype>::to_halves(extend_sign(x));
+        Halves halves[2];
+        __builtin_memcpy(halves, &both, sizeof both);
+        use(2 * n, from_float16(halves[0]));
+        use(2 * n + 1, from_float16(halves[1]));
+      });
+    } else {
+      unrolled<wide>([&](int v) __attribute__((always_inline)) {
+        use(v, shared_by<rows>(load(from + Index{v} * vector_bytes, width)));
+      });
+    }
+  }
 };
+
+/// Calls body<wide>(first, width) for steps of `wide` vectors, at most `most`, that cover the
+/// channels in order. Only the last vector's width can be under `lanes`.
+template <int most, class Body>
+[[gnu::always_inline]] inline void for_each_step(int channels, const Body& body, Index first = 0) {
+  for (; (first + most) * lanes <= channels; first += most) {
+    body.template operator()<most>(first, lanes);
+  }
+  if constexpr (most > 1) {
+    for_each_step<most / 2>(channels, body, first);
+  } else if (channels % lanes != 0) {
+    body.template operator()<1>(first, channels % lanes);
+  }
+}
 
 /// Lane i of the result is the sum of the lanes of vectors[i], added in an order that is the same
 /// for every i.
 template <int block = lanes / 2>
 [[gnu::always_inline]] inline Vec sum_each(Vec (&vectors)[lanes]) {
-  unrolled<block>([&](int n) {
-    swap_blocks<block>(vectors[n], vectors[n + block], std::make_integer_sequence<int, lanes>{});
-    vectors[n] += vectors[n + block];
+  // Half of the lanes stay where they are, and a blend is cheaper than a shuffle.
+  constexpr auto stay = [](int lane) { return (lane & block) != 0 ? lanes + lane : lane; };
+  constexpr auto move = [](int lane) {
+    return (lane & block) != 0 ? lanes + lane - block : lane + block;
+  };
+  unrolled<block>([&](int n) __attribute__((always_inline)) {
+    const Vec a = vectors[n];
+    const Vec b = vectors[n + block];
+    vectors[n] = shuffle(a, b, stay) + shuffle(a, b, move);
   });
   if constexpr (block > 1) return sum_each<block / 2>(vectors);
   return vectors[0];
 }
 
-/// scores[key][r] = queries[r] · keys[key], for the keys of `run`. A step takes `wide` vectors of
-/// channels, which divides their count.
-template <DType dtype, int rows, int wide>
-[[gnu::noinline]] void stream_dots_by(const KeyRows& keys, KeyRun run, int channels,
-                                      const Vec* queries, PackedScores& scores,
-                                      Lookahead::Runs next) {
-  constexpr RowAccess<dtype, true> access{RowAccess<dtype, true>::element_bytes};
-  constexpr Index vector_bytes = lanes * access.column_stride;
-  Lookahead ahead(next);
-  // A lone row outruns its prefetches, and then only reads in plain order get the hardware's help.
-  constexpr int step = rows == 1 ? 1 : min(sums_in_flight / rows, most_keys_per_step);
-  const Index vectors = ceil_div(channels, lanes);
-  const Index whole = channels / lanes;
-  const int rest = wide == 1 ? channels % lanes : 0;
-
-  // Each line of scores has a lane for each of `lanes` products, which may take several steps.
-  constexpr int per_step = step * rows;
-  constexpr int steps = ceil_div(lanes, per_step);
-  Vec products[steps * per_step];
-  unrolled<steps * per_step>([&](int n) { products[n] = Vec{}; });
-  Index line = 0;
-  for (int first = run.begin; first < run.end; first += steps * step) {
-    const int needed = steps == 1 ? 1 : min(steps, ceil_div(run.end - first, step));
-    for (int n = 0; n < needed; ++n) {
-      const std::byte* const* const row = keys.of_key + first + Index{n} * step;
-      Vec sums[per_step] = {};
-      const auto add = [&](Index v, int width) __attribute__((always_inline)) {
-        Vec k[step];
-        unrolled<step>([&](int i) __attribute__((always_inline)) {
-          k[i] = access.load(row[i] + v * vector_bytes, width);
-        });
-        unrolled<rows>([&](int r) {
-          const Vec q = queries[r * vectors + v];
-          unrolled<step>(
-              [&](int i) { sums[i * rows + r] = multiply_add(k[i], q, sums[i * rows + r]); });
-        });
-      };
-      const auto add_wide = [&](Index v) __attribute__((always_inline)) {
-        ahead.advance<vector_bytes * wide * step>();
-        unrolled<wide>([&](int i) __attribute__((always_inline)) { add(v + i, lanes); });
-      };
-      // The first step stands outside the loop, which short heads then never enter.
-      if (wide > 1) add_wide(0);
-      for (Index v = wide > 1 ? wide : 0; v < whole; v += wide) add_wide(v);
-      if (rest != 0) {
-        ahead.advance<step * vector_bytes>();
-        add(whole, rest);
-      }
-      unrolled<per_step>([&](int i) { products[n * per_step + i] = sums[i]; });
-    }
-    unrolled<steps * per_step / lanes>([&](int n) __attribute__((always_inline)) {
-      Vec group[lanes];
-      unrolled<lanes>([&](int i) { group[i] = products[n * lanes + i]; });
-      scores.lines[line++] = sum_each(group);
-    });
-  }
-  if (const int used = run.size() * rows; used % lanes != 0) {
-    Vec& last = scores.lines[used / lanes];
-    last = lanes_before(used % lanes) ? last : splat(-infinity);
-  }
-}
-
-/// A lone row has one multiply-add for each vector, which is less work than a turn of the loop.
+/// scores[key][r] = queries[r] · keys[key].
 template <DType dtype, int rows>
-void stream_dots(const KeyRows& keys, KeyRun run, int channels, const Vec* queries,
-                 PackedScores& scores, Lookahead::Runs next) {
-  auto* by = stream_dots_by<dtype, rows, 1>;
-  if constexpr (rows == 1) {
-    if (channels % (2 * lanes) == 0) by = stream_dots_by<dtype, rows, 2>;
-    if (channels % (4 * lanes) == 0) by = stream_dots_by<dtype, rows, 4>;
+[[gnu::noinline]] void stream_dots(const StreamedRows& keys, int channels, const Vec* queries,
+                                   PackedScores& scores, Lookahead& lookahead) {
+  using From = Stream<dtype>;
+  constexpr int pitch = packed_pitch(rows);
+  constexpr int step = sums_in_flight / pitch;
+  constexpr int most_wide = rows == 1 ? 4 : rows == 2 || From::is_fp8 ? 2 : 1;
+  const Index vectors = ceil_div(channels, lanes);
+  Lookahead::Cursor ahead = lookahead.cursor;
+  Vec* line = scores.lines;
+  const Index offset = keys.offset;
+  for (auto *first = keys.of_key, *end = first + keys.count; first < end; first += step) {
+    Vec sums[sums_in_flight / lanes][lanes] = {};
+    const auto add = [&]<int wide>(Index v, int width) __attribute__((always_inline)) {
+      constexpr int bytes = wide * From::vector_bytes;
+      constexpr int per_advance = min(ceil_div(2 * cache_line_bytes, bytes), step);
+      // Many addresses would be spilled if the compiler kept them from one step to the next.
+      const std::byte* const* const row = step > 4 ? opaque(first) : first;
+      const Index at = offset + v * From::vector_bytes;
+      unrolled<step>([&](int i) __attribute__((always_inline)) {
+        if (i % per_advance == 0) ahead.advance<per_advance * bytes>();
+        From::template read<wide, rows>(
+            row[i] + at, width, [&](int n, Vec k) __attribute__((always_inline)) {
+              unrolled<rows>([&](int r) __attribute__((always_inline)) {
+                Vec& sum = sums[(i * pitch + r) / lanes][(i * pitch + r) % lanes];
+                sum = multiply_add(k, queries[r * vectors + v + n], sum);
+              });
+            });
+      });
+    };
+    for_each_step<most_wide>(channels, add);
+    unrolled<sums_in_flight / lanes>(
+        [&](int n) __attribute__((always_inline)) { *line++ = sum_each(sums[n]) * From::factor; });
   }
-  by(keys, run, channels, queries, scores, next);
+  scores.end_at(keys.count * pitch);
+  lookahead.cursor = ahead;
 }
 
-/// The weights of a group of rows, and the values that they are to be applied to.
+/// stream_dots for a lone row of a large head. A lone row outruns its prefetches, and then only
+/// reads in plain order get the hardware's help, so this takes one key at a time.
+template <DType dtype>
+[[gnu::noinline]] void stream_lone_dots(const StreamedRows& keys, int channels, const Vec* query,
+                                        PackedScores& scores, Lookahead& lookahead) {
+  using From = Stream<dtype>;
+  const std::byte* const* const row = keys.of_key;
+  const Index lines = ceil_div(keys.count, lanes);
+  Lookahead::Cursor ahead = lookahead.cursor;
+  Vec sums[tile_keys];
+  const auto add = [&]<int wide>(Index v, int width) __attribute__((always_inline)) {
+    const Index at = keys.offset + v * From::vector_bytes;
+    const bool is_last = (v + wide) * lanes >= channels;
+    Vec q[wide];
+    unrolled<wide>([&](int n) { q[n] = query[v + n]; });
+    for (Index line = 0; line < lines; ++line) {
+#pragma GCC unroll 1
+      for (Index key = line * lanes; key < (line + 1) * lanes; ++key) {
+        ahead.advance<wide * From::vector_bytes>();
+        Vec sum = v == 0 ? Vec{} : sums[key];
+        From::template read<wide, 1>(row[key] + at, width,
+                                     [&](int n, Vec k) { sum = multiply_add(k, q[n], sum); });
+        sums[key] = sum;
+      }
+      if (!is_last) continue;
+      Vec group[lanes];
+      unrolled<lanes>([&](int n) { group[n] = sums[line * lanes + n]; });
+      scores.lines[line] = sum_each(group) * From::factor;
+    }
+  };
+  for_each_step<8>(channels, add);
+  scores.end_at(keys.count);
+  lookahead.cursor = ahead;
+}
+
+/// stream_dots for a lone row and `count` keys that are adjacent, as in a K that is stored
+/// transposed. Each of its lanes is a vector here, so the sums have its order and its bits.
+template <DType dtype>
+[[gnu::noinline]] void stream_transposed_dots(const std::byte* keys, Index channel_stride,
+                                              int count, int channels, const Real* query,
+                                              PackedScores& scores, Lookahead& lookahead) {
+  using From = Stream<dtype>;
+  constexpr int per_advance = min(lanes, 4);
+  Lookahead::Cursor ahead = lookahead.cursor;
+  for (int first = 0; first < count; first += lanes, keys += From::vector_bytes) {
+    const int width = min(lanes, count - first);
+    Vec sums[lanes] = {};
+    for (int c = 0; c < channels; c += lanes) {
+      unrolled<lanes>([&](int n) __attribute__((always_inline)) {
+        if (c + n >= channels) return;
+        if (n % per_advance == 0) ahead.advance<per_advance * From::vector_bytes>();
+        const Vec k = From::load(keys + (c + n) * channel_stride, width);
+        sums[n] = multiply_add(k, splat(query[c + n]), sums[n]);
+      });
+    }
+    unrolled<lanes - 1>([&](int n) {
+      const int from = lanes - 1 - n;  // Each half of the vectors is added to the half before it.
+      sums[from - (1 << (31 - __builtin_clz(from)))] += sums[from];
+    });
+    scores.lines[first / lanes] = sums[0] * From::factor;
+  }
+  scores.end_at(count);
+  lookahead.cursor = ahead;
+}
+
+/// The weights of a group of rows, and what is to be done with their sums.
 struct Weighing {
   Vec shrink;  ///< The factors of the rows' totals, in the first lanes.
-  const KeyRows& values;
-  KeySet keys;
   const PackedScores& weights;
-  int first_key;           ///< The key at which `weights` begins.
   unsigned of_rows = ~0U;  ///< Bit r tells whether row r is to be added to.
 };
 
-/// Does the work of stream_sums for `wide` vectors from `first` on, each of `width` channels. A
-/// row of `totals` has `vectors`.
-template <DType dtype, int rows, int wide>
-[[gnu::always_inline]] inline void stream_some_sums(const Weighing& by, Index first, int width,
-                                                    Vec* totals, Index vectors, Lookahead& ahead) {
-  constexpr RowAccess<dtype, true> access{RowAccess<dtype, true>::element_bytes};
-  constexpr Index vector_bytes = lanes * access.column_stride;
-  const std::byte* const* const values = by.values.of_key + by.first_key;
-  const Real* const weights = by.weights.numbers();
-  const KeySet keys = by.keys >> by.first_key;
-
-  // Too few sums would each wait for their own last term, so even and odd keys are summed apart.
-  constexpr int chains = rows * wide <= 4 ? 2 : 1;
-  constexpr KeySet of_chain = chains == 1 ? ~KeySet{0} : 0x5555555555555555;
-  Vec sums[chains][rows][wide] = {};
-  const auto add_next = [&](KeySet& rest, int chain) __attribute__((always_inline)) {
-    const Index key = __builtin_ctzll(rest);
-    rest &= rest - 1;
-    ahead.advance<wide * vector_bytes>();
-    unrolled<wide>([&](int v) __attribute__((always_inline)) {
-      const Vec x = access.load(values[key] + (first + v) * vector_bytes, width);
-      unrolled<rows>([&](int r) {
-        sums[chain][r][v] = multiply_add(splat(weights[key * rows + r]), x, sums[chain][r][v]);
-      });
-    });
-  };
-  for (KeySet even = keys & of_chain, odd = keys & ~of_chain; (even | odd) != 0;) {
-    if (even != 0) [[likely]]
-      add_next(even, 0);
-    if (chains > 1 && odd != 0) [[likely]]
-      add_next(odd, chains - 1);
-  }
-  unrolled<rows>([&](int r) __attribute__((always_inline)) {
-    if (!contains(by.of_rows, r)) return;
-    unrolled<wide>([&](int v) {
-      Vec& total = totals[r * vectors + first + v];
-      total = multiply_add(total, splat(by.shrink[r]),
-                           chains == 1 ? sums[0][r][v] : sums[0][r][v] + sums[chains - 1][r][v]);
-    });
-  });
-}
-
 /// totals[r] = totals[r] · shrink[r] + Σ_key weights[key][r] · values[key], summed from zero.
 template <DType dtype, int rows>
-[[gnu::noinline]] void stream_sums(const Weighing& by, int channels, Vec* totals,
-                                   Lookahead::Runs next) {
-  Lookahead ahead(next);
+[[gnu::noinline]] void stream_sums(const StreamedRows& values, int channels, const Weighing& by,
+                                   Vec* totals, Lookahead& lookahead) {
+  using From = Stream<dtype>;
+  constexpr int pitch = packed_pitch(rows);
   const Index vectors = ceil_div(channels, lanes);
-  Index v = 0;
-  const auto add_by = [&]<int wide>() __attribute__((always_inline)) {
-    if constexpr (rows * wide <= sums_in_flight) {
-      for (; (v + wide) * lanes <= channels; v += wide) {
-        stream_some_sums<dtype, rows, wide>(by, v, lanes, totals, vectors, ahead);
-      }
+  const std::byte* const* const row = values.of_key;
+  const Index count = values.count;
+  const Real* const weights = by.weights.numbers();
+  Lookahead::Cursor ahead = lookahead.cursor;
+  const auto add = [&]<int wide>(Index first, int width) __attribute__((always_inline)) {
+    // Too few sums would each wait for their own last term, so the keys take turns at several.
+    constexpr int chains = max(min(8 / (pitch * wide), 4), 1);
+    constexpr int bytes = wide * From::vector_bytes;
+    constexpr int per_advance = min(ceil_div(2 * cache_line_bytes, bytes), chains);
+    Vec sums[chains][rows][wide] = {};
+    const Index at = values.offset + first * From::vector_bytes;
+    const auto add_key = [&](Index key, int chain) __attribute__((always_inline)) {
+      From::template read<wide, rows>(
+          row[key] + at, width, [&](int v, Vec x) __attribute__((always_inline)) {
+            unrolled<rows>([&](int r) __attribute__((always_inline)) {
+              sums[chain][r][v] =
+                  multiply_add(splat(weights[key * pitch + r]), x, sums[chain][r][v]);
+            });
+          });
+    };
+    Index key = 0;
+    for (; key + chains <= count; key += chains) {
+      unrolled<chains>([&](int chain) __attribute__((always_inline)) {
+        if (chain % per_advance == 0) ahead.advance<per_advance * bytes>();
+        add_key(key + chain, chain);
+      });
     }
+    for (; chains > 1 && key < count; ++key) add_key(key, 0);
+    unrolled<rows * wide>([&](int n) __attribute__((always_inline)) {
+      const int r = n / wide;
+      Vec sum = sums[0][r][n % wide];
+      unrolled<chains - 1>([&](int chain) { sum += sums[chain + 1][r][n % wide]; });
+      Vec& total = totals[r * vectors + first + n % wide];
+      if (!contains(by.of_rows, r)) return;
+      total = multiply_add(total, splat(by.shrink[r]), sum * From::factor);
+    });
   };
-  add_by.template operator()<8>();
-  add_by.template operator()<4>();
-  add_by.template operator()<2>();
-  for (; v < vectors; ++v) {
-    const int width = min<int>(lanes, static_cast<int>(channels - v * lanes));
-    stream_some_sums<dtype, rows, 1>(by, v, width, totals, vectors, ahead);
-  }
-}
-
-/// Calls body<count>(first) for groups of rows that cover `rows`. The last may overhang.
-template <class Body>
-[[gnu::always_inline]] inline void for_each_row_group(int rows, const Body& body) {
-  for (int first = 0; first < rows; first += most_packed_rows) {
-    if (rows - first == 1) return body.template operator()<1>(first);
-    if (rows - first == 2) return body.template operator()<2>(first);
-    body.template operator()<most_packed_rows>(first);
-  }
+  for_each_step<min(sums_in_flight / pitch, 8)>(channels, add);
+  lookahead.cursor = ahead;
 }
 
 }  // namespace rapt::cpu::RAPT_ISA

@@ -142,6 +142,7 @@ class TiledProducts {
     parked_softmaxes_[n].finish(softmax, strip.vectors, sums(n));
   }
 
+  static bool needs_stage() { return true; }
   static bool must_redo() { return false; }
 
   void store(Index n, const Strip& strip, const PerRow& factor) const {

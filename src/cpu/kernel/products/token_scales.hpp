@@ -26,7 +26,7 @@ class TokenScales {
   void apply(PackedScores& scores, KeyRun run) const {
     Vec* line = scores.lines;  // NOLINT(misc-const-correctness): it is written through.
     for (int key = run.begin; key < run.end; key += lanes / rows) {
-      const Vec by = repeat_lanes<rows>(from(key), std::make_integer_sequence<int, lanes>{});
+      const Vec by = shuffle(from(key), Vec{}, [](int lane) { return lane / rows; });
       const int left = (run.end - key) * rows;
       *line++ *= left >= lanes ? by : lanes_before(left) ? by : splat(1);
     }

@@ -74,15 +74,6 @@ struct Scores {
     return all;
   }
 
-  /// The keys that have a score other than -inf, whatever gave the others that one.
-  KeySet seen() const {
-    KeySet set = 0;
-    for (int key = keys.begin; key < keys.end; ++key) {
-      for (int v = 0; v < vectors; ++v) set |= KeySet{any(of_key[key][v] != -infinity)} << key;
-    }
-    return set;
-  }
-
   /// The pairs that have a score other than -inf.
   [[gnu::noinline]] PairSet seen_pairs() const {
     PairSet pairs{};
@@ -93,16 +84,52 @@ struct Scores {
   }
 };
 
-/// Decoding takes its rows in groups of 1, 2 or up to this many.
+/// Decoding takes its rows in groups of up to this many.
 inline constexpr int most_packed_rows = min(4, lanes);
 
+/// How many numbers each key has in a group of `rows`. It divides `lanes`.
+constexpr int packed_pitch(int rows) { return rows == 3 ? 4 : rows; }
+
 /// The scores of a group of rows against a run of keys. So few rows would leave most lanes idle, so
-/// here the keys lie across the lanes too: number `key · rows + row`, counted from the run's first
+/// here the keys lie across the lanes too: number `key · pitch + row`, counted from the run's first
 /// key. The lanes past its last key hold -inf.
 struct PackedScores {
   Vec lines[tile_keys * most_packed_rows / lanes + 1];
 
   const Real* numbers() const { return reinterpret_cast<const Real*>(lines); }
+
+  /// For each lane of a line, what `all` has for its row.
+  template <int pitch>
+  [[gnu::always_inline]] static Vec spread(const PerRow& all, int first_row) {
+    Vec x;
+    __builtin_memcpy(&x, all.numbers() + first_row, sizeof x);
+    return shuffle(x, x, [](int lane) { return lane % pitch; });
+  }
+
+  /// Zeroes the numbers of `keys` in each row r whose bit is set in `of_rows`.
+  template <int rows>
+  void clear(KeySet keys, unsigned of_rows) {
+    for (; keys != 0; keys &= keys - 1) {
+      Real* const of_key =
+          reinterpret_cast<Real*>(lines) + Index{__builtin_ctzll(keys)} * packed_pitch(rows);
+      unrolled<rows>([&](int r) { of_key[r] = contains(of_rows, r) ? 0 : of_key[r]; });
+    }
+  }
+
+  /// Hides the lanes that follow the first `count` numbers.
+  void end_at(int count) {
+    if (count % lanes == 0) return;
+    Vec& last = lines[count / lanes];
+    last = lanes_before(count % lanes) ? last : splat(-infinity);
+  }
+
+  /// Which of the first `keys` have a score other than -inf in one row.
+  template <int pitch>
+  KeySet seen_by(int row, int keys) const {
+    unsigned char seen[tile_keys];
+    for (int key = 0; key < keys; ++key) seen[key] = numbers()[key * pitch + row] != -infinity;
+    return nonzero_among(static_cast<const unsigned char*>(seen), keys);
+  }
 
   /// Whether any of the first `count` numbers is -inf.
   bool hides_any(int count) const {
@@ -170,14 +197,22 @@ inline void cap(const Scores& scores, double softcap, PerRow* slopes) {
   }
 }
 
+inline Vec with_alibi(Vec x, Vec slope, Vec distance) {
+  return multiply_add(-slope, abs(distance), x);
+}
+
 /// `lead` is p - j for the strip's first row and the tile's first key.
 inline void add_alibi(const Scores& scores, const RowTerms& terms, Index lead) {
   scores.update([terms, lead](int key, int v, Vec x) {
-    return multiply_add(-terms.slopes[v], abs(terms.tokens[v] + static_cast<Real>(lead - key)), x);
+    return with_alibi(x, terms.slopes[v], terms.tokens[v] + static_cast<Real>(lead - key));
   });
 }
 
 /// A bias of -inf hides as a mask does, so it too leaves no NaN behind.
+inline Vec with_bias(Vec x, Vec bias) {
+  return bias == -infinity || x == -infinity ? splat(-infinity) : x + bias;
+}
+
 inline void add_biases(const Scores& scores, const Sequence& s, const Strip& strip,
                        const KeyTile& tile) {
   const int first = scores.keys.begin;
@@ -185,10 +220,8 @@ inline void add_biases(const Scores& scores, const Sequence& s, const Strip& str
   for (int n = 0; n < s.bias_count; ++n) {
     strip.read_columns(s.biases[n], tile.first + first, scores.keys.end - first, splat_rows(1),
                        biases);
-    scores.update([&biases, first](int key, int v, Vec x) {
-      const Vec bias = biases[key - first][v];
-      return bias == -infinity || x == -infinity ? splat(-infinity) : x + bias;
-    });
+    scores.update(
+        [&biases, first](int key, int v, Vec x) { return with_bias(x, biases[key - first][v]); });
   }
 }
 
@@ -206,7 +239,7 @@ inline void add_bias_gradient(const Scores& grads, const MutableSlice& to, const
   strip.add_columns(to, 0, 1, over_keys);
 }
 
-/// Whether the score stage has anything to do. Decoding leaves its scores packed if it has not.
+/// Whether the score stage has anything to do.
 inline bool changes_scores(const Sequence& s, const Visibility& visible) {
   return s.softcap != 0 || s.alibi || s.bias_count > 0 || s.score_mod != nullptr ||
          visible.hides_any();

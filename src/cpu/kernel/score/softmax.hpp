@@ -46,12 +46,8 @@ struct OnlineSoftmax {
   /// factors are in the first lanes.
   template <int rows>
   [[gnu::noinline]] Vec weigh(PackedScores& scores, int keys, int first_row) {
-    const auto repeated = [first_row](const PerRow& all) {
-      Vec x;
-      unrolled<lanes>([&](int lane) { x[lane] = all.numbers()[first_row + lane % rows]; });
-      return PerRow{x};
-    };
-    OnlineSoftmax group{repeated(max), repeated(sum)};
+    OnlineSoftmax group{{PackedScores::spread<rows>(max, first_row)},
+                        {PackedScores::spread<rows>(sum, first_row)}};
     PerRow shrink;
     group.weigh_lines<1>(reinterpret_cast<Vec(*)[1]>(scores.lines), ceil_div(keys * rows, lanes),
                          shrink,
@@ -139,7 +135,7 @@ struct OnlineSoftmax {
       return x;
     } else {
       Vec other = x;
-      swap_blocks<block>(x, other, std::make_integer_sequence<int, lanes>{});
+      swap_blocks<block>(x, other);
       return join_blocks<rows, block / 2>(join(x, other), join);
     }
   }

@@ -40,9 +40,7 @@ template <>
 struct Format<DType::bf16> {
   using Stored = Halves;
 
-  static Vec decode(const Halves& x) {
-    return __builtin_convertvector(Floats(widen(x) << 16), Vec);
-  }
+  static Vec decode(const Halves& x) { return __builtin_convertvector(from_bfloat16(x), Vec); }
   static void encode(Halves& to, Vec x) {
     const auto bits = Words(__builtin_convertvector(x, Floats));
     const Words rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
@@ -69,11 +67,19 @@ template <>
 struct Format<DType::f8_e4m3> {
   using Stored = Bytes;
 
-  /// The bits are placed in a float16, whose exponent's bias is 8 more. Subnormals stay subnormal.
+  /// The bias of a float16's exponent is 8 more, so the same bits there mean this much less.
+  static constexpr Real half_factor = 256;
+
+  /// Places the bits of sign-extended bytes in float16s. Subnormals stay subnormal.
+  template <class H>
+  static H to_halves(H extended) {
+    // The spare bit holds the sign, unless adding 1 carries into it, as it does only from a NaN.
+    const H bits = extended << 7;
+    return bits ^ ((bits + 0x80) & 0x4000);
+  }
+
   static Vec decode(const Bytes& x) {
-    const Halves bits = extend_sign(x) << 7 & 0xbfff;
-    // Adding 1 carries into the spare bit only from the one pattern that is NaN.
-    return Format<DType::f16>::decode(bits | ((bits + 0x80) & 0x4000)) * 256;
+    return Format<DType::f16>::decode(to_halves(extend_sign(x))) * half_factor;
   }
 
   static void encode(Bytes& to, Vec x) {

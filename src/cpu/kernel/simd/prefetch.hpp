@@ -111,7 +111,8 @@ class Prefetcher {
     credit_ = credit;
   }
 
-  static constexpr int capacity = 40;
+  /// Each key of K and of V may have a page to itself.
+  static constexpr int capacity = 2 * tile_keys + 16;
   Runs queue_[capacity];
   int next_ = 0;
   int count_ = 0;

@@ -117,9 +117,14 @@ Words widen(H halves) {
   return __builtin_convertvector(halves, Words);
 }
 
+template <class H>
+Floats from_bfloat16(H halves) {
+  return Floats(widen(halves) << 16);
+}
+
 template <class B>
-Halves extend_sign(B bytes) {
-  return __builtin_convertvector(bytes, Halves);
+Vector<std::uint16_t, sizeof(B)> extend_sign(B bytes) {
+  return __builtin_convertvector(bytes, Vector<std::uint16_t, sizeof(B)>);
 }
 
 template <class B>
