@@ -46,7 +46,7 @@ def test_every_option_is_right_for_each_count_of_rows(backend, rows):
     check_gradients(call, backend)
 
 
-@pytest.mark.parametrize(("group", "size"), [(1, 123), (3, 40), (12, 64)])
+@pytest.mark.parametrize(("group", "size"), [(1, 59), (1, 187), (3, 40), (12, 64)])
 def test_the_storage_changes_no_bit_of_many_heads(backend, dtype, group, size):
     # 19 heads leave a short last set, and the keys make two splits.
     call = dense_call((1, 19 * group, 1, size), (1, 19, 1100, size), dtype=dtype)

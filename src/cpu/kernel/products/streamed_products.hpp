@@ -76,7 +76,7 @@ class StreamedScores {
     const StreamedRows keys = k_.rows_of(tile, run);
     for_each_row_group(rows_, [&]<int rows>(int first) {
       with_stored_type(k_.dtype(), [&]<DType dtype>() {
-        const bool is_large = rows == 1 && s_.sizes.key >= 8 * lanes;
+        const bool is_large = rows == 1 && size_of(dtype) > 1 && s_.sizes.key >= 128;
         (is_large ? stream_lone_dots<dtype> : stream_dots<dtype, rows>)(keys, s_.sizes.key,
                                                                         queries_[n * rows_ + first],
                                                                         packed(first), ahead);

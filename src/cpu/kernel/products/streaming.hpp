@@ -154,30 +154,24 @@ template <DType dtype>
                                         PackedScores& scores, Lookahead& lookahead) {
   using From = Stream<dtype>;
   const std::byte* const* const row = keys.of_key;
-  const Index lines = ceil_div(keys.count, lanes);
+  const Index offset = keys.offset;
   Lookahead::Cursor ahead = lookahead.cursor;
-  Vec sums[tile_keys];
-  const auto add = [&]<int wide>(Index v, int width) __attribute__((always_inline)) {
-    const Index at = keys.offset + v * From::vector_bytes;
-    const bool is_last = (v + wide) * lanes >= channels;
-    Vec q[wide];
-    unrolled<wide>([&](int n) { q[n] = query[v + n]; });
-    for (Index line = 0; line < lines; ++line) {
+  for (Index line = 0, lines = ceil_div(keys.count, lanes); line < lines; ++line) {
+    Vec sums[lanes];
 #pragma GCC unroll 1
-      for (Index key = line * lanes; key < (line + 1) * lanes; ++key) {
+    for (int i = 0; i < lanes; ++i) {
+      const std::byte* const key = row[line * lanes + i] + offset;
+      Vec sum{};
+      for_each_step<4>(channels, [&]<int wide>(Index v, int width) __attribute__((always_inline)) {
         ahead.advance<wide * From::vector_bytes>();
-        Vec sum = v == 0 ? Vec{} : sums[key];
-        From::template read<wide, 1>(row[key] + at, width,
-                                     [&](int n, Vec k) { sum = multiply_add(k, q[n], sum); });
-        sums[key] = sum;
-      }
-      if (!is_last) continue;
-      Vec group[lanes];
-      unrolled<lanes>([&](int n) { group[n] = sums[line * lanes + n]; });
-      scores.lines[line] = sum_each(group) * From::factor;
+        From::template read<wide, 1>(key + v * From::vector_bytes, width, [&](int n, Vec k) {
+          sum = multiply_add(k, query[v + n], sum);
+        });
+      });
+      sums[i] = sum;
     }
-  };
-  for_each_step<8>(channels, add);
+    scores.lines[line] = sum_each(sums) * From::factor;
+  }
   scores.end_at(keys.count);
   lookahead.cursor = ahead;
 }
