@@ -6,7 +6,7 @@ import torch
 from torch.nn.attention import flex_attention
 
 import rapt
-from rapt._arrays.torch import inputs, seeds
+from rapt._arrays.torch import deferred, inputs, seeds
 from rapt.compat._tensors import apply_autocast
 from rapt.compat.flex._visibility import mask_option
 from rapt.transformers import _eager, _rounded, _weights
@@ -40,7 +40,7 @@ def attention_forward(
         attention_mask = None
         key, value, offsets = prepare_batch(module, key, value, keywords)
     # The matrix products of eager attention autocast and broadcast unasked.
-    is_rounded = type(key) is _rounded.Rounded or type(value) is _rounded.Rounded
+    is_rounded = isinstance(key, deferred.Deferred) or isinstance(value, deferred.Deferred)
     if not (is_rounded or query.dtype == key.dtype == value.dtype):
         # Under autocast, rotary embeddings and norms leave some of the three in float32.
         states = {"q": query, "k": key, "v": value}
@@ -100,7 +100,7 @@ def attention_forward(
         options["seed"] = seeds.draw(inputs.home(query))  # Both calls must drop the same pairs.
     if is_rounded:
         out = _rounded.attend(query, key, value, options).transpose(1, 2)
-        key = _rounded.with_values(key).to(query.dtype) if wants_weights else key
+        key = deferred.with_values(key).to(query.dtype) if wants_weights else key
     elif queries == 1:
         # With one token the two layouts share their memory, which saves making two views.
         out = rapt.attention(query, key, value, layout="bhsd", **options).transpose(1, 2)

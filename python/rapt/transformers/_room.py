@@ -82,11 +82,13 @@ def _room_of(held: torch.Tensor) -> int:
 
 def _grown(held: torch.Tensor, count: int) -> torch.Tensor:
     is_writable = held.is_inference() == torch.is_inference_mode_enabled()
-    if not (is_writable and _room_of(held) >= count and internals.is_sole_owner(held)):
+    # Unlike a view, `data` keeps no base alive, which would count as another owner. It comes before
+    # the count, so that two threads that append to one tensor cannot both take its room.
+    whole = held.data
+    if not (is_writable and _room_of(held) >= count and internals.owners_of(held) == 2):
         return _moved(held, count)
     batch, heads, tokens, channels = held.shape
-    # Unlike a view, `data` keeps no base alive, which would count as another owner.
-    return held.data.as_strided_((batch, heads, tokens + count, channels), held.stride())
+    return whole.as_strided_((batch, heads, tokens + count, channels), held.stride())
 
 
 def _moved(held: torch.Tensor, count: int = 0) -> torch.Tensor:

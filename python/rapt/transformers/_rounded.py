@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 import rapt
-from rapt._arrays.torch import internals
+from rapt._arrays.torch.deferred import Change, Deferred, with_values
 from rapt.transformers._pattern import Options
 from rapt.transformers._room import extended
 
@@ -18,7 +18,7 @@ _HALF_TYPES = (torch.bfloat16, torch.float16)
 TYPES = (*_SCALED_TYPES, *_HALF_TYPES, torch.float32, torch.float64)
 
 
-class Rounded(torch.Tensor):
+class Rounded(Deferred):
     """A (batch, head, token, channel) tensor of the model's type, built only if it is read.
 
     Most models hand a cache's keys straight to attention, which reads the parts: the stored
@@ -40,22 +40,20 @@ class Rounded(torch.Tensor):
     ) -> None:
         self.stored, self.scales = stored, scales
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    def build(self) -> torch.Tensor:
+        return self._values_in(self.dtype)
 
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls,
-        operator: Any,
-        types: tuple[type, ...],
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        if operator is torch.ops.aten.detach.default:
-            return each_part(torch.detach, args[0])
-        rest, kwargs = internals.tree_map(with_values, (args[1:], kwargs or {}))
-        if isinstance(args[0], Rounded) and internals.writes_first_argument(operator):
-            return args[0]._edit(lambda values: operator(values, *rest, **kwargs))
-        return operator(internals.tree_map(with_values, args[0]), *rest, **kwargs)
+    def edit(self, change: Change) -> None:
+        """In float32, the tokens that `change` leaves alone are rounded to what they were."""
+        values = self._values_in(torch.float32)
+        change(values)
+        _write_alone(self, values)
+
+    def _viewed(self, operator: Any, rest: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if operator is not torch.ops.aten.detach.default:
+            return super()._viewed(operator, rest, kwargs)
+        with torch.inference_mode(self.is_inference()):
+            return each_part(torch.detach, self)
 
     def __getitem__(self, index: Any) -> torch.Tensor:
         first, *rest = index if isinstance(index, tuple) and index else (index,)
@@ -63,11 +61,7 @@ class Rounded(torch.Tensor):
             shape = self.stored[index].shape
             if len(shape) == self.ndim and shape[-1] == self.shape[-1]:
                 return each_part(lambda part: part[index], self)
-        return with_values(self)[index]  # type: ignore[no-any-return]
-
-    def __setitem__(self, index: Any, value: Any) -> None:
-        value = value.float() if isinstance(value, torch.Tensor) else value
-        self._edit(lambda values: values.__setitem__(index, value))
+        return super().__getitem__(index)
 
     def index_select(self, dim: Any, index: torch.Tensor) -> torch.Tensor:
         source = self if dim == 0 else with_values(self)
@@ -76,12 +70,6 @@ class Rounded(torch.Tensor):
     def repeat_interleave(self, repeats: Any, dim: Any = None, **rest: Any) -> torch.Tensor:
         source = self if dim == 0 else with_values(self)
         return each_part(lambda part: part.repeat_interleave(repeats, dim, **rest), source)
-
-    def numpy(self, *, force: bool = False) -> Any:
-        return with_values(self).numpy(force=force)
-
-    def tolist(self) -> Any:
-        return with_values(self).tolist()
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Rounded({self.dtype}, stored={self.stored}, scales={self.scales})"
@@ -100,21 +88,9 @@ class Rounded(torch.Tensor):
         return Rounded(dtype, parts["stored"], parts.get("scales"))
 
     def _values_in(self, dtype: torch.dtype) -> torch.Tensor:
-        if self.scales is None:
-            return self.stored.to(dtype, copy=True, memory_format=torch.contiguous_format)
-        return _numbers_of(self).float().mul_(self.scales).to(dtype)
-
-    def _edit(self, change: Callable[[torch.Tensor], object]) -> "Rounded":
-        """In float32, the tokens that `change` leaves alone are rounded to what they were."""
-        values = self._values_in(torch.float32)
-        change(values)
-        _write_alone(self, values)
-        return self
-
-
-def with_values(value: Any) -> Any:
-    """`value` itself, or its array if it is rounded."""
-    return value._values_in(value.dtype) if isinstance(value, Rounded) else value
+        wide = dtype if self.scales is None else torch.float32
+        values = _numbers_of(self).to(wide, copy=True, memory_format=torch.contiguous_format)
+        return values if self.scales is None else values.mul_(self.scales).to(dtype)
 
 
 def each_part(function: Callable[[torch.Tensor], torch.Tensor], tensor: Any) -> torch.Tensor:

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from transformers import DynamicCache, Qwen2Config
 
 import rapt
+from rapt._arrays.torch import internals
 from rapt.transformers import Cache
 
 WINDOW, HEADS, KEY_SIZE, VALUE_SIZE = 6, 3, 8, 4
@@ -152,6 +153,26 @@ def test_copies_that_share_tensors_go_their_own_ways():
         for pair in ((first, first_expected), (second, second_expected)):
             new = states(1)
             step(pair[0], new), step(pair[1], new)
+    assert_holds_the_same(first, first_expected)
+    assert_holds_the_same(second, second_expected)
+
+
+def test_two_threads_that_append_to_one_tensor_do_not_both_take_its_room(monkeypatch):
+    first, first_expected = filled(20)
+    second, second_expected = Cache(CONFIG), copy.deepcopy(first_expected)
+    second.layers = [copy.copy(layer) for layer in first.layers]
+    owners_of, new, other = internals.owners_of, states(1), states(1)
+
+    def count_and_switch_threads(tensor):
+        owners = owners_of(tensor)
+        monkeypatch.undo()
+        step(second, other)
+        return owners
+
+    monkeypatch.setattr(internals, "owners_of", count_and_switch_threads)
+    step(first, new)
+
+    step(first_expected, new), step(second_expected, other)
     assert_holds_the_same(first, first_expected)
     assert_holds_the_same(second, second_expected)
 

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig
 
 import rapt
+from rapt.compat.flash_attn import flash_attn_func
 from rapt.transformers import Cache
 from support.graphs import compiled, needs_whole_models
 from support.models import (
@@ -134,13 +135,94 @@ def test_any_operation_sees_the_values_and_an_edit_is_stored(dtype, mode):
             lambda x: x[1] * x[:, :, -1:].sum(),
             lambda x: x[:, :, None].expand(-1, -1, 2, -1, -1),
             lambda x: x.index_select(3, torch.tensor([2, 0])).repeat_interleave(2, 1),
-            lambda x: torch.tensor(x.tolist()) + torch.from_numpy(x.numpy()),
+            lambda x: torch.tensor(x.tolist()) + torch.tensor(x.numpy()),
         ):
             assert_close(read(ours), read(expected))
         for keys in (ours, expected):
             keys[:, :, -1:] = keys[:, :, :1]
             keys[:, 1:].mul_(2)
         assert_equal_values(*append(caches, 1))
+
+
+MODES = [torch.no_grad, torch.inference_mode]
+
+
+def double_by_assignment(keys):
+    keys[0, :, :, :4] *= 2
+
+
+EDITS = {
+    "row": lambda x: x[0].mul_(2),
+    "channels": lambda x: x[..., 3:9].zero_(),
+    "assignment": double_by_assignment,
+    "transposed": lambda x: x.transpose(1, 2)[1, -1].fill_(3),
+    "reshaped": lambda x: x.reshape(6, 5, 16)[4].neg_(),
+    "chunks": lambda x: x.chunk(2, -1)[1].copy_(x.chunk(2, -1)[0]),
+    "iterated": lambda x: [row.mul_(n + 2) for n, row in enumerate(x)],
+    "data": lambda x: x.data.narrow(2, 1, 2).index_fill_(1, torch.tensor([2]), 1),
+    "copy": lambda x: x.transpose(1, 2).reshape(2, -1).zero_(),
+}
+
+
+@every_type
+@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.parametrize("filling", MODES)
+@pytest.mark.parametrize("editing", MODES)
+def test_an_edit_through_any_view_is_stored_and_seen_by_others(dtype, edit, filling, editing):
+    with filling():
+        keys = one_layer(dtype)[0].layers[0].keys
+    expected, earlier_view = keys.clone(), keys.permute(3, 0, 1, 2)
+
+    with (filling if filling is torch.inference_mode else editing)():
+        EDITS[edit](keys), EDITS[edit](expected)
+
+    assert_close(keys.clone(), rounded(expected, dtype), rtol=1e-5, atol=0)
+    for view in (
+        earlier_view,
+        copy.deepcopy(earlier_view),
+        pickle.loads(pickle.dumps(earlier_view)),
+    ):
+        assert torch.equal(view, keys.clone().permute(3, 0, 1, 2))
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda x: torch.mul(x, 2, out=x),
+        lambda x: torch.ones(3, 5, 16, out=x[0]),
+        lambda x: torch._foreach_mul_([x], 2),
+        lambda x: x.transpose_(0, 1),
+        lambda x: x.view(torch.int32).zero_(),
+    ],
+    ids=["out", "out of a view", "foreach", "shape", "bits"],
+)
+def test_an_edit_that_cannot_be_stored_is_refused(edit):
+    keys = one_layer(torch.int8)[0].layers[0].keys
+    before = keys.clone()
+
+    with pytest.raises(rapt.UnsupportedError, match="cannot store"):
+        edit(keys)
+    with pytest.raises(ValueError, match="read-only"):
+        keys.numpy()[0] = 0
+
+    assert torch.equal(keys.view(torch.int32), before.view(torch.int32))
+
+
+def test_rapts_functions_read_the_values_and_nothing_may_borrow_them_to_write():
+    keys = one_layer(torch.int8)[0].layers[0].keys.transpose(1, 2)
+    values, q = keys.clone(), torch.randn(2, 5, 3, 16, requires_grad=True)
+
+    actual, expected = (flash_attn_func(q, x, x) for x in (keys, values))
+
+    assert torch.equal(actual, expected)
+    assert torch.equal(*(torch.autograd.grad(out.sum(), q)[0] for out in (actual, expected)))
+    assert f"{keys[0, 0, 0, 0]:.3f}" == f"{values[0, 0, 0, 0]:.3f}"
+    with pytest.raises(rapt.ArgumentTypeError, match="expected a plain tensor"):
+        rapt.attention(values, values, values, out=keys)
+    with pytest.raises(rapt.ArgumentTypeError, match="expected a plain tensor"):
+        rapt.write_cache(keys, values, values[0, :1].clone(), values[0, :1].clone(), [0])
+    with pytest.raises(BufferError, match="clone"):
+        torch.from_dlpack(keys)
 
 
 @every_type

@@ -6,6 +6,7 @@ It imports nothing from Rapt, so any part that has met a tensor may import it.
 import contextlib
 import functools
 import importlib.util
+import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -160,16 +161,24 @@ def was_edited(tensor: torch.Tensor) -> bool:
     return not tensor.is_inference() and tensor._version > 0
 
 
-def is_sole_owner(tensor: torch.Tensor) -> bool:
-    """Whether no other tensor can see its memory, and no file, process or library has lent that."""
+def owners_of(tensor: torch.Tensor) -> float:
+    """How many tensors see its memory. There is no bound if a file, process or library lent it."""
     storage = tensor.untyped_storage()
-    # The Python object that was just asked for is the second owner.
-    return storage.resizable() and torch._C._storage_Use_Count(storage._cdata) == 2
+    # The Python object that was just asked for counts as one more.
+    return torch._C._storage_Use_Count(storage._cdata) - 1 if storage.resizable() else math.inf
 
 
 def writes_first_argument(operator: Any) -> bool:
     alias = operator._schema.arguments[0].alias_info
     return alias is not None and bool(alias.is_write)
+
+
+def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The tensors that this call changes."""
+    parameters = operator._schema.arguments
+    given = {each.name: value for each, value in zip(parameters, args, strict=False)} | kwargs
+    names = [each.name for each in parameters if each.alias_info and each.alias_info.is_write]
+    return tree_leaves([given.get(name) for name in names])
 
 
 def is_efficient_zero(tensor: torch.Tensor) -> bool:

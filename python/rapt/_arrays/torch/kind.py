@@ -6,6 +6,7 @@ from torch.autograd import forward_ad
 from rapt import _cuda, _native
 from rapt._arrays.kind import Kind, no_memory, wrong_device
 from rapt._arrays.torch import internals, uploads
+from rapt._arrays.torch.deferred import Deferred
 from rapt._errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -73,6 +74,8 @@ class TorchKind(Kind):
         lent = self.lender.view(array)
         if lent is not None:
             return lent
+        if isinstance(array, Deferred):
+            return self.view(name, array.build())
         _check_plain(name, array)
         if internals.is_pending_collective(array):
             return self.view(name, internals.wait_for(array))
@@ -87,6 +90,7 @@ class TorchKind(Kind):
             ) from error
 
     def writable_view(self, name: str, array: torch.Tensor) -> _native.Array:
+        _check_plain(name, array)  # A deferred tensor would lend a copy.
         return self.view(name, array)
 
     def float8_bits(self, name: str, array: torch.Tensor) -> torch.Tensor | None:
