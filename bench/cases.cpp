@@ -32,7 +32,7 @@ struct Workplace {
     s.queries = strip_rows;
     s.keys = tile_keys;
     s.q = rows;
-    s.k = {rows};
+    s.k = {{rows}};
     s.band = {Band::open, Band::open};
     strip.place(s, 0, {0, strip_rows});
     blocks.prepare(s, strip, nullptr);

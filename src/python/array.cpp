@@ -118,11 +118,10 @@ Array leased(std::string_view name, nb::handle source, nb::handle exported) {
   return array;
 }
 
-const TensorView& require_host(std::string_view name, const TensorView& view) {
+void require_host(std::string_view name, const TensorView& view) {
   if (view.device.kind != DeviceKind::cpu) {
     fail(name, " is on ", view.device, "; expected cpu, since the host reads it");
   }
-  return view;
 }
 
 DType dtype_named(std::string_view name) {

@@ -11,7 +11,7 @@
 
 namespace rapt::python {
 
-const TensorView& require_host(std::string_view name, const TensorView& view);
+void require_host(std::string_view name, const TensorView& view);
 
 /// For arrays that Python has found to be writable.
 inline MutableTensorView writable(const TensorView& view) {
@@ -27,7 +27,10 @@ struct Array {
   MutableTensorView writable() const { return python::writable(view); }
 
   /// For what the host is about to read. It throws for an array on a GPU.
-  const TensorView& on_host(std::string_view name) const { return require_host(name, view); }
+  const TensorView& on_host(std::string_view name) const {
+    require_host(name, view);
+    return view;
+  }
 };
 
 /// `source` is only for the words of an error.

@@ -61,7 +61,7 @@ TEST(TensorMaps, FollowTheDriversRules) {
 void load_box_of(const std::function<gpu::TensorMap(MapRequest)>& encode, int channel = 0) {
   OnHopper gpu;
   std::vector<std::uint32_t> words(2048);
-  subject::Box call{{}, encode({gpu(words)}), gpu(words), {channel}};
+  const subject::Box call{{}, encode({gpu(words)}), gpu(words), {channel}};
   gpu.run("load_one_box", {1, 32, 8200}, call);
 }
 

@@ -74,7 +74,7 @@ inline OnlineSoftmax weigh_part(const State& part, const Strip& strip, const Per
 
 /// The maxima and sums over all the parts. The sums are added in float64, as parts may be many.
 inline OnlineSoftmax join_parts(const Parts& parts, const Strip& strip) {
-  OnlineSoftmax whole{splat_rows(-infinity), {}};
+  OnlineSoftmax whole{splat_rows(-__builtin_huge_val()), {}};
   for (Index n = 0; n < parts.count; ++n) {
     const PerRow own = strip.read(parts[n].max);
     for (int v = 0; v < strip.vectors; ++v) whole.max[v] = greater_of(own[v], whole.max[v]);

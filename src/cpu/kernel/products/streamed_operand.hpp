@@ -101,12 +101,13 @@ class StreamedOperand {
 class KeptRows {
  public:
   /// Bit 0 of `kept` stands for the first of `all`.
-  const StreamedRows& of(const StreamedRows& all, KeySet kept) {
-    KeySet left_out = keys_before(all.count) & ~kept;
+  const StreamedRows* of(const StreamedRows* all, KeySet kept) {
+    KeySet left_out = keys_before(all->count) & ~kept;
     if (left_out == 0) return all;
-    for (int key = 0; key < all.count; ++key) of_key_[key] = all.of_key[key] + all.offset;
+    for (int key = 0; key < all->count; ++key) of_key_[key] = all->of_key[key] + all->offset;
     for (; left_out != 0; left_out &= left_out - 1) of_key_[__builtin_ctzll(left_out)] = zeros;
-    return rows_ = {of_key_, 0, all.count};
+    rows_ = {of_key_, 0, all->count};
+    return &rows_;
   }
 
  private:

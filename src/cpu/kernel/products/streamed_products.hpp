@@ -67,11 +67,12 @@ class StreamedScores {
   /// Leaves the scores packed.
   [[gnu::noinline]] void score(Index n, const KeyTile& tile, KeyRun run) {
     if (rows_ == 1 && k_.is_transposed() && s_.k.pages == nullptr) {
-      return with_stored_type(s_.k.dtype, [&]<DType dtype>() {
+      with_stored_type(s_.k.dtype, [&]<DType dtype>() {
         stream_transposed_dots<dtype>(s_.k.at(tile.kv_head, tile.first + run.begin),
                                       s_.k.column_stride, run.size(), s_.sizes.key,
                                       reinterpret_cast<Real*>(queries_[n]), packed(0), ahead);
       });
+      return;
     }
     const StreamedRows keys = k_.rows_of(tile, run);
     for_each_row_group(rows_, [&]<int rows>(int first) {
@@ -241,13 +242,13 @@ class StreamedProducts {
   [[gnu::noinline]] void add_weighted(const StreamedRows& all, const Vec* shrink,
                                       Index first_output) {
     KeptRows kept;
-    const StreamedRows* values = &kept.of(all, seen_by_any_);
+    const StreamedRows* values = kept.of(&all, seen_by_any_);
     for_each_row_group(scores_.rows(), [&]<int rows>(int first) {
       Weighing by{shrink[first / most_packed_rows], scores_.packed(first)};
       for (int r = 0; r < (is_redoing_ ? rows : 1); ++r) {
         const KeySet seen = is_redoing_ ? seen_by_[first + r] : seen_by_any_;
         if (is_redoing_) {
-          values = &kept.of(all, seen);
+          values = kept.of(&all, seen);
           by.of_rows = 1U << r;
         }
         // The scale of a hidden key may be NaN.

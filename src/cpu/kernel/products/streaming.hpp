@@ -19,10 +19,10 @@ template <class T>
   return x;
 }
 
-/// Returns `x` for several rows to use. On x86, GCC would load it anew in each multiply-add.
+/// Returns `x` for several rows to use. With AVX, GCC would load it anew in each multiply-add.
 template <int rows>
 [[gnu::always_inline]] inline Vec shared_by(Vec x) {
-#ifdef __x86_64__
+#ifdef __AVX2__
   if constexpr (rows > 1) asm("" : "+v"(x));
 #endif
   return x;
@@ -118,7 +118,7 @@ template <DType dtype, int rows>
   constexpr int most_wide = rows == 1 ? 4 : rows == 2 || From::is_fp8 ? 2 : 1;
   const Index vectors = ceil_div(channels, lanes);
   Lookahead::Cursor ahead = lookahead.cursor;
-  Vec* line = scores.lines;
+  Vec* line = scores.lines;  // NOLINT(misc-const-correctness): a lambda writes through it.
   const Index offset = keys.offset;
   for (auto *first = keys.of_key, *end = first + keys.count; first < end; first += step) {
     Vec sums[sums_in_flight / lanes][lanes] = {};

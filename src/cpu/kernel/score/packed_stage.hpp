@@ -43,7 +43,10 @@ class PackedStage {
 
   void add_alibi(const RowTerms& terms, Index lead) const {
     Vector<double, lanes> leads{};  // Doubles hold them exactly, so each is rounded only once.
-    unrolled<lanes>([&](int lane) { leads[lane] = -(lane / pitch); });
+    unrolled<lanes>([&](int lane) {
+      const int key = lane / pitch;
+      leads[lane] = -key;
+    });
     leads += static_cast<double>(lead - run_.begin);
     update([leads, slopes = PackedScores::spread<pitch>(terms.slopes, first_row_),
             tokens = PackedScores::spread<pitch>(terms.tokens, first_row_)](int key, Vec x) {

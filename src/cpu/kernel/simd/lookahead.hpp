@@ -79,7 +79,8 @@ class Lookahead {
     queue_[queued_] = {reinterpret_cast<Address>(queue_), sizeof queue_, 0, -1};
     queued_ = 0;
     cursor.runs_ = queue_;
-    cursor.pace_ = fetched == used ? cache_line_bytes : ceil_div(cache_line_bytes * fetched, used);
+    cursor.pace_ =
+        fetched == used ? cache_line_bytes : ceil_div(cache_line_bytes * fetched, max(used, 1));
     cursor.begin_run();
   }
 
