@@ -198,14 +198,14 @@ test-torch: module $(TORCH_VERSIONS:%=$(VENV)-torch-%/.test) ## Run the Python t
 
 # The analyser explores a function from its own entry only if no caller is in sight.
 test-analysis: ## Run clang-tidy with the library's files apart, which takes the analyser deeper
-	$(MAKE) lint-cpp CMAKE_ARGS="$(CMAKE_ARGS) -DRAPT_JOIN_SOURCES=OFF"
+	$(MAKE) lint-cpp CMAKE_ARGS="$(CMAKE_ARGS) -DRAPT_JOIN_SOURCES=OFF" TIDY_ARGS=--thorough
 
 test-nvrtc: ## Compile every CUDA variant for every kind of GPU
 	RAPT_TEST_MATRIX=1 $(MAKE) test-cuda
 
 # Linting
 
-TIDY = $(BIN)/python tools/tidy.py --jobs $(JOBS)
+TIDY = $(BIN)/python tools/tidy.py --jobs $(JOBS) $(TIDY_ARGS)
 
 lint: lint-style lint-types lint-cpp ## Run clang-format, ruff, mypy and clang-tidy
 

@@ -48,13 +48,17 @@ def sources_of(entry: dict[str, str]) -> list[Path]:
     return [Path(name).resolve() for name in re.findall(r'#include "(.*)"', file.read_text())]
 
 
-def plan(entries: list[dict[str, str]], files: set[Path]) -> Iterator[Run]:
-    for entry in entries:
+def plan(entries: list[dict[str, str]], files: set[Path], *, is_thorough: bool) -> Iterator[Run]:
+    """The analyser takes minutes on the kernels, so it sees only their last instruction set."""
+    analysed: set[Path] = set()
+    for entry in reversed(entries):
         sources = [source for source in sources_of(entry) if source in files]
         if not sources:
             continue
         is_library = sources[0].is_relative_to(LIBRARY)
-        yield Run(entry, sources, "" if is_library else WITHOUT_ANALYSER)
+        is_analysed = is_library and (is_thorough or sources[0] not in analysed)
+        analysed.update(sources)
+        yield Run(entry, sources, "" if is_analysed else WITHOUT_ANALYSER)
         if is_library and len(sources) > 1:
             yield from (Run(entry, [source], WHEN_ALONE) for source in sources)
 
@@ -97,6 +101,7 @@ def main() -> int:
     parser.add_argument("files", type=Path, nargs="+", help="each is checked once for each command")
     parser.add_argument("--jobs", type=int, default=1, help="how many to run at once")
     parser.add_argument("--target", action="append", help="use only this target's commands")
+    parser.add_argument("--thorough", action="store_true", help="analyse every instruction set")
     arguments = parser.parse_args()
 
     entries = json.loads((arguments.build / "compile_commands.json").read_text())
@@ -105,7 +110,7 @@ def main() -> int:
         entries = [each for each in entries if any(name in each["command"] for name in folders)]
     files = {file.resolve() for file in arguments.files}
     # The longest go first, so that no core is left with one of them at the end.
-    runs = sorted(plan(entries, files), key=Run.cost, reverse=True)
+    runs = sorted(plan(entries, files, is_thorough=arguments.thorough), key=Run.cost, reverse=True)
     if missing := files.difference(*(run.sources for run in runs)):
         parser.error(f"no target compiles {', '.join(sorted(map(str, missing)))}")
 

@@ -143,7 +143,8 @@ foreach(isa IN LISTS RAPT_ISAS)
   endif()
   if(isa IN_LIST RAPT_WIDE_FLOAT64_ISAS)
     # The linter and the unoptimised objects see these loops in generic64.
-    set_target_properties(rapt_${isa} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+    set_target_properties(rapt_${isa} rapt_micro_kernels_${isa}
+                          PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
     rapt_add_symbol_test(symbols_of_${isa} ${isa} rapt_${isa})
     continue()
   endif()
