@@ -15,8 +15,8 @@ CXX_FILES = $(sort $(shell find include src tests bench examples -name '*.cpp' -
 .PHONY: help demo module test test-quick test-cpp test-python test-sanitize test-cuda test-arm \
         test-install bench-kernels lint lint-style lint-types lint-cpp lint-arm format clean \
         test-long test-properties test-fuzz test-threads test-endurance test-tables \
-        test-installs test-torch test-analysis test-nvrtc have-compiler have-toolchain have-arm \
-        have-clang
+        test-installs test-torch test-libraries test-analysis test-nvrtc have-compiler \
+        have-toolchain have-arm have-clang
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1:/p' Makefile | awk -F: '{ printf "make %-16s %s\n", $$1, $$2 }'
@@ -150,7 +150,7 @@ CALLS ?= 100000
 TORCH_VERSIONS ?= 2.6 2.11
 
 test-long: test-properties test-fuzz test-threads test-endurance test-tables test-installs
-test-long: test-torch test-analysis test-nvrtc ## Run the long checks, which take hours
+test-long: test-torch test-libraries test-analysis test-nvrtc ## Run the long checks, which take hours
 
 test-properties: export RAPT_TEST_PROBLEMS = $(PROBLEMS)
 test-properties: have-toolchain $(VENV)/.build ## Check many random problems
@@ -195,6 +195,18 @@ test-torch: module $(TORCH_VERSIONS:%=$(VENV)-torch-%/.test) ## Run the Python t
 	for version in $(TORCH_VERSIONS); do \
 	  $(VENV)-torch-$$version/bin/python $(PYTEST) $(PYTEST_ARGS) || exit; \
 	done
+
+# An environment apart, since these libraries bring many packages that others would notice.
+$(VENV)-libraries/.test: pyproject.toml
+	test -f $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet 'pip>=25.1'
+	$(@D)/bin/python -m pip install --group build --group test-libraries \
+	  --editable '.[transformers]' $(AS_A_LINK)
+	$(@D)/bin/python -m pip install --no-deps --group test-libraries-no-deps
+	@touch $@
+
+test-libraries: module $(VENV)-libraries/.test ## Run large libraries, unmodified, on the drop-ins
+	$(VENV)-libraries/bin/python -m pytest tests/libraries $(PYTEST_ARGS)
 
 # The analyser explores a function from its own entry only if no caller is in sight.
 test-analysis: ## Run clang-tidy with the library's files apart, which takes the analyser deeper

@@ -18,7 +18,7 @@ from rapt.compat import _count
 from rapt.compat._reroute import launch
 from rapt.compat._reroute.install import DEFAULT_VERSION, Request
 
-_REROUTINGS = ("flash-attn", "sdpa", "flex")
+_REROUTINGS = ("flash-attn", "sdpa", "flex", "xformers")
 _KEYBOARD_SIGNALS = (signal.SIGINT, signal.SIGQUIT)
 _RELAYED_SIGNALS = (
     *_KEYBOARD_SIGNALS,
@@ -31,10 +31,10 @@ _EXIT_SIGNALLED = 128
 def add_parser(subparsers: Subparsers) -> None:
     parser = subparsers.add_parser(
         "run",
-        help="run a flash-attn, SDPA or FlexAttention program on Rapt, unchanged",
-        description="Run a Python program, and those that it starts, with flash-attn and PyTorch's "
-        "SDPA and FlexAttention rerouted to Rapt; then say how many calls were served, and how "
-        "many were left to PyTorch and why. The exit status is the program's.",
+        help="run a flash-attn, xFormers, SDPA or FlexAttention program on Rapt, unchanged",
+        description="Run a Python program, and those that it starts, with flash-attn, xFormers "
+        "and PyTorch's attention functions rerouted to Rapt; then say how many calls were served, "
+        "and how many were left to PyTorch and why. The exit status is the program's.",
     )
     parser.usage = "%(prog)s [options] (SCRIPT | -m MODULE | COMMAND) [ARGUMENT ...]"
     parser.add_argument(
@@ -58,9 +58,10 @@ def add_parser(subparsers: Subparsers) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    flash_attn, sdpa, flex = (name in (arguments.only or _REROUTINGS) for name in _REROUTINGS)
+    wanted = arguments.only or _REROUTINGS
+    flash_attn, sdpa, flex, xformers = (name in wanted for name in _REROUTINGS)
     try:
-        request = Request(flash_attn, sdpa, flex, arguments.flash_attn_version)
+        request = Request(flash_attn, sdpa, flex, xformers, arguments.flash_attn_version)
     except rapt.ArgumentError as error:
         raise UsageError(f"{error} (see 'rapt run --help')") from error
     command = _command(arguments.program, arguments.is_module)
@@ -69,6 +70,9 @@ def _run(arguments: argparse.Namespace) -> int:
         status = _supervise(command, launch.environment(request, directory))
         served, left = _count.totals(directory, "served"), _count.totals(directory, "left")
         print(_summary(served, left), file=sys.stderr)
+        presented = _count.totals(directory, "presented")
+        if presented and 0 < status < _EXIT_SIGNALLED:
+            print(_advice(presented, _count.totals(directory, "lacked")), file=sys.stderr)
     return status
 
 
@@ -142,3 +146,14 @@ def _summary(served: Counter[str], left: Counter[str]) -> str:
         reasons = "; ".join(f"{reason} ({count})" for reason, count in sorted(left.items()))
         summary += f"\nrapt: left {_calls(left)} to PyTorch. {reasons}"
     return summary
+
+
+def _advice(presented: Counter[str], lacked: Counter[str]) -> str:
+    """For a program that failed. It may have hidden an ImportError, or taken a path for GPUs."""
+    advice = (
+        f"rapt: the program imported Rapt's {', '.join(sorted(presented))}. "
+        "To present no package, pass --only sdpa --only flex."
+    )
+    if lacked:
+        advice += f"\nrapt: it asked for what Rapt lacks: {', '.join(sorted(lacked))}"
+    return advice

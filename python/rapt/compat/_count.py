@@ -1,4 +1,4 @@
-"""Counts attention calls: those served, and those left to PyTorch.
+"""Counts attention calls, served or left to PyTorch, and imports of the presented packages.
 
 Under `rapt run` each count is a small mapped file of one process's own, in a directory that all
 share. It is up to date after every call, since workers are often killed, or leave through
@@ -38,6 +38,7 @@ class _Counters(dict[str, memoryview]):
 
 
 _served, _left = _Counters("served"), _Counters("left")
+_presented, _lacked = _Counters("presented"), _Counters("lacked")
 
 
 def served(drop_in: str) -> bool:
@@ -57,9 +58,20 @@ def left(drop_in: str, reason: str) -> bool:
 served._dynamo_marked_constant = left._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
+def presented(package: str) -> None:
+    """Note that the program has imported a drop-in under the name of the real package."""
+    _presented[package][0] += 1
+
+
+def lacked(name: str) -> None:
+    """Note a module or an attribute that the program asked for, and that a drop-in lacks."""
+    _lacked[name][0] += 1
+
+
 def counts() -> dict[str, int]:
     """This process's served calls so far, by drop-in. A forked child starts from zero."""
-    return {name: _served[name][0] for name in ("flash_attn", "flex", "sdpa")}
+    names = ("flash_attn", "flex", "sdpa", "varlen", "xformers")
+    return {name: _served[name][0] for name in names}
 
 
 def counts_left() -> dict[str, int]:
@@ -69,13 +81,13 @@ def counts_left() -> dict[str, int]:
 
 def share(directory: Path) -> None:
     """Count afresh, in files of this directory."""
-    for counters in (_served, _left):
+    for counters in (_served, _left, _presented, _lacked):
         counters.directory = directory
         counters.clear()
 
 
 def totals(directory: Path, kind: str) -> Counter[str]:
-    """The "served" or "left" calls of every process that shares the directory, by name."""
+    """The counts of one kind, such as "served", in every process that shares the directory."""
     found: Counter[str] = Counter()
     for file in directory.glob(f"{kind}.*-*"):
         found[file.name.partition("-")[2]] += int.from_bytes(file.read_bytes(), sys.byteorder)

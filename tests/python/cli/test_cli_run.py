@@ -82,7 +82,7 @@ def test_the_users_sitecustomize_runs_and_is_rerouted(rapt_run, monkeypatch):
     "probe",
     [
         "util.find_spec('flash_attn') is not None",
-        "metadata.packages_distributions().get('flash_attn') == ['flash-attn']",
+        "'flash-attn' in metadata.packages_distributions().get('flash_attn', ())",
     ],
     ids=["spec", "metadata"],
 )

@@ -21,14 +21,14 @@ def real_flash_attn(tmp_path, monkeypatch):
     """Another package of that name on the path, as a real installation would be."""
     (tmp_path / "flash_attn").mkdir()
     (tmp_path / "flash_attn/__init__.py").write_text("__version__ = '2.1.0'")
-    (tmp_path / "flash_attn/ops.py").write_text("")
+    (tmp_path / "flash_attn/extra.py").write_text("")
     (tmp_path / "flash_attn-2.1.0.dist-info").mkdir()
     (tmp_path / "flash_attn-2.1.0.dist-info/METADATA").write_text(
         "Name: flash_attn\nVersion: 2.1.0\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
     yield
-    for name in ("flash_attn", "flash_attn.ops"):
+    for name in ("flash_attn", "flash_attn.extra"):
         sys.modules.pop(name, None)
 
 
@@ -64,9 +64,14 @@ def test_the_distribution_is_presented():
     own_version = drop_in.__version__
     with install():
         assert presented_version() == importlib.metadata.version("Flash-Attn") == own_version
-        assert importlib.metadata.packages_distributions()["flash_attn"] == ["flash-attn"]
-        with pytest.raises(importlib.metadata.PackageNotFoundError):
-            importlib.metadata.version("flash-attn-3")
+        assert importlib.metadata.packages_distributions()["flash_attn"] == [
+            "flash-attn",
+            "flash-attn-4",
+        ]
+        assert importlib.metadata.packages_distributions()["flash_attn_interface"] == [
+            "flash_attn_3"
+        ]
+        assert importlib.metadata.version("flash-attn-3") == "3.0.0"
 
 
 def test_an_installer_is_not_misled(tmp_path):
@@ -78,20 +83,22 @@ def test_an_installer_is_not_misled(tmp_path):
     ("statement", "message"),
     [
         ("import flash_attn.ops.triton", "flash_attn.ops is not available.*Rapt"),
-        ("from flash_attn.cute import flash_attn_func", "flash_attn.cute is not available.*Rapt"),
         ("from flash_attn import absent", "flash_attn.absent is not available.*Rapt"),
         ("from flash_attn.layers import absent", "flash_attn.layers.absent is not available.*Rapt"),
-        ("from flash_attn.bert_padding import absent", "'absent' from 'rapt.compat.flash_attn"),
+        (
+            "from flash_attn.bert_padding import absent",
+            "bert_padding.absent is not available.*Rapt",
+        ),
     ],
 )
 def test_a_missing_name_is_an_import_error_that_names_rapt(statement, message):
-    with install(), pytest.raises(ImportError, match=message):
+    with install(), pytest.raises(ModuleNotFoundError, match=message):
         exec(statement, {})
 
 
 def test_probing_for_a_missing_name_does_not_raise():
     with install():
-        assert importlib.util.find_spec("flash_attn.cute") is None
+        assert importlib.util.find_spec("flash_attn.absent") is None
         assert not hasattr(importlib.import_module("flash_attn"), "absent")
 
 
@@ -113,16 +120,15 @@ def test_leaving_restores_everything_even_after_an_error():
 
 
 def test_a_real_package_is_set_aside_only_while_rerouted(real_flash_attn):
-    real_ops = importlib.import_module("flash_attn.ops")
+    real_extra = importlib.import_module("flash_attn.extra")
     real = sys.modules["flash_attn"]
     with install(flash_attn=False):
         assert importlib.import_module("flash_attn") is real
     with install():
         assert importlib.import_module("flash_attn") is drop_in
         assert presented_version() != "2.1.0"
-        with pytest.raises(ImportError, match="Rapt"):
-            importlib.import_module("flash_attn.ops")
-    assert (sys.modules["flash_attn"], sys.modules["flash_attn.ops"]) == (real, real_ops)
+        assert importlib.import_module("flash_attn.extra") is real_extra
+    assert (sys.modules["flash_attn"], sys.modules["flash_attn.extra"]) == (real, real_extra)
     assert presented_version() == "2.1.0"
 
 

@@ -7,10 +7,9 @@ from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 
 from rapt._errors import ArgumentError, wrong_type
-from rapt.compat._reroute import checkpoints, flash_attn, flex, sdpa, transformers
+from rapt.compat._reroute import checkpoints, flex, packages, sdpa, transformers
 
-# The drop-in's own version. It is kept here, since importing the drop-in imports PyTorch.
-DEFAULT_VERSION = "2.8.4"
+DEFAULT_VERSION = packages.VERSIONS["flash-attn"]
 _VERSION_PATTERN = re.compile(r"[0-9]+(\.[0-9]+)+[a-z0-9.+]*")
 
 
@@ -19,6 +18,7 @@ def install(
     sdpa: bool = True,
     flex: bool = True,
     *,
+    xformers: bool | None = None,
     flash_attn_version: str | None = None,
 ) -> AbstractContextManager[None]:
     """Reroute this process's attention calls to Rapt, at once and for every thread.
@@ -26,18 +26,21 @@ def install(
     Nothing is imported: a library that is not loaded yet is rerouted when it is.
 
     Args:
-        flash_attn: Make `import flash_attn` give `rapt.compat.flash_attn`, and let Transformers
-            use it for `attn_implementation="flash_attention_2"`.
+        flash_attn: Present the drop-ins for flash-attn 2, 3 and 4 as those packages, and let
+            Transformers use them, as for `attn_implementation="flash_attention_2"`.
         sdpa: Serve PyTorch's `scaled_dot_product_attention` on the devices that Rapt supports.
         flex: Serve PyTorch's `flex_attention`, and build its masks, on those devices.
+        xformers: Present `rapt.compat.xformers` as `xformers`. By default, as `flash_attn` says.
         flash_attn_version: The flash-attn version to present, such as "2.6.3". By default, the
-            one that an earlier call in force named, or else the drop-in's own.
+            one that an earlier call in force named, or else the drop-in's own. Naming one
+            before 3.0 withholds FlashAttention 3 and 4.
 
     Returns:
         A context manager whose exit withdraws this call's request. A rerouting lasts while any
         call wants it, so False never ends one. Without `with`, it lasts as long as the process.
     """
-    request = Request(flash_attn, sdpa, flex, flash_attn_version)
+    xformers = flash_attn if xformers is None else xformers
+    request = Request(flash_attn, sdpa, flex, xformers, flash_attn_version)
     with _lock:
         _requests.append(request)
         try:
@@ -55,10 +58,11 @@ class Request:
     flash_attn: bool
     sdpa: bool
     flex: bool
+    xformers: bool
     flash_attn_version: str | None
 
     def __post_init__(self) -> None:
-        for name in ("flash_attn", "sdpa", "flex"):
+        for name in ("flash_attn", "sdpa", "flex", "xformers"):
             _check_type(name, getattr(self, name), bool, "True or False")
         if (version := self.flash_attn_version) is None:
             return
@@ -108,8 +112,9 @@ class _Switch:
 
 _lock = threading.RLock()
 _requests: list[Request] = []
-_flash_attn = _Switch(flash_attn.reroute)
-_transformers = _Switch(lambda undo, _version: transformers.reroute(undo))  # It caches the version.
+_packages = _Switch(packages.reroute)
+_transformers = _Switch(transformers.reroute)
+_registration = _Switch(transformers.register)
 _sdpa = _Switch(sdpa.reroute)
 _flex = _Switch(flex.reroute)
 _checkpoints = _Switch(checkpoints.reroute)
@@ -125,9 +130,12 @@ def _withdraw(request: Request) -> None:
 def _reconcile() -> None:
     """Derive the state from the requests in force, so that they may end in any order."""
     named = (request.flash_attn_version for request in reversed(_requests))
-    version = next(filter(None, named), DEFAULT_VERSION)
-    for switch in (_flash_attn, _transformers):
-        switch.set(any(request.flash_attn for request in _requests), version)
+    wants_flash_attn = any(request.flash_attn for request in _requests)
+    wants_xformers = any(request.xformers for request in _requests)
+    versions = packages.choose(wants_flash_attn, wants_xformers, next(filter(None, named), None))
+    _packages.set(bool(versions), versions)
+    _transformers.set(wants_flash_attn, versions)
+    _registration.set(bool(_requests))
     wants_sdpa = any(request.sdpa for request in _requests)
     wants_flex = any(request.flex for request in _requests)
     _sdpa.set(wants_sdpa)

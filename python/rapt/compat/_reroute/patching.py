@@ -22,6 +22,15 @@ def replace(undo: ExitStack, owner: object, name: str, value: object) -> None:
     setattr(owner, name, value)
 
 
+def set_item(undo: ExitStack, table: dict[str, Any], key: str, value: object) -> None:
+    """Give a value to a key that the table may not have."""
+    if key in table:
+        undo.callback(table.__setitem__, key, table[key])
+    else:
+        undo.callback(table.pop, key, None)
+    table[key] = value
+
+
 def add_kernel(undo: ExitStack, operator: Any, kernel: Any, key: str, **options: bool) -> None:
     """Give one of PyTorch's own operators a kernel for a dispatch key."""
     library = sys.modules["torch"].library.Library("aten", "IMPL")

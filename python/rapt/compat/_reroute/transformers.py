@@ -1,66 +1,86 @@
-"""Lets Transformers use a rerouted `flash_attn`, which it would refuse on a host with no GPU.
+"""Lets Transformers use the presented flash-attn, which it would refuse on a host with no GPU.
 
 Transformers has no hook for this, so its private checks are patched. A release that lacks one of
 them is left as it is at that point, and gives its own error if it then refuses flash-attn.
 """
 
 import sys
-from contextlib import ExitStack
-from functools import wraps
+from contextlib import ExitStack, suppress
+from functools import partial, wraps
+from importlib.metadata import distribution
 from types import ModuleType
 from typing import Any
 
-from rapt.compat._reroute.patching import when_imported
+import rapt
+from rapt.compat._reroute.patching import set_item, when_imported
 
-_CHECK = "is_flash_attn_2_available"
-_IMPLEMENTATION = "flash_attention_2"
+_GENERATIONS = {"flash-attn": 2, "flash_attn_3": 3, "flash-attn-4": 4}
 _OLDEST_ACCEPTED = "2.3.3"
 
 
-def reroute(undo: ExitStack) -> None:
-    when_imported(undo, "transformers.utils.import_utils", _report_available)
+def register(undo: ExitStack) -> None:
+    """Have `attn_implementation="rapt"` known before any model is made. This is never undone."""
+    when_imported(undo, "transformers.modeling_utils", _register)
+
+
+def _register(_undo: ExitStack, _models: ModuleType) -> None:
+    # A program on a release that Rapt does not support must still run, without the name.
+    with suppress(ImportError, AttributeError):
+        rapt.transformers.register()
+
+
+def reroute(undo: ExitStack, versions: dict[str, str]) -> None:
+    names = [name for name in versions if name in _GENERATIONS]
+    when_imported(undo, "transformers.utils.import_utils", partial(_report_installed, names))
     when_imported(undo, "transformers.modeling_flash_attention_utils", _accept_the_cpu)
 
 
-def _report_available(undo: ExitStack, checks: ModuleType) -> None:
+def _report_installed(names: list[str], undo: ExitStack, checks: ModuleType) -> None:
+    # Releases up to 5.17, at least, list the installed distributions once, as they are imported.
+    owners = getattr(checks, "PACKAGE_DISTRIBUTION_MAPPING", {})
+    for name in names:
+        for module in (distribution(name).read_text("top_level.txt") or "").split():
+            set_item(undo, owners, module, [*owners.get(module, ()), name])
+        _report_available(undo, checks, _GENERATIONS[name])
+    _forget_answers(checks)
+    undo.callback(_forget_answers, checks)
+
+
+def _report_available(undo: ExitStack, checks: ModuleType, generation: int) -> None:
     """Make the test for flash-attn ask for the package alone, not for a GPU as well."""
-    original = getattr(checks, _CHECK, None)
+    check = f"is_flash_attn_{generation}_available"
+    original = getattr(checks, check, None)
     if original is None:
         return
 
     @wraps(original)
     def available(*args: Any, **kwargs: Any) -> bool:
         # A program that imported this function by name keeps it after the rerouting ends.
-        rerouted = getattr(checks, _CHECK) is not original
+        rerouted = getattr(checks, check) is not original
         if rerouted and checks.is_flash_attn_greater_or_equal(_OLDEST_ACCEPTED):
             return True
         return bool(original(*args, **kwargs))
 
-    # Releases up to 5.17, at least, list the installed distributions once, as they are imported.
-    if (owners := getattr(checks, "PACKAGE_DISTRIBUTION_MAPPING", None)) is not None:
-        undo.callback(owners.update, flash_attn=owners.get("flash_attn", []))
-        owners["flash_attn"] = ["flash-attn"]
-    _forget_answers(checks)
-    undo.callback(_forget_answers, checks)
-    _rebind(original, available)
-    undo.callback(_rebind, available, original)
+    undo.callback(getattr(original, "cache_clear", lambda: None))
+    _rebind(check, original, available)
+    undo.callback(_rebind, check, available, original)
 
 
-def _rebind(old: object, new: object) -> None:
+def _rebind(check: str, old: object, new: object) -> None:
     """Swap the check wherever Transformers holds it: most of its modules import it by name."""
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] != "transformers" or module is None:
             continue
-        if vars(module).get(_CHECK) is old:
-            setattr(module, _CHECK, new)
-        if (row := _requirements(module)).get("general_availability_check") is old:
-            row["general_availability_check"] = new
+        if vars(module).get(check) is old:
+            setattr(module, check, new)
+        for row in _requirements(module):
+            if row.get("general_availability_check") is old:
+                row["general_availability_check"] = new
 
 
-def _requirements(module: ModuleType) -> dict[str, Any]:
-    """What the module says that flash-attn 2 needs; empty if it does not say."""
-    row: dict[str, Any] = vars(module).get("FLASH_ATTENTION_COMPATIBILITY_MATRIX", {}).get(2, {})
-    return row
+def _requirements(module: ModuleType) -> list[dict[str, Any]]:
+    """What the module says that each generation needs; empty if it does not say."""
+    return list(vars(module).get("FLASH_ATTENTION_COMPATIBILITY_MATRIX", {}).values())
 
 
 def _forget_answers(checks: ModuleType) -> None:
@@ -71,14 +91,13 @@ def _forget_answers(checks: ModuleType) -> None:
 
 def _accept_the_cpu(undo: ExitStack, loader: ModuleType) -> None:
     """Have Transformers accept a model on the CPU, and load its flash-attn functions afresh."""
-    row = _requirements(loader)
-    if (devices := row.get("supported_devices")) is not None:
-        row["supported_devices"] = (*devices, (lambda: True, "cpu"))
-        undo.callback(row.update, supported_devices=devices)
+    for row in _requirements(loader):
+        if (devices := row.get("supported_devices")) is not None:
+            set_item(undo, row, "supported_devices", (*devices, (lambda: True, "cpu")))
     _forget_functions(loader)
     undo.callback(_forget_functions, loader)
 
 
 def _forget_functions(loader: ModuleType) -> None:
-    if vars(loader).get("_loaded_implementation") == _IMPLEMENTATION:
+    if str(vars(loader).get("_loaded_implementation")).startswith("flash_attention_"):
         vars(loader)["_loaded_implementation"] = None

@@ -1,9 +1,9 @@
 """Reroutes a Python process that was started under `rapt run`.
 
 `rapt run` puts this directory on PYTHONPATH, so every Python below it runs this file as it starts,
-even one that lacks Rapt. Rapt is imported only when the program first asks for PyTorch or
-flash-attn: a program that never does pays nothing, and one that sets its environment before it
-imports NumPy is still in time.
+even one that lacks Rapt. Rapt is imported only when the program first asks for PyTorch or a
+package that Rapt presents: a program that never does pays nothing, and one that sets its
+environment before it imports NumPy is still in time.
 """
 
 from __future__ import annotations
@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from importlib.metadata import Distribution, DistributionFinder
     from typing import Any
 
-_PACKAGES = ("flash_attn", "rapt.compat.flash_attn", "torch", "transformers")
+_PRESENTED = ("flash_attn", "flash_attn_3", "flash_attn_interface", "xformers")
+_PACKAGES = (*_PRESENTED, "rapt.compat.flash_attn", "torch", "transformers")
 # Read now, as the program may clear its environment.
 _SETTINGS = os.environ.get("_RAPT_RUN")
 
@@ -38,8 +39,8 @@ class _Tripwire:
     def find_distributions(
         self, context: DistributionFinder.Context | None = None
     ) -> list[Distribution]:
-        name = getattr(context, "name", None)
-        if (name and not name.lower().startswith("flash")) or self not in sys.meta_path:
+        name = (getattr(context, "name", None) or "").lower()
+        if (name and not name.startswith(("flash", "xformers"))) or self not in sys.meta_path:
             return []
         finders = [finder for finder in self.trip() if hasattr(finder, "find_distributions")]
         return [found for finder in finders for found in finder.find_distributions(context)]
