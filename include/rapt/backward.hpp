@@ -14,6 +14,9 @@ namespace rapt {
 struct Saved {
   TensorView out;
   TensorView statistics;  ///< See Options::statistics.
+  /// If it is given, it takes the place of `statistics`. It and `out` may then cover more keys than
+  /// the call has, and an infinite lse marks an empty row. Its rounding is an error in the weights.
+  std::optional<TensorView> lse{};
 };
 
 /// Gradients, each with the shape of the array that it is named for, and of any float type.

@@ -9,6 +9,7 @@ from types import ModuleType as _ModuleType
 from rapt import _native, masks
 from rapt._api.attention import attention, attention_packed, explain
 from rapt._api.backends import Explanation, backends, use_backend
+from rapt._api.backward import attention_backward
 from rapt._api.cache import attention_cached, write_cache
 from rapt._api.merge import merge
 from rapt._api.threads import get_num_threads, set_num_threads
@@ -47,6 +48,7 @@ __all__ = [
     "TableIndexError",
     "UnsupportedError",
     "attention",
+    "attention_backward",
     "attention_cached",
     "attention_packed",
     "backends",

@@ -22,8 +22,8 @@ Choice = int | slice | Sequence[int] | AnyArray
 Window = tuple[int | None, int | None]
 
 
-class Options(TypedDict, total=False):
-    """The keywords that do not change the type of the result."""
+class ScoreOptions(TypedDict, total=False):
+    """The keywords of both passes."""
 
     layout: Layout
     causal: bool
@@ -39,8 +39,13 @@ class Options(TypedDict, total=False):
     score_mod: ScoreFunction | None
     dropout: float
     seed: int | AnyArray | None
-    out: AnyArray | None
     backend: str | None
+
+
+class Options(ScoreOptions, total=False):
+    """The keywords that do not change the type of the result."""
+
+    out: AnyArray | None
 
 
 class CacheOptions(Options, total=False):

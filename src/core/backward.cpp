@@ -9,6 +9,7 @@ SequenceGradients BackwardArrays::sequence(const Batch& batch, const Placement& 
   SequenceGradients g{};
   g.out = of_queries(out);
   g.statistics = of_queries(statistics);
+  g.has_lse = has_lse;
   g.grad_out = of_queries(grad_out);
   g.grad_lse = of_queries(grad_lse);
   g.grad_q = of_queries(grad_q);

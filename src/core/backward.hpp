@@ -10,6 +10,7 @@ namespace rapt {
 struct BackwardArrays {
   Operand out;
   Operand statistics;
+  bool has_lse = false;  ///< Whether `statistics` is an lse. See Saved::lse.
   Operand grad_out;
   Operand grad_lse;
 

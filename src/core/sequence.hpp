@@ -166,6 +166,7 @@ struct Parts {
 struct SequenceGradients {
   Slice out;
   Slice statistics;
+  bool has_lse;  ///< Whether `statistics` is an lse, which is the maximum of a row whose sum is 1.
   Slice grad_out;
   Slice grad_lse;
 

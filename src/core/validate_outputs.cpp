@@ -136,7 +136,9 @@ BackwardArrays describe_backward(const Problem& problem, const Saved& saved,
   BackwardArrays arrays;
   arrays.is_deterministic = gradients.deterministic;
   arrays.out = describe_like_out("out", saved.out, problem);
-  arrays.statistics = describe_statistics(saved.statistics, problem);
+  arrays.has_lse = saved.lse.has_value();
+  arrays.statistics = saved.lse ? describe_lse("lse", *saved.lse, problem)
+                                : describe_statistics(saved.statistics, problem);
   arrays.grad_out = describe_like_out("the gradient of out", gradients.out, problem);
   if (gradients.lse)
     arrays.grad_lse = describe_like_lse("the gradient of lse", *gradients.lse, problem);

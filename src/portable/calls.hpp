@@ -203,6 +203,7 @@ struct RowCall : Launch {
   int heads;
   int tokens;
   int channels;
+  bool has_lse;  ///< Whether `statistics` is an lse, which is the maximum of a row whose sum is 1.
   Array out;
   Array statistics;
   Array grad_out;

@@ -170,8 +170,11 @@ constexpr auto parameters = std::to_array<Parameter>({
   {"_first_key",     Form::any,              RAPT_READ(to.first_key = from.as<Index>())},
   {"_out_type",      Form::any,              RAPT_READ(to.out_type = from.as<std::string_view>())},
   {"_transposed",    Form::any,              RAPT_READ(to.transposes_out = from.as<bool>())},
-  {"_lse",           Form::any,              RAPT_READ(to.lse = from.view())},
+  {"_lse",           Form::any,              RAPT_READ(to.lse = from.view()), never_none},
   {"_statistics",    Form::any,              RAPT_READ(to.statistics = from.view())},
+  {"_result",        Form::any,              RAPT_READ(to.result = from.view()), never_none},
+  {"_grad_out",      Form::any,              RAPT_READ(to.grad_out = from.view()), never_none},
+  {"_grad_lse",      Form::any,              RAPT_READ(to.grad_lse = from.view())},
 });
 // clang-format on
 

@@ -17,6 +17,7 @@ namespace rapt::python {
 struct Given {
   std::optional<TensorView> q, k, v, k_cache, v_cache, kv_lengths, slots;
   std::optional<TensorView> out, lse, statistics, mask_bytes;
+  std::optional<TensorView> result, grad_out, grad_lse;
   std::vector<TensorView> offsets, outputs, lses, mask_tables, score_tables;
   Options options;
   CacheOptions cache;

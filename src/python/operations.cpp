@@ -159,9 +159,41 @@ nb::object attend(const Arguments& call, bool saves) {
       name_for_backward(registry(), problem, backend, host.overrides), built_mask(call, problem));
 }
 
+/// Without a `backend`, it takes the one that a forward pass would name.
+void perform_backward(const Arguments& call, const Problem& problem, const Saved& saved,
+                      const Gradients& gradients, std::optional<std::string_view> backend = {}) {
+  const BackwardArrays arrays = describe_backward(problem, saved, gradients);
+  Host host(call);
+  if (!backend) {
+    const Backend& of_forward = host.choose_for(problem);
+    const WithoutGil unlocked;
+    backend = name_for_backward(registry(), problem, of_forward, host.overrides);
+  }
+  host.overrides = {backend};
+  host.perform(problem, arrays);
+}
+
+/// Gives (dq, dk, dv).
+nb::object differentiate_from_lse(const Arguments& call) {
+  const Problem problem = problem_of(call);
+  const auto like = [&](const Operand& input) {
+    return Result(call, {}, input.tensor.shape, input.tensor.dtype);
+  };
+  const Result q = like(problem.q);
+  const Result k = like(problem.k);
+  const Result v = like(problem.v);
+  perform_backward(call, problem,
+                   {.out = required(call.result), .statistics = {}, .lse = required(call.lse)},
+                   {.out = required(call.grad_out),
+                    .lse = call.grad_lse,
+                    .q = q.view,
+                    .k = k.view,
+                    .v = v.view});
+  return nb::make_tuple(q.finish("q"), k.finish("k"), v.finish("v"));
+}
+
 /// gradient_for(key, n, type) gives the array for the gradient of an entry, or of the nth in its
-/// list, or None if that is not wanted. `type` is None where any will do. Without a `backend`, it
-/// takes the one that a forward pass would name.
+/// list, or None if that is not wanted. `type` is None where any will do.
 void differentiate(Arguments& call, nb::handle out, nb::handle statistics, nb::handle grad_out,
                    nb::handle grad_lse, nb::handle gradient_for,
                    std::optional<std::string_view> backend, bool is_deterministic) {
@@ -188,14 +220,7 @@ void differentiate(Arguments& call, nb::handle out, nb::handle statistics, nb::h
   for (int n = 0; n < std::ssize(call.score_tables); ++n) {
     gradients.tables.push_back(wanted("_score_tables", n));
   }
-  Host host(call);
-  if (!backend) {
-    const Backend& of_forward = host.choose_for(problem);
-    const WithoutGil unlocked;
-    backend = name_for_backward(registry(), problem, of_forward, host.overrides);
-  }
-  host.overrides = {backend};
-  host.perform(problem, describe_backward(problem, saved, gradients));
+  perform_backward(call, problem, saved, gradients, backend);
 }
 
 /// `choice` is None, a slice, or an iterable of integers, and `axis` counts from q's last.
@@ -335,6 +360,7 @@ void bind_operations(nb::module_& module) {
   module.attr("scoped_backend") = scoped_backend();
   module.def("attend", attend, any, nb::arg("saves") = false);
   module.def("differentiate", differentiate, any, any, any, any, maybe, any, maybe, any);
+  module.def("differentiate_from_lse", differentiate_from_lse);
   module.def("weigh_rows", weigh_rows, any, maybe, maybe);
   module.def("weigh_keys", weigh_keys);
   module.def("merge", merge_parts);

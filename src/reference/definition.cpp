@@ -104,7 +104,7 @@ struct Row {
   /// Takes the row as it was saved, over keys that the sequence lacks too.
   void restore(const Sequence& s, const SequenceGradients& g, Index h, Index i) {
     max = read(g.statistics, h, i, 0);
-    sum = read(g.statistics, h, i, 1);
+    sum = g.has_lse ? static_cast<double>(!std::isinf(max)) : read(g.statistics, h, i, 1);
     for (int c = 0; c < s.sizes.value; ++c) out[c] = read(g.out, h, i, c);
   }
 };
@@ -123,7 +123,7 @@ void attend_row(const Sequence& s, Functions& functions, Index h, Index i,
 double differentiate_row(const Sequence& s, Functions& functions, Index h, Index i,
                          const SequenceGradients& g) {
   Row row(s, functions, h, i);
-  if (s.lacks_keys) row.restore(s, g, h, i);
+  if (s.lacks_keys || g.has_lse) row.restore(s, g, h, i);
   if (row.sum == 0) return 0;
   const Index kv_head = h / s.heads.group();
 

@@ -18,7 +18,7 @@ from rapt._calls.parameters import (
     map_arrays,
     name_of,
 )
-from rapt._errors import ArgumentTypeError
+from rapt._errors import ArgumentError, ArgumentTypeError
 
 
 class Result(NamedTuple):
@@ -82,6 +82,8 @@ class Operation:
     def prepare(self, _kind: Kind, first: Any, call: Call) -> None:
         self.normalise(call)
         if needs_seed(call):
+            if "_grad_out" in call:
+                raise ArgumentError("dropout is given without seed; expected the forward pass's")
             if is_tensor(first):
                 call["_seed_array"] = tensors.seeds.draw(tensors.inputs.home(first))
             else:

@@ -8,7 +8,7 @@ from rapt._calls.choices import read_choice
 from rapt._calls.operation import Operation, Result
 from rapt._calls.parameters import Call
 from rapt._errors import ArgumentError
-from rapt._typing import CacheOptions, Options
+from rapt._typing import CacheOptions, Options, ScoreOptions
 
 _FUNCTIONS = (
     "_mask_text", "_mask_tables", "_mask_sizes", "_mask_bytes", "_score_text", "_score_tables",
@@ -90,6 +90,16 @@ ATTEND = Operation(
     derivative="given",
     casts=("q", "k", "v"),
 )
+# The backward pass on its own. Autograd's has the forward pass's statistics, and more gradients.
+DIFFERENTIATE = Operation(
+    "differentiate",
+    ("q", "k", "v", "_grad_out", "_result", "_lse"),
+    (*ScoreOptions.__annotations__, *_FUNCTIONS, "_seed_array", "_offsets", "_grad_lse"),
+    _native.differentiate_from_lse,
+    lambda call: [Result(tuple(call[key].shape), call[key]) for key in "qkv"],
+    derivative="deferred",
+    casts=("q", "k", "v"),
+)
 ATTEND_CACHED = Operation(
     "attend_cached",
     ("q", "k_cache", "v_cache", "kv_lengths"),
@@ -157,4 +167,14 @@ MERGE = Operation(
     derivative="given",
 )
 
-OPERATIONS = (ATTEND, ATTEND_CACHED, WRITE_CACHE, READ_STEP, APPEND_STEP, WEIGH, WEIGH_KEYS, MERGE)
+OPERATIONS = (
+    ATTEND,
+    DIFFERENTIATE,
+    ATTEND_CACHED,
+    WRITE_CACHE,
+    READ_STEP,
+    APPEND_STEP,
+    WEIGH,
+    WEIGH_KEYS,
+    MERGE,
+)

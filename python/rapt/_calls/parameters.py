@@ -102,16 +102,23 @@ PARAMETERS = {
     "_transposed": Parameter(scalar="bool"),  # A new tensor lies in memory in the other layout.
     "_lse": _ARRAY,  # As `out` is for the result.
     "_statistics": _ARRAY,
+    # A backward pass reads these, and `_lse`.
+    **dict.fromkeys(("_result", "_grad_out", "_grad_lse"), _ARRAY),
 }
 
 # The keys that hold a list of arrays. A call that C++ found plain may hold a lone bias.
 LISTS = frozenset(("outputs", "lses", "bias", "_offsets", "_mask_tables", "_score_tables"))
 # The arrays that must be of one library. None of them is ever copied to a GPU.
-OF_ONE_KIND = frozenset(("q", "k", "v", "k_cache", "v_cache", "outputs", "lses", "out"))
+OF_ONE_KIND = frozenset(("q", "k", "v", "k_cache", "v_cache", "outputs", "lses", "out")) | {
+    "_result", "_lse", "_grad_out", "_grad_lse",
+}  # fmt: skip
 # The arrays that the host reads, even in a call on a GPU.
 READ_ON_HOST = frozenset(("rows", "heads", "_mask_bytes"))
 
-_NAMES = {"_seed_array": "seed", "_mask_bytes": "mask"}
+_NAMES = {
+    "_seed_array": "seed", "_mask_bytes": "mask", "_result": "out", "_lse": "lse",
+    "_grad_out": "grad_out", "_grad_lse": "grad_lse",
+}  # fmt: skip
 _READERS = {"_mask_tables": "mask", "_score_tables": "score_mod"}
 
 

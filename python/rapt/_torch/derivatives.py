@@ -23,8 +23,8 @@ def refuse_cached(name: str) -> NoReturn:
 
 def _refuse_result() -> NoReturn:
     raise UnsupportedError(
-        "a result that has no derivative in Rapt, such as that of weights or key_weights, is "
-        "differentiated; expected .detach() on it, or a call under torch.no_grad()"
+        "a result that has no derivative in Rapt, such as that of weights or attention_backward, "
+        "is differentiated; expected .detach() on it, or a call under torch.no_grad()"
     )
 
 

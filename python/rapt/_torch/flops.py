@@ -20,6 +20,7 @@ from rapt._torch import schema
 _PRODUCTS = {
     schema.OPERATORS["forward"]: (1, 1),
     schema.OPERATORS["attend_cached"]: (1, 1),
+    schema.OPERATORS["differentiate"]: (3, 2),
     schema.BACKWARD: (3, 2),
 }
 

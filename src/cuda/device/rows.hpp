@@ -40,11 +40,13 @@ RAPT_INLINE void prepare_rows(const Parameter<RowCall>& call) {
 
   if (call.grad_lse.data != nullptr) delta -= read(row_of(call.grad_lse), call.grad_lse, 0);
   const char* const statistics = row_of(call.statistics);
-  const Real sum = read(statistics, call.statistics, 1);
+  const Real max = read(statistics, call.statistics, 0);
+  const Real sum_for_lse = max == hidden() || max == -hidden() ? 0 : 1;
+  const Real sum = call.has_lse ? sum_for_lse : read(statistics, call.statistics, 1);
   RowTerms<Real> terms{};
   // An empty row takes no gradient, whatever arrives for it.
   if (sum != 0) {
-    const Real offset = offset_for(read(statistics, call.statistics, 0));
+    const Real offset = offset_for(max);
     terms = {exponent_of(offset, sum), delta, 0};
     if (const Array& sinks = call.sinks; sinks.data != nullptr) {
       const Real sink = read_float(sinks.data + head * sinks.head_stride, sinks.type);

@@ -271,6 +271,7 @@ class Backward {
 
     Arguments arguments(problem.batch.shape);
     gpu::RowCall call = row_call(problem, arrays_.statistics, terms, arguments);
+    call.has_lse = arrays_.has_lse;
     call.channels = problem.sizes.value;
     call.out = arguments.array(arrays_.out);
     call.grad_out = arguments.array(arrays_.grad_out);

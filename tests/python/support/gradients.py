@@ -7,6 +7,7 @@ Gradients come in a dict, by the names "q", "k", "v", "bias0", "bias1", ..., "si
 
 import torch
 
+import rapt
 from support import oracle
 from support.calls import Result, run, token_axis
 
@@ -61,3 +62,11 @@ def differentiate(attend, call, upstream, names=None):
 def run_backward(call, upstream, backend=None, names=None):
     """Rapt's gradients."""
     return differentiate(lambda call: run(call, backend), call, upstream, names)
+
+
+def from_lse(call, upstream, saved):
+    """The gradients of q, k and v by `attention_backward`, which is given the result `saved`."""
+    options = {name: value for name, value in call.items() if name not in ("q", "k", "v")}
+    arrays = (upstream.out, *(call[name] for name in "qkv"), *saved)
+    gradients = rapt.attention_backward(*arrays, grad_lse=upstream.lse, **options)
+    return dict(zip("qkv", gradients, strict=True))

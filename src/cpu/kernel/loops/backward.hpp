@@ -33,7 +33,8 @@ struct BackwardStrip {
   /// Sets the offsets and the factors, and returns 1 / sum, which is 0 for an empty row. A NaN sum
   /// moves into the offset, from where it reaches only the pairs that are visible.
   PerRow load_factors(const Sequence& s, const SequenceGradients& g) {
-    OnlineSoftmax softmax = OnlineSoftmax::load(rows, g.statistics);
+    OnlineSoftmax softmax = g.has_lse ? OnlineSoftmax::of_lse(rows, g.statistics)
+                                      : OnlineSoftmax::load(rows, g.statistics);
     for (int v = 0; v < rows.vectors; ++v) {
       const Mask is_number = softmax.sum[v] >= 0;
       offset[v] = is_number ? offset_for(softmax.max[v]) : softmax.sum[v];

@@ -79,6 +79,17 @@ struct OnlineSoftmax {
     return {max, strip.read(statistics)};
   }
 
+  /// An infinite lse of either sign is an empty row's, and so are the lanes past the last row.
+  static OnlineSoftmax of_lse(const Strip& strip, const Slice& lse) {
+    OnlineSoftmax softmax{strip.read(lse), {}};
+    for (int r = 0; r < strip.rows; ++r) {
+      const bool is_empty = __builtin_isinf(softmax.max.of_row(r)) != 0;
+      if (is_empty) softmax.max.set_row(r, -infinity);
+      softmax.sum.set_row(r, is_empty ? 0 : 1);
+    }
+    return softmax;
+  }
+
   PerRow log_sum_exp(int rows) const {
     PerRow lse{};
     for (int r = 0; r < rows; ++r) {
