@@ -49,7 +49,8 @@ def test_each_function_is_shown_with_its_signature(function):
     signature = inspect.signature(function)
     parameters = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
     if "score_mod" in signature.parameters:
-        parameters = [p for p in parameters if p.name not in {option.name for option in OPTIONS}]
+        keywords = {(option.name, option.kind) for option in OPTIONS}
+        parameters = [p for p in parameters if (p.name, p.kind) not in keywords]
         parameters.append(inspect.Parameter("options", inspect.Parameter.VAR_KEYWORD))
     expected = function.__name__ + str(inspect.Signature(parameters)).replace("'", '"')
     assert expected in SPANS
