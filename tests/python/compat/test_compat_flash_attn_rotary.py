@@ -7,6 +7,8 @@ from torch.testing import assert_close
 import rapt
 from rapt.compat.flash_attn.layers import rotary
 from rapt.compat.flash_attn.layers.rotary import RotaryEmbedding, apply_rotary_emb
+from rapt.compat.flash_attn.ops.triton.rotary import apply_rotary
+from support.gradients import assert_same_with_gradients
 
 # Twelve positions, and three pairs: the last two of a head's eight channels pass through.
 ANGLES = torch.arange(36, dtype=torch.float64).view(12, 3) * 0.37
@@ -29,18 +31,12 @@ def turned(x, turns, interleaved=False):
     return result
 
 
-def assert_same_gradients(actual, expected, inputs):
-    upstream = torch.randn_like(expected)
-    assert_close(actual, expected)
-    assert_close(*(torch.autograd.grad(out, inputs, upstream) for out in (actual, expected)))
-
-
 @either_pairing
 @pytest.mark.parametrize("offset", [0, 7])
 def test_an_int_offset_shifts_every_sequence(interleaved, offset):
     x = normal(2, 5, 3, 8)
     out = apply_rotary_emb(x, COS, SIN, interleaved, False, offset)
-    assert_same_gradients(out, turned(x, TURNS[offset : offset + 5], interleaved), x)
+    assert_same_with_gradients(out, turned(x, TURNS[offset : offset + 5], interleaved), x)
 
 
 @either_pairing
@@ -48,7 +44,7 @@ def test_a_tensor_offset_leaves_tokens_past_the_table_alone(interleaved):
     x = normal(2, 5, 3, 8)
     out = apply_rotary_emb(x, COS, SIN, interleaved, seqlen_offsets=torch.tensor([1, 9]).int())
     turns = torch.stack([TURNS[1:6], torch.cat([TURNS[9:], torch.ones(2, 3)])])
-    assert_same_gradients(out, turned(x, turns, interleaved), x)
+    assert_same_with_gradients(out, turned(x, turns, interleaved), x)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +55,7 @@ def test_a_tensor_offset_leaves_tokens_past_the_table_alone(interleaved):
 def test_packed_tokens_count_from_their_own_sequence(offsets, positions):
     x, edges = normal(8, 3, 8), torch.tensor([1, 4, 4, 6], dtype=torch.int32)
     out = apply_rotary_emb(x, COS, SIN, seqlen_offsets=offsets, cu_seqlens=edges, max_seqlen=1)
-    assert_same_gradients(out, torch.cat([x[:1], turned(x[1:6], TURNS[positions]), x[6:]]), x)
+    assert_same_with_gradients(out, torch.cat([x[:1], turned(x[1:6], TURNS[positions]), x[6:]]), x)
 
 
 def test_16_bit_inputs_are_rounded_once():
@@ -82,7 +78,7 @@ def test_in_place_works_on_whatever_flash_attn_overwrites(source):
     out = apply_rotary_emb(x, cos, SIN, inplace=True)
     assert_close(x, expected)
     if source != "constant":
-        assert_same_gradients(out, expected, (leaf, cos))
+        assert_same_with_gradients(out, expected, (leaf, cos))
 
 
 @either_pairing
@@ -94,7 +90,7 @@ def test_stacked_inputs_keep_their_values(interleaved, own_tables):
     parts = turned(q, TURNS[1:6], interleaved), turned(k, turns[1:6], interleaved), v
     qkv = leaf.clone()
     assert rotary.apply_rotary_emb_qkv_(qkv, COS, SIN, *tables, interleaved, 1) is qkv
-    assert_same_gradients(qkv, torch.stack(parts, 2), leaf)
+    assert_same_with_gradients(qkv, torch.stack(parts, 2), leaf)
 
     kv = leaf[:, :, ::2].clone()
     assert rotary.apply_rotary_emb_kv_(kv, COS, SIN, interleaved, 1) is kv
@@ -105,7 +101,7 @@ def test_grouped_heads_may_share_one_axis():
     leaf = normal(2, 5, 4 + 2 + 2, 8)
     out = rotary.apply_rotary_emb_qkv_(leaf.clone(), COS, SIN, num_heads_q=4)
     expected = torch.cat([turned(leaf[:, :, :6], TURNS[:5]), leaf[:, :, 6:]], 2)
-    assert_same_gradients(out, expected, leaf)
+    assert_same_with_gradients(out, expected, leaf)
 
 
 @either_pairing
@@ -172,7 +168,7 @@ def test_every_form_compiles_whole():
 
     qkv = normal(2, 5, 3, 2, 8)
     compiled = torch.compile(forms, backend="aot_eager", fullgraph=True)
-    assert_same_gradients(compiled(qkv), forms(qkv), qkv)
+    assert_same_with_gradients(compiled(qkv), forms(qkv), qkv)
 
 
 @pytest.mark.parametrize(
@@ -189,3 +185,46 @@ def test_every_form_compiles_whole():
 def test_bad_input_is_refused(shape, keywords, name):
     with pytest.raises(rapt.ArgumentError, match=name):
         apply_rotary_emb(torch.zeros(shape), COS, SIN, **keywords)
+
+
+@either_pairing
+def test_apply_rotary_turns_back_if_conjugate(interleaved):
+    x, offsets, starts = normal(7, 3, 8), torch.tensor([0, 4, 7]), torch.tensor([2, 5])
+    out = apply_rotary(x, COS, SIN, starts, offsets, 4, interleaved, conjugate=True)
+    turns = torch.cat([TURNS[2:6], TURNS[5:8]]).conj()
+    assert_same_with_gradients(out, turned(x, turns, interleaved), x)
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_apply_rotary_in_place_reaches_the_gradient_of_a_views_base(compiled):
+    def model(x):
+        qk = x * 1
+        for part in range(2):
+            apply_rotary(qk[:, :, part], COS, SIN, inplace=True)
+        return qk
+
+    x = normal(2, 5, 2, 3, 8)
+    out = (torch.compile(model, fullgraph=True, backend="aot_eager") if compiled else model)(x)
+    assert_same_with_gradients(out, turned(x, TURNS[:5, None]), x)
+
+
+def test_apply_rotary_may_overwrite_views_inside_an_autograd_function():
+    class Rotation(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return apply_rotary(x, COS, SIN, inplace=True)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return apply_rotary(gradient, COS, SIN, conjugate=True)
+
+    x = normal(2, 5, 2, 3, 8)
+    out = torch.stack([Rotation.apply(part) for part in (x * 1).unbind(2)], 2)
+    assert_same_with_gradients(out, turned(x, TURNS[:5, None]), x)
+
+
+def test_positions_are_rounded_only_without_pos_idx_in_fp32():
+    qkv = torch.ones(1, 258, 3, 1, 2, dtype=torch.bfloat16)
+    for in_fp32 in (True, False):
+        out = RotaryEmbedding(2, pos_idx_in_fp32=in_fp32).bfloat16()(qkv.clone())
+        assert torch.equal(out[0, 256], out[0, 257]) != in_fp32

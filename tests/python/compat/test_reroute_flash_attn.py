@@ -82,7 +82,7 @@ def test_an_installer_is_not_misled(tmp_path):
 @pytest.mark.parametrize(
     ("statement", "message"),
     [
-        ("import flash_attn.ops.triton", "flash_attn.ops is not available.*Rapt"),
+        ("import flash_attn.models.gpt", "flash_attn.models is not available.*Rapt"),
         ("from flash_attn import absent", "flash_attn.absent is not available.*Rapt"),
         ("from flash_attn.layers import absent", "flash_attn.layers.absent is not available.*Rapt"),
         (

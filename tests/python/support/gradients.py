@@ -6,6 +6,7 @@ Gradients come in a dict, by the names "q", "k", "v", "bias0", "bias1", ..., "si
 """
 
 import torch
+from torch.testing import assert_close
 
 import rapt
 from support import oracle
@@ -70,3 +71,14 @@ def from_lse(call, upstream, saved):
     arrays = (upstream.out, *(call[name] for name in "qkv"), *saved)
     gradients = rapt.attention_backward(*arrays, grad_lse=upstream.lse, **options)
     return dict(zip("qkv", gradients, strict=True))
+
+
+def assert_same_with_gradients(actual, expected, inputs, **tolerance):
+    """Two results agree, and so do the gradients that they give `inputs`."""
+    upstream = torch.randn_like(expected)
+    assert_close(actual, expected, **tolerance)
+    gradients = (
+        torch.autograd.grad(out, inputs, upstream, retain_graph=out is expected)
+        for out in (actual, expected)
+    )
+    assert_close(*gradients, **tolerance)

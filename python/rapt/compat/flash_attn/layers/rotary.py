@@ -128,11 +128,14 @@ class RotaryEmbedding(torch.nn.Module):
     """Makes the tables for `dim` channels, grows them as needed, and applies them in place.
 
     With `scale_base` it is xPos: queries shrink and keys grow with their position, so that scores
-    decay with distance. The underscored members have flash-attn's names, as subclasses use them.
+    decay with distance. Without `pos_idx_in_fp32`, which releases before 2.8 take, the angles are
+    computed in the type that the module was cast to. The underscored members have flash-attn's
+    names, as subclasses use them.
     """
 
     inv_freq: Tensor
     scale: Tensor | None
+    pos_idx_in_fp32 = True
 
     def __init__(
         self,
@@ -141,8 +144,11 @@ class RotaryEmbedding(torch.nn.Module):
         interleaved: bool = False,
         scale_base: float | None = None,
         device: torch.device | str | None = None,
+        *,
+        pos_idx_in_fp32: bool = True,
     ) -> None:
         super().__init__()
+        self.pos_idx_in_fp32 = pos_idx_in_fp32
         self.dim = dim
         self.base = float(base)
         self.interleaved = interleaved
@@ -202,9 +208,10 @@ class RotaryEmbedding(torch.nn.Module):
         if self._has_tables(seqlen, device, dtype):
             return
         # Casting the model to 16 bits rounds its buffers too, which would ruin far positions.
-        is_rounded = self.inv_freq.dtype != torch.float32
+        is_rounded = self.pos_idx_in_fp32 and self.inv_freq.dtype != torch.float32
         inv_freq = self._compute_inv_freq(device) if is_rounded else self.inv_freq.to(device)
-        positions = torch.arange(seqlen, device=device, dtype=torch.float32)[:, None]
+        position_type = torch.float32 if self.pos_idx_in_fp32 else inv_freq.dtype
+        positions = torch.arange(seqlen, device=device, dtype=position_type)[:, None]
         angles = positions * inv_freq
         cos, sin = angles.cos(), angles.sin()
         if self.scale is not None and self.scale_base is not None:

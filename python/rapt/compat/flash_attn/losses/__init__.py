@@ -1,0 +1,1 @@
+"""The losses of flash-attn, in plain PyTorch."""

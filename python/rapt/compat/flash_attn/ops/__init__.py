@@ -1,0 +1,1 @@
+"""The fused operations that programs import beside flash-attn's attention, in plain PyTorch."""

@@ -1,0 +1,1 @@
+"""The operations that flash-attn writes in Triton. These need no Triton."""
