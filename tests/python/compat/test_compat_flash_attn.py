@@ -254,7 +254,12 @@ def test_s_dmask_shows_the_dropout_that_made_the_output_and_gradients(storage):
     outs = []
     for own, weights, values in zip(signed, all_weights, v.split(keys), strict=True):
         own = own[:, : weights.shape[1], : weights.shape[2]]
-        assert_close(own.abs(), weights)
+        # flash-attn's tests take each block of keys to be relative to the maximum from there on.
+        size = flash_attn.flash_attn_interface._get_block_size_n(own.device, 8, True, True)
+        for first in range(0, own.shape[-1], size):
+            largest = weights[..., first:].amax(-1, keepdim=True)
+            block = slice(first, first + size)
+            assert_close(own[..., block].abs() * largest, weights[..., block])
         survivors = weights * (own > 0) / 0.75
         outs.append(torch.einsum("hij,jhd->ihd", survivors, values.repeat_interleave(2, 1)))
     assert_same_gradients(out.view(-1, 4, 8), torch.cat(outs), (q, k, v))

@@ -55,7 +55,8 @@ def test_flash_attn_over_an_unpadded_batch(device):
 def test_flash_attns_dropout_pattern_is_the_one_that_was_used(device):
     q, k, v = torch.randn(3, 1, 20, 2, 16, device=device)
     out, _, signed = flash_attn.flash_attn_func(q, k, v, 0.5, return_attn_probs=True)
-    weights = signed[..., :20, :20].clamp(min=0).double() * 2
+    terms = signed[..., :20, :20].double()
+    weights = terms.clamp(min=0) / terms.abs().sum(-1, keepdim=True) * 2
     assert_near(out, (weights @ v.transpose(1, 2).double()).transpose(1, 2))
 
 

@@ -73,6 +73,10 @@ def _as_released(version: str, undo: ExitStack, drop_in: ModuleType) -> None:
         function = drop_in._version.as_released(getattr(drop_in, name), version)
         for module in (drop_in, drop_in.flash_attn_interface):
             replace(undo, module, name, function)
+    interface = drop_in.flash_attn_interface
+    for name in drop_in._version.PASSES:
+        function = drop_in._version.as_released(getattr(interface, name), version)
+        replace(undo, interface, name, function)
 
 
 class _Finder(MetaPathFinder):

@@ -1,91 +1,169 @@
-"""Calls over a cache: `flash_attn_with_kvcache`, and packed queries with a `block_table`.
+"""`flash_attn_with_kvcache`: rotating, appending to a cache, and attending over it.
 
-flash-attn takes these calls in grad mode though it has no gradient for them, and so does the
-drop-in. But where flash-attn's gradients would be missing or wrong, a backward pass raises.
+What flash-attn 2 takes is one native call. What the third generation adds takes a write and then a
+call of attention.
 """
 
-from collections.abc import Callable, Iterable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from rapt._calls import ATTEND_CACHED, Call
+from rapt import _scalars
+from rapt._calls import WRITE_CACHE, Call
 from rapt._calls.operations import APPEND_STEP, READ_STEP
-from rapt._errors import ArgumentError, UnsupportedError
-from rapt._torch import constant, route
+from rapt._errors import ArgumentError
+from rapt._torch import route
 from rapt.compat._count import served
 from rapt.compat._tensors import check_axes, check_tensor
-from rapt.compat.flash_attn._translate import PACKED, Result, serve
+from rapt.compat.flash_attn._attend import Descales, attend, is_float8
+from rapt.compat.flash_attn._dead_end import without_gradient
+from rapt.compat.flash_attn._storage import (
+    PAGED,
+    Storage,
+    check_integers,
+    count_sequences,
+    own_rows,
+)
+from rapt.compat.flash_attn._translate import DENSE, PACKED
+from rapt.compat.flash_attn.layers._rotation import locate, rotate
 
-
-def attend_paged(call: Call, block_table: Tensor, return_probs: bool) -> Result:
-    k, v, (queries, keys) = call.pop("k"), call.pop("v"), call.pop("_offsets")
-    check_axes("k", k, "pages", "page size", "heads", "channels")
-    check_axes("v", v, "pages", "page size", "heads", "channels")
-    check_axes("block_table", block_table, "batch", "pages")
-    check_axes("cu_seqlens_k", keys, block_table.shape[0] + 1)
-    call = {**call, "k_cache": k, "v_cache": v, "kv_lengths": keys.diff()}
-    call["page_table"], call["cu_seqlens_q"] = block_table, queries
-    arguments = ATTEND_CACHED, call, PACKED, return_probs
-    result: Result = _without_gradient((call["q"], k, v), serve, arguments)
-    return result
+# `write_cache` skips a token whose slot is the first, and writes nothing if any has the second.
+_SKIPPED, _FAULTY = -1, -2
 
 
 def append_and_attend(call: Call, k: Tensor | None, v: Tensor | None) -> Any:
-    """The output and Rapt's lse."""
+    """The output and Rapt's lse. The call has flash-attn 2's names for all but the scoring."""
     check_tensor("q", call["q"])
     call.pop("q_start", None)  # No release has aligned a cache's diagonal with its first key.
-    if (k is None) != (v is None):
-        given, needed = "vk" if k is None else "kv"
-        raise ArgumentError(f"{given} is given without {needed}; expected both")
+    _check_both(k=k, v=v)
     if k is not None:
         call["k"], call["v"] = k, v
     arguments = READ_STEP if k is None else APPEND_STEP, call["q"], call
-    results = _without_gradient(call.values(), route.run, arguments)
+    results = without_gradient(call.values(), route.run, arguments)
     served("flash_attn")
     return results
 
 
-def _refuse(gradient: Tensor) -> NoReturn:
-    raise UnsupportedError(
-        "a gradient has reached the result of attention over a KV cache or a block_table, and "
-        "cannot pass through it; expected a detached result, or a call without a cache"
-    )
-
-
-# The compiler traces every backward pass, so an operator makes it raise only in one that runs.
-_REFUSE = constant.define(
-    "refuse_gradient", {"gradient": "Tensor"}, "Tensor", _refuse, lambda x: x.new_empty(())
-)
-
-
-class _DeadEnd(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, result: Tensor, *tracked: Tensor) -> Tensor:
-        ctx.kinds = [(tensor.shape, tensor.dtype) for tensor in tracked]
-        return result.clone()  # An input that came back as it is could not be changed in place.
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        never = _REFUSE(gradient.detach())
-        return None, *(never.to(dtype).expand(shape) for shape, dtype in ctx.kinds)
-
-
-def _without_gradient(
-    inputs: Iterable[object], run: Callable[..., Any], arguments: tuple[Any, ...]
+def step(
+    call: Call,
+    k: Tensor | None,
+    v: Tensor | None,
+    qv: Tensor | None,
+    cu_seqlens_q: Tensor | None,
+    cu_seqlens_k_new: Tensor | None,
+    seqused_q: Tensor | None,
+    rotary_seqlens: Tensor | None,
+    descales: Descales,
+    attention_chunk: int,
 ) -> Any:
-    """The tensor, or tensors, that `run(*arguments)` makes of `inputs`."""
-    # The compiler refuses a function that is given one tensor twice.
-    tracked: list[Tensor] = []
-    for each in inputs if torch.is_grad_enabled() else ():
-        if isinstance(each, Tensor) and each.requires_grad and not any(each is x for x in tracked):
-            tracked.append(each)
-    if not tracked:
-        return run(*arguments)
-    with torch.no_grad():
-        results = run(*arguments)
-    end: Callable[..., Tensor] = _DeadEnd.apply
-    if isinstance(results, Tensor):
-        return end(results, *tracked)
-    return tuple(end(result, *tracked) for result in results)
+    """`append_and_attend`, with what FlashAttention 3 adds."""
+    added = qv, cu_seqlens_q, cu_seqlens_k_new, seqused_q, rotary_seqlens
+    if all(x is None for x in added) and attention_chunk == 0 and not is_float8(call["k_cache"]):
+        return append_and_attend(call, k, v)
+
+    def run() -> tuple[Tensor, Any]:
+        sequences, device = count_sequences(call["q"], cu_seqlens_q), call["q"].device
+        for name in "kv":
+            check_axes(f"{name}_cache", call[f"{name}_cache"], *PAGED)
+            call[name] = call.pop(f"{name}_cache")
+        lengths, padding = call.pop("cache_seqlens"), call.pop("cache_leftpad")
+        if lengths is not None and not isinstance(lengths, Tensor):
+            lengths = torch.full(
+                (sequences,), _scalars.integer("cache_seqlens", lengths), device=device
+            )
+        check_integers(
+            sequences, cache_seqlens=lengths, cache_leftpad=padding, rotary_seqlens=rotary_seqlens
+        )
+        check_integers(sequences + 1, cu_seqlens_k_new=cu_seqlens_k_new)
+        table = _pages_of(sequences, call.pop("block_table"), call.pop("cache_batch_idx"))
+        cos, sin = call.pop("rotary_cos"), call.pop("rotary_sin")
+        interleaved = call.pop("rotary_interleaved")
+        _check_both(k=k, v=v)
+        _check_both(rotary_cos=cos, rotary_sin=sin)
+        if cos is not None:
+            _check_both(rotary_cos=cos, k=k)
+
+        if k is not None:
+            _check_both(k=k, cache_seqlens=lengths)
+            check_axes("k", k, *((sequences, *DENSE[1:]) if cu_seqlens_k_new is None else PACKED))
+            pages = own_rows(sequences, device) if table is None else table
+            slots, keys = _slots(k, cu_seqlens_k_new, lengths, pages, call["k"].shape[1]), k
+            if cos is not None:
+                starts = lengths if rotary_seqlens is None else rotary_seqlens
+                is_ordered = bool(call.get("causal")) or "window" in call or attention_chunk > 0
+                angles = cos, sin, interleaved
+                call["q"], q_fits = _rotate(call["q"], cu_seqlens_q, starts, is_ordered, *angles)
+                keys, k_fits = _rotate(k, cu_seqlens_k_new, starts, True, *angles)
+                slots = torch.where(q_fits & k_fits, slots, _FAULTY)
+            _write({"k_cache": call["k"], "v_cache": call["v"], "k": keys, "v": v, "slots": slots})
+            lengths = lengths + (
+                k.shape[1] if cu_seqlens_k_new is None else cu_seqlens_k_new.diff()
+            )
+
+        call["return_lse"] = True
+        storage = Storage(cu_seqlens_q, None, seqused_q, lengths, padding, table, is_cache=True)
+        return attend(call, storage, qv, descales, attention_chunk)
+
+    return without_gradient((*call.values(), k, v, qv), run, ())
+
+
+def _check_both(**pair: object) -> None:
+    given = [name for name, value in pair.items() if value is not None]
+    for name in pair if given else ():
+        if name not in given:
+            raise ArgumentError(f"{given[0]} is given without {name}; expected both")
+
+
+def _pages_of(sequences: int, table: Tensor | None, rows: Tensor | None) -> Tensor | None:
+    """Each sequence's pages. A wrong row gets pages that Rapt refuses."""
+    check_integers(sequences, cache_batch_idx=rows)
+    if table is None:
+        return None if rows is None else rows[:, None]
+    check_axes("page_table", table, sequences if rows is None else "rows", "pages")
+    if rows is None:
+        return table
+    nearest = rows.long().clamp(0, table.shape[0] - 1)
+    return torch.where((nearest == rows)[:, None], table[nearest], -1)
+
+
+def _slots(
+    k: Tensor, offsets: Tensor | None, filled: Tensor, table: Tensor, page_size: int
+) -> Tensor:
+    """Indices are clamped here and below, since a stray one would stop a GPU with an assertion."""
+    sequence, index, is_owned = locate(k, offsets)
+    place = filled[sequence] + index
+    column = (place // page_size).clamp(0, table.shape[1] - 1)
+    page, offset = table[sequence, column].long(), place - column * page_size
+    fits = (page >= 0) & (offset >= 0) & (offset < page_size)
+    return torch.where(is_owned, torch.where(fits, page * page_size + offset, _FAULTY), _SKIPPED)
+
+
+def _rotate(
+    x: Tensor,
+    offsets: Tensor | None,
+    starts: Tensor,
+    advances: bool,
+    cos: Tensor,
+    sin: Tensor,
+    interleaved: bool,
+) -> tuple[Tensor, Tensor]:
+    """The rotated tokens, and whether the tables have all their positions."""
+    check_axes("rotary_cos", cos, "positions", "pairs")
+    check_axes("rotary_sin", sin, *cos.shape)
+    sequence, index, is_owned = locate(x, offsets)
+    positions = starts[sequence] + index * int(advances)
+    nearest = positions.clamp(0, cos.shape[0] - 1)
+    wide = x.bfloat16() if is_float8(x) else x
+    rotated = rotate(wide, cos[nearest], sin[nearest], interleaved)
+    return rotated, ((nearest == positions) | ~is_owned).all()
+
+
+def _write(call: Call) -> None:
+    try:
+        route.run(WRITE_CACHE, call["k_cache"], call)
+    except ArgumentError as error:
+        raise ArgumentError(
+            f"k and v cannot be appended: {error}. The slots follow from cache_seqlens, and are "
+            f"{_FAULTY} past a sequence's pages, or if a position is past rotary_cos"
+        ) from None

@@ -1,19 +1,30 @@
-"""`S_dmask`, flash-attn's aid to testing dropout: the attention weights, with dropped ones negated.
+"""`S_dmask`, flash-attn's aid to testing dropout: the softmax's terms, with dropped ones negated.
+
+flash-attn takes each term relative to the running maximum at its block of keys. Here a row is one
+block, so its largest term is 1.
 
 `rapt.weights` takes only a batch, so ragged sequences are padded into one. That keeps their b, h, p
 and j, which are all that dropout hashes.
 """
+
+import math
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from rapt._api.weights import weights
+from rapt._arrays.torch import inputs
 from rapt._calls import Call
 
 # flash-attn rounds both lengths up to this.
 _BLOCK = 128
-_OPTIONS = ("scale", "causal", "q_start", "window", "softcap", "alibi", "dropout", "seed")
+_OPTIONS = ("scale", "causal", "q_start", "window", "softcap", "alibi", "dropout", "_seed_array")
+
+
+def _get_block_size_n(device: object, head_dim: int, is_dropout: bool, is_causal: bool) -> int:
+    """How many keys share a maximum, which a reader of `S_dmask` asks in order to normalise it."""
+    return 2**31 - 1
 
 
 def signed_weights(call: Call) -> Tensor:
@@ -30,6 +41,8 @@ def signed_weights(call: Call) -> Tensor:
     else:
         return _of_batch(call["q"], call["k"], options)
     options["key_mask"] = _is_within(key_lengths, k.shape[1])
+    if "key_mask" in call:
+        options["key_mask"] &= call["key_mask"][:, : k.shape[1]]
     options.setdefault("q_start", key_lengths - query_lengths)
     signed = _of_batch(q, k, options)
     is_query = _is_within(query_lengths, signed.shape[2])
@@ -38,10 +51,13 @@ def signed_weights(call: Call) -> Tensor:
 
 def _of_batch(q: Tensor, k: Tensor, options: Call) -> Tensor:
     q, k = q.detach(), k.detach()  # No gradient flows through flash-attn's either.
-    is_dropped = weights(q, k, **options) == 0
-    options["dropout"] = 0.0
-    whole = weights(q, k, **options).to(q.dtype)
-    signed = torch.where(is_dropped, -whole, whole)
+    with torch.autocast(inputs.device_type(q), enabled=False):
+        is_dropped = weights(q, k, **options) == 0
+        options["dropout"] = 0.0
+        terms = weights(q, k, **options)
+    if k.shape[1] > 0:
+        terms = functional.normalize(terms, math.inf, -1)
+    signed = torch.where(is_dropped, -terms, terms).to(q.dtype)
     return functional.pad(signed, (0, -k.shape[1] % _BLOCK, 0, -q.shape[1] % _BLOCK))
 
 

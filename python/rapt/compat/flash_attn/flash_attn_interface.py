@@ -7,15 +7,18 @@ results are always deterministic, it splits keys by a fixed size, and it reads l
 
 from torch import Tensor
 
-from rapt._calls import ATTEND
-from rapt.compat.flash_attn import _kvcache
+from rapt._calls import ATTEND, Call
+from rapt.compat._count import served
+from rapt.compat._tensors import check_axes
+from rapt.compat.flash_attn import _extension, _kvcache, _passes, _signed_weights
+from rapt.compat.flash_attn._attend import attend
+from rapt.compat.flash_attn._storage import Storage
 from rapt.compat.flash_attn._translate import (
     DENSE,
     PACKED,
-    Result,
     add_options,
     mark_empty_rows,
-    serve,
+    perform,
     unstack,
 )
 
@@ -31,6 +34,25 @@ __all__ = [
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
 ]
+
+Result = Tensor | tuple[Tensor, Tensor, Tensor]
+
+# Libraries import these from here too.
+flash_attn_gpu = _extension
+_flash_attn_forward = _wrapped_flash_attn_forward = _passes._flash_attn_forward
+_flash_attn_backward = _wrapped_flash_attn_backward = _passes._flash_attn_backward
+_flash_attn_varlen_forward = _wrapped_flash_attn_varlen_forward = _passes._flash_attn_varlen_forward
+_flash_attn_varlen_backward = _passes._flash_attn_varlen_backward
+_wrapped_flash_attn_varlen_backward = _passes._flash_attn_varlen_backward
+_get_block_size_n = _signed_weights._get_block_size_n
+
+
+def _serve(call: Call, axes: tuple[str, ...], return_probs: bool) -> Result:
+    if return_probs:
+        return _extension.forward(call, Storage(*call.pop("_offsets", ())), True)[:3]
+    out: Tensor = perform(ATTEND, call, axes)
+    served("flash_attn")
+    return out
 
 
 def flash_attn_func(
@@ -64,12 +86,13 @@ def flash_attn_func(
 
     Returns:
         out, (B, Lq, H, Dv), with zeros in rows that see no key. softmax_lse is (B, H, Lq), and +inf
-        in those rows. S_dmask is empty without dropout. With it, it holds the weights, the dropped
-        ones negated, as (B, H, Lq, Lk) with both lengths rounded up to a multiple of 128.
+        in those rows. S_dmask is empty without dropout. With it, it holds each weight over its
+        row's largest, the dropped ones negated, as (B, H, Lq, Lk) with both lengths rounded up to a
+        multiple of 128.
     """
     call = {"q": q, "k": k, "v": v}
     add_options(call, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return serve(ATTEND, call, DENSE, return_attn_probs)
+    return _serve(call, DENSE, return_attn_probs)
 
 
 def flash_attn_qkvpacked_func(
@@ -87,7 +110,7 @@ def flash_attn_qkvpacked_func(
     q, k, v = unstack("qkv", qkv, DENSE)
     call = {"q": q, "k": k, "v": v}
     add_options(call, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return serve(ATTEND, call, DENSE, return_attn_probs)
+    return _serve(call, DENSE, return_attn_probs)
 
 
 def flash_attn_kvpacked_func(
@@ -106,7 +129,7 @@ def flash_attn_kvpacked_func(
     k, v = unstack("kv", kv, DENSE)
     call = {"q": q, "k": k, "v": v}
     add_options(call, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return serve(ATTEND, call, DENSE, return_attn_probs)
+    return _serve(call, DENSE, return_attn_probs)
 
 
 def flash_attn_varlen_func(
@@ -138,9 +161,13 @@ def flash_attn_varlen_func(
     """
     call = {"q": q, "k": k, "v": v, "_offsets": (cu_seqlens_q, cu_seqlens_k)}
     add_options(call, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    if block_table is not None:
-        return _kvcache.attend_paged(call, block_table, return_attn_probs)
-    return serve(ATTEND, call, PACKED, return_attn_probs)
+    if block_table is None:
+        return _serve(call, PACKED, return_attn_probs)
+    check_axes("block_table", block_table, "batch", "pages")
+    storage = Storage(*call.pop("_offsets"), page_table=block_table)
+    if return_attn_probs:
+        return _extension.forward(call, storage, True)[:3]
+    return attend(call, storage)[0]
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -160,7 +187,7 @@ def flash_attn_varlen_qkvpacked_func(
     q, k, v = unstack("qkv", qkv, PACKED)
     call = {"q": q, "k": k, "v": v, "_offsets": (cu_seqlens, cu_seqlens)}
     add_options(call, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return serve(ATTEND, call, PACKED, return_attn_probs)
+    return _serve(call, PACKED, return_attn_probs)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -183,7 +210,7 @@ def flash_attn_varlen_kvpacked_func(
     k, v = unstack("kv", kv, PACKED)
     call = {"q": q, "k": k, "v": v, "_offsets": (cu_seqlens_q, cu_seqlens_k)}
     add_options(call, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return serve(ATTEND, call, PACKED, return_attn_probs)
+    return _serve(call, PACKED, return_attn_probs)
 
 
 def flash_attn_unpadded_func(
@@ -203,7 +230,7 @@ def flash_attn_unpadded_func(
     """The 1.x form of `flash_attn_varlen_func`, in which `causal` keeps the keys j <= i."""
     call = {"q": q, "k": k, "v": v, "_offsets": (cu_seqlens_q, cu_seqlens_k), "q_start": 0}
     add_options(call, dropout_p, softmax_scale, causal)
-    return serve(ATTEND, call, PACKED, return_attn_probs)
+    return _serve(call, PACKED, return_attn_probs)
 
 
 def flash_attn_unpadded_qkvpacked_func(
@@ -220,7 +247,7 @@ def flash_attn_unpadded_qkvpacked_func(
     q, k, v = unstack("qkv", qkv, PACKED)
     call = {"q": q, "k": k, "v": v, "_offsets": (cu_seqlens, cu_seqlens), "q_start": 0}
     add_options(call, dropout_p, softmax_scale, causal)
-    return serve(ATTEND, call, PACKED, return_attn_probs)
+    return _serve(call, PACKED, return_attn_probs)
 
 
 def flash_attn_unpadded_kvpacked_func(
@@ -240,7 +267,7 @@ def flash_attn_unpadded_kvpacked_func(
     k, v = unstack("kv", kv, PACKED)
     call = {"q": q, "k": k, "v": v, "_offsets": (cu_seqlens_q, cu_seqlens_k), "q_start": 0}
     add_options(call, dropout_p, softmax_scale, causal)
-    return serve(ATTEND, call, PACKED, return_attn_probs)
+    return _serve(call, PACKED, return_attn_probs)
 
 
 def flash_attn_with_kvcache(

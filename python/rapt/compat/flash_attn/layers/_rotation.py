@@ -57,14 +57,14 @@ def rotate_by_position(
                 f"seqlen_offsets has shape {tuple(seqlen_offsets.shape)}; "
                 f"expected an int, or one for each sequence: ({sequences},)"
             )
-        sequence, index, is_rotated = _locate(x, cu_seqlens)
+        sequence, index, is_rotated = locate(x, cu_seqlens)
         positions = index + seqlen_offsets.expand(sequences)[sequence]
         is_rotated = is_rotated & (positions >= 0) & (positions < cos.shape[0])
     elif cu_seqlens is None:
         rows = _rows(seqlen_offsets, x.shape[1], cos)
         return rotate(x, cos[rows], sin[rows], interleaved)
     else:
-        _, index, is_rotated = _locate(x, cu_seqlens)
+        _, index, is_rotated = locate(x, cu_seqlens)
         positions = index + seqlen_offsets
         if x.is_cuda:
             # The host cannot read the lengths, and a stray index would stop the GPU. So a token
@@ -106,7 +106,7 @@ def _rows(offset: int, length: int, table: Tensor) -> slice:
     return slice(first, first + length)
 
 
-def _locate(x: Tensor, cu_seqlens: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+def locate(x: Tensor, cu_seqlens: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     """For each token: its sequence, its index there, and whether any sequence owns it."""
     if cu_seqlens is None:
         sequence, index = (torch.arange(size, device=x.device) for size in x.shape[:2])
