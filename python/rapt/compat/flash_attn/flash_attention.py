@@ -52,13 +52,13 @@ class FlashAttention(nn.Module):
         q, k, v = qkv.unbind(2)
         call = {"k": k, "v": v, "scale": self.softmax_scale, "causal": causal, "dropout": dropout}
         if key_padding_mask is None:
-            out = attend(call | {"q": q})
+            out = attend({"q": q, **call})
         else:
             # Masking, unlike unpadding, need not read the mask on the host.
             check_axes("key_padding_mask", key_padding_mask, *qkv.shape[:2])
             kept = key_padding_mask != 0
             padding = ~kept[:, :, None, None]
-            out = attend(call | {"q": q.masked_fill(padding, 0), "key_mask": kept})
+            out = attend({"q": q.masked_fill(padding, 0), "key_mask": kept, **call})
             out = out.masked_fill(padding, 0)
         served("flash_attn")
         return out, None

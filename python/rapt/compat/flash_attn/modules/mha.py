@@ -173,7 +173,7 @@ class MHA(nn.Module):
         is_stacked = len(inputs) == 1
         if inference_params is not None:
             q, kv = (inputs[0][:, :, 0], inputs[0][:, :, 1:]) if is_stacked else inputs
-            heads = self._attend_cached(q, kv, inference_params)
+            heads = self._update_kvcache_attention(q, kv, inference_params)
         else:
             if not self.use_flash_attn:
                 kwargs["key_padding_mask"] = key_padding_mask
@@ -233,7 +233,7 @@ class MHA(nn.Module):
         rotated = self.rotary_emb(*inputs, seqlen_offset=offset, max_seqlen=length)
         return (rotated,) if len(inputs) == 1 else tuple(rotated)
 
-    def _attend_cached(self, q: Tensor, kv: Tensor, params: InferenceParams) -> Any:
+    def _update_kvcache_attention(self, q: Tensor, kv: Tensor, params: InferenceParams) -> Any:
         if self.layer_idx is None:
             raise ArgumentError("layer_idx is None; expected this layer's key in inference_params")
         caches = params.key_value_memory_dict

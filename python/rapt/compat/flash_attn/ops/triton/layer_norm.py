@@ -1,5 +1,8 @@
 """Dropout, a residual connection and a norm in one call, computed in 32 bits or 64."""
 
+# PyTorch 2.6 cannot compile the evaluation of an inner function's annotations.
+from __future__ import annotations
+
 from typing import Any
 
 import torch
