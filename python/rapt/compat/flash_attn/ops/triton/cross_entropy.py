@@ -109,4 +109,4 @@ def _chunks(*tensors: Tensor) -> list[tuple[Tensor, ...]]:
     if torch.compiler.is_compiling():  # The compiler fuses the widening away.
         return [tensors]
     rows = max(1, _CHUNK_LOGITS // tensors[0].shape[1])
-    return list(zip(*(tensor.split(rows) for tensor in tensors), strict=True))
+    return list(zip(*(torch.split(tensor, rows) for tensor in tensors), strict=True))
