@@ -10,7 +10,7 @@ from rapt._errors import ArgumentError, wrong_type
 from rapt._typing import ArrayT, Layout
 
 
-def _parts(name: str, parts: Any) -> list[Any]:
+def parts_of(name: str, parts: Any) -> list[Any]:
     if isinstance(parts, (list, tuple)):
         return list(parts)
     if is_tensor(parts) and parts.ndim > 0:
@@ -38,7 +38,7 @@ def merge(
     Returns:
         The output, in the type of the first part's, and the lse.
     """
-    outs, sums = _parts("outputs", outputs), _parts("lses", lses)
+    outs, sums = parts_of("outputs", outputs), parts_of("lses", lses)
     if not outs or len(outs) != len(sums):
         raise ArgumentError(
             f"outputs has {len(outs)} parts and lses has {len(sums)}; "

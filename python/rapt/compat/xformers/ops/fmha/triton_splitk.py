@@ -1,0 +1,5 @@
+"""This names a kernel of xFormers. Rapt chooses its own."""
+
+from rapt.compat.xformers.ops.fmha.common import AttentionFwOpBase as FwOp
+
+__all__ = ["FwOp"]
