@@ -7,6 +7,7 @@ from torch.nn.attention import flex_attention
 
 import rapt
 from rapt._arrays.torch import deferred, inputs, seeds
+from rapt.compat import _count
 from rapt.compat._tensors import apply_autocast
 from rapt.compat.flex._visibility import mask_option
 from rapt.transformers import _eager, _rounded, _weights
@@ -32,6 +33,7 @@ def attention_forward(
     The layer's `eager_function` is the definition, so a keyword or a flag counts only if that reads
     it. The offsets of packed sequences, which eager attention has no way to apply, always count.
     """
+    _count.served("transformers")
     settings = _eager.settings_of(module, eager_function, keywords, attention_mask is not None)
     offsets = keywords.get("cu_seq_lens_q"), keywords.get("cu_seq_lens_k")
     is_batching = "write_index" in keywords

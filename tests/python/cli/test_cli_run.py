@@ -148,6 +148,43 @@ def test_the_calls_left_to_pytorch_are_counted_by_reason(rapt_run):
     ]
 
 
+def test_a_failure_is_followed_by_the_names_that_were_missed(rapt_run):
+    script = """
+        import torch, xformers.ops
+        hasattr(xformers, "probed")
+        q = torch.ones(1, 2, 2, 8)
+        xformers.ops.memory_efficient_attention(q, q, q)
+        try:
+            from xformers.ops import absent
+        except ImportError:
+            absent = None
+        try:
+            import xformers.gone
+        except ImportError:
+            absent()
+    """
+    status, _, err = rapt_run("--only", "xformers", write("train.py", script))
+    assert status == 1
+    assert err[-3:] == [
+        "rapt: served 1 attention call (xformers: 1)",
+        "rapt: the program imported Rapt's xformers. "
+        "To present no package, pass --only sdpa --only flex.",
+        "rapt: it asked for what Rapt lacks: xformers.gone, xformers.ops.absent",
+    ]
+
+
+def test_a_config_can_name_rapt(rapt_run):
+    write("model/config.json", '{"model_type": "gpt2", "attn_implementation": "rapt"}')
+    script = """
+        import torch
+        from transformers import AutoConfig, AutoModel
+        config = AutoConfig.from_pretrained("model", n_embd=8, n_head=2, n_layer=1)
+        AutoModel.from_config(config)(torch.tensor([[1, 2, 3]]))
+    """
+    status, _, err = rapt_run("--only", "flex", write("train.py", script))
+    assert (status, err[-1]) == (0, "rapt: served 1 attention call (transformers: 1)")
+
+
 def test_a_flex_program_trains_on_a_cpu(rapt_run):
     script = """
         import torch

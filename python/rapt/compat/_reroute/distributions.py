@@ -46,7 +46,7 @@ class _Finder(DistributionFinder):
     def __init__(self, distributions: Sequence[Presented]) -> None:
         self._distributions = distributions
 
-    def find_spec(self, *_arguments: object) -> None:  # type: ignore[override]
+    def find_spec(self, fullname: str, path: object, target: object = None) -> None:
         return None
 
     def find_distributions(

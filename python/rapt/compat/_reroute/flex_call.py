@@ -1,6 +1,5 @@
 """One rerouted call of FlexAttention: Rapt serves it if it can, and otherwise PyTorch does."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,33 +7,15 @@ import torch
 from rapt._arrays import gpu_device
 from rapt._trace import has_been_traced
 from rapt._trace.torch import capture
-from rapt.compat import _count, flex
-from rapt.compat._reroute import checkpoints, obstacles, serves
+from rapt.compat import flex
+from rapt.compat._reroute import fallback, obstacles, serves
+from rapt.compat._reroute.fallback import Function
 from rapt.compat.flex._functions import gpu_or_none, is_score_function
-
-Function = Callable[..., Any]
-
-# A function that meets a stand-in where it needs a tensor may fail in Python's own ways too.
-_REFUSALS = (*obstacles.REFUSALS, AttributeError, TypeError)
 
 
 def flex_attention(pytorchs: Function, /, *args: Any, **kwargs: Any) -> Any:
     reason = _obstacle(*args, **kwargs)
-    if reason is None and torch.compiler.is_dynamo_compiling():
-        return flex.flex_attention(*args, **kwargs)
-    if reason is None:
-        try:
-            return flex.flex_attention(*args, **kwargs)
-        except _REFUSALS as error:
-            # Should PyTorch refuse too, as it does gradients on a CPU, both errors are shown.
-            return _leave(obstacles.of_error(error, True), pytorchs, args, kwargs)
-    return _leave(reason, pytorchs, args, kwargs)
-
-
-def _leave(reason: str, pytorchs: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    results = pytorchs(*args, **kwargs)
-    _count.left("flex", reason)
-    return results
+    return fallback.attend("flex", flex.flex_attention, pytorchs, reason, args, kwargs)
 
 
 def _obstacle(
@@ -42,10 +23,8 @@ def _obstacle(
     *_args: Any, **_kwargs: Any,
 ) -> str | None:  # fmt: skip
     reason = obstacles.of_inputs(query, key, value)
-    if reason is not None:
+    if reason is not None or not torch.compiler.is_dynamo_compiling():
         return reason
-    if not torch.compiler.is_dynamo_compiling():
-        return obstacles.REPEATED if checkpoints.repeats_pytorchs_call() else None
     device, in_float64 = gpu_device(query), query.dtype == torch.float64
     if score_mod is not None and not capture.can_trace(score_mod, False, in_float64, device):
         return obstacles.UNTRACEABLE
@@ -86,7 +65,7 @@ def _build(
         return (ours if is_traceable else pytorchs)(*args, **kwargs)
     try:
         return ours(*args, **kwargs)
-    except _REFUSALS:
+    except fallback.REFUSALS:
         return pytorchs(*args, **kwargs)
 
 

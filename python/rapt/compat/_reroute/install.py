@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 
 from rapt._errors import ArgumentError, wrong_type
-from rapt.compat._reroute import checkpoints, flex, packages, sdpa, transformers
+from rapt.compat._reroute import checkpoints, diversion, packages, sdpa, transformers
 
 DEFAULT_VERSION = packages.VERSIONS["flash-attn"]
 _VERSION_PATTERN = re.compile(r"[0-9]+(\.[0-9]+)+[a-z0-9.+]*")
@@ -24,11 +24,13 @@ def install(
     """Reroute this process's attention calls to Rapt, at once and for every thread.
 
     Nothing is imported: a library that is not loaded yet is rerouted when it is.
+    Transformers also learns `attn_implementation="rapt"`, and keeps it.
 
     Args:
         flash_attn: Present the drop-ins for flash-attn 2, 3 and 4 as those packages, and let
             Transformers use them, as for `attn_implementation="flash_attention_2"`.
-        sdpa: Serve PyTorch's `scaled_dot_product_attention` on the devices that Rapt supports.
+        sdpa: Serve PyTorch's `scaled_dot_product_attention` and `varlen_attn`, on the devices that
+            Rapt supports.
         flex: Serve PyTorch's `flex_attention`, and build its masks, on those devices.
         xformers: Present `rapt.compat.xformers` as `xformers`. By default, as `flash_attn` says.
         flash_attn_version: The flash-attn version to present, such as "2.6.3". By default, the
@@ -116,7 +118,8 @@ _packages = _Switch(packages.reroute)
 _transformers = _Switch(transformers.reroute)
 _registration = _Switch(transformers.register)
 _sdpa = _Switch(sdpa.reroute)
-_flex = _Switch(flex.reroute)
+_varlen = _Switch(diversion.reroute_varlen)
+_flex = _Switch(diversion.reroute_flex)
 _checkpoints = _Switch(checkpoints.reroute)
 
 
@@ -139,5 +142,6 @@ def _reconcile() -> None:
     wants_sdpa = any(request.sdpa for request in _requests)
     wants_flex = any(request.flex for request in _requests)
     _sdpa.set(wants_sdpa)
+    _varlen.set(wants_sdpa)
     _flex.set(wants_flex)
     _checkpoints.set(wants_sdpa or wants_flex, install, wants_sdpa, wants_flex)

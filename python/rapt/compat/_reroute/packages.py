@@ -11,16 +11,18 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
+from typing import Any
 
 from rapt.compat import _count
 from rapt.compat._reroute import distributions
 from rapt.compat._reroute.patching import ask_first, replace, set_item, when_imported
 
 _HOME = "rapt.compat."
+_PROBE = importlib.util.find_spec.__code__
 
 # Each distribution's modules. `startup/sitecustomize.py` waits for the same names.
 _MODULES = {
@@ -29,6 +31,7 @@ _MODULES = {
     "flash-attn-4": ("flash_attn.cute",),
     "xformers": ("xformers",),
 }
+_ALL_MODULES = {name for names in _MODULES.values() for name in names}
 # These are kept here, since importing a drop-in imports PyTorch.
 VERSIONS = {
     "flash-attn": "2.8.4",
@@ -64,7 +67,19 @@ def reroute(undo: ExitStack, versions: dict[str, str]) -> None:
         undo, [distributions.Presented(name, versions[name], _MODULES[name]) for name in versions]
     )
     if "flash-attn" in versions:
+        if "flash-attn-4" not in versions and not _locate("flash_attn.cute", sys.path):
+            # Python's own finder would come upon it in the drop-in's directory.
+            sys.modules["flash_attn.cute"] = None  # type: ignore[assignment]
         when_imported(undo, f"{_HOME}flash_attn", partial(_as_released, versions["flash-attn"]))
+    for name in ("_fa3", "_fa4"):
+        hide = partial(_hide_from, finder, f"{name}_import_module")
+        when_imported(undo, f"torch.nn.attention.{name}", hide)
+
+
+def _hide_from(finder: "_Finder", name: str, undo: ExitStack, module: ModuleType) -> None:
+    """PyTorch's `activate_flash_attention_impl` wants the real kernels, or an ImportError."""
+    if name in vars(module):
+        replace(undo, module, name, cache(finder.aside()(getattr(module, name))))
 
 
 def _as_released(version: str, undo: ExitStack, drop_in: ModuleType) -> None:
@@ -83,9 +98,9 @@ class _Finder(MetaPathFinder):
     def __init__(self, undo: ExitStack, modules: Sequence[str]) -> None:
         self._undo = undo
         self._packages = {name.partition(".")[0] for name in modules}
-        self._withheld = {name for names in _MODULES.values() for name in names} - set(modules)
+        self._withheld = _ALL_MODULES - set(modules)
         self._set_aside: dict[str, ModuleType] = {}
-        self._is_aside = False
+        self._real_imports = 0  # While any is under way, the finder stands aside.
 
     def exchange_modules(self) -> None:
         """Put the real packages' modules in the place of the presented ones, or the reverse."""
@@ -97,24 +112,30 @@ class _Finder(MetaPathFinder):
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if self._is_aside or fullname.partition(".")[0] not in self._packages:
+        package = fullname.partition(".")[0]
+        # Only a real module can be the target of a reload, since a drop-in keeps its own name.
+        if package not in _ALL_MODULES or self._real_imports or target is not None:
             return None
         if found := self._find_drop_in(fullname):
             load = self._load_drop_in
         elif found := _locate(fullname, sys.path):
             load = self._load_real
+            # Python will enter the module in its package, which may be a drop-in.
+            parent, _, child = fullname.rpartition(".")
+            if parent and sys.modules[parent].__name__.startswith(_HOME):
+                self._undo.callback(vars(sys.modules[parent]).pop, child, None)
         # An import needs an error that says who is answering, but a mere probe needs None.
-        elif sys._getframe(2).f_code is importlib.util.find_spec.__code__:
+        elif package not in self._packages or sys._getframe(2).f_code is _PROBE:
             return None
         else:
             _count.lacked(fullname)
             raise ModuleNotFoundError(_lacks(fullname), name=fullname)
-        alias = ModuleSpec(fullname, _AliasLoader(load), origin=found.origin)
+        alias = ModuleSpec(fullname, _AliasLoader(load, found), origin=found.origin)
         alias.submodule_search_locations = found.submodule_search_locations
         return alias
 
     def _find_drop_in(self, name: str) -> ModuleSpec | None:
-        if name in self._withheld:
+        if any(f"{name}.".startswith(f"{withheld}.") for withheld in self._withheld):
             return None
         return _locate(_DROP_INS.get(name, name), sys.modules["rapt.compat"].__path__)
 
@@ -133,24 +154,27 @@ class _Finder(MetaPathFinder):
             set_item(self._undo, vars(module), "__getattr__", partial(self._look_up, name))
 
     def _load_real(self, name: str) -> ModuleType:
-        with self._aside():
+        with self.aside():
             return importlib.import_module(name)
 
     @contextmanager
-    def _aside(self) -> Iterator[None]:
-        """A real package's modules import each other, and need private names that Rapt lacks."""
-        self.exchange_modules()
-        self._is_aside = True
+    def aside(self) -> Iterator[None]:
+        """A real package must see no drop-in: xFormers, for one, reads flash-attn's kernels."""
+        self._real_imports += 1
+        if self._real_imports == 1:
+            self.exchange_modules()
         try:
             yield
         finally:
-            self._is_aside = False
-            self.exchange_modules()
+            self._real_imports -= 1
+            if self._real_imports == 0:
+                self.exchange_modules()
 
     def _look_up(self, module: str, attribute: str) -> object:
         """The `__getattr__` of a presented module."""
-        name, cause = f"{module}.{attribute}", None
-        if attribute.isidentifier() and not attribute.startswith("__") and not self._is_aside:
+        name = f"{module}.{attribute}"
+        cause: Exception | None = None
+        if attribute.isidentifier() and not attribute.startswith("__") and not self._real_imports:
             if self._find_drop_in(name):
                 return self._load_drop_in(name)
             try:
@@ -184,8 +208,13 @@ def _locate(name: str, path: Sequence[str]) -> ModuleSpec | None:
 class _AliasLoader(Loader):
     """Enters a module that is loaded elsewhere, so that both of its names share its state."""
 
-    def __init__(self, load: Callable[[str], ModuleType]) -> None:
+    def __init__(self, load: Callable[[str], ModuleType], found: ModuleSpec) -> None:
         self._load = load
+        self._found: Any = found
+
+    def get_code(self, name: str) -> Any:
+        """`python -m` asks for this."""
+        return self._found.loader.get_code(self._found.name)
 
     def create_module(self, spec: ModuleSpec) -> None:
         # The slow part comes here, before other threads can see Python's empty placeholder.

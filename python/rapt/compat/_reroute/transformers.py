@@ -8,12 +8,15 @@ import sys
 from contextlib import ExitStack, suppress
 from functools import partial, wraps
 from importlib.metadata import distribution
+from inspect import unwrap
 from types import ModuleType
 from typing import Any
 
 import rapt
-from rapt.compat._reroute.patching import set_item, when_imported
+from rapt.compat._reroute.patching import replace, set_item, when_imported
 
+_BATCHING = "transformers.generation.continuous_batching.continuous_api"
+_CHECK = "is_flash_attn_{}_available"
 _GENERATIONS = {"flash-attn": 2, "flash_attn_3": 3, "flash-attn-4": 4}
 _OLDEST_ACCEPTED = "2.3.3"
 
@@ -33,22 +36,23 @@ def reroute(undo: ExitStack, versions: dict[str, str]) -> None:
     names = [name for name in versions if name in _GENERATIONS]
     when_imported(undo, "transformers.utils.import_utils", partial(_report_installed, names))
     when_imported(undo, "transformers.modeling_flash_attention_utils", _accept_the_cpu)
+    when_imported(undo, _BATCHING, _keep_the_choice)
 
 
 def _report_installed(names: list[str], undo: ExitStack, checks: ModuleType) -> None:
+    _forget_answers(checks)
+    undo.callback(_forget_answers, checks)
     # Releases up to 5.17, at least, list the installed distributions once, as they are imported.
     owners = getattr(checks, "PACKAGE_DISTRIBUTION_MAPPING", {})
     for name in names:
         for module in (distribution(name).read_text("top_level.txt") or "").split():
             set_item(undo, owners, module, [*owners.get(module, ()), name])
         _report_available(undo, checks, _GENERATIONS[name])
-    _forget_answers(checks)
-    undo.callback(_forget_answers, checks)
 
 
 def _report_available(undo: ExitStack, checks: ModuleType, generation: int) -> None:
     """Make the test for flash-attn ask for the package alone, not for a GPU as well."""
-    check = f"is_flash_attn_{generation}_available"
+    check = _CHECK.format(generation)
     original = getattr(checks, check, None)
     if original is None:
         return
@@ -61,7 +65,6 @@ def _report_available(undo: ExitStack, checks: ModuleType, generation: int) -> N
             return True
         return bool(original(*args, **kwargs))
 
-    undo.callback(getattr(original, "cache_clear", lambda: None))
     _rebind(check, original, available)
     undo.callback(_rebind, check, available, original)
 
@@ -96,6 +99,12 @@ def _accept_the_cpu(undo: ExitStack, loader: ModuleType) -> None:
             set_item(undo, row, "supported_devices", (*devices, (lambda: True, "cpu")))
     _forget_functions(loader)
     undo.callback(_forget_functions, loader)
+
+
+def _keep_the_choice(undo: ExitStack, batching: ModuleType) -> None:
+    """Continuous batching moves a model to any flash-attn that it finds, which some cannot use."""
+    for check in vars(batching).keys() & {_CHECK.format(n) for n in _GENERATIONS.values()}:
+        replace(undo, batching, check, unwrap(getattr(batching, check)))
 
 
 def _forget_functions(loader: ModuleType) -> None:
