@@ -48,7 +48,7 @@ std::size_t forward_scratch_bytes(HeadSizes sizes, const Functions& functions, I
   const Sequence s = of_sizes(sizes);
   const SequenceOutputs none{};
   const std::size_t streamed = bytes_of<StreamedAttention>(
-      s, functions, Range{0, most_streamed_rows}, none, most_heads_together);
+      s, functions, Range{0, most_streamed_rows}, none, Index{most_heads_together});
   return max(streamed,
              bytes_of<TiledAttention<Arithmetic>>(s, functions, Range{0, most_rows}, none));
 }
