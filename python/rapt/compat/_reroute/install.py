@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 
 from rapt._errors import ArgumentError, wrong_type
-from rapt.compat._reroute import checkpoints, diversion, packages, sdpa, transformers
+from rapt.compat._reroute import checkpoints, diffusers, diversion, packages, sdpa, transformers
 
 DEFAULT_VERSION = packages.VERSIONS["flash-attn"]
 _VERSION_PATTERN = re.compile(r"[0-9]+(\.[0-9]+)+[a-z0-9.+]*")
@@ -115,6 +115,7 @@ class _Switch:
 _lock = threading.RLock()
 _requests: list[Request] = []
 _packages = _Switch(packages.reroute)
+_diffusers = _Switch(diffusers.reroute)
 _transformers = _Switch(transformers.reroute)
 _registration = _Switch(transformers.register)
 _sdpa = _Switch(sdpa.reroute)
@@ -137,6 +138,7 @@ def _reconcile() -> None:
     wants_xformers = any(request.xformers for request in _requests)
     versions = packages.choose(wants_flash_attn, wants_xformers, next(filter(None, named), None))
     _packages.set(bool(versions), versions)
+    _diffusers.set(bool(versions), versions)
     _transformers.set(wants_flash_attn, versions)
     _registration.set(bool(_requests))
     wants_sdpa = any(request.sdpa for request in _requests)
