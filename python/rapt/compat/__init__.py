@@ -1,7 +1,7 @@
 """Drop-in replacements for other attention libraries, and the means to reroute programs to them.
 
-`flash_attn`, `flash_attn_3` and `xformers` stand in for the packages of those names. `sdpa` stands in
-for PyTorch's `scaled_dot_product_attention`, and `flex` for its FlexAttention. Importing this
+`flash_attn`, `flash_attn_3` and `xformers` stand in for the packages of those names. `sdpa` stands
+in for PyTorch's `scaled_dot_product_attention`, and `flex` for its FlexAttention. Importing this
 package imports no PyTorch and reroutes nothing.
 """
 
