@@ -36,13 +36,13 @@ def test_steps_over_a_cache_follow_the_definition():
         check_cache(seed)
 
 
-@pytest.mark.parametrize(("generation", "seed"), [(2, 1), (3, 1), (4, 1), ("torch", 1)])
+@pytest.mark.parametrize(("generation", "seed"), [(2, 13), (3, 23), (3, 29), (4, 2), ("torch", 1)])
 def test_both_passes_compile_whole(generation, seed):
     check_attention(generation, seed, compiled)
 
 
 def test_a_step_compiles_whole():
-    check_cache(1, compiled)
+    check_cache(149, compiled)
 
 
 def test_the_dense_functions_take_their_own_order_under_a_checkpoint():
@@ -218,6 +218,27 @@ def test_an_append_that_does_not_fit_writes_nothing(wrong):
     with pytest.raises(rapt.ArgumentError, match="cannot be appended"):
         third.flash_attn_with_kvcache(X, *caches, X, X, **arguments)
     assert_same_bits(caches, torch.ones_like(caches))
+
+
+def test_offsets_past_the_new_tokens_write_nothing():
+    caches = torch.ones(2, 1, 8, 2, 8)
+    with pytest.raises(rapt.ArgumentError, match="cu_seqlens_k_new"):
+        third.flash_attn_with_kvcache(
+            X, *caches, X[0], X[0], cache_seqlens=0, cu_seqlens_k_new=integers([0, 5])
+        )
+    assert_same_bits(caches, torch.ones_like(caches))
+
+
+def test_s_dmask_has_one_entry_for_each_sequence_that_is_partly_in_use():
+    (q, k, v), offsets = normal(3, 12, 2, 8), integers([0, 6, 12])
+    out, _, signed, _ = second._flash_attn_varlen_forward(
+        q, k, v, offsets, offsets, 6, 6, 0.5, None, False, return_softmax=True,
+        leftpad_k=integers([2, 1]), seqused_k=integers([5, 4]),
+    )  # fmt: skip
+    terms = signed[..., :6, :3]
+    weights = 2 * terms.clamp(min=0) / terms.abs().sum(-1, keepdim=True)
+    values = torch.stack((v[2:5], v[7:10]))
+    assert_close(out, torch.einsum("bhij,bjhd->bihd", weights, values).flatten(0, 1))
 
 
 def test_no_gradient_passes_through_pages():

@@ -49,58 +49,40 @@ def step(
     call: Call,
     k: Tensor | None,
     v: Tensor | None,
+    *,
     qv: Tensor | None,
     cu_seqlens_q: Tensor | None,
     cu_seqlens_k_new: Tensor | None,
-    seqused_q: Tensor | None,
     rotary_seqlens: Tensor | None,
     descales: Descales,
     attention_chunk: int,
+    seqused_q: Tensor | None = None,
 ) -> Any:
     """`append_and_attend`, with what FlashAttention 3 adds."""
-    added = qv, cu_seqlens_q, cu_seqlens_k_new, seqused_q, rotary_seqlens
+    added = qv, cu_seqlens_q, cu_seqlens_k_new, rotary_seqlens, seqused_q
     if all(x is None for x in added) and attention_chunk == 0 and not is_float8(call["k_cache"]):
         return append_and_attend(call, k, v)
 
-    def run() -> tuple[Tensor, Any]:
-        sequences, device = count_sequences(call["q"], cu_seqlens_q), call["q"].device
-        for name in "kv":
-            check_axes(f"{name}_cache", call[f"{name}_cache"], *PAGED)
-            call[name] = call.pop(f"{name}_cache")
-        lengths, padding = call.pop("cache_seqlens"), call.pop("cache_leftpad")
-        if lengths is not None and not isinstance(lengths, Tensor):
-            lengths = torch.full(
-                (sequences,), _scalars.integer("cache_seqlens", lengths), device=device
-            )
-        check_integers(
-            sequences, cache_seqlens=lengths, cache_leftpad=padding, rotary_seqlens=rotary_seqlens
-        )
-        check_integers(sequences + 1, cu_seqlens_k_new=cu_seqlens_k_new)
-        table = _pages_of(sequences, call.pop("block_table"), call.pop("cache_batch_idx"))
-        cos, sin = call.pop("rotary_cos"), call.pop("rotary_sin")
-        interleaved = call.pop("rotary_interleaved")
+    def run() -> Any:
+        lengths, padding, table = _take_cache(call, count_sequences(call["q"], cu_seqlens_q))
+        angles = call.pop("rotary_cos"), call.pop("rotary_sin"), call.pop("rotary_interleaved")
         _check_both(k=k, v=v)
-        _check_both(rotary_cos=cos, rotary_sin=sin)
-        if cos is not None:
-            _check_both(rotary_cos=cos, k=k)
-
+        _check_both(rotary_cos=angles[0], rotary_sin=angles[1])
+        if angles[0] is not None:
+            _check_both(rotary_cos=angles[0], k=k)
         if k is not None:
             _check_both(k=k, cache_seqlens=lengths)
-            check_axes("k", k, *((sequences, *DENSE[1:]) if cu_seqlens_k_new is None else PACKED))
-            pages = own_rows(sequences, device) if table is None else table
-            slots, keys = _slots(k, cu_seqlens_k_new, lengths, pages, call["k"].shape[1]), k
-            if cos is not None:
+            slots, counts = _find_slots(k, cu_seqlens_k_new, lengths, table, call["k"].shape[1])
+            keys = k
+            if angles[0] is not None:
+                check_integers(lengths.shape[0], rotary_seqlens=rotary_seqlens)
                 starts = lengths if rotary_seqlens is None else rotary_seqlens
                 is_ordered = bool(call.get("causal")) or "window" in call or attention_chunk > 0
-                angles = cos, sin, interleaved
                 call["q"], q_fits = _rotate(call["q"], cu_seqlens_q, starts, is_ordered, *angles)
                 keys, k_fits = _rotate(k, cu_seqlens_k_new, starts, True, *angles)
                 slots = torch.where(q_fits & k_fits, slots, _FAULTY)
             _write({"k_cache": call["k"], "v_cache": call["v"], "k": keys, "v": v, "slots": slots})
-            lengths = lengths + (
-                k.shape[1] if cu_seqlens_k_new is None else cu_seqlens_k_new.diff()
-            )
-
+            lengths = lengths + counts
         call["return_lse"] = True
         storage = Storage(cu_seqlens_q, None, seqused_q, lengths, padding, table, is_cache=True)
         return attend(call, storage, qv, descales, attention_chunk)
@@ -115,28 +97,47 @@ def _check_both(**pair: object) -> None:
             raise ArgumentError(f"{given[0]} is given without {name}; expected both")
 
 
-def _pages_of(sequences: int, table: Tensor | None, rows: Tensor | None) -> Tensor | None:
-    """Each sequence's pages. A wrong row gets pages that Rapt refuses."""
-    check_integers(sequences, cache_batch_idx=rows)
+def _take_cache(call: Call, sequences: int) -> tuple[Any, Tensor | None, Tensor | None]:
+    """Makes the caches the call's k and v. Returns each sequence's length, padding and pages."""
+    for name in "kv":
+        check_axes(f"{name}_cache", call[f"{name}_cache"], *PAGED)
+        call[name] = call.pop(f"{name}_cache")
+    lengths, padding = call.pop("cache_seqlens"), call.pop("cache_leftpad")
+    rows, table = call.pop("cache_batch_idx"), call.pop("block_table")
+    if lengths is not None and not isinstance(lengths, Tensor):
+        common = _scalars.integer("cache_seqlens", lengths)
+        lengths = torch.full((sequences,), common, device=call["q"].device)
+    check_integers(sequences, cache_seqlens=lengths, cache_leftpad=padding, cache_batch_idx=rows)
     if table is None:
-        return None if rows is None else rows[:, None]
+        return lengths, padding, None if rows is None else rows[:, None]
     check_axes("page_table", table, sequences if rows is None else "rows", "pages")
-    if rows is None:
-        return table
-    nearest = rows.long().clamp(0, table.shape[0] - 1)
-    return torch.where((nearest == rows)[:, None], table[nearest], -1)
+    if rows is not None:
+        # Here and below, a stray index would stop a GPU with an assertion. So it is clamped, and
+        # leads to a number that Rapt refuses.
+        nearest = rows.long().clamp(0, table.shape[0] - 1)
+        table = torch.where((nearest == rows)[:, None], table[nearest], -1)
+    return lengths, padding, table
 
 
-def _slots(
-    k: Tensor, offsets: Tensor | None, filled: Tensor, table: Tensor, page_size: int
-) -> Tensor:
-    """Indices are clamped here and below, since a stray one would stop a GPU with an assertion."""
+def _find_slots(
+    k: Tensor, offsets: Tensor | None, filled: Tensor, table: Tensor | None, page_size: int
+) -> tuple[Tensor, Tensor | int]:
+    """Where each new token goes, and how many each sequence gets."""
+    sequences = filled.shape[0]
+    check_axes("k", k, *((sequences, *DENSE[1:]) if offsets is None else PACKED))
+    check_integers(sequences + 1, cu_seqlens_k_new=offsets)
+    table = own_rows(sequences, k.device) if table is None else table
     sequence, index, is_owned = locate(k, offsets)
     place = filled[sequence] + index
     column = (place // page_size).clamp(0, table.shape[1] - 1)
-    page, offset = table[sequence, column].long(), place - column * page_size
-    fits = (page >= 0) & (offset >= 0) & (offset < page_size)
-    return torch.where(is_owned, torch.where(fits, page * page_size + offset, _FAULTY), _SKIPPED)
+    page, slot = table[sequence, column].long(), place - column * page_size
+    fits = (page >= 0) & (slot >= 0) & (slot < page_size)
+    slots = torch.where(fits, page * page_size + slot, _FAULTY)
+    if offsets is None:
+        return slots, k.shape[1]
+    counts = offsets.diff()
+    is_sound = (counts >= 0).all() & (offsets[0] >= 0) & (offsets[-1] <= k.shape[0])
+    return torch.where(is_sound, torch.where(is_owned, slots, _SKIPPED), _FAULTY), counts
 
 
 def _rotate(
@@ -164,6 +165,6 @@ def _write(call: Call) -> None:
         route.run(WRITE_CACHE, call["k_cache"], call)
     except ArgumentError as error:
         raise ArgumentError(
-            f"k and v cannot be appended: {error}. The slots follow from cache_seqlens, and are "
-            f"{_FAULTY} past a sequence's pages, or if a position is past rotary_cos"
+            f"k and v cannot be appended: {error}. A slot of {_FAULTY} means that cache_seqlens "
+            "leads past a sequence's pages or past rotary_cos, or that cu_seqlens_k_new is wrong"
         ) from None

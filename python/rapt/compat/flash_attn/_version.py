@@ -31,13 +31,10 @@ _ARRIVALS = {
     "softcap": (2, 6, 0),
     "return_softmax_lse": (2, 6, 0),
     "cache_leftpad": (2, 6, 1),
-    "leftpad_k": (2, 6, 1),
-    "seqused_k": (2, 6, 2),
-    "zero_tensors": (2, 7, 1),
 }
 _LATE_ARRIVALS = {
     "flash_attn_varlen_func": {"block_table": (2, 5, 7)},
-    "_flash_attn_varlen_forward": {"block_table": (2, 5, 7), "num_splits": (2, 8, 4)},
+    "_flash_attn_varlen_forward": {"block_table": (2, 5, 7)},
 }
 
 

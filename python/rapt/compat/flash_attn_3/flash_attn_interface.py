@@ -135,8 +135,9 @@ def flash_attn_with_kvcache(
     }  # fmt: skip
     add_scoring(call, softmax_scale, causal, window_size, softcap)
     out, lse = _kvcache.step(
-        call, k, v, qv, cu_seqlens_q, cu_seqlens_k_new, None, rotary_seqlens,
-        (q_descale, k_descale, v_descale), attention_chunk,
+        call, k, v, qv=qv, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k_new=cu_seqlens_k_new,
+        rotary_seqlens=rotary_seqlens, descales=(q_descale, k_descale, v_descale),
+        attention_chunk=attention_chunk,
     )  # fmt: skip
     return _with_no_splits(out, lse) if return_softmax_lse else out
 
@@ -197,8 +198,9 @@ def _flash_attn_forward(
             "rotary_sin": rotary_sin, "rotary_interleaved": rotary_interleaved,
         })  # fmt: skip
         result, lse = _kvcache.step(
-            call, k_new, v_new, qv, cu_seqlens_q, cu_seqlens_k_new, seqused_q, seqlens_rotary,
-            descales, attention_chunk,
+            call, k_new, v_new, qv=qv, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k_new=cu_seqlens_k_new,
+            rotary_seqlens=seqlens_rotary, descales=descales, attention_chunk=attention_chunk,
+            seqused_q=seqused_q,
         )  # fmt: skip
     return _with_no_splits(write_into("out", out if out_ is None else out_, result), lse)
 

@@ -66,6 +66,7 @@ def flash_attn_func(
         `qv` its heads come after its tokens.
     """
     _refuse_kernels(score_mod, score_mod_bwd, mask_mod, block_sparse_tensors, gather_kv_indices)
+    refuse(_SPARSE, block_sparse_tensors_bwd=block_sparse_tensors_bwd)
     call = {"q": q, "k": k, "v": v}
     add_scoring(call, softmax_scale, causal, window_size, softcap)
     return _forward(call, _BATCH, qv, learnable_sink, scales, return_lse)
