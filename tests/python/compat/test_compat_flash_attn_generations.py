@@ -107,6 +107,18 @@ def test_float8_inputs_are_descaled_and_give_bfloat16(form):
     assert_close(out.double(), torch.stack(each_sequence(*plain)[0]), rtol=0, atol=bound)
 
 
+def test_autocast_changes_nothing():
+    q, k, v, qv = torch.randn(4, 1, 3, 2, 8).half()
+    cos, sin = torch.rand(2, 3, 2).half()
+
+    def step():
+        return third.flash_attn_with_kvcache(q, k * 0, v * 0, k, v, qv, cos, sin, 0)
+
+    with torch.autocast("cpu"):
+        out = step()
+    assert_same_bits(out, step())
+
+
 def test_combine_joins_parts_whose_lses_have_heads_last():
     q, k, v = normal(3, 2, 6, 2, 8)
     cuts = slice(0, 0), slice(0, 2), slice(2, 6)

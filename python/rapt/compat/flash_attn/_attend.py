@@ -13,7 +13,7 @@ from rapt.compat._count import served
 from rapt.compat._tensors import check_axes, check_tensor
 from rapt.compat.flash_attn._dead_end import without_gradient
 from rapt.compat.flash_attn._storage import Storage, as_cached, as_packed, count_sequences
-from rapt.compat.flash_attn._translate import perform, write_into
+from rapt.compat.flash_attn._translate import outside_autocast, perform, write_into
 from rapt.compat.flash_attn.layers._rotation import locate
 
 # Of q, k and v, each (B, Hk).
@@ -111,11 +111,10 @@ def _add_qv(call: Call, qv: Tensor) -> None:
         check_tensor(name, call[name])
     check_axes("v", v, *k.shape[:-1], "channels")
     check_axes("qv", qv, *q.shape[:-1], v.shape[-1])
-    call["q"] = torch.cat((qv, q), -1)
-    if _follows(k, v):
-        call["k"] = v.as_strided((*v.shape[:-1], v.shape[-1] + k.shape[-1]), v.stride())
-    else:
-        call["k"] = torch.cat((v, k), -1)
+    both = (*v.shape[:-1], v.shape[-1] + k.shape[-1])
+    with outside_autocast(q):
+        call["q"] = torch.cat((qv, q), -1)
+        call["k"] = v.as_strided(both, v.stride()) if _follows(k, v) else torch.cat((v, k), -1)
 
 
 def _follows(k: Tensor, v: Tensor) -> bool:

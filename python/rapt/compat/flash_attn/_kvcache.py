@@ -25,7 +25,7 @@ from rapt.compat.flash_attn._storage import (
     count_sequences,
     own_rows,
 )
-from rapt.compat.flash_attn._translate import DENSE, PACKED
+from rapt.compat.flash_attn._translate import DENSE, PACKED, outside_autocast
 from rapt.compat.flash_attn.layers._rotation import locate, rotate
 
 # `write_cache` skips a token whose slot is the first, and writes nothing if any has the second.
@@ -156,7 +156,8 @@ def _rotate(
     positions = starts[sequence] + index * int(advances)
     nearest = positions.clamp(0, cos.shape[0] - 1)
     wide = x.bfloat16() if is_float8(x) else x
-    rotated = rotate(wide, cos[nearest], sin[nearest], interleaved)
+    with outside_autocast(x):
+        rotated = rotate(wide, cos[nearest], sin[nearest], interleaved)
     return rotated, ((nearest == positions) | ~is_owned).all()
 
 

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from rapt._api.weights import weights
-from rapt._arrays.torch import inputs
 from rapt._calls import Call
+from rapt.compat.flash_attn._translate import outside_autocast
 
 # flash-attn rounds both lengths up to this.
 _BLOCK = 128
@@ -51,7 +51,7 @@ def signed_weights(call: Call) -> Tensor:
 
 def _of_batch(q: Tensor, k: Tensor, options: Call) -> Tensor:
     q, k = q.detach(), k.detach()  # No gradient flows through flash-attn's either.
-    with torch.autocast(inputs.device_type(q), enabled=False):
+    with outside_autocast(q):
         is_dropped = weights(q, k, **options) == 0
         options["dropout"] = 0.0
         terms = weights(q, k, **options)

@@ -80,14 +80,18 @@ def refuse(reason: str, **arguments: object) -> None:
             raise UnsupportedError(f"{name} is given, but {reason}")
 
 
+def outside_autocast(tensor: Tensor) -> torch.autocast:
+    """flash-attn takes no part in autocast: the result has q's type."""
+    return torch.autocast(inputs.device_type(tensor), enabled=False)
+
+
 def perform(operation: Operation, call: Call, axes: tuple[str, ...]) -> Any:
     """Runs a call whose q has these axes. Rapt holds k and v to q's kind and rank."""
     q = call["q"]
     if not isinstance(q, Tensor) or q.ndim != len(axes):
         check_axes("q", q, *axes)
     if is_autocast(q):
-        # flash-attn takes no part in autocast: the result has q's type.
-        with torch.autocast(q.device.type, enabled=False):
+        with outside_autocast(q):
             return perform(operation, call, axes)
     try:
         return run(operation, q, call)
