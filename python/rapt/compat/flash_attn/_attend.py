@@ -43,7 +43,8 @@ def attend(
     if attention_chunk != 0:
         _add_chunks(call, _scalars.integer("attention_chunk", attention_chunk), padding)
     if is_cached:
-        results = without_gradient(call.values(), perform, (ATTEND_CACHED, call, axes))
+        inputs = [call.get(key) for key in ("q", "k_cache", "v_cache", "sinks")]
+        results = without_gradient(inputs, perform, (ATTEND_CACHED, call, axes))
     else:
         results = perform(ATTEND, call, axes)
     served(drop_in)
@@ -119,7 +120,7 @@ def _add_qv(call: Call, qv: Tensor) -> None:
 
 def _follows(k: Tensor, v: Tensor) -> bool:
     """Whether each key lies right after its value, as it does in a latent cache."""
-    return (
+    return bool(
         not (internals.is_intercepted() or k.requires_grad or v.requires_grad)
         and k.untyped_storage() is v.untyped_storage()
         and (k.dtype, k.stride()) == (v.dtype, v.stride())

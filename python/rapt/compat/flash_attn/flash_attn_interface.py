@@ -164,7 +164,8 @@ def flash_attn_varlen_func(
     if block_table is None:
         return _serve(call, PACKED, return_attn_probs)
     check_axes("block_table", block_table, "batch", "pages")
-    storage = Storage(*call.pop("_offsets"), page_table=block_table)
+    del call["_offsets"]
+    storage = Storage(cu_seqlens_q, cu_seqlens_k, page_table=block_table)
     if return_attn_probs:
         return _extension.forward(call, storage, True)[:3]
     return attend(call, storage)[0]
