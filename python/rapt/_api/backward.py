@@ -53,6 +53,5 @@ def attention_backward(
         raise ArgumentError("only one of cu_seqlens_q and cu_seqlens_k is given; expected both")
     if cu_seqlens_q is not None:
         call["_offsets"] = cu_seqlens_q, cu_seqlens_k
-    gradients: tuple[ArrayT, ArrayT, ArrayT]
-    gradients = run(DIFFERENTIATE, q, {**call, "_grad_lse": grad_lse, **options})
-    return gradients
+    dq, dk, dv = run(DIFFERENTIATE, q, {**call, "_grad_lse": grad_lse, **options})
+    return dq, dk, dv
