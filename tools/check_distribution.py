@@ -14,6 +14,7 @@ LARGEST_WHEEL_BYTES = 10_000_000
 SDIST_FILE = re.compile(
     r"LICENSE|Makefile|PKG-INFO|\.gitignore|src/cuda/device/utility/cstdint"
     r"|src/cuda/plan/(proved|tiling_table)\.txt|tests/python/fixtures/[\w-]+\.(pickle|pt)"
+    r"|tests/python/compat/imported_names\.txt"
     r"|(\w+/)*(CMakeLists\.txt|\.clang-\w+|[\w-]+\.(cmake|cpp|hpp|md|py|pyi|sh|svg|toml|typed))"
 )
 WHEEL_FILE = re.compile(r"rapt/([\w/]+\.(py|pyi|typed)|_native\.[\w-]+\.so)|[^/]+\.dist-info/.+")
