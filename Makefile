@@ -99,9 +99,9 @@ demo: module $(VENV)/.transformers ## Run a pretrained model through Rapt
 test: test-cpp test-python ## Run the C++ and the Python tests
 
 # The files whose time goes to other processes, to models, to torch.compile or to repetition.
-NOT_QUICK := cli/* distributed/* transformers/* project/test_[bc]* project/test_docs.py *demo.py \
-             *example.py *workers.py *transformers.py *compile.py *endurance.py *interrupt.py \
-             *memory.py *threads.py *same_bits.py
+NOT_QUICK := cli/* distributed/* libraries/* transformers/* project/test_[bc]* project/test_docs.py \
+             *demo.py *example.py *workers.py *transformers.py *compile.py *endurance.py \
+             *interrupt.py *memory.py *threads.py *same_bits.py
 test-quick: export RAPT_TEST_SLICE = 8
 test-quick: module $(PYTEST_PACKAGES) ## Run the tests of the API, with a sample of each sweep
 	$(call build-and-test,release,--target rapt_tests,-R '^rapt_(tests|properties|stress)_')
