@@ -10,6 +10,7 @@ import types
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import rapt
 from rapt.compat import install
@@ -51,8 +52,8 @@ def test_a_package_and_its_metadata_agree(name):
 @pytest.mark.parametrize(
     ("args", "kwargs", "expected"),
     [
-        ((False, True, False), {}, []),
-        ((False,), {"xformers": True}, ["xformers"]),
+        ((False,), {"xformers": False}, []),
+        ((False,), {}, ["xformers"]),
         ((), {"xformers": False}, MODULES[:4]),
         ((), {"flash_attn_version": "2.7.4"}, ["flash_attn", "xformers"]),
     ],
@@ -64,6 +65,18 @@ def test_the_arguments_choose_the_packages(args, kwargs, expected):
     with install(*args, **kwargs):
         assert list(filter(is_found, MODULES)) == expected
         assert [module for module, name, _ in PACKAGES if is_installed(name)] == expected
+
+
+def test_a_checkpoint_presents_nothing_when_it_recomputes():
+    found = []
+
+    def layer(x):
+        found.append(is_installed("flash-attn") or is_installed("xformers"))
+        return x.sin()
+
+    with install(flash_attn=False, xformers=False):
+        checkpoint(layer, torch.ones(1, requires_grad=True), use_reentrant=False).backward()
+    assert found == [False, False]
 
 
 def test_xformers_must_be_a_bool():

@@ -34,7 +34,7 @@ def reroute(undo: ExitStack, install: Function, sdpa: bool, flex: bool) -> None:
     if sdpa:
         _in_force.add("sdpa")
         undo.callback(_in_force.clear)
-    reinstall = partial(install, flash_attn=False, sdpa=sdpa, flex=flex)
+    reinstall = partial(install, flash_attn=False, sdpa=sdpa, flex=flex, xformers=False)
     when_imported(undo, _MODULE, partial(_repeat_alike, reinstall))
     when_imported(undo, _MODULE, _translate_policies)
 

@@ -18,7 +18,7 @@ def install(
     sdpa: bool = True,
     flex: bool = True,
     *,
-    xformers: bool | None = None,
+    xformers: bool = True,
     flash_attn_version: str | None = None,
 ) -> AbstractContextManager[None]:
     """Reroute this process's attention calls to Rapt, at once and for every thread.
@@ -32,7 +32,7 @@ def install(
         sdpa: Serve PyTorch's `scaled_dot_product_attention` and `varlen_attn`, on the devices that
             Rapt supports.
         flex: Serve PyTorch's `flex_attention`, and build its masks, on those devices.
-        xformers: Present `rapt.compat.xformers` as `xformers`. By default, as `flash_attn` says.
+        xformers: Present `rapt.compat.xformers` as `xformers`.
         flash_attn_version: The flash-attn version to present, such as "2.6.3". By default, the
             one that an earlier call in force named, or else the drop-in's own. Naming one
             before 3.0 withholds FlashAttention 3 and 4.
@@ -41,7 +41,6 @@ def install(
         A context manager whose exit withdraws this call's request. A rerouting lasts while any
         call wants it, so False never ends one. Without `with`, it lasts as long as the process.
     """
-    xformers = flash_attn if xformers is None else xformers
     request = Request(flash_attn, sdpa, flex, xformers, flash_attn_version)
     with _lock:
         _requests.append(request)
