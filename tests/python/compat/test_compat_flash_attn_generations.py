@@ -215,30 +215,74 @@ def test_a_refusal_names_its_cause(name):
 
 
 @pytest.mark.parametrize(
-    "wrong",
+    ("wrong", "message"),
     [
-        {"cache_seqlens": 5},
-        {"cache_seqlens": -1},
-        {"page_table": integers([[-1]])},
-        {"cache_batch_idx": integers([1]), "page_table": integers([[0]])},
-        {"rotary_cos": X[0, :3, 0, :2], "rotary_sin": X[0, :3, 0, :2]},
+        ({"seqused_k": integers([5])}, "capacity"),
+        ({"seqused_k": integers([-1])}, "cannot be appended"),
+        ({"page_table": integers([[-1]])}, "page_table"),
+        ({"page_table": integers([[0, 1]]), "seqused_k": integers([8])}, "page_table"),
+        ({"kv_batch_idx": integers([1]), "page_table": integers([[0]])}, "page_table"),
+        ({"rotary_cos": X[0, :3, 0, :2], "rotary_sin": X[0, :3, 0, :2]}, "rotary_cos"),
+        ({"k_new": X[0], "v_new": X[0], "cu_seqlens_k_new": integers([0, 5])}, "cu_seqlens_k_new"),
+        ({"q": X[0], "cu_seqlens_q": integers([0, 5])}, "cu_seqlens_q"),
+        ({"q": X[..., :7]}, "channels"),
+        ({"q": X.double()}, "float64"),
+        ({"q": X.double(), "qv": X.double()}, "float64"),
+        ({"qv": X[..., :7]}, "qv"),
+        ({"qv": X.double()}, "qv"),
+        ({"softmax_scale": math.nan}, "scale"),
+        ({"attention_chunk": 2.5}, "attention_chunk"),
+        ({"seqused_q": integers([5])}, "seqused_q"),
+        ({"leftpad_k": integers([-1])}, "leftpad_k"),
+        ({"leftpad_k": integers([5])}, "leftpad_k"),
+        ({"out_": X[0]}, "out"),
     ],
 )
-def test_an_append_that_does_not_fit_writes_nothing(wrong):
-    caches = torch.ones(2, 1, 8, 2, 8)
-    arguments = {"cache_seqlens": 0, "attention_chunk": 2} | wrong
-    with pytest.raises(rapt.ArgumentError, match="cannot be appended"):
-        third.flash_attn_with_kvcache(X, *caches, X, X, **arguments)
+def test_every_error_comes_before_the_append(wrong, message):
+    k, v = caches = torch.ones(2, 1, 8, 2, 8)
+    arguments = {"q": X, "k_new": X, "v_new": X, "seqused_k": integers([0]), "attention_chunk": 2}
+    with pytest.raises(rapt.Error, match=message):
+        third._flash_attn_forward(k=k, v=v, **arguments | wrong)
     assert_same_bits(caches, torch.ones_like(caches))
 
 
-def test_offsets_past_the_new_tokens_write_nothing():
-    caches = torch.ones(2, 1, 8, 2, 8)
-    with pytest.raises(rapt.ArgumentError, match="cu_seqlens_k_new"):
-        third.flash_attn_with_kvcache(
-            X, *caches, X[0], X[0], cache_seqlens=0, cu_seqlens_k_new=integers([0, 5])
-        )
-    assert_same_bits(caches, torch.ones_like(caches))
+def test_an_append_is_made_whatever_the_queries_and_the_free_slots_hold():
+    caches = torch.full((2, 1, 8, 2, 8), math.nan)
+    third.flash_attn_with_kvcache(X + math.nan, *caches, X, X, X, cache_seqlens=0)
+    assert_same_bits(caches[:, :, :4], torch.stack((X, X)))
+
+
+def test_a_pass_that_fails_writes_none_of_its_results():
+    first = torch.ones_like(X)
+    with pytest.raises(rapt.ArgumentError, match="dv"):
+        third._flash_attn_backward(*[X] * 5, LSE, dq=first, dv=X[0])
+    with pytest.raises(rapt.ArgumentError, match="learnable_sink"):
+        cute.interface._flash_attn_bwd(*[X] * 5, LSE, dq=first, learnable_sink=X)
+    with pytest.raises(rapt.ArgumentError, match="out"):
+        cute.interface._flash_attn_fwd(X, X, X, out=X[0], lse=first[..., 0].mT)
+    assert_same_bits(first, torch.ones_like(X))
+
+
+@pytest.mark.parametrize("form", ["rows", "pages", "compiled pages"])
+def test_a_step_with_qv_takes_only_the_keys_in_use(form):
+    is_paged, step = "pages" in form, third.flash_attn_with_kvcache
+    # No machine could copy the whole of these caches.
+    k, v = normal(2, 1, 1, 2, 8).expand(2, *((2**40, 4) if is_paged else (2, 2**40)), 2, 8)
+    (q, qv), table = normal(2, 2, 1, 2, 8), integers([[7, -1], [2**30, 3]]) if is_paged else None
+    step = compiled(step) if "compiled" in form else step
+    out = step(q, k, v, qv=qv, cache_seqlens=integers([3, 4]), page_table=table)
+    assert_close(out, v[:2, :1])
+
+
+def test_qv_is_descaled_as_a_product_of_q_and_v():
+    torch.manual_seed(0)
+    inputs = torch.randn(4, 1, 6, 1, 16).to(torch.float8_e4m3fn).unbind()
+    factors = 0.5, 4.0, 0.25, 0.5
+    q, k, v, qv = (x.double() * factor for x, factor in zip(inputs, factors, strict=True))
+    descales = torch.tensor(factors[:3]).view(3, 1, 1)
+    out = third.flash_attn_func(*inputs[:3], None, False, inputs[3], *descales)
+    wanted = each_sequence(q, k, v, qv=qv[0])[0][0]
+    assert_close(out[0].double(), wanted, rtol=0, atol=2 * 2**-8 * v.abs().max().item())
 
 
 def test_s_dmask_has_one_entry_for_each_sequence_that_is_partly_in_use():

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from transformers import modeling_flash_attention_utils, utils
 
-# ring-flash-attn imports two names that PyTorch 2.16 and Transformers 5 have since dropped.
+# ring-flash-attn needs two names that PyTorch 2.16 and Transformers 5.27 no longer have there.
 vars(torch.jit).setdefault("script", lambda function: function)
 vars(modeling_flash_attention_utils).setdefault(
     "is_flash_attn_greater_or_equal_2_10", utils.is_flash_attn_greater_or_equal_2_10

@@ -1,9 +1,10 @@
 """`flash_attn_with_kvcache`: rotating, appending to a cache, and attending over it.
 
-What flash-attn 2 takes is one native call. What the third generation adds takes a write and then a
-call of attention.
+What flash-attn 2 takes is one native call. What the third generation adds takes three: a rehearsal
+of attention, which finds its errors, then a write, and then attention.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -70,6 +71,7 @@ def step(
         _check_both(rotary_cos=angles[0], rotary_sin=angles[1])
         if angles[0] is not None:
             _check_both(rotary_cos=angles[0], k=k)
+        append = None
         if k is not None:
             _check_both(k=k, cache_seqlens=lengths)
             slots, counts = _find_slots(k, cu_seqlens_k_new, lengths, table, call["k"].shape[1])
@@ -81,11 +83,12 @@ def step(
                 call["q"], q_fits = _rotate(call["q"], cu_seqlens_q, starts, is_ordered, *angles)
                 keys, k_fits = _rotate(k, cu_seqlens_k_new, starts, True, *angles)
                 slots = torch.where(q_fits & k_fits, slots, _FAULTY)
-            _write({"k_cache": call["k"], "v_cache": call["v"], "k": keys, "v": v, "slots": slots})
+            write = {"k_cache": call["k"], "v_cache": call["v"], "k": keys, "v": v}
+            append = partial(_write, write, slots)
             lengths = lengths + counts
         call["return_lse"] = True
         storage = Storage(cu_seqlens_q, None, seqused_q, lengths, padding, table, is_cache=True)
-        return attend(call, storage, qv, descales, attention_chunk)
+        return attend(call, storage, qv, descales, attention_chunk, append=append)
 
     return without_gradient((*call.values(), k, v, qv), run, ())
 
@@ -161,7 +164,8 @@ def _rotate(
     return rotated, ((nearest == positions) | ~is_owned).all()
 
 
-def _write(call: Call) -> None:
+def _write(call: Call, slots: Tensor, is_faulty: Tensor) -> None:
+    call["slots"] = torch.where(is_faulty, _FAULTY, slots)
     try:
         route.run(WRITE_CACHE, call["k_cache"], call)
     except ArgumentError as error:

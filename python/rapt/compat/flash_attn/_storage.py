@@ -49,6 +49,11 @@ def check_integers(size: int, **tensors: Tensor | None) -> None:
                 raise ArgumentTypeError(f"{name} has type {tensor.dtype}; expected integers")
 
 
+def is_readable(tensor: Tensor) -> bool:
+    """Whether the host can have its values without waiting for a GPU or breaking a graph."""
+    return tensor.is_cpu and not internals.is_intercepted() and has_values(tensor)
+
+
 def as_packed(call: Call, storage: Storage) -> tuple[str, ...]:
     """Makes this a call of ATTEND or DIFFERENTIATE, and returns the axes that its q then has."""
     queries, keys, used_q, used_k, padding, *_ = storage
@@ -92,6 +97,9 @@ def as_cached(call: Call, storage: Storage) -> tuple[tuple[str, ...], Tensor | N
         capacity *= table.shape[1]
     if lengths is None:
         lengths = torch.full((sequences,), capacity, device=device) if keys is None else keys.diff()
+    if padding is not None:
+        _check_counts("leftpad_k", padding, lengths)
+        lengths = torch.where((padding >= 0) & (padding <= lengths), lengths, lengths.clamp(max=-1))
 
     if used_q is not None and sequences > 0:
         queries = _cut_queries(
@@ -124,13 +132,15 @@ def _advance(name: str, starts: Tensor, counts: Tensor | None, ends: Tensor) -> 
     """Where the host cannot read a wrong count, Rapt finds offsets that are out of order."""
     if counts is None:
         return ends
-    if counts.is_cpu and not internals.is_intercepted() and has_values(counts):
-        for b, (count, room) in enumerate(
-            zip(counts.tolist(), (ends - starts).tolist(), strict=True)
-        ):
+    _check_counts(name, counts, ends - starts)
+    return starts + counts
+
+
+def _check_counts(name: str, counts: Tensor, rooms: Tensor) -> None:
+    if is_readable(counts):
+        for b, (count, room) in enumerate(zip(counts.tolist(), rooms.tolist(), strict=True)):
             if room >= 0 and not 0 <= count <= room:
                 raise ArgumentError(f"{name}[{b}] is {count}; expected 0 to the sequence's {room}")
-    return starts + counts
 
 
 def _cut_queries(offsets: Tensor, used: Tensor | None) -> Tensor:

@@ -101,12 +101,16 @@ def perform(operation: Operation, call: Call, axes: tuple[str, ...]) -> Any:
         raise
 
 
+def check_given(name: str, given: Tensor | None, shape: tuple[int, ...]) -> None:
+    """For a call that writes several tensors, and must find its errors before the first."""
+    if given is not None:
+        check_axes(name, given, *shape)
+
+
 def write_into(name: str, given: Tensor | None, result: Tensor) -> Tensor:
     """The result, in the tensor that the caller has given for it, if any."""
-    if given is None:
-        return result
-    check_axes(name, given, *result.shape)
-    return given.copy_(result)
+    check_given(name, given, result.shape)
+    return result if given is None else given.copy_(result)
 
 
 def mark_empty_rows(lse: Tensor) -> Tensor:

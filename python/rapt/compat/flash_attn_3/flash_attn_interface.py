@@ -14,7 +14,14 @@ from rapt.compat._tensors import check_axes, check_tensor
 from rapt.compat.flash_attn import _kvcache
 from rapt.compat.flash_attn._attend import attend, combine, differentiate
 from rapt.compat.flash_attn._storage import Storage
-from rapt.compat.flash_attn._translate import DENSE, add_scoring, refuse, unstack, write_into
+from rapt.compat.flash_attn._translate import (
+    DENSE,
+    add_scoring,
+    check_given,
+    refuse,
+    unstack,
+    write_into,
+)
 from rapt.compat.flash_attn._version import as_operator
 
 __all__ = [
@@ -185,7 +192,10 @@ def _flash_attn_forward(
     call: Call = {"q": q}
     window = window_size or (window_size_left, window_size_right)
     add_scoring(call, softmax_scale, causal, window, softcap)
-    descales = q_descale, k_descale, v_descale
+    descales, out = (q_descale, k_descale, v_descale), out if out_ is None else out_
+    for name, tensor in (("q", q), ("v", v)):
+        check_tensor(name, tensor)
+    check_given("out", out, (*q.shape[:-1], *v.shape[-1:]))
     if all(x is None for x in (k_new, v_new, kv_batch_idx, rotary_cos, rotary_sin)):
         call.update({"k": k, "v": v, "return_lse": True})
         storage = Storage(cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, leftpad_k, page_table)
@@ -202,7 +212,7 @@ def _flash_attn_forward(
             rotary_seqlens=seqlens_rotary, descales=descales, attention_chunk=attention_chunk,
             seqused_q=seqused_q,
         )  # fmt: skip
-    return _with_no_splits(write_into("out", out if out_ is None else out_, result), lse)
+    return _with_no_splits(write_into("out", out, result), lse)
 
 
 @as_operator

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from rapt._calls import Call
-from rapt.compat._tensors import check_axes
+from rapt.compat._tensors import check_tensor
 from rapt.compat.flash_attn._attend import attend, combine, differentiate
 from rapt.compat.flash_attn._storage import Storage
-from rapt.compat.flash_attn._translate import Window, add_scoring, refuse, write_into
+from rapt.compat.flash_attn._translate import Window, add_scoring, check_given, refuse, write_into
 
 __all__ = [
     "TensorwiseScales",
@@ -136,6 +136,7 @@ def _flash_attn_fwd(
     result, sums = _forward(
         call, storage, qv, learnable_sink, scales, return_lse or lse is not None
     )
+    check_given("out", out, result.shape)
     lse = None if sums is None else write_into("lse", lse, sums)
     return write_into("out", out, result), lse, None, None, None
 
@@ -161,11 +162,12 @@ def _flash_attn_bwd(
     call = {"q": q, "k": k, "v": v}
     add_scoring(call, softmax_scale, causal, (window_size_left, window_size_right), softcap)
     storage = Storage(cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
+    check_tensor("q", q)
+    check_given("learnable_sink", learnable_sink, q.shape[-2:-1])
     *gradients, products = differentiate(call, storage, dout, out, lse, (dq, dk, dv), dlse)
     if learnable_sink is None:
         return tuple(gradients)
     # The lse has the sink in it already, so the other gradients have no need of it.
-    check_axes("learnable_sink", learnable_sink, q.shape[-2])
     with torch.no_grad():
         pulls = -products if dlse is None else dlse - products
         terms = torch.where(lse.isinf(), 0, (learnable_sink[:, None] - lse).exp() * pulls)
