@@ -76,6 +76,7 @@ add_library(rapt STATIC
   src/core/problem.cpp
   src/core/rebind.cpp
   src/core/score_mod.cpp
+  src/core/tangent.cpp
   src/core/tokens.cpp
   src/core/validate.cpp
   src/core/validate_cache.cpp

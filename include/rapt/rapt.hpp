@@ -15,6 +15,7 @@
 #include "rapt/paged_cache.hpp"
 #include "rapt/plan.hpp"
 #include "rapt/stream.hpp"
+#include "rapt/tangent.hpp"
 #include "rapt/tensor.hpp"
 #include "rapt/threads.hpp"
 #include "rapt/version.hpp"

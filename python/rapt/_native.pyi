@@ -9,6 +9,7 @@ _T = TypeVar("_T")
 # For each sequence: its pages, its length, and how many of its tokens every layer has.
 _Sequences = dict[int, tuple[list[int], int, int]]
 _Choice = slice | Sequence[int] | None
+_Tangents = tuple[Callable[[str, int], object], object, object]
 
 version: str
 compiler: str
@@ -108,6 +109,15 @@ def differentiate(
     gradient_for: Callable[[str, int, str | None], object],
     backend: str | None,
     deterministic: bool,
+    /,
+    tangents: _Tangents | None = None,
+) -> None: ...
+def push_forward(
+    arguments: Arguments,
+    out: object,
+    statistics: object,
+    tangents: _Tangents,
+    backend: str | None,
     /,
 ) -> None: ...
 def differentiate_from_lse(arguments: Arguments, /) -> Any: ...

@@ -12,6 +12,7 @@
 #include "core/backward.hpp"
 #include "core/merge.hpp"
 #include "core/problem.hpp"
+#include "core/tangent.hpp"
 #include "core/weights.hpp"
 
 namespace rapt {
@@ -89,6 +90,11 @@ class Backend {
                                             int threads) const = 0;
   virtual std::unique_ptr<Job> plan_backward(const Problem& problem, const BackwardArrays& arrays,
                                              int threads) const = 0;
+  virtual std::unique_ptr<Job> plan_tangent(const Problem& problem, const TangentArrays& arrays,
+                                            int threads) const = 0;
+  virtual std::unique_ptr<Job> plan_backward_tangent(const Problem& problem,
+                                                     const BackwardTangentArrays& arrays,
+                                                     int threads) const = 0;
   virtual std::unique_ptr<Job> plan_merge(const Merge& merge, int threads) const = 0;
 
   /// Weights get a problem from describe_without_values, and write every element of `out`.

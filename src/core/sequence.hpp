@@ -177,4 +177,19 @@ struct SequenceGradients {
   MutableSlice sink_terms;               ///< Each row's share of its sink's gradient.
 };
 
+/// What one sequence's tangent pass reads and writes. An input's tangent is absent if it is zero.
+struct SequenceTangents {
+  Slice out;
+  Slice statistics;
+
+  Slice dot_q;
+  KeySlice dot_k;
+  KeySlice dot_v;
+  Slice dot_biases[max_biases];
+  Slice dot_sinks;
+
+  MutableSlice dot_out;
+  MutableSlice dot_lse;
+};
+
 }  // namespace rapt

@@ -6,9 +6,11 @@
 
 #include "core/backward.hpp"
 #include "core/problem.hpp"
+#include "core/tangent.hpp"
 #include "rapt/backward.hpp"
 #include "rapt/cache.hpp"
 #include "rapt/options.hpp"
+#include "rapt/tangent.hpp"
 
 namespace rapt {
 
@@ -63,6 +65,13 @@ Operand describe_statistics(const TensorView& tensor, const Problem& problem);
 
 BackwardArrays describe_backward(const Problem& problem, const Saved& saved,
                                  const Gradients& gradients);
+
+TangentArrays describe_tangents(const Problem& problem, const Saved& saved,
+                                const Tangents& tangents);
+
+BackwardTangentArrays describe_backward_tangents(const Problem& problem, const Saved& saved,
+                                                 const Tangents& tangents,
+                                                 const Gradients& gradients);
 
 /// Throws if an output shares memory with an input or with another output.
 void check_apart(const Problem& problem, const Outputs& outputs);

@@ -76,6 +76,31 @@ MutableOperand describe_table_gradient(const std::optional<MutableTensorView>& t
   return gradient;
 }
 
+Operand describe_tangent(std::string_view name, const std::optional<TensorView>& tensor,
+                         const Operand& input) {
+  if (!tensor) return {};
+  if (!input) fail(name, " is given, but the call has no such input");
+  if (tensor->dtype != input.tensor.dtype) {
+    fail<ArgumentTypeError>(name, " is ", tensor->dtype, "; expected its input's ",
+                            input.tensor.dtype);
+  }
+  return describe_result(name, *tensor, input.tensor.shape, input.axes, input.tensor.device);
+}
+
+/// Gives one entry for each input, which is absent if its tangent is.
+std::vector<Operand> describe_tangents(std::string_view name,
+                                       const std::vector<std::optional<TensorView>>& tensors,
+                                       const std::vector<Operand>& inputs) {
+  if (!tensors.empty() && tensors.size() != inputs.size()) {
+    fail(name, " has ", tensors.size(), " entries; expected none, or ", inputs.size());
+  }
+  std::vector<Operand> tangents(inputs.size());
+  for (std::size_t n = 0; n < tensors.size(); ++n) {
+    tangents[n] = describe_tangent(name, tensors[n], inputs[n]);
+  }
+  return tangents;
+}
+
 template <class Void>
 void check_apart(const MutableOperand& output, const BasicOperand<Void>& other) {
   if (output && other && may_overlap(output.tensor, other.tensor)) {
@@ -173,6 +198,54 @@ BackwardArrays describe_backward(const Problem& problem, const Saved& saved,
          {&arrays.out, &arrays.statistics, &arrays.grad_out, &arrays.grad_lse}) {
       check_apart(*gradient, *read);
     }
+  }
+  return arrays;
+}
+
+TangentArrays describe_tangents(const Problem& problem, const Saved& saved,
+                                const Tangents& tangents) {
+  if (saved.lse) fail("a tangent pass is given an lse; expected the forward pass's statistics");
+  if (problem.first_key) fail("a tangent pass is given a stretch of keys; expected them all");
+  std::vector<Operand> tables;
+  for (const TensorView& table : problem.scoring.tables())
+    tables.push_back({table_name, table, {}});
+  TangentArrays arrays{
+      .out = describe_like_out("out", saved.out, problem),
+      .statistics = describe_statistics(saved.statistics, problem),
+      .dot_q = describe_tangent("the tangent of q", tangents.q, problem.q),
+      .dot_k = describe_tangent("the tangent of k", tangents.k, problem.k),
+      .dot_v = describe_tangent("the tangent of v", tangents.v, problem.v),
+      .dot_biases = describe_tangents("the tangent of bias", tangents.bias, problem.scoring.biases),
+      .dot_tables = describe_tangents("the tangent of a table", tangents.tables, tables),
+      .dot_sinks = describe_tangent("the tangent of sinks", tangents.sinks, problem.scoring.sinks),
+      .score_mod = {},
+      .dot_out = describe_result("the tangent of out", tangents.out, problem.out_shape(),
+                                 problem.q.axes, problem.device()),
+      .dot_lse = describe_like_lse("the tangent of lse", tangents.lse, problem)};
+  check_sum_type(arrays.dot_lse.name, tangents.lse.dtype, problem);
+  if (const auto& function = problem.scoring.score_mod) {
+    arrays.score_mod = expr::linearise(function->graph, tangents.tables);
+  }
+
+  const std::array<const MutableOperand*, 2> written{&arrays.dot_out, &arrays.dot_lse};
+  check_apart(problem, written);
+  std::vector<const Operand*> read = arrays.given();
+  read.insert(read.end(), {&arrays.out, &arrays.statistics});
+  for (const MutableOperand* result : written) {
+    for (const Operand* input : read) check_apart(*result, *input);
+  }
+  return arrays;
+}
+
+BackwardTangentArrays describe_backward_tangents(const Problem& problem, const Saved& saved,
+                                                 const Tangents& tangents,
+                                                 const Gradients& gradients) {
+  BackwardTangentArrays arrays{describe_backward(problem, saved, gradients),
+                               describe_tangents(problem, saved, tangents)};
+  for (const MutableOperand* gradient : arrays.backward.wanted()) {
+    for (const Operand* tangent : arrays.tangents.given()) check_apart(*gradient, *tangent);
+    check_apart(*gradient, arrays.tangents.dot_out);
+    check_apart(*gradient, arrays.tangents.dot_lse);
   }
   return arrays;
 }

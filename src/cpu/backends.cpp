@@ -67,6 +67,19 @@ class InstructionSet final : public Backend {
                                          threads);
   }
 
+  std::unique_ptr<Job> plan_tangent(const Problem& problem, const TangentArrays& arrays,
+                                    int threads) const override {
+    (void)problem, (void)arrays, (void)threads;
+    throw BackendError("TODO: the tangent kernels");
+  }
+
+  std::unique_ptr<Job> plan_backward_tangent(const Problem& problem,
+                                             const BackwardTangentArrays& arrays,
+                                             int threads) const override {
+    (void)problem, (void)arrays, (void)threads;
+    throw BackendError("TODO: the tangent kernels");
+  }
+
   std::unique_ptr<Job> plan_merge(const Merge& merge, int threads) const override {
     return cpu::plan_merge(kernels(merge.call.sum_type()), merge, threads);
   }

@@ -70,6 +70,19 @@ class Kernels : public Backend {
     });
   }
 
+  std::unique_ptr<Job> plan_tangent(const Problem& problem, const TangentArrays& arrays,
+                                    int threads) const override {
+    (void)problem, (void)arrays, (void)threads;
+    throw BackendError("TODO: the tangent kernels");
+  }
+
+  std::unique_ptr<Job> plan_backward_tangent(const Problem& problem,
+                                             const BackwardTangentArrays& arrays,
+                                             int threads) const override {
+    (void)problem, (void)arrays, (void)threads;
+    throw BackendError("TODO: the tangent kernels");
+  }
+
   std::unique_ptr<Job> plan_merge(const Merge& merge, int /*threads*/) const override {
     // A merge has no index, and so no fault to name its entry point.
     return make_job(merge_launches(merge), {}, merge.call.device(), merge.call.stream);

@@ -26,6 +26,23 @@ void differentiate(const Inputs& inputs, const Saved& saved, const Gradients& gr
   });
 }
 
+void push_forward(const Inputs& inputs, const Saved& saved, const Tangents& tangents,
+                  const Options& options) {
+  reporting_allocation([&] {
+    const Problem problem = describe(inputs, options);
+    perform(host_for(options.backend), problem, describe_tangents(problem, saved, tangents));
+  });
+}
+
+void push_gradients_forward(const Inputs& inputs, const Saved& saved, const Tangents& tangents,
+                            const Gradients& gradients, const Options& options) {
+  reporting_allocation([&] {
+    const Problem problem = describe(inputs, options);
+    perform(host_for(options.backend), problem,
+            describe_backward_tangents(problem, saved, tangents, gradients));
+  });
+}
+
 }  // namespace
 
 void OwnHost::run(const Job& job) { rapt::run(job, cpu::pool_for(job.is_brief())); }
@@ -57,6 +74,33 @@ void attention_packed_backward(const TensorView& q, const TensorView& k, const T
                                const Saved& saved, const Gradients& gradients,
                                const Options& options) {
   differentiate({q, k, v, Offsets{cu_seqlens_q, cu_seqlens_k}}, saved, gradients, options);
+}
+
+void attention_tangent(const TensorView& q, const TensorView& k, const TensorView& v,
+                       const Saved& saved, const Tangents& tangents, const Options& options) {
+  push_forward({q, k, v}, saved, tangents, options);
+}
+
+void attention_backward_tangent(const TensorView& q, const TensorView& k, const TensorView& v,
+                                const Saved& saved, const Tangents& tangents,
+                                const Gradients& gradients, const Options& options) {
+  push_gradients_forward({q, k, v}, saved, tangents, gradients, options);
+}
+
+void attention_packed_tangent(const TensorView& q, const TensorView& k, const TensorView& v,
+                              const TensorView& cu_seqlens_q, const TensorView& cu_seqlens_k,
+                              const Saved& saved, const Tangents& tangents,
+                              const Options& options) {
+  push_forward({q, k, v, Offsets{cu_seqlens_q, cu_seqlens_k}}, saved, tangents, options);
+}
+
+void attention_packed_backward_tangent(const TensorView& q, const TensorView& k,
+                                       const TensorView& v, const TensorView& cu_seqlens_q,
+                                       const TensorView& cu_seqlens_k, const Saved& saved,
+                                       const Tangents& tangents, const Gradients& gradients,
+                                       const Options& options) {
+  push_gradients_forward({q, k, v, Offsets{cu_seqlens_q, cu_seqlens_k}}, saved, tangents, gradients,
+                         options);
 }
 
 void weights(const TensorView& q, const TensorView& k, const MutableTensorView& out,

@@ -25,6 +25,14 @@ inline auto job_for(const Backend& on, const Problem& problem, const BackwardArr
                     int threads) {
   return on.plan_backward(problem, to, threads);
 }
+inline auto job_for(const Backend& on, const Problem& problem, const TangentArrays& to,
+                    int threads) {
+  return on.plan_tangent(problem, to, threads);
+}
+inline auto job_for(const Backend& on, const Problem& problem, const BackwardTangentArrays& to,
+                    int threads) {
+  return on.plan_backward_tangent(problem, to, threads);
+}
 inline auto job_for(const Backend& on, const Problem& problem, const ChosenWeights& to,
                     int threads) {
   return on.plan_weights(problem, to, threads);
@@ -39,7 +47,9 @@ inline auto job_for(const Backend& on, const Problem& /*problem*/, const Merge& 
 /// The weights and merging share their kernels with the forward pass, and so its self-check.
 template <class Target>
 const Backend& backend_for(const Problem& problem, const Overrides& overrides) {
-  const bool is_backward = std::is_same_v<Target, BackwardArrays>;
+  const bool is_backward = std::is_same_v<Target, BackwardArrays> ||
+                           std::is_same_v<Target, TangentArrays> ||
+                           std::is_same_v<Target, BackwardTangentArrays>;
   return choose(registry(), problem,
                 is_backward ? backward_family(problem) : forward_family(problem), overrides);
 }

@@ -110,9 +110,8 @@ class Rule {
   Id b_;
 };
 
-}  // namespace
-
-Derivative differentiate(const Graph& function, const std::vector<bool>& wanted) {
+/// The gradient of the answer is 1 if it `is_unit`, and otherwise a second score.
+Derivative backpropagate(const Graph& function, const std::vector<bool>& wanted, bool is_unit) {
   Derivative result{.graph = function, .grad_out = none, .by_score = none, .by_reads = {}};
   Graph& graph = result.graph;
   graph.allow_nodes(2 * nodes_per_rule * (function.size() + 1));
@@ -123,7 +122,8 @@ Derivative differentiate(const Graph& function, const std::vector<bool>& wanted)
   const Type type = function.result().type;
   const std::vector<bool> active = find_active(function, wanted);
   std::vector<Id> gradients(function.size(), none);
-  gradients.back() = result.grad_out = graph.score(type);
+  gradients.back() = result.grad_out =
+      is_unit ? graph.constant(type, {.real = 1}) : graph.score(type);
   for (Id id = function.size() - 1; id >= 0; --id) {
     const Node& node = function[id];
     if (!active[id] || gradients[id] == none) continue;
@@ -140,6 +140,37 @@ Derivative differentiate(const Graph& function, const std::vector<bool>& wanted)
     }
   }
   if (result.by_score == none) result.by_score = graph.constant(type, {});
+  return result;
+}
+
+}  // namespace
+
+Derivative differentiate(const Graph& function, const std::vector<bool>& wanted) {
+  return backpropagate(function, wanted, false);
+}
+
+/// A function has one answer, so one backward sweep gives all its partial derivatives.
+Linearisation linearise(const Graph& function,
+                        std::span<const std::optional<TensorView>> tangents) {
+  std::vector<bool> moves(function.tables().size());
+  for (std::size_t n = 0; n < tangents.size(); ++n) moves[n] = tangents[n].has_value();
+  Derivative partials = backpropagate(function, moves, true);
+  Graph& graph = partials.graph;
+  std::vector<int> tangent_tables;
+  for (const auto& tangent : tangents) {
+    tangent_tables.push_back(tangent ? graph.add_table(*tangent) : none);
+  }
+
+  const DType type = dtype_of(function.result().type);
+  Id drift = none;
+  for (const auto& [read, partial] : partials.by_reads) {
+    const Node& node = function[read];
+    const Id tangent = graph.read(tangent_tables[node.table], node.operands);
+    const Id term = graph.convert(graph.apply(Op::chain, {partial, tangent}), type);
+    drift = drift == none ? term : graph.apply(Op::add, {drift, term});
+  }
+  Linearisation result{.slope = pruned(graph, partials.by_score), .drift = {}};
+  if (drift != none) result.drift = pruned(graph, drift);
   return result;
 }
 

@@ -159,10 +159,11 @@ nb::object attend(const Arguments& call, bool saves) {
       name_for_backward(registry(), problem, backend, host.overrides), built_mask(call, problem));
 }
 
-/// Without a `backend`, it takes the one that a forward pass would name.
-void perform_backward(const Arguments& call, const Problem& problem, const Saved& saved,
-                      const Gradients& gradients, std::optional<std::string_view> backend = {}) {
-  const BackwardArrays arrays = describe_backward(problem, saved, gradients);
+/// Performs a pass that follows a forward one. Without a `backend`, it takes the one that a forward
+/// pass would name.
+template <class Target>
+void perform_after_forward(const Arguments& call, const Problem& problem, const Target& target,
+                           std::optional<std::string_view> backend = {}) {
   Host host(call);
   if (!backend) {
     const Backend& of_forward = host.choose_for(problem);
@@ -170,7 +171,7 @@ void perform_backward(const Arguments& call, const Problem& problem, const Saved
     backend = name_for_backward(registry(), problem, of_forward, host.overrides);
   }
   host.overrides = {backend};
-  host.perform(problem, arrays);
+  host.perform(problem, target);
 }
 
 /// Gives (dq, dk, dv).
@@ -182,21 +183,49 @@ nb::object differentiate_from_lse(const Arguments& call) {
   const Result q = like(problem.q);
   const Result k = like(problem.k);
   const Result v = like(problem.v);
-  perform_backward(call, problem,
-                   {.out = required(call.result), .statistics = {}, .lse = required(call.lse)},
-                   {.out = required(call.grad_out),
-                    .lse = call.grad_lse,
-                    .q = q.view,
-                    .k = k.view,
-                    .v = v.view});
+  const Saved saved{.out = required(call.result), .statistics = {}, .lse = required(call.lse)};
+  const Gradients gradients{
+      .out = required(call.grad_out), .lse = call.grad_lse, .q = q.view, .k = k.view, .v = v.view};
+  perform_after_forward(call, problem, describe_backward(problem, saved, gradients));
   return nb::make_tuple(q.finish("q"), k.finish("k"), v.finish("v"));
 }
 
+/// `given` is (tangent_for, the tangent of out, that of lse). tangent_for(key, n) gives the tangent
+/// of an entry, or of the nth in its list, or None if that is zero.
+Tangents tangents_of(Arguments& call, const nb::tuple& given) {
+  const auto of = [&](const char* key, int n = 0) -> std::optional<TensorView> {
+    const nb::object array = call_python(given[0], key, n);
+    return array.is_none() ? std::nullopt : std::optional(call.view("a tangent", array));
+  };
+  Tangents tangents{.q = of("q"),
+                    .k = of("k"),
+                    .v = of("v"),
+                    .out = writable(call.view("the tangent of out", given[1])),
+                    .lse = writable(call.view("the tangent of lse", given[2]))};
+  if (call.options.sinks) tangents.sinks = of("sinks");
+  for (int n = 0; n < std::ssize(call.options.bias); ++n) tangents.bias.push_back(of("bias", n));
+  for (int n = 0; n < std::ssize(call.score_tables); ++n) {
+    tangents.tables.push_back(of("_score_tables", n));
+  }
+  return tangents;
+}
+
+/// The tangent pass, which overwrites the last two of `tangents`.
+void push_forward(Arguments& call, nb::handle out, nb::handle statistics, const nb::tuple& tangents,
+                  std::optional<std::string_view> backend) {
+  const Problem problem = problem_of(call);
+  const Saved saved{call.view("out", out), call.view("statistics", statistics)};
+  perform_after_forward(call, problem,
+                        describe_tangents(problem, saved, tangents_of(call, tangents)), backend);
+}
+
 /// gradient_for(key, n, type) gives the array for the gradient of an entry, or of the nth in its
-/// list, or None if that is not wanted. `type` is None where any will do.
+/// list, or None if that is not wanted. `type` is None where any will do. Given the `tangents`
+/// that `push_forward` has been through, those arrays get the gradients' tangents.
 void differentiate(Arguments& call, nb::handle out, nb::handle statistics, nb::handle grad_out,
                    nb::handle grad_lse, nb::handle gradient_for,
-                   std::optional<std::string_view> backend, bool is_deterministic) {
+                   std::optional<std::string_view> backend, bool is_deterministic,
+                   const std::optional<nb::tuple>& tangents) {
   static const std::array keys = {interned("q"), interned("k"), interned("v")};
   const Problem problem = problem_of(call);
   const auto wanted = [&](const auto& key, int n = 0, std::optional<std::string_view> type = {}) {
@@ -220,7 +249,13 @@ void differentiate(Arguments& call, nb::handle out, nb::handle statistics, nb::h
   for (int n = 0; n < std::ssize(call.score_tables); ++n) {
     gradients.tables.push_back(wanted("_score_tables", n));
   }
-  perform_backward(call, problem, saved, gradients, backend);
+  if (tangents) {
+    const Tangents along = tangents_of(call, *tangents);
+    perform_after_forward(call, problem,
+                          describe_backward_tangents(problem, saved, along, gradients), backend);
+  } else {
+    perform_after_forward(call, problem, describe_backward(problem, saved, gradients), backend);
+  }
 }
 
 /// `choice` is None, a slice, or an iterable of integers, and `axis` counts from q's last.
@@ -359,7 +394,9 @@ void bind_operations(nb::module_& module) {
   const auto maybe = nb::arg().none();
   module.attr("scoped_backend") = scoped_backend();
   module.def("attend", attend, any, nb::arg("saves") = false);
-  module.def("differentiate", differentiate, any, any, any, any, maybe, any, maybe, any);
+  module.def("differentiate", differentiate, any, any, any, any, maybe, any, maybe, any,
+             nb::arg("tangents") = nb::none());
+  module.def("push_forward", push_forward, any, any, any, any, maybe);
   module.def("differentiate_from_lse", differentiate_from_lse);
   module.def("weigh_rows", weigh_rows, any, maybe, maybe);
   module.def("weigh_keys", weigh_keys);

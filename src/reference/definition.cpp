@@ -35,12 +35,40 @@ bool allows(const Slice& mask, Index h, Index i, Index j) {
   return !mask || read_integer(mask.at(h, i, j), mask.dtype) != 0;
 }
 
-struct Score {
-  double logit = hidden;
-  double slope = 0;  ///< The derivative by q·k of what the score function is given.
+/// A sequence's inputs that have derivatives, as doubles or, with their tangents, as Duals.
+template <class Number>
+struct Numbers {
+  const Sequence& s;
+  const SequenceTangents& t;
+
+  Number q(Index h, Index i, Index c) const { return number(s.q, t.dot_q, h, i, c); }
+  Number k(Index h, Index j, Index c) const { return number(s.k, t.dot_k, h, j, c); }
+  Number v(Index h, Index j, Index c) const { return number(s.v, t.dot_v, h, j, c); }
+  Number sink(Index h) const { return number(s.sinks, t.dot_sinks, h, 0, 0); }
+  Number bias(int n, Index h, Index i, Index j) const {
+    return number(s.biases[n], t.dot_biases[n], h, i, j);
+  }
+
+  template <class Array>
+  static Number number(const Array& x, const Array& dot_x, Index head, Index row, Index column) {
+    return as<Number>({read(x, head, row, column), dot_x ? read(dot_x, head, row, column) : 0});
+  }
 };
 
-Score score(const Sequence& s, Functions& functions, Index h, Index i, Index j) {
+constexpr SequenceTangents no_tangents{};
+
+template <class Number>
+struct Score {
+  Number logit = hidden;
+  Number slope = 0;  ///< The derivative by q·k of what the score function is given.
+
+  bool is_hidden() const { return value_of(logit) == hidden; }
+};
+
+template <class Number>
+Score<Number> score(const Numbers<Number>& in, Functions& functions, Index h, Index i, Index j) {
+  using std::tanh;
+  const Sequence& s = in.s;
   const Index ahead = j - s.diagonal(i);
   if (ahead < -s.band.left || ahead > s.band.right) return {};
   if (!allows(s.key_mask, h, i, j) || !allows(s.mask, h, i, j) || !functions.sees(j)) return {};
@@ -48,19 +76,19 @@ Score score(const Sequence& s, Functions& functions, Index h, Index i, Index j) 
   if (among_new >= 0 && !allows(s.new_token_mask, h, i, among_new)) return {};
 
   const Index kv_head = h / s.heads.group();
-  double x = 0;
-  for (int c = 0; c < s.sizes.key; ++c) x += read(s.q, h, i, c) * read(s.k, kv_head, j, c);
-  x *= s.scale;
-  double slope = s.scale;
+  Number x = 0;
+  for (int c = 0; c < s.sizes.key; ++c) x += in.q(h, i, c) * in.k(kv_head, j, c);
+  x = x * s.scale;
+  Number slope = s.scale;
   if (s.softcap != 0) {
-    const double squashed = std::tanh(x / s.softcap);
+    const Number squashed = tanh(x / s.softcap);
     x = s.softcap * squashed;
-    slope *= 1 - squashed * squashed;
+    slope = slope * (1 - squashed * squashed);
   }
-  if (s.alibi) x -= read(s.alibi, h) * std::abs(static_cast<double>(ahead));
+  if (s.alibi) x += -read(s.alibi, h) * std::abs(static_cast<double>(ahead));
   for (int n = 0; n < s.bias_count; ++n) {
-    const double bias = read(s.biases[n], h, i, j);
-    if (bias == hidden) return {functions.modify(j, hidden), 0};
+    const Number bias = in.bias(n, h, i, j);
+    if (value_of(bias) == hidden) return {functions.modify(j, Number(hidden)), 0};
     x += bias;
   }
   return {functions.modify(j, x), slope};
@@ -76,29 +104,39 @@ double survival(const Sequence& s, Index h, Index i, Index j) {
 }
 
 /// The forward pass of one row.
+template <class Number>
 struct Row {
-  double sink = hidden;
-  double max = hidden;
-  double sum = 0;
-  std::array<double, max_head_size> out{};
+  Number sink = hidden;
+  double max = hidden;  ///< It cancels, so it needs no tangent.
+  Number sum = 0;
+  std::array<Number, max_head_size> out{};
 
   /// What is hidden weighs nothing, even if everything is.
-  double weight(double logit) const { return logit == hidden ? 0 : std::exp(logit - max); }
+  Number weight(Number logit) const {
+    using std::exp;
+    return value_of(logit) == hidden ? 0 : exp(logit - max);
+  }
 
-  Row(const Sequence& s, Functions& functions, Index h, Index i) {
+  bool is_empty() const { return value_of(sum) == 0; }
+
+  Row(const Numbers<Number>& in, Functions& functions, Index h, Index i) {
+    const Sequence& s = in.s;
     functions.start_row(s, h, i);
-    if (s.sinks) max = sink = read(s.sinks, h);
-    for (Index j = 0; j < s.keys; ++j) max = std::fmax(max, score(s, functions, h, i, j).logit);
+    if (s.sinks) sink = in.sink(h);
+    max = value_of(sink);
+    for (Index j = 0; j < s.keys; ++j) {
+      max = std::fmax(max, value_of(score(in, functions, h, i, j).logit));
+    }
 
     sum = weight(sink);
     for (Index j = 0; j < s.keys; ++j) {
-      const double logit = score(s, functions, h, i, j).logit;
-      if (logit == hidden) continue;
-      sum += weight(logit);
-      const double w = weight(logit) * survival(s, h, i, j);
-      for (int c = 0; c < s.sizes.value; ++c) out[c] += w * read(s.v, h / s.heads.group(), j, c);
+      const Score<Number> pair = score(in, functions, h, i, j);
+      if (pair.is_hidden()) continue;
+      sum += weight(pair.logit);
+      const Number w = weight(pair.logit) * survival(s, h, i, j);
+      for (int c = 0; c < s.sizes.value; ++c) out[c] += w * in.v(h / s.heads.group(), j, c);
     }
-    for (int c = 0; c < s.sizes.value && sum != 0; ++c) out[c] /= sum;
+    for (int c = 0; c < s.sizes.value && !is_empty(); ++c) out[c] = out[c] / sum;
   }
 
   /// Takes the row as it was saved, over keys that the sequence lacks too.
@@ -109,51 +147,68 @@ struct Row {
   }
 };
 
-}  // namespace
-
-void attend_row(const Sequence& s, Functions& functions, Index h, Index i,
-                const SequenceOutputs& outputs) {
-  const Row row(s, functions, h, i);
-  for (int c = 0; c < s.sizes.value; ++c) write(outputs.out, h, i, c, row.out[c]);
-  write(outputs.lse, h, i, 0, row.max + std::log(row.sum));
+template <class Number>
+void attend(const Numbers<Number>& in, Functions& functions, Index h, Index i,
+            const SequenceOutputs& outputs) {
+  using std::log;
+  const Row row(in, functions, h, i);
+  for (int c = 0; c < in.s.sizes.value; ++c) write(outputs.out, h, i, c, result_of(row.out[c]));
+  write(outputs.lse, h, i, 0, result_of(row.max + log(row.sum)));
   write(outputs.statistics, h, i, 0, row.max);
-  write(outputs.statistics, h, i, 1, row.sum);
+  write(outputs.statistics, h, i, 1, value_of(row.sum));
 }
 
-double differentiate_row(const Sequence& s, Functions& functions, Index h, Index i,
-                         const SequenceGradients& g) {
-  Row row(s, functions, h, i);
+template <class Number>
+double differentiate(const Numbers<Number>& in, Functions& functions, Index h, Index i,
+                     const SequenceGradients& g) {
+  const Sequence& s = in.s;
+  Row row(in, functions, h, i);
   if (s.lacks_keys || g.has_lse) row.restore(s, g, h, i);
-  if (row.sum == 0) return 0;
+  if (row.is_empty()) return 0;
   const Index kv_head = h / s.heads.group();
 
-  double delta = g.grad_lse ? -read(g.grad_lse, h, i) : 0;
+  Number delta = g.grad_lse ? -read(g.grad_lse, h, i) : 0;
   for (int c = 0; c < s.sizes.value; ++c) delta += read(g.grad_out, h, i, c) * row.out[c];
 
   for (Index j = 0; j < s.keys; ++j) {
-    const auto [logit, slope] = score(s, functions, h, i, j);
-    if (logit == hidden) continue;
-    const double p = row.weight(logit) / row.sum;
+    const Score<Number> pair = score(in, functions, h, i, j);
+    if (pair.is_hidden()) continue;
+    const Number p = row.weight(pair.logit) / row.sum;
     const double kept = survival(s, h, i, j);
-    double dp = 0;
+    Number dp = 0;
     for (int c = 0; c < s.sizes.value; ++c) {
-      dp += kept * read(g.grad_out, h, i, c) * read(s.v, kv_head, j, c);
-      add(g.grad_v, kv_head, j, c, p * kept * read(g.grad_out, h, i, c));
+      dp += kept * read(g.grad_out, h, i, c) * in.v(kv_head, j, c);
+      add(g.grad_v, kv_head, j, c, result_of(p * kept * read(g.grad_out, h, i, c)));
     }
-    const double ds = functions.backpropagate(p * (dp - delta));
-    for (int n = 0; n < s.bias_count; ++n) add(g.grad_biases[n], h, i, j, ds);
+    const Number ds = functions.backpropagate(p * (dp - delta));
+    for (int n = 0; n < s.bias_count; ++n) add(g.grad_biases[n], h, i, j, result_of(ds));
     for (int c = 0; c < s.sizes.key; ++c) {
-      add(g.grad_q, h, i, c, ds * slope * read(s.k, kv_head, j, c));
-      add(g.grad_k, kv_head, j, c, ds * slope * read(s.q, h, i, c));
+      add(g.grad_q, h, i, c, result_of(ds * pair.slope * in.k(kv_head, j, c)));
+      add(g.grad_k, kv_head, j, c, result_of(ds * pair.slope * in.q(h, i, c)));
     }
   }
-  return -row.weight(row.sink) / row.sum * delta;
+  return result_of(-row.weight(row.sink) / row.sum * delta);
+}
+
+}  // namespace
+
+void attend_row(const Sequence& s, Functions& functions, Index h, Index i,
+                const SequenceOutputs& outputs, const SequenceTangents* t) {
+  t == nullptr ? attend(Numbers<double>{s, no_tangents}, functions, h, i, outputs)
+               : attend(Numbers<Dual>{s, *t}, functions, h, i, outputs);
+}
+
+double differentiate_row(const Sequence& s, Functions& functions, Index h, Index i,
+                         const SequenceGradients& g, const SequenceTangents* t) {
+  return t == nullptr ? differentiate(Numbers<double>{s, no_tangents}, functions, h, i, g)
+                      : differentiate(Numbers<Dual>{s, *t}, functions, h, i, g);
 }
 
 void weigh_row(const Sequence& s, Functions& functions, Index h, Index i, double* totals) {
-  const Row row(s, functions, h, i);
+  const Numbers<double> in{s, no_tangents};
+  const Row row(in, functions, h, i);
   for (Index j = 0; j < s.keys; ++j) {
-    const double logit = score(s, functions, h, i, j).logit;
+    const double logit = score(in, functions, h, i, j).logit;
     const double kept = survival(s, h, i, j);
     if (logit != hidden && kept != 0) totals[j] += row.weight(logit) / row.sum * kept;
   }

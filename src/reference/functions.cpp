@@ -5,7 +5,6 @@
 
 #include "core/backend.hpp"
 #include "mask/lookup.hpp"
-#include "reference/derivative.hpp"
 
 namespace rapt::reference {
 namespace {
@@ -30,7 +29,7 @@ struct Sizes {
 template <class T>
 std::span<T> take(std::byte*& memory, std::size_t count) {
   const std::span objects(reinterpret_cast<T*>(memory), count);
-  std::uninitialized_default_construct(objects.begin(), objects.end());
+  std::uninitialized_value_construct(objects.begin(), objects.end());
   memory += objects.size_bytes();
   return objects;
 }
@@ -40,11 +39,11 @@ std::span<T> take(std::byte*& memory, std::size_t count) {
 std::size_t Functions::scratch_bytes(const Problem& problem) {
   const Sizes sizes(problem);
   return aligned(sizes.mask_bytes + sizes.words * sizeof(std::uint64_t) +
-                 sizes.nodes * (sizeof(expr::Outcome) + sizeof(double)));
+                 sizes.nodes * (sizeof(expr::Outcome) + sizeof(double) + sizeof(Dual)));
 }
 
 Functions::Functions(const Problem& problem, std::byte* scratch,
-                     std::span<const MutableOperand> grad_tables)
+                     std::span<const MutableOperand> grad_tables, const TangentArrays* tangents)
     : score_mod_(problem.scoring.score_mod.get()),
       grad_tables_(grad_tables),
       mask_scratch_(scratch) {
@@ -52,7 +51,9 @@ Functions::Functions(const Problem& problem, std::byte* scratch,
   scratch += sizes.mask_bytes;
   seen_ = take<std::uint64_t>(scratch, sizes.words);
   outcomes_ = take<expr::Outcome>(scratch, sizes.nodes);
-  gradients_ = take<double>(scratch, sizes.nodes);
+  tangents_ = take<double>(scratch, sizes.nodes);
+  gradients_ = take<Dual>(scratch, sizes.nodes);
+  if (tangents != nullptr) dot_tables_ = tangents->dot_tables;
 }
 
 void Functions::start_row(const Sequence& s, Index h, Index i) {
@@ -80,10 +81,9 @@ double Functions::modify(Index j, double score) {
   return std::numeric_limits<double>::quiet_NaN();
 }
 
-double Functions::backpropagate(double gradient) {
-  if (score_mod_ == nullptr) return gradient;
-  if (outcomes_.back().fault != expr::Outcome::sound) return gradient;
-  return reference::backpropagate(score_mod_->graph, outcomes_, gradient, grad_tables_, gradients_);
+Dual Functions::modify(Index j, Dual score) {
+  const double answer = modify(j, score.value);
+  return {answer, has_answer() ? tape().push_forward(score.tangent, dot_tables_) : score.tangent};
 }
 
 }  // namespace rapt::reference

@@ -4,7 +4,8 @@
 #include <cstdint>
 #include <span>
 
-#include "core/problem.hpp"
+#include "core/tangent.hpp"
+#include "reference/derivative.hpp"
 
 namespace rapt::reference {
 
@@ -15,7 +16,8 @@ class Functions {
 
   /// `scratch` is aligned as a workspace is. `grad_tables` are added to.
   Functions(const Problem& problem, std::byte* scratch,
-            std::span<const MutableOperand> grad_tables = {});
+            std::span<const MutableOperand> grad_tables = {},
+            const TangentArrays* tangents = nullptr);
 
   /// Turns to query `i` of head `h`, which the other calls then speak of.
   void start_row(const Sequence& s, Index h, Index i);
@@ -25,17 +27,28 @@ class Functions {
   /// The score function's answer, in the type that it is computed in. A fault is reported, and
   /// gives NaN.
   double modify(Index j, double score);
+  Dual modify(Index j, Dual score);
 
   /// Takes the gradient of the last answer to the tables, and returns that of its score.
-  double backpropagate(double gradient);
+  template <class Number>
+  Number backpropagate(Number gradient) const {
+    return has_answer() ? tape().backpropagate(gradient, grad_tables_) : gradient;
+  }
 
  private:
+  bool has_answer() const {
+    return score_mod_ != nullptr && outcomes_.back().fault == expr::Outcome::sound;
+  }
+  Tape tape() const { return {score_mod_->graph, outcomes_, tangents_, gradients_}; }
+
   const ScoreMod* score_mod_;
   std::span<const MutableOperand> grad_tables_;
+  std::span<const Operand> dot_tables_;
   std::byte* mask_scratch_;
   std::span<std::uint64_t> seen_;  ///< A bit for each key. Empty without a block mask.
   std::span<expr::Outcome> outcomes_;
-  std::span<double> gradients_;
+  std::span<double> tangents_;
+  std::span<Dual> gradients_;
   expr::Point row_;
   Index first_key_ = 0;
 };

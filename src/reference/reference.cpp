@@ -25,6 +25,17 @@ class Reference final : public Backend {
     return reference::plan_backward(problem, arrays);
   }
 
+  std::unique_ptr<Job> plan_tangent(const Problem& problem, const TangentArrays& arrays,
+                                    int threads) const override {
+    return reference::plan_tangent(problem, arrays, threads);
+  }
+
+  std::unique_ptr<Job> plan_backward_tangent(const Problem& problem,
+                                             const BackwardTangentArrays& arrays,
+                                             int /*threads*/) const override {
+    return reference::plan_backward(problem, arrays.backward, &arrays.tangents);
+  }
+
   std::unique_ptr<Job> plan_merge(const Merge& merge, int /*threads*/) const override {
     return reference::plan_merge(merge);
   }

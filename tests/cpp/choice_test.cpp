@@ -88,6 +88,17 @@ class MadeUp final : public Backend {
     return std::make_unique<FaultyJob>(problem, arrays, traits_.backward_fault);
   }
 
+  std::unique_ptr<Job> plan_tangent(const Problem& problem, const TangentArrays& arrays,
+                                    int threads) const override {
+    return reference::backend().plan_tangent(problem, arrays, threads);
+  }
+
+  std::unique_ptr<Job> plan_backward_tangent(const Problem& problem,
+                                             const BackwardTangentArrays& arrays,
+                                             int threads) const override {
+    return reference::backend().plan_backward_tangent(problem, arrays, threads);
+  }
+
   std::unique_ptr<Job> plan_merge(const Merge& merge, int threads) const override {
     return reference::backend().plan_merge(merge, threads);
   }

@@ -70,6 +70,17 @@ class Miscompiled final : public Backend {
                                      int /*threads*/) const override {
     throw BackendError("NVRTC has failed");
   }
+  std::unique_ptr<Job> plan_tangent(const Problem& problem, const TangentArrays& arrays,
+                                    int threads) const override {
+    return real_.plan_tangent(problem, arrays, threads);
+  }
+
+  std::unique_ptr<Job> plan_backward_tangent(const Problem& problem,
+                                             const BackwardTangentArrays& arrays,
+                                             int threads) const override {
+    return real_.plan_backward_tangent(problem, arrays, threads);
+  }
+
   std::unique_ptr<Job> plan_merge(const Merge& merge, int threads) const override {
     return real_.plan_merge(merge, threads);
   }
