@@ -12,7 +12,9 @@ function(rapt_join target group)
   if(NOT RAPT_JOIN_SOURCES)
     return()
   endif()
-  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  # Relative paths in the joined files let clones in other folders share a compiler cache.
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP
+                                             UNITY_BUILD_RELOCATABLE ON)
   set_source_files_properties(${ARGN} PROPERTIES UNITY_GROUP ${group})
   # GCC takes a joined file for a header, where a member of a private type would be a mistake.
   target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
