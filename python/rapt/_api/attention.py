@@ -47,9 +47,9 @@ def attention(q: ArrayT, k: ArrayT, v: ArrayT, **options: Any) -> Any:
     and the biases, passed through score_mod, and then hidden or not. Every option combines with
     every other. A row that sees no key gives zeros.
 
-    Under PyTorch, q, k, v, the biases, the sinks and the tensors that score_mod reads get
-    gradients, from the result and from the lse. The call follows autocast, and works under
-    torch.compile, torch.export and torch.func. There are no second or forward-mode derivatives.
+    Under PyTorch, the result and the lse have gradients, forward-mode tangents and second
+    derivatives by q, k, v, the biases, the sinks, the scale and the tensors that score_mod reads.
+    The call follows autocast, and works under torch.compile, torch.export and torch.func.
 
     Args:
         q: (B, Lq, H, D), in float32, bfloat16, float16 or float64. D is 1 to 1,024.
@@ -65,7 +65,7 @@ def attention(q: ArrayT, k: ArrayT, v: ArrayT, **options: Any) -> Any:
             axes of size 1. Or a function of (b, h, p, j), such as those of `rapt.masks`. Or a
             `rapt.BlockMask`, which saves analysing the function at each call.
         bias: A float array to add, shaped as a mask array, or up to eight. -inf hides.
-        scale: By default 1 / sqrt(D).
+        scale: A number, or a tensor with no axes. By default 1 / sqrt(D).
         softcap: Replace the score s with softcap * tanh(s / softcap).
         alibi: Slopes, (H,) or (B, H): add -slope * |p - j|.
         sinks: (H,): one more logit for each head, which counts in the denominator alone.

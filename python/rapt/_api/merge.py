@@ -27,7 +27,7 @@ def merge(
     """Join the results of the same queries over disjoint keys into the result over them all.
 
     A row whose lse is -inf saw no key, and adds nothing, whatever its output holds. Sinks belong
-    in one part alone. Under PyTorch every output and lse gets a gradient.
+    in one part alone. Under PyTorch it has every derivative, by each output and lse.
 
     Args:
         outputs: The parts' results, each (B, Lq, H, Dv) or (tokens, H, Dv): a list, or one array

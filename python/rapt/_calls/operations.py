@@ -78,6 +78,7 @@ ATTEND = Operation(
     (
         *_OPTIONS,
         "return_lse",
+        "_scale_array",
         "_offsets",
         "_transposed",
         "_first_key",

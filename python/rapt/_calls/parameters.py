@@ -90,6 +90,7 @@ PARAMETERS = {
     # No public function names the rest.
     "_offsets": Parameter(_offsets),  # Of the queries and of the keys, if they are packed.
     "_seed_array": _ARRAY,  # A seed that a graph draws, or that lies on a GPU.
+    "_scale_array": _ARRAY,  # A scale that a graph or a transform computes.
     "_mask_text": Parameter(scalar="str"),
     "_mask_tables": _ARRAY,
     "_mask_sizes": Parameter(scalar="SymInt[]"),
@@ -107,17 +108,21 @@ PARAMETERS = {
 }
 
 # The keys that hold a list of arrays. A call that C++ found plain may hold a lone bias.
-LISTS = frozenset(("outputs", "lses", "bias", "_offsets", "_mask_tables", "_score_tables"))
+LISTS = frozenset(
+    ("outputs", "lses", "bias", "_offsets", "_mask_tables", "_score_tables", "_tangents")
+)
+# The arrays with respect to which attention has derivatives.
+DIFFERENTIABLE = frozenset(("q", "k", "v", "bias", "sinks", "_score_tables"))
 # The arrays that must be of one library. None of them is ever copied to a GPU.
 OF_ONE_KIND = frozenset(("q", "k", "v", "k_cache", "v_cache", "outputs", "lses", "out")) | {
     "_result", "_lse", "_grad_out", "_grad_lse",
 }  # fmt: skip
 # The arrays that the host reads, even in a call on a GPU.
-READ_ON_HOST = frozenset(("rows", "heads", "_mask_bytes"))
+READ_ON_HOST = frozenset(("rows", "heads", "_mask_bytes", "_scale_array"))
 
 _NAMES = {
     "_seed_array": "seed", "_mask_bytes": "mask", "_result": "out", "_lse": "lse",
-    "_grad_out": "grad_out", "_grad_lse": "grad_lse",
+    "_grad_out": "grad_out", "_grad_lse": "grad_lse", "_scale_array": "scale",
 }  # fmt: skip
 _READERS = {"_mask_tables": "mask", "_score_tables": "score_mod"}
 

@@ -1,17 +1,17 @@
-"""How attention is differentiated, in eager mode and inside the operators."""
+"""The first derivatives of attention, in eager mode and inside the operators."""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
 from rapt import _native
 from rapt._arrays.torch import internals, library, seeds
-from rapt._calls import ATTEND, Call
-from rapt._calls.parameters import named_arrays
+from rapt._calls import Call
 from rapt._errors import UnsupportedError
 from rapt._torch import passes, schema, vmap
+from rapt._torch.point import FALLBACK, Point, keep, plain_upstream
 
 
 def check_differentiable(call: Call) -> None:
@@ -22,38 +22,18 @@ def check_differentiable(call: Call) -> None:
         )
 
 
-def _plain(gradient: torch.Tensor | None) -> torch.Tensor | None:
-    """Autograd passes on gradients whose memory does not hold their values. None is zero."""
-    if gradient is None or internals.is_efficient_zero(gradient):
-        return None
-    return gradient.resolve_neg() if gradient.layout is torch.strided else gradient.to_dense()
-
-
-def upstream(
-    out: torch.Tensor, grad_out: torch.Tensor | None, grad_lse: torch.Tensor | None
-) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """The gradients of out and lse, as the backward pass can read them."""
-    of_out = _plain(grad_out)
-    return out.new_zeros(()).expand_as(out) if of_out is None else of_out, _plain(grad_lse)
-
-
-def _refuse_tangent(name: str) -> NoReturn:
-    raise UnsupportedError(
-        f"{name} has a forward-mode tangent, but Rapt has no JVP; "
-        "expected reverse mode, such as backward(), torch.func.vjp or torch.func.jacrev"
-    )
-
-
 class Attention(internals.KernelFunction):  # type: ignore[misc]
-    """Attaches the backward pass to the results of a forward pass that has run."""
+    """Attaches the backward and tangent passes to the results of a forward pass that has run."""
 
     @staticmethod
     def forward(ctx: Any, run: tuple[Any, ...], *tensors: torch.Tensor) -> Any:
         (*results, statistics, ran_on), ctx.keys, ctx.scalars, ctx.is_eager = run
-        # Autograd may drop and recompute what it saves, and sees it change. It cannot see an
-        # inference tensor change, and so will save only a copy of one.
-        kept = [library.snapshot(x) if x.is_inference() else x for x in tensors]
-        ctx.save_for_backward(results[0], statistics, ran_on, *kept)
+        ctx.fallback = FALLBACK.get()
+        # Autograd may drop and recompute what it saves, and sees it change.
+        kept = results[0], statistics, ran_on, *keep(tensors)
+        ctx.save_for_backward(*kept)
+        if not ctx.is_eager:
+            ctx.save_for_forward(*kept)
         ctx.set_materialize_grads(False)
         return tuple(results)
 
@@ -66,49 +46,29 @@ class Attention(internals.KernelFunction):  # type: ignore[misc]
         return None, *vmap.over_batched_gradients(differentiate, grad_out, grad_lse)
 
     @staticmethod
-    def jvp(ctx: Any, _run: None, *tangents: torch.Tensor | None) -> NoReturn:
-        named = named_arrays(schema.join({}, ctx.keys, tangents))
-        _refuse_tangent(next(name for name, tangent in named.items() if tangent is not None))
+    def jvp(ctx: Any, _run: None, *tangents: torch.Tensor | None) -> tuple[Any, ...]:
+        with internals.forward_mode_enabled():
+            point = _point_of(ctx, [library.primal_of(x) for x in ctx.saved_tensors])
+            pushed = vmap.over_batched_gradients(lambda *own: point.push_forward(own), *tangents)
+        return tuple(pushed if ctx.scalars.get("return_lse") else pushed[:1])
 
 
-def _differentiate(ctx: Any, kept: Sequence[Any], grad_out: Any, grad_lse: Any) -> list[Any]:
-    saved, tensors, wanted = passes.Saved(*kept[:3]), kept[3:], ctx.needs_input_grad[1:]
+def _point_of(ctx: Any, kept: Sequence[Any]) -> Point:
+    return Point(ctx.keys, kept[3:], ctx.scalars, passes.Saved(*kept[:3]), ctx.fallback)
+
+
+def _differentiate(ctx: Any, kept: Sequence[Any], *upstream: Any) -> Sequence[Any]:
+    # Grad mode is on if a graph of this pass is wanted, which only the operator records.
+    if torch.is_grad_enabled():
+        return _point_of(ctx, kept).pull_back(internals.gradients_asked_of(ctx)[1:], upstream)
+    wanted = ctx.needs_input_grad[1:]
+    if not ctx.is_eager or internals.is_intercepted():
+        return _point_of(ctx, kept).pull_back(wanted, upstream)
+    saved, tensors = passes.Saved(*kept[:3]), kept[3:]
     call = schema.join(dict(ctx.scalars), ctx.keys, tensors)
-    grad_out, grad_lse = upstream(saved.out, grad_out, grad_lse)
-    # Grad mode is on if a graph of this pass is wanted, which only the operator refuses.
-    if not ctx.is_eager or torch.is_grad_enabled() or internals.is_intercepted():
-        return _through_operator(call, wanted, saved, grad_out, grad_lse)
+    grad_out, grad_lse = plain_upstream(saved.out, *upstream)
     with internals.profiled("rapt::backward", tensors[:3]):
         return passes.backward(call, ctx.keys, tensors, wanted, saved, grad_out, grad_lse)
-
-
-def _through_operator(
-    call: Call, wanted: Sequence[bool], saved: passes.Saved, grad_out: Any, grad_lse: Any
-) -> list[Any]:
-    ATTEND.normalise(call)
-    if call.get("dropout", 0.0) > 0:
-        seeds.check_replayable()
-    call.update(zip(schema.SAVED, (*saved, grad_out), strict=True))
-    found = iter(schema.BACKWARD({**call, "_grad_lse": grad_lse, "_wanted": list(wanted)}))
-    return [next(found) if flag else None for flag in wanted]
-
-
-class AttentionGradients(internals.KernelFunction):  # type: ignore[misc]
-    """Without this node in the graph, a second derivative would silently be zero."""
-
-    @staticmethod
-    def forward(ctx: Any, gradients: Sequence[Any], *_: torch.Tensor | None) -> Any:
-        return tuple(gradients)
-
-    @staticmethod
-    def backward(ctx: Any, *_: torch.Tensor) -> NoReturn:
-        raise UnsupportedError(
-            "Rapt has no second derivative: the gradients of attention cannot be differentiated"
-        )
-
-    @staticmethod
-    def jvp(ctx: Any, *_: torch.Tensor | None) -> NoReturn:
-        _refuse_tangent("the gradient of attention's result")
 
 
 def attend_eagerly(arguments: _native.Arguments) -> Any:
@@ -136,8 +96,3 @@ def record(call: Call, proceed: Callable[[Call], Any]) -> list[torch.Tensor]:
     results = proceed({**call, "_saves": True})
     recorded = Attention.apply((results, keys, scalars, False), *tensors)
     return [*recorded, *results[-2:]] if gives_saved else list(recorded)
-
-
-def record_backward(call: Call, proceed: Callable[[Call], Any]) -> list[torch.Tensor]:
-    """The autograd kernel of the backward operator."""
-    return list(AttentionGradients.apply(proceed(call), *named_arrays(call).values()))

@@ -1,7 +1,8 @@
 """The operators' formulas for `FlopCounterMode`.
 
 They are PyTorch's own for fused attention: every pair of a query and a key of one sequence counts,
-hidden or not, in two matrix products going forward and in five going backward.
+hidden or not, in two matrix products going forward and in five going backward. A tangent pass
+counts as if q, k and v all had tangents.
 """
 
 import functools
@@ -22,6 +23,8 @@ _PRODUCTS = {
     schema.OPERATORS["attend_cached"]: (1, 1),
     schema.OPERATORS["differentiate"]: (3, 2),
     schema.BACKWARD: (3, 2),
+    schema.TANGENT: (3, 2),
+    schema.BACKWARD_TANGENT: (7, 3),
 }
 
 

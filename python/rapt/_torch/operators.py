@@ -9,7 +9,17 @@ import torch
 from rapt._arrays.torch import internals, library
 from rapt._calls import ATTEND, MERGE, Call, Operation
 from rapt._calls.parameters import named_arrays
-from rapt._torch import autograd, derivatives, flops, merge, passes, schema, shapes, vmap
+from rapt._torch import (
+    autograd,
+    derivatives,
+    flops,
+    merge,
+    passes,
+    schema,
+    second_order,
+    shapes,
+    vmap,
+)
 from rapt.masks import _block_mask
 
 # A graph of PyTorch 2.6 guards the number of pytree types, so a later registration would recompile.
@@ -32,15 +42,14 @@ def _register(operator: schema.Operator, run: Kernel, fake: Kernel, record: Reco
         return lambda *arguments, **scalars: kernel(operator.call_of(arguments, scalars))
 
     def under_autograd(dispatch: Any, *arguments: Any, **scalars: Any) -> Any:
-        call, proceed = operator.call_of(arguments, scalars), run
+        call = operator.call_of(arguments, scalars)
+        may_be_dual = scalars.get(schema.MAY_BE_DUAL) or internals.in_forward_mode()
         # A second trip through the dispatcher would be a third of a small compiled call's time.
-        is_recording = torch.is_grad_enabled() or internals.in_forward_mode()
-        if is_recording or not internals.is_plain_dispatch(dispatch):
-            flops.teach_counters()
-            proceed = functools.partial(internals.below_autograd, operator)
-        if not any(
-            map(library.has_derivative, named_arrays(call).values() if is_recording else ())
-        ):
+        if not (torch.is_grad_enabled() or may_be_dual) and internals.is_plain_dispatch(dispatch):
+            return run(call)
+        flops.teach_counters()
+        proceed = functools.partial(internals.below_autograd, operator)
+        if not any(map(library.has_derivative, named_arrays(call).values())):
             return proceed(call)
         with internals.allow_kernel_functions():
             return record(call, proceed)
@@ -65,7 +74,14 @@ for _operator in schema.OPERATORS.values():
         functools.partial(shapes.results, _operation),
         _RECORDERS.get(_operation) or derivatives.REFUSALS[_operation.derivative],
     )
-_register(schema.BACKWARD, passes.run_backward, shapes.gradients, autograd.record_backward)
+_register(schema.BACKWARD, passes.run_backward, shapes.gradients, second_order.Backward.record)
+_register(schema.TANGENT, passes.run_tangent, passes.empty_tangents, second_order.Tangent.record)
+_register(
+    schema.BACKWARD_TANGENT,
+    passes.run_backward,
+    shapes.gradients,
+    second_order.BackwardTangent.record,
+)
 
 
 def call_operator(operation: Operation, call: Call) -> list[torch.Tensor]:

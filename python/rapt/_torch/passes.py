@@ -1,8 +1,8 @@
-"""The two passes of training, on tensors that hold their data."""
+"""The passes of training and their tangents, on tensors that hold their data."""
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,9 @@ from rapt import _native
 from rapt._arrays.torch.kind import TORCH, failed_allocation
 from rapt._calls import ATTEND, Call, Operation
 from rapt._torch import schema
+
+# A function of (key, n) that gives an input's tangent, and the tangents of out and lse.
+_Tangents = tuple[Callable[[str, int], object], object, object]
 
 # The back ends that have run a forward pass. `ran_on` holds a place in this list.
 _backends: list[str] = []
@@ -27,7 +30,7 @@ _gpu_backends: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionar
 
 
 class Saved(NamedTuple):
-    """What the backward pass needs of the forward one, beside the call."""
+    """What a later pass needs of the forward one, beside the call."""
 
     out: torch.Tensor
     statistics: torch.Tensor
@@ -37,7 +40,32 @@ class Saved(NamedTuple):
     ran_on: torch.Tensor
 
 
+class Later(NamedTuple):
+    """The call of a later pass, taken apart. What that pass does not take is None, or empty."""
+
+    keys: Sequence[str]
+    tensors: Sequence[torch.Tensor]
+    scalars: Call
+    saved: Saved
+    wanted: Sequence[bool]  # A flag for each of `tensors`.
+    upstream: Sequence[Any]  # The gradients of out and lse.
+    tangents: Sequence[Any]  # One for each of `tensors`, or None if that is zero.
+    pushed: Sequence[Any]  # The tangents of out and lse.
+
+    def forward_call(self) -> Call:
+        return schema.join(dict(self.scalars), self.keys, self.tensors)
+
+
+def spread(items: Iterable[Any], flags: Iterable[bool]) -> list[Any]:
+    """The items in the places that are flagged, and None in the rest."""
+    rest = iter(items)
+    return [next(rest) if flag else None for flag in flags]
+
+
 def arguments_of(operation: Operation, call: Call) -> _native.Arguments:
+    if "_scale_array" in call:
+        call = dict(call)
+        call["scale"] = float(call.pop("_scale_array"))
     return _native.Arguments(TORCH.lender, operation, operation.first_of(call), call)
 
 
@@ -80,15 +108,22 @@ def differentiate(
     grad_out: torch.Tensor,
     grad_lse: torch.Tensor | None,
     gradient_for: Callable[[str, int, str | None], torch.Tensor | None],
+    tangents: _Tangents | None = None,
 ) -> None:
     """Overwrites gradient_for(key, n, type) for the nth array of each key, unless that is None."""
     _native.differentiate(
         arguments_of(ATTEND, call), saved.out, saved.statistics, grad_out, grad_lse, gradient_for,
-        backend_of(saved.ran_on), torch.are_deterministic_algorithms_enabled(),
+        backend_of(saved.ran_on), torch.are_deterministic_algorithms_enabled(), tangents,
     )  # fmt: skip
 
 
-def _gradient_like(tensor: torch.Tensor, dtype: str | None) -> torch.Tensor:
+def _with_blocks(call: Call, saved: Saved) -> Call:
+    if "_mask_text" in call or "_mask_sizes" in call:
+        call["_blocks"] = _built.get(saved.ran_on.untyped_storage())
+    return call
+
+
+def _derivative_like(tensor: torch.Tensor, dtype: str | None = None) -> torch.Tensor:
     """Laid out as its tensor is, so that autograd need not copy it."""
     try:
         if dtype is None:
@@ -107,19 +142,18 @@ def backward(
     saved: Saved,
     grad_out: torch.Tensor,
     grad_lse: torch.Tensor | None,
+    tangents: _Tangents | None = None,
 ) -> list[Any]:
-    """A gradient or None for each of the call's `tensors`, which have these keys."""
+    """A gradient or None for each of the call's `tensors`, or with `tangents` its tangent."""
     gradients: list[Any] = [None] * len(tensors)
 
     def gradient_for(key: str, n: int, dtype: str | None) -> Any:
         at = keys.index(key) + n
         if wanted[at]:
-            gradients[at] = _gradient_like(tensors[at], dtype)
+            gradients[at] = _derivative_like(tensors[at], dtype)
         return gradients[at]
 
-    if "_mask_text" in call or "_mask_sizes" in call:
-        call["_blocks"] = _built.get(saved.ran_on.untyped_storage())
-    differentiate(call, saved, grad_out, grad_lse, gradient_for)
+    differentiate(_with_blocks(call, saved), saved, grad_out, grad_lse, gradient_for, tangents)
     if "bias" not in call:
         return gradients
     # The gradient of a bias that is broadcast has been summed in a wider type.
@@ -133,10 +167,41 @@ def take_apart(call: Call) -> tuple[list[str], list[torch.Tensor], Call]:
     return [*ATTEND.inputs, *keys], [call["q"], call["k"], call["v"], *arrays], scalars
 
 
+def take_later_apart(call: Call) -> Later:
+    rest = dict(call)
+    saved = Saved(*[rest.pop(key) for key in schema.SAVED])
+    upstream = rest.pop("_grad_out", None), rest.pop("_grad_lse", None)
+    tangents = spread(rest.pop("_tangents", ()), rest.pop("_moving", ()))
+    pushed = [rest.pop(key) for key in schema.PUSHED if key in rest]
+    wanted = rest.pop("_wanted", ())
+    return Later(*take_apart(rest), saved, wanted, upstream, tangents, pushed)
+
+
+def _tangents_of(later: Later, dot_out: torch.Tensor, dot_lse: torch.Tensor) -> _Tangents:
+    return lambda key, n: later.tangents[later.keys.index(key) + n], dot_out, dot_lse
+
+
 def run_backward(call: Call) -> list[torch.Tensor]:
-    """The kernel of the backward operator."""
-    *saved, grad_out = [call.pop(key) for key in schema.SAVED]
-    grad_lse, wanted = call.pop("_grad_lse", None), call.pop("_wanted")
-    keys, tensors, _ = take_apart(call)
-    gradients = backward(call, keys, tensors, wanted, Saved(*saved), grad_out, grad_lse)
+    """The kernel of the backward operator, and of its tangent."""
+    later = take_later_apart(call)
+    grad_out, grad_lse = later.upstream
+    gradients = backward(
+        later.forward_call(), later.keys, later.tensors, later.wanted, later.saved, grad_out,
+        grad_lse, _tangents_of(later, *later.pushed) if later.pushed else None,
+    )  # fmt: skip
     return [gradient for gradient in gradients if gradient is not None]
+
+
+def empty_tangents(call: Call) -> list[torch.Tensor]:
+    """Room for the results of the tangent operator."""
+    return [_derivative_like(call["_result"]), _derivative_like(call["_statistics"][..., 0])]
+
+
+def run_tangent(call: Call) -> list[torch.Tensor]:
+    """The kernel of the tangent operator."""
+    later, results = take_later_apart(call), empty_tangents(call)
+    out, statistics, ran_on = later.saved
+    arguments = arguments_of(ATTEND, _with_blocks(later.forward_call(), later.saved))
+    tangents = _tangents_of(later, *results)
+    _native.push_forward(arguments, out, statistics, tangents, backend_of(ran_on))
+    return results

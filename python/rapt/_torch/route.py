@@ -34,6 +34,8 @@ def run(operation: Operation, first: torch.Tensor, call: Call) -> Any:
 
 
 def _directly(operation: Operation, first: torch.Tensor, call: Call) -> Any:
+    if getattr(call.get("scale"), "requires_grad", False) and torch.is_grad_enabled():
+        return _through_operator(operation, call)
     arguments = Arguments(TORCH.lender, operation, first, call)
     if not (torch.is_grad_enabled() and arguments.needs_gradient()):
         return operation.run(arguments)
@@ -64,7 +66,10 @@ def _through_operator(operation: Operation, call: Call) -> Any:
 
 def prepare_for_operator(operation: Operation, call: Call) -> Any:
     """Takes `out` from the call, and returns it. An operator's results are always new."""
-    operation.prepare(TORCH, apply_autocast(operation, call), call)
+    first = apply_autocast(operation, call)
+    if "_scale_array" in operation.keys:
+        _take_tensor_scale(call)
+    operation.prepare(TORCH, first, call)
     derivatives.check_tracked(operation, call)
     out = call.pop("out", None)
     if out is not None:
@@ -72,6 +77,20 @@ def prepare_for_operator(operation: Operation, call: Call) -> Any:
             check_kind("out", out, TORCH)
         call["_out_type"] = passes.type_name(out.dtype)
     return out
+
+
+def _take_tensor_scale(call: Call) -> None:
+    """The kernels get its value. Its derivatives pass through a factor on q that is exactly 1, so
+    the result has the bits that a number would give."""
+    q, scale = call["q"], call.get("scale")
+    if not (isinstance(scale, torch.Tensor) and scale.ndim == 0 and scale.is_floating_point()):
+        return
+    # A scale of 0 becomes the factor itself.
+    value = scale.detach().masked_fill(scale == 0, 1)
+    factor = scale / value
+    if q.is_floating_point():
+        call["q"] = q * (factor if factor.is_cpu else factor.to(q.device))
+    call["scale"], call["_scale_array"] = None, value
 
 
 def deliver(result: torch.Tensor, out: torch.Tensor) -> torch.Tensor:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from rapt._arrays import check_kind, is_array
-from rapt._arrays.torch import inputs
+from rapt._arrays.torch import inputs, internals
 from rapt._arrays.torch.kind import TORCH
 from rapt._arrays.torch.library import LIBRARY, READS_ON_HOST
 from rapt._calls import ATTEND, Call, Operation
@@ -24,6 +24,8 @@ from rapt._errors import wrong_type
 TWIN = "_over_blocks"
 # One that can write token scales has a twin of this name, which declares that `arrays` change.
 WRITING_TWIN = "_and_scales"
+# A flag of every operator, by which a graph tells the autograd kernel to look for tangents.
+MAY_BE_DUAL = "_may_be_dual"
 
 
 class Operator:
@@ -36,6 +38,7 @@ class Operator:
         parameters = [f"{_tensor_type(operation, key)} {key}" for key in required]
         parameters += ["Tensor[] arrays", "str keys", "*"]
         scalars = {**{key: PARAMETERS[key].scalar for key in operation.options}, **extra}
+        scalars[MAY_BE_DUAL] = "bool"
         parameters += [f"{kind}? {key}=None" for key, kind in scalars.items() if kind]
         signature = f"({', '.join(parameters)}) -> {operation.returns}"
         self.names = [name, name + TWIN] if "mask" in operation.keys else [name]
@@ -50,6 +53,8 @@ class Operator:
         """The call is a normalised one."""
         required = [_as_tensors(call, key) for key in self.inputs]
         keys, arrays, scalars = split(call, self.inputs)
+        if internals.in_forward_mode():
+            scalars[MAY_BE_DUAL] = True
         has_twin = any(key in READ_ON_HOST for key in keys) and call["q"].is_cuda
         if self.operation.finds:
             has_twin = any(self.operation.writes_scales(key, call[key]) for key in keys)
@@ -59,6 +64,7 @@ class Operator:
         *required, arrays, keys = arguments
         call = dict(zip(self.inputs, required, strict=True))
         call.update((key, value) for key, value in scalars.items() if value is not None)
+        call.pop(MAY_BE_DUAL, None)
         return join(call, keys.split(), arrays)
 
 
@@ -132,14 +138,29 @@ def _choice_as_tensor(choice: Any, count: int) -> torch.Tensor:
     return torch.arange(count - 1, -1, -1, device="cpu")[start : stop : -choice.step]
 
 
-_SCALARS = frozenset((*(key for key in PARAMETERS if PARAMETERS[key].scalar), "_saves", "_wanted"))
+_SCALARS = frozenset(key for key in PARAMETERS if PARAMETERS[key].scalar) | {
+    "_saves", "_wanted", "_moving",
+}  # fmt: skip
 
 # With `_saves`, the forward operator's results end with the statistics and `ran_on`.
 OPERATORS = {
     each.name: Operator(each.name, each, each.inputs, {"_saves": "bool"} if each is ATTEND else {})
     for each in OPERATIONS
 }
-# It may have `_grad_lse` too. `_wanted` has a flag for q, k, v and each of the other arrays of the
-# forward pass, and the results are the gradients of those that are flagged.
-SAVED = ("_result", "_statistics", "_ran_on", "_grad_out")
-BACKWARD = Operator("backward", ATTEND, (*ATTEND.inputs, *SAVED), {"_wanted": "bool[]"})
+
+# The later passes take the forward pass's call, and what that saved. Each list of flags has one for
+# q, k, v and each of the call's other arrays.
+SAVED = ("_result", "_statistics", "_ran_on")
+PUSHED = ("_dot_result", "_dot_lse")
+_AFTER = (*ATTEND.inputs, *SAVED)
+# It may have `_grad_lse` too. Its results are the gradients of the arrays that are `_wanted`.
+BACKWARD = Operator("backward", ATTEND, (*_AFTER, "_grad_out"), {"_wanted": "bool[]"})
+# It has `_tangents` for the arrays that are `_moving`. Its results are those of out and lse.
+TANGENT = Operator("tangent", ATTEND, _AFTER, {"_moving": "bool[]"})
+# It takes all that those two do, and the second's results. It gives the gradients' tangents.
+BACKWARD_TANGENT = Operator(
+    "backward_tangent",
+    ATTEND,
+    (*BACKWARD.inputs, *PUSHED),
+    {"_wanted": "bool[]", "_moving": "bool[]"},
+)

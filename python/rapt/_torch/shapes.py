@@ -14,7 +14,7 @@ from rapt._calls import ATTEND, Call, Operation
 from rapt._calls.functions import without_mask
 from rapt._calls.operations import lse_shape
 from rapt._calls.parameters import OF_ONE_KIND, map_arrays, named_arrays
-from rapt._torch import passes, schema
+from rapt._torch import passes
 
 
 def sum_type(tensor: torch.Tensor) -> torch.dtype:
@@ -64,6 +64,5 @@ def results(operation: Operation, call: Call) -> Any:
 
 
 def gradients(call: Call) -> list[torch.Tensor]:
-    others = schema.split(call, (*schema.BACKWARD.inputs, "_grad_lse"))[1]
-    tensors = itertools.compress((call["q"], call["k"], call["v"], *others), call["_wanted"])
-    return [torch.empty_like(tensor) for tensor in tensors]
+    later = passes.take_later_apart(call)
+    return [torch.empty_like(tensor) for tensor in itertools.compress(later.tensors, later.wanted)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -12,13 +12,14 @@ import torch.distributed as dist
 from rapt import _scalars
 from rapt._api.entry import with_options_of
 from rapt._arrays import check_kind
-from rapt._arrays.torch import inputs, internals, seeds
+from rapt._arrays.torch import inputs, seeds
 from rapt._arrays.torch.kind import TORCH
 from rapt._calls import ATTEND, Call
 from rapt._calls.operation import bring_to_gpu, needs_seed
 from rapt._calls.parameters import PARAMETERS, map_arrays, named_arrays, setting
-from rapt._errors import ArgumentError, wrong_type
+from rapt._errors import ArgumentError, UnsupportedError, wrong_type
 from rapt._torch import autograd, derivatives, passes, route
+from rapt._torch.point import plain_upstream
 from rapt.distributed import _ring
 from rapt.distributed._agreement import agreement, is_shared, summary
 from rapt.distributed._group import Group
@@ -72,7 +73,7 @@ class _Attention(torch.autograd.Function):
             call = with_arrays(ctx.call, dict(zip(ctx.names, tensors, strict=True)))
             call |= {key: _like_a_buffer(call[key]) for key in "kv"}
             wanted = [name for name, flag in zip(ctx.names, flags, strict=True) if flag]
-            upstream = autograd.upstream(out, grad_out, grad_lse)
+            upstream = plain_upstream(out, grad_out, grad_lse)
             gradients = Gradients(call, passes.Saved(out, statistics, ran_on), *upstream, wanted)
             return call, Pairs(call, ctx.spread, ctx.masks), gradients
 
@@ -81,9 +82,31 @@ class _Attention(torch.autograd.Function):
         found = [by_name.get(name) for name in ctx.names]
         if torch.is_grad_enabled():
             # A graph of this pass is wanted. Left out of it, a second derivative would be zero.
-            with internals.allow_kernel_functions():
-                found = autograd.AttentionGradients.apply(found, grad_out, grad_lse, *tensors)
+            record: Any = _Gradients.apply
+            found = record(found, grad_out, grad_lse, *tensors)
         return (None, None, None, None, *found)
+
+    @staticmethod
+    def jvp(ctx: Any, *_: Any) -> NoReturn:
+        _refuse("forward-mode derivative")
+
+
+class _Gradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gradients: list[Any], *_: torch.Tensor | None) -> Any:
+        return tuple(gradients)
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> NoReturn:
+        _refuse("second derivative")
+
+    jvp = _Attention.jvp
+
+
+def _refuse(derivative: str) -> NoReturn:
+    raise UnsupportedError(
+        f"attention over a ring has no {derivative}; expected gradients alone, or rapt.attention"
+    )
 
 
 def _saved_tensors(ctx: Any) -> tuple[torch.Tensor, ...]:

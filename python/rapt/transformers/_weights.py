@@ -38,6 +38,8 @@ def _collects_weights(collected: dict[str, Any] | None) -> bool:
 def weights_of(query: torch.Tensor, key: torch.Tensor, options: Options) -> torch.Tensor:
     """(batch, heads, queries, keys) in the query's type, from inputs with heads before tokens."""
     tensors = query, key, options["sinks"], *(options["bias"] or ())
+    if internals.in_forward_mode():
+        return _differentiable(query, key, options)
     if not (torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)):
         return _constant(query, key, options)
     if torch.compiler.is_compiling() or internals.is_transforming():

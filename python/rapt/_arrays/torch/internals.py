@@ -93,7 +93,30 @@ def nodes_under_memory_budget() -> list[Any]:
 
 
 def in_forward_mode() -> bool:
+    """It is false while a compiled graph that enters a dual level runs, or is traced again."""
     return forward_ad._current_level >= 0
+
+
+# The mark of `torch.compiler.assume_constant_result`. A guard could not see into the graph.
+in_forward_mode._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def forward_mode_enabled() -> contextlib.AbstractContextManager[Any]:
+    """An autograd function's jvp runs with this off, which would hide it from an outer jvp."""
+    return forward_ad._set_fwd_grad_enabled(True)
+
+
+def gradients_asked_of(ctx: Any) -> list[bool]:
+    """`ctx.needs_input_grad`, less the inputs from which this backward pass wants nothing."""
+    nodes = (node for node, _ in ctx.next_functions if node is not None)
+    return [flag and _will_run(next(nodes)) for flag in ctx.needs_input_grad]
+
+
+def _will_run(node: Any) -> bool:
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:
+        return True  # It is a leaf that torch.autograd.grad names, or no engine is running.
 
 
 def is_fake(tensor: object) -> bool:

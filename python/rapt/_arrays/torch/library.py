@@ -52,10 +52,25 @@ SNAPSHOT: Any = define(
 )
 
 
+def _unpacked(tensor: torch.Tensor) -> Any:
+    # There is only one level. It is named, since a graph enters it without telling Python.
+    return forward_ad.unpack_dual(tensor, level=0)  # type: ignore[no-untyped-call]
+
+
+def primal_of(tensor: Any) -> Any:
+    """A tensor without its forward-mode tangent. None stays None."""
+    return _unpacked(tensor).primal if _has_tangent(tensor) else tensor
+
+
+def _has_tangent(tensor: torch.Tensor | None) -> bool:
+    if tensor is None or not tensor.is_floating_point() or tensor.is_inference():
+        return False
+    is_dense = tensor.layout is torch.strided and not tensor.is_nested
+    return is_dense and _unpacked(tensor).tangent is not None
+
+
 def has_derivative(tensor: torch.Tensor) -> bool:
-    if tensor.requires_grad and torch.is_grad_enabled():
-        return True
-    return forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
+    return (tensor.requires_grad and torch.is_grad_enabled()) or _has_tangent(tensor)
 
 
 def zero_like(tensor: torch.Tensor, *_: Any) -> torch.Tensor:
