@@ -56,6 +56,8 @@ add_library(rapt_test_support STATIC
   support/random_function.cpp
   support/schedules.cpp
   support/stretches.cpp
+  support/tangent_formula.cpp
+  support/tangents.cpp
   support/twins.cpp
   support/views.cpp
   support/weights.cpp)

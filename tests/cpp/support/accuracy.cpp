@@ -25,25 +25,12 @@ double least_normal_of(DType dtype) {
   return dtype == DType::f16 ? 0x1p-14 : dtype == DType::f64 ? 0x1p-1022 : 0x1p-126;
 }
 
-double largest_finite(const std::vector<double>& values) {
-  double largest = 0;
-  for (const double x : values) largest = std::max(largest, std::isfinite(x) ? std::abs(x) : 0);
-  return largest;
-}
-
 bool is_same(double a, double b) { return a == b || (std::isnan(a) && std::isnan(b)); }
 
 /// It is infinite unless NaN and the infinities match.
 double distance(double a, double b) {
   if (is_same(a, b)) return 0;
   return std::isfinite(a - b) ? std::abs(a - b) : infinity;
-}
-
-double largest_distance(const std::vector<double>& a, const std::vector<double>& b) {
-  if (a.size() != b.size()) return infinity;
-  double largest = 0;
-  for (std::size_t i = 0; i < a.size(); ++i) largest = std::max(largest, distance(a[i], b[i]));
-  return largest;
 }
 
 /// `plain_term` was measured in `precision`, or in float32 if that is float64.
@@ -93,6 +80,19 @@ double epsilon_of(DType dtype) {
     case DType::f32: return 0x1p-23;
     default: return 0x1p-52;
   }
+}
+
+double largest_finite(const std::vector<double>& values) {
+  double largest = 0;
+  for (const double x : values) largest = std::max(largest, std::isfinite(x) ? std::abs(x) : 0);
+  return largest;
+}
+
+double largest_distance(const std::vector<double>& a, const std::vector<double>& b) {
+  if (a.size() != b.size()) return infinity;
+  double largest = 0;
+  for (std::size_t i = 0; i < a.size(); ++i) largest = std::max(largest, distance(a[i], b[i]));
+  return largest;
 }
 
 double Tolerance::error_of(const TensorView& actual) const {

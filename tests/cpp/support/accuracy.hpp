@@ -34,6 +34,11 @@ namespace rapt::test {
 
 double epsilon_of(DType dtype);
 
+double largest_finite(const std::vector<double>& values);
+
+/// It is infinite unless the sizes, NaN and the infinities match.
+double largest_distance(const std::vector<double>& a, const std::vector<double>& b);
+
 /// What one array should hold, and the terms of its bound.
 struct Tolerance {
   std::string name;

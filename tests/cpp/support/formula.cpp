@@ -29,14 +29,6 @@ double largest_norm(const std::vector<Real>& values, Index channels) {
   return std::sqrt(largest);
 }
 
-/// A smaller weight may be flushed to zero. Counted as this much, its loss is one rounding.
-constexpr double least_weight = 0x1p-103;
-
-/// The row-major number of an element of an array that broadcasts.
-Index number_in(const TensorView& array, const Dims& index) {
-  return offset_of({nullptr, DType::u8, array.shape, contiguous_strides(array.shape)}, index);
-}
-
 Pair pair_of(const Member& member, Index h, Index i, Index j) {
   return {member.number, h, member.start + i, j};
 }
@@ -61,7 +53,8 @@ class Formula {
     }
   }
 
-  Evaluation evaluate() && {
+  Evaluation evaluate(const std::function<void(const SeenRow&)>& visit = {}) && {
+    visit_ = visit;
     const Index rows = std::ssize(q_) / call_.key_size();
     result_.out.resize(rows * call_.value_size());
     result_.out_magnitude = result_.out;
@@ -95,7 +88,8 @@ class Formula {
     Real logit;
     double added_size;
     Index j = 0;
-    Index key = 0;   ///< The row of K and V.
+    Index key = 0;  ///< The row of K and V.
+    Real squashed = 0;
     Real slope = 1;  ///< Of the softcap.
     Real kept = 0;   ///< What dropout multiplies the weight by.
     Real weight = 0;
@@ -142,9 +136,9 @@ class Formula {
     term.kept = survival(row, j);
     if (options.softcap) {
       const auto cap = static_cast<Real>(*options.softcap);
-      const Real squashed = round(std::tanh(round(term.logit / cap)));
-      term.logit = round(cap * squashed);
-      term.slope = round(1 - squashed * squashed);
+      term.squashed = round(std::tanh(round(term.logit / cap)));
+      term.logit = round(cap * term.squashed);
+      term.slope = round(1 - term.squashed * term.squashed);
     }
     const auto add = [&](double x) {
       term.logit = round(term.logit + round(static_cast<Real>(x)));
@@ -199,6 +193,20 @@ class Formula {
     for (Index c = 0; c < channels; ++c) result_.out[first + c] = round(out[c]);
     result_.added_size = std::max(result_.added_size, added_size);
     if (!result_.derivatives.empty()) differentiate(row, terms);
+    if (visit_) visit_(seen_in(row, terms));
+  }
+
+  SeenRow seen_in(const Row& row, const std::vector<Term>& terms) const {
+    SeenRow seen{row.member.entry, row.h, row.i, query_number(row), lse_number(row)};
+    for (const Term& term : terms) {
+      if (term.value == nullptr) {
+        seen.sink_weight = term.weight;
+      } else {
+        seen.keys.push_back(
+            {term.j, term.key, term.squashed, term.kept, term.weight, term.modified});
+      }
+    }
+    return seen;
   }
 
   /// A number, and its like on absolute values.
@@ -289,6 +297,7 @@ class Formula {
   std::vector<Real> v_;
   std::vector<Real> grad_out_;
   std::vector<Real> grad_lse_;
+  std::function<void(const SeenRow&)> visit_;
   Evaluation result_;
 };
 
@@ -297,6 +306,14 @@ class Formula {
 Evaluation evaluate(const Call& call, DType precision, const std::optional<Gradients>& given) {
   return precision == DType::f64 ? Formula<double>(call, precision, given).evaluate()
                                  : Formula<float>(call, precision, given).evaluate();
+}
+
+Evaluation evaluate_rows(const Call& call, const std::function<void(const SeenRow&)>& visit) {
+  return Formula<double>(call, DType::f64, {}).evaluate(visit);
+}
+
+Index number_in(const TensorView& array, const Dims& index) {
+  return offset_of({nullptr, DType::u8, array.shape, contiguous_strides(array.shape)}, index);
 }
 
 bool sees(const Call& call, const Member& member, Index h, Index i, Index j) {

@@ -23,15 +23,15 @@ void for_each_wanted(Gradients& gradients,
   }
 }
 
+}  // namespace
+
 Gradients in_layout(Gradients gradients, Layout layout) {
-  gradients.out = test::in_layout(gradients.out, layout);
+  gradients.out = in_layout(gradients.out, layout);
   for (auto* each : {&gradients.q, &gradients.k, &gradients.v}) {
-    if (*each) *each = test::in_layout(**each, layout);
+    if (*each) *each = in_layout(**each, layout);
   }
   return gradients;
 }
-
-}  // namespace
 
 std::vector<Wanted> wanted_of(const Call& call, const Gradients& gradients) {
   std::vector<Wanted> all = {
@@ -145,12 +145,12 @@ BackwardPlan::BackwardPlan(const Gradients& gradients, const Saved& saved, const
       job_(choose(registry(), problem_, backward_family(problem_), {.argument = backend})
                .plan_backward(problem_, arrays_, threads)) {}
 
-void BackwardPlan::run_shuffled(Factory& make) const {
-  std::byte* const workspace = make.poisoned_bytes(aligned(job_->workspace_bytes())).data();
-  for (int phase = 0; phase < job_->phases(); ++phase) {
-    for (const Index piece : make.random().permutation(job_->pieces(phase))) {
-      const auto worker = static_cast<int>(make.random().between(0, job_->workers() - 1));
-      job_->run_piece(phase, piece, worker, workspace);
+void run_shuffled(Factory& make, const Job& job) {
+  std::byte* const workspace = make.poisoned_bytes(aligned(job.workspace_bytes())).data();
+  for (int phase = 0; phase < job.phases(); ++phase) {
+    for (const Index piece : make.random().permutation(job.pieces(phase))) {
+      const auto worker = static_cast<int>(make.random().between(0, job.workers() - 1));
+      job.run_piece(phase, piece, worker, workspace);
     }
   }
 }

@@ -26,6 +26,9 @@ View present(const std::optional<View>& gradient) {
   return *gradient;
 }
 
+/// The gradients as the API takes them.
+Gradients in_layout(Gradients gradients, Layout layout);
+
 /// One entry each for q, k, v, the call's biases, its score function's tables and its sinks, in
 /// that order.
 std::vector<Wanted> wanted_of(const Call& call, const Gradients& gradients);
@@ -51,6 +54,10 @@ void differentiate_into(const Gradients& gradients, const Saved& saved, const Ca
 Gradients differentiate(Factory& make, const Call& call, const Gradients& request,
                         const std::string& backend);
 
+/// Gives each phase's pieces to any workers in any order, with a dirty workspace of just the size
+/// that the job asks for.
+void run_shuffled(Factory& make, const Job& job);
+
 /// A backward pass that is planned for some number of threads, and run on this one.
 class BackwardPlan {
  public:
@@ -61,9 +68,7 @@ class BackwardPlan {
 
   const Job& job() const { return *job_; }
 
-  /// Gives each phase's pieces to any workers in any order, with a dirty workspace of just the size
-  /// that the job asks for.
-  void run_shuffled(Factory& make) const;
+  void run_shuffled(Factory& make) const { test::run_shuffled(make, *job_); }
 
  private:
   Problem problem_;

@@ -95,7 +95,8 @@ ScoreTwin relative_bias(Factory& make, const Reach& reach) {
 ScoreTwin cap(Factory& /*make*/, const Reach& /*reach*/) {
   return {"a cap", [](const Expr& s, const auto& /*at*/) { return 3 * tanh(s / 3); },
           [](double s, const Pair& /*at*/) {
-            return Modified{3 * std::tanh(s / 3), std::pow(std::cosh(s / 3), -2)};
+            const double slope = std::pow(std::cosh(s / 3), -2);
+            return Modified{3 * std::tanh(s / 3), slope, {}, -2 * std::tanh(s / 3) * slope / 3};
           }};
 }
 
@@ -110,7 +111,7 @@ ScoreTwin gain_and_key_bias(Factory& make, const Reach& reach) {
             const double g = get(gain, {at.h});
             return Modified{s * g + get(bias, {at.b, at.j}),
                             g,
-                            {{gain.data, {at.h}, s}, {bias.data, {at.b, at.j}, 1}}};
+                            {{gain.data, {at.h}, s, 1}, {bias.data, {at.b, at.j}, 1}}};
           }};
 }
 
@@ -140,7 +141,7 @@ ScoreTwin kinds_of_key(Factory& make, const Reach& reach) {
             const double g = get(gain, {});
             const Dims index{kind(at.p), kind(at.j)};
             return Modified{
-                s * g + get(bias, index), g, {{gain.data, {}, s}, {bias.data, index, 1}}};
+                s * g + get(bias, index), g, {{gain.data, {}, s, 1}, {bias.data, index, 1}}};
           }};
 }
 
@@ -155,7 +156,11 @@ ScoreTwin gate(Factory& make, const Reach& reach) {
             const Dims index{at.j < 11 ? at.j : modulo(at.p, 11)};
             const double open = 1 / (1 + std::exp(-s));
             const double g = get(gates, index);
-            return Modified{s + open * g, 1 + g * open * (1 - open), {{gates.data, index, open}}};
+            const double rise = open * (1 - open);
+            return Modified{s + open * g,
+                            1 + g * rise,
+                            {{gates.data, index, open, rise}},
+                            g * rise * (1 - 2 * open)};
           }};
 }
 

@@ -28,17 +28,19 @@ struct MaskTwin {
   std::function<bool(const Pair&)> plain;
 };
 
-/// A score function's answer, and its derivatives.
+/// A score function's answer, and its derivatives. Each is linear in its tables' entries.
 struct Modified {
   struct Read {
     const void* table;  ///< Its address.
     Dims index;
     double slope;
+    double mixed = 0;  ///< The derivative of `slope` by the score.
   };
 
   double value;
   double slope = 1;  ///< By the score.
   std::vector<Read> reads{};
+  double curvature = 0;  ///< The second derivative by the score.
 };
 
 struct ScoreTwin {
