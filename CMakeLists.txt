@@ -100,6 +100,7 @@ add_library(rapt STATIC
   src/cpu/threads/count.cpp
   src/cpu/threads/openmp.cpp
   src/cpu/threads/pool.cpp
+  src/cpu/jobs/tangent.cpp
   src/cpu/jobs/weights.cpp
   src/cpu/jobs/write.cpp
   src/dispatch/backends.cpp

@@ -63,6 +63,10 @@ struct BasicSlice {
 using Slice = BasicSlice<const std::byte>;
 using MutableSlice = BasicSlice<std::byte>;
 
+[[gnu::always_inline]] inline Slice as_constant(const MutableSlice& slice) {
+  return {slice.data, slice.dtype, slice.head_stride, slice.row_stride, slice.column_stride};
+}
+
 /// A row for each key. In a paged cache the slice's rows are the slots of page 0, so use `key` to
 /// find one.
 struct PagedSlice : Slice {

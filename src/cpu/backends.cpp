@@ -69,15 +69,14 @@ class InstructionSet final : public Backend {
 
   std::unique_ptr<Job> plan_tangent(const Problem& problem, const TangentArrays& arrays,
                                     int threads) const override {
-    (void)problem, (void)arrays, (void)threads;
-    throw BackendError("TODO: the tangent kernels");
+    return cpu::plan_tangent(kernels(problem, arrays.out.tensor.dtype), problem, arrays, threads);
   }
 
   std::unique_ptr<Job> plan_backward_tangent(const Problem& problem,
                                              const BackwardTangentArrays& arrays,
                                              int threads) const override {
-    (void)problem, (void)arrays, (void)threads;
-    throw BackendError("TODO: the tangent kernels");
+    return std::make_unique<BackwardJob>(kernels(problem, arrays.backward.out.tensor.dtype),
+                                         problem, arrays.backward, threads, &arrays.tangents);
   }
 
   std::unique_ptr<Job> plan_merge(const Merge& merge, int threads) const override {

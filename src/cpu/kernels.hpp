@@ -136,6 +136,17 @@ struct Kernels {
   void (*backward)(const Sequence& sequence, const Functions& functions,
                    const SequenceGradients& gradients, const Cell& cell, std::byte* scratch);
 
+  std::size_t (*tangent_scratch_bytes)(HeadSizes sizes, const Functions& functions,
+                                       Index most_rows);
+  void (*tangent)(const Sequence& sequence, const Functions& functions, const Block& block,
+                  const SequenceTangents& tangents, std::byte* scratch);
+
+  std::size_t (*backward_tangent_scratch_bytes)(HeadSizes sizes, const Functions& functions,
+                                                Index most_rows);
+  void (*backward_tangent)(const Sequence& sequence, const Functions& functions,
+                           const SequenceGradients& gradients, const SequenceTangents& tangents,
+                           const Cell& cell, std::byte* scratch);
+
   /// The largest magnitude in a token, which is NaN if a number is.
   double (*largest_in)(const Slice& token, Index heads, int channels);
   void (*write)(const TokenWrite& write);

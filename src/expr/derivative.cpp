@@ -44,8 +44,12 @@ class Rule {
         return where(less(real(0), a_), g_, where(less(a_, real(0)), minus(g_), real(0)));
       case Op::minimum: return unless_beaten(less(other, own));
       case Op::maximum: return unless_beaten(less(own, other));
-      case Op::multiply:
-      case Op::chain: return apply(Op::chain, g_, other);
+      case Op::multiply: return apply(Op::chain, g_, other);
+      case Op::chain: {
+        // An untaken branch has a factor of 0, and in a second derivative its gradient may be NaN.
+        const Id gradient = apply(Op::chain, g_, other);
+        return side == 0 ? gradient : where(apply(Op::equal, a_, real(0)), real(0), gradient);
+      }
       default: return apply(Op::chain, g_, side == 0 ? slope_along_a() : slope_along_b());
     }
   }

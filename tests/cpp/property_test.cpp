@@ -1,4 +1,5 @@
-// Seeded problems across every entry point, option and CPU back end, each held to the reference.
+// Seeded problems across every entry point, option and CPU back end, each held to the reference
+// or, for the tangent passes, to a formula of their own.
 // All arrays lie against guard pages, and outputs and workspaces are poisoned first.
 //
 // RAPT_TEST_PROBLEMS sets how many seeds are tried, and RAPT_TEST_FIRST_SEED the first.
@@ -20,13 +21,13 @@
 #include "support/random_call.hpp"
 #include "support/slice.hpp"
 #include "support/stretches.hpp"
+#include "support/tangents.hpp"
 #include "support/views.hpp"
 #include "support/weights.hpp"
 
 namespace rapt::test {
 namespace {
 
-constexpr Index usual_problems = 400;
 constexpr int parts = 4;
 
 /// How many problems were of each kind, or reached each path.
@@ -106,6 +107,19 @@ class Trial {
     (this->*kind->check)();
   }
 
+  /// Both tangent passes, as one-line calls or with their pieces shuffled.
+  void tangents() {
+    const bool is_long = random_.chance(0.06);
+    const Call call = is_long ? long_call() : any_call();
+    const Tangents direction = random_tangents(make_, call);
+    const Gradients asked = random_gradients(make_, call);
+    const auto threads =
+        is_long || random_.chance(0.5) ? std::optional(random_.pick({2, 3, 16})) : std::nullopt;
+    note("long", is_long);
+    EXPECT_TRUE(has_accurate_tangents(make_, call, direction, asked, threads))
+        << ": " << summary_of(call);
+  }
+
  private:
   void forward() {
     const Call call = any_call();
@@ -146,12 +160,8 @@ class Trial {
     });
   }
 
-  /// One head, with rows and keys enough for a wavefront.
   void long_backward() {
-    const Sizes sizes{.queries = random_.between(48, 100),
-                      .keys = random_.between(256, 290),
-                      .head = small_heads(7)};
-    const Call call = finished(random_call(make_, sizes, false));
+    const Call call = long_call();
     bool is_wavefront = false;
     check_backward(call, [&](const Gradients& got, const Saved& saved, const std::string& backend) {
       const BackwardPlan plan(got, saved, call, backend, random_.pick({2, 3, 16}));
@@ -266,6 +276,14 @@ class Trial {
   Call any_call() { return draw_call(1, true); }
   Call dense_call(double share = 1) { return draw_call(share, false); }
 
+  /// One head, with rows and keys enough for a wavefront.
+  Call long_call() {
+    const Sizes sizes{.queries = random_.between(48, 100),
+                      .keys = random_.between(256, 290),
+                      .head = small_heads(7)};
+    return finished(random_call(make_, sizes, false));
+  }
+
   /// Most are small, since the oracle's time follows the pairs. A low limit favours calls that have
   /// none, so most of those are drawn again.
   Call draw_call(double share, bool may_be_packed) {
@@ -347,23 +365,20 @@ Index from_environment(const char* name, Index usual) {
   return value == nullptr ? usual : std::stoll(value);
 }
 
-/// In parts, which CTest runs side by side.
-class Problems : public testing::TestWithParam<int> {};
-INSTANTIATE_TEST_SUITE_P(, Problems, testing::Range(0, parts));
-
-TEST_P(Problems, AgreeWithTheReference) {
+/// Gives `check` the trial of each seed in one part.
+void try_seeds(int part, Index usual_problems, void (Trial::*check)()) {
   const Index first = from_environment("RAPT_TEST_FIRST_SEED", 0);
   const Index count = from_environment("RAPT_TEST_PROBLEMS", usual_problems);
   Tally tally;
   for (const Index n : Random(testing::UnitTest::GetInstance()->random_seed()).permutation(count)) {
     const Index seed = first + n;
-    if (seed % parts != GetParam() || (count > 1 && !is_in_slice(seed))) continue;
+    if (seed % parts != part || (count > 1 && !is_in_slice(seed))) continue;
     const std::string words = text("seed ", seed, ", replayed by RAPT_TEST_FIRST_SEED=", seed,
                                    " RAPT_TEST_PROBLEMS=1 rapt_properties\n");
     const LastWords last_words(words);
     SCOPED_TRACE(words);
     try {
-      Trial(seed, tally).run();
+      (Trial(seed, tally).*check)();
     } catch (const std::exception& error) {
       ADD_FAILURE() << "it threw \"" << error.what() << '"';
     }
@@ -371,6 +386,14 @@ TEST_P(Problems, AgreeWithTheReference) {
   }
   for (const auto& [what, problems] : tally) std::cout << what << ": " << problems << '\n';
 }
+
+/// In parts, which CTest runs side by side.
+class Problems : public testing::TestWithParam<int> {};
+INSTANTIATE_TEST_SUITE_P(, Problems, testing::Range(0, parts));
+
+TEST_P(Problems, AgreeWithTheReference) { try_seeds(GetParam(), 400, &Trial::run); }
+
+TEST_P(Problems, HaveTheFormulasTangents) { try_seeds(GetParam(), 100, &Trial::tangents); }
 
 }  // namespace
 }  // namespace rapt::test

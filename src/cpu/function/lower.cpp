@@ -7,7 +7,6 @@
 #include <utility>
 
 #include "cpu/function/tables.hpp"
-#include "expr/normal_form.hpp"
 
 namespace rapt::cpu {
 namespace {
@@ -20,10 +19,10 @@ using expr::Type;
 class Lowering {
  public:
   /// A derivative has a `grad_out` node, and a function has none.
-  Lowering(const expr::Graph& graph, const Setting& setting, std::optional<Id> grad_out)
+  Lowering(const expr::Graph& graph, const Setting& setting, expr::Faults faults,
+           std::optional<Id> grad_out)
       // Tables may change between two runs of a plan, so nothing is assumed of their entries.
-      : form_(graph, setting.region, nullptr,
-              grad_out ? expr::Faults::ignored : expr::Faults::tracked),
+      : form_(graph, setting.region, nullptr, faults),
         graph_(form_.graph),
         setting_(setting),
         grad_out_(grad_out),
@@ -284,12 +283,12 @@ class Lowering {
 
 }  // namespace
 
-Listing lower(const expr::Graph& function, const Setting& setting) {
-  return Lowering(function, setting, std::nullopt).finish(function.size() - 1);
+Listing lower(const expr::Graph& function, const Setting& setting, expr::Faults faults) {
+  return Lowering(function, setting, faults, std::nullopt).finish(function.size() - 1);
 }
 
 Listing lower(const expr::Derivative& derivative, const Setting& setting) {
-  Lowering lowering(derivative.graph, setting, derivative.grad_out);
+  Lowering lowering(derivative.graph, setting, expr::Faults::ignored, derivative.grad_out);
   for (const auto& term : derivative.by_reads) lowering.add_to_gradient(term);
   return std::move(lowering).finish(derivative.by_score);
 }

@@ -5,6 +5,7 @@
 #include "cpu/kernels.hpp"
 #include "expr/bounds.hpp"
 #include "expr/derivative.hpp"
+#include "expr/normal_form.hpp"
 
 namespace rapt::cpu {
 
@@ -19,8 +20,9 @@ struct Setting {
   RowOrder order = RowOrder::regular;
 };
 
-/// A program that turns scores into answers, and reports faults.
-Listing lower(const expr::Graph& function, const Setting& setting);
+/// A program that turns scores into answers, and reports faults if they are tracked.
+Listing lower(const expr::Graph& function, const Setting& setting,
+              expr::Faults faults = expr::Faults::tracked);
 
 /// A program that turns the answers' gradients into the scores', and adds to the tables'.
 Listing lower(const expr::Derivative& derivative, const Setting& setting);

@@ -114,9 +114,8 @@ struct Program {
   };
 
   Stage stages[computed_levels];
-  Index group;  ///< Rows for each token: how far apart two keys' diagonals lie.
-  bool reads_score;
-  bool is_derivative;
+  Index group;         ///< Rows for each token: how far apart two keys' diagonals lie.
+  bool is_derivative;  ///< Whether it is any other program than the function's own.
   const TablePlace* tables;
 };
 
@@ -125,6 +124,14 @@ struct Functions {
   Index mask_scratch_bytes;
   const Program* score;
   const Program* derivative;
+
+  // The parts of an expr::Linearisation. Their derivatives are null too where they would be zero.
+  const Program* slope;
+  const Program* drift;
+  const Program* slope_derivative;
+  const Program* drift_derivative;
+
+  bool derivatives_read_score;  ///< Whether any program but the first does.
 };
 
 /// expr::apply over `count` lanes of int64 or double, for what vectors cannot do.

@@ -33,11 +33,11 @@ Setting setting_of(const Problem& problem, KernelShape shape) {
 
 /// The listing of a function, or of its derivative if `wanted` tells which tables have gradients.
 std::shared_ptr<const Listing> lower_once(const expr::Graph& function, const Setting& setting,
-                                          const std::vector<bool>* wanted) {
+                                          expr::Faults faults, const std::vector<bool>* wanted) {
   // The cache is never destroyed, since a thread may still be in a call while the process exits.
   static auto* const cache = new LruCache<Listing>();
   CacheKey key;
-  key.add(setting.region, setting.group, setting.shape, setting.order, wanted != nullptr);
+  key.add(setting.region, setting.group, setting.shape, setting.order, faults, wanted != nullptr);
   key.add_list(function.nodes());
   for (std::size_t n = 0; const TensorView& table : function.tables()) {
     key.add(table.dtype, wanted != nullptr && (*wanted)[n++]);
@@ -46,50 +46,79 @@ std::shared_ptr<const Listing> lower_once(const expr::Graph& function, const Set
   }
   return cache->get(std::move(key), [&] {
     const FloatMode mode(Subnormals::keep);  // Lowering computes bounds and constants.
-    return wanted == nullptr ? lower(function, setting)
+    return wanted == nullptr ? lower(function, setting, faults)
                              : lower(differentiate(function, *wanted), setting);
+  });
+}
+
+/// Whether a graph reads neither the score nor a wanted table.
+bool has_no_gradient(const expr::Graph& graph, const std::vector<bool>& wanted) {
+  return std::ranges::none_of(graph.nodes(), [&](const expr::Node& node) {
+    return node.op == expr::Op::score || (node.op == expr::Op::read && wanted[node.table]);
   });
 }
 
 }  // namespace
 
 Programs::Programs(const Problem& problem, KernelShape shape, RowOrder order) {
-  if (const auto& grid = problem.masking.blocks) {
-    functions_.mask_scratch_bytes = static_cast<Index>(mask::scratch_bytes(*grid));
-  }
-  if (!problem.scoring.score_mod) return;
-  const expr::Graph& function = problem.scoring.score_mod->graph;
-  for (const TensorView& table : function.tables()) tables_.push_back(place_of(table, {}));
-  Setting setting = setting_of(problem, shape);
-  setting.order = order;
-  functions_.score = keep(score_, lower_once(function, setting, nullptr), setting.group);
+  start(problem, shape, order, nullptr);
 }
 
-Programs::Programs(const Problem& problem, KernelShape shape, std::span<const Range> sums)
-    : Programs(problem, shape) {
+Programs::Programs(const Problem& problem, KernelShape shape, const TangentArrays& tangents) {
+  start(problem, shape, RowOrder::regular, &tangents);
+}
+
+Programs::Programs(const Problem& problem, KernelShape shape, std::span<const Range> sums,
+                   const TangentArrays* tangents) {
+  start(problem, shape, RowOrder::regular, tangents);
   if (!problem.scoring.score_mod) return;
   std::vector<bool> wanted(tables_.size());
   for (std::size_t n = 0; n < sums.size(); ++n) {
     tables_[n].sums = sums[n];
     wanted[n] = !sums[n].empty();
   }
-  const Setting setting = setting_of(problem, shape);
-  functions_.derivative = keep(
-      derivative_, lower_once(problem.scoring.score_mod->graph, setting, &wanted), setting.group);
-  derivative_.program.is_derivative = true;
+  functions_.derivative = add(problem.scoring.score_mod->graph, &wanted);
+  if (tangents == nullptr || !tangents->score_mod) return;
+  const auto& [slope, drift] = *tangents->score_mod;
+  if (!has_no_gradient(slope, wanted)) functions_.slope_derivative = add(slope, &wanted);
+  if (drift && !has_no_gradient(*drift, wanted)) functions_.drift_derivative = add(*drift, &wanted);
 }
 
-const Program* Programs::keep(Owned& owned, std::shared_ptr<const Listing> listing,
-                              Index group) const {
-  owned.listing = std::move(listing);
+void Programs::start(const Problem& problem, KernelShape shape, RowOrder order,
+                     const TangentArrays* tangents) {
+  if (const auto& grid = problem.masking.blocks) {
+    functions_.mask_scratch_bytes = static_cast<Index>(mask::scratch_bytes(*grid));
+  }
+  if (!problem.scoring.score_mod) return;
+  const expr::Graph& function = problem.scoring.score_mod->graph;
+  const expr::Linearisation* const linear =
+      tangents != nullptr && tangents->score_mod ? &*tangents->score_mod : nullptr;
+  for (const TensorView& table : (linear == nullptr ? function : linear->slope).tables()) {
+    tables_.push_back(place_of(table, {}));
+  }
+  setting_ = setting_of(problem, shape);
+  setting_.order = order;
+  functions_.score = add(function);
+  if (linear == nullptr) return;
+  functions_.slope = add(linear->slope);
+  if (linear->drift) functions_.drift = add(*linear->drift);
+}
+
+const Program* Programs::add(const expr::Graph& graph, const std::vector<bool>* wanted) {
+  // Only the function itself has faults. The others also read in the branches that it did not take.
+  const bool is_derivative = count_ > 0;
+  Owned& owned = owned_.at(count_++);
+  owned.listing = lower_once(graph, setting_,
+                             is_derivative ? expr::Faults::ignored : expr::Faults::tracked, wanted);
   for (int level = 0; level < computed_levels; ++level) {
     const std::vector<Step>& steps = owned.listing->steps[level];
     owned.program.stages[level] = {steps.data(), static_cast<int>(steps.size()),
                                    owned.listing->registers[level]};
   }
-  owned.program.group = group;
-  owned.program.reads_score = owned.listing->reads_score;
+  owned.program.group = setting_.group;
+  owned.program.is_derivative = is_derivative;
   owned.program.tables = tables_.data();
+  functions_.derivatives_read_score |= is_derivative && owned.listing->reads_score;
   return &owned.program;
 }
 

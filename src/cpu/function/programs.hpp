@@ -1,10 +1,11 @@
 #pragma once
 
+#include <array>
 #include <memory>
 #include <span>
 #include <vector>
 
-#include "core/problem.hpp"
+#include "core/tangent.hpp"
 #include "cpu/function/lower.hpp"
 #include "cpu/kernels.hpp"
 
@@ -15,9 +16,12 @@ class Programs {
  public:
   /// Serves a forward pass.
   Programs(const Problem& problem, KernelShape shape, RowOrder order = RowOrder::regular);
-  /// Serves a backward pass. `sums` has each table's part of the gradients' sums, which is empty if
-  /// its gradient is not wanted.
-  Programs(const Problem& problem, KernelShape shape, std::span<const Range> sums);
+  /// Serves a tangent pass.
+  Programs(const Problem& problem, KernelShape shape, const TangentArrays& tangents);
+  /// Serves a backward pass or, with `tangents`, its tangent. `sums` has each table's part of the
+  /// gradients' sums, which is empty if its gradient is not wanted.
+  Programs(const Problem& problem, KernelShape shape, std::span<const Range> sums,
+           const TangentArrays* tangents);
 
   Programs(const Programs&) = delete;
   Programs& operator=(const Programs&) = delete;
@@ -31,11 +35,18 @@ class Programs {
     Program program{};
   };
 
-  const Program* keep(Owned& owned, std::shared_ptr<const Listing> listing, Index group) const;
+  /// Adds the score function's own program, with the places of any tangents of its tables.
+  void start(const Problem& problem, KernelShape shape, RowOrder order,
+             const TangentArrays* tangents);
 
+  /// Adds the program of `graph` or, if `wanted` tells which tables have gradients, of its
+  /// derivative.
+  const Program* add(const expr::Graph& graph, const std::vector<bool>* wanted = nullptr);
+
+  Setting setting_{};
   std::vector<TablePlace> tables_;
-  Owned score_;
-  Owned derivative_;
+  std::array<Owned, 6> owned_;
+  std::size_t count_ = 0;
   Functions functions_{};
 };
 

@@ -11,9 +11,10 @@ namespace {
 
 /// A row brings Q and dO twice each, and dQ. Half of that is read at a time, so a block may be
 /// larger than a forward one. Five products repay a tile's copy even in the smallest cache.
-Index block_rows_for(const Problem& problem, KernelShape shape) {
-  const Index strips =
-      strips_per_block(2 * problem.sizes.key + problem.sizes.value, shape, least_level_two_bytes);
+/// The pass's tangent brings Q̇ twice as well.
+Index block_rows_for(const Problem& problem, KernelShape shape, bool is_tangent) {
+  const Index numbers = (is_tangent ? 3 : 2) * problem.sizes.key + problem.sizes.value;
+  const Index strips = strips_per_block(numbers, shape, least_level_two_bytes);
   const Index rows = problem.batch.longest_query() * problem.heads.group();
   return std::clamp<Index>(ceil_div(rows, shape.strip_rows), 1, strips) * shape.strip_rows;
 }
@@ -30,23 +31,25 @@ std::size_t sink_term_bytes(const Problem& problem, const BackwardArrays& arrays
 }  // namespace
 
 BackwardJob::BackwardJob(const Kernels& kernels, const Problem& problem,
-                         const BackwardArrays& arrays, int threads)
+                         const BackwardArrays& arrays, int threads, const TangentArrays* tangents)
     : kernels_(kernels),
       problem_(problem),
       arrays_(arrays),
-      schedule_(schedule_backward(problem, arrays, kernels, threads)),
+      tangents_(tangents),
+      schedule_(schedule_backward(problem, arrays, kernels, threads, tangents != nullptr)),
       biases_(problem, arrays, schedule_.replicas),
       tables_(arrays, schedule_.replicas),
-      programs_(problem, kernels.shape, tables_.parts()),
-      block_rows_(block_rows_for(problem, kernels.shape)),
+      programs_(problem, kernels.shape, tables_.parts(), tangents),
+      block_rows_(block_rows_for(problem, kernels.shape, tangents != nullptr)),
       tables_offset_(schedule_.shared_bytes + biases_.workspace_bytes()),
       sinks_offset_(tables_offset_ + tables_.workspace_bytes()),
       scratch_offset_(sinks_offset_ + sink_term_bytes(problem, arrays)),
       own_key_bytes_(aligned(kernels.key_sum_bytes(problem.sizes, schedule_.most_keys))),
       own_row_bytes_(aligned(kernels.query_sum_bytes(problem.sizes, block_rows_))),
       worker_bytes_(own_key_bytes_ + own_row_bytes_ +
-                    aligned(kernels.backward_scratch_bytes(problem.sizes, programs_.functions(),
-                                                           block_rows_))) {}
+                    aligned((tangents == nullptr ? kernels.backward_scratch_bytes
+                                                 : kernels.backward_tangent_scratch_bytes)(
+                        problem.sizes, programs_.functions(), block_rows_))) {}
 
 Index BackwardJob::pieces(int phase) const {
   if (phase == 0) return biases_.wanted() || tables_.wanted() ? workers() : 0;
@@ -103,8 +106,13 @@ void BackwardJob::run_unit(const BackwardPiece& piece, const Unit& unit, std::by
       cell.summed_rows = {0, s.rows()};
       cell.query_sums = cell.key_sums + wavefront_sum_bytes(kernels_, s.sizes, 0, s.keys);
     }
-    kernels_.backward(s, programs_.functions(), gradients, cell,
-                      own + own_key_bytes_ + own_row_bytes_);
+    std::byte* const scratch = own + own_key_bytes_ + own_row_bytes_;
+    if (tangents_ == nullptr) {
+      kernels_.backward(s, programs_.functions(), gradients, cell, scratch);
+    } else {
+      kernels_.backward_tangent(s, programs_.functions(), gradients,
+                                tangents_->sequence(problem_.batch, placement), cell, scratch);
+    }
   }
 }
 

@@ -8,12 +8,12 @@
 
 namespace rapt::cpu {
 
-/// The backward pass. The first phase clears the biases' and tables' gradients, and the last
-/// finishes those and the sinks'. Those between are the schedule's.
+/// The backward pass or, given `tangents`, its tangent. The first phase clears the biases' and
+/// tables' gradients, and the last finishes those and the sinks'. Those between are the schedule's.
 class BackwardJob final : public Job {
  public:
   BackwardJob(const Kernels& kernels, const Problem& problem, const BackwardArrays& arrays,
-              int threads);
+              int threads, const TangentArrays* tangents = nullptr);
 
   int workers() const override { return schedule_.workers; }
   bool is_brief() const override { return schedule_.is_brief; }
@@ -36,6 +36,7 @@ class BackwardJob final : public Job {
   const Kernels& kernels_;
   const Problem& problem_;
   const BackwardArrays& arrays_;
+  const TangentArrays* tangents_;
   BackwardSchedule schedule_;
   BiasGradients biases_;
   TableGradients tables_;

@@ -13,9 +13,6 @@
 namespace rapt::cpu {
 namespace {
 
-/// Five products, where the forward pass has two.
-constexpr double backward_cost = 2.5;
-
 /// A wavefront loses about this much to reloading rows and to its short diagonals.
 constexpr double wavefront_efficiency = 0.8;
 
@@ -65,9 +62,11 @@ double makespan(std::span<const Chain> chains, double small_change, int workers)
 
 class Planner {
  public:
-  Planner(const Problem& problem, const BackwardArrays& arrays, const Kernels& kernels)
+  Planner(const Problem& problem, const BackwardArrays& arrays, const Kernels& kernels,
+          bool is_tangent)
       : problem_(problem),
         kernels_(kernels),
+        forward_passes_((is_tangent ? 2 : 1) * five_products),
         sharing_(sharing_of_gradients(problem, arrays)),
         shared_elements_(BiasGradients::shared_elements(problem, arrays) +
                          TableGradients::elements(arrays)) {}
@@ -100,7 +99,7 @@ class Planner {
   }
 
   double cost(const Sequence& s, Range kv_heads, Range rows, Range keys) const {
-    return backward_cost * cost_of(s, kv_heads, rows, keys, kernels_.shape);
+    return forward_passes_ * cost_of(s, kv_heads, rows, keys, kernels_.shape);
   }
 
   /// Cells along each side of a wavefront. More make longer diagonals, but each loads its rows
@@ -275,6 +274,7 @@ class Planner {
 
   const Problem& problem_;
   const Kernels& kernels_;
+  double forward_passes_;  ///< How many cost as much.
   Sharing sharing_;
   Index shared_elements_;
   BackwardSchedule schedule_;
@@ -288,8 +288,8 @@ std::size_t wavefront_sum_bytes(const Kernels& kernels, HeadSizes sizes, Index r
 }
 
 BackwardSchedule schedule_backward(const Problem& problem, const BackwardArrays& arrays,
-                                   const Kernels& kernels, int threads) {
-  return Planner(problem, arrays, kernels).plan(threads);
+                                   const Kernels& kernels, int threads, bool is_tangent) {
+  return Planner(problem, arrays, kernels, is_tangent).plan(threads);
 }
 
 }  // namespace rapt::cpu

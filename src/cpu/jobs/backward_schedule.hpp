@@ -47,6 +47,6 @@ struct BackwardSchedule {
 std::size_t wavefront_sum_bytes(const Kernels& kernels, HeadSizes sizes, Index rows, Index keys);
 
 BackwardSchedule schedule_backward(const Problem& problem, const BackwardArrays& arrays,
-                                   const Kernels& kernels, int threads);
+                                   const Kernels& kernels, int threads, bool is_tangent = false);
 
 }  // namespace rapt::cpu

@@ -109,6 +109,9 @@ inline double cost_of(const Sequence& s, Range kv_heads, Range rows, Range keys,
   return (vectors + 1) * (seen + 16) * (s.sizes.key + s.sizes.value);
 }
 
+/// The backward and the tangent pass each have five products, where the forward pass has two.
+inline constexpr double five_products = 2.5;
+
 /// Merging one row of one part, in the units of cost_of. Most of it is waiting for memory.
 inline constexpr double merge_cost = 60;
 

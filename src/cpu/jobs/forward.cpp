@@ -75,13 +75,11 @@ void ForwardJob::run_piece(int phase, Index piece, int worker,
 }
 
 void ForwardJob::attend(const Piece& piece, std::byte* scratch) const {
-  for (Index n = 0; n < piece.sequences; ++n) {
-    const Placement placement = problem_.batch.placement(piece.placement + n);
-    const Sequence s = problem_.sequence(placement);
-    const Range rows = n == 0 ? piece.rows : Range{0, s.rows()};
-    kernels_.forward(s, programs_.functions(), {piece.kv_heads, rows, {0, s.keys}, piece.together},
-                     outputs_.sequence(problem_.batch, placement), scratch);
-  }
+  for_each_block(problem_, piece,
+                 [&](const Placement& placement, const Sequence& s, const Block& block) {
+                   kernels_.forward(s, programs_.functions(), block,
+                                    outputs_.sequence(problem_.batch, placement), scratch);
+                 });
 }
 
 void ForwardJob::attend_splits(const Piece& piece, std::byte* scratch, std::byte* workspace) const {

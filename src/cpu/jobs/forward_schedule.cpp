@@ -64,11 +64,11 @@ Index most_together(const Sequence& s, KernelShape shape) {
 
 class Planner {
  public:
-  Planner(const Problem& problem, KernelShape shape, int threads)
-      : problem_(problem), shape_(shape) {
+  Planner(const Problem& problem, KernelShape shape, int threads, bool is_tangent)
+      : problem_(problem), shape_(shape), is_tangent_(is_tangent) {
     double total = 0;
     for_each_sequence(problem, [&](const Sequence& s, Range placements, Range rows) {
-      total += forward_cost(s, {0, s.heads.kv}, rows, shape) *
+      total += cost(s, {0, s.heads.kv}, rows) *
                static_cast<double>(problem.heads.kv * placements.size());
     });
     workers_ = workers_for_pass(total, threads);
@@ -89,6 +89,11 @@ class Planner {
   }
 
  private:
+  double cost(const Sequence& s, Range kv_heads, Range rows) const {
+    if (!is_tangent_) return forward_cost(s, kv_heads, rows, shape_);
+    return five_products * cost_of(s, kv_heads, rows, {0, s.keys}, shape_);
+  }
+
   /// Neighbours that each fit one piece are joined, as their heads are.
   void add_run(const Sequence& s, Range placements, Range rows) {
     std::vector<Piece>& pieces = schedule_.pieces;
@@ -113,9 +118,9 @@ class Planner {
 
   /// Heads are joined if they are small, and cut into parts if they are large.
   void add(const Sequence& s, Index index, Range rows) {
-    const double head_cost = forward_cost(s, {0, s.heads.kv}, rows, shape_);
+    const double head_cost = cost(s, {0, s.heads.kv}, rows);
     SplitSequence split = splits_of(s);
-    const bool is_split = split.splits > 1;
+    const bool is_split = split.splits > 1 && !is_tangent_;
     const Index together = heads_together(s, head_cost, is_split ? split.splits : 1);
     const double least_cost = head_cost * static_cast<double>(together);
     const auto for_balance = static_cast<Index>(std::ceil(least_cost / most_cost_));
@@ -123,8 +128,8 @@ class Planner {
         together * static_cast<Index>(std::clamp<double>(joined_cost_ / least_cost, 1,
                                                          static_cast<double>(s.heads.kv)));
     const Index strips = ceil_div(rows.size(), shape_.strip_rows);
-    const Index fewest =
-        ceil_div(strips, strips_per_block(s.sizes.key + s.sizes.value, shape_, level_two_bytes()));
+    const Index numbers = (is_tangent_ ? 2 : 1) * s.sizes.key + s.sizes.value;
+    const Index fewest = ceil_div(strips, strips_per_block(numbers, shape_, level_two_bytes()));
 
     const Index blocks = is_split ? fewest : std::clamp(for_balance, fewest, strips);
     const Index runs = is_split ? std::clamp<Index>(for_balance, 1, split.splits) : 1;
@@ -142,8 +147,8 @@ class Planner {
                     .rows = part_of(rows.size(), shape_.strip_rows, blocks, part % blocks),
                     .cost = 0,
                     .together = together};
-        piece.cost = forward_cost(s, piece.kv_heads, piece.rows, shape_) *
-                     static_cast<double>(piece.kv_heads.size());
+        piece.cost =
+            cost(s, piece.kv_heads, piece.rows) * static_cast<double>(piece.kv_heads.size());
         if (is_split) {
           piece.split = std::ssize(schedule_.split) - 1;
           piece.splits = part_of(split.splits, 1, runs, part / blocks);
@@ -158,7 +163,7 @@ class Planner {
 
   /// Sets of heads are about equal, and a worker's share is about a whole number of their splits.
   Index heads_together(const Sequence& s, double head_cost, Index splits) const {
-    const Index most = most_together(s, shape_);
+    const Index most = is_tangent_ ? 1 : most_together(s, shape_);
     if (most == 1) return 1;
     const double share = share_ / head_cost * static_cast<double>(splits);
     const double sets = std::ceil(share / static_cast<double>(most));
@@ -168,6 +173,7 @@ class Planner {
 
   const Problem& problem_;
   KernelShape shape_;
+  bool is_tangent_;
   int workers_;
   double share_;  ///< Of one worker.
   double most_cost_;
@@ -179,7 +185,11 @@ class Planner {
 }  // namespace
 
 Schedule schedule_forward(const Problem& problem, KernelShape shape, int threads) {
-  return Planner(problem, shape, threads).plan();
+  return Planner(problem, shape, threads, false).plan();
+}
+
+Schedule schedule_tangent(const Problem& problem, KernelShape shape, int threads) {
+  return Planner(problem, shape, threads, true).plan();
 }
 
 }  // namespace rapt::cpu

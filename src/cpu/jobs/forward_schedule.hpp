@@ -1,4 +1,5 @@
-// Cuts a forward pass into pieces. It is a pure function of sizes, and reads no array.
+// Cuts a forward pass, or its tangent, into pieces. It is a pure function of sizes, and reads no
+// array.
 #pragma once
 
 #include <vector>
@@ -47,5 +48,19 @@ struct Schedule {
 };
 
 Schedule schedule_forward(const Problem& problem, KernelShape shape, int threads);
+
+/// The tangent pass has more to do for each pair, and splits no keys.
+Schedule schedule_tangent(const Problem& problem, KernelShape shape, int threads);
+
+/// Calls visit(placement, sequence, block) for each sequence of a piece that is not split.
+template <class Visit>
+void for_each_block(const Problem& problem, const Piece& piece, const Visit& visit) {
+  for (Index n = 0; n < piece.sequences; ++n) {
+    const Placement placement = problem.batch.placement(piece.placement + n);
+    const Sequence s = problem.sequence(placement);
+    const Range rows = n == 0 ? piece.rows : Range{0, s.rows()};
+    visit(placement, s, Block{piece.kv_heads, rows, {0, s.keys}, piece.together});
+  }
+}
 
 }  // namespace rapt::cpu

@@ -11,6 +11,9 @@ namespace rapt::cpu {
 std::unique_ptr<Job> plan_forward(const Kernels& kernels, const Problem& problem,
                                   const Outputs& outputs, int threads);
 
+std::unique_ptr<Job> plan_tangent(const Kernels& kernels, const Problem& problem,
+                                  const TangentArrays& arrays, int threads);
+
 std::unique_ptr<Job> plan_merge(const Kernels& kernels, const Merge& merge, int threads);
 
 std::unique_ptr<Job> plan_weights(const Kernels& kernels, const Problem& problem,

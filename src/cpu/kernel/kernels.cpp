@@ -2,10 +2,12 @@
 #include "cpu/kernels.hpp"
 
 #include "cpu/kernel/loops/backward.hpp"
+#include "cpu/kernel/loops/backward_tangent.hpp"
 #include "cpu/kernel/loops/few_rows_backward.hpp"
 #include "cpu/kernel/loops/forward.hpp"
 #include "cpu/kernel/loops/merge.hpp"
 #include "cpu/kernel/loops/probes.hpp"
+#include "cpu/kernel/loops/tangent.hpp"
 #include "cpu/kernel/loops/weights.hpp"
 #include "cpu/kernel/loops/write.hpp"
 #include "cpu/kernel/products/plain_arithmetic.hpp"
@@ -26,6 +28,9 @@ using TiledAttention = ForwardBlock<AttentionPass<TiledProducts<Arithmetic>>>;
 using StreamedWeights = ForwardBlock<WeightsPass<StreamedDots>>;
 template <class Arithmetic>
 using TiledWeights = ForwardBlock<WeightsPass<TiledDots<Arithmetic>>>;
+
+template <class Arithmetic>
+using TiledTangent = ForwardBlock<TangentPass<Arithmetic>>;
 
 /// A sequence that is good only for sizing memory.
 Sequence of_sizes(HeadSizes sizes, Index keys = 0) {
@@ -82,6 +87,22 @@ std::size_t backward_scratch_bytes(HeadSizes sizes, const Functions& functions, 
 }
 
 template <class Arithmetic>
+std::size_t tangent_scratch_bytes(HeadSizes sizes, const Functions& functions, Index most_rows) {
+  const SequenceTangents none{};
+  return bytes_of<TiledTangent<Arithmetic>>(of_sizes(sizes), functions, Range{0, most_rows},
+                                            TangentTarget{functions, none});
+}
+
+template <class Arithmetic>
+std::size_t backward_tangent_scratch_bytes(HeadSizes sizes, const Functions& functions,
+                                           Index most_rows) {
+  Cell cell{};
+  cell.rows.end = most_rows;
+  return bytes_of<BackwardTangentCell<Arithmetic>>(of_sizes(sizes), functions, SequenceGradients{},
+                                                   SequenceTangents{}, cell);
+}
+
+template <class Arithmetic>
 void forward(const Sequence& s, const Functions& functions, const Block& block,
              const SequenceOutputs& outputs, std::byte* scratch) {
   Arena arena(scratch);
@@ -125,6 +146,28 @@ void backward(const Sequence& s, const Functions& functions, const SequenceGradi
 }
 
 template <class Arithmetic>
+void tangent(const Sequence& s, const Functions& functions, const Block& block,
+             const SequenceTangents& tangents, std::byte* scratch) {
+  Arena arena(scratch);
+  [[maybe_unused]] const typename Arithmetic::Session session;
+  TiledTangent<Arithmetic>(arena, s, functions, block.rows, {functions, tangents})
+      .run(block.kv_heads, block.keys);
+}
+
+template <class Arithmetic>
+void backward_tangent(const Sequence& s, const Functions& functions,
+                      const SequenceGradients& gradients, const SequenceTangents& tangents,
+                      const Cell& cell, std::byte* scratch) {
+  Arena arena(scratch);
+  Arena of_rows(cell.query_sums);
+  Arena of_keys(cell.key_sums);
+  [[maybe_unused]] const typename Arithmetic::Session session;
+  BackwardTangentCell<Arithmetic>(arena, s, functions, gradients, tangents, cell)
+      .run(QueryGradients(of_rows, gradients.grad_q, cell, s.sizes.key),
+           KeySums(of_keys, s, gradients));
+}
+
+template <class Arithmetic>
 constexpr Kernels kernels_with(double (*burn)(Index)) {
   return {.shape = shape_with<Arithmetic>,
           .forward_scratch_bytes = forward_scratch_bytes<Arithmetic>,
@@ -136,6 +179,10 @@ constexpr Kernels kernels_with(double (*burn)(Index)) {
           .key_sum_bytes = key_sum_bytes,
           .backward_scratch_bytes = backward_scratch_bytes<Arithmetic>,
           .backward = backward<Arithmetic>,
+          .tangent_scratch_bytes = tangent_scratch_bytes<Arithmetic>,
+          .tangent = tangent<Arithmetic>,
+          .backward_tangent_scratch_bytes = backward_tangent_scratch_bytes<Arithmetic>,
+          .backward_tangent = backward_tangent<Arithmetic>,
           .largest_in = largest_in,
           .write = write_token,
           .burn_flops = burn,

@@ -141,9 +141,16 @@ testing::AssertionResult TangentExpectation::admits(const Moved& got) const {
   const auto is_narrow = [&](const std::optional<TensorView>& array) {
     return array && epsilon_of(array->dtype) > epsilon_of(call_.sum_type());
   };
-  std::optional<TangentEvaluation> from_stored;
+  const double rounding = is_narrow(call_.q) ? epsilon_of(call_.q.dtype) / 2 : 0;
+  std::vector<TangentEvaluation> from_stored;
   if (is_narrow(call_.q) || is_narrow(got.saved.out) || is_narrow(got.tangents.out)) {
-    from_stored = evaluate_tangents(call_, got.tangents, got.gradients, got.saved.out);
+    from_stored.push_back(evaluate_tangents(call_, got.tangents, got.gradients, got.saved.out));
+  }
+  if (is_narrow(call_.q) && got.gradients && got.gradients->out.dtype != call_.q.dtype) {
+    Factory make;
+    Gradients rounded = *got.gradients;
+    rounded.out = make.copy(rounded.out, call_.q.dtype);
+    from_stored.push_back(evaluate_tangents(call_, got.tangents, rounded, got.saved.out));
   }
   // Float64 is doubled, since the formula errs as much as the result that it judges.
   const bool is_wide = call_.sum_type() == DType::f64;
@@ -162,11 +169,10 @@ testing::AssertionResult TangentExpectation::admits(const Moved& got) const {
                     .exact = exact.values,
                     .precision = call_.sum_type(),
                     .stable_term = share * largest_finite(exact.magnitude)};
-    if (from_stored) {
-      const Motion& other = from_stored->results[n - 1];
-      const double rounding = is_narrow(call_.q) ? epsilon_of(call_.q.dtype) / 2 : 0;
-      bound.plain_term =
-          largest_distance(other.values, exact.values) + rounding * largest_finite(other.terms);
+    for (const TangentEvaluation& evaluation : from_stored) {
+      const Motion& other = evaluation.results[n - 1];
+      bound.plain_term = std::max(bound.plain_term, largest_distance(other.values, exact.values) +
+                                                        rounding * largest_finite(other.terms));
     }
     if (std::isinf(bound.plain_term))
       return testing::AssertionFailure() << "out or its tangent is not finite";

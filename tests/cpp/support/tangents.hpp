@@ -5,8 +5,8 @@
 // The bound is one rounding of the largest entry, plus the stable term of a gradient (see
 // accuracy.hpp), plus two terms that only narrow types have:
 //
-// - Kernels go on from out and its tangent as they were stored. The formula is run on those too,
-//   and the distance between its two answers is added.
+// - Kernels go on from out and its tangent as they were stored, and may round out's gradient to
+//   q's type. The formula is run on those too, and the distance between its answers is added.
 // - A product in 16 bits rounds its weights, so one rounding of each of its terms is added.
 //
 // A table's entries are computed in their own type, or in float32. So in a float64 call, float32's

@@ -4,8 +4,7 @@
 #include "cpu/kernel/loops/tile_walk.hpp"
 #include "cpu/kernel/products/gradient_sums.hpp"
 #include "cpu/kernel/products/register_tile.hpp"
-#include "cpu/kernel/products/streamed_products.hpp"
-#include "cpu/kernel/products/tiled_products.hpp"
+#include "cpu/kernel/products/rescoring.hpp"
 #include "cpu/kernel/score/dropout.hpp"
 #include "cpu/kernel/score/softmax.hpp"
 
@@ -45,13 +44,14 @@ struct BackwardStrip {
   }
 
   /// `dots` are those of O with dO times its factor. An empty row takes no gradient.
-  void set_delta(const Sequence& s, const SequenceGradients& g, const PerRow& normaliser,
-                 const PerRow& dots) {
-    const PerRow grad_lse = g.grad_lse ? rows.read(g.grad_lse) : PerRow{};
+  PerRow delta_from(const Sequence& s, const Slice& grad_lse, const PerRow& normaliser,
+                    const PerRow& dots) const {
+    PerRow result = grad_lse ? rows.read(grad_lse) : PerRow{};
     const auto unscale = static_cast<Real>(s.dropout.scale == 0 ? 0 : 1 / s.dropout.scale);
     for (int v = 0; v < rows.vectors; ++v) {
-      delta[v] = normaliser[v] == 0 ? Vec{} : dots[v] * unscale - grad_lse[v] * normaliser[v];
+      result[v] = normaliser[v] == 0 ? Vec{} : dots[v] * unscale - result[v] * normaliser[v];
     }
+    return result;
   }
 
   /// Each row's share of its sink's gradient.
@@ -65,7 +65,7 @@ struct BackwardStrip {
   /// by selection, since its dP may be anything.
   [[gnu::noinline]] void through_softmax(const Sequence& s, const KeyTile& tile, const Scores& p,
                                          const Scores& ds) const {
-    const auto with = [&](const auto kept) {
+    with_dropout(s, tile, [&](const auto kept) {
       p.update(
           [kept, of_key = ds.of_key, offsets = offset, deltas = delta](int key, int v, Vec score) {
             const auto is_kept = kept(key, v);
@@ -75,11 +75,17 @@ struct BackwardStrip {
             of_key[key][v] = is_hidden ? Vec{} : weight * (dp - deltas[v]);
             return is_kept ? weight : Vec{};
           });
-    };
+    });
+  }
+
+  /// Calls `body` with a function that tells, for a key and a vector of rows, which lanes are kept.
+  template <class Body>
+  [[gnu::always_inline]] void with_dropout(const Sequence& s, const KeyTile& tile,
+                                           const Body& body) const {
     if (s.dropout.threshold == 0) {
-      with([](int /*key*/, int /*v*/) { return true; });
+      body([](int /*key*/, int /*v*/) { return true; });
     } else {
-      with(dropout_mask.of(s, tile));
+      body(dropout_mask.of(s, tile));
     }
   }
 };
@@ -100,19 +106,17 @@ class BackwardCell {
       : s_(s),
         g_(g),
         cell_(cell),
-        k_(arena, s.k, s.sizes.key),
         v_(arena, s.v, s.sizes.value),
-        streamed_(arena, s),
         weights_(arena.take<PerRow>(tile_keys)),
         grad_scores_(arena.take<PerRow>(tile_keys + lanes)),
         outputs_(arena.take<PerRow>(padded(s.sizes.value))),
         strips_(arena.take_span<BackwardStrip>(ceil_div(cell.rows.size(), strip_rows))),
-        queries_(arena, strips_.size, s.sizes.key),
+        scoring_(arena, s, strips_.size),
         grad_out_(arena, strips_.size, s.sizes.value),
         query_rows_(arena, strips_.size, s.sizes.key),
         grad_out_rows_(arena, strips_.size, s.sizes.value),
         arithmetic_(arena),
-        stage_(arena, s, functions, strips_.size, g),
+        stage_(arena, s, functions, strips_.size, &g),
         mask_scratch_(arena.take<std::byte>(functions.mask_scratch_bytes)) {
     for (int n = 0; n < s.bias_count; ++n) {
       needs_grad_scores_ |= static_cast<bool>(g.grad_biases[n]);
@@ -120,17 +124,27 @@ class BackwardCell {
   }
 
   void run(const QueryGradients& query_sums, const KeySums& key_sums) {
-    load_strips(query_sums);
+    walk(*this, query_sums, key_sums);
+  }
+
+ protected:
+  /// `pass` is this cell, or a BackwardTangentCell, which has its own version of each step that is
+  /// called through `pass`.
+  template <class Pass>
+  void walk(Pass& pass, const QueryGradients& query_sums, const KeySums& key_sums) {
+    load_strips(pass, query_sums);
     if (cell_.rows.end == s_.rows()) {
       key_sums.k.clear(cell_.keys);
       key_sums.v.clear(cell_.keys);
     }
 
     const Range tokens = s_.tokens_of(cell_.rows);
-    for (TileWalk walk(s_, cell_.kv_head, strips_, tokens, visible_keys()); walk.more();) {
-      const KeyTile tile = walk.take();
-      look_ahead(tile, walk, key_sums);
-      for (Index n = strips_.size - 1; n >= 0; --n) differentiate(n, tile, query_sums, key_sums);
+    const Range keys = pass.has_terms() ? visible_keys() : Range{0, 0};
+    for (TileWalk tiles(s_, cell_.kv_head, strips_, tokens, keys); tiles.more();) {
+      const KeyTile tile = tiles.take();
+      look_ahead(pass, tile, tiles, key_sums);
+      for (Index n = strips_.size - 1; n >= 0; --n)
+        pass.differentiate(n, tile, query_sums, key_sums);
     }
 
     if (cell_.keys.end == s_.keys && g_.grad_q) {
@@ -142,7 +156,6 @@ class BackwardCell {
     }
   }
 
- private:
   /// The five products: S = Q Kᵀ, dP = dO Vᵀ, and then, with dS = P (dP - delta),
   /// dV += Pᵀ dO, dK += dSᵀ Q and dQ += dS K.
   void differentiate(Index n, const KeyTile& tile, const QueryGradients& query_sums,
@@ -154,29 +167,28 @@ class BackwardCell {
     const Scores p(weights_, strip.rows, visible);
     const Scores ds(grad_scores_, strip.rows, visible);
 
-    if (is_streamed_) {
-      streamed_.score(0, tile, p.keys);
-      streamed_.unpack(p);
-    } else {
-      arithmetic_.dot(k_.whole(tile), queries_, n, p);
-    }
+    scoring_.score(arithmetic_, n, tile, p);
     stage_.finish(p, n, strip.rows, tile, visible);
-    const bool are_keys_finite = !g_.grad_q || k_.whole(tile).finite();
+    const bool are_keys_finite = !g_.grad_q || scoring_.k.whole(tile).finite();
     if (!are_keys_finite || !strip.is_grad_out_finite) seen_ = p.seen_pairs();
     if (needs_grad_scores_) arithmetic_.dot(v_.whole(tile), grad_out_, n, ds);
     strip.through_softmax(s_, tile, p, ds);
-    if (sums.v.wanted()) {
-      const TileSums grad_values = sums.v.for_term(tile);
-      arithmetic_.add_over_rows(grad_out_rows_, n, rows, p, grad_values);
-      if (!strip.is_grad_out_finite) add_non_finite_grad_out(strip, p, grad_values);
-    }
+    if (sums.v.wanted()) add_to_values(n, tile, p, sums.v);
     if (!needs_grad_scores_) return;
 
     stage_.differentiate(ds, n, strip.rows, tile, visible, cell_.table_sums);
     if (sums.k.wanted()) arithmetic_.add_over_rows(query_rows_, n, rows, ds, sums.k.for_term(tile));
     if (!g_.grad_q) return;
     PerRow* const grad_queries = query_sums.for_term(n, strip.rows);
-    k_.add_weighted(arithmetic_, tile, seen_, ds, splat_rows(1), grad_queries);
+    scoring_.k.add_weighted(arithmetic_, tile, seen_, ds, splat_rows(1), grad_queries);
+  }
+
+  /// dV += Pᵀ dO.
+  void add_to_values(Index n, const KeyTile& tile, const Scores& p, const KeyGradients& sums) {
+    const BackwardStrip& strip = strips_[n];
+    const TileSums grad_values = sums.for_term(tile);
+    arithmetic_.add_over_rows(grad_out_rows_, n, strip.rows.rows, p, grad_values);
+    if (!strip.is_grad_out_finite) add_non_finite_grad_out(strip, p, grad_values);
   }
 
   /// Adds the numbers of dO that Pᵀ dO left out, to just the keys that their rows see.
@@ -195,12 +207,15 @@ class BackwardCell {
     read_rows(strip.rows, g_.grad_out, s_.sizes.value, put);
   }
 
+  bool has_terms() const { return needs_grad_scores_ || g_.grad_v; }
+
   Range visible_keys() const {
-    if (cell_.rows.empty() || !(needs_grad_scores_ || g_.grad_v)) return {0, 0};
+    if (cell_.rows.empty()) return {0, 0};
     return s_.keys_in_band(s_.tokens_of(cell_.rows)).within(cell_.keys);
   }
 
-  void load_strips(const QueryGradients& sums) {
+  template <class Pass>
+  void load_strips(Pass& pass, const QueryGradients& sums) {
     const bool is_first = cell_.keys.begin == 0;
     if (is_first && g_.grad_q) sums.clear(strips_.size);
     for (Index n = 0; n < strips_.size; ++n) {
@@ -209,49 +224,54 @@ class BackwardCell {
                   mask_scratch_);
       stage_.prepare(n, strip.rows);
       load_queries(n, strip.rows);
-      load_grad_out(n, strip);
-      if (is_first && g_.sink_terms) strip.rows.write(g_.sink_terms, strip.sink_terms(s_));
+      const PerRow normaliser = strip.load_factors(s_, g_);
+      load_grad_out(n, strip, normaliser);
+      pass.complete_strip(n, normaliser);
+      if (is_first && g_.sink_terms) strip.rows.write(g_.sink_terms, pass.sink_terms(n));
     }
   }
+
+  static void complete_strip(Index /*n*/, const PerRow& /*normaliser*/) {}
+  PerRow sink_terms(Index n) const { return strips_[n].sink_terms(s_); }
 
   void load_queries(Index n, const Strip& rows) {
-    const PerRow scale = splat_rows(s_.scale);
-    if (is_streamed_) {
-      streamed_.load_queries(0, rows, s_.scale);
-    } else {
-      queries_.load(n, rows, s_.q, scale);
-    }
+    scoring_.load_queries(n, rows);
     // What is not finite is left out of these rows, and reaches the keys that it sees through dS.
-    if (g_.grad_k) query_rows_.load(n, rows, s_.q, scale);
+    if (g_.grad_k) query_rows_.load(n, rows, s_.q, splat_rows(s_.scale));
   }
 
-  /// An empty row takes no gradient, whatever arrives for it. delta is summed in the order of dP,
-  /// so that the two cancel in a row with one key; on AMX they only nearly do.
-  void load_grad_out(Index n, BackwardStrip& strip) {
+  void load_grad_out(Index n, BackwardStrip& strip, const PerRow& normaliser) {
     const Strip& rows = strip.rows;
-    const PerRow normaliser = strip.load_factors(s_, g_);
     grad_out_.load(n, rows, g_.grad_out, strip.factor);
-    rows.read_columns(g_.out, 0, s_.sizes.value, splat_rows(1), outputs_);
-    PerRow dots{};
+    const PerRow dots = dot_with_grad_out(n, g_.out, normaliser);
     Mask faults{};
-    for (int v = 0; v < rows.vectors; ++v) {
-      dots[v] = grad_out_.void_and_dot(n, v, normaliser[v] == 0, outputs_);
-      faults |= ~is_finite(dots[v]);
-    }
-    strip.set_delta(s_, g_, normaliser, dots);
+    for (int v = 0; v < rows.vectors; ++v) faults |= ~is_finite(dots[v]);
+    strip.delta = strip.delta_from(s_, g_.grad_lse, normaliser, dots);
     strip.is_grad_out_finite = !any(faults);
     if (g_.grad_v) grad_out_rows_.load(n, rows, g_.grad_out, strip.factor);
   }
 
+  /// An empty row takes no gradient, whatever arrives for it. The sums are in the order of dP, so
+  /// that the two cancel in a row with one key; on AMX they only nearly do.
+  PerRow dot_with_grad_out(Index n, const Slice& out, const PerRow& normaliser) {
+    const Strip& rows = strips_[n].rows;
+    rows.read_columns(out, 0, s_.sizes.value, splat_rows(1), outputs_);
+    PerRow dots{};
+    for (int v = 0; v < rows.vectors; ++v) {
+      dots[v] = grad_out_.void_and_dot(n, v, normaliser[v] == 0, outputs_);
+    }
+    return dots;
+  }
+
   /// Queues the memory that is needed after `tile`: the next one, and the gradients' own. The last
   /// tiles also share out the rows of the cell that follows, which in a wavefront is not known.
-  void look_ahead(const KeyTile& tile, const TileWalk& walk, const KeySums& sums) {
+  template <class Pass>
+  void look_ahead(Pass& pass, const KeyTile& tile, const TileWalk& tiles, const KeySums& sums) {
     const Index head = cell_.kv_head;
-    const Range next = walk.next();
+    const Range next = tiles.next();
     Prefetcher& ahead = arithmetic_.ahead;
     ahead.clear();
-    k_.expect(ahead, head, next);
-    v_.expect(ahead, head, next);
+    pass.expect_keys(head, next);
     sums.k.expect_sums(ahead, next);
     sums.v.expect_sums(ahead, next);
     for (int n = 0; n < s_.bias_count; ++n) {
@@ -271,17 +291,27 @@ class BackwardCell {
     const bool is_in_wavefront = cell_.keys.size() < s_.keys;
     if (!is_in_wavefront && next_head < s_.heads.kv) {
       const Index end = ends_head ? s_.rows() : cell_.rows.begin;
-      const Range rows = share_of({max<Index>(end - cell_.rows.size(), 0), end}, tile);
-      ahead.add_group(g_.statistics, s_, next_head, rows, 2);
-      ahead.add_group(s_.q, s_, next_head, rows, s_.sizes.key);
-      ahead.add_group(g_.grad_out, s_, next_head, rows, s_.sizes.value);
-      ahead.add_group(g_.out, s_, next_head, rows, s_.sizes.value);
-      if (next.empty()) k_.expect(ahead, next_head, walk.first());
-      if (next.empty()) v_.expect(ahead, next_head, walk.first());
+      pass.expect_rows(next_head, share_of({max<Index>(end - cell_.rows.size(), 0), end}, tile));
+      if (next.empty()) pass.expect_keys(next_head, tiles.first());
     }
-    ahead.spread_over(
-        steps_for(cell_.rows.size(), tile.count, 3 * s_.sizes.key + 2 * s_.sizes.value));
+    ahead.spread_over(steps_for(cell_.rows.size(), tile.count, pass.multiplied_channels()));
   }
+
+  void expect_keys(Index kv_head, Range keys) {
+    scoring_.k.expect(arithmetic_.ahead, kv_head, keys);
+    v_.expect(arithmetic_.ahead, kv_head, keys);
+  }
+
+  void expect_rows(Index kv_head, Range rows) {
+    Prefetcher& ahead = arithmetic_.ahead;
+    ahead.add_group(g_.statistics, s_, kv_head, rows, 2);
+    ahead.add_group(s_.q, s_, kv_head, rows, s_.sizes.key);
+    ahead.add_group(g_.grad_out, s_, kv_head, rows, s_.sizes.value);
+    ahead.add_group(g_.out, s_, kv_head, rows, s_.sizes.value);
+  }
+
+  /// The channels of a pair, summed over the products.
+  int multiplied_channels() const { return 3 * s_.sizes.key + 2 * s_.sizes.value; }
 
   /// The part of `rows` that falls to `tile`, if each of the last tiles takes a strip or more.
   Range share_of(Range rows, const KeyTile& tile) const {
@@ -295,16 +325,13 @@ class BackwardCell {
   const SequenceGradients& g_;
   const Cell& cell_;
   bool needs_grad_scores_ = g_.grad_q || g_.grad_k || cell_.table_sums != nullptr;
-  bool is_streamed_ = shape_with<Arithmetic>.streams(s_);
-  TileOperand<typename Arithmetic::Tile> k_;
   TileOperand<typename Arithmetic::Tile> v_;
-  StreamedScores streamed_;
   PerRow* weights_;
   PerRow* grad_scores_;  ///< With room for a whole square from any key on.
   PerRow* outputs_;      ///< The columns of O, for one strip.
   Span<BackwardStrip> strips_;
   // Q and dO enter two products each: by columns against K and V, and by rows against dS and P.
-  typename Arithmetic::Columns queries_;
+  Rescoring<Arithmetic> scoring_;
   typename Arithmetic::Columns grad_out_;
   typename Arithmetic::Rows query_rows_;
   typename Arithmetic::Rows grad_out_rows_;

@@ -24,7 +24,7 @@ class FewRowsBackward {
         parked_(arena, few_rows, s.sizes.key),
         keys_(arena, tile_keys, s.sizes.key),
         values_(arena, tile_keys, s.sizes.value),
-        stage_(arena, s, functions, 1, g),
+        stage_(arena, s, functions, 1, &g),
         mask_scratch_(arena.take<std::byte>(functions.mask_scratch_bytes)) {}
 
   [[gnu::noinline]] void run() {
@@ -147,7 +147,7 @@ class FewRowsBackward {
     values_.dot(rows.rows, grad_out_, rows.rows, grad_scores_);
     PerRow dots{};
     for (int r = 0; r < rows.rows; ++r) dots.numbers()[r] = grad_scores_[r].of_row(r);
-    strip_.set_delta(s_, g_, normaliser, dots);
+    strip_.delta = strip_.delta_from(s_, g_.grad_lse, normaliser, dots);
     if (g_.sink_terms) rows.write(g_.sink_terms, strip_.sink_terms(s_));
   }
 

@@ -9,8 +9,8 @@ namespace rapt::cpu::RAPT_ISA {
 
 /// The same block of rows in each of some KV heads. `together` heads at a time take turns at each
 /// tile, so a cache that keeps a token's heads side by side is read in its own order. `Pass` says
-/// which queries the rows are, forms Q Kᵀ, and consumes the finished scores: it is AttentionPass or
-/// WeightsPass.
+/// which queries the rows are, forms Q Kᵀ, and consumes the finished scores: it is AttentionPass,
+/// WeightsPass or TangentPass.
 template <class Pass>
 class ForwardBlock {
  public:

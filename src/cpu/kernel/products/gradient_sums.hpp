@@ -169,14 +169,12 @@ class QueryGradients {
   /// Parks a strip's sums, or at the last takes their parked parts back.
   [[gnu::noinline]] void settle(Index n, const Strip& strip, bool is_last) const {
     constexpr int most_columns = 64;
-    const Slice source{target_.data, target_.dtype, target_.head_stride, target_.row_stride,
-                       target_.column_stride};
     for (int first = 0; first < channels_; first += most_columns) {
       const int count = min(most_columns, channels_ - first);
       PerRow* const recent = sums_[first_ + n] + first;
       PerRow parked[most_columns] = {};
       if (tallies_[first_ + n]->has_parked) {
-        strip.read_columns(source, first, count, splat_rows(1), parked);
+        strip.read_columns(as_constant(target_), first, count, splat_rows(1), parked);
       }
       with_access(target_, [&]<class Access>(Access /*access*/) {
         for (int c = 0; c < count; ++c) {

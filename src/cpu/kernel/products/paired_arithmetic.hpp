@@ -99,11 +99,12 @@ class PairedArithmetic {
   explicit PairedArithmetic(Arena& arena)
       : over_keys_(arena.take<PairLine>(tile_keys / 2)), over_rows_(arena, tile_keys, strip_rows) {}
 
+  template <bool adds = false>
   [[gnu::noinline]] void dot(const Tile& tile, const Columns& columns, Index n, Scores dots) {
     const KeyRun pairs{0, ceil_div(tile.channels(), 2)};
     Engine::multiply({tile.by_key(), columns[n], dots.keys, pairs, dots.vectors}, ahead,
                      [to = dots.of_key, by = columns.factor(n)](int key, int v, Vec sum) {
-                       to[key][v] = sum * by[v];
+                       to[key][v] = adds ? multiply_add(sum, by[v], to[key][v]) : sum * by[v];
                      });
   }
 

@@ -161,7 +161,9 @@ class PlainArithmetic {
 
   explicit PlainArithmetic(Arena& /*arena*/) {}
 
-  /// dots[key] = Σ_c tile[key][c] · columns[c], as in Q Kᵀ. A few keys beside the run get junk.
+  /// dots[key] = Σ_c tile[key][c] · columns[c], as in Q Kᵀ, or with `adds` +=. A few keys beside
+  /// the run get junk.
+  template <bool adds = false>
   [[gnu::noinline]] void dot(const Tile& tile, const Columns& columns, Index n, Scores dots) {
     dots.for_each_part([=, this, all = columns[n]]<int width>(int part, KeyRun run) {
       const PerRow* const first = from_vector(all, part);
@@ -177,7 +179,7 @@ class PlainArithmetic {
           column += panel_channels;
         }
         sums.for_each([to = from_vector(dots.of_key + key, part)](int row, int v, Vec sum) {
-          to[row][v] = sum;
+          to[row][v] = adds ? to[row][v] + sum : sum;
         });
       }
     });

@@ -41,7 +41,6 @@ class Interpreter {
   }
 
   explicit operator bool() const { return program_ != nullptr; }
-  bool reads_score() const { return program_->reads_score; }
 
   /// Computes what strip number `n` keeps from tile to tile. Strip 0 begins a KV head.
   void prepare(Index n, const Strip& strip) {

@@ -61,6 +61,14 @@ struct Scores {
     });
   }
 
+  [[gnu::noinline]] void clear() const {
+    update([](int /*key*/, int /*v*/, Vec /*x*/) { return Vec{}; });
+  }
+
+  [[gnu::noinline]] void copy_to(PerRow* other) const {
+    update([other](int key, int v, Vec x) { return other[key][v] = x; });
+  }
+
   /// The greatest absolute value in each lane, over all the vectors. NaN is passed over.
   Vec greatest_sizes() const {
     Vec all{};
@@ -178,14 +186,20 @@ struct RowTerms {
   }
 };
 
-/// `slopes`, if given, receives the derivative.
-inline void cap(const Scores& scores, double softcap, PerRow* slopes) {
+/// A step of the chain rule. A hidden pair's slope may be NaN, so a factor of 0 gives 0.
+inline Vec chain(Vec factor, Vec slope) { return factor == 0 ? factor : factor * slope; }
+
+/// The softcap's derivative, given its tanh.
+inline Vec cap_slope(Vec squashed) { return multiply_add(-squashed, squashed, splat(1)); }
+
+/// `kept`, if given, receives the tanh.
+inline void cap(const Scores& scores, double softcap, PerRow* kept) {
   const auto limit = static_cast<Real>(softcap);
   const auto inverse = static_cast<Real>(1 / softcap);
   const auto with = [&](const auto squash) {
     scores.update([=](int key, int v, Vec x) {
       const Vec squashed = squash(x * inverse);
-      if (slopes != nullptr) slopes[key][v] = multiply_add(-squashed, squashed, splat(1));
+      if (kept != nullptr) kept[key][v] = squashed;
       return limit * squashed;
     });
   };
@@ -256,14 +270,17 @@ class ScoreStage {
         function_(arena, s, functions.score, strips),
         derivative_(arena, s, functions.derivative, strips) {}
 
-  /// In a backward pass, `finish` keeps what `differentiate` needs.
+  /// Here `finish` keeps what derivatives need. `g` is null if only tangents are taken.
   ScoreStage(Arena& arena, const Sequence& s, const Functions& functions, Index strips,
-             const SequenceGradients& g)
+             const SequenceGradients* g)
       : ScoreStage(arena, s, functions, strips) {
-    g_ = &g;
-    cap_slopes_ = arena.take<PerRow>(tile_keys);
-    if (derivative_) inputs_ = arena.take<PerRow>(tile_keys);
+    g_ = g;
+    squashed_ = arena.take<PerRow>(tile_keys);
+    if (functions.derivatives_read_score) inputs_ = arena.take<PerRow>(tile_keys);
   }
+
+  const PerRow* squashed() const { return squashed_; }
+  PerRow* inputs() const { return inputs_; }
 
   /// Called for each strip of a KV head's block, in order.
   void prepare(Index n, const Strip& strip) {
@@ -275,13 +292,11 @@ class ScoreStage {
   [[gnu::noinline]] void finish(const Scores& scores, Index n, const Strip& strip,
                                 const KeyTile& tile, const Visibility& visible) {
     if (!changes_scores(s_, visible)) return;
-    if (s_.softcap != 0) cap(scores, s_.softcap, cap_slopes_);
+    if (s_.softcap != 0) cap(scores, s_.softcap, squashed_);
     if (s_.alibi) add_alibi(scores, terms_[n], s_.diagonal(strip.token[0]) - tile.first);
     if (s_.bias_count > 0) add_biases(scores, s_, strip, tile);
     if (function_) {
-      if (derivative_ && derivative_.reads_score()) {
-        scores.update([inputs = inputs_](int key, int v, Vec x) { return inputs[key][v] = x; });
-      }
+      if (inputs_ != nullptr) scores.copy_to(inputs_);
       function_.run(n, {strip, tile, visible, scores.of_key, scores.of_key, nullptr});
     }
     visible.hide(scores.of_key, scores.vectors);
@@ -292,14 +307,26 @@ class ScoreStage {
   [[gnu::noinline]] void differentiate(const Scores& grads, Index n, const Strip& strip,
                                        const KeyTile& tile, const Visibility& visible,
                                        double* table_sums) {
-    if (derivative_) derivative_.run(n, {strip, tile, visible, inputs_, grads.of_key, table_sums});
+    if (derivative_) back_through_function(grads, n, strip, tile, visible, table_sums);
+    give_to_biases(grads, strip, tile);
+    if (s_.softcap != 0) back_through_cap(grads);
+  }
+
+  void back_through_function(const Scores& grads, Index n, const Strip& strip, const KeyTile& tile,
+                             const Visibility& visible, double* table_sums) {
+    derivative_.run(n, {strip, tile, visible, inputs_, grads.of_key, table_sums});
+  }
+
+  void give_to_biases(const Scores& grads, const Strip& strip, const KeyTile& tile) const {
     for (const MutableSlice& to : Span<const MutableSlice>{g_->grad_biases, s_.bias_count}) {
       if (to) add_bias_gradient(grads, to, strip, tile);
     }
-    if (s_.softcap == 0) return;
-    // A hidden key's slope may be NaN.
-    grads.update(
-        [slopes = cap_slopes_](int key, int v, Vec x) { return x == 0 ? x : x * slopes[key][v]; });
+  }
+
+  [[gnu::noinline]] void back_through_cap(const Scores& grads) const {
+    grads.update([squashed = squashed_](int key, int v, Vec x) {
+      return chain(x, cap_slope(squashed[key][v]));
+    });
   }
 
  private:
@@ -308,8 +335,8 @@ class ScoreStage {
   RowTerms* terms_;
   Interpreter function_;
   Interpreter derivative_;
-  PerRow* cap_slopes_ = nullptr;
-  PerRow* inputs_ = nullptr;  ///< The scores that the function was given.
+  PerRow* squashed_ = nullptr;  ///< The softcap's tanh.
+  PerRow* inputs_ = nullptr;    ///< The scores that the function was given.
 };
 
 }  // namespace rapt::cpu::RAPT_ISA
