@@ -226,7 +226,7 @@ lint-style: $(VENV)/.lint
 	$(BIN)/ruff format --check
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 
-lint-types: $(VENV)/.lint $(VENV)/.transformers $(VENV)/.bench
+lint-types: $(VENV)/.lint $(PYTEST_PACKAGES)
 	$(BIN)/mypy --strict
 
 # A file that is compiled once for each instruction set is checked once for each. CUDA kernels are

@@ -1,6 +1,6 @@
 """Exact attention in linear memory, on NumPy arrays and PyTorch tensors.
 
-Importing this package imports no PyTorch, starts no thread and touches no GPU.
+Importing this package imports no PyTorch or JAX, starts no thread and touches no GPU.
 """
 
 from importlib import import_module as _import_module
@@ -66,8 +66,8 @@ __all__ = [
     "write_cache",
 ]
 
-# These serve PyTorch programs, so they wait until they are asked for.
-_LAZY_MODULES = ("compat", "distributed", "transformers")
+# These import PyTorch or JAX, so they wait until they are asked for.
+_LAZY_MODULES = ("compat", "distributed", "jax", "transformers")
 
 
 def __getattr__(name: str) -> _ModuleType:

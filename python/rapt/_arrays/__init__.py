@@ -29,8 +29,10 @@ __all__ = [
     "is_intercepted",
     "is_on_gpu",
     "is_tensor",
+    "is_tracer",
     "kind_of",
     "mover_to",
+    "register_kind",
     "view",
     "viewer_for",
 ]
@@ -51,6 +53,11 @@ def is_array(value: object) -> bool:
     if isinstance(value, (int, float, str, list, tuple, range, slice)):
         return False
     return isinstance(value, np.ndarray) or is_tensor(value) or hasattr(value, "__dlpack__")
+
+
+def is_tracer(array: object) -> bool:
+    """Whether it is what JAX's transformations pass in place of an array."""
+    return isinstance(array, getattr(sys.modules.get("jax.core"), "Tracer", ()))
 
 
 def is_on_gpu(array: Any) -> bool:
@@ -79,6 +86,10 @@ def has_values(array: Any) -> bool:
     return not (is_tensor(array) and (array.is_meta or tensors.internals.is_fake(array)))
 
 
+def register_kind(array_type: type, kind: Kind) -> None:
+    _kinds[array_type] = kind
+
+
 def kind_of(name: str, array: object) -> Kind:
     kind = _kinds.get(type(array))
     if kind is not None:
@@ -87,6 +98,11 @@ def kind_of(name: str, array: object) -> Kind:
         return _NUMPY
     if is_tensor(array):
         return _kinds.setdefault(sys.modules["torch"].Tensor, tensors.kind.TORCH)
+    if is_tracer(array):
+        raise ArgumentTypeError(
+            f"{name} is being traced by JAX, and so has no memory; expected an array. "
+            "Under jit, grad or vmap, call rapt.jax.attention"
+        )
     if hasattr(array, "__dlpack__"):
         return _DLPACK
     raise wrong_type(name, array, "a NumPy array, a PyTorch tensor or another DLPack array")

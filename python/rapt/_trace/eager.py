@@ -1,10 +1,11 @@
 """Calls a function on stand-ins for its arguments."""
 
+import contextlib
 import functools
 import inspect
 import linecache
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from rapt._arrays import has_torch
@@ -91,25 +92,11 @@ def _takes_other_arguments(function: Any, is_mask: bool) -> bool:
     return False
 
 
-def trace(
-    function: Callable[..., Any],
-    name: str,
-    is_mask: bool,
-    in_float64: bool,
-    device: Any,
-    is_guarded: bool = False,
-) -> Traced:
-    """`is_guarded` says that the function has a complete guard, so all its code is known."""
+@contextlib.contextmanager
+def blaming(function: Any, name: str, is_mask: bool) -> Iterator[None]:
+    """Makes the errors of a trace name the function, and show its line at fault."""
     try:
-        if has_torch():
-            import rapt._trace.torch.watch as watch
-
-            tape = watch.new_tape(is_mask, device)
-            run = functools.partial(watch.call, function, is_guarded)
-        else:
-            tape, run = Tape(is_mask, device, PlainStandIn), functools.partial(function)
-        tape.may_change_arrays = not is_guarded
-        return finish(tape, run(*as_seen(stand_ins(tape), in_float64)))
+        yield
     except Error as error:
         error.args = (f"{name} cannot be traced: {error}{_users_line(error, function)}",)
         raise
@@ -124,3 +111,24 @@ def trace(
                 f"{name} takes other arguments ({error}); expected {expected(is_mask)}"
             ) from None
         raise
+
+
+def trace(
+    function: Callable[..., Any],
+    name: str,
+    is_mask: bool,
+    in_float64: bool,
+    device: Any,
+    is_guarded: bool = False,
+) -> Traced:
+    """`is_guarded` says that the function has a complete guard, so all its code is known."""
+    with blaming(function, name, is_mask):
+        if has_torch():
+            import rapt._trace.torch.watch as watch
+
+            tape = watch.new_tape(is_mask, device)
+            run = functools.partial(watch.call, function, is_guarded)
+        else:
+            tape, run = Tape(is_mask, device, PlainStandIn), functools.partial(function)
+        tape.may_change_arrays = not is_guarded
+        return finish(tape, run(*as_seen(stand_ins(tape), in_float64)))

@@ -15,7 +15,7 @@ from typing import Any
 from rapt._arrays import is_tensor
 from rapt._errors import UnsupportedError
 
-LIBRARIES = ("rapt", "torch", "numpy")
+LIBRARIES = ("rapt", "torch", "numpy", "jax")
 _IS_HEAP_TYPE = 1 << 9
 _ASKS_TYPE = {("LOAD_GLOBAL", "type"), ("LOAD_ATTR", "__class__")}
 _COMPARISONS = {"IS_OP", "COMPARE_OP", "CONTAINS_OP"}

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rapt._arrays import is_on_gpu, is_tensor, kind_of
+from rapt._arrays import is_on_gpu, is_tensor, is_tracer, kind_of
 from rapt._arrays.lists import check_constant
 from rapt._errors import ArgumentTypeError
 from rapt._scalars import is_compiling
@@ -68,6 +68,8 @@ class Table:
             # PyTorch takes no negative strides.
             array = self.array.copy() if isinstance(self.array, np.ndarray) else self.array
             return _beside(items, sys.modules["torch"].as_tensor(array))[index]
+        if any(is_tracer(item) for item in items):
+            return sys.modules["jax.numpy"].asarray(self.array)[index]
         part = self.array[index]
         is_row = part.ndim > 0 and not any(isinstance(item, np.ndarray) for item in items)
         return Table(part) if is_row else part
@@ -89,7 +91,7 @@ def table(array: Any) -> Any:
     """
     if isinstance(array, Table) or is_tensor(array):
         return array
-    if isinstance(array, np.ndarray) or is_on_gpu(array):
+    if isinstance(array, np.ndarray) or is_on_gpu(array) or is_tracer(array):
         return Table(array)
     if isinstance(array, (list, tuple, range, np.generic)):
         check_constant("an item of array", array)

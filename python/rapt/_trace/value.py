@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from rapt._arrays import is_on_gpu, is_tensor
+from rapt._arrays import is_on_gpu, is_tensor, is_tracer
 from rapt._errors import ArgumentError, ArgumentTypeError
 from rapt._trace import dtypes, names, refusals
 from rapt._trace.refusals import NoRuleError, unknown
@@ -235,7 +235,7 @@ def lift(tape: Tape, given: Any) -> Any:
     if is_tensor(given):
         # A decomposition is given no captured tensor, so any that it brings is its own constant.
         return _RULES["literal"](tape, given) if tape.decomposing else read_of(tape, given)
-    if isinstance(given, np.ndarray):
+    if isinstance(given, np.ndarray) or is_tracer(given):
         return read_of(tape, given)
     if kind is Table:
         return read_of(tape, given.array)

@@ -13,6 +13,7 @@ from rapt._arrays import (
     is_intercepted,
     is_on_gpu,
     is_tensor,
+    is_tracer,
     view,
 )
 from rapt._errors import ArgumentError, ArgumentTypeError, wrong_type
@@ -23,7 +24,8 @@ INTEGERS = ("int64", "int32", "int16", "int8", "uint32", "uint16", "uint8")
 
 def count(least: int, name: str, value: Any, otherwise: str = "") -> Any:
     """An integer. One that is given as an array stays one, and is read at each use."""
-    if is_array(value) and getattr(value, "ndim", None) == 0 and is_intercepted():
+    is_scalar = is_array(value) and getattr(value, "ndim", None) == 0
+    if is_scalar and (is_intercepted() or is_tracer(value)):
         return array(name, value, INTEGERS, {0: "()"})
     number = _scalars.at_least(least, name, value, otherwise)
     if not is_array(value):
@@ -39,14 +41,14 @@ def side(name: str, value: object) -> Any:
 
 
 def array(name: str, value: Any, types: tuple[str, ...], shapes: dict[int, str]) -> Any:
-    """A NumPy array, a tensor, or an array on a GPU. `shapes` describes each allowed rank."""
+    """A NumPy array, a tensor, a tracer or an array on a GPU. `shapes` describes each rank."""
     value = from_list(name, value, bool if types == BOOL else int)
     if not is_array(value):
         raise wrong_type(name, value, f"an array of {' or '.join(shapes.values())}")
     if _scalars.is_compiling():
         # torch.compile cannot ask a NumPy array for its type.
         value = sys.modules["torch"].as_tensor(value)
-    if is_tensor(value):
+    if is_tensor(value) or is_tracer(value):
         dtype = str(value.dtype).removeprefix("torch.")
     else:
         lent = view(name, value)
@@ -70,7 +72,7 @@ def check_counts(name: str, values: Any, most: int | None = None) -> None:
     """The values of a graph, or of another device, are not there to be checked."""
     if is_tensor(values) and (is_intercepted() or not values.is_cpu or not has_values(values)):
         return
-    if is_on_gpu(values):
+    if is_on_gpu(values) or is_tracer(values):
         return
     counts = view(name, values).to_numpy()
     wrong = counts[counts < 0 if most is None else (counts < 0) | (counts > most)]

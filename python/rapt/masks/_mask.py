@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -155,6 +156,19 @@ class _Inverted(MaskValue):
 
     def __repr__(self) -> str:
         return f"~{self._mask._label()}"
+
+
+def with_functions_changed(mask: Any, change: Callable[[Any], MaskFunction]) -> Any:
+    """The same mask or function, with `change` applied to each part that its user wrote."""
+    if isinstance(mask, _Joined):
+        parts = [_operand("&", with_functions_changed(part, change)) for part in mask._parts]
+        return functools.reduce(functools.partial(_Joined, mask._needs_all), parts)
+    if isinstance(mask, _Inverted):
+        return ~_operand("~", with_functions_changed(mask._mask, change))
+    if isinstance(mask, _Plain):
+        return with_functions_changed(mask._function, change)
+    is_own = isinstance(mask, Traced) or type(mask).__module__.partition(".")[0] == "rapt"
+    return mask if is_own else change(mask)
 
 
 def _operand(operator: str, other: MaskFunction) -> Mask:

@@ -31,6 +31,7 @@ class Jax:
     half = torch.bfloat16
 
     def __init__(self):
+        pytest.importorskip("jaxlib")  # Without JAX, "jax" would find the folder of tests.
         self.module = pytest.importorskip("jax")
         self.array_type = self.module.Array
         self._gpu = self.module.devices()[0]

@@ -88,7 +88,10 @@ def test_the_python_of_a_page_runs_in_order(page, tmp_path, monkeypatch):
     if "init_process_group" in program:
         (tmp_path / "page.py").write_text(program, encoding="utf-8")
         torchrun(2, tmp_path / "page.py")
-    elif "compat.install" in program:  # It would reroute every later test.
+    elif "import jax" in program and sys.version_info < (3, 11):
+        pytest.skip("JAX needs Python 3.11")
+    # The first would reroute every later test, and the second would warn at every later fork.
+    elif "compat.install" in program or "import jax" in program:
         run_python(program)
     else:
         run_here(page, blocks, monkeypatch)

@@ -5,16 +5,19 @@ import importlib
 import inspect
 import pkgutil
 import re
+import sys
 
 import pytest
 
 import rapt
 from support.manual import DOCS, PAGES, ROOT
 
+# JAX needs Python 3.11.
+ABSENT = ("rapt.jax",) if sys.version_info < (3, 11) else ()
 MODULES = [rapt] + [
     importlib.import_module(found.name)
     for found in pkgutil.walk_packages(rapt.__path__, "rapt.")
-    if "._" not in found.name
+    if "._" not in found.name and found.name not in ABSENT
 ]
 PUBLIC = [module for module in MODULES if hasattr(module, "__all__")]
 # A drop-in has its peer's signatures and members, which its own tests compare.
@@ -43,9 +46,13 @@ def test_the_reference_names_all_that_a_module_exports(module):
     assert set(module.__all__) - words_in(spans) == set()
 
 
-@pytest.mark.parametrize("function", members(inspect.isfunction), ids=lambda f: f.__name__)
+@pytest.mark.parametrize(
+    "function",
+    [each for each in members(inspect.isfunction) if each.__name__ != "dot_product_attention"],
+    ids=lambda function: function.__name__,
+)
 def test_each_function_is_shown_with_its_signature(function):
-    """Attention's keywords are shown as **options."""
+    """Attention's keywords are shown as **options. JAX's drop-in has its peer's signature."""
     signature = inspect.signature(function)
     parameters = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
     if "score_mod" in signature.parameters:
@@ -77,7 +84,7 @@ def test_the_table_of_options_has_each_one_in_order():
 def test_every_python_name_in_the_prose_exists():
     names = {name for span in SPANS for name in re.findall(r"(?<![\w./])rapt(?:\.\w+)+", span)}
     assert "rapt.attention" in names
-    for name in names:
+    for name in (name for name in names if not name.startswith(ABSENT)):
         assert functools.reduce(getattr, name.split(".")[1:], rapt) is not None
 
 

@@ -32,7 +32,7 @@ PYTHON_LAYERS = [
     "_api",
     "_paged",
     "__init__",
-    "compat distributed",
+    "compat distributed jax",
     "transformers",
     "_cli",
     "__main__",

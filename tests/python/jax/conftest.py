@@ -1,0 +1,3 @@
+"""Once JAX has started, it warns at every fork, so its tests get a process of their own."""
+
+collect_ignore = ["isolated"]
