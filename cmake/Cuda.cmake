@@ -25,6 +25,7 @@ target_sources(rapt PRIVATE
   src/cuda/plan/sm80_family.cpp
   src/cuda/plan/sm90_family.cpp
   src/cuda/plan/tiling_table.cpp
+  src/cuda/plan/workspace.cpp
   src/cuda/plan/write.cpp
   src/cuda/runtime/driver.cpp
   src/cuda/runtime/faults.cpp

@@ -71,16 +71,21 @@ class Kernels : public Backend {
   }
 
   std::unique_ptr<Job> plan_tangent(const Problem& problem, const TangentArrays& arrays,
-                                    int threads) const override {
-    (void)problem, (void)arrays, (void)threads;
-    throw BackendError("TODO: the tangent kernels");
+                                    int /*threads*/) const override {
+    const EntryPoint entry = problem.batch.packed() ? EntryPoint::attention_packed_tangent
+                                                    : EntryPoint::attention_tangent;
+    return job_for(problem, entry,
+                   [&](const Target& target) { return tangent_launches(problem, arrays, target); });
   }
 
   std::unique_ptr<Job> plan_backward_tangent(const Problem& problem,
                                              const BackwardTangentArrays& arrays,
-                                             int threads) const override {
-    (void)problem, (void)arrays, (void)threads;
-    throw BackendError("TODO: the tangent kernels");
+                                             int /*threads*/) const override {
+    const EntryPoint entry = problem.batch.packed() ? EntryPoint::attention_packed_backward_tangent
+                                                    : EntryPoint::attention_backward_tangent;
+    return job_for(problem, entry, [&](const Target& target) {
+      return backward_tangent_launches(problem, arrays, target);
+    });
   }
 
   std::unique_ptr<Job> plan_merge(const Merge& merge, int /*threads*/) const override {

@@ -169,6 +169,20 @@ struct Attention : Launch {
   bool finds_exponents;         ///< Whether this launch is the first pass over ExactSums.
 };
 
+/// The tangents of an Attention's arrays. They are a tangent kernel's first arguments, so that they
+/// take no room from the tables of other kernels.
+struct Tangents {
+  Array q;
+  Array k;
+  Array v;
+  Array biases[max_biases];
+  Array sinks;
+
+  Array out;
+  Array lse;
+  Array row_terms;  ///< The tangent of a row's offset is that of its lse.
+};
+
 /// The shortest axis among arrays over queries, or over keys.
 struct Reach {
   Index size;
@@ -215,6 +229,13 @@ struct RowCall : Launch {
   Array grad_sinks;
 };
 
+/// For the kernel that comes before the tangent of a backward pass.
+struct TangentRowCall : RowCall {
+  Array dot_lse;
+  Array dot_sinks;
+  Array dot_row_terms;
+};
+
 /// A sum that does not depend on the order of its terms. It starts as zeros, and
 /// cuda/device/utility/exact_sum.hpp adds to it.
 struct alignas(16) ExactSum {
@@ -226,8 +247,8 @@ struct alignas(16) ExactSum {
   };
 };
 
-/// Sets an array to zeros, or to row-major sums.
-struct Fill : Launch {
+/// For a kernel in which a thread takes an element of an array.
+struct Elementwise : Launch {
   static constexpr int max_rank = 12;
 
   char* data;
@@ -236,8 +257,17 @@ struct Fill : Launch {
   Index shape[max_rank];
   Index strides[max_rank];
   Index count;
+};
+
+/// Sets the array to zeros, or to row-major sums.
+struct Fill : Elementwise {
   const void* sums;
   bool has_exact_sums;  ///< Whether the sums are ExactSums, and not doubles.
+};
+
+/// Copies an array of 16-bit numbers into row-major order.
+struct Gather : Elementwise {
+  std::uint16_t* to;
 };
 
 /// A part of a list.

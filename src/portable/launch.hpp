@@ -19,6 +19,10 @@ enum class EntryPoint : std::int32_t {
   attention_cached,
   attention_backward,
   attention_packed_backward,
+  attention_tangent,
+  attention_packed_tangent,
+  attention_backward_tangent,
+  attention_packed_backward_tangent,
   weights,
   key_weights,
   write_cache

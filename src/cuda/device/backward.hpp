@@ -1,6 +1,9 @@
 // The backward pass, as two kernels that each recompute the weights. One owns rows and sums dQ over
 // the keys; the other owns keys and sums dK and dV over the rows. That makes seven products where
 // five would do, but no block adds to another's sums, so their bits never vary.
+//
+// Given operands and a score stage that carry tangents, the same kernels sum the gradients'
+// tangents.
 #pragma once
 
 #include "cuda/device/gradients.hpp"
@@ -8,6 +11,7 @@
 
 namespace rapt::gpu {
 
+template <class From = Operands, class Stage = ScoreStage>
 RAPT_INLINE void query_gradients(const Call& call) {
   const WorkItem item = find_work_item_of_rows(call, block_number(call), block_rows);
   const Sequence s(call, item.place, item.kv_head);
@@ -15,20 +19,21 @@ RAPT_INLINE void query_gradients(const Call& call) {
   if (rows.empty()) return;
 
   Arena arena;
-  const Queries queries(s, call.q, call.key_size);
-  const GroupRows<variant::grad_out_type> grad_out(s, call.grad_out, call.value_size);
+  const auto queries = From::queries(s);
+  const auto grad_out = From::grad_out(s);
   const auto d_out = own_rows<variant::value_width>(arena, grad_out, rows);
-  const HeldTerms terms(s, rows);
-  ScoreStage stage(s);
+  const HeldTerms<From> terms(s, rows);
+  Stage stage(s);
   LongSum<variant::key_chunk>::Total parked;
   LongSum<variant::key_chunk> d_q(parked);
-  const auto add = [&](Scores& weights, const Cell& cell, const auto& tiles) {
-    Scores d_scores = dot(d_out, tiles.values());
+  const auto add = [&](auto& weights, const Cell& cell, const auto& tiles) {
+    auto d_scores = dot(d_out, tiles.values());
     auto tape = stage.recompute(weights, cell, terms, terms.has_huge());
     stage.differentiate(d_scores, cell, terms, tape, item.chunk == 0);
     add_weighted(d_q.sums, d_scores, tape.seen, tiles.keys(), item.chunk);
   };
-  for (KeyLoop<Queries> loop(s, arena, queries, rows, all_keys(), stage);; d_q.park()) {
+  for (KeyLoop<decltype(From::queries(s)), From> loop(s, arena, queries, rows, all_keys(), stage);;
+       d_q.park()) {
     loop.run(loop.next_key() + longest_sum, add);
     if (loop.is_done()) break;
   }
@@ -37,6 +42,7 @@ RAPT_INLINE void query_gradients(const Call& call) {
   store_query_gradients(s, rows, item.chunk, d_q.sums, stage.scale());
 }
 
+template <class From = Operands, class Stage = ScoreStage>
 RAPT_INLINE void key_gradients(const Call& call) {
   const WorkItem item = find_work_item_of_keys(call, block_number(call), block_rows);
   const Sequence s(call, item.place, item.kv_head);
@@ -44,15 +50,15 @@ RAPT_INLINE void key_gradients(const Call& call) {
   if (keys.empty()) return;
 
   Arena arena;
-  const KeyRows own_values = values_of(s);
+  const auto own_values = From::values(s);
   const auto v = own_rows<variant::value_width>(arena, own_values, keys);
-  ScoreStage stage(s);
+  Stage stage(s);
   LongSum<variant::key_chunk>::Total parked_keys;
   LongSum<variant::value_chunk>::Total parked_values;
   LongSum<variant::key_chunk> d_k(parked_keys);
   LongSum<variant::value_chunk> d_v(parked_values);
-  const auto add = [&](Scores& weights, const Cell& cell, const auto& tiles) {
-    Scores d_scores = dot(v, tiles.values());
+  const auto add = [&](auto& weights, const Cell& cell, const auto& tiles) {
+    auto d_scores = dot(v, tiles.values());
     const auto terms_at = [&](int q) { return tiles.terms(column_offset(q)); };
     const bool has_huge = any_huge_in_tile([&](int column) { return tiles.terms(column); });
     auto tape = stage.recompute(weights, cell, terms_at, has_huge);
@@ -60,7 +66,7 @@ RAPT_INLINE void key_gradients(const Call& call) {
     add_weighted(d_v.sums, weights, tape.seen, tiles.values(), item.chunk);
     add_weighted(d_k.sums, d_scores, tape.seen, tiles.keys(), item.chunk);
   };
-  query_loop(s, arena, keys, stage, add, [&] {
+  query_loop<From>(s, arena, keys, stage, add, [&] {
     d_k.park();
     d_v.park();
   });

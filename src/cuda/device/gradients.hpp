@@ -8,24 +8,25 @@
 namespace rapt::gpu {
 
 /// The terms of a thread's rows, in a block that owns them.
+template <class From = Operands>
 class HeldTerms {
  public:
   RAPT_INLINE HeldTerms(const Sequence& s, Range rows) {
     RAPT_UNROLLED
     for (int r = 0; r < held_rows; ++r) {
       const int row = lesser(rows.begin + row_offset(r), rows.end - 1);
-      terms_[r] = load<RowTerms<Real>>(s.query_row(s.call.row_terms, row));
+      terms_[r] = From::terms_of_row(s, row);
     }
   }
 
-  RAPT_INLINE RowTerms<Real> operator()(int q) const { return terms_[q]; }
+  RAPT_INLINE typename From::Terms operator()(int q) const { return terms_[q]; }
 
   RAPT_INLINE bool has_huge() const {
     return any_huge([&](int q) { return terms_[q].exponent; });
   }
 
  private:
-  RowTerms<Real> terms_[held_rows];
+  typename From::Terms terms_[held_rows];
 };
 
 template <int channels>

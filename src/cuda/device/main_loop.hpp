@@ -22,20 +22,30 @@ RAPT_INLINE void main_loop(const Own& own, Walk& walk, Tile& tile, int end, Tile
     tile = walk.next();
     tiles.advance(locate(walk.span(tile)), tile.first < end);
 
-    Scores products = dot(own, tiles.keys());
+    auto products = dot(own, tiles.keys());
     visit(products, cell, tiles);
   } while (tile.first < end);
 }
 
+/// What own_rows makes of some rows.
+template <int width, class Rows>
+struct Owned {
+  using Type = OwnRows<width, Rows>;
+};
+
 /// For a block that owns `rows` of `queries`, and visits `keys`. It takes what `arena` has left.
-template <class QueryRows>
+template <class QueryRows, class From = Operands>
 class KeyLoop {
+  using Keys = typename From::Keys;
+  using Values = typename From::Values;
+  using Tiles = Pipeline<Keys, Values>;
+
  public:
   RAPT_INLINE KeyLoop(const Sequence& s, Arena arena, const QueryRows& queries, Range rows,
                       Range keys, ScoreStage& stage)
       : s_(s),
-        k_(keys_of(s)),
-        v_(values_of(s)),
+        k_(From::keys(s)),
+        v_(From::values(s)),
         q_(own_rows<variant::key_width>(arena, queries, rows)),
         scratch_(arena.free),
         tiles_(arena),
@@ -46,7 +56,7 @@ class KeyLoop {
 
   KeyLoop(const KeyLoop&) = delete;
   KeyLoop& operator=(const KeyLoop&) = delete;
-  RAPT_INLINE ~KeyLoop() { Pipeline<KeyRows>::finish(); }
+  RAPT_INLINE ~KeyLoop() { Tiles::finish(); }
 
   RAPT_INLINE bool is_done() const { return tile_.first >= walk_.columns().end; }
   RAPT_INLINE int next_key() const { return tile_.first; }
@@ -63,18 +73,18 @@ class KeyLoop {
     const auto locate = [&](const Span& span) {
       scales_ = next_scales_;
       next_scales_ = TileScales::of(s_, span);
-      return Pipeline<KeyRows>::locate(k_, v_, span);
+      return Tiles::locate(k_, v_, span);
     };
     main_loop(q_, walk_, tile_, lesser(end, walk_.columns().end), tiles_, locate, visit);
   }
 
  private:
   const Sequence& s_;
-  KeyRows k_;
-  KeyRows v_;
-  OwnRows<variant::key_width, QueryRows> q_;
+  Keys k_;
+  Values v_;
+  typename Owned<variant::key_width, QueryRows>::Type q_;
   Shared scratch_;
-  Pipeline<KeyRows> tiles_;
+  Tiles tiles_;
   Walk walk_;
   Tile tile_;
   TileScales scales_;
@@ -83,24 +93,21 @@ class KeyLoop {
 
 /// For a block that owns `keys`, and visits the heads of their group in turn. It calls pause()
 /// before its sums would have taken more than `longest_sum` queries since the last call.
-template <class Visit, class Pause>
+template <class From = Operands, class Visit, class Pause>
 RAPT_INLINE void query_loop(const Sequence& s, Arena arena, Range keys, ScoreStage& stage,
                             const Visit& visit, const Pause& pause) {
-  using QueryRows = HeadRows<variant::query_type>;
-  using GradOutRows = HeadRows<variant::grad_out_type>;
-  using Tiles = Pipeline<QueryRows, GradOutRows>;
+  using Tiles = Pipeline<decltype(From::queries(s, 0)), decltype(From::grad_out(s, 0))>;
   const Call& call = s.call;
-  const KeyRows own_keys = keys_of(s);
+  const auto own_keys = From::keys(s);
   const auto k = own_rows<variant::key_width>(arena, own_keys, keys);
   Tiles tiles(arena);
 
   int room = longest_sum;
   for (int head = s.heads().begin; head < s.heads().end && call.q.data != nullptr; ++head) {
     const Sequence now = s.read_again();
-    const QueryRows q(now, call.q, call.key_size, head, now.query_slot);
-    const GradOutRows d_out(now, call.grad_out, call.value_size, head, now.query_slot);
-    const auto* const terms =
-        reinterpret_cast<const RowTerms<Real>*>(now.element(call.row_terms, head, now.query_slot));
+    const auto q = From::queries(now, head);
+    const auto d_out = From::grad_out(now, head);
+    const auto terms = From::terms_of_head(now, head);
     const auto locate = [&](const Span& span) { return Tiles::locate(q, d_out, span, terms); };
     Walk walk = Walk::over_queries(s, keys, head);
     Tile tile = walk.next();

@@ -1,9 +1,11 @@
-// What comes before and after the backward pass: the terms of each row, and the small gradients.
+// What comes before and after the backward pass and the tangent passes: the terms of each row,
+// copies that tensor cores can read, and the small gradients.
 #pragma once
 
 #include "cuda/device/score/exponent.hpp"
 #include "cuda/device/utility/elements.hpp"
 #include "cuda/device/utility/exact_sum.hpp"
+#include "portable/arithmetic.hpp"
 #include "portable/calls.hpp"
 
 namespace rapt::gpu {
@@ -56,6 +58,25 @@ RAPT_INLINE void prepare_rows(const Parameter<RowCall>& call) {
   store(row_of(call.row_terms), terms);
 }
 
+/// A thread takes a row. Its terms are linear in the output, so prepare_rows has made their
+/// tangents from the output's. This adds what follows from the tangents of the lse and the sink.
+RAPT_INLINE void finish_tangent_rows(const Parameter<TangentRowCall>& call) {
+  const Index number = block_number(call) * simple_threads + thread_index();
+  const Index line = number / call.tokens;
+  if (line >= call.entries * call.heads) return;
+  const Index head = line % call.heads;
+  const auto row_of = [&](const Array& array) {
+    return address_in(call, array, line / call.heads, head, number % call.tokens);
+  };
+
+  const Real dot_lse = load<Real>(row_of(call.dot_lse));
+  auto dot_terms = load<RowTerms<Real>>(row_of(call.dot_row_terms));
+  dot_terms.exponent = {dot_lse, 0};
+  dot_terms.sink += arithmetic::chain(load<RowTerms<Real>>(row_of(call.row_terms)).sink,
+                                      of_head(call.dot_sinks, head) - dot_lse);
+  store(row_of(call.dot_row_terms), dot_terms);
+}
+
 /// A block takes a head.
 RAPT_INLINE void sum_sinks(const Parameter<RowCall>& call) {
   const Index head = block_number(call);
@@ -70,15 +91,25 @@ RAPT_INLINE void sum_sinks(const Parameter<RowCall>& call) {
   if (thread_index() == 0) write_float(to.data + head * to.head_stride, to.type, sum);
 }
 
-/// A thread takes an element.
+/// Of the element that has this number in row-major order.
+RAPT_INLINE Index offset_in(const Elementwise& array, Index number) {
+  Index offset = 0;
+  for (int axis = array.rank - 1; axis >= 0; number /= array.shape[axis--]) {
+    offset += number % array.shape[axis] * array.strides[axis];
+  }
+  return offset;
+}
+
+RAPT_INLINE void gather(const Parameter<Gather>& call) {
+  const Index number = block_number(call) * simple_threads + thread_index();
+  if (number >= call.count) return;
+  call.to[number] = load<std::uint16_t>(call.data + offset_in(call, number));
+}
+
 RAPT_INLINE void fill(const Parameter<Fill>& call) {
   const Index number = block_number(call) * simple_threads + thread_index();
   if (number >= call.count) return;
-  Index offset = 0;
-  Index rest = number;
-  for (int axis = call.rank - 1; axis >= 0; rest /= call.shape[axis--]) {
-    offset += rest % call.shape[axis] * call.strides[axis];
-  }
+  const Index offset = offset_in(call, number);
   double sum = 0;
   if (call.sums != nullptr) {
     sum = call.has_exact_sums ? exact::value_of(static_cast<const ExactSum*>(call.sums)[number])

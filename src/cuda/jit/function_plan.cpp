@@ -43,9 +43,23 @@ Index word_of(expr::Type type, expr::Value value) {
 }
 
 FunctionPlan::FunctionPlan(const expr::Graph& function, int first_word, bool has_wide_positions)
-    : end_word_(first_word), facts_(function.size() + 1) {
+    : end_word_(first_word) {
+  lay_out(function, has_wide_positions);
+}
+
+FunctionPlan::FunctionPlan(const expr::Graph& derivative, const FunctionPlan& earlier,
+                           bool has_wide_positions)
+    : end_word_(earlier.end_word_),
+      table_words_(earlier.table_words_),
+      earlier_tables_(table_words_.size()),
+      is_derivative_(true) {
+  lay_out(derivative, has_wide_positions);
+}
+
+void FunctionPlan::lay_out(const expr::Graph& function, bool has_wide_positions) {
   const FloatMode mode(Subnormals::keep);
-  for (const TensorView& table : function.tables()) {
+  facts_.resize(function.size() + 1);
+  for (const TensorView& table : function.tables().subspan(earlier_tables_)) {
     table_words_.push_back(end_word_);
     end_word_ += 2 + 2 * table.rank();
   }
@@ -97,7 +111,8 @@ void FunctionPlan::place_constants(const expr::Graph& function,
     const bool is_answer = id == function.size() - 1;
     if (!known || !(uses[id].is_operand || is_answer)) continue;
     const expr::Type type = function[id].type;
-    if (is_answer || uses[id].is_literal || type == expr::Type::boolean ||
+    // The slope of `score * c` is c, which must not cost a compile either.
+    if ((is_answer && !is_derivative_) || uses[id].is_literal || type == expr::Type::boolean ||
         constant_words_.size() == max_passed_constants) {
       known->literal = word_of(type, values[id]);
     } else {
@@ -162,7 +177,7 @@ void FunctionPlan::find_form(const expr::Graph& function) {
 void FunctionPlan::add_arguments(Arguments& arguments, std::span<const TensorView> tables,
                                  std::span<void* const> sums) const {
   const FloatMode mode(Subnormals::keep);
-  for (std::size_t n = 0; n < tables.size(); ++n) {
+  for (std::size_t n = earlier_tables_; n < tables.size(); ++n) {
     const TensorView& table = tables[n];
     if (!is_passed_by_value(table)) {
       arguments.add(table.data);

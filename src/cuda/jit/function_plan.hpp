@@ -25,6 +25,10 @@ class FunctionPlan {
   /// one number on the CPU.
   FunctionPlan(const expr::Graph& function, int first_word, bool has_wide_positions);
 
+  /// For a derivative, whose arguments follow those of `earlier`. It has that one's tables, and
+  /// perhaps more after them.
+  FunctionPlan(const expr::Graph& derivative, const FunctionPlan& earlier, bool has_wide_positions);
+
   /// The tables, where they lie now, and the constants. `sums` has one address for each table's
   /// gradient, or none.
   void add_arguments(Arguments& arguments, std::span<const TensorView> tables,
@@ -64,6 +68,7 @@ class FunctionPlan {
     return facts_[std::min<std::size_t>(id, facts_.size() - 1)];
   }
 
+  void lay_out(const expr::Graph& function, bool has_wide_positions);
   std::vector<expr::Value> fold_constants(const expr::Graph& function);
   void place_constants(const expr::Graph& function, std::span<const expr::Value> values);
   void find_narrow(const expr::Graph& function, std::span<const expr::Value> values,
@@ -72,6 +77,8 @@ class FunctionPlan {
 
   int end_word_;
   std::vector<int> table_words_;
+  std::size_t earlier_tables_ = 0;  ///< Those that another plan passes.
+  bool is_derivative_ = false;
   std::vector<Index> constant_words_;
   std::vector<Facts> facts_;  ///< One for each node, and a blank one for any that are added.
   std::string form_;

@@ -20,7 +20,7 @@ struct Home {
 };
 
 const Home& home_of(Routine routine) {
-  static constexpr std::array<Home, 21> homes{{
+  static constexpr std::array<Home, 23> homes{{
       {"forward", "forward", "Attention"},
       {"decode", "decode", "Attention"},
       {"decode_wide", "decode", "Attention"},
@@ -35,8 +35,10 @@ const Home& home_of(Routine routine) {
       {"merge_parts", "merge", "Merge"},
       {"place", "place", "Place"},
       {"prepare_rows", "rows", "RowCall"},
+      {"finish_tangent_rows", "rows", "TangentRowCall"},
       {"sum_sinks", "rows", "RowCall"},
       {"fill", "rows", "Fill"},
+      {"gather", "rows", "Gather"},
       {"store_list", "lists", "List"},
       {"check_append", "append", "Append"},
       {"append", "append", "Append"},
@@ -49,6 +51,7 @@ const Home& home_of(Routine routine) {
 /// Within src/cuda/device. Hopper has main loops of its own.
 std::string header_of(const Variant& variant) {
   const std::string_view header = home_of(variant.routine).header;
+  if (variant.features.motion) return text("tangent/", header);
   if (!variant.is_for_hopper()) return std::string(header);
   if (variant.routine == Routine::query_gradients) return "sm90/query_gradients";
   return text("sm90/", variant.routine == Routine::decode_wide ? "forward" : header);
@@ -150,6 +153,32 @@ void define_features(Writer& out, const Features& features) {
   out.define("has_score_function", features.has_score_function);
   out.define("score_reads_tables", features.score_reads_tables);
   out.define("has_dropout", features.has_dropout);
+  out.define("has_tangents", features.motion.has_value());
+}
+
+void define_motion(Writer& out, const Variant& variant, const Motion& motion) {
+  out.define("saved_type", variant.features.saved_type);
+  out.define("moves_queries", motion.queries);
+  out.define("moves_keys", motion.keys);
+  out.define("moves_values", motion.values);
+  out.define("moving_biases", motion.biases);
+  out.define("has_drift", motion.tables);
+  out.define("moves_logits", motion.moves_logits());
+  out.define("reads_values", motion.reads_values(variant.loop()));
+}
+
+void define_functions(Writer& out, const Features& features) {
+  const auto or_no_score = [](const std::string* source) {
+    return source != nullptr ? *source : print_no_score();
+  };
+  out.line("namespace rapt::gpu {\n",
+           features.mask_source != nullptr ? *features.mask_source : print_no_mask(),
+           or_no_score(features.score_source));
+  if (features.motion) {
+    out.line("namespace slope {\n", or_no_score(features.slope_source), "}");
+    out.line("namespace drift {\n", or_no_score(features.drift_source), "}");
+  }
+  out.line("}");
 }
 
 }  // namespace
@@ -188,26 +217,25 @@ Source source_of(const Variant& variant) {
     out.define("owns_keys", owns_keys(variant.loop()));
     define_tiling(out, variant.tiling);
     define_features(out, variant.features);
+    if (const auto& motion = variant.features.motion) define_motion(out, variant, *motion);
     if (variant.tiling.is_persistent()) define_pipeline(out, variant);
   }
   out.line("}\n}");
   if (is_tiled) {
     out.include("cuda/device/score/gradient_sums");
     out.include("cuda/device/score/interval");
-    const Features& features = variant.features;
-    out.line("namespace rapt::gpu {\n",
-             features.mask_source != nullptr ? *features.mask_source : print_no_mask(),
-             features.score_source != nullptr ? *features.score_source : print_no_score(), "}");
+    define_functions(out, variant.features);
     out.include(text("cuda/device/", variant.tiling.family->name, "/family"));
   }
   out.include(text("cuda/device/", header_of(variant)));
 
   const std::string parameter =
       variant.is_for_hopper() ? "HopperCall" : text("Parameter<", home.parameter, ">");
-  const std::string kernel = text("rapt_", home.name);
+  const std::string function = text(home.name, variant.features.motion ? "_tangent" : "");
+  const std::string kernel = text("rapt_", function);
   out.line("namespace rapt::gpu {");
   out.line("RAPT_KERNEL(", kernel, ", ", variant.threads(), ", ", variant.tiling.resident_blocks,
-           ", ", parameter, ") { ", home.name, "(call); }\n}");
+           ", ", parameter, ") { ", function, "(call); }\n}");
   const bool is_persistent = variant.tiling.is_persistent();
   return {kernel, out.finish(), is_persistent,
           is_persistent && variant.tiling.warps > 4 ? registers_at_start(variant) : 0};

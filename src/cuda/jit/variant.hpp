@@ -3,6 +3,7 @@
 
 #include <compare>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -12,7 +13,8 @@
 
 namespace rapt::cuda {
 
-/// Each is the function of this name in src/cuda/device.
+/// Each is the function of this name in src/cuda/device. With a Motion, the name ends in
+/// `_tangent`.
 enum class Routine : std::uint8_t {
   forward,
   decode,
@@ -28,8 +30,10 @@ enum class Routine : std::uint8_t {
   merge_parts,
   place,
   prepare_rows,
+  finish_tangent_rows,
   sum_sinks,
   fill,
+  gather,
   store_list,
   check_append,
   append,
@@ -45,6 +49,7 @@ struct Features {
   DType grad_out_type = DType::f32;
   DType result_type = DType::f32;         ///< Of out, dQ, dK or weights.
   DType second_result_type = DType::f32;  ///< Of dV.
+  DType saved_type = DType::f32;          ///< Of the out that a tangent pass reads.
   bool is_paged = false;
   DType page_type = DType::i32;
   bool converts_float8 = false;  ///< Whether the GPU has an instruction to widen this cache.
@@ -72,11 +77,15 @@ struct Features {
   bool score_reads_tables = false;
   bool has_dropout = false;
 
+  std::optional<Motion> motion{};  ///< Given in the kernels of the tangent passes.
+
   bool has_wide_positions = false;  ///< Whether p may need more than 32 bits.
 
   /// The functions' sources, from jit/function_text.hpp, or null where there is no function.
   const std::string* mask_source = nullptr;
   const std::string* score_source = nullptr;
+  const std::string* slope_source = nullptr;  ///< These two are an expr::Linearisation.
+  const std::string* drift_source = nullptr;
 
   /// Whether anything but the band hides pairs before their scores are known.
   bool has_masks() const {

@@ -1,5 +1,7 @@
 #include "cuda/plan/arguments.hpp"
 
+#include <cstring>
+
 #include "base/text.hpp"
 
 namespace rapt::cuda {
@@ -22,6 +24,10 @@ void Arguments::add(const gpu::Array& array) {
         static_cast<Index>(array.type), Index{array.batch_strides}}) {
     add(word);
   }
+}
+
+void Arguments::set(const gpu::Tangents& tangents) {
+  std::memcpy(words_.data(), &tangents, sizeof tangents);
 }
 
 gpu::Array Arguments::array(const Operand& operand) {

@@ -7,8 +7,7 @@
 #include <vector>
 
 #include "core/operand.hpp"
-#include "portable/arguments.hpp"
-#include "portable/launch.hpp"
+#include "portable/calls.hpp"
 
 namespace rapt::cuda {
 
@@ -25,6 +24,12 @@ class Arguments {
   void add(Index word);
   void add(const void* address) { add(reinterpret_cast<Index>(address)); }
   void add(const gpu::Array& array);
+
+  /// A tangent kernel's arguments begin with its gpu::Tangents, whose arrays may add words of their
+  /// own. So the room is made first, and filled last.
+  static constexpr int tangent_words = sizeof(gpu::Tangents) / sizeof(Index);
+  void make_room_for_tangents() { size_ = tangent_words; }
+  void set(const gpu::Tangents& tangents);
 
   gpu::Array array(const Operand& operand);
   gpu::Array array(const MutableOperand& operand) {

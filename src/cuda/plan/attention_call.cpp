@@ -8,6 +8,7 @@
 #include "cuda/plan/counts.hpp"
 #include "cuda/plan/persistent.hpp"
 #include "cuda/plan/placing.hpp"
+#include "cuda/plan/workspace.hpp"
 #include "mask/grid.hpp"
 
 namespace rapt::cuda {
@@ -99,15 +100,16 @@ std::optional<std::string> size_refusal(const Problem& problem) {
 
 Variant tiled_variant(Loop loop, Features features, DType sum_type, HeadSizes sizes,
                       const Target& target) {
-  // Going forward, a soft cap keeps nothing in registers.
-  const bool keeps_tangents = features.has_softcap && !is_forward(loop);
+  // In the forward pass, a soft cap keeps nothing in registers.
+  const bool keeps_tanh = features.has_softcap && (!is_forward(loop) || features.motion);
   const Demands demands{.sum_type = sum_type,
                         .has_masks = features.has_masks(),
-                        .has_score_terms = keeps_tangents || features.has_alibi ||
+                        .has_score_terms = keeps_tanh || features.has_alibi ||
                                            features.biases > 0 || features.has_score_function ||
                                            features.has_dropout,
                         .has_byte_cache = size_of(features.key_type) == 1,
-                        .has_softcap = features.has_softcap};
+                        .has_softcap = features.has_softcap,
+                        .motion = features.motion};
   features.converts_float8 =
       features.key_type == DType::f8_e4m3 && target.limits.architecture >= 89;
   static_assert(static_cast<Routine>(Loop::key_weights) == Routine::key_weights);
@@ -117,8 +119,10 @@ Variant tiled_variant(Loop loop, Features features, DType sum_type, HeadSizes si
           .features = features};
 }
 
-AttentionCall::AttentionCall(const Problem& problem, const Target& target, Values values)
+AttentionCall::AttentionCall(const Problem& problem, const Target& target, Values values,
+                             const TangentArrays* tangents)
     : problem_(problem),
+      tangents_(tangents),
       target_(target),
       sizes_{problem.sizes.key, values == Values::used ? problem.sizes.value : 0},
       mask_(mask_of(*problem.device_metadata)) {
@@ -126,14 +130,41 @@ AttentionCall::AttentionCall(const Problem& problem, const Target& target, Value
   has_wide_positions_ = (mask_ || problem.scoring.score_mod) &&
                         (problem.device_metadata->starts ||
                          std::abs(problem.masking.common_start.value_or(0)) > gpu::max_count / 2);
+  const int first_word = tangents != nullptr ? Arguments::tangent_words : 0;
   if (mask_) {
     mask_numbers_ = copy_host_numbers(*mask_);
-    mask_plan_.emplace(*mask_, 0, has_wide_positions_);
+    mask_plan_.emplace(*mask_, first_word, has_wide_positions_);
   }
   if (const auto& function = problem.scoring.score_mod) {
-    score_plan_.emplace(function->graph, mask_plan_ ? mask_plan_->end_word() : 0,
+    score_plan_.emplace(function->graph, mask_plan_ ? mask_plan_->end_word() : first_word,
                         has_wide_positions_);
   }
+  if (tangents != nullptr && tangents->score_mod && score_plan_) {
+    const auto& [slope, drift] = *tangents->score_mod;
+    slope_ = {&slope, {slope, *score_plan_, has_wide_positions_}};
+    if (drift) drift_ = {&*drift, {*drift, slope_->plan, has_wide_positions_}};
+  }
+}
+
+void AttentionCall::add_motion(Features& features, const std::vector<bool>* wanted_tables) const {
+  Motion motion{.queries = static_cast<bool>(tangents_->dot_q),
+                .keys = static_cast<bool>(tangents_->dot_k),
+                .values = static_cast<bool>(tangents_->dot_v),
+                .tables = drift_.has_value()};
+  for (std::size_t n = 0; n < tangents_->dot_biases.size(); ++n) {
+    if (tangents_->dot_biases[n]) motion.biases |= 1U << n;
+  }
+  features.motion = motion;
+
+  const auto source = [&](const Derived& part) {
+    if (wanted_tables == nullptr) return &score_source(*part.graph, part.plan, nullptr);
+    // The tables' tangents follow the tables, and get no gradients.
+    std::vector<bool> wanted = *wanted_tables;
+    wanted.resize(part.graph->tables().size());
+    return &score_source(*part.graph, part.plan, &wanted);
+  };
+  if (slope_) features.slope_source = source(*slope_);
+  if (drift_) features.drift_source = source(*drift_);
 }
 
 Variant AttentionCall::variant(Loop loop, const std::vector<bool>* wanted_tables) const {
@@ -172,6 +203,7 @@ Variant AttentionCall::variant(Loop loop, const std::vector<bool>* wanted_tables
     f.score_reads_tables = may_miss_a_table(scoring.score_mod->graph);
     f.score_source = &score_source(scoring.score_mod->graph, *score_plan_, wanted_tables);
   }
+  if (tangents_ != nullptr) add_motion(f, wanted_tables);
   Variant made = tiled_variant(loop, f, problem_.sum_type(), sizes_, target_);
   choose_copiers(made, problem_);
   return made;
@@ -185,9 +217,12 @@ gpu::Attention AttentionCall::begin(Queue& queue, Arguments& arguments,
   const Masking& masking = problem_.masking;
   const Scoring& scoring = problem_.scoring;
   const DeviceMetadata& device_metadata = *problem_.device_metadata;
-  // The source spells out where the functions' arguments lie, so those come first.
+  // The source spells out where the tangents and the functions' arguments lie, so those come first.
+  if (tangents_ != nullptr) arguments.make_room_for_tangents();
   if (mask_ && mask_plan_) mask_plan_->add_arguments(arguments, mask_->tables());
   if (score_plan_) score_plan_->add_arguments(arguments, scoring.tables(), table_sums);
+  if (slope_) slope_->plan.add_arguments(arguments, slope_->graph->tables());
+  if (drift_) drift_->plan.add_arguments(arguments, drift_->graph->tables());
 
   gpu::Attention call{};
   call.batch = place_sequences(queue, problem_);
@@ -227,6 +262,22 @@ gpu::Attention AttentionCall::begin(Queue& queue, Arguments& arguments,
   call.dropout_threshold = problem_.dropout.threshold;
   call.dropout_scale = number_of(problem_.dropout.scale);
   return call;
+}
+
+gpu::Tangents AttentionCall::describe_tangents(Queue& queue, Arguments& arguments) const {
+  const auto readable = [&](const Operand& tangent) {
+    const bool needs_copy =
+        tangent && target_.family->has_tensor_cores && !has_aligned_rows(tangent, 16);
+    return arguments.array(needs_copy ? gathered(queue, tangent) : tangent);
+  };
+  gpu::Tangents tangents{};
+  tangents.q = readable(tangents_->dot_q);
+  tangents.k = readable(tangents_->dot_k);
+  tangents.v = readable(tangents_->dot_v);
+  for (std::size_t n = 0; n < tangents_->dot_biases.size(); ++n) {
+    tangents.biases[n] = arguments.array(tangents_->dot_biases[n]);
+  }
+  return tangents;
 }
 
 Index AttentionCall::grid_over_rows(gpu::Attention& call, int block_rows, int chunks) const {

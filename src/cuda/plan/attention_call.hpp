@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/problem.hpp"
+#include "core/tangent.hpp"
 #include "cuda/jit/function_plan.hpp"
 #include "cuda/plan/family.hpp"
 #include "cuda/plan/queue.hpp"
@@ -27,7 +28,9 @@ enum class Values : std::uint8_t { used, ignored };
 /// A call refers to its problem, and reads the addresses there each time that it is used.
 class AttentionCall {
  public:
-  AttentionCall(const Problem& problem, const Target& target, Values values = Values::used);
+  /// With `tangents`, to which it refers too, its kernels are those of the tangent passes.
+  AttentionCall(const Problem& problem, const Target& target, Values values = Values::used,
+                const TangentArrays* tangents = nullptr);
 
   const Problem& problem() const { return problem_; }
   const Target& target() const { return target_; }
@@ -48,6 +51,10 @@ class AttentionCall {
   gpu::Attention begin(Queue& queue, Arguments& arguments,
                        std::span<void* const> table_sums = {}) const;
 
+  /// After `begin`, for a tangent pass. It queues a copy of any tangent that the family cannot read
+  /// as it lies. The result is the caller's to finish, and to set among the arguments.
+  gpu::Tangents describe_tangents(Queue& queue, Arguments& arguments) const;
+
   /// Sets the grid for blocks that own `block_rows` rows each, and returns their number.
   Index grid_over_rows(gpu::Attention& call, int block_rows, int chunks) const;
 
@@ -59,7 +66,10 @@ class AttentionCall {
   static Index grid(gpu::Attention& call, bool is_packed, Index slots, int chunks);
 
  private:
+  void add_motion(Features& features, const std::vector<bool>* wanted_tables) const;
+
   const Problem& problem_;
+  const TangentArrays* tangents_;
   Target target_;
   HeadSizes sizes_;
   bool has_wide_positions_;
@@ -67,6 +77,14 @@ class AttentionCall {
   std::shared_ptr<const std::vector<Index>> mask_numbers_;
   std::optional<FunctionPlan> mask_plan_;
   std::optional<FunctionPlan> score_plan_;
+
+  /// A part of the score function's expr::Linearisation.
+  struct Derived {
+    const expr::Graph* graph;
+    FunctionPlan plan;
+  };
+  std::optional<Derived> slope_;
+  std::optional<Derived> drift_;
 };
 
 }  // namespace rapt::cuda

@@ -1,44 +1,15 @@
-// The launch sequences that start from each row's statistics: the backward pass, and the weights of
-// keys.
+// The launch sequences that start from each row's statistics: the backward pass, the tangent
+// passes, and the weights of keys.
 #include <algorithm>
 
 #include "cuda/plan/counts.hpp"
 #include "cuda/plan/forward_kernels.hpp"
 #include "cuda/plan/launch_sequences.hpp"
 #include "cuda/plan/persistent.hpp"
+#include "cuda/plan/workspace.hpp"
 
 namespace rapt::cuda {
 namespace {
-
-/// Sets `to` to row-major sums, which are doubles or exact, or to zeros if there are none.
-void fill(Queue& queue, const MutableTensorView& to, const void* sums, bool has_exact_sums) {
-  static_assert(gpu::Fill::max_rank == Dims::capacity);
-  const Index count = count_of(to.shape);
-  const int size = size_of(to.dtype);
-  if (sums == nullptr && to.strides == contiguous_strides(to.shape)) {
-    queue.fill_with_zeros(to.data, count * size);
-    return;
-  }
-  gpu::Fill call{};
-  call.data = static_cast<char*>(to.data);
-  call.type = to.dtype;
-  call.rank = to.rank();
-  for (int axis = 0; axis < to.rank(); ++axis) {
-    call.shape[axis] = to.shape[axis];
-    call.strides[axis] = to.shape[axis] > 1 ? to.strides[axis] * size : 0;
-  }
-  call.count = count;
-  call.sums = sums;
-  call.has_exact_sums = has_exact_sums;
-  queue.launch({.routine = Routine::fill}, blocks_for(count, gpu::simple_threads), call,
-               Arguments({}));
-}
-
-/// A row-major array in the workspace.
-Operand take_array(Queue& queue, DType dtype, const Dims& shape, const Axes& axes) {
-  const std::byte* const memory = queue.take<std::byte>(count_of(shape) * size_of(dtype));
-  return {"workspace", {memory, dtype, shape, contiguous_strides(shape)}, axes};
-}
 
 /// A row-major array in the workspace, with `columns` sums for each row of q.
 Operand take_rows(Queue& queue, const Problem& problem, Index columns) {
@@ -75,11 +46,52 @@ void find_terms(Queue& queue, const Problem& problem, bool fuses_exponent, const
                call, arguments);
 }
 
+/// Hopper's own main loops do not run on dual numbers. cuda-sm80 takes all the arrays that they do.
+Target for_tangents(const Target& target) {
+  return {target.limits, target.family == &sm90_family ? &sm80_family : target.family};
+}
+
+class Tangent {
+ public:
+  Tangent(const Problem& problem, const TangentArrays& arrays, const Target& target)
+      : call_(problem, target, Values::used, &arrays),
+        arrays_(arrays),
+        variant_(call_.variant(Loop::forward)) {
+    variant_.features.saved_type = arrays.out.tensor.dtype;
+    variant_.features.result_type = arrays.dot_out.tensor.dtype;
+  }
+
+  void operator()(Queue& queue) const {
+    Arguments arguments(call_.problem().batch.shape);
+    gpu::Attention call = call_.begin(queue, arguments);
+    call.out = arguments.array(arrays_.out);
+    call.statistics = arguments.array(arrays_.statistics);
+    gpu::Tangents tangents = call_.describe_tangents(queue, arguments);
+    tangents.sinks = arguments.array(arrays_.dot_sinks);
+    tangents.out = arguments.array(arrays_.dot_out);
+    tangents.lse = arguments.array(arrays_.dot_lse);
+    arguments.set(tangents);
+
+    const Tiling& tiling = variant_.tiling;
+    const Index blocks = call_.grid_over_rows(call, tiling.block_rows(),
+                                              tiling.chunks(Loop::forward, call_.sizes()));
+    queue.launch(variant_, blocks, call, arguments);
+  }
+
+ private:
+  AttentionCall call_;
+  const TangentArrays& arrays_;
+  Variant variant_;
+};
+
+/// With `tangents`, it gives the gradients' tangents in place of the gradients.
 class Backward {
  public:
-  Backward(const Problem& problem, const BackwardArrays& arrays, const Target& target)
-      : call_(problem, target),
+  Backward(const Problem& problem, const BackwardArrays& arrays, const Target& target,
+           const TangentArrays* tangents = nullptr)
+      : call_(problem, target, Values::used, tangents),
         arrays_(arrays),
+        tangents_(tangents),
         copies_grad_out_(target.family->has_tensor_cores &&
                          !is_readable(arrays.grad_out, problem, target)) {
     const auto is_wanted = [](const MutableOperand& gradient) {
@@ -280,13 +292,39 @@ class Backward {
     call.grad_out_copy = arguments.array(copy);
     call.grad_sinks = arguments.array(arrays_.grad_sinks);
     find_terms(queue, problem, fuses_exponent(), call, arguments);
+    if (tangents_ != nullptr) {
+      const Operand dot_terms = find_tangents_of_terms(queue, call, arguments);
+      gpu::Tangents tangents = call_.describe_tangents(queue, attention_arguments);
+      tangents.row_terms = attention_arguments.array(dot_terms);
+      attention_arguments.set(tangents);
+      call.row_terms = arguments.array(dot_terms);
+    }
     queue.launch({.routine = Routine::sum_sinks, .sum_type = problem.sum_type()},
                  arrays_.grad_sinks ? call.heads : 0, call, arguments);
     return grad_out;
   }
 
+  /// `of_values` has found the terms themselves.
+  Operand find_tangents_of_terms(Queue& queue, const gpu::RowCall& of_values,
+                                 Arguments& arguments) const {
+    const Problem& problem = call_.problem();
+    const Operand dot_terms = take_terms(queue, problem);
+    const gpu::TangentRowCall call{of_values, arguments.array(tangents_->dot_lse),
+                                   arguments.array(tangents_->dot_sinks),
+                                   arguments.array(dot_terms)};
+    gpu::RowCall linear = of_values;
+    linear.out = arguments.array(tangents_->dot_out);
+    linear.grad_lse = {};
+    linear.row_terms = call.dot_row_terms;
+    find_terms(queue, problem, fuses_exponent(), linear, arguments);
+    queue.launch({.routine = Routine::finish_tangent_rows, .sum_type = problem.sum_type()},
+                 blocks_for(count_of(problem.lse_shape()), gpu::simple_threads), call, arguments);
+    return dot_terms;
+  }
+
   AttentionCall call_;
   const BackwardArrays& arrays_;
+  const TangentArrays* tangents_;
   bool copies_grad_out_;             ///< Autograd often passes a gradient that is broadcast.
   std::uint32_t shared_biases_ = 0;  ///< A bit for each wanted gradient that is a sum.
   bool has_exact_sums_;
@@ -335,6 +373,17 @@ class SummedWeights {
 LaunchSequence backward_launches(const Problem& problem, const BackwardArrays& arrays,
                                  const Target& target) {
   return Backward(problem, arrays, target);
+}
+
+LaunchSequence tangent_launches(const Problem& problem, const TangentArrays& arrays,
+                                const Target& target) {
+  return Tangent(problem, arrays, for_tangents(target));
+}
+
+LaunchSequence backward_tangent_launches(const Problem& problem,
+                                         const BackwardTangentArrays& arrays,
+                                         const Target& target) {
+  return Backward(problem, arrays.backward, for_tangents(target), &arrays.tangents);
 }
 
 LaunchSequence key_weights_launches(const Problem& problem, const KeyWeights& totals,

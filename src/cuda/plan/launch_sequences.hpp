@@ -5,6 +5,7 @@
 #include "core/backward.hpp"
 #include "core/cache_write.hpp"
 #include "core/merge.hpp"
+#include "core/tangent.hpp"
 #include "core/weights.hpp"
 #include "cuda/plan/family.hpp"
 #include "cuda/plan/queue.hpp"
@@ -15,6 +16,10 @@ LaunchSequence forward_launches(const Problem& problem, const Outputs& outputs,
                                 const Target& target);
 LaunchSequence backward_launches(const Problem& problem, const BackwardArrays& arrays,
                                  const Target& target);
+LaunchSequence tangent_launches(const Problem& problem, const TangentArrays& arrays,
+                                const Target& target);
+LaunchSequence backward_tangent_launches(const Problem& problem,
+                                         const BackwardTangentArrays& arrays, const Target& target);
 LaunchSequence weights_launches(const Problem& problem, const ChosenWeights& chosen,
                                 const Target& target);
 LaunchSequence key_weights_launches(const Problem& problem, const KeyWeights& totals,

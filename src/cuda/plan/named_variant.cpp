@@ -62,10 +62,13 @@ void add_option(Features& features, std::string_view option) {
     features.bias_types = static_cast<std::uint32_t>(features.query_type);
   } else if (option == "dropout") {
     features.has_dropout = true;
+  } else if (option == "tangents") {
+    features.motion = {.queries = true, .keys = true, .values = true};
+    features.saved_type = features.query_type;
   } else {
     fail("an option is '", option,
-         "'; expected any of paged, token_scales, key_mask, blocks, softcap, alibi, bias and "
-         "dropout");
+         "'; expected any of paged, token_scales, key_mask, blocks, softcap, alibi, bias, dropout "
+         "and tangents");
   }
 }
 
@@ -81,6 +84,17 @@ void check_types_and_sizes(const VariantNames& names) {
     if (size > 0 && suits_tensor_cores(size)) continue;
     fail("a head size is ", size, "; expected a multiple of 8 from 8 to ", widest_tensor_core_head);
   }
+}
+
+void check_has_tangent(const VariantNames& names, Loop loop, const Features& features) {
+  const bool trains =
+      loop == Loop::forward || loop == Loop::query_gradients || loop == Loop::key_gradients;
+  const bool is_cached =
+      features.is_paged || features.scales_keys || names.cache_type != names.query_type;
+  if (trains && !is_cached && &family_of(names) == &sm80_family) return;
+  fail(
+      "this kernel has no tangents; expected forward, query_gradients or key_gradients of sm80, "
+      "with no cache");
 }
 
 }  // namespace
@@ -109,6 +123,7 @@ Variant variant_named(const VariantNames& names) {
                     .result_type = names.query_type,
                     .second_result_type = names.query_type};
   for (const std::string& option : names.options) add_option(features, option);
+  if (features.motion) check_has_tangent(names, loop, features);
   Variant variant = tiled_variant(loop, features, DType::f32, sizes_in(names, loop),
                                   {limits_of_architecture(names.architecture), &family_of(names)});
   if (variant.tiling.is_persistent()) {

@@ -16,7 +16,8 @@ struct VariantNames {
   DType query_type;
   DType cache_type;
   HeadSizes sizes;
-  /// Of paged, token_scales, key_mask, blocks, softcap, alibi, bias and dropout.
+  /// Of paged, token_scales, key_mask, blocks, softcap, alibi, bias, dropout, and tangents,
+  /// which move q, k and v.
   std::vector<std::string> options;
   std::string family = "sm80";
 };

@@ -142,7 +142,43 @@ TileShape chosen_shape(Loop loop, HeadSizes sizes, const Demands& demands, const
   return likely_shape(loop, sizes, demands, limits);
 }
 
+/// What the tangents add to shared_bytes_of: their own rows, and two stages of their own.
+int tangent_bytes_of(Loop loop, const Tiling& t, const Motion& motion) {
+  const int of_queries = motion.queries ? 2 * t.key_width : 0;
+  const int of_keys = (motion.keys ? 2 * t.key_width : 0) + (motion.values ? 2 * t.value_width : 0);
+  if (owns_keys(loop)) {
+    return t.block_rows() * of_keys + 2 * t.tile * (of_queries + int{sizeof(gpu::RowTerms<float>)});
+  }
+  const int unread = motion.reads_values(loop) ? 0 : 2 * t.value_width;
+  return t.block_rows() * of_queries + 2 * t.tile * (of_keys - unread);
+}
+
+/// Dual numbers take twice the registers for scores, and up to twice the shared memory. Of the
+/// shapes that fit, this takes the first that keeps the most warps on a multiprocessor.
+Tiling tangent_tiling(Loop loop, HeadSizes sizes, const Demands& demands, const Motion& motion,
+                      const Limits& limits) {
+  // The last takes at most 88 KiB.
+  constexpr auto shapes = std::to_array<TileShape>(
+      {{4, 1, 64}, {4, 1, 32}, {8, 1, 32}, {4, 1, 16}, {8, 1, 16}, {2, 1, 16}, {1, 1, 16}});
+  constexpr int most_warps = 8;
+  Tiling best{};
+  for (const TileShape& shape : shapes) {
+    Tiling t = tiling_of(shape, loop, sizes);
+    t.shared_bytes += tangent_bytes_of(loop, t, motion);
+    t.resident_blocks = std::min(blocks_that_fit(t, limits), most_warps / t.warps);
+    const int of_scores =
+        registers_of(loop, t) - registers_of(loop, tiling_of({4, 1, 0}, loop, sizes));
+    const int registers = registers_of(loop, t) + (demands.has_score_terms ? 2 : 1) * of_scores;
+    const bool spills = registers > register_budget(loop, t, demands, limits.architecture);
+    if (t.shared_bytes > limits.shared_per_block || (spills && t.tile > shapes.back().tile))
+      continue;
+    if (t.resident_blocks * t.warps > best.resident_blocks * best.warps) best = t;
+  }
+  return best;
+}
+
 Tiling sm80_tiling(Loop loop, HeadSizes sizes, const Demands& demands, const Limits& limits) {
+  if (demands.motion) return tangent_tiling(loop, sizes, demands, *demands.motion, limits);
   Tiling t =
       tiling_of(chosen_shape(loop, sizes, demands, limits), loop, sizes, demands.has_byte_cache);
   // Eight warps on a multiprocessor leave each thread all the registers that it can have. Decoding

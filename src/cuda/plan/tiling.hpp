@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <compare>
 #include <cstdint>
+#include <optional>
 
 #include "core/sequence.hpp"
 #include "cuda/plan/counts.hpp"
@@ -76,6 +77,22 @@ struct Tiling : TileShape {
   auto operator<=>(const Tiling&) const = default;
 };
 
+/// Which inputs have tangents, in a kernel that runs its loop on dual numbers.
+struct Motion {
+  bool queries = false;
+  bool keys = false;
+  bool values = false;
+  std::uint32_t biases = 0;  ///< A bit for each.
+  bool tables = false;       ///< Whether the score function drifts.
+
+  bool moves_logits() const { return queries || keys || biases != 0 || tables; }
+
+  /// The tangent pass needs V only for the weights' tangents.
+  bool reads_values(Loop loop) const { return !is_forward(loop) || moves_logits(); }
+
+  auto operator<=>(const Motion&) const = default;
+};
+
 /// What a kernel needs registers and shared memory for, beside its head sizes.
 struct Demands {
   DType sum_type;
@@ -83,6 +100,7 @@ struct Demands {
   bool has_score_terms;
   bool has_byte_cache = false;
   bool has_softcap = false;
+  std::optional<Motion> motion{};
 
   bool is_plain() const {
     return !has_masks && !has_score_terms && !has_byte_cache && !has_softcap;

@@ -22,6 +22,10 @@ bool is_debugging() {
                                 "attention_cached",
                                 "attention_backward",
                                 "attention_packed_backward",
+                                "attention_tangent",
+                                "attention_packed_tangent",
+                                "attention_backward_tangent",
+                                "attention_packed_backward_tangent",
                                 "weights",
                                 "key_weights",
                                 "write_cache"};

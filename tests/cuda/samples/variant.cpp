@@ -54,6 +54,18 @@ constexpr bool has_exact_sums = true;
 constexpr bool has_score_function = true;
 constexpr bool score_reads_tables = true;
 constexpr bool has_dropout = true;
+constexpr bool has_tangents = RAPT_FAMILY != 90;
+
+#if RAPT_FAMILY != 90
+constexpr auto saved_type = Element::f16;
+constexpr bool moves_queries = true;
+constexpr bool moves_keys = true;
+constexpr bool moves_values = true;
+constexpr unsigned moving_biases = 1;
+constexpr bool has_drift = true;
+constexpr bool moves_logits = true;
+constexpr bool reads_values = true;
+#endif
 
 #if RAPT_FAMILY == 90
 constexpr bool is_backward = owns_keys;
@@ -84,6 +96,11 @@ Real score_derivative(const Index* arguments, Point at, Real score, Real grad_ou
                       TableSums& sums);
 // NOLINTEND(misc-use-internal-linkage)
 
+namespace slope {
+using gpu::score_derivative, gpu::score_function;
+}
+namespace drift = slope;
+
 }  // namespace rapt::gpu
 
 #if RAPT_FAMILY == 90
@@ -109,6 +126,8 @@ Real score_derivative(const Index* arguments, Point at, Real score, Real grad_ou
 #include "cuda/device/merge.hpp"
 #include "cuda/device/place.hpp"
 #include "cuda/device/rows.hpp"
+#include "cuda/device/tangent/backward.hpp"
+#include "cuda/device/tangent/forward.hpp"
 #include "cuda/device/weights.hpp"
 #include "cuda/device/write.hpp"
 #endif

@@ -25,7 +25,7 @@ RAPT_INLINE OwnRows<width, Rows> own_rows(Arena& /*arena*/, const Rows& from, Ra
 }
 
 /// Tiles of two arrays, K and V or else Q and dO.
-template <class Rows, class ValueRows = Rows>
+template <class Rows, class ValueRows = Rows, bool holds_keys = true, bool holds_values = true>
 class Pipeline {
  public:
   struct Source {
@@ -49,6 +49,8 @@ class Pipeline {
     current_ = {next.keys, next.values, requested_, next.terms};
     requested_ = next.span;
   }
+
+  RAPT_INLINE void follow(const Source& next, bool has_next) { advance(next, has_next); }
 
   RAPT_INLINE static void finish() {}
 

@@ -49,15 +49,14 @@ struct Panel {
   }
 };
 
-/// own · tileᵀ, summed over the channels in order.
+/// sums + own · tileᵀ, summed over the channels in order.
 template <class Own, class Tile>
-RAPT_INLINE Scores dot(const Operand<Own>& own, const Operand<Tile>& tile) {
+RAPT_INLINE Scores dot(const Operand<Own>& own, const Operand<Tile>& tile, Scores sums = {}) {
   constexpr int width = 32;
   using OwnPanel = Panel<block_rows, width>;
   using Piece = typename OwnPanel::Piece;
   const OwnPanel a{0};
   const Panel<tile_columns, width> b{OwnPanel::bytes};
-  Scores sums{};
   for (int first = 0; first < own.rows->channels; first += width) {
     sync_block();
     a.fill(own, first);

@@ -136,6 +136,41 @@ RAPT_INLINE KeyRows values_of(const Sequence& s) {
   return {s, s.call.v, s.call.value_size, s.kv_head, s.key_slot};
 }
 
+/// Where the main loops find their operands. A tangent pass gives each with its tangent.
+struct Operands {
+  using Keys = KeyRows;
+  using Values = KeyRows;
+  using Terms = RowTerms<Real>;
+
+  RAPT_INLINE static KeyRows keys(const Sequence& s) { return keys_of(s); }
+  RAPT_INLINE static KeyRows values(const Sequence& s) { return values_of(s); }
+
+  // For a block that owns rows.
+  RAPT_INLINE static Queries queries(const Sequence& s) { return {s, s.call.q, s.call.key_size}; }
+  RAPT_INLINE static GroupRows<variant::grad_out_type> grad_out(const Sequence& s) {
+    return {s, s.call.grad_out, s.call.value_size};
+  }
+  RAPT_INLINE static Terms terms_of_row(const Sequence& s, int row) {
+    return load<Terms>(s.query_row(s.call.row_terms, row));
+  }
+
+  // For a block that owns keys, and visits one head.
+  RAPT_INLINE static HeadRows<variant::query_type> queries(const Sequence& s, int head) {
+    return {s, s.call.q, s.call.key_size, head, s.query_slot};
+  }
+  RAPT_INLINE static HeadRows<variant::grad_out_type> grad_out(const Sequence& s, int head) {
+    return {s, s.call.grad_out, s.call.value_size, head, s.query_slot};
+  }
+  RAPT_INLINE static const Terms* terms_of_head(const Sequence& s, int head) {
+    return terms_in(s.call.row_terms, s, head);
+  }
+
+ protected:
+  RAPT_INLINE static const Terms* terms_in(const Array& array, const Sequence& s, int head) {
+    return reinterpret_cast<const Terms*>(s.element(array, head, s.query_slot));
+  }
+};
+
 /// Writes a thread's part of row `r` of `sums`, whose columns are the channels from `first` on.
 template <Element type, int columns>
 RAPT_INLINE void store_row(const Fragment<columns>& sums, int r, Real factor, char* row,

@@ -19,7 +19,7 @@ class ScoreStage {
     PairSet seen;
     PairSet dropped;
     Scores factors;   ///< What dP - delta is multiplied by: the weights before dropout.
-    Scores tangents;  ///< Of the cap.
+    Scores squashed;  ///< The tanh of the cap.
     Scores function_inputs;
   };
 
@@ -88,7 +88,7 @@ class ScoreStage {
     if (may_hide(cell)) hide(weights, tape.seen, 0);
     for_each_pair([&](Pair pair) {
       pair.in(tape.factors) = pair.in(weights);
-      if (folds_softcap) pair.in(tape.factors) *= slope_of_cap(pair.in(tape.tangents));
+      if (folds_softcap) pair.in(tape.factors) *= slope_of_cap(pair.in(tape.squashed));
       const bool is_dropped = !is_kept(cell, pair);
       tape.dropped.add(pair, is_dropped);
       if (is_dropped) pair.in(weights) = 0;
@@ -101,28 +101,12 @@ class ScoreStage {
   template <class TermsAt>
   RAPT_INLINE void differentiate(Scores& d_scores, const Cell& cell, const TermsAt& terms_at,
                                  Tape& tape, bool in_charge) {
-    Real delta = 0;
-    for_each_pair([&](Pair pair) {
-      if (pair.k == 0) delta = terms_at(pair.q).delta;
-      Real& gradient = pair.in(d_scores);
-      if (variant::has_dropout)
-        gradient *= tape.dropped.has(pair) ? 0 : value_of(call_.dropout_scale);
-      gradient = (gradient - delta) * pair.in(tape.factors);
-    });
-    // A hidden pair has a weight of 0, which would not stop a NaN of its row or its value.
-    if (may_hide(cell)) hide(d_scores, tape.seen, 0);
+    through_softmax(d_scores, cell, [&](int q) { return terms_at(q).delta; }, tape);
     for_each_pair([&](Pair pair) {
       Real& gradient = pair.in(d_scores);
-      if constexpr (variant::has_score_function) {
-        gradient =
-            score_derivative(call_.arguments, cell.point(pair), pair.in(tape.function_inputs),
-                             gradient, in_charge, table_sums_);
-      }
+      gradient = through_function(gradient, cell, pair, tape, in_charge);
       if (in_charge && tape.seen.has(pair)) add_to_biases(call_, gradient, cell, pair);
-      // The tangent of a hidden key may be NaN.
-      if (variant::has_softcap && !folds_softcap && gradient != 0) {
-        gradient *= slope_of_cap(pair.in(tape.tangents));
-      }
+      gradient = through_cap(gradient, pair, tape);
     });
   }
 
@@ -130,6 +114,40 @@ class ScoreStage {
   RAPT_INLINE void flush_gradients() const { table_sums_.flush(); }
 
  private:
+  /// Its derivative in forward mode is made of the same steps.
+  friend class TangentStage;
+
+  /// Turns dO·Vᵀ into the gradient of the logits.
+  template <class DeltaAt>
+  RAPT_INLINE void through_softmax(Scores& d_scores, const Cell& cell, const DeltaAt& delta_at,
+                                   Tape& tape) const {
+    Real delta = 0;
+    for_each_pair([&](Pair pair) {
+      if (pair.k == 0) delta = delta_at(pair.q);
+      Real& gradient = pair.in(d_scores);
+      if (variant::has_dropout)
+        gradient *= tape.dropped.has(pair) ? 0 : value_of(call_.dropout_scale);
+      gradient = (gradient - delta) * pair.in(tape.factors);
+    });
+    // A hidden pair has a weight of 0, which would not stop a NaN of its row or its value.
+    if (may_hide(cell)) hide(d_scores, tape.seen, 0);
+  }
+
+  RAPT_INLINE Real through_function(Real gradient, const Cell& cell, Pair pair, Tape& tape,
+                                    bool in_charge) {
+    if constexpr (!variant::has_score_function) return gradient;
+    return score_derivative(call_.arguments, cell.point(pair), pair.in(tape.function_inputs),
+                            gradient, in_charge, table_sums_);
+  }
+
+  RAPT_INLINE static Real through_cap(Real gradient, Pair pair, Tape& tape) {
+    // The tanh of a hidden key may be NaN.
+    if (variant::has_softcap && !folds_softcap && gradient != 0) {
+      gradient *= slope_of_cap(pair.in(tape.squashed));
+    }
+    return gradient;
+  }
+
   static constexpr int held_heads =
       variant::owns_keys || variant::has_chosen_rows ? 1 : held_queries;
 
@@ -138,15 +156,16 @@ class ScoreStage {
       variant::fuses_exponent && !variant::has_alibi && !scores_may_hide;
 
   /// If nothing comes between the cap and softmax, the cap's slope goes into the tape's factors,
-  /// and the tangents need no registers while dP does.
-  static constexpr bool folds_softcap = variant::has_softcap && !scores_may_hide;
+  /// and the tanh needs no registers while dP does.
+  static constexpr bool folds_softcap =
+      variant::has_softcap && !scores_may_hide && !variant::has_tangents;
 
-  RAPT_INLINE static Real slope_of_cap(Real tangent) { return fma(-tangent, tangent, Real{1}); }
+  RAPT_INLINE static Real slope_of_cap(Real squashed) { return fma(-squashed, squashed, Real{1}); }
 
   /// Whether it is positive, and far from where the fused exponent would overflow or underflow.
   RAPT_INLINE static bool is_ordinary(Real factor) { return factor > 0x1p-40F && factor < 0x1p40F; }
 
-  /// What the products, or else their tangents, are multiplied by.
+  /// What the products, or else their tanh, are multiplied by.
   RAPT_INLINE Real factor() const {
     return variant::has_softcap ? value_of(call_.softcap) : scale_;
   }
@@ -171,7 +190,7 @@ class ScoreStage {
   RAPT_INLINE PairSet finish(Scores& scores, const Cell& cell, Tape& tape) {
     if constexpr (variant::has_softcap) {
       squash(scores, scale_ * value_of(call_.inverse_softcap));
-      tape.tangents = scores;
+      tape.squashed = scores;
     }
     if (!defers_factor || rarely(unit_ != factor())) {
       for_each_pair([&](Pair pair) { pair.in(scores) *= factor(); });
@@ -218,8 +237,8 @@ class ScoreStage {
     });
   }
 
-  RAPT_INLINE void add_bias(Scores& scores, const Cell& cell, int n, PairSet seen) const {
-    const Array& array = call_.biases[n];
+  /// The cell's part of the nth bias, or of an array like it. Only what is `seen` need exist.
+  RAPT_INLINE static Scores read_bias(const Array& array, const Cell& cell, int n, PairSet seen) {
     const Element type = type_in(variant::bias_types, n);
     Scores bias;
     if (cell.is_partial || array.column_stride != size_of(type)) {
@@ -236,6 +255,11 @@ class ScoreStage {
         pair.in(bias) = read_float(first + Index{Cell::key_step(pair.k)} * size_of(type), type);
       });
     }
+    return bias;
+  }
+
+  RAPT_INLINE void add_bias(Scores& scores, const Cell& cell, int n, PairSet seen) const {
+    Scores bias = read_bias(call_.biases[n], cell, n, seen);
     // A bias of -inf hides as a mask does, so it too leaves no NaN behind.
     for_each_pair([&](Pair pair) {
       Real& x = pair.in(scores);

@@ -5,8 +5,9 @@
 
 namespace rapt::gpu {
 
-/// The pieces of 8 channels in a line of shared memory, for rows of this width.
-constexpr int pieces_for(int width) { return width % 64 == 0 ? 8 : 4; }
+/// The pieces of 8 channels in a line of shared memory, for rows of this width. A block must have
+/// a thread for each piece of 8 lines.
+constexpr int pieces_for(int width) { return width % 64 == 0 && threads >= 64 ? 8 : 4; }
 
 /// How a block's threads share the copy of `rows` rows: `pieces` neighbours take each row.
 template <int rows, int pieces>

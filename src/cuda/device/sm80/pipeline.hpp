@@ -34,8 +34,8 @@ RAPT_INLINE OwnRows<width, Rows> own_rows(Arena& arena, const Rows& from, Range 
 
 /// Tiles of two arrays, K and V or else Q and dO, in two stages with one barrier for each tile.
 /// With 8-bit numbers one stage receives them, and the other holds them widened, which takes a
-/// second barrier.
-template <class Rows, class ValueRows = Rows>
+/// second barrier. An array that it does not hold takes no memory, and is not read.
+template <class Rows, class ValueRows = Rows, bool holds_keys = true, bool holds_values = true>
 class Pipeline {
   static_assert(Rows::type == ValueRows::type);
 
@@ -45,9 +45,10 @@ class Pipeline {
       lesser(pieces_for(variant::key_width), pieces_for(variant::value_width));
 
   // Keys must have the type of the queries. Values widen to float16, which is the cheaper way.
-  using Keys = Matrix<tile_columns, variant::key_width, variant::query_type, pieces>;
-  using Values =
-      Matrix<tile_columns, variant::value_width, widens ? Element::f16 : Rows::type, pieces>;
+  using Keys =
+      Matrix<tile_columns, holds_keys ? variant::key_width : 0, variant::query_type, pieces>;
+  using Values = Matrix<tile_columns, holds_values ? variant::value_width : 0,
+                        widens ? Element::f16 : Rows::type, pieces>;
   using Threads = typename Keys::Threads;
 
   static constexpr int term_bytes = sizeof(RowTerms<float>);
@@ -120,11 +121,16 @@ class Pipeline {
       sync_block();
     } else {
       sync_block();
-      const Shared used = ready_;
-      ready_ = filling_;
-      filling_ = used;
-      if (has_next) request(next);
+      follow(next, has_next);
     }
+  }
+
+  /// Advances just after another pipeline has, whose wait and barrier serve both.
+  RAPT_INLINE void follow(const Source& next, bool has_next) {
+    const Shared used = ready_;
+    ready_ = filling_;
+    filling_ = used;
+    if (has_next) request(next);
   }
 
   /// The block's own rows may still be on their way, if it visited no tile.

@@ -10,13 +10,12 @@ namespace rapt::gpu {
 /// e^x. It errs about as much as the rounding of a score of that size.
 RAPT_INLINE float exponential(float x) { return fast_exp2(x * log2_e); }
 
-/// own · tileᵀ, summed over the channels in order.
+/// sums + own · tileᵀ, summed over the channels in order.
 template <class Own, class Tile>
-RAPT_INLINE Scores dot(const Own& own, const Tile& tile) {
+RAPT_INLINE Scores dot(const Own& own, const Tile& tile, Scores sums = {}) {
   static_assert(Own::is_bfloat16 == Tile::is_bfloat16 && warp_columns % 16 == 0);
   const int own_row = first_row_of_warp() + lane() % 16;
   const int tile_row = first_column_of_warp() + lane() / 16 * 8 + lane() % 8;
-  Scores sums{};
   RAPT_UNROLLED
   for (int channel = 0; channel < Own::channels; channel += 16) {
     std::uint32_t a[variant::strips][4];

@@ -11,7 +11,7 @@ namespace rapt::gpu {
 RAPT_INLINE void sum_over_keys(const Sequence& s, Range rows, Pipeline& pipe) {
   static_assert(step_tiles == 1);
   const int group = warpgroup();
-  const HeldTerms terms(s, rows);
+  const HeldTerms<> terms(s, rows);
   ScoreStage stage(s);
   stage.start(cell_of(s, rows, {}, 0));
   LongSum<variant::key_width>::Total parked;

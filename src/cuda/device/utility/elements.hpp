@@ -131,6 +131,11 @@ RAPT_INLINE Index read_integer(const char* from, Element type) {
   }
 }
 
+/// A head's sink, or the like. It is 0 if the array is absent.
+RAPT_INLINE Real of_head(const Array& array, Index head) {
+  return array.data == nullptr ? 0 : read_float(array.data + head * array.head_stride, array.type);
+}
+
 RAPT_INLINE double scale_of(const Scale& scale, int head) {
   const Array& own = scale.of_heads;
   if (own.data == nullptr) return scale.common;
