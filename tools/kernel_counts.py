@@ -197,7 +197,8 @@ def main() -> None:
         "--option",
         action="append",
         default=[],
-        help="paged, token_scales, key_mask, blocks, softcap, alibi, bias or dropout; repeatable",
+        help="paged, token_scales, key_mask, blocks, softcap, alibi, bias, dropout or tangents; "
+        "repeatable",
     )
     parser.add_argument("--operations", action="store_true", help="also count each operation")
     parser.add_argument("--nvdisasm", default="nvdisasm", help="the path of that program")

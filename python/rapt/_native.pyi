@@ -196,7 +196,8 @@ class CudaKernel:
         /,
         family: str = "sm80",
     ) -> None:
-        """The options: paged, token_scales, key_mask, blocks, softcap, alibi, bias, dropout."""
+        """The options: paged, token_scales, key_mask, blocks, softcap, alibi, bias, dropout and
+        tangents."""
 
     def compile(self) -> tuple[bytes, str]:
         """NVRTC's cubin and log. `rapt._cuda.prepare` comes first, so that NVRTC is found."""

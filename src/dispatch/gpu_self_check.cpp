@@ -2,6 +2,7 @@
 // family has at most three. They prove the compiler, the driver, the products and the softmax,
 // which all the variants share, and leave their other code to the tests.
 #include <algorithm>
+#include <cstring>
 #include <vector>
 
 #include "base/float_mode.hpp"
@@ -76,7 +77,11 @@ struct Exam {
   std::vector<DecodingStep> steps;
 };
 
-Exam exam_for(const Backend& backend) {
+Exam exam_for(const Backend& backend, Family family) {
+  // No back end has persistent kernels for the tangent passes.
+  if (family == Family::tangent || family == Family::tangent_float64)
+    return {backend, small_problem, {}};
+
   constexpr DecodingStep narrow{.queries = 1, .keys = 290};
   // Its 20 rows go to `decode_wide`, in six splits.
   constexpr DecodingStep wide{.queries = 5, .keys = 1090};
@@ -85,9 +90,49 @@ Exam exam_for(const Backend& backend) {
   return {backend, small_problem, {narrow}};
 }
 
+Gradients gradients_for(const Problem& problem, Sample& sample) {
+  const DType dtype = problem.q.tensor.dtype;
+  return {.out = sample.array(dtype, problem.out_shape()),
+          .q = sample.array(dtype, problem.q.tensor.shape),
+          .k = sample.array(dtype, problem.k.tensor.shape),
+          .v = sample.array(dtype, problem.v.tensor.shape)};
+}
+
+/// The reference's forward pass over the exam's problem, as arrays of `sample`.
+Saved saved_by_reference(const Exam& exam, DType dtype, Sample& sample) {
+  Sample on_host;
+  const Outputs right =
+      run_forward(reference::backend(), exam.problem(on_host, dtype, {}), on_host, dtype);
+  const auto copy = [&](const MutableTensorView& from) {
+    const MutableTensorView to = sample.array(from.dtype, from.shape);
+    std::memcpy(to.data, from.data, cuda::count_of(from.shape) * size_of(from.dtype));
+    return to;
+  };
+  return {copy(right.out.tensor), copy(right.statistics.tensor)};
+}
+
+/// Both tangent passes, with no kernel of the forward pass.
+Results tangents_of(const Backend& backend, const Exam& exam, const Problem& problem,
+                    Sample& sample) {
+  const DType dtype = problem.q.tensor.dtype;
+  const Saved saved = saved_by_reference(exam, dtype, sample);
+  const Tangents tangents{.q = sample.array(dtype, problem.q.tensor.shape),
+                          .k = sample.array(dtype, problem.k.tensor.shape),
+                          .v = sample.array(dtype, problem.v.tensor.shape),
+                          .out = sample.array(dtype, problem.out_shape()),
+                          .lse = sample.array(problem.sum_type(), problem.lse_shape())};
+  const BackwardTangentArrays arrays =
+      describe_backward_tangents(problem, saved, tangents, gradients_for(problem, sample));
+  run_alone(*backend.plan_tangent(problem, arrays.tangents, 1));
+  run_alone(*backend.plan_backward_tangent(problem, arrays, 1));
+  return {arrays.tangents.dot_out, arrays.tangents.dot_lse, arrays.backward.grad_q,
+          arrays.backward.grad_k, arrays.backward.grad_v};
+}
+
 /// `problem` is the exam's.
 Results results_of(const Backend& backend, const Exam& exam, const Problem& problem, Sample& sample,
                    Family family) {
+  if (family == tangent_family(problem)) return tangents_of(backend, exam, problem, sample);
   const DType dtype = problem.q.tensor.dtype;
   const Outputs saved = run_forward(backend, problem, sample, dtype);
   if (pass_of(family) == Pass::forward) {
@@ -100,12 +145,8 @@ Results results_of(const Backend& backend, const Exam& exam, const Problem& prob
     return results;
   }
 
-  const Gradients gradients{.out = sample.array(dtype, problem.out_shape()),
-                            .q = sample.array(dtype, problem.q.tensor.shape),
-                            .k = sample.array(dtype, problem.k.tensor.shape),
-                            .v = sample.array(dtype, problem.v.tensor.shape)};
-  const BackwardArrays arrays =
-      describe_backward(problem, {saved.out.tensor, saved.statistics.tensor}, gradients);
+  const BackwardArrays arrays = describe_backward(
+      problem, {saved.out.tensor, saved.statistics.tensor}, gradients_for(problem, sample));
   run_alone(*backend.plan_backward(problem, arrays, 1));
   return {arrays.grad_q, arrays.grad_k, arrays.grad_v};
 }
@@ -118,7 +159,7 @@ CheckResult self_check_on_gpu(const Backend& backend, Family family, Device devi
   constexpr std::array<std::pair<DType, double>, 3> tolerances = {
       {{DType::f32, 1e-4}, {DType::bf16, 0x1p-5}, {DType::f64, 1e-12}}};
   const FloatMode mode(Subnormals::keep);
-  const Exam exam = exam_for(backend);
+  const Exam exam = exam_for(backend, family);
   for (const auto& [dtype, tolerance] : tolerances) {
     if ((dtype == DType::f64) != is_float64(family)) continue;
     Sample on_host;

@@ -47,11 +47,12 @@ inline auto job_for(const Backend& on, const Problem& /*problem*/, const Merge& 
 /// The weights and merging share their kernels with the forward pass, and so its self-check.
 template <class Target>
 const Backend& backend_for(const Problem& problem, const Overrides& overrides) {
-  const bool is_backward = std::is_same_v<Target, BackwardArrays> ||
-                           std::is_same_v<Target, TangentArrays> ||
-                           std::is_same_v<Target, BackwardTangentArrays>;
-  return choose(registry(), problem,
-                is_backward ? backward_family(problem) : forward_family(problem), overrides);
+  const bool is_tangent =
+      std::is_same_v<Target, TangentArrays> || std::is_same_v<Target, BackwardTangentArrays>;
+  const auto family = is_tangent                               ? tangent_family
+                      : std::is_same_v<Target, BackwardArrays> ? backward_family
+                                                               : forward_family;
+  return choose(registry(), problem, family(problem), overrides);
 }
 
 /// Returns the back end that it ran on.

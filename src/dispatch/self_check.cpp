@@ -140,13 +140,14 @@ std::optional<std::string> check_backward(const Backend& backend, const Problem&
 }  // namespace
 
 std::string_view name_of(Family family) {
-  constexpr std::array<std::string_view, families.size()> names = {"forward", "forward float64",
-                                                                   "backward", "backward float64"};
+  constexpr std::array<std::string_view, families.size()> names = {
+      "forward", "forward float64", "backward", "backward float64", "tangent", "tangent float64"};
   return names[static_cast<std::size_t>(family)];
 }
 
 bool is_float64(Family family) {
-  return family == Family::forward_float64 || family == Family::backward_float64;
+  return family == Family::forward_float64 || family == Family::backward_float64 ||
+         family == Family::tangent_float64;
 }
 
 Pass pass_of(Family family) {
@@ -160,6 +161,10 @@ Family forward_family(const Problem& problem) {
 
 Family backward_family(const Problem& problem) {
   return problem.sum_type() == DType::f64 ? Family::backward_float64 : Family::backward;
+}
+
+Family tangent_family(const Problem& problem) {
+  return problem.sum_type() == DType::f64 ? Family::tangent_float64 : Family::tangent;
 }
 
 CheckResult self_check(const Backend& backend, Family family) {

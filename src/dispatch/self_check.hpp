@@ -10,17 +10,27 @@
 
 namespace rapt {
 
-/// Kernels that stand or fall together.
-enum class Family : std::uint8_t { forward, forward_float64, backward, backward_float64 };
+/// Kernels that stand or fall together. The two tangent passes are one family, so that only a
+/// program that takes a tangent pays for their check.
+enum class Family : std::uint8_t {
+  forward,
+  forward_float64,
+  backward,
+  backward_float64,
+  tangent,
+  tangent_float64
+};
 
-inline constexpr std::array families = {Family::forward, Family::forward_float64, Family::backward,
-                                        Family::backward_float64};
+inline constexpr std::array families = {Family::forward,  Family::forward_float64,
+                                        Family::backward, Family::backward_float64,
+                                        Family::tangent,  Family::tangent_float64};
 
 std::string_view name_of(Family family);
 bool is_float64(Family family);
 Pass pass_of(Family family);
 Family forward_family(const Problem& problem);
 Family backward_family(const Problem& problem);
+Family tangent_family(const Problem& problem);
 
 struct CheckResult {
   bool applies = true;  ///< False if the back end has no such kernels.

@@ -64,7 +64,7 @@ def test_the_doctor_says_so_and_tries_only_what_is_proved_or_named(capsys, monke
     assert report()["only_when_named"] == {"backward": UNPROVED}
     assert report()["self_checks"] == {"forward": None}
     monkeypatch.setenv("RAPT_BACKEND", "cuda-sm90")
-    assert report()["self_checks"] == {"forward": None, "backward": None}
+    assert report()["self_checks"] == {"forward": None, "backward": None, "tangent": None}
 
 
 def test_a_proof_makes_it_the_default_on_hopper_alone():
