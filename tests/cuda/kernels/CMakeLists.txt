@@ -25,6 +25,7 @@ rapt_add_kernel_tests(rapt_cuda_kernel_tests
   property_test.cpp
   rules_test.cpp
   stretches_test.cpp
+  tangents_test.cpp
   weights_test.cpp)
 rapt_add_stand_in_test(cuda_kernels rapt_cuda_kernel_tests SHARDS 4)
 

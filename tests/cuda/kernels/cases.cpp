@@ -18,15 +18,19 @@ using enum DType;
 constexpr auto all_cases = std::to_array<Case>({
     {sm80, h100, bf16, {128, 128}, ""},
     {sm80, a100, f16, {64, 64}, "packed"},
-    {sm80, consumer, bf16, {256, 256}, "key_mask"},
+    {sm80, consumer, bf16, {256, 256}, "key_mask moves"},
     {sm80, consumer, f16, {192, 128}, "packed function starts"},
     {sm80, h100, bf16, {96, 32}, "axes blocks mixed"},
     {sm80,
      h100,
      f16,
      {32, 64},
-     "axes key_mask array softcap alibi bias score_mod dropout starts mixed"},
-    {sm80, a100, bf16, {32, 32}, "packed key_mask blocks softcap alibi bias score_mod dropout"},
+     "axes key_mask array softcap alibi bias score_mod dropout starts mixed moves"},
+    {sm80,
+     a100,
+     bf16,
+     {32, 32},
+     "packed key_mask blocks softcap alibi bias score_mod dropout moves still_v"},
     {sm80, h100, bf16, {64, 64}, "function score_mod mixed"},
     {sm80, h100, bf16, {128, 128}, "paged"},
     {sm80,
@@ -43,8 +47,16 @@ constexpr auto all_cases = std::to_array<Case>({
     {sm80, h100, bf16, {32, 32}, "cache chunks int8 tree blocks alibi score_mod mixed"},
     {generic, turing, f16, {64, 64}, ""},
     {generic, h100, f32, {1024, 300}, "packed"},
-    {generic, turing, f64, {130, 70}, "axes function key_mask softcap alibi bias dropout"},
-    {generic, h100, f32, {32, 32}, "packed array score_mod bias mixed key_mask dropout softcap"},
+    {generic,
+     turing,
+     f64,
+     {130, 70},
+     "axes function key_mask softcap alibi bias dropout moves still_q"},
+    {generic,
+     h100,
+     f32,
+     {32, 32},
+     "packed array score_mod bias mixed key_mask dropout softcap moves"},
     {generic, a100, f64, {32, 32}, "blocks score_mod starts"},
     {generic, turing, bf16, {32, 32}, "function score_mod alibi mixed"},
     {generic,
@@ -317,9 +329,36 @@ std::vector<std::size_t> cases_of_weights() {
   return numbers;
 }
 
+std::vector<std::size_t> cases_of_tangents() {
+  std::vector<std::size_t> numbers;
+  for (std::size_t n = 0; n < all_cases.size(); ++n) {
+    const Case& each = all_cases[n];
+    if (each.has("moves") || (is_whole_matrix() && !each.is_cached())) numbers.push_back(n);
+  }
+  return numbers;
+}
+
 Draw::Draw(const Case& each, int seed)
-    : make(Index{1000} * seed + (&each - all_cases.data())), tables_(&each - all_cases.data()) {
+    : make(Index{1000} * seed + (&each - all_cases.data())),
+      case_(each),
+      is_first_(seed == 0),
+      tables_(&each - all_cases.data()) {
   drawn = Drawing(each, seed, make, tables_).draw();
+}
+
+Tangents Draw::direction() {
+  const Call& call = drawn.call;
+  if (is_whole_matrix() && !is_first_) return random_tangents(make, call);
+  Tangents tangents = all_tangents(make, call);
+  for (auto* array : {&tangents.q, &tangents.k, &tangents.v}) {
+    const Strides strides = make.random().pick({Strides::contiguous, Strides::broadcast});
+    *array = make.normal(present(*array).dtype, present(*array).shape, strides);
+  }
+  if (case_.has("still_q")) tangents.q.reset();
+  if (case_.has("still_v")) tangents.v.reset();
+  if (tangents.bias.size() > 1) tangents.bias[0].reset();
+  if (!case_.has("mixed")) tangents.out = make.poisoned(call.q.dtype, call.out_shape());
+  return tangents;
 }
 
 }  // namespace rapt::test

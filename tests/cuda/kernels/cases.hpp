@@ -21,6 +21,7 @@ struct Case {
   /// `int8`, `float8` and token `scales`. Masks: `key_mask`, and one of `array`, `function` and
   /// `blocks`. Scores: `softcap`, `alibi`, `bias`, `score_mod` and `dropout`. Also `starts`, for
   /// q_start as an array, and `mixed`, for other types than q's in k, v, out and the gradients.
+  /// With `moves` its tangent passes are tested too, in which `still_q` and `still_v` give none.
   std::string_view options;
 
   bool has(std::string_view option) const;
@@ -39,6 +40,9 @@ bool is_whole_matrix();
 /// The numbers of the cases whose weights are tested.
 std::vector<std::size_t> cases_of_weights();
 
+/// The numbers of the cases whose tangents are tested.
+std::vector<std::size_t> cases_of_tangents();
+
 /// A cached case has `cached`, and any other has `gradients`.
 struct Drawn {
   Call call;
@@ -51,10 +55,16 @@ class Draw {
  public:
   Draw(const Case& each, int seed);
 
+  /// For a case that is not cached. Which inputs move is part of a variant, so it follows from the
+  /// case alone, except in the whole matrix.
+  Tangents direction();
+
   Factory make;
   Drawn drawn;
 
  private:
+  const Case& case_;
+  bool is_first_;
   Factory tables_;  ///< Seeded by the case alone, since a table's type is part of a variant.
 };
 

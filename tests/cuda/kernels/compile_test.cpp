@@ -76,6 +76,15 @@ Problem problem_for(const Drawn& drawn) {
   return describe(inputs, options);
 }
 
+Gradients labelled_gradients(Factory& make, const Call& call) {
+  Gradients gradients = usual_gradients(make, call);
+  gradients.out = labelled(gradients.out);
+  label(gradients.lse, gradients.q, gradients.k, gradients.v, gradients.sinks);
+  for (auto& each : gradients.bias) label(each);
+  for (auto& each : gradients.tables) label(each);
+  return gradients;
+}
+
 std::vector<Variant> variants_for(Factory& make, const Drawn& drawn, const cuda::Target& target) {
   const Problem problem = problem_for(drawn);
   const Call& call = drawn.call;
@@ -84,14 +93,32 @@ std::vector<Variant> variants_for(Factory& make, const Drawn& drawn, const cuda:
   std::vector<Variant> all = dry_run(forward_launches(problem, outputs, target)).variants;
   if (!drawn.gradients) return all;
 
-  Gradients gradients = usual_gradients(make, call);
-  gradients.out = labelled(gradients.out);
-  label(gradients.lse, gradients.q, gradients.k, gradients.v, gradients.sinks);
-  for (auto& each : gradients.bias) label(each);
-  for (auto& each : gradients.tables) label(each);
+  const Gradients gradients = labelled_gradients(make, call);
   const TensorView statistics = make.poisoned(call.sum_type(), problem.statistics_shape());
   const BackwardArrays arrays = describe_backward(problem, {out, labelled(statistics)}, gradients);
   for (const Variant& each : dry_run(backward_launches(problem, arrays, target)).variants) {
+    all.push_back(each);
+  }
+  return all;
+}
+
+/// Those of both tangent passes, with a tangent for each input.
+std::vector<Variant> variants_for_tangents(Factory& make, const Drawn& drawn,
+                                           const cuda::Target& target) {
+  const Problem problem = problem_for(drawn);
+  const Call& call = drawn.call;
+  const Saved saved{labelled(outputs_for(make, call).out),
+                    labelled(make.poisoned(call.sum_type(), problem.statistics_shape()))};
+  Tangents tangents = all_tangents(make, call);
+  tangents.out = labelled(outputs_for(make, call).out);
+  tangents.lse = labelled(tangents.lse);
+  label(tangents.q, tangents.k, tangents.v, tangents.sinks);
+  for (auto& each : tangents.bias) label(each);
+  for (auto& each : tangents.tables) label(each);
+  const BackwardTangentArrays arrays =
+      describe_backward_tangents(problem, saved, tangents, labelled_gradients(make, call));
+  std::vector<Variant> all = dry_run(tangent_launches(problem, arrays.tangents, target)).variants;
+  for (const Variant& each : dry_run(backward_tangent_launches(problem, arrays, target)).variants) {
     all.push_back(each);
   }
   return all;
@@ -177,6 +204,12 @@ INSTANTIATE_TEST_SUITE_P(, WeightVariants, testing::ValuesIn(cases_of_weights())
                          [](const auto& each) { return name_of(cases()[each.param]); });
 
 TEST_P(WeightVariants, Compile) { compile_case(GetParam(), variants_for_weights); }
+
+class TangentVariants : public testing::TestWithParam<std::size_t> {};
+INSTANTIATE_TEST_SUITE_P(, TangentVariants, testing::ValuesIn(cases_of_tangents()),
+                         [](const auto& each) { return name_of(cases()[each.param]); });
+
+TEST_P(TangentVariants, Compile) { compile_case(GetParam(), variants_for_tangents); }
 
 TEST(SmallKernels, Compile) {
   std::size_t turn = 0;
@@ -273,6 +306,25 @@ TEST(Tilings, FitEveryGpuAtEveryHeadSize) {
         if (gpu.architecture < 80) continue;
         ASSERT_LE(cuda::sm80_family.tiling_for(loop, sizes, demands, gpu).shared_bytes,
                   gpu.shared_per_block);
+      }
+    }
+  }
+}
+
+TEST(Tilings, OfTangentsFitEveryGpuAtEveryHeadSize) {
+  using cuda::Loop;
+  for (const Limits& gpu : std::span(gpus).subspan(1)) {
+    for (const Loop loop : {Loop::forward, Loop::query_gradients, Loop::key_gradients}) {
+      for (int n = 0; n < 8 * 8 * 16; ++n) {
+        const HeadSizes sizes{32 * (n / 16 % 8 + 1), 32 * (n / 128 + 1)};
+        const cuda::Demands demands{
+            .sum_type = DType::f32,
+            .has_masks = false,
+            .has_score_terms = (n & 1) != 0,
+            .motion = cuda::Motion{(n & 2) != 0, (n & 4) != 0, (n & 8) != 0}};
+        const cuda::Tiling tiling = cuda::sm80_family.tiling_for(loop, sizes, demands, gpu);
+        ASSERT_GT(tiling.warps * tiling.resident_blocks, 0) << n;
+        ASSERT_LE(tiling.shared_bytes, gpu.shared_per_block) << n;
       }
     }
   }

@@ -78,7 +78,9 @@ class Miscompiled final : public Backend {
   std::unique_ptr<Job> plan_backward_tangent(const Problem& problem,
                                              const BackwardTangentArrays& arrays,
                                              int threads) const override {
-    return real_.plan_backward_tangent(problem, arrays, threads);
+    wrong_ = problem;
+    wrong_.scoring.scale *= 1.1;
+    return real_.plan_backward_tangent(wrong_, arrays, threads);
   }
 
   std::unique_ptr<Job> plan_merge(const Merge& merge, int threads) const override {
@@ -113,12 +115,14 @@ TEST(Choice, FallsBackOnTheGenericKernelsWhenASelfCheckFails) {
   Factory make;
   OnGpu gpu;
   const Problem problem = problem_of(gpu(plain_call(make, {}, DType::bf16)));
-  for (const Family family : {Family::forward, Family::forward, Family::backward}) {
+  for (const Family family :
+       {Family::forward, Family::forward, Family::backward, Family::tangent}) {
     EXPECT_EQ(choose(candidates, problem, family, {}).name(), generic);
   }
-  ASSERT_EQ(warnings.size(), 2U);
+  ASSERT_EQ(warnings.size(), 3U);
   EXPECT_NE(warnings[0].find("where the reference has"), std::string::npos) << warnings[0];
   EXPECT_TRUE(warnings[1].ends_with("NVRTC has failed")) << warnings[1];
+  EXPECT_NE(warnings[2].find("its tangent kernels failed"), std::string::npos) << warnings[2];
 }
 
 TEST(Choice, DropsKernelsThatAreWrongOnlyInDecoding) {

@@ -75,6 +75,18 @@ Gradients OnGpu::operator()(Gradients gradients) {
   return gradients;
 }
 
+Tangents OnGpu::operator()(Tangents tangents) {
+  const auto move = [&](std::optional<TensorView>& array) {
+    if (array) array = input(*array);
+  };
+  for (auto* array : {&tangents.q, &tangents.k, &tangents.v, &tangents.sinks}) move(*array);
+  for (auto& array : tangents.bias) move(array);
+  for (auto& array : tangents.tables) move(array);
+  tangents.out = output(tangents.out);
+  tangents.lse = output(tangents.lse);
+  return tangents;
+}
+
 void OnGpu::finish() {
   mirror_.fetch();
   check();
@@ -117,6 +129,25 @@ Training train_on_gpu(Factory& make, const Call& call, const Gradients& request,
   differentiate_into(gpu(training.gradients), {result.out, statistics}, moved, backend);
   gpu.finish();
   return training;
+}
+
+Moved move_on_gpu(Factory& make, const Call& call, const Tangents& direction,
+                  const Gradients& request, const std::string& backend, Card card) {
+  OnGpu gpu(card);
+  const Result on_host = any_outputs(make, call);
+  const MutableTensorView statistics =
+      make.poisoned(call.sum_type(), joined(call.lse_shape(), {2}), Strides::tangled);
+  Moved moved{{on_host.out, statistics}, renewed(make, direction), renewed(make, request)};
+  Call there = gpu(call);
+  const Result result = gpu(on_host);
+  there.options.statistics = gpu.output(statistics);
+  const Saved saved{result.out, *there.options.statistics};
+  const Tangents tangents = gpu(moved.tangents);
+  run_into(result, there, backend);
+  push_forward_into(tangents, saved, there, backend);
+  differentiate_into(gpu(present(moved.gradients)), tangents, saved, there, backend);
+  gpu.finish();
+  return moved;
 }
 
 Call alone(const Call& packed, const Member& member) {

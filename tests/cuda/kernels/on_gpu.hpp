@@ -9,6 +9,7 @@
 #include "support/cached_call.hpp"
 #include "support/device.hpp"
 #include "support/gradients.hpp"
+#include "support/tangents.hpp"
 
 namespace rapt::test {
 
@@ -32,6 +33,7 @@ class OnGpu {
   CachedCall operator()(CachedCall cached);
   Result operator()(const Result& result) { return {output(result.out), output(result.lse)}; }
   Gradients operator()(Gradients gradients);
+  Tangents operator()(Tangents tangents);
   Function operator()(const Function& function);
 
   const Stream& stream() const { return stream_; }
@@ -58,6 +60,10 @@ struct Training {
 /// Both passes, into a renewed copy of `request`.
 Training train_on_gpu(Factory& make, const Call& call, const Gradients& request,
                       const std::string& backend, Card card = {});
+
+/// The forward pass and both tangent passes, into renewed copies of the requests.
+Moved move_on_gpu(Factory& make, const Call& call, const Tangents& direction,
+                  const Gradients& request, const std::string& backend, Card card = {});
 
 /// One sequence of a packed call, as a dense call.
 Call alone(const Call& packed, const Member& member);

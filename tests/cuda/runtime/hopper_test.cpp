@@ -103,6 +103,9 @@ TEST(Hopper, ChecksItsOwnKernelsOnTwoBlocksWhateverTheCompilerSays) {
                        "rapt_decode_wide", "rapt_merge_splits"}));
     EXPECT_EQ(compiled_by(Family::backward),
               (Kernels{"rapt_prepare_rows", "rapt_all_gradients", "rapt_finish_query_sums"}));
+    EXPECT_EQ(compiled_by(Family::tangent),
+              (Kernels{"rapt_forward_tangent", "rapt_finish_tangent_rows",
+                       "rapt_query_gradients_tangent", "rapt_key_gradients_tangent"}));
     EXPECT_TRUE(gpu.runs_own_kernel(*hopper_backend().on_two_blocks()));
     EXPECT_EQ(script.last_launch.blocks, 2);
     EXPECT_TRUE(ScriptedHopper::warnings.empty());
