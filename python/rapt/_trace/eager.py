@@ -20,6 +20,11 @@ from rapt._trace.tape import Tape
 from rapt._trace.traced import Traced
 from rapt._trace.value import Value, count_of, lift
 
+_USES_JAX = (
+    "it gives a traced value to JAX; expected NumPy's functions and rapt.table(array)[index]. "
+    "rapt.jax.attention also takes a function that uses JAX alone"
+)
+
 
 def expected(is_mask: bool) -> str:
     return f"a function of ({'' if is_mask else 'score, '}b, h, q_idx, kv_idx)"
@@ -80,6 +85,13 @@ def _users_line(error: Exception, function: Any) -> str:
     return "" if code is None else _place(code.co_filename, code.co_firstlineno)
 
 
+def _was_raised_in_jax(error: Exception) -> bool:
+    """Where JAX takes its own frames out of a traceback, it leaves a note."""
+    frames = traceback.walk_tb(error.__traceback__)
+    has_frames = any(frame.f_globals.get("__name__", "").startswith("jax.") for frame, _ in frames)
+    return has_frames or any("JAX" in note for note in getattr(error, "__notes__", ()))
+
+
 def _takes_other_arguments(function: Any, is_mask: bool) -> bool:
     try:
         signature = inspect.signature(getattr(function, "forward", function))
@@ -131,4 +143,9 @@ def trace(
         else:
             tape, run = Tape(is_mask, device, PlainStandIn), functools.partial(function)
         tape.may_change_arrays = not is_guarded
-        return finish(tape, run(*as_seen(stand_ins(tape), in_float64)))
+        try:
+            return finish(tape, run(*as_seen(stand_ins(tape), in_float64)))
+        except Exception as error:
+            if not _was_raised_in_jax(error):
+                raise
+            raise UnsupportedError(_USES_JAX).with_traceback(error.__traceback__) from error

@@ -91,7 +91,7 @@ def _normalise(call: Call) -> None:
             )
     mask = call.pop("mask") if callable(call.get("mask")) else None
     score_mod = call.pop("score_mod", None)
-    if is_array(call.get("seed")):
+    if isinstance(call.get("seed"), (jax.Array, np.ndarray)):
         call["_seed_array"] = _seed_in(call.pop("seed"))
     _ATTEND.normalise(call)
 
@@ -118,7 +118,7 @@ def _normalise(call: Call) -> None:
 def _seed_in(array: Any) -> Any:
     is_raw_key = array.dtype == np.uint32 and array.shape == (2,)
     if not (is_raw_key or jnp.issubdtype(array.dtype, jax.dtypes.prng_key)):
-        return array if isinstance(array, jax.Array) else _in_types_of_jax("seed", "seed", array)
+        return array
     if not is_raw_key and array.shape:
         raise ArgumentError(f"seed holds keys of shape {array.shape}; expected one key")
     return jax.random.bits(array, (), np.uint32)

@@ -126,7 +126,7 @@ def _within(name: str, lengths: Any, tokens: Any) -> Any:
         raise ArgumentTypeError(f"{name} is {lengths.dtype}; expected integers")
     if lengths.shape != tokens.shape[:-3]:
         raise ArgumentError(f"{name} has shape {lengths.shape}; expected {tokens.shape[:-3]}")
-    return jnp.arange(tokens.shape[-3]) < lengths[..., None]
+    return _with_rank(jnp.arange(tokens.shape[-3]), lengths.ndim + 1) < lengths[..., None]
 
 
 def _add_window(call: Call, size: Any) -> None:
@@ -160,7 +160,7 @@ def _with_dropout(call: Call, rate: float, key: Any, is_shared: bool) -> tuple[A
     out, kept_lse = attend({**call, "bias": [*call["bias"], hiding]})
     share = jnp.exp(kept_lse - jnp.where(lse == -jnp.inf, 0, lse))
     factor = share.swapaxes(-1, -2)[..., None] * (1 / (1 - rate) if rate < 1 else 0)
-    return (out * factor).astype(out.dtype), lse
+    return (out.astype(factor.dtype) * factor).astype(out.dtype), lse
 
 
 def _mean_for_each_head(v: Any, heads: int) -> Any:

@@ -5,6 +5,7 @@ as usual, and its result is a table. Each of the others is written to the tape, 
 """
 
 import contextlib
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from rapt import _trace
 from rapt._arrays import is_tracer
 from rapt._errors import UnsupportedError, wrong_type
 from rapt._trace import Traced, dtypes, eager, has_been_traced
-from rapt._trace.arithmetic import detach, is_float, where
+from rapt._trace.arithmetic import detach, floor_divide, is_float, remainder, where
 from rapt._trace.formulas import isfinite
 from rapt._trace.nodes import cast, constant
 from rapt._trace.refusals import UntraceableError
@@ -32,6 +33,7 @@ _CALLS = {
     **dict.fromkeys(("jit", "remat2"), "jaxpr"),
     **dict.fromkeys(("closed_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr"),
 }
+_FLOORED = {"floor_divide": floor_divide, "remainder": remainder}
 _NEEDS_VALUE = (jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError)
 
 
@@ -107,6 +109,15 @@ def _in_jax(equation: Any, operands: Sequence[Any]) -> list[Any]:
         return _bind(equation, operands)
 
 
+def _floored_division(call: Any) -> Callable[[Value, Value], Value] | None:
+    """JAX spells // and % on integers in a dozen primitives. Rapt has each as one, whose range it
+    can bound exactly, so that a mask's blocks are found without evaluating their pairs."""
+    source = call.params["jaxpr"].jaxpr.debug_info
+    is_integral = all(jnp.issubdtype(x.aval.dtype, jnp.integer) for x in call.outvars)
+    is_of_jax = source.func_filename == inspect.unwrap(jnp.remainder).__code__.co_filename
+    return _FLOORED.get(source.func_name) if is_integral and is_of_jax else None
+
+
 class _Interpreter:
     """Each variable of a jaxpr holds a Value if an argument went into it, or else a JAX array."""
 
@@ -147,6 +158,10 @@ class _Interpreter:
             raise UnsupportedError(
                 "it calls a jax.custom_vjp, whose derivative would be lost; expected jax.custom_jvp"
             )
+        if name == "jit" and (operation := _floored_division(equation)):
+            a, b = self.values(operands, equation.invars)
+            type_name = dtypes.name_of(equation.outvars[0].aval.dtype)
+            return [operation(cast(a, type_name), cast(b, type_name))]
         if name in _CALLS:
             return self.run(parameters[_CALLS[name]], operands)
         if name == "cond":

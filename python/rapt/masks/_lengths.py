@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from rapt._arrays import has_values, host_view, is_intercepted, is_tensor
-from rapt._errors import ArgumentError
+from rapt._arrays import has_values, host_view, is_intercepted, is_tensor, is_tracer
+from rapt._errors import ArgumentError, ArgumentTypeError
 from rapt._scalars import is_compiling
 from rapt.masks import _arguments, _rules
 from rapt.masks._mask import MaskValue
@@ -61,6 +61,10 @@ def _on_host(lengths: Any) -> Any:
     """Checked, and as int64. Lengths that lie on a GPU are waited for."""
     if is_tensor(lengths):
         counts = lengths.cpu().long()
+    elif is_tracer(lengths):
+        raise ArgumentTypeError(
+            "lengths is being traced by JAX, but their sum is a size; expected ids in their place"
+        )
     else:
         counts = host_view("lengths", lengths).to_numpy().astype(np.int64)
     if (counts < 0).any():

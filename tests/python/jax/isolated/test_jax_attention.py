@@ -38,6 +38,13 @@ def test_a_seed_keeps_all_of_its_64_bits(in_32_bits):
     assert_close(rapt.jax.attention(*x, **options), rapt.attention(*x, **options), 0)
 
 
+def test_a_key_drops_the_same_weights_with_and_without_jit():
+    def dropping(key):
+        return rapt.jax.attention(*qkv(), dropout=0.5, seed=key)
+
+    assert_close(dropping(jax.random.key(3)), jax.jit(dropping)(jax.random.key(3)), 0)
+
+
 def test_packed_sequences_take_traced_offsets():
     q, k, v = qkv(batch=())
 

@@ -52,8 +52,9 @@ def test_results_and_gradients_are_those_of_jax(batch, fixed, traced):
 
         return jax.jit(jax.grad(loss, has_aux=True))(qkv(np.float32, batch), traced)
 
-    found, expected = both_passes(dot_product_attention), both_passes(jax.nn.dot_product_attention)
-    assert_close(found, expected, TOLERANCE)
+    with jax.numpy_rank_promotion("raise"):
+        found = both_passes(dot_product_attention)
+    assert_close(found, both_passes(jax.nn.dot_product_attention), TOLERANCE)
 
 
 @pytest.mark.parametrize(

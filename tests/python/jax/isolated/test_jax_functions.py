@@ -11,7 +11,7 @@ from plain_jax import LK, LQ, B, H, assert_close, normal, qkv
 import rapt
 import rapt.jax
 from rapt import masks
-from rapt.jax._functions import trace_score
+from rapt.jax._functions import trace_mask, trace_score
 from rapt.jax._primitives import RULES
 
 GRID = [x.ravel() for x in np.mgrid[:2, :3, -4:7, :6]]
@@ -95,6 +95,11 @@ def test_each_operation_gives_what_jax_does(family):
     for n, values in enumerate(expected):
         found = traced(SCORES, GRID[0] + 2 * n, *GRID[1:])
         np.testing.assert_allclose(found, np.float64(values), 1e-12, 1e-12, err_msg=f"item {n}")
+
+
+def test_floored_division_is_one_operation():
+    found = trace_mask(lambda b, h, p, j: p // 64 == j % 3).text
+    assert found == rapt._trace.trace_mask(lambda b, h, p, j: p // 64 == j % 3).text
 
 
 def test_the_manual_lists_every_primitive(request):
@@ -185,3 +190,16 @@ reversed_gradient.defvjp(lambda x: (x, None), lambda _, g: (-g,))
 def test_what_cannot_be_traced_is_refused_with_the_way_out(score_mod, words):
     with pytest.raises(rapt.Error, match=words):
         jax.eval_shape(lambda x: rapt.jax.attention(*x, score_mod=score_mod), qkv())
+
+
+@pytest.mark.parametrize(
+    "mask", [lambda b, h, p, j: jnp.abs(p - j) < 3, lambda b, h, p, j: jnp.asarray(ROWS)[j] > 0]
+)
+def test_the_native_tracer_sends_a_function_of_jax_here(mask):
+    with pytest.raises(rapt.UnsupportedError, match=r"(?s)rapt\.jax\.attention.*jnp\."):
+        rapt.block_mask(mask, 5, 5)
+
+
+def test_traced_lengths_of_documents_are_refused_with_the_way_out():
+    with pytest.raises(rapt.ArgumentTypeError, match="expected ids"):
+        jax.eval_shape(lambda lengths: masks.documents(lengths=lengths), ROWS)
