@@ -12,7 +12,16 @@ from jax.interpreters import ad
 
 from rapt._errors import UnsupportedError
 from rapt.jax._operands import Arrays, Operands, Settings
-from rapt.jax._passes import BACKWARD, CURVATURE, FORWARD, HESSIAN, TANGENT, Pass, refuse_curvature
+from rapt.jax._passes import (
+    BACKWARD,
+    CURVATURE,
+    FOR_DERIVATIVES,
+    FORWARD,
+    HESSIAN,
+    TANGENT,
+    Pass,
+    refuse_curvature,
+)
 
 Places = tuple[int, ...]
 # Given the operands and their tangents, it gives the results and the terms of their tangents.
@@ -101,7 +110,7 @@ def _refuse_third() -> NoReturn:
 
 @_jvp_of(FORWARD)
 def _forward_jvp(settings: Settings, at: Operands, dot: Operands, _wanted: Places) -> Any:
-    at = at._replace(saved=FORWARD(settings, at))
+    at = at._replace(saved=FORWARD(settings, at, FOR_DERIVATIVES))
     return at.saved, [_pushed(settings, at, dot.inputs)] if _moving_inputs(settings, dot) else []
 
 

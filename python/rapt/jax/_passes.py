@@ -27,6 +27,8 @@ from rapt.jax._operands import Arrays, Operands, Settings
 
 # It is given the settings, the operands and the places of the inputs that want gradients.
 Function = Callable[[Settings, Operands, tuple[int, ...]], Arrays]
+# In place of those, this tells FORWARD that other passes will read its statistics.
+FOR_DERIVATIVES = (-1,)
 
 
 def _varying(array: Any) -> frozenset[Any]:

@@ -1,5 +1,6 @@
 """The native calls: their options, vmap, devices, memory and errors."""
 
+import functools
 import inspect
 
 import jax
@@ -86,6 +87,7 @@ MAPPED = dict(zip("qkv", qkv(batch=(ENTRIES, B)), strict=True)) | {
         ("q k v mask", "bias", {"score_mod": lambda s, b, h, p, j: s * h}, False),
         ("q k v bias", "k", {"score_mod": lambda s, b, h, p, j: s * b}, True),
         ("q k v", "sinks", {}, True),
+        ("q", "k", {}, False),
         ("q sinks", "v", {}, True),
     ],
 )
@@ -102,6 +104,44 @@ def test_vmap_means_a_call_for_each_entry(mapped, wanted, options, loops):
 
     assert_close(program(rapt.jax.attention)(arrays), program(plain_jax.attention)(arrays))
     assert ("scan" in str(jax.make_jaxpr(program(rapt.jax.attention))(arrays))) == loops
+
+
+def test_vmap_repeats_small_shared_keys_for_only_a_group_of_entries_at_a_time():
+    q, k = normal(0, 1000, 1, 1, 64), normal(1, 32, 1, 64)
+    attention = functools.partial(rapt.jax.attention, sinks=[1.0])
+    mapped = jax.jit(jax.vmap(attention, (0, None, None))).lower(q, k, k).compile()
+    assert mapped.memory_analysis().temp_size_in_bytes < len(q) * k.nbytes / 4
+    assert_close(mapped(q, k, k)[:, 0], rapt.attention(q[:, 0], k, k, sinks=[1.0]))
+
+
+@pytest.mark.parametrize(
+    ("layout", "options", "heads"),
+    [
+        ("bshd", {"causal": True, "bias": MAPPED["bias"][0]}, H * ENTRIES),
+        ("bhsd", {"mask": MAPPED["mask"][0]}, H * ENTRIES),
+        ("bshd", {"bias": normal(3, 1, H, LQ, LK)}, H),
+        ("bshd", {"mask": lambda b, h, p, j: j >= h}, H),
+    ],
+)
+def test_vmap_makes_heads_of_queries_that_share_their_keys(layout, options, heads):
+    def own(*x, **options):
+        if layout == "bshd":
+            return rapt.jax.attention(*x, **options)
+        out, lse = rapt.jax.attention(*(y.swapaxes(1, 2) for y in x), layout=layout, **options)
+        return out.swapaxes(1, 2), lse
+
+    def mapped(attention):
+        return jax.vmap(functools.partial(attention, return_lse=True, **options), (0, None, None))
+
+    def both_passes(attention):
+        results, pull = jax.vjp(mapped(attention), *x)
+        return results, pull(results)
+
+    x = MAPPED["q"], *qkv()[1:]
+    found = jax.jit(both_passes, static_argnums=0)(own)
+    assert_close(found, jax.jit(both_passes, static_argnums=0)(plain_jax.attention))
+    (call,) = (e for e in jax.make_jaxpr(mapped(own))(*x).eqns if "rapt" in e.primitive.name)
+    assert call.outvars[1].aval.shape[-2] == heads
 
 
 def test_vmap_gives_each_entry_its_own_seed():

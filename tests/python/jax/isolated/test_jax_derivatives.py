@@ -1,5 +1,7 @@
 """Each derivative, alone and under other transformations, against JAX's own of plain attention."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -95,6 +97,14 @@ def hvp(f, x, t):
 )
 def test_transformations_compose(transform):
     assert_agree(lambda attention: transform(layer(attention)), X)
+
+
+def test_entries_that_run_in_turn_have_second_derivatives():
+    def program(attention):
+        reading_b = layer(functools.partial(attention, mask=lambda b, h, p, j: j >= b))
+        return jax.jacrev(jax.jacfwd(lambda x: reading_b(x).sum()))
+
+    assert_agree(program, X)
 
 
 def test_derivatives_need_no_jit():
