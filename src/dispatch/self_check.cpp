@@ -110,31 +110,78 @@ std::optional<std::string> check_both_loops(const Backend& backend, const Proble
   return failure;
 }
 
+/// New arrays for every gradient, which follow from those of out and lse in `gradients`.
+Gradients with_new_arrays(Gradients gradients, const Problem& problem, Sample& sample) {
+  const DType dtype = problem.q.tensor.dtype;
+  gradients.q = sample.array(dtype, problem.q.tensor.shape);
+  gradients.k = sample.array(dtype, problem.k.tensor.shape);
+  gradients.v = sample.array(dtype, problem.v.tensor.shape);
+  gradients.bias = {sample.array(problem.sum_type(), problem.scoring.biases[0].tensor.shape)};
+  gradients.sinks = sample.array(dtype, problem.scoring.sinks.tensor.shape);
+  for (const TensorView& table : problem.scoring.tables()) {
+    gradients.tables.emplace_back(sample.array(dtype, table.shape));
+  }
+  return gradients;
+}
+
+Gradients upstream_of(const Problem& problem, Sample& sample) {
+  return {.out = sample.array(problem.q.tensor.dtype, problem.out_shape()),
+          .lse = sample.array(problem.sum_type(), problem.lse_shape())};
+}
+
+Results gradients_in(const BackwardArrays& arrays) {
+  Results results;
+  for (const MutableOperand* gradient : arrays.wanted()) results.push_back(*gradient);
+  return results;
+}
+
 std::optional<std::string> check_backward(const Backend& backend, const Problem& problem,
                                           Sample& sample, double tolerance) {
-  const DType dtype = problem.q.tensor.dtype;
-  const Outputs saved = run_forward(reference::backend(), problem, sample, dtype);
-  Gradients gradients{.out = sample.array(dtype, problem.out_shape()),
-                      .lse = sample.array(problem.sum_type(), problem.lse_shape())};
+  const Outputs saved = run_forward(reference::backend(), problem, sample, problem.q.tensor.dtype);
+  const Gradients upstream = upstream_of(problem, sample);
   const auto results_of = [&](const Backend& which) {
-    gradients.q = sample.array(dtype, problem.q.tensor.shape);
-    gradients.k = sample.array(dtype, problem.k.tensor.shape);
-    gradients.v = sample.array(dtype, problem.v.tensor.shape);
-    gradients.bias = {sample.array(problem.sum_type(), problem.scoring.biases[0].tensor.shape)};
-    gradients.sinks = sample.array(dtype, problem.scoring.sinks.tensor.shape);
-    gradients.tables.clear();
-    for (const TensorView& table : problem.scoring.tables()) {
-      gradients.tables.emplace_back(sample.array(dtype, table.shape));
-    }
     const BackwardArrays arrays =
-        describe_backward(problem, {saved.out.tensor, saved.statistics.tensor}, gradients);
+        describe_backward(problem, {saved.out.tensor, saved.statistics.tensor},
+                          with_new_arrays(upstream, problem, sample));
     run_alone(*which.plan_backward(problem, arrays, 1));
-    Results results;
-    for (const MutableOperand* gradient : arrays.wanted()) results.push_back(*gradient);
-    return results;
+    return gradients_in(arrays);
   };
   const Results got = results_of(backend);
   return difference(got, results_of(reference::backend()), tolerance);
+}
+
+/// Both tangent passes, with a tangent on every input.
+std::optional<std::string> check_tangents(const Backend& backend, const Problem& problem,
+                                          Sample& sample, double tolerance) {
+  const DType dtype = problem.q.tensor.dtype;
+  const Outputs saved = run_forward(reference::backend(), problem, sample, dtype);
+  const Gradients upstream = upstream_of(problem, sample);
+  const auto like = [&](const TensorView& input) { return sample.array(dtype, input.shape); };
+  Tangents tangents{.q = like(problem.q.tensor),
+                    .k = like(problem.k.tensor),
+                    .v = like(problem.v.tensor),
+                    .bias = {like(problem.scoring.biases[0].tensor)},
+                    .sinks = like(problem.scoring.sinks.tensor),
+                    .out = {},
+                    .lse = {}};
+  for (const TensorView& table : problem.scoring.tables())
+    tangents.tables.emplace_back(like(table));
+  const auto results_of = [&](const Backend& which) {
+    tangents.out = like(saved.out.tensor);
+    tangents.lse = sample.array(problem.sum_type(), problem.lse_shape());
+    const BackwardTangentArrays arrays =
+        describe_backward_tangents(problem, {saved.out.tensor, saved.statistics.tensor}, tangents,
+                                   with_new_arrays(upstream, problem, sample));
+    run_alone(*which.plan_tangent(problem, arrays.tangents, 1));
+    run_alone(*which.plan_backward_tangent(problem, arrays, 1));
+    Results results = gradients_in(arrays.backward);
+    results.insert(results.begin(), {arrays.tangents.dot_out, arrays.tangents.dot_lse});
+    return results;
+  };
+  const Results got = results_of(backend);
+  // In 16 bits these go on from two rounded arrays, and each is a sum of several rounded products.
+  return difference(got, results_of(reference::backend()),
+                    (size_of(dtype) == 2 ? 8 : 1) * tolerance);
 }
 
 }  // namespace
@@ -177,7 +224,9 @@ CheckResult self_check(const Backend& backend, Family family) {
     Sample sample;
     const Problem problem = small_problem(sample, dtype);
     if (backend.refusal(problem)) return {.applies = false};
-    const auto check = family == forward_family(problem) ? check_both_loops : check_backward;
+    const auto check = family == forward_family(problem)    ? check_both_loops
+                       : family == backward_family(problem) ? check_backward
+                                                            : check_tangents;
     if (auto failure = check(backend, problem, sample, tolerance))
       return {.failure = std::move(failure)};
   }

@@ -23,6 +23,7 @@ set(tests
   gradients_same_bits_test.cpp
   gradients_test.cpp
   hidden_work_test.cpp
+  linearisation_test.cpp
   lru_cache_test.cpp
   mask_build_test.cpp
   mask_growth_test.cpp
@@ -35,6 +36,8 @@ set(tests
   same_bits_test.cpp
   schedule_test.cpp
   score_operations_test.cpp
+  tangent_validation_test.cpp
+  tangents_test.cpp
   threads_test.cpp
   validation_test.cpp
   weights_test.cpp)
@@ -80,6 +83,8 @@ rapt_join(rapt_test_cases results
 rapt_join(rapt_test_cases masks
   block_mask_test.cpp bounds_test.cpp gradients_test.cpp hidden_work_test.cpp mask_build_test.cpp
   micro_kernel_test.cpp schedule_test.cpp score_operations_test.cpp threads_test.cpp)
+rapt_join(rapt_test_cases tangents
+  linearisation_test.cpp tangent_validation_test.cpp tangents_test.cpp)
 rapt_join(rapt_test_cases errors
   backward_validation_test.cpp choice_test.cpp expr_test.cpp function_errors_test.cpp
   lru_cache_test.cpp memory_test.cpp plan_test.cpp validation_test.cpp)

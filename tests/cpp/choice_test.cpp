@@ -34,6 +34,12 @@ class FaultyJob final : public Job {
   FaultyJob(Problem problem, const BackwardArrays& arrays, Fault fault)
       : problem_(spoilt(std::move(problem), fault)),
         job_(reference::backend().plan_backward(problem_, arrays, 1)) {}
+  FaultyJob(Problem problem, const TangentArrays& arrays, Fault fault)
+      : problem_(spoilt(std::move(problem), fault)),
+        job_(reference::backend().plan_tangent(problem_, arrays, 1)) {}
+  FaultyJob(Problem problem, const BackwardTangentArrays& arrays, Fault fault)
+      : problem_(spoilt(std::move(problem), fault)),
+        job_(reference::backend().plan_backward_tangent(problem_, arrays, 1)) {}
 
   int workers() const override { return job_->workers(); }
   std::size_t workspace_bytes() const override { return job_->workspace_bytes(); }
@@ -55,6 +61,8 @@ struct Traits {
   bool takes_float64 = true;
   Fault fault = nullptr;
   Fault backward_fault = nullptr;
+  Fault tangent_fault = nullptr;
+  Fault backward_tangent_fault = nullptr;
   std::vector<Pass> only_when_named{};
 };
 
@@ -89,14 +97,14 @@ class MadeUp final : public Backend {
   }
 
   std::unique_ptr<Job> plan_tangent(const Problem& problem, const TangentArrays& arrays,
-                                    int threads) const override {
-    return reference::backend().plan_tangent(problem, arrays, threads);
+                                    int /*threads*/) const override {
+    return std::make_unique<FaultyJob>(problem, arrays, traits_.tangent_fault);
   }
 
   std::unique_ptr<Job> plan_backward_tangent(const Problem& problem,
                                              const BackwardTangentArrays& arrays,
-                                             int threads) const override {
-    return reference::backend().plan_backward_tangent(problem, arrays, threads);
+                                             int /*threads*/) const override {
+    return std::make_unique<FaultyJob>(problem, arrays, traits_.backward_tangent_fault);
   }
 
   std::unique_ptr<Job> plan_merge(const Merge& merge, int threads) const override {
@@ -301,6 +309,19 @@ TEST_F(Choice, DropsABrokenBackwardPassAndKeepsItsForwardPass) {
     EXPECT_EQ(chosen(), "broken");
     ASSERT_EQ(warnings.size(), 1U);
     EXPECT_TRUE(warnings[0].starts_with("broken is dropped")) << warnings[0];
+  }
+}
+
+TEST_F(Choice, DropsEitherBrokenTangentPassOnlyOnceATangentIsTaken) {
+  for (const auto pass : {&Traits::tangent_fault, &Traits::backward_tangent_fault}) {
+    Traits broken{.name = "broken"};
+    broken.*pass = faults().at("scale");
+    install({broken, {.name = "sound"}});
+    EXPECT_EQ(chosen(), "broken");
+    EXPECT_EQ(explained({}, DType::f32, backward_family).backend, "broken");
+    EXPECT_TRUE(warnings.empty());
+    EXPECT_EQ(explained({}, DType::f32, tangent_family).backend, "sound");
+    EXPECT_EQ(warnings.size(), 1U);
   }
 }
 

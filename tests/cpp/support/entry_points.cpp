@@ -27,7 +27,12 @@ struct Shared {
         saved{make.normal(DType::f32, call.out_shape()),
               make.filled(DType::f32, joined(call.lse_shape(), {2}), 4)},
         lse(make.normal(DType::f32, call.lse_shape())),
-        slots(make.array(DType::i32, {140}, [](const Dims& at) { return 139 - at[0]; })) {
+        slots(make.array(DType::i32, {140}, [](const Dims& at) { return 139 - at[0]; })),
+        tangents{.q = call.q,
+                 .k = call.k,
+                 .tables = {slopes},
+                 .out = make.normal(DType::f32, call.out_shape()),
+                 .lse = make.normal(DType::f32, call.lse_shape())} {
     options.score_mod = [&](Arg s, Arg, Arg h, Arg p, Arg j) {
       return s + Table(slopes)[h] * tanh((p - j) / 64);
     };
@@ -49,6 +54,7 @@ struct Shared {
   Saved saved;
   TensorView lse;
   TensorView slots;
+  Tangents tangents;
   Options options;
   Options in_blocks;
   std::vector<TensorView> parts{saved.out, call.q};
@@ -136,6 +142,27 @@ class EntryList {
                    }});
   }
 
+  void add_tangent() {
+    all.push_back({"attention_packed_tangent", [s = shared_](Factory& make) {
+                     Tangents tangents = s->tangents;
+                     tangents.out = make.poisoned(DType::f32, tangents.out.shape);
+                     tangents.lse = make.poisoned(DType::f32, tangents.lse.shape);
+                     return Use{{tangents.out, tangents.lse}, [=] {
+                                  attention_packed_tangent(s->call.q, s->call.k, s->call.v,
+                                                           s->offsets.queries, s->offsets.keys,
+                                                           s->saved, tangents, s->in_blocks);
+                                }};
+                   }});
+    all.push_back({"attention_backward_tangent", [s = shared_](Factory& make) {
+                     const MutableTensorView grad_k = make.poisoned(DType::f32, s->call.k.shape);
+                     return Use{{grad_k}, [=] {
+                                  attention_backward_tangent(
+                                      s->call.q, s->call.k, s->call.v, s->saved, s->tangents,
+                                      {.out = s->call.q, .k = grad_k}, s->in_blocks);
+                                }};
+                   }});
+  }
+
   void add_values() {
     add_answer("explain", [](In s) {
       return digest_of(explain(s.call.q, s.call.k, s.call.v, s.options).reason);
@@ -202,6 +229,7 @@ std::vector<EntryPoint> entry_points(Factory& make) {
   list.add_forward();
   list.add_backward("attention_backward", false);
   list.add_backward("attention_packed_backward", true);
+  list.add_tangent();
   list.add_values();
   return std::move(list.all);
 }

@@ -32,15 +32,6 @@ Saved saved_in_layout(const Saved& saved, Layout layout) {
   return {test::in_layout(saved.out, layout), saved.statistics};
 }
 
-/// In the order of TangentEvaluation::results.
-std::vector<Wanted> results_in(const Call& call, const Moved& moved) {
-  std::vector<Wanted> all{{"out", moved.tangents.out, moved.tangents.out},
-                          {"lse", moved.tangents.lse, moved.tangents.lse}};
-  if (!moved.gradients) return all;
-  for (const Wanted& wanted : wanted_of(call, *moved.gradients)) all.push_back(wanted);
-  return all;
-}
-
 template <class Target>
 void plan_and_shuffle(Factory& make, const Problem& problem, const Target& target,
                       const std::string& backend, int threads) {
@@ -110,6 +101,14 @@ void differentiate_into(const Gradients& gradients, const Tangents& tangents, co
   }
 }
 
+std::vector<Wanted> results_in(const Call& call, const Moved& moved) {
+  std::vector<Wanted> all{{"out", moved.tangents.out, moved.tangents.out},
+                          {"lse", moved.tangents.lse, moved.tangents.lse}};
+  if (!moved.gradients) return all;
+  for (const Wanted& wanted : wanted_of(call, *moved.gradients)) all.push_back(wanted);
+  return all;
+}
+
 Moved run_tangents(Factory& make, const Call& call, const Tangents& direction,
                    const std::optional<Gradients>& asked, const std::string& backend,
                    std::optional<int> threads) {
@@ -171,8 +170,10 @@ testing::AssertionResult TangentExpectation::admits(const Moved& got) const {
                     .stable_term = share * largest_finite(exact.magnitude)};
     for (const TangentEvaluation& evaluation : from_stored) {
       const Motion& other = evaluation.results[n - 1];
-      bound.plain_term = std::max(bound.plain_term, largest_distance(other.values, exact.values) +
-                                                        rounding * largest_finite(other.terms));
+      const double stored = epsilon_of(result->dtype) / 2;
+      bound.plain_term =
+          std::max(bound.plain_term, (1 + stored) * largest_distance(other.values, exact.values) +
+                                         rounding * largest_finite(other.terms));
     }
     if (std::isinf(bound.plain_term))
       return testing::AssertionFailure() << "out or its tangent is not finite";

@@ -17,6 +17,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "support/gradients.hpp"
 #include "support/tangent_formula.hpp"
@@ -47,6 +48,9 @@ struct Moved {
   Tangents tangents;
   std::optional<Gradients> gradients;
 };
+
+/// In the order of TangentEvaluation::results.
+std::vector<Wanted> results_in(const Call& call, const Moved& moved);
 
 /// Runs the passes, into renewed copies of the requests. Given `threads`, the two tangent passes
 /// are planned for so many, and run_shuffled.
