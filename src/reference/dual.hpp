@@ -10,7 +10,7 @@ struct Dual {
   double value = 0;
   double tangent = 0;
 
-  // NOLINTNEXTLINE(google-explicit-constructor): A constant is a dual number that does not move.
+  // NOLINTNEXTLINE(misc-explicit-constructor): A constant is a dual number that does not move.
   Dual(double x = 0, double dx = 0) : value(x), tangent(dx) {}
 
   /// f(x), given f and f' here. What does not move stays still, even where the slope is infinite.

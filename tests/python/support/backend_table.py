@@ -49,6 +49,12 @@ def calls_on(device):
         out = rapt.attention(*inputs[:3], bias=inputs[3], sinks=inputs[4])
         return torch.autograd.grad(out, inputs, q)
 
+    def tangents():
+        def gradient(x):
+            return torch.func.vjp(lambda y: rapt.attention(y, k, v), x)[1](q)[0]
+
+        return torch.func.jvp(gradient, (q,), (q,))
+
     def merged():
         parts = [rapt.attention(q, *keys, return_lse=True) for keys in ((k, v), (v, k))]
         return rapt.merge(*zip(*parts, strict=True))
@@ -78,6 +84,7 @@ def calls_on(device):
         "return_lse": dense(return_lse=True),
         "out": dense(out=torch.empty_like(q, dtype=torch.float32)),
         "Gradients": gradients,
+        "Tangents and second derivatives": tangents,
         "attention_packed": packed,
         "attention_cached": cached(),
         "page_table": cached(page_table=integers([1], [0])),

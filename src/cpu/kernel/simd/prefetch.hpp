@@ -30,8 +30,8 @@ class Prefetcher {
 
   /// Queues some rows of a KV head, in an array that has the query heads.
   template <class Byte>
-  void add_group(const BasicSlice<Byte>& slice, const Sequence& s, Index kv_head, Range rows,
-                 int columns) {
+  [[gnu::noinline]] void add_group(const BasicSlice<Byte>& slice, const Sequence& s, Index kv_head,
+                                   Range rows, int columns) {
     if (rows.empty()) return;
     const Index group = s.heads.group();
     for (Index h = 0; h < min<Index>(group, capacity); ++h) {
@@ -43,7 +43,8 @@ class Prefetcher {
   /// columns. That would be waste for one that may stay in the cache, and under a mask, which may
   /// hide most of them.
   template <class Byte>
-  void add_pairs(BasicSlice<Byte> slice, const Sequence& s, Index kv_head, Range rows, Range keys) {
+  [[gnu::noinline]] void add_pairs(BasicSlice<Byte> slice, const Sequence& s, Index kv_head,
+                                   Range rows, Range keys) {
     constexpr Index most_cached_bytes = Index{512} * 1024;
     if (!slice || keys.empty() || s.blocks != nullptr || s.mask) return;
     if (s.queries * slice.row_stride <= most_cached_bytes || s.keys <= tile_keys) return;
