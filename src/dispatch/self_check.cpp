@@ -181,7 +181,7 @@ std::optional<std::string> check_tangents(const Backend& backend, const Problem&
   const Results got = results_of(backend);
   // In 16 bits these go on from two rounded arrays, and each is a sum of several rounded products.
   return difference(got, results_of(reference::backend()),
-                    (size_of(dtype) == 2 ? 8 : 1) * tolerance);
+                    (size_of(dtype) == 2 ? 4 : 1) * tolerance);
 }
 
 }  // namespace
