@@ -12,6 +12,8 @@
 namespace rapt::test {
 namespace {
 
+using Arg = const Expr&;
+
 class Linearisation : public testing::Test {
  protected:
   using Along = std::vector<std::optional<TensorView>>;
@@ -20,7 +22,7 @@ class Linearisation : public testing::Test {
   expr::Linearisation linearised(const Along& tangents) {
     const Table gain(entries(2, 3));
     const Table bias(entries(5, 7));
-    const Function function = [&](Expr s, auto, auto, auto, auto j) {
+    const Function function = [&](Arg s, Arg, Arg, Arg, Arg j) {
       const Expr squashed = tanh(gain[j] * s);
       return squashed + bias[j] * bias[j];
     };
@@ -70,7 +72,7 @@ TEST_F(Linearisation, DriftsWithEachReadOfEachTableThatMoves) {
 
 TEST_F(Linearisation, DoesNotSeeThroughDetachOrAStep) {
   const TensorView table = entries(2, 3);
-  const Function function = [&](Expr s, auto, auto, auto, auto j) {
+  const Function function = [&](Arg s, Arg, Arg, Arg, Arg j) {
     return s * detach(s) + floor(s * Table(table)[j]);
   };
   const expr::Linearisation linear =

@@ -10,6 +10,8 @@
 namespace rapt::test {
 namespace {
 
+using Arg = const Expr&;
+
 class TangentValidation : public testing::Test {
  protected:
   struct Arguments {
@@ -25,7 +27,7 @@ class TangentValidation : public testing::Test {
     call.options = {.bias = {floats({5, 7})}, .sinks = floats({4})};
     const Table gains(floats({4}));
     const Table heads(make.filled(DType::i32, {4}, 1));
-    call.options.score_mod = [&](Expr s, auto, auto h, auto, auto) { return s * gains[heads[h]]; };
+    call.options.score_mod = [&](Arg s, Arg, Arg h, Arg, Arg) { return s * gains[heads[h]]; };
     Arguments a{call,
                 {floats({3, 5, 4, 6}), floats({3, 4, 5, 2})},
                 all_tangents(make, call),
@@ -37,7 +39,7 @@ class TangentValidation : public testing::Test {
   template <class Expected = ArgumentError>
   testing::AssertionResult backward_refuses(std::string_view words, const Spoil& spoil) {
     const Arguments a = spoilt_by(spoil);
-    auto verdict = throws<Expected>(
+    const auto verdict = throws<Expected>(
         words, [&] { differentiate_into(a.gradients, a.tangents, a.saved, a.call, backend); });
     if (is_untouched(present(a.gradients.v))) return verdict;
     return testing::AssertionFailure() << "a gradient was written";
@@ -46,7 +48,7 @@ class TangentValidation : public testing::Test {
   template <class Expected = ArgumentError>
   testing::AssertionResult both_refuse(std::string_view words, const Spoil& spoil) {
     const Arguments a = spoilt_by(spoil);
-    auto verdict =
+    const auto verdict =
         throws<Expected>(words, [&] { push_forward_into(a.tangents, a.saved, a.call, backend); });
     if (!is_untouched(a.tangents.lse))
       return testing::AssertionFailure() << "a tangent was written";
@@ -123,7 +125,7 @@ TEST_F(TangentValidation, RefusesAResultThatOverlapsWhatIsRead) {
 TEST_F(TangentValidation, ReportsAScoreFunctionsFault) {
   const Table few(floats({6}));
   const Arguments a = spoilt_by([&](Arguments& each) {
-    each.call.options.score_mod = [&](Expr s, auto, auto, auto, auto j) { return s * few[j]; };
+    each.call.options.score_mod = [&](Arg s, Arg, Arg, Arg, Arg j) { return s * few[j]; };
     each.tangents.tables.clear();
   });
   EXPECT_TRUE(

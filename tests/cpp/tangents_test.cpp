@@ -18,6 +18,8 @@
 namespace rapt::test {
 namespace {
 
+using Arg = const Expr&;
+
 RAPT_TEST_ON_EACH_BACKEND(TangentPasses);
 
 /// The tests own their tangents' memory.
@@ -108,7 +110,7 @@ TEST_P(TangentPasses, LetNoHiddenNaNThroughAndGiveAnEmptyRowZeros) {
         return hides_by_bias && !is_seen(at) ? -infinity : 0;
       })};
       if (!hides_by_bias) call.options.mask = make.array(DType::boolean, {20, 70}, is_seen);
-      call.options.score_mod = [](Expr s, auto, auto, auto, auto) { return s + sigmoid(s); };
+      call.options.score_mod = [](Arg s, Arg, Arg, Arg, Arg) { return s + sigmoid(s); };
       const Tangents direction = all_tangents(make, call);
       const Gradients asked = all_gradients(make, call);
       const Moved clean = run_tangents(make, call, direction, asked, backend());
@@ -216,22 +218,25 @@ TEST(TangentKernels, SkipTheProductsOfAbsentTangentsAndUnwantedGradients) {
         plain_call(make, {.queries = 10, .keys = cpu::tile_keys, .head = {4, channels}});
     const Tangents all = all_tangents(make, call);
     const Gradients asked = all_gradients(make, call);
-    const auto rerun_without = [&](const TensorView& unread, const Tangents& direction,
-                                   const Gradients& wanted, bool pushes_forward) {
-      const Moved right = run_tangents(make, call, direction, wanted, backend);
-      const MutableTensorView forbidden = make.copy(unread, DType::f32);
-      forbid(forbidden.data, sizeof(float) * cpu::tile_keys * channels);
-      Call blind = call;
-      blind.v = forbidden;
-      Moved got{right.saved, pushes_forward ? renewed(make, direction) : right.tangents, {}};
-      if (pushes_forward) push_forward_into(got.tangents, got.saved, blind, backend);
-      if (!pushes_forward) got.tangents.v = forbidden;
-      differentiate_into(got.gradients.emplace(renewed(make, wanted)), got.tangents, got.saved,
-                         blind, backend);
-      return same_bits(call, got, right);
-    };
-    EXPECT_TRUE(rerun_without(call.v, {.v = all.v, .out = all.out, .lse = all.lse}, asked, true));
-    EXPECT_TRUE(rerun_without(call.v, all, {.out = asked.out, .v = asked.v}, false));
+    Call blind = call;
+    blind.v = make.copy(call.v, DType::f32);
+    forbid(blind.v.data, sizeof(float) * cpu::tile_keys * channels);
+
+    // If only V moves, neither pass needs V itself.
+    const Tangents of_v{.v = all.v, .out = all.out, .lse = all.lse};
+    const Moved along_v = run_tangents(make, call, of_v, asked, backend);
+    const Tangents again = renewed(make, of_v);
+    const Gradients gradients = renewed(make, asked);
+    push_forward_into(again, along_v.saved, blind, backend);
+    differentiate_into(gradients, again, along_v.saved, blind, backend);
+    EXPECT_TRUE(same_bits(call, Moved{along_v.saved, again, gradients}, along_v));
+
+    // The tangent of dV needs neither V nor its tangent.
+    const Gradients only_v{.out = asked.out, .v = asked.v};
+    Moved along_all = run_tangents(make, call, all, only_v, backend);
+    along_all.tangents.v = blind.v;
+    differentiate_into(only_v, along_all.tangents, along_all.saved, blind, backend);
+    EXPECT_TRUE(same_bits(call, only_v, present(along_all.gradients)));
   }
 }
 

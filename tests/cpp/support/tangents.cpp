@@ -159,6 +159,7 @@ testing::AssertionResult TangentExpectation::admits(const Moved& got) const {
   for (std::size_t n = 0; const auto& [name, input, result] : results_in(call_, got)) {
     const Motion& exact = exact_.results[n++];
     if (!result) continue;
+    const TensorView actual = present(result);
     const double own_size = name == "dsinks" ? largest_finite(values_of(input)) : 0;
     double share = 4 * epsilon * (1 + exact_.score_size + own_size);
     if (is_wide && (moves_narrow_table || (name.starts_with("dtable") && is_narrow(input)))) {
@@ -170,7 +171,7 @@ testing::AssertionResult TangentExpectation::admits(const Moved& got) const {
                     .stable_term = share * largest_finite(exact.magnitude)};
     for (const TangentEvaluation& evaluation : from_stored) {
       const Motion& other = evaluation.results[n - 1];
-      const double stored = epsilon_of(result->dtype) / 2;
+      const double stored = epsilon_of(actual.dtype) / 2;
       bound.plain_term =
           std::max(bound.plain_term, (1 + stored) * largest_distance(other.values, exact.values) +
                                          rounding * largest_finite(other.terms));
@@ -178,7 +179,7 @@ testing::AssertionResult TangentExpectation::admits(const Moved& got) const {
     if (std::isinf(bound.plain_term))
       return testing::AssertionFailure() << "out or its tangent is not finite";
     for (const double magnitude : exact.magnitude) bound.is_zero.push_back(magnitude == 0);
-    if (testing::AssertionResult verdict = bound.admits(*result); !verdict) return verdict;
+    if (const testing::AssertionResult verdict = bound.admits(actual); !verdict) return verdict;
   }
   return testing::AssertionSuccess();
 }
@@ -201,7 +202,7 @@ testing::AssertionResult has_accurate_tangents(Factory& make, const Call& call,
 }
 
 testing::AssertionResult same_bits(const Call& call, const Moved& actual, const Moved& expected) {
-  testing::AssertionResult verdict =
+  const testing::AssertionResult verdict =
       same_bits(Result{actual.tangents.out, actual.tangents.lse},
                 Result{expected.tangents.out, expected.tangents.lse});
   if (!verdict || !actual.gradients) return verdict;
