@@ -4,6 +4,7 @@
 #include <cmath>
 #include <vector>
 
+#include "base/element.cpp"
 #include "dispatch/perform.hpp"
 #include "support/accuracy.hpp"
 #include "support/random_call.hpp"
