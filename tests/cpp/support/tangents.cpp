@@ -4,7 +4,7 @@
 #include <cmath>
 #include <vector>
 
-#include "base/element.cpp"
+#include "base/element.hpp"
 #include "dispatch/perform.hpp"
 #include "support/accuracy.hpp"
 #include "support/random_call.hpp"
