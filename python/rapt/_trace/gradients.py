@@ -46,12 +46,18 @@ def _is_linear(result: Value, variable: Value) -> bool:
     return result.node in linear or result.node in zeros
 
 
+def _step(x: Value, type_name: str) -> Value:
+    """0, with the derivative of `x` wherever that is finite."""
+    return cast(where(abs(x) < math.inf, x - detach(x), 0.0), type_name)
+
+
 def with_backward(
-    name: str, inputs: Sequence[Any], output: Any, backward: Callable[[Value], Sequence[Any]]
+    name: str, inputs: Sequence[Any], output: Any, backward: Callable[[Value, Value], Sequence[Any]]
 ) -> Any:
     """A backward function that is linear in the gradient just multiplies it by a slope.
 
-    So the output is detached, and each input adds a term that is 0 but has that slope.
+    So the output is detached, and each input adds the first two terms of a Taylor series, which are
+    0 but have that slope and its derivative. `backward` takes the gradient, and the saved output.
     """
     is_wanted = any(is_differentiable(x) for x in inputs)
     if not is_wanted or (isinstance(output, Value) and not is_float(output)):
@@ -64,10 +70,9 @@ def with_backward(
     tape, wide = output.tape, COMPUTED_IN[output.type_name]
     # This node only probes the backward function, and never reaches an answer.
     gradient = Value(tape, output.type_name, tape.add(f"gradient {len(tape.nodes)}"))
-    probes = lift(tape, backward(gradient))
-    slopes = lift(tape, backward(constant(tape, 1.0, output.type_name)))
-    result = cast(detach(output), wide)
-    for x, probe, slope in zip(inputs, probes, slopes, strict=False):
+    steps = {}
+    probes = lift(tape, backward(gradient, output))
+    for n, (x, probe) in enumerate(zip(inputs, probes, strict=False)):
         if probe is None or not is_differentiable(x):
             continue
         if not isinstance(probe, Value) or probe.shape or not _is_linear(probe, gradient):
@@ -75,6 +80,15 @@ def with_backward(
                 f"the backward of {name} is not linear in its gradient; "
                 "expected the gradient times something that does not depend on it"
             )
-        step = cast(where(abs(x) < math.inf, x - detach(x), 0.0), wide)
-        result = result + apply("chain", wide, step, detach(as_value(tape, slope, wide)))
+        steps[n] = _step(x, wide)
+
+    def slopes_at(saved_output: Value) -> list[Value]:
+        slopes = lift(tape, backward(constant(tape, 1.0, output.type_name), saved_output))
+        return [as_value(tape, slopes[n], wide) for n in steps]
+
+    result = cast(detach(output), wide)
+    for step, slope in zip(steps.values(), slopes_at(output), strict=True):
+        result = result + apply("chain", wide, step, detach(slope))
+    for step, slope in zip(steps.values(), slopes_at(cast(result, output.type_name)), strict=True):
+        result = result + 0.5 * step * _step(slope, wide)
     return cast(result, output.type_name)

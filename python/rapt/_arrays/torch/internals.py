@@ -22,7 +22,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 from torch.fx import _pytree as fx_pytree
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode
 from torch.utils import _pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -77,6 +77,11 @@ def is_recording() -> bool:
     if torch.compiler.is_dynamo_compiling():
         return False
     return _is_compiling() or get_proxy_mode() is not None
+
+
+def unrecorded() -> contextlib.AbstractContextManager[Any]:
+    """Operations in this context stay out of any graph that is being recorded."""
+    return disable_proxy_modes_tracing() if _dispatch_modes() else contextlib.nullcontext()
 
 
 def is_compiler_running() -> bool:
@@ -283,6 +288,16 @@ class SubgraphOperator(_BaseOperator):  # type: ignore[misc]
 
     def __call__(self, body: Any, *operands: Any) -> Any:
         return self._run(body, operands[0] if NO_OPERANDS else operands)
+
+
+def skip_alias_check(undo: contextlib.ExitStack) -> None:
+    """For the body of a `SubgraphOperator`. Older versions have no such check."""
+    from torch._dynamo.variables import higher_order_ops
+
+    variable: Any = getattr(higher_order_ops, "BaseHOPVariable", None)
+    if hasattr(variable, "supports_aliasing"):
+        undo.callback(setattr, variable, "supports_aliasing", variable.supports_aliasing)
+        variable.supports_aliasing = True
 
 
 def node_being_traced() -> Any:

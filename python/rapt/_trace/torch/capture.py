@@ -46,6 +46,7 @@ class _Compiling(threading.local):
 
     def __init__(self) -> None:
         self.modes: list[ExitStack] = []
+        self.unchecked = ExitStack()
         self.text = ""
         self.table_count = 0
         self.is_refused = False
@@ -54,9 +55,18 @@ class _Compiling(threading.local):
 _compiling = _Compiling()
 
 
+@_assume_constant_result
+def _before_body() -> None:
+    """Dynamo's search for aliases fails on the tensors of grad and jvp, and no body is kept."""
+    if internals.is_transforming():
+        internals.skip_alias_check(_compiling.unchecked)
+        internals.after_compiling(_compiling.unchecked.close)
+
+
 @_allow_in_graph
 def _open(is_mask: bool, device: Any) -> tuple[torch.Tensor, ...]:
     """The placeholders. Their mode is entered here, since a body may not enter one itself."""
+    _compiling.unchecked.close()  # Dynamo has read its settings for this body.
     mode = ExitStack()
     mode.enter_context(_ScalarIndices())
     if internals.node_being_traced() is None:
@@ -136,6 +146,7 @@ def trace(
         return _seal(function(*arguments), name, is_mask, device)
 
     if torch.compiler.is_dynamo_compiling():
+        _before_body()
         tables = _TABLES_OF(body, *internals.NO_OPERANDS)
         # After a graph break in the body there is no text, and the function is traced eagerly.
         text = _sealed_text()
@@ -173,5 +184,6 @@ def can_trace(function: Callable[..., Any], is_mask: bool, in_float64: bool, dev
         arguments = eager.as_seen(_open(is_mask, device), in_float64)
         return _judge(function(*arguments), "", is_mask, device)
 
+    _before_body()
     _TRY(body, *internals.NO_OPERANDS)
     return not _was_refused()

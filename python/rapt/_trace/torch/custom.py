@@ -26,12 +26,13 @@ class _Context:
         self.needs_input_grad = needs_input_grad
         self.saved_tensors: tuple[Any, ...] = ()
         self._rapt_is_constant = False  # Users keep attributes of their own here.
+        self._rapt_saved: tuple[Any, ...] = ()
 
     def save_for_backward(self, *tensors: Any) -> None:
-        self.saved_tensors = tensors
+        self._rapt_saved = tensors
 
     def save_for_forward(self, *tensors: Any) -> None:
-        """There is no forward-mode differentiation."""
+        """The backward function gives the slopes for forward mode too."""
 
     def set_materialize_grads(self, value: bool) -> None:
         """The one output always has a gradient."""
@@ -47,14 +48,22 @@ def apply_with_backward(
     name: str,
     inputs: Sequence[Any],
     forward: Callable[[], Any],
-    backward: Callable[[StandIn], Sequence[Any]],
+    backward: Callable[[StandIn, Callable[[Any], Any]], Sequence[Any]],
 ) -> Any:
-    """The value of `forward`, with the gradients for `inputs` that `backward` gives."""
+    """The value of `forward`, with the gradients for `inputs` that `backward` gives.
+
+    That must pass what `forward` saved through its second argument, so that a saved output has the
+    custom gradient too, as it has in PyTorch's second derivatives.
+    """
     tape = tape_of(inputs)
     token = _is_gradient_given.set(True)
     try:
-        values, output = lift(tape, inputs), lift(tape, forward())
-        return shown(gradients.with_backward(name, values, output, lambda x: backward(shown(x))))
+        values, returned = lift(tape, inputs), forward()
+
+        def run_backward(gradient: Any, output: Any) -> Sequence[Any]:
+            return backward(shown(gradient), lambda x: shown(output) if x is returned else x)
+
+        return shown(gradients.with_backward(name, values, lift(tape, returned), run_backward))
     finally:
         _is_gradient_given.reset(token)
 
@@ -68,9 +77,10 @@ def _apply_function(tape: Tape, function: Any, *given: Any) -> Any:
         function.setup_context(context, tuple(inputs), output)
         return output
 
-    def backward(gradient: StandIn) -> Sequence[Any]:
+    def backward(gradient: StandIn, unpack: Callable[[Any], Any]) -> Sequence[Any]:
         if context._rapt_is_constant:
             return [None] * len(inputs)
+        context.saved_tensors = tuple(map(unpack, context._rapt_saved))
         found = function.backward(context, gradient)
         return found if isinstance(found, tuple) else (found,)
 

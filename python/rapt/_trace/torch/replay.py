@@ -144,10 +144,11 @@ class Replay:
                 outputs[0] if isinstance(outputs, (tuple, list)) and len(outputs) == 1 else outputs
             )
 
-        def run_backward(gradient: StandIn) -> Sequence[Any]:
+        def run_backward(gradient: StandIn, unpack: Callable[[Any], Any]) -> Sequence[Any]:
             if node.kwargs.get("non_differentiable_idx"):
                 return [None] * len(inputs)
-            gradients: Sequence[Any] = self._call_graph(backward, [*context, gradient, *saved])
+            operands = [*context, gradient, *map(unpack, saved)]
+            gradients: Sequence[Any] = self._call_graph(backward, operands)
             return gradients
 
         result = custom.apply_with_backward("a function", inputs, run_forward, run_backward)
