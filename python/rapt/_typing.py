@@ -32,7 +32,7 @@ class ScoreOptions(TypedDict, total=False):
     key_mask: AnyArray | None
     mask: AnyArray | MaskFunction | None
     bias: AnyArray | Sequence[AnyArray] | None
-    scale: float | None
+    scale: float | AnyArray | None
     softcap: float | None
     alibi: AnyArray | Sequence[float] | None
     sinks: AnyArray | Sequence[float] | None

@@ -16,8 +16,8 @@ from rapt._errors import UnsupportedError
 
 def refuse_cached(name: str) -> NoReturn:
     raise UnsupportedError(
-        f"{name} requires a gradient, which cannot pass through a KV cache, or has a tangent, "
-        "which cannot either; expected a call under torch.no_grad(), or a detached tensor"
+        f"{name} requires a gradient or has a tangent, which cannot pass through a KV cache; "
+        "expected a detached tensor or, for a gradient, a call under torch.no_grad()"
     )
 
 

@@ -113,7 +113,7 @@ def differentiate(
     """Overwrites gradient_for(key, n, type) for the nth array of each key, unless that is None."""
     _native.differentiate(
         arguments_of(ATTEND, call), saved.out, saved.statistics, grad_out, grad_lse, gradient_for,
-        backend_of(saved.ran_on), torch.are_deterministic_algorithms_enabled(), tangents,
+        backend_of(saved.ran_on), torch.are_deterministic_algorithms_enabled(), tangents=tangents,
     )  # fmt: skip
 
 

@@ -85,6 +85,8 @@ def _take_tensor_scale(call: Call) -> None:
     q, scale = call["q"], call.get("scale")
     if not (isinstance(scale, torch.Tensor) and scale.ndim == 0 and scale.is_floating_point()):
         return
+    if call.get("out") is not None:
+        derivatives.check_tracked(ATTEND, {"scale": scale, "out": call["out"]})
     # A scale of 0 becomes the factor itself.
     value = scale.detach().masked_fill(scale == 0, 1)
     factor = scale / value

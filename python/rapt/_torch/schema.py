@@ -58,7 +58,16 @@ class Operator:
         has_twin = any(key in READ_ON_HOST for key in keys) and call["q"].is_cuda
         if self.operation.finds:
             has_twin = any(self.operation.writes_scales(key, call[key]) for key in keys)
-        return self.overloads[1 if has_twin else 0](*required, arrays, " ".join(keys), **scalars)
+        overload, arguments = self.overloads[1 if has_twin else 0], (arrays, " ".join(keys))
+        if torch.compiler.is_dynamo_compiling():
+            return overload(*required, *arguments, **scalars)
+        # Dynamo leaves a function alone if it is given a dual or a transformed tensor. It would
+        # still try to compile the kernels, which get plain ones.
+        callback = internals.swap_dynamo_callback(None)
+        try:
+            return overload(*required, *arguments, **scalars)
+        finally:
+            internals.swap_dynamo_callback(callback)
 
     def call_of(self, arguments: Sequence[Any], scalars: Mapping[str, Any]) -> Call:
         *required, arrays, keys = arguments

@@ -48,20 +48,15 @@ def _add(first: Derivatives, second: Derivatives) -> Derivatives:
     return [b if a is None else a if b is None else a + b for a, b in pairs]
 
 
-def _beyond(run: _Run, u: Derivatives, is_third: bool) -> _Inputs:
-    """The gradients of uᵀ H t. Those for x are wanted only if it `is_third`."""
+def _beyond(run: _Run, u: Derivatives) -> _Inputs:
+    """The gradients of uᵀ H t, by x and by g."""
     point = run.point
-    if point.fallback is not None:
-        return _Inputs.split(point.fallback(point, run.g, run.t, u), len(point.keys))
-    if is_third:
+    if point.fallback is None:
         raise UnsupportedError(
-            "Rapt has no third derivative: a second derivative of attention is differentiated; "
-            "expected .detach() on it, or attention in plain PyTorch operations"
+            "Rapt has no third derivative, and no forward mode over forward mode; expected at most "
+            "two derivatives of attention, one of them in reverse mode, as in torch.func.hessian"
         )
-    raise UnsupportedError(
-        "Rapt cannot give forward mode over forward mode, the second derivative of each result "
-        "along two tangents; expected reverse mode for one of the two, as in torch.func.hessian"
-    )
+    return _Inputs.split(point.fallback(point, run.g, run.t, u), len(point.keys))
 
 
 class _Pass(internals.KernelFunction):  # type: ignore[misc]
@@ -141,7 +136,7 @@ class Tangent(_Pass):
     def push(run: _Run, dot: _Inputs) -> Derivatives:
         if is_zero(dot.x):
             return run.point.push_forward(dot.t)
-        return _add(_beyond(run, dot.x, is_third=False).g, run.point.push_forward(dot.t))
+        return _add(_beyond(run, dot.x).g, run.point.push_forward(dot.t))
 
 
 class Backward(_Pass):
@@ -165,11 +160,11 @@ class BackwardTangent(_Pass):
     def pull(run: _Run, asked: _Inputs, gradients: Derivatives) -> _Inputs:
         others = _Inputs([None] * len(asked.x), (None, None), ())
         if any(asked.x) or any(asked.g):
-            others = _beyond(run, gradients, is_third=any(asked.x))
+            others = _beyond(run, gradients)
         return others._replace(t=run.point.hessian_product(asked.t, run.g, gradients))
 
     @staticmethod
     def push(run: _Run, dot: _Inputs) -> Derivatives:
-        by_x = [None] * len(dot.x) if is_zero(dot.x) else _beyond(run, dot.x, is_third=True).x
+        by_x = [None] * len(dot.x) if is_zero(dot.x) else _beyond(run, dot.x).x
         by_g = run.point.hessian_product(run.wanted, dot.g, run.t, run.pushed)
         return _add(by_x, _add(by_g, run.point.hessian_product(run.wanted, run.g, dot.t)))

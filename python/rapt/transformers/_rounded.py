@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 import rapt
+from rapt._arrays.torch import internals, library
 from rapt._arrays.torch.deferred import Change, Deferred, with_values
 from rapt.transformers._pattern import Options
 from rapt.transformers._room import extended
@@ -114,7 +115,7 @@ def append_rounded(held: Pair | None, new: Pair, dtype: torch.dtype) -> Pair:
 
 def with_gradient(whole: torch.Tensor, last: torch.Tensor) -> torch.Tensor:
     """`whole`, whose last tokens pass their gradient to `last` as if they had not been rounded."""
-    if not (last.requires_grad and torch.is_grad_enabled()):
+    if not library.may_be_differentiated(last):
         return whole
     earlier = whole.shape[2] - last.shape[2]
     zeros = torch.nn.functional.pad(last - last.detach(), (0, 0, earlier, 0))
@@ -139,8 +140,7 @@ def attend(query: torch.Tensor, key: Any, value: Any, options: Options) -> torch
 def _suits_a_cache(query: torch.Tensor, options: Options) -> bool:
     """`rapt.attention_cached` has no gradient, and reads no 8-bit cache in float64."""
     tensors = query, options["sinks"], *(options["bias"] or ())
-    is_tracked = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
-    return not is_tracked and query.dtype is not torch.float64
+    return not library.may_be_differentiated(*tensors) and query.dtype is not torch.float64
 
 
 def _no_tokens(like: torch.Tensor, dtype: torch.dtype) -> Rounded:
@@ -186,7 +186,8 @@ def _write_alone(tensor: Any, states: torch.Tensor) -> None:
 
 
 def _constant(states: torch.Tensor) -> torch.Tensor:
-    return with_values(states.detach() if states.requires_grad else states)  # type: ignore[no-any-return]
+    is_tracked = states.requires_grad or internals.in_forward_mode()
+    return with_values(states.detach() if is_tracked else states)  # type: ignore[no-any-return]
 
 
 def _type_of(tensor: torch.Tensor) -> torch.dtype | None:

@@ -7,7 +7,7 @@ import torch
 from transformers.utils import output_capturing
 
 import rapt
-from rapt._arrays.torch import internals
+from rapt._arrays.torch import internals, library
 from rapt.transformers._pattern import Options
 
 # The most channels that a value may have.
@@ -38,11 +38,9 @@ def _collects_weights(collected: dict[str, Any] | None) -> bool:
 def weights_of(query: torch.Tensor, key: torch.Tensor, options: Options) -> torch.Tensor:
     """(batch, heads, queries, keys) in the query's type, from inputs with heads before tokens."""
     tensors = query, key, options["sinks"], *(options["bias"] or ())
-    if internals.in_forward_mode():
-        return _differentiable(query, key, options)
-    if not (torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)):
+    if not library.may_be_differentiated(*tensors):
         return _constant(query, key, options)
-    if torch.compiler.is_compiling() or internals.is_transforming():
+    if torch.compiler.is_compiling() or internals.is_transforming() or internals.in_forward_mode():
         return _differentiable(query, key, options)
     weights: torch.Tensor = _Weights.apply(options, *tensors)
     return weights

@@ -65,12 +65,21 @@ def primal_of(tensor: Any) -> Any:
 def _has_tangent(tensor: torch.Tensor | None) -> bool:
     if tensor is None or not tensor.is_floating_point() or tensor.is_inference():
         return False
-    is_dense = tensor.layout is torch.strided and not tensor.is_nested
-    return is_dense and _unpacked(tensor).tangent is not None
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        return False
+    with internals.unrecorded():  # Unpacking makes a view.
+        return _unpacked(tensor).tangent is not None
 
 
 def has_derivative(tensor: torch.Tensor) -> bool:
     return (tensor.requires_grad and torch.is_grad_enabled()) or _has_tangent(tensor)
+
+
+def may_be_differentiated(*tensors: torch.Tensor | None) -> bool:
+    """Outside an operator a tensor may hide its tangent, so forward mode is taken to give one."""
+    if internals.in_forward_mode():
+        return True
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
 def zero_like(tensor: torch.Tensor, *_: Any) -> torch.Tensor:

@@ -89,9 +89,9 @@ def differentiate(
     rows = (*q.shape[:-3], q.shape[-2], q.shape[-3])
     for name, tensor in (("softmax_lse", lse), ("dlse", lse if dlse is None else dlse)):
         check_axes(name, tensor, *rows)
-    for name, tensor in zip("qkv", given, strict=True):
+    for name, gradient in zip("qkv", given, strict=True):
         check_tensor(name, call[name])
-        check_given(f"d{name}", tensor, call[name].shape)
+        check_given(f"d{name}", gradient, call[name].shape)
 
     with torch.no_grad():
         axes = as_packed(call, storage)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from rapt import _scalars
+from rapt._arrays.torch import library
 from rapt._calls import ATTEND, ATTEND_CACHED, DIFFERENTIATE, Call, Operation
 from rapt._errors import ArgumentError, UnsupportedError, wrong_type
 from rapt._torch import passes
@@ -113,7 +114,7 @@ def differentiate(
 
 def _may_train(call: Call, *tensors: Tensor) -> bool:
     """Dropout counts: a checkpoint repeats it in another grad mode, and needs the same pattern."""
-    return "dropout" in call or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
+    return "dropout" in call or library.may_be_differentiated(*tensors)
 
 
 def _run_any_rank(
