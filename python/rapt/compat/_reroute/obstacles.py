@@ -4,8 +4,6 @@ What can be seen beforehand is told here, since a compiled call is checked only 
 For the rest, an eager call is tried and its error gives the reason.
 """
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 from torch._C import _functorch
@@ -19,6 +17,7 @@ from rapt.compat._reroute import serves
 REFUSALS = (ArgumentError, ArgumentTypeError, UnsupportedError)
 REFUSED = "arguments that Rapt refuses"
 UNTRACEABLE = "a function that cannot be traced"
+BEYOND = "a derivative that Rapt lacks"
 REPEATED = "recomputing what ran before the rerouting"
 
 _TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -65,24 +64,28 @@ def of_inputs(query: Tensor, key: Tensor, value: Tensor, mask: object = None) ->
     return None
 
 
-def of_autograd(tensors: Sequence[Tensor | None]) -> str | None:
-    """What follows from how the call is being differentiated. Dynamo cannot trace this."""
-    if internals.in_forward_mode():
-        return "forward-mode differentiation"
+def of_transforms() -> str | None:
+    """The derivatives that PyTorch gives faster. Dynamo cannot trace this."""
     if not internals.is_transforming():
         return None
     levels = [level.key() for level in _functorch.get_interpreter_stack()]
-    kinds = _functorch.TransformType
-    # Plain autograd, outside the transforms, does not say beforehand what it will be asked.
-    is_tracked = torch.is_grad_enabled() and any(
-        x is not None and _bare(x).requires_grad for x in tensors
-    )
-    if is_tracked or kinds.Jvp in levels or levels.count(kinds.Grad) > 1:
-        return "a transform that may differentiate it twice"
+    forward = levels.count(_functorch.TransformType.Jvp) or int(internals.in_forward_mode())
+    if forward > 1 or forward + levels.count(_functorch.TransformType.Grad) > 2:
+        return BEYOND
     return None
 
 
-def _bare(tensor: Tensor) -> Tensor:
-    while _functorch.is_functorch_wrapped_tensor(tensor):
+def needs_gradient(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+    """At any level of the transforms, or outside them all."""
+    if not torch.is_grad_enabled():
+        return False
+    if internals.is_transforming():
+        return any(x is not None and _is_tracked(x) for x in (query, key, value, mask))
+    is_mask_tracked = mask is not None and mask.requires_grad
+    return query.requires_grad or key.requires_grad or value.requires_grad or is_mask_tracked
+
+
+def _is_tracked(tensor: Tensor) -> bool:
+    while not tensor.requires_grad and _functorch.is_functorch_wrapped_tensor(tensor):
         tensor = _functorch.get_unwrapped(tensor)
-    return tensor
+    return tensor.requires_grad

@@ -39,7 +39,7 @@ def attend(
         reason = obstacles.of_inputs(query, key, value, mask)
         if reason is None and torch.compiler.is_dynamo_compiling():
             return sdpa(*arguments, scale=scale, enable_gqa=enable_gqa)
-        reason = reason or obstacles.of_autograd((query, key, value, mask))
+        reason = reason or obstacles.of_transforms()
     if reason is None and checkpoints.is_math_alone_enabled():
         reason = "only the MATH back end is enabled"
     if reason is None and checkpoints.repeats_pytorchs_call():
@@ -48,10 +48,7 @@ def attend(
         if dropout_p:
             checkpoints.guard_other_functions()
         try:
-            if torch.is_grad_enabled() and (
-                query.requires_grad or key.requires_grad or value.requires_grad
-                or (mask is not None and mask.requires_grad)
-            ):  # fmt: skip
+            if obstacles.needs_gradient(query, key, value, mask):
                 return math_kernel.attend(math_kernel.Arguments(*arguments, scale, enable_gqa))
             out = sdpa(*arguments, scale=scale, enable_gqa=enable_gqa)
             if out.is_nested or out.is_contiguous():
