@@ -108,8 +108,8 @@ def test_huge_equal_lses_share_the_gradient():
 
 def test_first_and_second_derivatives_match_finite_differences():
     parts = [torch.randn(shape).double().requires_grad_() for shape in [(2, 2, 1, 3), (2, 1, 2)]]
-    assert torch.autograd.gradcheck(rapt.merge, parts)
-    assert torch.autograd.gradgradcheck(rapt.merge, parts)
+    assert torch.autograd.gradcheck(rapt.merge, parts, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(rapt.merge, parts, check_fwd_over_rev=True)
 
 
 def test_it_compiles_and_transforms():
@@ -123,8 +123,7 @@ def test_it_compiles_and_transforms():
 
     mapped = torch.vmap(torch.func.grad(loss))(parts[0].detach().expand(2, -1, -1, -1, -1))
     assert_close(mapped[1], gradients_of(rapt.merge, parts)[0])
-    with pytest.raises(rapt.UnsupportedError, match="JVP"):
-        torch.func.jvp(loss, (parts[0].detach(),), (parts[0].detach(),))
+    assert_close(torch.func.jacfwd(loss)(parts[0].detach()), mapped[1])
 
 
 OUT, LSE = torch.zeros(4, 2, 8), torch.zeros(2, 4)

@@ -7,8 +7,7 @@ import itertools
 import pytest
 import torch
 from torch import nn
-from torch.autograd import forward_ad
-from torch.autograd.functional import hessian, jacobian, jvp
+from torch.autograd.functional import jacobian
 from torch.autograd.graph import saved_tensors_hooks
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -22,6 +21,7 @@ from rapt._errors import KernelFaultError
 from rapt._torch import passes
 from rapt.compat import install
 from rapt.compat._reroute import sdpa_call
+from support.derivatives import BEYOND, FOR_PYTORCH, WAYS
 from support.rerouting import assert_unharmed, leaving, serving
 
 pytestmark = [
@@ -30,7 +30,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:There is a performance drop"),
 ]
 
-TWICE = "may be differentiated"
+LACKING = "a derivative that Rapt lacks"
 
 
 def normal(*shape):
@@ -44,6 +44,14 @@ def gradients(out, *tensors):
 def penalised(out, *tensors):
     first = torch.autograd.grad(out.sin().sum(), tensors, create_graph=True)
     return first, torch.autograd.grad(sum(each.square().sum() for each in first), tensors)
+
+
+def three_derivatives(out, *tensors):
+    found = [(out,)]
+    for _ in range(3):
+        loss = sum(each.sin().sum() for each in found[-1])
+        found.append(torch.autograd.grad(loss, tensors, create_graph=True))
+    return found
 
 
 @pytest.fixture
@@ -113,32 +121,41 @@ def test_an_earlier_calls_fault_is_not_taken_for_a_refusal(monkeypatch):
         sdpa(*torch.randn(3, 2, 3, 4))
 
 
-@on_the_math_kernel
-def test_forward_mode_is_left():
-    def program():
-        with forward_ad.dual_level():
-            x = forward_ad.make_dual(torch.randn(2, 3, 4), torch.randn(2, 3, 4))
-            return forward_ad.unpack_dual(sdpa(x, x, x))
-
-    assert_unharmed(program, left=("forward-mode", 1))
-
-
 def total(x):
     return sdpa(x, x, x).sin().sum()
 
 
-@pytest.mark.parametrize(
-    ("derivative", "reason"),
-    [
-        (torch.func.hessian(total), "forward-mode"),
-        (torch.func.jacrev(torch.func.grad(total)), "twice"),
-        (lambda x: gradients(torch.func.grad(total)(x.requires_grad_()), x), "twice"),
-    ],
-    ids=["hessian", "jacrev of grad", "backward of grad"],
-)
+def self_attention(x):
+    return sdpa(x, x.sin(), x)
+
+
+@pytest.mark.parametrize("way", WAYS)
 @on_the_math_kernel
-def test_transforms_that_rapt_lacks_are_left(derivative, reason):
-    assert_unharmed(lambda: derivative(torch.randn(2, 3, 4)), left=(reason, 1))
+def test_first_and_second_derivatives_are_served(way):
+    x = normal(2, 3, 2).detach()
+    expected = WAYS[FOR_PYTORCH.get(way, way)](self_attention, x)
+    with install(), serving(1), leaving("", 0):
+        assert_close(WAYS[way](self_attention, x), expected)
+
+
+@pytest.mark.parametrize("way", BEYOND)
+@on_the_math_kernel
+def test_derivatives_that_rapt_lacks_come_from_pytorch(way):
+    x = normal(2, 3, 2).detach()
+    expected = BEYOND[way](self_attention, x)
+    # A dual tensor meets two passes that Rapt cannot carry it through.
+    with install(), leaving(LACKING, 2 if "dual" in way else 1):
+        assert_close(BEYOND[way](self_attention, x), expected)
+
+
+@on_the_math_kernel
+def test_a_result_under_forward_mode_may_change():
+    def program():
+        weight, x = normal(2, 3, 4), torch.randn(2, 3, 4, dtype=torch.float64)
+        _, tangent = torch.func.jvp(lambda x: self_attention(x * weight).mul_(2), (x,), (x,))
+        return gradients(tangent, weight)
+
+    assert_unharmed(program, served=1)
 
 
 FORMS = {
@@ -158,16 +175,16 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 @on_the_math_kernel
-def test_what_pytorch_could_differentiate_twice_still_can_be(form):
+def test_what_pytorch_could_differentiate_three_times_still_can_be(form):
     def program():
         tensors, options = FORMS[form]()
-        return penalised(sdpa(*tensors, **options), *tensors)
+        return three_derivatives(sdpa(*tensors, **options), *tensors)
 
-    assert_unharmed(program, served=1, left=(TWICE, 1))
+    assert_unharmed(program, served=1, left=(LACKING, 1))
 
 
 @pytest.mark.parametrize(("keys", "v_heads"), [(5, 2), (5, 4), (600, 2)])
-def test_a_second_derivative_follows_rapts_dropout(keys, v_heads):
+def test_higher_derivatives_follow_rapts_dropout(keys, v_heads):
     tensors = q, k, v = normal(1, 4, 3, 2), normal(1, 2, keys, 2), normal(1, v_heads, keys, 2)
 
     def attend(values):
@@ -176,23 +193,15 @@ def test_a_second_derivative_follows_rapts_dropout(keys, v_heads):
 
     with install():
         kept = attend(torch.eye(keys, dtype=v.dtype).expand(1, v_heads, -1, -1)) != 0
-        actual = penalised(attend(v), *tensors)
+        actual = three_derivatives(attend(v), *tensors)
     weights = (q @ k.repeat_interleave(2, 1).mT / 2**0.5).softmax(-1) * kept / 0.75
-    assert_close(actual, penalised(weights @ v.repeat_interleave(4 // v_heads, 1), *tensors))
+    out = weights @ v.repeat_interleave(4 // v_heads, 1)
+    assert_close(actual, three_derivatives(out, *tensors))
 
 
-@pytest.mark.parametrize(
-    ("derivative", "left"),
-    [
-        (lambda x: jacobian(lambda x: sdpa(x, x, x), x, vectorize=True), 0),
-        (lambda x: hessian(total, x, vectorize=True), 1),
-        (lambda x: jvp(lambda x: sdpa(x, x, x), x, x), 1),
-    ],
-    ids=["jacobian", "hessian", "jvp"],
-)
 @on_the_math_kernel
-def test_autograds_functional_derivatives(derivative, left):
-    assert_unharmed(lambda: derivative(normal(2, 3, 2).detach()), served=1, left=(TWICE, left))
+def test_batched_gradients():
+    assert_unharmed(lambda: jacobian(self_attention, normal(2, 3, 2), vectorize=True), served=1)
 
 
 @pytest.mark.parametrize("leading", [(2,), (1, 2)], ids=str)

@@ -136,15 +136,25 @@ def test_a_gradient_that_a_numpy_result_cannot_carry_is_refused(call, name):
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
-@pytest.mark.parametrize("name", [*DIFFERENTIABLE, "alibi"])
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
-def test_a_forward_mode_tangent_is_refused_and_not_dropped(call, mode, name):
-    expected = attend(call)
+def test_a_forward_mode_tangent_reaches_out_in_any_grad_mode(call, mode, name):
+    tangent, expected = torch.randn_like(call[name]), attend(call)
+    pushed = torch.func.jvp(lambda x: attend(call | {name: x}), (call[name],), (tangent,))[1]
     with forward_ad.dual_level(), mode():
         assert_identical(attend(call), expected)
+        out = torch.full_like(call["q"], UNTOUCHED)
+        attend(call | {name: forward_ad.make_dual(call[name], tangent), "out": out})
+        assert_identical(tuple(forward_ad.unpack_dual(out)), (expected[0], pushed[0]))
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+def test_a_tangent_of_the_slopes_is_refused_and_not_dropped(call, mode):
+    with forward_ad.dual_level(), mode():
         call["out"] = torch.full_like(call["q"], UNTOUCHED)
-        dual = forward_ad.make_dual(call[name], torch.ones_like(call[name]))
-        assert_refused(call | {name: dual}, rapt.UnsupportedError, name, "JVP")
+        dual = forward_ad.make_dual(call["alibi"], torch.ones_like(call["alibi"]))
+        assert_refused(call | {"alibi": dual}, rapt.UnsupportedError, "alibi", "tangent")
 
 
 def test_a_call_that_needs_gradients_can_be_explained():

@@ -7,7 +7,6 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -81,34 +80,6 @@ def test_an_incoming_gradient_may_be_stored_in_any_way(kind, result):
 
     odd, plain = ODD_GRADIENTS[kind](incoming[result])
     assert_identical(gradients(odd), gradients(plain))
-
-
-def differentiate_twice(out, q):
-    (gradient,) = torch.autograd.grad(out.sum(), q, create_graph=True)
-    # The other term would make a missing second derivative look like a present one.
-    (gradient.square().sum() + q.sum()).backward()
-
-
-def differentiate_by_incoming_gradient(out, q):
-    incoming = torch.ones_like(out, requires_grad=True)
-    (gradient,) = torch.autograd.grad(out, q, incoming, create_graph=True)
-    torch.autograd.grad(gradient.sum(), incoming, allow_unused=True)
-
-
-def push_tangent_through_backward(out, q):
-    with forward_ad.dual_level():
-        torch.autograd.grad(out, q, forward_ad.make_dual(out.detach(), torch.ones_like(out)))
-
-
-@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
-@pytest.mark.parametrize(
-    "derive",
-    [differentiate_twice, differentiate_by_incoming_gradient, push_tangent_through_backward],
-)
-def test_a_second_derivative_is_refused_and_not_zero(derive):
-    q, k, v = leaves(torch.randn(3, 4, 2, 8))
-    with pytest.raises(rapt.UnsupportedError, match=r"no second derivative|no JVP"):
-        derive(rapt.attention(q, k, v), q)
 
 
 def test_create_graph_alone_gives_the_plain_gradients(storage):

@@ -26,9 +26,9 @@ def flex(x, bias):
 @pytest.mark.parametrize("attend", [native, sdpa, flex])
 @pytest.mark.parametrize("is_compiled", [False, True], ids=["eager", "compiled"])
 def test_the_backward_pass_is_told_of_the_mode(request, monkeypatch, attend, is_compiled):
-    def backward(*arguments):
+    def backward(*arguments, **keywords):
         asked.append(arguments[-1])
-        real(*arguments)
+        real(*arguments, **keywords)
 
     asked, real = [], _native.differentiate
     monkeypatch.setattr(_native, "differentiate", backward)

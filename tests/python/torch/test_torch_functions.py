@@ -172,15 +172,6 @@ def test_vmap_over_tables_equals_a_loop_in_both_passes(form):
     assert_identical(torch.func.grad(lambda t: torch.vmap(loss)(t, ids).sum())(tables), expected)
 
 
-def test_a_tangent_of_a_table_is_refused():
-    def attend(table):
-        return rapt.attention(x, x, x, score_mod=lambda s, b, h, p, j: s + table[j])
-
-    x = torch.randn(4, 2, 8)
-    with pytest.raises(rapt.UnsupportedError, match="table 0 of score_mod has a forward-mode"):
-        torch.func.jvp(attend, (torch.ones(4),), (torch.ones(4),))
-
-
 @pytest.mark.parametrize("kind", ["meta", "fake"])
 def test_tensors_without_data_give_the_right_shapes(kind):
     mode = FakeTensorMode() if kind == "fake" else torch.device("meta")

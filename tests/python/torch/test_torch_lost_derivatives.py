@@ -8,7 +8,7 @@ from torch.func import grad, jacfwd, jacrev, jvp
 
 import rapt
 from rapt._trace import trace_score
-from rapt.compat import flash_attn, flex
+from rapt.compat import flash_attn
 from support.graphs import compiled
 
 X = torch.linspace(-2, 2, 96).sin().view(1, 6, 2, 8)
@@ -27,7 +27,6 @@ def from_a_table(t):
 
 
 CALLS = {
-    "scale": lambda t: rapt.attention(X, X, X, scale=t),
     "softcap": lambda t: rapt.attention(X, X, X, softcap=t),
     "dropout": lambda t: rapt.attention(X, X, X, dropout=t, seed=1),
     "sinks": lambda t: rapt.attention(X, X, X, sinks=[t, 1.0]),
@@ -38,7 +37,9 @@ CALLS = {
     "table": from_a_table,
     "traced score": lambda t: trace_score(lambda s, b, h, p, j: s * 2)(t, 0, 0, 0, 0),
     "flash": lambda t: flash_attn.flash_attn_func(X, X, X, softmax_scale=t),
-    "flex": lambda t: flex.flex_attention(X, X, X, scale=t),
+    "cached q": lambda t: rapt.attention_cached(X * t, X, X, [6]),
+    "cached scale": lambda t: rapt.attention_cached(X, X, X, [6], scale=t),
+    "backward pass": lambda t: rapt.attention_backward(X * t, X, X, X, X, X[..., 0].mT)[0],
     "weights of q": lambda t: rapt.weights(X * t, X),
     "weights into out": lambda t: rapt.weights(X * t, X, out=torch.empty(1, 2, 6, 6) * t.detach()),
     "weights of a table": lambda t: rapt.weights(X, X, score_mod=lambda s, *_: s * t),

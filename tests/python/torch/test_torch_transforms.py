@@ -79,27 +79,6 @@ def test_jacrev_equals_the_jacobian_of_autograd():
     assert_identical(torch.func.jacrev(rapt.attention)(q, k, v), expected)
 
 
-def total(x):
-    return rapt.attention(x, x, x).sum() + x.square().sum()
-
-
-@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
-@pytest.mark.parametrize(
-    ("derivative", "message"),
-    [
-        (lambda x: torch.func.jvp(total, (x,), (x,)), "no JVP"),
-        (torch.func.jacfwd(total), "no JVP"),
-        (torch.func.hessian(total), "no JVP"),
-        (torch.func.jacrev(torch.func.grad(total)), "no second derivative"),
-        (lambda x: train(torch.func.grad(total), [x]), "no second derivative"),
-    ],
-    ids=["jvp", "jacfwd", "hessian", "jacrev of grad", "backward of grad"],
-)
-def test_a_derivative_that_rapt_lacks_is_refused_and_not_zero(derivative, message):
-    with pytest.raises(rapt.UnsupportedError, match=message):
-        derivative(torch.randn(3, 1, 2))
-
-
 def test_slopes_are_refused_a_gradient_inside_a_transform():
     x = torch.randn(3, 1, 2)
     with pytest.raises(rapt.UnsupportedError, match="alibi requires a gradient"):

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from transformers import AttentionInterface, AutoModel, AutoModelForCausalLM
 
 import rapt
+from support.derivatives import WAYS
 from support.graphs import needs_whole_models
 from support.models import (
     CHUNKED,
@@ -120,11 +121,11 @@ def weights_of(attend, q, k):
     return attend(torch.nn.Module(), q, k, k, None, output_attentions=True)[1]
 
 
-def test_a_second_derivative_of_the_weights_is_refused(attend):
-    q, k = torch.randn(1, 2, 5, 8, requires_grad=True), torch.randn(1, 2, 5, 8)
-    (gradient,) = torch.autograd.grad(weights_of(attend, q, k)[..., 0].sum(), q, create_graph=True)
-    with pytest.raises(rapt.UnsupportedError, match="second derivative"):
-        (gradient.square().sum() + q.sum()).backward()
+@pytest.mark.parametrize("way", ["dual tensors", "jvp", "gradient penalty"])
+def test_the_weights_have_tangents_and_second_derivatives(attend, way):
+    q, k = torch.randn(2, 1, 2, 5, 8)
+    expected = WAYS[way](lambda q: (q @ k.mT / 8**0.5).softmax(-1), q)
+    assert_close(WAYS[way](lambda q: weights_of(attend, q, k), q), expected, **TOLERANCE)
 
 
 def test_keys_that_changed_before_the_backward_pass_are_refused(attend):
@@ -157,6 +158,7 @@ def test_packed_sequences_with_no_mask_are_refused(attend):
 def test_the_example_draws_a_pretrained_model(monkeypatch, tmp_path, capsys):
     monkeypatch.syspath_prepend(Path(__file__).parents[3] / "examples")
     example = importlib.import_module("draw_attention")
+    rapt.transformers.register()
     model, tokenizer = example.load_model()
     if tokenizer is None:
         pytest.skip(f"{example.MODEL} is not cached and cannot be downloaded")
