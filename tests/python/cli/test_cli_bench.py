@@ -155,7 +155,23 @@ def test_dropout_is_timed_against_rapt_without_it(bench):
         assert (row["time_over_plain"], row["speedup"]) == (dropping / plain, None)
 
 
-@pytest.mark.parametrize("work", ["backward", "dropout"])
+@pytest.mark.parametrize("work", ["jvp", "penalty"])
+def test_higher_derivatives_are_timed_beside_the_math_kernel_and_the_plain_pass(bench, work):
+    rows = rows_of(bench(f"{TINY} --work {work} --json").out)
+    assert len(rows) == 3
+    for row in rows:
+        assert list(row["contenders"]) == ["rapt", "sdpa-math", "rapt-plain"]
+        own, peer, plain = (entry["seconds"]["median"] for entry in row["contenders"].values())
+        assert (row["time_over_plain"], row["speedup"]) == (own / plain, peer / own)
+
+
+def test_the_math_kernel_sits_out_where_its_scores_would_not_fit(bench, monkeypatch):
+    monkeypatch.setattr(system, "memory_bytes", lambda: 2**24)
+    output = bench("--q-len 512 --heads 1 --head-size 8 --work jvp --dtype fp32 --seconds 0").out
+    assert "sdpa-math (bshd) is out: it may store all" in output
+
+
+@pytest.mark.parametrize("work", ["backward", "dropout", "jvp", "penalty"])
 def test_wrong_gradients_from_rapt_are_not_timed_and_fail_the_run(bench, monkeypatch, work):
     attention = rapt.attention
 
@@ -167,7 +183,8 @@ def test_wrong_gradients_from_rapt_are_not_timed_and_fail_the_run(bench, monkeyp
     monkeypatch.setattr(rapt, "attention", with_wrong_dk)
     output = bench(f"{TINY_FP32} --work {work}", status=1).out
     assert f"head size 16, causal; {work}" in output
-    assert f"custom, {work}, fp32: rapt (bshd) is out: its dk is off by up to" in output
+    wrong = {"jvp": "output", "penalty": "dq"}.get(work, "dk")
+    assert f"custom, {work}, fp32: rapt (bshd) is out: its {wrong} is off by up to" in output
 
 
 def test_dropout_that_drops_nothing_fails_the_run(bench, monkeypatch):
@@ -181,7 +198,7 @@ def test_dropout_that_drops_nothing_fails_the_run(bench, monkeypatch):
     assert "is out: it drops 0.0% of the pairs" in output
 
 
-@pytest.mark.parametrize("work", ["backward", "dropout"])
+@pytest.mark.parametrize("work", ["backward", "dropout", "jvp", "penalty"])
 def test_gradients_need_pytorch(bench, monkeypatch, work):
     uninstall(monkeypatch, "torch")
     assert "torch is not installed" in bench(f"{TINY} --work {work}", status=2).err
@@ -193,9 +210,10 @@ def test_memory_leaves_out_the_inputs_the_output_and_the_gradients(bench):
     sizes = "--batch 256 --heads 1 --q-len 128 --dtype fp32 --threads 2"
     lines = bench(f"{sizes} --work memory --backend cpu-generic").out.splitlines()
     assert lines[-4].endswith("128 x 128, head size 64; memory")
-    dtype, forward, backward, backend = lines[-1].split()
+    dtype, forward, backward, jvp, penalty, backend = lines[-1].split()
     assert (dtype, backend) == ("fp32", "cpu-generic")
-    assert max(float(forward), float(backward)) < 8
+    assert max(float(forward), float(backward), float(jvp)) < 8
+    assert float(penalty) < 16  # The second backward pass needs the output's tangent.
 
 
 @needs_procfs
@@ -206,7 +224,8 @@ def test_memory_sees_what_each_pass_allocates_and_checks_the_gradients(tmp_path,
         def wasteful(*arrays, **options):
             torch.ones(10_000_000)
             output = attention(*arrays, **options)
-            output.register_hook(lambda gradient: gradient * 2 * torch.ones(20_000_000)[0])
+            if output.requires_grad:
+                output.register_hook(lambda gradient: gradient * 2 * torch.ones(20_000_000)[0])
             return output
         rapt.attention = wasteful
     """
@@ -216,6 +235,8 @@ def test_memory_sees_what_each_pass_allocates_and_checks_the_gradients(tmp_path,
     result = children.training_memory(own, shape, DType.fp32)
     assert result.forward_bytes == pytest.approx(40e6, rel=0.1)
     assert result.backward_bytes == pytest.approx(80e6, rel=0.1)
+    assert result.jvp_bytes == pytest.approx(40e6, rel=0.1)
+    assert result.penalty_bytes >= 72e6
     assert result.fault.startswith("its dq is off")
 
 
@@ -227,10 +248,12 @@ def test_memory_is_measured_on_one_long_head_by_default(monkeypatch):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_each_programmable_variant_passes_its_checks_in_both_passes(bench, variant):
+def test_each_programmable_variant_passes_its_checks_in_every_pass(bench, variant):
     sizes = f"--q-len 300 --heads 2 --head-size 8 --variant {variant} --dtype fp32 --seconds 0"
-    report = json.loads(bench(f"{sizes} --work forward --work backward --no-peers --json").out)
-    assert [each["work"] for each in report["summary"]] == ["programmable", "programmable backward"]
+    works = "--work forward --work backward --work jvp --work penalty"
+    report = json.loads(bench(f"{sizes} {works} --no-peers --json").out)
+    kinds = [each["work"].removeprefix("programmable") for each in report["summary"]]
+    assert kinds == ["", " backward", " jvp", " penalty"]
     pairs = {"window": 300 * 301 // 2 - 43 * 44 // 2, "documents": 4 * (38 * 39 + 37 * 38) // 2}
     assert report["results"][0]["rows"][0]["flops"] == 64 * pairs.get(variant, 300 * 301 // 2)
 

@@ -1,6 +1,7 @@
 """Whether an answer is right, judged in float64 by code that no contender shares."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ MASK_BLOCK = 128  # The size of the blocks by which a built mask is checked.
 _SAMPLED_QUERIES = 16
 _LEAST_ERROR = 2.0**-24  # No result in fp16 can be closer than its smallest step.
 _STEP = 2.0**-12  # A central difference with this step is right to about 1e-9.
+_TANGENT_NOISE = 4  # A tangent has the terms of its result, each times a logit's tangent, and more.
 _QUERIES_AT_ONCE = 64  # The check of totals holds the scores of so many queries at a time.
 _PROBED_KEYS = 1024  # A probe of the dropout mask reads each key as one bit of a channel.
 _SIGMAS = 6  # How far the count of dropped pairs may stray from its mean.
@@ -37,20 +39,27 @@ def compare(name: str, actual: Array, exact: Any, noise: Any, dtype: DType) -> s
 
 
 class _Head:
-    """The exact attention weights of one KV head, for some queries of each head in its group."""
+    """The exact attention weights of one KV head, for some queries of each head in its group.
 
-    def __init__(self, inputs: Inputs, b: int, kv_head: int, queries: Array) -> None:
+    q, k and v are first moved by `shift` times their tangents.
+    """
+
+    def __init__(
+        self, inputs: Inputs, b: int, kv_head: int, queries: Array, shift: float = 0
+    ) -> None:
         shape = inputs.shape
         heads = slice(kv_head * shape.group, (kv_head + 1) * shape.group)
         self.rows = b, heads
-        self.q, self.k, self.v = (
-            inputs.dtype.widen(array).astype(np.float64)
-            for array in (
-                inputs.q[self.rows][:, queries],
-                inputs.k[b, kv_head],
-                inputs.v[b, kv_head],
-            )
-        )
+
+        def own_part(whole: Inputs) -> list[Array]:
+            parts = whole.q[self.rows][:, queries], whole.k[b, kv_head], whole.v[b, kv_head]
+            return [inputs.dtype.widen(part).astype(np.float64) for part in parts]
+
+        parts = own_part(inputs)
+        if shift:
+            tangents = own_part(inputs.tangents)
+            parts = [x + shift * tangent for x, tangent in zip(parts, tangents, strict=True)]
+        self.q, self.k, self.v = parts
         scores = self.q @ self.k.T / np.sqrt(shape.head_size)
         self.slopes = 1.0  # The derivative of the score function at each score.
         if score_mod := shape.functions(PLAIN_NUMPY)[1]:
@@ -69,14 +78,30 @@ def _sampled_queries(shape: Shape) -> Array:
     return np.unique([0, *inner, shape.q_len - 1])
 
 
-def output_judge(inputs: Inputs) -> Judge:
-    """Judges the sampled queries of every head of an output in float32 and "bhsd"."""
-    shape, dtype, queries = inputs.shape, inputs.dtype, _sampled_queries(inputs.shape)
-    exact, noise = np.empty((2, shape.batch, shape.heads, len(queries), shape.head_size))
+def _tangents(results_at: Callable[[float], list[Array]]) -> list[Array]:
+    """Each result holds exact values and their noise, and so does its tangent."""
+    pairs = zip(results_at(_STEP), results_at(-_STEP), strict=True)
+    return [
+        np.stack([(above[0] - below[0]) / (2 * _STEP), _TANGENT_NOISE * above[1]])
+        for above, below in pairs
+    ]
+
+
+def _exact_output(inputs: Inputs, shift: float) -> list[Array]:
+    shape, queries = inputs.shape, _sampled_queries(inputs.shape)
+    exact, noise = both = np.empty((2, shape.batch, shape.heads, len(queries), shape.head_size))
     for b, kv_head in np.ndindex(shape.batch, shape.kv_heads):
-        head = _Head(inputs, b, kv_head, queries)
+        head = _Head(inputs, b, kv_head, queries, shift)
         exact[head.rows] = head.weights @ head.v
         noise[head.rows] = np.sqrt(head.weights**2 @ head.v**2)
+    return [both]
+
+
+def output_judge(inputs: Inputs, *, of_tangent: bool = False) -> Judge:
+    """Judges the sampled queries of every head of an output in float32 and "bhsd"."""
+    dtype, queries = inputs.dtype, _sampled_queries(inputs.shape)
+    output_at = partial(_exact_output, inputs)
+    ((exact, noise),) = _tangents(output_at) if of_tangent else output_at(0)
 
     def judge(output: Array) -> str | None:
         if not np.isfinite(output).all():
@@ -96,17 +121,32 @@ def sparse_grad_out(inputs: Inputs) -> Array:
     return grad_out
 
 
-def gradient_judge(inputs: Inputs, dropout: Array | None = None) -> Judge:
+def gradient_judge(
+    inputs: Inputs, dropout: Array | None = None, *, of_tangent: bool = False
+) -> Judge:
     """Judges the whole of dq, dk and dv under `sparse_grad_out`.
 
     `dropout` holds the factor of each weight of the sampled queries.
     """
+    gradients_at = partial(_exact_gradients, inputs, dropout)
+    expected = _tangents(gradients_at) if of_tangent else gradients_at(0)
+
+    def judge(gradients: Sequence[Array]) -> str | None:
+        parts = zip(("dq", "dk", "dv"), gradients, expected, strict=True)
+        faults = (compare(name, x, exact, noise, inputs.dtype) for name, x, (exact, noise) in parts)
+        return next(filter(None, faults), None)
+
+    return judge
+
+
+def _exact_gradients(inputs: Inputs, dropout: Array | None, shift: float) -> list[Array]:
     shape, dtype, queries = inputs.shape, inputs.dtype, _sampled_queries(inputs.shape)
     grad_out = dtype.widen(inputs.grad_out[:, :, queries]).astype(np.float64)
-    # Each array holds an exact gradient and its noise.
-    dq, dk, dv = (np.zeros((2, *x.shape), np.float32) for x in (inputs.q, inputs.k, inputs.v))
+    # Each array holds an exact gradient and its noise. Only a difference needs every digit.
+    real = np.float64 if shift else np.float32
+    dq, dk, dv = (np.zeros((2, *x.shape), real) for x in (inputs.q, inputs.k, inputs.v))
     for b, kv_head in np.ndindex(shape.batch, shape.kv_heads):
-        head = _Head(inputs, b, kv_head, queries)
+        head = _Head(inputs, b, kv_head, queries, shift)
         kept = head.weights if dropout is None else head.weights * dropout[head.rows]
         d_out = grad_out[head.rows]
         terms = kept * (d_out @ head.v.T)
@@ -121,13 +161,7 @@ def gradient_judge(inputs: Inputs, dropout: Array | None = None) -> Judge:
         dq[:, b, head.rows[1]][:, :, queries] = d_scores @ head.k, np.sqrt(squares @ head.k**2)
         dk[:, b, kv_head] = _sum_over_queries(d_scores, squares, head.q)
         dv[:, b, kv_head] = _sum_over_queries(kept, kept**2, d_out)
-
-    def judge(gradients: Sequence[Array]) -> str | None:
-        parts = zip(("dq", "dk", "dv"), gradients, (dq, dk, dv), strict=True)
-        faults = (compare(name, x, exact, noise, dtype) for name, x, (exact, noise) in parts)
-        return next(filter(None, faults), None)
-
-    return judge
+    return [dq, dk, dv]
 
 
 def _sum_over_queries(pairs: Array, squares: Array, rows: Array) -> tuple[Array, Array]:

@@ -77,20 +77,39 @@ def training_memory(own: Rapt, shape: Shape, dtype: DType) -> MemoryResult:
 
 
 def _training_memory(own: Rapt, shape: Shape, dtype: DType) -> MemoryResult:
-    from rapt._cli.bench.pytorch import Graph
+    from rapt._cli.bench.pytorch import Graph, jvp_call
+
+    def added(run: Callable[[], _Result], start: int, results_bytes: int) -> tuple[_Result, int]:
+        restart_peak()
+        result = run()
+        # A small result may land in pages that were resident already.
+        return result, max(peak_bytes() - start - results_bytes, 0)
 
     for inputs in (Inputs(_WARM_UP, dtype), Inputs(shape, dtype)):
+        output_bytes = inputs.q.nbytes
+        gradients_bytes = output_bytes + inputs.k.nbytes + inputs.v.nbytes
+        jvp = jvp_call(own, inputs, BHSD)
+        tangent, jvp_bytes = added(jvp.run, restart_peak(), 2 * output_bytes)
+
         graph = Graph(own, inputs, BHSD)
         grad_out = graph.like_output(check.sparse_grad_out(inputs))
+        tangents = own.bind(inputs.tangents, BHSD).arrays
         start = restart_peak()
-        output = graph.forward()
-        # A small result may land in pages that were resident already.
-        forward = max(peak_bytes() - start - output.nbytes, 0)
-        restart_peak()
-        gradients = graph.backward(output, grad_out)
-        backward = max(peak_bytes() - start - sum(x.nbytes for x in (output, *gradients)), 0)
-    fault = check.gradient_judge(inputs)(graph.restore(gradients))
-    return MemoryResult(shape, dtype.name, own.backend_for(inputs), forward, backward, fault)
+        output, forward_bytes = added(graph.forward, start, output_bytes)
+        backward = partial(graph.backward, output, grad_out)
+        first, backward_bytes = added(backward, start, output_bytes + gradients_bytes)
+        # The first gradients are still held, and this makes them again beside the second ones.
+        twice = partial(graph.backward_twice, output, grad_out, tangents)
+        second, penalty_bytes = added(twice, start, output_bytes + 3 * gradients_bytes)
+    fault = (
+        check.gradient_judge(inputs)(graph.restore(first))
+        or check.gradient_judge(inputs, of_tangent=True)(graph.restore(second))
+        or check.output_judge(inputs, of_tangent=True)(
+            inputs.restore(own.arrays.unwrap(tangent, dtype))
+        )
+    )
+    sizes = forward_bytes, backward_bytes, jvp_bytes, penalty_bytes
+    return MemoryResult(shape, dtype.name, own.backend_for(inputs), *sizes, fault)
 
 
 def mask_memory(shape: Shape) -> int:

@@ -15,7 +15,7 @@ from rapt._cli.bench.problems import Array, Dialect, DType, Shape
 from rapt._cli.text import one_line
 
 RAPT = "rapt"
-PLAIN = "rapt-plain"  # Rapt's plain call, against which dropout, pages or key weights are timed.
+PLAIN = "rapt-plain"  # Rapt's nearest plain call, for work that adds something to it.
 
 _PAGE_SIZE = 16
 
@@ -35,11 +35,15 @@ Spellings = dict[str, Callable[[], Call]]
 
 
 class Binding(NamedTuple):
-    """q, k and v in a library's own arrays, and its call on them."""
+    """q, k and v in a library's own arrays, and its function of them."""
 
     arrays: list[Any]
-    attend: Callable[[], Any]
+    function: Callable[..., Any]
     axes: Form  # The order of the axes of those arrays, which need not be their order in memory.
+
+    @property
+    def attend(self) -> Callable[[], Any]:
+        return partial(self.function, *self.arrays)
 
 
 class Arrays:
@@ -114,8 +118,8 @@ class Contender:
         return Call(run, answer)
 
     def _forward(self, inputs: Inputs, form: Form) -> Call:
-        _, attend, axes = self.bind(inputs, form)
-        return self.call(attend, inputs, axes)
+        binding = self.bind(inputs, form)
+        return self.call(binding.attend, inputs, binding.axes)
 
 
 class Rapt(Contender):
@@ -134,7 +138,7 @@ class Rapt(Contender):
             mask = self._mask_builder(inputs.shape)()
             options["mask"] = mask if isinstance(q, np.ndarray) else mask.to(q.device)
             options["score_mod"] = inputs.shape.functions(self.arrays.dialect)[1]
-        return Binding([q, k, v], partial(rapt.attention, q, k, v, **options), form)
+        return Binding([q, k, v], partial(rapt.attention, **options), form)
 
     def backend_for(self, inputs: Inputs) -> str:
         """The back end that serves these inputs. Raises `rapt.Error` if none does."""

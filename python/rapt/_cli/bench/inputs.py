@@ -46,9 +46,10 @@ class Inputs:
 
     shape: Shape
     dtype: DType
+    seed: int = 0
 
     def __post_init__(self) -> None:
-        generator = np.random.default_rng(0)
+        generator = np.random.default_rng(self.seed)
         self.q, self.k, self.v = (
             self.dtype.narrow(generator.standard_normal(sizes, np.float32))
             for sizes in (self.shape.q_shape, self.shape.kv_shape, self.shape.kv_shape)
@@ -58,6 +59,11 @@ class Inputs:
     def grad_out(self) -> Array:
         values = np.random.default_rng(1).standard_normal(self.shape.q_shape, np.float32)
         return self.dtype.narrow(values)
+
+    @cached_property
+    def tangents(self) -> "Inputs":
+        """The direction in which q, k and v move."""
+        return Inputs(self.shape, self.dtype, seed=2)
 
     def arrange(self, form: Form) -> tuple[Array, Array, Array]:
         """Contiguous copies of q, k and v in the given form."""

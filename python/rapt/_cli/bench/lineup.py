@@ -31,13 +31,15 @@ PEERS = {
     "onnxruntime": Peer(("onnxruntime", "onnx"), (FORWARD, SWEEP), (CPU,)),
     "openvino": Peer(("openvino",), (FORWARD, SWEEP), (CPU,)),
     "flex": Peer(("torch",), (FORWARD, MASK, SWEEP), is_programmable=True),
+    # SDPA's fused kernels have neither of these derivatives.
+    "sdpa-math": Peer(("torch",), (problems.JVP, problems.PENALTY)),
     "sdpa-flash": Peer(("torch",), (FORWARD, BACKWARD), (CUDA,)),
     "sdpa-cudnn": Peer(("torch",), (FORWARD, BACKWARD), (CUDA,)),
 }
 # On a GPU, plain SDPA would in most cases only repeat one of its named kernels.
 _DEFAULT_PEERS = {
-    CPU: ("sdpa", "onnxruntime", "openvino", "flex"),
-    CUDA: ("sdpa-flash", "sdpa-cudnn", "flex"),
+    CPU: ("sdpa", "onnxruntime", "openvino", "flex", "sdpa-math"),
+    CUDA: ("sdpa-flash", "sdpa-cudnn", "flex", "sdpa-math"),
 }
 _DEFAULT_DTYPES = {CPU: ("fp32", "bf16", "fp16"), CUDA: ("bf16", "fp16")}
 
@@ -76,7 +78,7 @@ def assemble(
             raise UsageError(f"cannot time {name}: {reason}")
         notes.append(f"{name} is left out: {reason}")
 
-    training = [work for work in works if work in (BACKWARD, problems.DROPOUT, problems.MEMORY)]
+    training = [work for work in works if work in problems.DIFFERENTIATING]
     if training and (obstacle := import_obstacle("torch")):
         raise UsageError(f"--work {training[0].name} takes gradients through PyTorch: {obstacle}")
     modelling = [work for work in works if work in LLAMAS]
@@ -149,13 +151,13 @@ def load_peer(name: str, threads: int, place: str, *, with_arena: bool = True) -
         from rapt._cli.bench.onnx_runtime import OnnxRuntime
 
         return OnnxRuntime(threads, with_arena=with_arena)
-    from rapt._cli.bench.pytorch import Sdpa, Tensors
+    from rapt._cli.bench.pytorch import MathSdpa, Sdpa, Tensors
 
     if name == "flex":
         from rapt._cli.bench.flex import Flex
 
         return Flex(Tensors(threads, place))
-    return Sdpa(name, Tensors(threads, place))
+    return (MathSdpa if name == "sdpa-math" else Sdpa)(name, Tensors(threads, place))
 
 
 def open_device(name: str) -> Device:

@@ -125,6 +125,20 @@ def entrants(work: Work, inputs: Inputs, lineup: Lineup) -> Iterator[tuple[str, 
         dropping = Rapt(own.arrays, own.backend, **check.DROPOUT_OPTIONS)
         yield RAPT, both_passes(dropping), check.dropout_judge(inputs)
         yield PLAIN, both_passes(own), check.gradient_judge(inputs)
+    elif work is problems.JVP:
+        from rapt._cli.bench.pytorch import jvp_call
+
+        judge = check.output_judge(inputs, of_tangent=True)
+        for each in contenders:
+            yield each.name, each.in_each_form(partial(jvp_call, each), inputs), judge
+        yield PLAIN, own.spellings(inputs), check.output_judge(inputs)
+    elif work is problems.PENALTY:
+        from rapt._cli.bench.pytorch import backward_spellings
+
+        backward = partial(backward_spellings, inputs=inputs, with_forward=False)
+        judge = check.gradient_judge(inputs, of_tangent=True)
+        yield from ((each.name, backward(each, twice=True), judge) for each in contenders)
+        yield PLAIN, backward(own), check.gradient_judge(inputs)
     elif work is problems.KEY_WEIGHTS:
         yield RAPT, own.key_weights_spellings(inputs), check.key_weights_judge(inputs)
         yield PLAIN, own.spellings(inputs), check.output_judge(inputs)

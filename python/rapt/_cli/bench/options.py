@@ -60,8 +60,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--work",
         action="append",
         choices=_WORKS,
-        help="what to measure: the forward pass, the backward pass, both with dropout, the "
-        "memory of both, the building of a block mask, the forward pass over shuffled pages, "
+        help="what to measure: the forward pass, the backward pass, both with dropout, a JVP, a "
+        "gradient penalty's two backward passes, the memory of those, "
+        "the building of a block mask, the forward pass over shuffled pages, "
         "the keys' total weights, a whole model in Transformers, a token of SmolLM2-135M, the "
         "first call in a new process, or speed and memory at doubling lengths; may be repeated, "
         "except that sweep runs alone "
@@ -80,7 +81,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         action="append",
         choices=PEERS,
         help="a peer to time; may be repeated (default: all that are installed; on a GPU, "
-        "sdpa-flash, sdpa-cudnn and flex)",
+        "all but sdpa)",
     )
     peers.add_argument(
         "--no-peers", action="store_const", const=[], dest="peer", help="time Rapt alone"

@@ -216,7 +216,10 @@ _GPU_FORWARD = _GPU_PREFILL + _DECODE + SHAPE_SETS["large-programmable"]
 FORWARD = Work("forward", 2, 1, _CPU_PREFILL, _GPU_FORWARD)
 BACKWARD = Work("backward", 5, 2, _CPU_PREFILL, _GPU_PREFILL)
 DROPOUT = Work("dropout", 7, 3, _CPU_PREFILL, _GPU_PREFILL)  # A forward and a backward pass.
-MEMORY = Work("memory", 7, 3, [_ONE_HEAD])  # The bytes that both passes need.
+JVP = Work("jvp", 7, 3, _CPU_PREFILL, _CPU_PREFILL)  # A forward and a tangent pass.
+# The two backward passes of a gradient penalty. The second is both tangent passes.
+PENALTY = Work("penalty", 20, 6, _CPU_PREFILL, _CPU_PREFILL)
+MEMORY = Work("memory", 20, 6, [_ONE_HEAD])  # The bytes that each kind of derivative needs.
 MASK = Work("mask", 0, 0, _LONG_MASKS)  # Building the block mask, with no attention.
 PAGED = Work("paged", 2, 1, _DECODE, [_LARGE_DECODE, *_DECODE])
 KEY_WEIGHTS = Work("key-weights", 2, 1, _CPU_PREFILL, _GPU_PREFILL)  # Two passes over q and k.
@@ -235,4 +238,5 @@ class Llama(NamedTuple):
 
 # With their default shapes, the first has the size of GPT-2 and the second is SmolLM2-135M.
 LLAMAS = {MODEL: Llama(12, 32_000), GENERATE: Llama(30, 49_152)}
-WORKS = (FORWARD, BACKWARD, DROPOUT, MEMORY, MASK, PAGED, KEY_WEIGHTS, *LLAMAS, FIRST_CALL, SWEEP)
+DIFFERENTIATING = (BACKWARD, DROPOUT, JVP, PENALTY, MEMORY)
+WORKS = (FORWARD, *DIFFERENTIATING, MASK, PAGED, KEY_WEIGHTS, *LLAMAS, FIRST_CALL, SWEEP)

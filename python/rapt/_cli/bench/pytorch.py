@@ -1,4 +1,4 @@
-"""PyTorch's tensors, its SDPA as a peer, and backward passes. This module imports PyTorch."""
+"""PyTorch's tensors, its SDPA as a peer, and derivatives. This module imports PyTorch."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,7 +16,13 @@ from rapt._cli.bench.inputs import BHSD, Form, Inputs
 from rapt._cli.bench.problems import Array, Dialect, DType
 from rapt._cli.text import one_line
 
-_KERNELS = {"sdpa-flash": SDPBackend.FLASH_ATTENTION, "sdpa-cudnn": SDPBackend.CUDNN_ATTENTION}
+_KERNELS = {
+    "sdpa-flash": SDPBackend.FLASH_ATTENTION,
+    "sdpa-cudnn": SDPBackend.CUDNN_ATTENTION,
+    "sdpa-math": SDPBackend.MATH,
+}
+# The math kernel's derivatives hold many arrays of scores, and each spelling has its own graph.
+_MATH_SCORE_ARRAYS = 8
 
 
 @contextmanager
@@ -71,23 +77,45 @@ class Sdpa(Contender):
             # `is_causal` aligns top-left. An additive mask spares SDPA converting a bool one.
             hidden = self.arrays.place(~shape.visible_keys(np.arange(shape.q_len)))
             options["attn_mask"] = q.new_zeros(hidden.shape).masked_fill(hidden, -torch.inf)
-        attend = partial(scaled_dot_product_attention, q, k, v, **options)
+        attend = partial(scaled_dot_product_attention, **options)
         if self.name in _KERNELS:
             attend = partial(_on_kernel, _KERNELS[self.name], attend)
         return Binding([q, k, v], attend, BHSD)
 
 
-def _on_kernel(kernel: SDPBackend, attend: Callable[[], torch.Tensor]) -> torch.Tensor:
+class MathSdpa(Sdpa):
+    may_store_scores = True
+
+    def has_room(self, workspace_bytes: float) -> bool:
+        return super().has_room(_MATH_SCORE_ARRAYS * workspace_bytes)
+
+    def bind(self, inputs: Inputs, form: Form) -> Binding:
+        self.require_room(inputs.shape, str(form))
+        return super().bind(inputs, form)
+
+
+def _on_kernel(
+    kernel: SDPBackend, attend: Callable[..., torch.Tensor], *arrays: torch.Tensor
+) -> torch.Tensor:
     with sdpa_kernel(kernel):
-        return attend()
+        return attend(*arrays)
+
+
+def jvp_call(contender: Contender, inputs: Inputs, form: Form) -> Call:
+    """The output and its tangent, of which the second is the answer."""
+    arrays, function, axes = contender.bind(inputs, form)
+    tangents = contender.bind(inputs.tangents, form).arrays
+    jvp = partial(torch.func.jvp, function, tuple(arrays), tuple(tangents))
+    return contender.call(lambda: jvp()[1], inputs, axes)
 
 
 class Graph:
     """A contender's call on tensors that require gradients."""
 
     def __init__(self, contender: Contender, inputs: Inputs, form: Form) -> None:
-        arrays, self.forward, self._axes = contender.bind(inputs, form)
-        self._leaves = [array.requires_grad_() for array in arrays]
+        binding = contender.bind(inputs, form)
+        self.forward, self._axes = binding.attend, binding.axes
+        self._leaves = [array.requires_grad_() for array in binding.arrays]
         self._arrays, self._inputs, self._form = contender.arrays, inputs, form
 
     def like_output(self, stored: Array) -> Any:
@@ -97,25 +125,38 @@ class Graph:
     def backward(self, output: torch.Tensor, grad_out: torch.Tensor) -> Sequence[torch.Tensor]:
         return torch.autograd.grad(output, self._leaves, grad_out, retain_graph=True)
 
+    def backward_twice(
+        self, output: torch.Tensor, grad_out: torch.Tensor, tangents: Sequence[torch.Tensor]
+    ) -> Sequence[torch.Tensor]:
+        """The gradients of a penalty whose own gradient, in dq, dk and dv, is `tangents`."""
+        gradients = torch.autograd.grad(output, self._leaves, grad_out, create_graph=True)
+        return torch.autograd.grad(gradients, self._leaves, tangents, retain_graph=True)
+
     def restore(self, gradients: Sequence[torch.Tensor]) -> list[Array]:
         inputs = self._inputs
         dq, dk, dv = (self._axes.transpose(self._arrays.unwrap(x, inputs.dtype)) for x in gradients)
         return [inputs.restore(dq), inputs.restore_keys(dk), inputs.restore_keys(dv)]
 
 
-def backward_spellings(contender: Contender, inputs: Inputs, *, with_forward: bool) -> Spellings:
+def backward_spellings(
+    contender: Contender, inputs: Inputs, *, with_forward: bool, twice: bool = False
+) -> Spellings:
     """The backward pass runs after its forward pass, or alone over a graph recorded beforehand."""
 
     def prepare(inputs: Inputs, form: Form) -> Call:
         graph = Graph(contender, inputs, form)
         forward = graph.forward if with_forward else cache(graph.forward)
         grad_out = graph.like_output(inputs.grad_out)
+        backward = graph.backward
+        if twice:
+            tangents = contender.bind(inputs.tangents, form).arrays
+            backward = partial(graph.backward_twice, tangents=tangents)
 
         def answer() -> list[Array]:
             with contender.refusals():
-                gradients = graph.backward(forward(), graph.like_output(sparse_grad_out(inputs)))
+                gradients = backward(forward(), graph.like_output(sparse_grad_out(inputs)))
             return graph.restore(gradients)
 
-        return Call(lambda: graph.backward(forward(), grad_out), answer)
+        return Call(lambda: backward(forward(), grad_out), answer)
 
     return contender.in_each_form(prepare, inputs)

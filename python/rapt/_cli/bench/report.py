@@ -125,14 +125,16 @@ class Summary:
 
 @dataclass
 class MemoryResult:
-    """Peak resident memory beyond the inputs, the output and the gradients."""
+    """Peak resident memory beyond the inputs, the output and the derivatives."""
 
     shape: Shape
     dtype: str
     backend: str
     forward_bytes: int
     backward_bytes: int  # This includes what the forward pass saved.
-    fault: str | None  # What is wrong with the gradients, if anything.
+    jvp_bytes: int
+    penalty_bytes: int
+    fault: str | None  # What is wrong with the derivatives, if anything.
 
 
 @dataclass

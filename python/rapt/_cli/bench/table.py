@@ -133,11 +133,13 @@ def _memory(shape: Shape, results: Iterable[report.MemoryResult]) -> str:
             "type": result.dtype,
             "forward MB": _megabytes(result.forward_bytes),
             "backward MB": _megabytes(result.backward_bytes),
+            "JVP MB": _megabytes(result.jvp_bytes),
+            "penalty MB": _megabytes(result.penalty_bytes),
             "on": result.backend,
         }
         for result in results
     ]
-    meaning = "peak resident memory beyond the inputs, the output and the gradients"
+    meaning = "peak resident memory beyond the inputs, the output and the derivatives"
     return _table(_title(shape, "memory"), meaning, ", ".join(lines[0]), lines)
 
 
