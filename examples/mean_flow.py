@@ -21,6 +21,7 @@ import rapt
 HEADS, WIDTH, LAYERS = 2, 64, 2
 TOKEN_SAMPLES = 4
 BATCH = 8
+INSTANTS = 6  # These have r = t, so their target is v itself. Without them, training diverges.
 REPORTS = 10
 TOLERANCE = 1e-3  # The two runs round differently, and training lets that grow.
 
@@ -74,12 +75,13 @@ def waves(tokens: int, generator: torch.Generator) -> Tensor:
 def train(model: AverageVelocity, attend: Attend, steps: int) -> tuple[Tensor, float]:
     """Each step's loss, and the seconds that a step took."""
     generator = torch.Generator().manual_seed(1)
-    optimizer = torch.optim.Adam(model.parameters(), lr=2e-3)
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
     losses, started = [], time.perf_counter()
     for _ in range(steps):
         data = waves(len(model.positions), generator)
         noise = torch.randn(data.shape, generator=generator)
         r, t = torch.rand(2, BATCH, 1, 1, generator=generator).sort(dim=0).values
+        r[:INSTANTS] = t[:INSTANTS]
         z, v = torch.lerp(data, noise, t), noise - data
         u, du_dt, *_ = torch.func.jvp(
             partial(model, attend=attend), (z, r, t), (v, torch.zeros_like(r), torch.ones_like(t))
