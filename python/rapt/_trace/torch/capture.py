@@ -56,11 +56,12 @@ _compiling = _Compiling()
 
 
 @_assume_constant_result
-def _before_body() -> None:
+def _before_body() -> bool:
     """Dynamo's search for aliases fails on the tensors of grad and jvp, and no body is kept."""
-    if internals.is_transforming():
+    if is_transforming := internals.is_transforming():
         internals.skip_alias_check(_compiling.unchecked)
         internals.after_compiling(_compiling.unchecked.close)
+    return is_transforming  # Dynamo stores a constant for each such function.
 
 
 @_allow_in_graph
