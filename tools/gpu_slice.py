@@ -59,6 +59,16 @@ def biased_deterministically(device: str) -> Results:
         torch.use_deterministic_algorithms(False)
 
 
+def second_order(device: str) -> Results:
+    """A gradient penalty runs both tangent passes."""
+    leaves = [normal(device, 1, *sizes, 64) for sizes in ((83, 2), (101, 1), (101, 1))]
+    out = rapt.attention(*(leaf.requires_grad_() for leaf in leaves), causal=True)
+    if not torch.is_grad_enabled():
+        return [out]
+    gradients = torch.autograd.grad(out.square().sum(), leaves, create_graph=True)
+    return list(torch.autograd.grad(gradients, leaves, [normal(device, *x.shape) for x in leaves]))
+
+
 def with_functions(device: str) -> Results:
     slopes = torch.tensor([0.01, 0.02]).to(device)
     attend = partial(
@@ -161,6 +171,7 @@ CASES = (
     grouped,
     biased_with_dropout,
     biased_deterministically,
+    second_order,
     with_functions,
     packed,
     paged_decoding,

@@ -236,13 +236,22 @@ def kernels(check: Check) -> None:
     check.runner.run(long_sums)
 
 
-def _kernel_tests(check: Check, tests: str, long_tests: str) -> tuple[list[Step], Step]:
+def tangents(check: Check) -> None:
+    """Both tangent passes on every case of the C++ tests, each with several sets of tangents."""
+    # A shard fails if it has no case.
+    shards, _ = _kernel_tests(check, "TangentCases.*-*sm90*", "", min(WORKERS, 14))
+    check.runner.run(*(replace(x, settings=x.settings | {"RAPT_TEST_MATRIX": "1"}) for x in shards))
+
+
+def _kernel_tests(
+    check: Check, tests: str, long_tests: str, workers: int = WORKERS
+) -> tuple[list[Step], Step]:
     """The shards of the tests that one filter names, and the longest sums that another does."""
     check.compile("rapt_cuda_kernel_tests")
     program = check.build / "tests/cuda/kernels/rapt_cuda_kernel_tests"
     settings = check.program_settings() | check.driver() | {"GTEST_FILTER": tests}
     # A rehearsal runs the first few of many shards, since the emulator is slow.
-    settings["GTEST_TOTAL_SHARDS"] = str(100 if check.is_rehearsal else WORKERS)
+    settings["GTEST_TOTAL_SHARDS"] = str(100 if check.is_rehearsal else workers)
     shards = [
         Step(
             f"shard-{shard}",
@@ -251,7 +260,7 @@ def _kernel_tests(check: Check, tests: str, long_tests: str) -> tuple[list[Step]
             must_print=r"PASSED  \] [1-9]",
             must_not_print=rf"\[  SKIPPED \]|{FALLBACK}",
         )
-        for shard in range(WORKERS)
+        for shard in range(workers)
     ]
     # The emulator only models how tensor cores round, so the longest sums are tried here too.
     longest = {"GTEST_TOTAL_SHARDS": "1", "GTEST_SHARD_INDEX": "0", "GTEST_FILTER": long_tests}
@@ -453,6 +462,6 @@ STAGES: dict[str, Callable[[Check], None]] = {
         *(doctor, kernels, pytorch, demo, bench),
         *(probes, ladder, sm90_pytorch, sm90_kernels),
         *(sm90_sweep, sm90_bench, sm90_stress, sm90_sanitizer),
-        *(sweep, stress, sanitizer, arrays, bench_more, sweep_more, amx, cpu, wheel),
+        *(tangents, sweep, stress, sanitizer, arrays, bench_more, sweep_more, amx, cpu, wheel),
     )
 }

@@ -166,13 +166,14 @@ Tiling tangent_tiling(Loop loop, HeadSizes sizes, const Demands& demands, const 
     Tiling t = tiling_of(shape, loop, sizes);
     t.shared_bytes += tangent_bytes_of(loop, t, motion);
     t.resident_blocks = std::min(blocks_that_fit(t, limits), most_warps / t.warps);
-    const int of_scores =
-        registers_of(loop, t) - registers_of(loop, tiling_of({4, 1, 0}, loop, sizes));
-    const int registers = registers_of(loop, t) + (demands.has_score_terms ? 2 : 1) * of_scores;
-    const bool spills = registers > register_budget(loop, t, demands, limits.architecture);
-    if (t.shared_bytes > limits.shared_per_block || (spills && t.tile > shapes.back().tile))
-      continue;
-    if (t.resident_blocks * t.warps > best.resident_blocks * best.warps) best = t;
+    Tiling as_if_wider = t;
+    as_if_wider.tile *= demands.has_score_terms ? 3 : 2;
+    // The narrowest tile serves even if it spills.
+    const bool has_registers =
+        t.tile == shapes.back().tile ||
+        registers_of(loop, as_if_wider) <= register_budget(loop, t, demands, limits.architecture);
+    const bool fits = has_registers && t.shared_bytes <= limits.shared_per_block;
+    if (fits && t.resident_blocks * t.warps > best.resident_blocks * best.warps) best = t;
   }
   return best;
 }
