@@ -205,8 +205,16 @@ INSTANTIATE_TEST_SUITE_P(, WeightVariants, testing::ValuesIn(cases_of_weights())
 
 TEST_P(WeightVariants, Compile) { compile_case(GetParam(), variants_for_weights); }
 
+/// The cases with several batch axes take long, and are left to the whole matrix.
+std::vector<std::size_t> compiled_cases_of_tangents() {
+  std::vector<std::size_t> numbers = cases_of_tangents();
+  std::erase_if(numbers,
+                [](std::size_t n) { return cases()[n].has("axes") && !is_whole_matrix(); });
+  return numbers;
+}
+
 class TangentVariants : public testing::TestWithParam<std::size_t> {};
-INSTANTIATE_TEST_SUITE_P(, TangentVariants, testing::ValuesIn(cases_of_tangents()),
+INSTANTIATE_TEST_SUITE_P(, TangentVariants, testing::ValuesIn(compiled_cases_of_tangents()),
                          [](const auto& each) { return name_of(cases()[each.param]); });
 
 TEST_P(TangentVariants, Compile) { compile_case(GetParam(), variants_for_tangents); }
