@@ -192,9 +192,7 @@ TEST_P(TangentRules, HugeMaximaAndAnyScaleAreAccurate) {
 
 TEST_P(TangentRules, SumsThatAreParkedAreAccurate) {
   constexpr Index many = gpu::longest_sum + 70;
-  // cuda-sm90 has the same kernels as cuda-sm80, and this takes the emulator long.
-  const Index tokens = backend() == sm90 ? 70 : many;
-  EXPECT_TRUE(is_accurate(trial_of(plain({.queries = 2, .keys = tokens, .head = {8, 8}}))));
+  EXPECT_TRUE(is_accurate(trial_of(plain({.queries = 2, .keys = many, .head = {8, 8}}))));
 }
 
 TEST_P(TangentRules, BadOffsetsSpoilEveryTangent) {
