@@ -239,7 +239,7 @@ def kernels(check: Check) -> None:
 def tangents(check: Check) -> None:
     """Both tangent passes on every case of the C++ tests, each with several sets of tangents."""
     # A shard fails if it has no case.
-    shards, _ = _kernel_tests(check, "TangentCases.*-*sm90*", "", min(WORKERS, 14))
+    shards, _ = _kernel_tests(check, "TangentCases*-*sm90*", "", min(WORKERS, 14))
     check.runner.run(*(replace(x, settings=x.settings | {"RAPT_TEST_MATRIX": "1"}) for x in shards))
 
 

@@ -35,6 +35,57 @@ TEST_P(TangentCases, AgreeWithTheFormula) {
   }
 }
 
+/// Its tables are one gain, the kinds of the tokens, and a bias for each pair of kinds.
+Call call_with_tables(Factory& make, DType dtype) {
+  Call call = plain_call(make, {.queries = 40, .keys = 70, .heads = {2, 1}}, dtype);
+  call.options = {.causal = true,
+                  .bias = {make.normal(dtype, {40, 70})},
+                  .softcap = 3.0,
+                  .sinks = make.normal(dtype, {2})};
+  call.set_score_mod(score_twin(make, 4, reach_of(call)));
+  return call;
+}
+
+/// Each takes variants of its own, so the usual run has only the two that leave most out.
+TEST(TangentCasesOfOneInput, AgreeWithTheFormula) {
+  for (const std::string backend : {sm80, generic}) {
+    Factory make;
+    const Call call = call_with_tables(make, backend == sm80 ? DType::bf16 : DType::f32);
+    const Tangents all = all_tangents(make, call);
+    const Gradients asked = usual_gradients(make, call);
+    std::vector<Tangents> directions{{.v = all.v, .out = all.out, .lse = all.lse},
+                                     {.tables = all.tables, .out = all.out, .lse = all.lse},
+                                     {.q = all.q, .out = all.out, .lse = all.lse},
+                                     {.k = all.k, .out = all.out, .lse = all.lse},
+                                     {.bias = all.bias, .out = all.out, .lse = all.lse},
+                                     {.sinks = all.sinks, .out = all.out, .lse = all.lse}};
+    if (!is_whole_matrix()) directions = {directions[backend == sm80 ? 0 : 1]};
+    for (int n = 0; const Tangents& direction : directions) {
+      SCOPED_TRACE(text(backend, ", direction ", n++));
+      const Moved got = move_on_gpu(make, call, direction, asked, backend);
+      EXPECT_TRUE(TangentExpectation(call, direction, asked).admits(got));
+    }
+  }
+}
+
+TEST(TangentOfANumberOnTheHost, IsPassedByValue) {
+  Factory make;
+  const Call call = call_with_tables(make, DType::f32);
+  const Moved got{save(make, call, "reference"), all_tangents(make, call), {}};
+  OnGpu gpu;
+  Call there = gpu(call);
+  Tangents tangents = gpu(got.tangents);
+  std::vector<TensorView> tables(there.tables().begin(), there.tables().end());
+  const auto gain = std::ranges::find(tables, 0, &TensorView::rank) - tables.begin();
+  tables.at(gain) = call.tables()[gain];
+  tangents.tables.at(gain) = got.tangents.tables.at(gain);
+  there.options.score_mod = Function(present(call.options.score_mod).text(), tables);
+  const Saved saved{gpu.input(got.saved.out), gpu.input(got.saved.statistics)};
+  push_forward_into(tangents, saved, there, generic);
+  gpu.finish();
+  EXPECT_TRUE(TangentExpectation(call, got.tangents, {}).admits(got));
+}
+
 /// These keep to the variants of the self-check, which have a key mask and move q, k and v.
 struct TangentRules : OnEachGpuBackend {
   struct Trial {

@@ -94,12 +94,19 @@ Visibility mask_visibility(const Index* arguments, Box box);
 Answer<Real> score_function(const Index* arguments, Point at, Real score);
 Real score_derivative(const Index* arguments, Point at, Real score, Real grad_out, bool in_charge,
                       TableSums& sums);
-// NOLINTEND(misc-use-internal-linkage)
 
 namespace slope {
-using gpu::score_derivative, gpu::score_function;
-}
-namespace drift = slope;
+Answer<Real> score_function(const Index* arguments, Point at, Real score);
+Real score_derivative(const Index* arguments, Point at, Real score, Real grad_out, bool in_charge,
+                      TableSums& sums);
+}  // namespace slope
+
+namespace drift {
+Answer<Real> score_function(const Index* arguments, Point at, Real score);
+Real score_derivative(const Index* arguments, Point at, Real score, Real grad_out, bool in_charge,
+                      TableSums& sums);
+}  // namespace drift
+// NOLINTEND(misc-use-internal-linkage)
 
 }  // namespace rapt::gpu
 
