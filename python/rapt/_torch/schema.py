@@ -2,10 +2,12 @@
 
 Every operator is `name(inputs..., Tensor[] arrays, str keys, *, scalars...) -> Tensor[]`. `arrays`
 has the call's other arrays, and `keys` has a word for each, so an option that a call leaves out
-costs it nothing.
+costs it nothing. After a `#`, it ends with `REVISION`.
 """
 
+import zlib
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,6 +28,12 @@ TWIN = "_over_blocks"
 WRITING_TWIN = "_and_scales"
 # A flag of every operator, by which a graph tells the autograd kernel to look for tangents.
 MAY_BE_DUAL = "_may_be_dual"
+# The compiler's disk cache knows a graph by its calls alone, yet the code that it holds depends on
+# the operators' signatures, shapes and derivatives. So each call names the source of those, or an
+# upgraded Rapt would be handed the code of an earlier one.
+_PACKAGE = Path(__file__).parents[1]
+_SOURCES = sorted([*_PACKAGE.glob("_calls/*.py"), *_PACKAGE.glob("_torch/*.py")])
+REVISION = f"{zlib.crc32(b''.join(map(Path.read_bytes, _SOURCES))):08x}"
 
 
 class Operator:
@@ -58,7 +66,8 @@ class Operator:
         has_twin = any(key in READ_ON_HOST for key in keys) and call["q"].is_cuda
         if self.operation.finds:
             has_twin = any(self.operation.writes_scales(key, call[key]) for key in keys)
-        overload, arguments = self.overloads[1 if has_twin else 0], (arrays, " ".join(keys))
+        overload = self.overloads[1 if has_twin else 0]
+        arguments = arrays, f"{' '.join(keys)}#{REVISION}"
         if torch.compiler.is_dynamo_compiling():
             return overload(*required, *arguments, **scalars)
         # Dynamo leaves a function alone if it is given a dual or a transformed tensor. It would
@@ -74,7 +83,7 @@ class Operator:
         call = dict(zip(self.inputs, required, strict=True))
         call.update((key, value) for key, value in scalars.items() if value is not None)
         call.pop(MAY_BE_DUAL, None)
-        return join(call, keys.split(), arrays)
+        return join(call, keys.partition("#")[0].split(), arrays)
 
 
 def _tensor_type(operation: Operation, key: str) -> str:

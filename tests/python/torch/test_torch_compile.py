@@ -3,11 +3,14 @@
 import numpy as np
 import pytest
 import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_map_only
 
 import rapt
+from rapt._torch import schema
 from support.calls import CPU_BACKENDS
 from support.graphs import Recorder, compiled
 from support.processes import run_python
@@ -120,6 +123,29 @@ def test_bad_input_raises_the_same_error_from_a_graph():
     q, k = torch.randn(4, 3, 8), torch.randn(4, 2, 8)
     with pytest.raises(rapt.ArgumentError, match="q has 3 heads"):
         compiled(lambda q, k: rapt.attention(q, k, k))(q, k)
+
+
+def test_the_compilers_disk_cache_tells_revisions_of_the_operators_apart(monkeypatch):
+    def keys():
+        """Those of Dynamo's graph, and of the forward and backward graphs that are made from it."""
+        found = []
+
+        def note(graph, _inputs):
+            found.append(graph.code)
+            return make_boxed_func(graph)
+
+        def backend(graph, inputs):
+            note(graph, inputs)
+            return aot_autograd(fw_compiler=note)(graph, inputs)
+
+        torch.compiler.reset()
+        train(compiled(lambda x: rapt.attention(x, x, x), backend), [torch.randn(4, 2, 8)])
+        return found
+
+    before = keys()
+    assert keys() == before
+    monkeypatch.setattr(schema, "REVISION", "upgraded")
+    assert [old != new for old, new in zip(before, keys(), strict=True)] == [True] * 3
 
 
 def test_the_first_call_of_a_process_may_be_compiled_and_rapt_imported_first():

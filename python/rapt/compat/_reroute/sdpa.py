@@ -105,7 +105,9 @@ def _separate_cache_entries(undo: ExitStack, codecache: ModuleType) -> None:
 
     @wraps(original)
     def describe(details: Any, *args: Any, **kwargs: Any) -> None:
+        from rapt._torch.schema import REVISION
+
         original(details, *args, **kwargs)
-        details.sdpa_rerouted_to = f"rapt {rapt.__version__}"
+        details.sdpa_rerouted_to = f"rapt {rapt.__version__} {REVISION}"
 
     replace(undo, codecache.FxGraphHashDetails, "__init__", describe)
