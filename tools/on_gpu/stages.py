@@ -240,7 +240,8 @@ def tangents(check: Check) -> None:
     """Both tangent passes on every case of the C++ tests, each with several sets of tangents."""
     # A shard fails if it has no case.
     shards, _ = _kernel_tests(check, "TangentCases*-*sm90*", "", min(WORKERS, 14))
-    check.runner.run(*(replace(x, settings=x.settings | {"RAPT_TEST_MATRIX": "1"}) for x in shards))
+    whole = {"RAPT_TEST_MATRIX": "1"}
+    check.runner.run(*(replace(x, settings={**x.settings, **whole}) for x in shards))
 
 
 def _kernel_tests(

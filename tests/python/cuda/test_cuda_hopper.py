@@ -120,9 +120,9 @@ def test_the_backward_pass_runs_on_it_only_if_named_or_proved(monkeypatch, prove
     lend_tensors_to_the_gpu(monkeypatch)
     asked, real = [], _native.differentiate
 
-    def backward(*arguments):
+    def backward(*arguments, **options):
         asked.extend(x for x in arguments if isinstance(x, str))
-        real(*arguments)
+        real(*arguments, **options)
 
     monkeypatch.setattr(_native, "differentiate", backward)
     assert rapt.explain(**call, backend=named).backend == "cuda-sm90"

@@ -35,23 +35,25 @@ RAPT_INLINE TangentSums sum_tangents(const Sequence& s, Range rows, int chunk) {
   LongSum<variant::value_chunk>::Total parked;
   LongSum<variant::value_chunk> out(parked);
   TangentSums sums{};
-  for (KeyLoop<decltype(DualOperands::queries(s)), DualOperands> loop(s, Arena{}, queries, rows,
-                                                                      all_keys(), stage);
-       ; out.park()) {
-    Real lse[held_rows] = {};
-    loop.run(loop.next_key() + longest_sum,
-             [&](Dual<Scores>& weights, const Cell& cell, const auto& tiles) {
-               auto tape = stage.recompute(weights, cell, terms, terms.has_huge());
-               if constexpr (variant::moves_logits) {
-                 Scores::for_each([&](int r, int c) {
-                   lse[r] = fma(tape.factors.at(r, c), tape.rates.at(r, c), lse[r]);
-                 });
-               }
-               const Dual<Scores, variant::moves_logits> kept{weights.value, weights.tangent};
-               add_weighted(out.sums, kept, tape.seen, tiles.values(), chunk);
-             });
+  Real recent[held_rows] = {};  // The terms of the lse since the last were parked.
+  const auto add = [&](Dual<Scores>& weights, const Cell& cell, const auto& tiles) {
+    auto tape = stage.recompute(weights, cell, terms, terms.has_huge());
+    if constexpr (variant::moves_logits) {
+      Scores::for_each([&](int r, int c) {
+        recent[r] = fma(tape.factors.at(r, c), tape.rates.at(r, c), recent[r]);
+      });
+    }
+    const Dual<Scores, variant::moves_logits> kept{weights.value, weights.tangent};
+    add_weighted(out.sums, kept, tape.seen, tiles.values(), chunk);
+  };
+  using Loop = KeyLoop<decltype(DualOperands::queries(s)), DualOperands>;
+  for (Loop loop(s, Arena{}, queries, rows, all_keys(), stage);; out.park()) {
+    loop.run(loop.next_key() + longest_sum, add);
     RAPT_UNROLLED
-    for (int r = 0; r < held_rows; ++r) sums.lse[r] += sum_over_row(lse[r]);
+    for (int r = 0; r < held_rows; ++r) {
+      sums.lse[r] += sum_over_row(recent[r]);
+      recent[r] = 0;
+    }
     if (loop.is_done()) break;
   }
   out.gather();
