@@ -76,7 +76,7 @@ double tiled(int channels, long count, std::byte* memory) {
       case Step::read_columns: columns.load(0, at.strip, at.s.q, ones); break;
       case Step::dot: arithmetic.dot(tile, columns, 0, scores); break;
       case Step::add_weighted: arithmetic.add_weighted(tile, scores, ones, outputs); break;
-      case Step::add_over_rows: arithmetic.add_over_rows(rows, 0, strip_rows, scores, sums); break;
+      case Step::add_over_rows: arithmetic.add_over_rows(rows, 0, scores, sums); break;
     }
   });
 }

@@ -10,6 +10,7 @@
 #include "cpu/kernel/loops/tangent.hpp"
 #include "cpu/kernel/loops/weights.hpp"
 #include "cpu/kernel/loops/write.hpp"
+#include "cpu/kernel/products/narrow_arithmetic.hpp"
 #include "cpu/kernel/products/plain_arithmetic.hpp"
 #include "cpu/kernel/products/streamed_products.hpp"
 #include "cpu/kernel/products/tiled_products.hpp"
@@ -89,8 +90,11 @@ std::size_t backward_scratch_bytes(HeadSizes sizes, const Functions& functions, 
 template <class Arithmetic>
 std::size_t tangent_scratch_bytes(HeadSizes sizes, const Functions& functions, Index most_rows) {
   const SequenceTangents none{};
-  return bytes_of<TiledTangent<Arithmetic>>(of_sizes(sizes), functions, Range{0, most_rows},
-                                            TangentTarget{functions, none});
+  const Sequence s = of_sizes(sizes);
+  const TangentTarget target{functions, none};
+  return max(
+      bytes_of<TiledTangent<NarrowArithmetic>>(s, functions, Range{0, most_narrow_rows}, target),
+      bytes_of<TiledTangent<Arithmetic>>(s, functions, Range{0, most_rows}, target));
 }
 
 template <class Arithmetic>
@@ -98,8 +102,11 @@ std::size_t backward_tangent_scratch_bytes(HeadSizes sizes, const Functions& fun
                                            Index most_rows) {
   Cell cell{};
   cell.rows.end = most_rows;
-  return bytes_of<BackwardTangentCell<Arithmetic>>(of_sizes(sizes), functions, SequenceGradients{},
-                                                   SequenceTangents{}, cell);
+  const Sequence s = of_sizes(sizes);
+  const SequenceGradients g{};
+  const SequenceTangents t{};
+  return max(bytes_of<BackwardTangentCell<NarrowArithmetic>>(s, functions, g, t, cell),
+             bytes_of<BackwardTangentCell<Arithmetic>>(s, functions, g, t, cell));
 }
 
 template <class Arithmetic>
@@ -146,8 +153,15 @@ void backward(const Sequence& s, const Functions& functions, const SequenceGradi
 }
 
 template <class Arithmetic>
+bool should_narrow(const Sequence& s) {
+  return !std::is_same_v<Arithmetic, NarrowArithmetic> && s.rows() <= most_narrow_rows;
+}
+
+template <class Arithmetic>
 void tangent(const Sequence& s, const Functions& functions, const Block& block,
              const SequenceTangents& tangents, std::byte* scratch) {
+  if (should_narrow<Arithmetic>(s))
+    return tangent<NarrowArithmetic>(s, functions, block, tangents, scratch);
   Arena arena(scratch);
   [[maybe_unused]] const typename Arithmetic::Session session;
   TiledTangent<Arithmetic>(arena, s, functions, block.rows, {functions, tangents})
@@ -158,6 +172,9 @@ template <class Arithmetic>
 void backward_tangent(const Sequence& s, const Functions& functions,
                       const SequenceGradients& gradients, const SequenceTangents& tangents,
                       const Cell& cell, std::byte* scratch) {
+  if (should_narrow<Arithmetic>(s)) {
+    return backward_tangent<NarrowArithmetic>(s, functions, gradients, tangents, cell, scratch);
+  }
   Arena arena(scratch);
   Arena of_rows(cell.query_sums);
   Arena of_keys(cell.key_sums);

@@ -161,7 +161,6 @@ class BackwardCell {
   void differentiate(Index n, const KeyTile& tile, const QueryGradients& query_sums,
                      const KeySums& sums) {
     BackwardStrip& strip = strips_[n];
-    const int rows = strip.rows.rows;
     const Visibility visible(s_, strip.rows, strip.blocks, tile);
     if (visible.none()) return;
     const Scores p(weights_, strip.rows, visible);
@@ -177,7 +176,7 @@ class BackwardCell {
     if (!needs_grad_scores_) return;
 
     stage_.differentiate(ds, n, strip.rows, tile, visible, cell_.table_sums);
-    if (sums.k.wanted()) arithmetic_.add_over_rows(query_rows_, n, rows, ds, sums.k.for_term(tile));
+    if (sums.k.wanted()) arithmetic_.add_over_rows(query_rows_, n, ds, sums.k.for_term(tile));
     if (!g_.grad_q) return;
     PerRow* const grad_queries = query_sums.for_term(n, strip.rows);
     scoring_.k.add_weighted(arithmetic_, tile, seen_, ds, splat_rows(1), grad_queries);
@@ -187,7 +186,7 @@ class BackwardCell {
   void add_to_values(Index n, const KeyTile& tile, const Scores& p, const KeyGradients& sums) {
     const BackwardStrip& strip = strips_[n];
     const TileSums grad_values = sums.for_term(tile);
-    arithmetic_.add_over_rows(grad_out_rows_, n, strip.rows.rows, p, grad_values);
+    arithmetic_.add_over_rows(grad_out_rows_, n, p, grad_values);
     if (!strip.is_grad_out_finite) add_non_finite_grad_out(strip, p, grad_values);
   }
 

@@ -96,8 +96,8 @@ class BackwardTangentCell : BackwardCell<Arithmetic> {
     dot_stage_.differentiate(ds, dot_ds, n, rows, tile, visible, cell_.table_sums);
     if (sums.k.wanted()) {
       const TileSums keys = sums.k.for_term(tile);
-      arithmetic_.add_over_rows(query_rows_, n, rows.rows, dot_ds, keys);
-      if (t_.dot_q) arithmetic_.add_over_rows(dot_query_rows_, n, rows.rows, ds, keys);
+      arithmetic_.add_over_rows(query_rows_, n, dot_ds, keys);
+      if (t_.dot_q) arithmetic_.add_over_rows(dot_query_rows_, n, ds, keys);
     }
     if (!g_.grad_q) return;
     PerRow* const queries = query_sums.for_term(n, rows);

@@ -92,7 +92,7 @@ class WeighedStrip {
     });
     strip.dropout_mask.drop(scores, s, tile);
     if (task.goal == WeightsGoal::key_sums) {
-      add_over_rows(scores, strip.rows.rows, task.key_sums + (tile.first - task.keys.begin));
+      add_over_rows(scores, task.key_sums + (tile.first - task.keys.begin));
       return;
     }
     const KeyRun run = scores.keys;
@@ -122,9 +122,9 @@ class WeighedStrip {
   }
 
   /// Only one strip is summed in Real, so a total's error does not grow with the rows.
-  static void add_over_rows(const Scores& weights, int rows, double* totals) {
+  static void add_over_rows(const Scores& weights, double* totals) {
     const KeyRun run = weights.keys;
-    const Mask is_row = weights.rows_in_last_vector(rows);
+    const Mask is_row = weights.rows_in_last_vector();
     with_width(weights.vectors, [&]<int width>() {
       for (int first = run.begin; first < run.end; first += lanes) {
         const int count = min(lanes, run.end - first);

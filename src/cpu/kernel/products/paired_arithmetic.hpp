@@ -117,14 +117,14 @@ class PairedArithmetic {
                      });
   }
 
-  [[gnu::noinline]] void add_over_rows(const Rows& rows, Index n, int depth, Scores weights,
+  [[gnu::noinline]] void add_over_rows(const Rows& rows, Index n, Scores weights,
                                        const TileSums& totals) {
-    pair_rows(weights, rows.factor(n), depth);
+    pair_rows(weights, rows.factor(n));
     for (int chunk = 0; chunk < totals.chunks.count; ++chunk) {
       Engine::multiply({over_rows_,
                         rows.of(n, chunk),
                         weights.keys,
-                        {0, ceil_div(depth, 2)},
+                        {0, ceil_div(weights.rows, 2)},
                         totals.chunks.width(chunk)},
                        ahead, totals.adder(chunk, weights.keys));
     }
@@ -148,9 +148,9 @@ class PairedArithmetic {
     return {whole.begin / 2, whole.end / 2};
   }
 
-  /// Fills the run's keys in `over_rows_`. The lanes past `rows` may hold any weight, even NaN.
-  void pair_rows(const Scores weights, const PerRow factor, int rows) const {
-    const Mask is_row = weights.rows_in_last_vector(rows);
+  /// Fills the run's keys in `over_rows_`. The spare lanes may hold any weight, even NaN.
+  void pair_rows(const Scores weights, const PerRow factor) const {
+    const Mask is_row = weights.rows_in_last_vector();
     with_width(weights.vectors, [=, to = over_rows_]<int width>() {
       for (int key = weights.keys.begin; key < weights.keys.end; ++key) {
         const auto weight = [=](int v) {

@@ -34,6 +34,9 @@ class Panels {
     return panels_[channel / panel_channels].at(key, static_cast<int>(channel % panel_channels));
   }
 
+  /// `channel` is the first of a vector.
+  Vec vector(int key, unsigned channel) const { return vector_at(panels_, key, channel / lanes); }
+
   /// Whether every number that was loaded last is finite.
   bool finite() const { return finite_; }
 
@@ -203,15 +206,15 @@ class PlainArithmetic {
     });
   }
 
-  /// totals[key] += Σ_row weights[key][row] · rows[row], over `depth` rows, as in Pᵀ dO and dSᵀ Q.
-  [[gnu::noinline]] void add_over_rows(const Rows& rows, Index n, int depth, Scores weights,
+  /// totals[key] += Σ_row weights[key][row] · rows[row], as in Pᵀ dO and dSᵀ Q.
+  [[gnu::noinline]] void add_over_rows(const Rows& rows, Index n, Scores weights,
                                        const TileSums& totals) {
     const KeyRun run = weights.keys;
     for (int chunk = 0; chunk < totals.chunks.count; ++chunk) {
       with_width(totals.chunks.width(chunk), [=, this, lines = rows.of(n, chunk),
                                               add = totals.adder(chunk, run)]<int width>() {
         for (int key = run.begin - run.begin % register_rows; key < run.end; key += register_rows) {
-          const KeyRun seeing = weights.rows_that_see({key, key + register_rows}, depth);
+          const KeyRun seeing = weights.rows_that_see({key, key + register_rows});
           ahead.step(Index{width} * seeing.size());
           RegisterTile<width> sums;
           sums.template add_products<strip_rows, 1>(weights.of_key[key].numbers() + seeing.begin,

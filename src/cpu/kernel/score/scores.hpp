@@ -10,12 +10,14 @@ namespace rapt::cpu::RAPT_ISA {
 struct Scores {
   PerRow* of_key;
   KeyRun keys;
+  int rows;
   int vectors;
   const KeySet* of_vector;  ///< Null, or the keys that each vector of rows sees.
 
   Scores(PerRow* memory, const Strip& strip, const Visibility& visible)
       : of_key(memory),
         keys(visible.keys()),
+        rows(strip.rows),
         vectors(strip.vectors),
         of_vector(visible.keys_if_staggered(vectors)) {}
 
@@ -31,8 +33,8 @@ struct Scores {
     }
   }
 
-  /// Among `rows`, a run that holds all that see any of `some` keys.
-  KeyRun rows_that_see(KeyRun some, int rows) const {
+  /// A run of rows that holds all that see any of `some` keys.
+  KeyRun rows_that_see(KeyRun some) const {
     if (of_vector == nullptr) return {0, rows};
     const KeySet set = keys_in(some);
     int begin = 0;
@@ -42,8 +44,8 @@ struct Scores {
     return {min(begin * lanes, rows), min(end * lanes, rows)};
   }
 
-  /// The lanes of the last vector that are among a strip's `rows`, and so are not spare.
-  [[gnu::always_inline]] Mask rows_in_last_vector(int rows) const {
+  /// The lanes of the last vector that are among the rows, and so are not spare.
+  [[gnu::always_inline]] Mask rows_in_last_vector() const {
     return lanes_before(rows - (vectors - 1) * lanes);
   }
 
