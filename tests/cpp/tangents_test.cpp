@@ -35,7 +35,8 @@ testing::AssertionResult has_accurate_tangents_of_all(Factory& make, const Call&
 
 TEST(TangentAccuracy, HoldsWhereSumsAreParked) {
   Factory make;
-  for (const Sizes& sizes : {Sizes{.queries = 3, .keys = 4300, .head = {2, 3}},
+  for (const Sizes& sizes : {Sizes{.queries = 1, .keys = 4300, .head = {2, 3}},
+                             Sizes{.queries = 5, .keys = 4300, .head = {2, 3}},
                              Sizes{.queries = 3200, .keys = 3, .head = {2, 3}}}) {
     Call call = plain_call(make, sizes);
     call.options.sinks = make.normal(DType::f32, {1});
@@ -103,13 +104,15 @@ TEST(TangentAccuracy, HoldsForAnySmoothScoreFunction) {
 TEST_P(TangentPasses, LetNoHiddenNaNThroughAndGiveAnEmptyRowZeros) {
   const auto is_seen = [](const Dims& at) { return at[0] != 2 && at[1] != 5; };
   for (const DType dtype : {DType::f32, DType::bf16}) {
-    for (const bool hides_by_bias : {false, true}) {
-      Call call = plain_call(make, {.queries = 20, .keys = 70, .head = {5, 3}}, dtype);
+    for (const auto& [queries, by_bias] :
+         {std::pair<Index, bool>{20, false}, {20, true}, {3, true}}) {
+      const bool hides_by_bias = by_bias;  // Clang 14 cannot capture a binding.
+      Call call = plain_call(make, {.queries = queries, .keys = 70, .head = {5, 3}}, dtype);
       call.options.softcap = 4.0;
-      call.options.bias = {make.array(DType::f32, {20, 70}, [&](const Dims& at) {
+      call.options.bias = {make.array(DType::f32, {queries, 70}, [&](const Dims& at) {
         return hides_by_bias && !is_seen(at) ? -infinity : 0;
       })};
-      if (!hides_by_bias) call.options.mask = make.array(DType::boolean, {20, 70}, is_seen);
+      if (!hides_by_bias) call.options.mask = make.array(DType::boolean, {queries, 70}, is_seen);
       call.options.score_mod = [](Arg s, Arg, Arg, Arg, Arg) { return s + sigmoid(s); };
       const Tangents direction = all_tangents(make, call);
       const Gradients asked = all_gradients(make, call);

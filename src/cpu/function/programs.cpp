@@ -106,8 +106,8 @@ void Programs::start(const Problem& problem, KernelShape shape, RowOrder order,
 
 const Program* Programs::add(const expr::Graph& graph, const std::vector<bool>* wanted) {
   // Only the function itself has faults. The others also read in the branches that it did not take.
-  const bool is_derivative = count_ > 0;
-  Owned& owned = owned_.at(count_++);
+  const bool is_derivative = !owned_.empty();
+  Owned& owned = owned_.emplace_front();
   owned.listing = lower_once(graph, setting_,
                              is_derivative ? expr::Faults::ignored : expr::Faults::tracked, wanted);
   for (int level = 0; level < computed_levels; ++level) {

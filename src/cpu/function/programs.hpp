@@ -1,6 +1,6 @@
 #pragma once
 
-#include <array>
+#include <forward_list>
 #include <memory>
 #include <span>
 #include <vector>
@@ -45,8 +45,7 @@ class Programs {
 
   Setting setting_{};
   std::vector<TablePlace> tables_;
-  std::array<Owned, 6> owned_;
-  std::size_t count_ = 0;
+  std::forward_list<Owned> owned_;
   Functions functions_{};
 };
 
