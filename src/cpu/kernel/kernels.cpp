@@ -160,8 +160,10 @@ bool should_narrow(const Sequence& s) {
 template <class Arithmetic>
 void tangent(const Sequence& s, const Functions& functions, const Block& block,
              const SequenceTangents& tangents, std::byte* scratch) {
-  if (should_narrow<Arithmetic>(s))
-    return tangent<NarrowArithmetic>(s, functions, block, tangents, scratch);
+  if (should_narrow<Arithmetic>(s)) {
+    tangent<NarrowArithmetic>(s, functions, block, tangents, scratch);
+    return;
+  }
   Arena arena(scratch);
   [[maybe_unused]] const typename Arithmetic::Session session;
   TiledTangent<Arithmetic>(arena, s, functions, block.rows, {functions, tangents})
@@ -173,7 +175,8 @@ void backward_tangent(const Sequence& s, const Functions& functions,
                       const SequenceGradients& gradients, const SequenceTangents& tangents,
                       const Cell& cell, std::byte* scratch) {
   if (should_narrow<Arithmetic>(s)) {
-    return backward_tangent<NarrowArithmetic>(s, functions, gradients, tangents, cell, scratch);
+    backward_tangent<NarrowArithmetic>(s, functions, gradients, tangents, cell, scratch);
+    return;
   }
   Arena arena(scratch);
   Arena of_rows(cell.query_sums);

@@ -11,9 +11,14 @@ inline constexpr int most_narrow_rows = min(4, lanes / 2);
 
 /// It takes one row at a time, with the channels across the lanes, and leaves its results where
 /// PlainArithmetic would. Spare lanes keep whatever they held.
-class NarrowArithmetic : public PlainArithmetic {
+class NarrowArithmetic : PlainArithmetic {
  public:
+  using PlainArithmetic::add_over_rows;
+  using PlainArithmetic::ahead;
   using PlainArithmetic::PlainArithmetic;
+  using PlainArithmetic::Rows;
+  using PlainArithmetic::Session;
+  using PlainArithmetic::Tile;
 
   /// The columns of the one strip, and the same numbers row by row.
   class Columns {
