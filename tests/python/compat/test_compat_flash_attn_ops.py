@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from torch.autograd.functional import vhp
 from torch.nn import functional
 from torch.testing import assert_close
 
@@ -17,6 +18,7 @@ from rapt.compat.flash_attn.ops.fused_dense import FusedDense
 from rapt.compat.flash_attn.ops.triton import cross_entropy
 from rapt.compat.flash_attn.ops.triton.cross_entropy import cross_entropy_loss
 from rapt.compat.flash_attn.ops.triton.layer_norm import RMSNorm, layer_norm_fn, rms_norm_fn
+from support.derivatives import MAIN_WAYS, WAYS, direction
 from support.gradients import assert_same_with_gradients
 
 LABELS = torch.tensor([3, 0, -100, 11, 7])
@@ -48,6 +50,25 @@ def test_cross_entropy_follows_its_definition(monkeypatch, options, chunk):
     assert_close(z, expected_z)
     assert not z.requires_grad
     assert_same_with_gradients(losses, expected, [logits])
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+@pytest.mark.parametrize("way", [*MAIN_WAYS, "dual tensors", "hessian", "vectorised hessian"])
+@pytest.mark.parametrize("options", [{}, ALL_TERMS], ids=["plain", "all-terms"])
+def test_cross_entropy_has_tangents_and_second_derivatives(monkeypatch, options, way):
+    monkeypatch.setattr(cross_entropy, "_CHUNK_LOGITS", 24)
+    x = normal(5, 12).detach()
+    actual = WAYS[way](lambda y: cross_entropy_loss(y, LABELS, x.logsumexp(1), **options)[0], x)
+    assert_close(actual, WAYS[way](lambda y: losses_of(y, **options)[0], x))
+
+
+def test_a_hessian_product_of_the_loss_itself_has_the_softmaxs_curvature():
+    """The incoming gradient is then a constant, so PyTorch would not miss a backward's graph."""
+    x = normal(5, 12)
+    assert_close(
+        vhp(lambda x: CrossEntropyLoss()(x.sin(), LABELS), x, direction(x)),
+        vhp(lambda x: functional.cross_entropy(x.sin(), LABELS), x, direction(x)),
+    )
 
 
 def test_cross_entropy_sums_in_float32_and_keeps_no_copy_of_the_logits():
@@ -84,19 +105,26 @@ def _share_of_the_vocabulary(group, logits, upstream):
     rank = torch.distributed.get_rank(group)
     own = torch.tensor(logits, dtype=torch.float64).chunk(3, 1)[rank].requires_grad_()
     losses, _ = cross_entropy_loss(own, LABELS, process_group=group, **ALL_TERMS)
-    losses.backward(losses.new_tensor(upstream))
-    return losses.tolist(), own.grad.tolist()
+    return losses.tolist(), [x.tolist() for x in _two_derivatives(losses, own, upstream)]
+
+
+def _two_derivatives(losses, logits, upstream):
+    """The gradient, and that of a penalty on it."""
+    total = losses @ losses.new_tensor(upstream)
+    (gradient,) = torch.autograd.grad(total, logits, retain_graph=True)
+    (tracked,) = torch.autograd.grad(total, logits, create_graph=True)
+    return gradient, *torch.autograd.grad(tracked.square().sum(), logits)
 
 
 def test_ranks_may_share_the_vocabulary(ranks):
     logits, upstream = normal(5, 12), normal(5)
     expected, _ = losses_of(logits, **ALL_TERMS)
-    expected.backward(upstream)
     lists = logits.tolist(), upstream.tolist()
+    shares = torch.stack(_two_derivatives(expected, logits, lists[1])).chunk(3, 2)
     answers = ranks.run(_share_of_the_vocabulary, *lists, members=(0, 2, 3))
-    for (losses, gradient), share in zip(answers, logits.grad.chunk(3, 1), strict=True):
+    for (losses, derivatives), share in zip(answers, shares, strict=True):
         assert_close(logits.new_tensor(losses), expected)
-        assert_close(logits.new_tensor(gradient), share)
+        assert_close(logits.new_tensor(derivatives), share)
 
 
 def normalised(x, is_rms, weight, bias=0, eps=1e-6):

@@ -8,6 +8,7 @@ import rapt
 from rapt.compat.flash_attn.layers import rotary
 from rapt.compat.flash_attn.layers.rotary import RotaryEmbedding, apply_rotary_emb
 from rapt.compat.flash_attn.ops.triton.rotary import apply_rotary
+from support.derivatives import direction, dual_tangent, tangent
 from support.gradients import assert_same_with_gradients
 
 # Twelve positions, and three pairs: the last two of a head's eight channels pass through.
@@ -206,6 +207,15 @@ def test_apply_rotary_in_place_reaches_the_gradient_of_a_views_base(compiled):
     x = normal(2, 5, 2, 3, 8)
     out = (torch.compile(model, fullgraph=True, backend="aot_eager") if compiled else model)(x)
     assert_same_with_gradients(out, turned(x, TURNS[:5, None]), x)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+@pytest.mark.parametrize("push", [tangent, dual_tangent])
+@torch.no_grad()
+def test_apply_rotary_in_place_turns_a_tangent_outside_grad_mode(push):
+    x = normal(2, 5, 3, 8)
+    actual = push(lambda x: apply_rotary(x * 1, COS, SIN, inplace=True), x)
+    assert_close(actual, turned(direction(x), TURNS[:5]))
 
 
 def test_apply_rotary_may_overwrite_views_inside_an_autograd_function():

@@ -106,6 +106,11 @@ def in_forward_mode() -> bool:
 in_forward_mode._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
+def carries_tangents() -> bool:
+    """Operations do so even under no_grad, but not inside an autograd function."""
+    return in_forward_mode() and torch._C._is_fwd_grad_enabled()
+
+
 def forward_mode_enabled() -> contextlib.AbstractContextManager[Any]:
     """An autograd function's jvp runs with this off, which would hide it from an outer jvp."""
     return forward_ad._set_fwd_grad_enabled(True)
