@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
@@ -89,6 +90,43 @@ def test_a_drop_in_has_the_math_kernels_derivatives(drop_in, way):
 
     x = torch.randn(2, LENGTH, 2, 4, dtype=torch.float64)
     assert_close(derivative(DROP_INS[drop_in]), derivative(by_math), rtol=1e-9, atol=1e-11)
+
+
+@pytest.mark.parametrize("way", [*MAIN_WAYS, "dual tensors"])
+def test_xformers_way_of_stacking_views_has_every_derivative(way):
+    def restacked(x):
+        parts = ops.unbind(x.sin(), 1)
+        view = ops.stack_or_none(parts, 1)
+        return torch.stack(parts, 1) if view is None else view
+
+    x = torch.randn(2, 3, dtype=torch.float64)
+    assert_close(WAYS[way](restacked, x), WAYS[way](torch.sin, x))
+
+
+def test_a_gradient_penalty_passes_through_jagged_tensors():
+    def penalty(out, x, values):
+        (slope,) = torch.autograd.grad(out.sin().sum(), x, create_graph=True)
+        return values(torch.autograd.grad(values(slope).square().sum(), x)[0])
+
+    x = torch.randn(2, LENGTH, 2, 4, dtype=torch.float64, requires_grad=True)
+    jagged = torch.nested.nested_tensor_from_jagged(x.detach().flatten(0, 1), OFFSETS)
+    jagged = jagged.detach().requires_grad_()
+    out = DROP_INS["sdpa"](jagged, jagged, jagged)
+    assert_close(
+        penalty(out.values(), jagged, lambda x: x.values()),
+        penalty(by_math(x, x, x), x, lambda x: x.flatten(0, 1)),
+    )
+
+
+def test_a_bool_mask_may_change_when_only_a_tangent_needs_a_gradient():
+    x, speed = torch.randn(2, 1, 2, 3, 4, dtype=torch.float64)
+    mask = torch.ones(3, 3, dtype=torch.bool).tril()
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, speed.requires_grad_())
+        pushed = forward_ad.unpack_dual(scaled_dot_product_attention(dual, dual, dual, mask))[1]
+    mask.fill_(True)
+    _, pull = torch.func.vjp(lambda x: heads_first(by_math)(x, x, x), x)
+    assert_close(torch.autograd.grad(pushed, speed, x), pull(x))
 
 
 def test_a_layer_with_rotation_passes_gradcheck():

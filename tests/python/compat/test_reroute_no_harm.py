@@ -129,6 +129,16 @@ def self_attention(x):
     return sdpa(x, x.sin(), x)
 
 
+@on_the_math_kernel
+def test_a_result_may_change_when_only_a_tangent_needs_a_gradient():
+    def program():
+        x, speed = normal(2, 3, 2).detach(), normal(2, 3, 2)
+        _, pushed = torch.func.jvp(lambda x: sdpa(x, x, x).mul_(2), (x,), (speed,))
+        return gradients(pushed, speed)
+
+    assert_unharmed(program, served=1)
+
+
 @pytest.mark.parametrize("way", WAYS)
 @on_the_math_kernel
 def test_first_and_second_derivatives_are_served(way):

@@ -79,6 +79,8 @@ def needs_gradient(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | Non
     """At any level of the transforms, or outside them all."""
     if not torch.is_grad_enabled():
         return False
+    if internals.in_forward_mode():
+        return True  # A tangent may need one, even if its tensor does not.
     if internals.is_transforming():
         return any(x is not None and _is_tracked(x) for x in (query, key, value, mask))
     is_mask_tracked = mask is not None and mask.requires_grad

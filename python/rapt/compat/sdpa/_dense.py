@@ -60,8 +60,7 @@ def _for_backward(mask: Tensor, call: Call) -> Tensor:
     """PyTorch keeps its own conversion of a bool mask, so a program may change the original."""
     # Under vmap a tensor does not show that it requires a gradient.
     is_hidden = not torch.compiler.is_dynamo_compiling() and internals.is_transforming()
-    is_tracked = call["q"].requires_grad or call["k"].requires_grad or call["v"].requires_grad
-    if not (is_hidden or is_tracked):
+    if not (is_hidden or library.may_be_differentiated(call["q"], call["k"], call["v"])):
         return mask
     # The operator's copy is one that a compiler cannot leave out.
     return (

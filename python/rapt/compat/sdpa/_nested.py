@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rapt._arrays.torch import internals
 from rapt._calls import Call
 from rapt._errors import ArgumentError, ArgumentTypeError
 from rapt.compat._tensors import attend, has_tokens_outside_heads
@@ -47,10 +48,29 @@ def attend_nested(call: Call, enable_gqa: bool) -> Tensor:
         shape = list(out.shape)
         shape[ragged - 1] = q.values().shape[ragged - 1]
         out = out.new_zeros(shape).index_copy(ragged - 1, queries.slots, out)
-    # With the query's own offsets, the result can be added to tensors of the query's structure.
+    if out.requires_grad and not internals.is_intercepted():
+        nested: Tensor = _Nest.apply(out, q.detach())
+        return nested
+    return _nest(out, q)
+
+
+def _nest(values: Tensor, q: Any) -> Tensor:
+    """With the query's own offsets, the result can be added to tensors of the query's structure."""
     return torch.nested.nested_tensor_from_jagged(
-        out, q.offsets(), q.lengths(), ragged, q._maybe_min_seqlen, q._maybe_max_seqlen
+        values, q.offsets(), q.lengths(), q._ragged_idx, q._maybe_min_seqlen, q._maybe_max_seqlen
     )
+
+
+class _Nest(torch.autograd.Function):
+    """`_nest`, whose own backward pass PyTorch cannot differentiate."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, q: Tensor) -> Tensor:
+        return _nest(values, q).detach()  # A view that is made here could not be changed in place.
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient.values(), None
 
 
 def _sequences(q: Tensor, k: Tensor, v: Tensor) -> list[tuple[Tensor, ...]]:

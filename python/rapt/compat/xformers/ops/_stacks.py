@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rapt._arrays.torch import internals
+
 
 def unbind(x: Tensor, dim: int) -> tuple[Tensor, ...]:
     return x.unbind(dim)
@@ -28,6 +30,8 @@ def get_stack_strides(tensors: Sequence[Tensor], dim: int) -> tuple[int, ...] | 
 
 def stack_or_none(tensors: Sequence[Tensor], dim: int) -> Tensor | None:
     """`torch.stack`, if that can be a view."""
+    if internals.is_transforming() or internals.in_forward_mode():
+        return None  # A transform hides the storage, and the tangents may lie anywhere.
     strides = get_stack_strides(tensors, dim)
     stack: Any = _Stack.apply
     return None if strides is None else stack(dim, strides, *tensors)
