@@ -69,7 +69,7 @@ class AverageVelocity(nn.Module):
 def waves(tokens: int, generator: torch.Generator) -> Tensor:
     phase, pitch = torch.rand(2, BATCH, 1, generator=generator)
     place = torch.linspace(0, 1, tokens * TOKEN_SAMPLES)
-    return torch.sin(math.tau * (phase + (1 + 2 * pitch) * place)).unflatten(-1, (tokens, -1))
+    return torch.sin(math.tau * (phase + (1 + 2 * pitch) * place)).view(BATCH, tokens, -1)
 
 
 def train(model: AverageVelocity, attend: Attend, steps: int) -> tuple[Tensor, float]:
