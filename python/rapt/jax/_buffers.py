@@ -1,6 +1,6 @@
 """Runs the native passes on XLA's own buffers, from a callback inside the compiled program.
 
-Nothing here may call JAX, whose program is waiting for the callback to return.
+The callback must not call JAX, whose program is waiting for it to return.
 """
 
 import contextvars
@@ -15,6 +15,7 @@ from rapt import _cuda, _native
 from rapt._arrays import kind_of, register_kind
 from rapt._arrays.dlpack import DLPackKind, gpu_of
 from rapt._calls import ATTEND, Call
+from rapt.jax._exit import wait_at_exit
 from rapt.jax._operands import Arrays, Operands, Settings
 
 # It is given the settings, the operands, the results to fill and the inputs that want gradients.
@@ -101,6 +102,7 @@ class Launch(NamedTuple):
     wanted: tuple[int, ...]
 
     def __call__(self, operands: Operands, result_types: Arrays) -> Arrays:
+        wait_at_exit()
         leaves, tree = jax.tree.flatten(operands)
         results: Arrays = buffer_callback(functools.partial(self._run, tree), result_types)(*leaves)
         return results
