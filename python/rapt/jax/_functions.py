@@ -22,6 +22,7 @@ from rapt._trace.arithmetic import detach, floor_divide, is_float, remainder, wh
 from rapt._trace.formulas import isfinite
 from rapt._trace.nodes import cast, constant
 from rapt._trace.refusals import UntraceableError
+from rapt._trace.shapes import stack
 from rapt._trace.stand_in import PlainStandIn, shown
 from rapt._trace.tape import Tape
 from rapt._trace.value import Value, lift, read_of, tape_of
@@ -34,6 +35,7 @@ _CALLS = {
     **dict.fromkeys(("closed_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr"),
 }
 _FLOORED = {"floor_divide": floor_divide, "remainder": remainder}
+_MOST_STEPS = 256
 _NEEDS_VALUE = (jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError)
 
 
@@ -164,6 +166,8 @@ class _Interpreter:
             return [operation(cast(a, type_name), cast(b, type_name))]
         if name in _CALLS:
             return self.run(parameters[_CALLS[name]], operands)
+        if name == "scan":
+            return self.unrolled(equation, operands)
         if name == "cond":
             which, *rest = operands
             branches = [self.run(branch, rest) for branch in parameters["branches"]]
@@ -178,6 +182,25 @@ class _Interpreter:
         (result,) = equation.outvars
         value = RULES[name](result.aval, parameters, *self.values(operands, equation.invars))
         return [cast(value, dtypes.name_of(result.aval.dtype))]
+
+    def unrolled(self, equation: Any, operands: Sequence[Any]) -> list[Any]:
+        """A scan, which is also what jnp.searchsorted and a fori_loop of fixed length are."""
+        parameters = equation.params
+        body, length = parameters["jaxpr"], parameters["length"]
+        if not 0 < length <= _MOST_STEPS:
+            raise UnsupportedError(
+                f"a loop has {length} steps; expected 1 to {_MOST_STEPS}, since it is unrolled"
+            )
+        first, count = parameters["num_consts"], parameters["num_carry"]
+        fixed, carry = operands[:first], operands[first : first + count]
+        scanned = self.values(operands[first + count :], equation.invars[first + count :])
+        outputs = {}
+        for step in range(length)[:: -1 if parameters["reverse"] else 1]:
+            results = self.run(body, [*fixed, *carry, *(x[step] for x in scanned)])
+            carry = results[:count]
+            outputs[step] = self.values(results[count:], body.jaxpr.outvars[count:])
+        columns = zip(*(outputs[step] for step in range(length)), strict=True)
+        return [*carry, *(stack(column, 0) for column in columns)]
 
     def with_custom_jvp(self, equation: Any, operands: Sequence[Any]) -> list[Any]:
         """f(x) becomes f(c) + f'(c + d/2) d, where c is x held constant and d is x - c.

@@ -81,6 +81,15 @@ def select(which: Value, *cases: Value) -> Value:
     return chosen
 
 
+@_rule("lt_to")
+def _sorts_before(_result: Any, _parameters: Parameters, a: Value, b: Value) -> Value:
+    """In a total order NaN comes last. jnp.searchsorted has given each zero and NaN one sign."""
+    return (a < b) | ((a == a) & (b != b)) if is_float(a) else a < b
+
+
+RULES["le_to"] = lambda result, parameters, a, b: ~_sorts_before(result, parameters, b, a)
+
+
 @_rule("abs")
 def _abs(_result: Any, _parameters: Parameters, x: Value) -> Value:
     # In JAX the slope at 0 is 1. Adding 0 takes the sign off a negative zero.

@@ -80,7 +80,17 @@ def reads(t, s, b, h, p, j):
     ]
 
 
-@pytest.mark.parametrize("family", [mathematics, integers, reads])
+def loops(t, s, b, h, p, j):
+    edges = jnp.array([-1, 0, 0.5, 0.5, jnp.nan])
+    last, steps = lax.scan(lambda c, x: (jnp.sin(c) + x, c * x), s, t[h], reverse=True)
+    return [
+        *(jnp.searchsorted(jnp.array([0, 2, 2, 5]), p, side=side) for side in ("left", "right")),
+        *(jnp.searchsorted(edges, jnp.log(s), side=side) for side in ("left", "right")),
+        *(last, steps[j], lax.fori_loop(0, 3, lambda n, x: jnp.tanh(x) + n, s)),
+    ]
+
+
+@pytest.mark.parametrize("family", [mathematics, integers, reads, loops])
 def test_each_operation_gives_what_jax_does(family):
     table = jnp.asarray(TABLE)
 
@@ -181,6 +191,7 @@ reversed_gradient.defvjp(lambda x: (x, None), lambda _, g: (-g,))
         (lambda s, b, h, p, j: s * TABLE[b, h], r"rapt\.table"),
         (lambda s, b, h, p, j: lax.lgamma(s), r"lgamma .*docs/jax\.md"),
         (lambda s, b, h, p, j: reversed_gradient(s), r"jax\.custom_jvp"),
+        (lambda s, b, h, p, j: lax.fori_loop(0, 999, lambda _, x: x * x, s), "999 steps"),
         (lambda s, b, h, p, j: p > j, "returns bool"),
         (lambda s, b, h, p, j: None, "returns NoneType"),
         (lambda s, b, h, p, j: s * jnp.ones(2), "shape"),
