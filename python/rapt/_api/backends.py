@@ -1,8 +1,11 @@
 """Seeing and steering the choice of back end."""
 
 import contextlib
+import functools
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from rapt import _cuda, _native, _scalars
 
@@ -30,11 +33,19 @@ def backends() -> list[str]:
     return _native.backends()
 
 
+@functools.cache
+def _key_of_jax_jit() -> Any:
+    """jax.jit traces again when this changes. It is made late, as that outdates every trace."""
+    return sys.modules["jax"].make_user_context()
+
+
 @contextlib.contextmanager
 def _scope(name: str) -> Iterator[None]:
+    has_jax = hasattr(sys.modules.get("jax"), "make_user_context")
     token = _native.scoped_backend.set(name)
     try:
-        yield
+        with _key_of_jax_jit()(name) if has_jax else contextlib.nullcontext():
+            yield
     finally:
         _native.scoped_backend.reset(token)
 

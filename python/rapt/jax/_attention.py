@@ -61,18 +61,29 @@ def attention_packed(
 
 
 def attend(call: Call) -> Any:
+    out, lse, _ = attend_with_statistics(call)
+    return (out, lse) if call.get("return_lse") else out
+
+
+def attend_with_statistics(call: Call) -> tuple[Any, Any, Any]:
+    """The result, the lse, and each row's highest score and sum, which have no derivative."""
     call = dict(call)
     scale = call.pop("scale") if is_tracer(call.get("scale")) else None
     _normalise(call)
     call = map_arrays(call, _in_types_of_jax)
     _check(call)
-    returns_lse, dtype = call.pop("return_lse", False), call["q"].dtype
+    call.pop("return_lse", None)
+    dtype = call["q"].dtype
     if scale is not None:
         call["q"], call["scale"] = _scaled(call["q"], scale), 1.0
+    start = call.get("q_start")
+    is_eager = not any(map(is_tracer, jax.tree.leaves(call)))
+    if is_eager and isinstance(start, int) and 0 < abs(start) < 2**31:
+        # As a setting, each step of a decoding loop would be compiled anew.
+        call["q_start"] = np.array(start, np.int32)
     settings, inputs = split(map_arrays(call, lambda key, _name, x: _operand(call, key, x)))
-    out, lse, _ = FORWARD(settings, Operands(inputs))
-    out = out if scale is None else out.astype(dtype)
-    return (out, lse) if returns_lse else out
+    out, lse, statistics = FORWARD(settings, Operands(inputs))
+    return out if scale is None else out.astype(dtype), lse, statistics
 
 
 def _stacked(value: Any) -> Any:

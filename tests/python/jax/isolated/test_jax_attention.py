@@ -212,6 +212,21 @@ def test_use_backend_holds_for_what_is_traced_within_it():
     assert (compiled(*x) != rapt.attention(*x)).any()
 
 
+def test_use_backend_reaches_a_function_that_was_traced_before():
+    x, jitted = qkv(np.float32), jax.jit(rapt.jax.attention)
+    usual = jitted(*x)
+    with rapt.use_backend("reference"):
+        assert_close(jitted(*x), rapt.attention(*x), 0)
+    assert_close(jitted(*x), usual, 0)
+
+
+def test_an_eager_call_is_not_compiled_for_each_start(monkeypatch):
+    rapt.jax.attention(*qkv(), causal=True, q_start=1)
+    monkeypatch.delattr(_buffers, "buffer_callback")
+    found = rapt.jax.attention(*qkv(), causal=True, q_start=3)
+    assert_close(found, rapt.attention(*qkv(), causal=True, q_start=3), 0)
+
+
 @pytest.mark.parametrize(
     "change",
     [
