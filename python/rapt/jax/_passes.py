@@ -72,8 +72,13 @@ class Pass:
         return results
 
 
+def wider(a: Any, b: Any) -> Any:
+    """Unlike jnp.promote_types, this works when JAX's promotion is set to be strict."""
+    return max(jnp.dtype(b), jnp.dtype(a), key=lambda each: each.itemsize)
+
+
 def sum_type(q: Any) -> Any:
-    return jnp.promote_types(q.dtype, jnp.float32)
+    return wider(q.dtype, jnp.float32)
 
 
 def _forward_types(settings: Settings, at: Operands, _wanted: tuple[int, ...]) -> Arrays:
@@ -115,7 +120,7 @@ def _gradients(settings: Settings, at: Operands, wanted: tuple[int, ...]) -> Arr
         x = at.inputs[place]
         is_whole = "_offsets" not in call and x.size == math.prod(lse.shape) * keys
         is_summed = settings.keys[place] == "bias" and not is_whole
-        dtype = jnp.promote_types(x.dtype, lse.dtype) if is_summed else x.dtype
+        dtype = wider(x.dtype, lse.dtype) if is_summed else x.dtype
         return jax.ShapeDtypeStruct(x.shape, dtype)
 
     if at.cotangents[0] is None:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen, nnx
-from plain_jax import LK, LQ, B, H, assert_close, normal, qkv
+from plain_jax import HK, LK, LQ, B, H, assert_close, normal, qkv
 
 import rapt
 from rapt.jax import attention, dot_product_attention
@@ -40,8 +40,10 @@ def test_the_signature_begins_with_that_of_jax():
             {"local_window_size": (1, 3), "is_causal": True},
             {"query_seq_lengths": np.array([3, LQ]), "key_value_seq_lengths": np.array([LK, 2])},
         ),
-        ((B,), {"local_window_size": (3, -1)}, {}),
+        ((B,), {"local_window_size": (3, -1), "is_causal": None}, {"scale": np.ones(1)}),
+        ((), {"scale": normal(5, HK, LQ, 1)}, {"key_value_seq_lengths": np.array([4])}),
         ((B,), {}, {"local_window_size": (2, 1), "mask": MASK}),
+        ((), {"local_window_size": (3, -1)}, {"mask": MASK[0]}),
     ],
 )
 def test_results_and_gradients_are_those_of_jax(batch, fixed, traced):
@@ -65,6 +67,7 @@ def test_results_and_gradients_are_those_of_jax(batch, fixed, traced):
         {"query_seq_lengths": np.ones(B)},
         {"key_value_seq_lengths": np.ones(B + 1, int)},
         {"local_window_size": (1, 2, 3)},
+        {"scale": np.ones(LK)},
         {"dropout_rate": 0.1},
         {"dropout_rate": 1.5, "dropout_rng": np.zeros(2, np.uint32)},
         {"qk_attn_weights_einsum": jnp.einsum},
@@ -92,9 +95,8 @@ def test_a_linen_layer_keeps_its_mask_and_its_very_dropout(is_training):
         layer, weights = linen_layer(function, dropout_rate=0.4, deterministic=not is_training)
 
         def loss(weights):
-            # In training no row is empty, since such a row gets no dropout.
             exists = np.broadcast_to(np.arange(LQ) < 5, TOKENS.shape[:-1])
-            mask = linen.make_attention_mask(exists | is_training, exists)
+            mask = linen.make_attention_mask(exists, exists)
             out = layer.apply(weights, TOKENS, mask=mask, dropout_rng=KEY)
             return jnp.sin(out).mean(), out
 
@@ -102,6 +104,28 @@ def test_a_linen_layer_keeps_its_mask_and_its_very_dropout(is_training):
 
     expected = both_passes(linen.dot_product_attention)
     assert_close(both_passes(dot_product_attention), expected, TOLERANCE)
+
+
+def test_shared_dropout_is_exact_in_a_row_that_a_large_bias_hides():
+    q, k, v = qkv(np.float32)
+    options = {"bias": np.where(MASK, 0, -1e9), "dropout_rate": 0.4, "dropout_rng": KEY}
+
+    def both_passes(function):
+        def loss(x):
+            out = function(*x, **options)
+            return jnp.sin(out).sum(), out
+
+        return jax.jit(jax.grad(loss, has_aux=True))((q[:, :, :HK], k, v))
+
+    expected = both_passes(linen.dot_product_attention)
+    assert_close(both_passes(dot_product_attention), expected, TOLERANCE)
+
+
+def test_16_bit_sequences_under_vmap_are_neither_copied_nor_promoted():
+    x = jax.ShapeDtypeStruct((2, 256, 4, 64), jnp.bfloat16)
+    with jax.numpy_dtype_promotion("strict"):
+        compiled = jax.jit(jax.vmap(dot_product_attention)).lower(x, x, x).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < x.size
 
 
 def test_dropout_that_is_not_broadcast_is_the_native_one():
