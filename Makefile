@@ -15,7 +15,7 @@ CXX_FILES = $(sort $(shell find include src tests bench examples -name '*.cpp' -
 .PHONY: help demo module test test-quick test-cpp test-python test-sanitize test-cuda test-arm \
         test-install bench-kernels lint lint-style lint-types lint-cpp lint-arm format clean \
         test-long test-properties test-fuzz test-threads test-endurance test-tables \
-        test-installs test-torch test-libraries test-analysis test-nvrtc have-compiler \
+        test-installs test-torch test-libraries test-vllm test-analysis test-nvrtc have-compiler \
         have-toolchain have-arm have-clang
 
 help: ## List the targets
@@ -150,7 +150,8 @@ CALLS ?= 100000
 TORCH_VERSIONS ?= 2.6 2.11
 
 test-long: test-properties test-fuzz test-threads test-endurance test-tables test-installs
-test-long: test-torch test-libraries test-analysis test-nvrtc ## Run the long checks, which take hours
+test-long: test-torch test-libraries test-vllm
+test-long: test-analysis test-nvrtc ## Run the long checks, which take hours
 
 test-properties: export RAPT_TEST_PROBLEMS = $(PROBLEMS)
 test-properties: have-toolchain $(VENV)/.build ## Check many random problems
@@ -207,6 +208,25 @@ $(VENV)-libraries/.test: pyproject.toml
 
 test-libraries: module $(VENV)-libraries/.test ## Run large libraries, unmodified, on the drop-ins
 	$(VENV)-libraries/bin/python -m pytest tests/libraries $(PYTEST_ARGS)
+
+# PyPI's wheel of vLLM is for CUDA. Its source package has the CPU's operators and requirements.
+VLLM_VERSION := 0.36.0
+VLLM_SOURCE = $(@D)/vllm-$(VLLM_VERSION)
+$(VENV)-vllm/.test: pyproject.toml tools/build_vllm_cpu.py
+	test -f $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet 'pip>=25.1'
+	$(@D)/bin/python -m pip install --group build --group test-vllm --editable . $(AS_A_LINK)
+	VLLM_TARGET_DEVICE=empty VLLM_SKIP_VERSION_SUFFIX=1 $(@D)/bin/python -m pip download \
+	  --no-deps --no-binary vllm --no-build-isolation --dest $(@D) vllm==$(VLLM_VERSION)
+	tar -xzf $(VLLM_SOURCE).tar.gz -C $(@D)
+	$(@D)/bin/python -m pip install --group test-vllm -r $(VLLM_SOURCE)/requirements/common.txt
+	$(@D)/bin/python -m pip install --no-deps vllm==$(VLLM_VERSION)
+	PATH="$(abspath $(@D))/bin:$$PATH" MAX_JOBS=$(JOBS) \
+	  $(@D)/bin/python tools/build_vllm_cpu.py $(VLLM_SOURCE) $(@D)/operators
+	@touch $@
+
+test-vllm: module $(VENV)-vllm/.test ## Run vLLM's layers and engines on Rapt
+	$(VENV)-vllm/bin/python -m pytest tests/vllm $(PYTEST_ARGS)
 
 # The analyser explores a function from its own entry only if no caller is in sight.
 test-analysis: ## Run clang-tidy with the library's files apart, which takes the analyser deeper

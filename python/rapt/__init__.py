@@ -66,8 +66,8 @@ __all__ = [
     "write_cache",
 ]
 
-# These import PyTorch or JAX, so they wait until they are asked for.
-_LAZY_MODULES = ("compat", "distributed", "jax", "transformers")
+# These serve other libraries, so they wait until they are asked for.
+_LAZY_MODULES = ("compat", "distributed", "jax", "transformers", "vllm")
 
 
 def __getattr__(name: str) -> _ModuleType:

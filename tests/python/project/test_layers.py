@@ -33,7 +33,7 @@ PYTHON_LAYERS = [
     "_paged",
     "__init__",
     "compat distributed jax",
-    "transformers",
+    "transformers vllm",
     "_cli",
     "__main__",
 ]
