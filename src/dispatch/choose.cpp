@@ -12,6 +12,9 @@ constexpr std::string_view from_argument = "the backend argument";
 constexpr std::string_view from_scope = "use_backend";
 constexpr std::string_view from_environment = "the environment variable RAPT_BACKEND";
 
+/// The Python package has this back end, and takes over a call on tensors that is refused for it.
+constexpr std::string_view unfused = "torch";
+
 struct Request {
   std::string_view name;
   std::string_view source;
@@ -51,7 +54,10 @@ template <class ObstacleOf>
 const Candidate& grant(const Registry& candidates, const Request& request,
                        const ObstacleOf& obstacle_of) {
   const Candidate* named = find(candidates, request.name);
-  const auto obstacle = named == nullptr ? "there is no such back end" : obstacle_of(*named);
+  const char* const unknown = request.name == unfused
+                                  ? "that takes only PyTorch tensors, on a single rank"
+                                  : "there is no such back end";
+  const auto obstacle = named == nullptr ? unknown : obstacle_of(*named);
   if (!obstacle) return *named;
   std::string others;
   for (const Candidate& other : candidates) {
@@ -91,6 +97,13 @@ const Backend& choose(const Registry& candidates, const Problem& problem, Family
     obstacles += text("\n  ", each.name(), ": ", each.obstacle(problem, family).value_or(""));
   }
   fail<BackendError>("no back end can run this call:", obstacles);
+}
+
+void check_writes_with_kernels(const Registry& candidates, Device device,
+                               const Overrides& overrides) {
+  const auto request = request_for(candidates, device, overrides);
+  if (!request || request->name != unfused) return;
+  grant(candidates, *request, [](const Candidate& each) { return each.backend().obstacle(); });
 }
 
 std::string_view name_for_backward(const Registry& candidates, const Problem& problem,

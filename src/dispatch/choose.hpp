@@ -25,6 +25,11 @@ std::optional<std::string_view> backend_from_environment();
 const Backend& choose(const Registry& candidates, const Problem& problem, Family family,
                       const Overrides& overrides);
 
+/// A write to a cache goes by its device. But this throws BackendError if the override that applies
+/// is "torch", which does its own.
+void check_writes_with_kernels(const Registry& candidates, Device device,
+                               const Overrides& overrides);
+
 /// The back end that a backward pass is to ask for, if `choose` gave its forward pass to
 /// `of_forward`. It is the same one, unless that was not named and runs a backward pass only when
 /// it is.

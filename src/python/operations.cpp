@@ -359,9 +359,12 @@ CacheScale scale_to_write(const CacheScale& scale) {
 void write_tokens(const Arguments& call) {
   const WriteOptions options{call.options.layout, scale_to_write(call.cache.k_scale),
                              scale_to_write(call.cache.v_scale), call.options.stream};
-  Host(call, Repeatable::no)
-      .perform(describe_write(writable(required(call.k_cache)), writable(required(call.v_cache)),
-                              required(call.k), required(call.v), required(call.slots), options));
+  const CacheWrite write =
+      describe_write(writable(required(call.k_cache)), writable(required(call.v_cache)),
+                     required(call.k), required(call.v), required(call.slots), options);
+  const Host host(call, Repeatable::no);
+  check_writes_with_kernels(registry(), call.first_view().device, host.overrides);
+  host.perform(write);
   mark_caches_written(call);
   if (token_scales_in(options.k_scale)) mark_written(call, "k_scale");
   if (token_scales_in(options.v_scale)) mark_written(call, "v_scale");

@@ -55,9 +55,9 @@ def _clean_state(monkeypatch):
         torch.set_num_threads(torch_threads)
 
 
-@pytest.fixture(params=[name for name in rapt.backends() if not name.startswith("cuda")])
+@pytest.fixture(params=[name for name in rapt.backends() if not name.startswith(("cuda", "torch"))])
 def backend(request):
-    """Each back end that this machine can run on arrays in the CPU's memory."""
+    """Each back end that this machine can run on any array in the CPU's memory."""
     return request.param
 
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, cast, overload
 
-from rapt import _native
+from rapt import _native, _torch
 from rapt._api.backends import Explanation
 from rapt._api.entry import run, with_options_of
-from rapt._arrays import kind_of
+from rapt._arrays import is_tensor, kind_of
 from rapt._calls import ATTEND
 from rapt._typing import ArrayT, Offsets, Options
 
@@ -161,4 +161,11 @@ def explain(q: ArrayT, k: ArrayT, v: ArrayT, **options: Any) -> Explanation:
     call = {"q": q, "k": k, "v": v, **options, "out": None, "return_lse": False}
     if call.get("seed") is None:
         call["seed"] = 0  # A draw would move the generator on.
-    return Explanation(*_native.explain(_native.Arguments(kind_of("q", q).lender, ATTEND, q, call)))
+    if is_tensor(q):
+        chosen, reason, others = _torch.route.explain(cast(Any, q), call)
+    else:
+        lender = kind_of("q", q).lender
+        chosen, reason, others = _native.explain(_native.Arguments(lender, ATTEND, q, call))
+    if chosen != _torch.UNFUSED:
+        others[_torch.UNFUSED] = _torch.NOT_FUSED
+    return Explanation(chosen, reason, others)

@@ -2,12 +2,16 @@
 
 import contextlib
 import functools
+import importlib.util
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from rapt import _cuda, _native, _scalars
+from rapt._arrays import has_torch
+from rapt._errors import BackendError
+from rapt._torch import UNFUSED
 
 
 @dataclass(frozen=True)
@@ -26,11 +30,17 @@ class Explanation:
 def backends() -> list[str]:
     """The names of the back ends that can run on this machine, fastest first.
 
-    Those whose names begin with "cuda" take arrays on a GPU, and the others arrays on the CPU.
-    Asking starts NVIDIA's driver, if there is one.
+    Those whose names begin with "cuda" take arrays on a GPU, and the others arrays on the CPU. The
+    exception is "torch", which comes last if PyTorch is installed: it takes tensors on any device,
+    and is not a fused kernel. Asking starts NVIDIA's driver, if there is one.
     """
     _cuda.prepare()
-    return _native.backends()
+    return [*_native.backends(), *([] if unfused_obstacle() else [UNFUSED])]
+
+
+def unfused_obstacle() -> str | None:
+    is_there = has_torch() or importlib.util.find_spec("torch") is not None
+    return None if is_there else "PyTorch is not installed"
 
 
 @functools.cache
@@ -56,6 +66,9 @@ def use_backend(name: str) -> contextlib.AbstractContextManager[None]:
     It holds for this thread or asyncio task alone. It outranks RAPT_BACKEND, and yields to a
     call's own `backend`. A back end that this machine cannot run raises BackendError at once.
     """
-    _cuda.prepare()
-    _native.check_scoped_backend(_scalars.backend_name("use_backend's name", name))
+    if _scalars.backend_name("use_backend's name", name) != UNFUSED:
+        _cuda.prepare()
+        _native.check_scoped_backend(name)
+    elif obstacle := unfused_obstacle():
+        raise BackendError(f"use_backend asks for '{name}', but {obstacle}")
     return _scope(name)

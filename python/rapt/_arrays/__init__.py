@@ -62,13 +62,13 @@ def is_tracer(array: object) -> bool:
 
 def is_on_gpu(array: Any) -> bool:
     if is_tensor(array):
-        return bool(array.is_cuda)
+        return not (array.is_cpu or array.is_meta)
     return not isinstance(array, np.ndarray) and is_array(array) and gpu_of(array) is not None
 
 
 def gpu_device(array: Any) -> Any:
     """The torch.device of a tensor on a GPU, or None for anything else."""
-    return array.device if is_tensor(array) and array.is_cuda else None
+    return array.device if is_tensor(array) and not (array.is_cpu or array.is_meta) else None
 
 
 def has_torch() -> bool:

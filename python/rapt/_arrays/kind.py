@@ -51,7 +51,7 @@ class Kind(ABC):
 
 def wrong_device(name: str, device: object) -> UnsupportedError:
     return UnsupportedError(
-        f"{name} is on {device}; expected cpu or cuda, as Rapt has no back end for that device"
+        f"{name} is on {device}; expected cpu or cuda, as Rapt has no kernels for that device"
     )
 
 

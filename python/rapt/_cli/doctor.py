@@ -1,10 +1,12 @@
 """`rapt doctor`: what is installed, what the machine can run, and what a call would use."""
 
 import argparse
+import importlib
 import json
 import os
 import platform
 from dataclasses import asdict, dataclass
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +16,7 @@ from rapt._cli import machine as _machine
 from rapt._cli import system
 from rapt._cli.arguments import Subparsers
 from rapt._cli.text import columns, one_line, section
+from rapt._torch import UNFUSED
 
 # Each package with the distributions that provide it.
 _PACKAGES = {
@@ -104,7 +107,9 @@ def _versions() -> dict[str, str | None]:
 
 def _try_a_call() -> Choice:
     override = os.environ.get("RAPT_BACKEND")
-    array = np.ones((1, 16, 1, 16), np.float32)
+    array: Any = np.ones((1, 16, 1, 16), np.float32)
+    if override == UNFUSED and override in rapt.backends():
+        array = importlib.import_module("torch").from_numpy(array)
     try:
         rapt.attention(array, array, array)
         explanation = rapt.explain(array, array, array)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 from rapt import _cuda, _native
+from rapt._api.backends import unfused_obstacle
+from rapt._torch import NOT_FUSED, UNFUSED
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,9 @@ def thread_report() -> ThreadReport:
 
 def backend_reports() -> list[BackendReport]:
     _cuda.prepare()
-    return [BackendReport(*report) for report in _native.backend_reports()]
+    where = f"{NOT_FUSED}, so it runs only when named or where Rapt has no kernels"
+    unfused = BackendReport(UNFUSED, unfused_obstacle(), {}, {"every pass": where})
+    return [*(BackendReport(*report) for report in _native.backend_reports()), unfused]
 
 
 def measure_peak() -> float:

@@ -44,7 +44,7 @@ def _gpu(device: Any, dtype: Any) -> Any:
     from rapt.masks._tensors import device_of
 
     target = device_of(device)
-    if target.type not in ("cpu", "cuda"):
+    if target.type == "meta":
         raise wrong_device("the cache", target)
     return None if target.type == "cpu" else sys.modules["torch"].empty(0, device=target).device
 

@@ -150,6 +150,8 @@ class GpuStorage(Storage):
     def in_kind(self, array: Any) -> Any:
         if not isinstance(array, np.ndarray):
             return array
+        if array.dtype == np.float64 and self.geometry.gpu.type != "cuda":
+            return super().in_kind(array)  # These are scales, whose type the device may lack.
         from rapt._arrays.torch.uploads import send
 
         return send("a PagedCache's bookkeeping", super().in_kind(array), self.geometry.gpu)

@@ -10,6 +10,10 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from rapt._torch import route as route
 
+# The back end of `unfused`, which is listed and named without importing PyTorch.
+UNFUSED = "torch"
+NOT_FUSED = "it runs PyTorch's operations on tensors of any device, and is not a fused kernel"
+
 
 def __getattr__(name: str) -> ModuleType:
     if name != "route":

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from rapt._arrays.torch import internals, library
+from rapt._arrays.torch.kind import has_kernels
 from rapt._calls import ATTEND, MERGE, Call, Operation
 from rapt._calls.parameters import named_arrays
 from rapt._torch import (
@@ -18,6 +19,7 @@ from rapt._torch import (
     schema,
     second_order,
     shapes,
+    unfused,
     vmap,
 )
 from rapt.masks import _block_mask
@@ -31,13 +33,27 @@ Recorder = Callable[[Call, Kernel], Any]
 
 
 def _run(operation: Operation, call: Call) -> Any:
-    if call.pop("_saves", False):
-        return passes.forward(passes.arguments_of(operation, call))
+    if "_saves" in call:
+        call = dict(call)  # The back end that takes over a refused call must see the flag too.
+        if call.pop("_saves"):
+            return passes.forward(passes.arguments_of(operation, call))
     results = operation.run(passes.arguments_of(operation, call))
     return [results] if isinstance(results, torch.Tensor) else results and list(results)
 
 
-def _register(operator: schema.Operator, run: Kernel, fake: Kernel, record: Recorder) -> None:
+def _register(operator: schema.Operator, native: Kernel, fake: Kernel, record: Recorder) -> None:
+    def run(call: Call) -> Any:
+        first = operator.operation.first_of(call)
+        # A lazy device's tensors have no storage here, so C++ must not even look at them.
+        if not has_kernels(first) and unfused.why_chosen(first, call):
+            return unfused.run(operator, call)
+        try:
+            return native(call)
+        except unfused.REFUSALS:
+            if unfused.why_chosen(first, call) is None:
+                raise
+        return unfused.run(operator, call)
+
     def on_calls(kernel: Kernel) -> Callable[..., Any]:
         return lambda *arguments, **scalars: kernel(operator.call_of(arguments, scalars))
 

@@ -1,9 +1,11 @@
 """How a call on tensors reaches C++: directly, or through its operator if PyTorch must see it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from rapt import _native
 from rapt._arrays import check_kind, has_values
 from rapt._arrays.torch import inputs, internals
 from rapt._arrays.torch.kind import TORCH
@@ -11,12 +13,15 @@ from rapt._calls import ATTEND, Call, Operation
 from rapt._calls.parameters import OF_ONE_KIND, name_of, named_arrays
 from rapt._errors import ArgumentError, UnsupportedError
 from rapt._native import Arguments
-from rapt._torch import autograd, derivatives, operators, passes
+from rapt._torch import autograd, derivatives, operators, passes, unfused
+from rapt.masks._block_mask import BlockMask
 
 
 def run(operation: Operation, first: torch.Tensor, call: Call) -> Any:
     """`first` is the call's first array. The call is changed in place."""
     if internals.is_intercepted():
+        if internals.is_exporting_onnx():
+            return _for_onnx(operation, call)
         return _through_operator(operation, call)
     if first.is_meta or (type(first) is not torch.Tensor and internals.is_fake(first)):
         return _without_values(operation, first, call)
@@ -25,7 +30,10 @@ def run(operation: Operation, first: torch.Tensor, call: Call) -> Any:
         first = apply_autocast(operation, call)
     if internals.is_jit_tracing():
         name = name_of(call, operation.inputs[0])
-        raise UnsupportedError(f"{name} is being traced by torch.jit, which cannot record Rapt")
+        raise UnsupportedError(
+            f"{name} is being traced by torch.jit, which cannot record Rapt; "
+            "expected torch.export, or torch.onnx.export(..., dynamo=True)"
+        )
     if not internals.is_profiling():
         return _directly(operation, first, call)
     shown = named_arrays({key: call[key] for key in operation.inputs if key in OF_ONE_KIND})
@@ -36,13 +44,31 @@ def run(operation: Operation, first: torch.Tensor, call: Call) -> Any:
 def _directly(operation: Operation, first: torch.Tensor, call: Call) -> Any:
     if getattr(call.get("scale"), "requires_grad", False) and torch.is_grad_enabled():
         return _through_operator(operation, call)
-    arguments = Arguments(TORCH.lender, operation, first, call)
-    if not (torch.is_grad_enabled() and arguments.needs_gradient()):
-        return operation.run(arguments)
-    if operation is ATTEND and call.get("out") is None:
-        # The dispatcher would double the time of a small training step.
-        return autograd.attend_eagerly(arguments)
+    try:
+        arguments = Arguments(TORCH.lender, operation, first, call)
+        if not (torch.is_grad_enabled() and arguments.needs_gradient()):
+            return operation.run(arguments)
+        if operation is ATTEND and call.get("out") is None:
+            # The dispatcher would double the time of a small training step.
+            return autograd.attend_eagerly(arguments)
+    except unfused.REFUSALS:
+        if unfused.why_chosen(first, call) is None:
+            raise
     return _through_operator(operation, call)
+
+
+def _for_onnx(operation: Operation, call: Call) -> Any:
+    """ONNX knows none of Rapt's operators, so the graph gets PyTorch's own."""
+    if isinstance(call.get("mask"), BlockMask):
+        call["mask"] = call["mask"]._function
+    return _through_operator(operation, call, unfused.export)
+
+
+def explain(q: torch.Tensor, call: Call) -> tuple[str, str, dict[str, str]]:
+    if unfused.why_chosen(q, call) is None:
+        return _native.explain(Arguments(TORCH.lender, ATTEND, q, call))
+    ATTEND.prepare(TORCH, q, call)
+    return unfused.explain(call)
 
 
 def _without_values(operation: Operation, first: Any, call: Call) -> Any:
@@ -56,9 +82,13 @@ def _without_values(operation: Operation, first: Any, call: Call) -> Any:
         return _through_operator(operation, call)
 
 
-def _through_operator(operation: Operation, call: Call) -> Any:
+def _through_operator(
+    operation: Operation,
+    call: Call,
+    operate: Callable[[Operation, Call], list[torch.Tensor]] = operators.call_operator,
+) -> Any:
     out = prepare_for_operator(operation, call)
-    results = operators.call_operator(operation, call)
+    results = operate(operation, call)
     if out is not None:
         results[0] = deliver(results[0], out)
     return None if not results else results[0] if len(results) == 1 else tuple(results)

@@ -9,7 +9,6 @@ from rapt import _native
 from rapt._arrays import has_values
 from rapt._arrays.kind import wrong_device
 from rapt._arrays.torch import internals
-from rapt._arrays.torch.kind import check_device
 from rapt._calls import ATTEND, Call, Operation
 from rapt._calls.functions import without_mask
 from rapt._calls.operations import lse_shape
@@ -27,9 +26,6 @@ def check_devices(call: Call) -> None:
     if any(has_values(tensor) for tensor in tensors.values()):
         metas = (name for name, tensor in named_arrays(call).items() if tensor.is_meta)
         raise wrong_device(next(metas, "an argument"), "meta")
-    for name, tensor in tensors.items():
-        if tensor.device.type != "meta":
-            check_device(name, tensor)
 
 
 def _check_meta(call: Call) -> None:
@@ -46,9 +42,13 @@ def _check_meta(call: Call) -> None:
 def results(operation: Operation, call: Call) -> Any:
     """Of a fake call, only what the shapes rest on is checked. The rest is when the graph runs."""
     check_devices(call)
-    first = operation.first_of(call)
-    if operation is ATTEND and not internals.is_fake(first):
+    if operation is ATTEND and not internals.is_fake(call["q"]):
         _check_meta(call)
+    return allocate(operation, call) or None
+
+
+def allocate(operation: Operation, call: Call) -> list[torch.Tensor]:
+    first = operation.first_of(call)
     made: list[torch.Tensor] = []
     for shape, like, is_sum in operation.results(call):
         dtype = sum_type(like) if is_sum else like.dtype
@@ -60,7 +60,7 @@ def results(operation: Operation, call: Call) -> Any:
     if call.get("_saves"):
         made.append(first.new_empty((*lse_shape(call, "q", first), 2), dtype=sum_type(first)))
         made.append(first.new_empty(0 if first.is_cuda else 1, dtype=torch.uint8))
-    return made or None
+    return made
 
 
 def gradients(call: Call) -> list[torch.Tensor]:

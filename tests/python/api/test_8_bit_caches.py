@@ -8,6 +8,7 @@ import torch
 import rapt
 from rapt.compat.flash_attn import flash_attn_with_kvcache
 from support.caches import FLOAT8, bits
+from support.calls import backend_or_torch  # noqa: F401
 from support.errors import assert_names
 
 NOT_FINITE = [math.nan, math.inf, -math.inf]

@@ -10,7 +10,13 @@ import torch
 import rapt
 from support.accuracy import GradientExpectation, assert_same_bits
 from support.arrays import map_arrays, to_torch
-from support.calls import Result, backends_for, dense_call, run
+from support.calls import (
+    Result,
+    backend_or_torch,  # noqa: F401
+    backends_for,
+    dense_call,
+    run,
+)
 from support.gradients import from_lse, normal_upstream
 from support.random_calls import describe, draw_call, draw_dropout
 

@@ -10,7 +10,13 @@ import rapt
 from support.accuracy import Expectation, assert_same_bits
 from support.arrays import fenced, map_arrays, to_numpy
 from support.caches import FLOAT8, bits, dequantise, in_cache, quantise, run_cached
-from support.calls import Result, offsets_of, packed_call
+from support.calls import (
+    CPU_BACKENDS,
+    Result,
+    backend_or_torch,  # noqa: F401
+    offsets_of,
+    packed_call,
+)
 from support.errors import UNTOUCHED, assert_names
 
 # Single tokens, a chunk of a prompt, a whole prompt, an idle sequence and an empty one.
@@ -89,6 +95,7 @@ def test_the_mask_of_new_tokens_hides_no_earlier_key(backend, new):
 
 
 @pytest.mark.parametrize("stored", [torch.int8, FLOAT8], ids=["int8", "fp8"])
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
 def test_eight_bit_values_are_stored_times_their_scale(backend, stored):
     call = ragged_call()
     scales = {"k": torch.tensor([0.03, 0.05]), "v": 0.04}

@@ -9,7 +9,15 @@ import torch
 import rapt
 from support import accuracy
 from support.arrays import map_arrays, to_numpy
-from support.calls import CPU_BACKENDS, backends_for, dense_call, entry_point, packed_call, run
+from support.calls import (
+    CPU_BACKENDS,
+    backend_or_torch,  # noqa: F401
+    backends_for,
+    dense_call,
+    entry_point,
+    packed_call,
+    run,
+)
 from support.errors import UNTOUCHED, assert_names, assert_refused
 from support.functions import ScoreMod
 from support.gradients import normal_upstream, run_backward

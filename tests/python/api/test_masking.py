@@ -6,7 +6,11 @@ import pytest
 import torch
 
 from support.accuracy import Expectation, assert_empty_rows, assert_same_bits, check
-from support.calls import dense_call, run
+from support.calls import (
+    backend_or_torch,  # noqa: F401
+    dense_call,
+    run,
+)
 
 LARGEST_INTEGER = 2**63 - 1
 

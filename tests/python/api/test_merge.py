@@ -12,7 +12,12 @@ import rapt
 from support import oracle
 from support.accuracy import Expectation, assert_empty_rows, assert_same_bits
 from support.arrays import to_numpy, to_torch
-from support.calls import Result, dense_call, token_axis
+from support.calls import (
+    Result,
+    backend_or_torch,  # noqa: F401
+    dense_call,
+    token_axis,
+)
 from support.errors import assert_names
 from support.graphs import compiled
 

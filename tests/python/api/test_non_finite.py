@@ -6,7 +6,11 @@ import pytest
 import torch
 
 from support.accuracy import assert_same_bits
-from support.calls import dense_call, run
+from support.calls import (
+    backend_or_torch,  # noqa: F401
+    dense_call,
+    run,
+)
 from support.gradients import normal_upstream, run_backward
 
 GARBAGE = torch.tensor([math.nan, math.inf, -math.inf])

@@ -7,7 +7,13 @@ import torch
 
 from rapt._cli import machine as _machine
 from support.accuracy import Expectation, assert_same_bits, check
-from support.calls import FP64_BACKENDS, dense_call, run
+from support.calls import (
+    CPU_BACKENDS,
+    FP64_BACKENDS,
+    backend_or_torch,  # noqa: F401
+    dense_call,
+    run,
+)
 
 
 def rounds_weights(backend):
@@ -196,6 +202,7 @@ def test_fp64_keeps_its_range_and_the_digits_of_its_options(name, queries):
     assert_same_bits(run(call | rescaled, name), (out * big, lse))
 
 
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
 def test_the_callers_floating_point_mode_is_kept_and_changes_nothing(backend, queries):
     call = dense_call((1, 2, queries, 8), (1, 2, 90, 8))
     call["v"] *= 1e-38

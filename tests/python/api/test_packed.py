@@ -7,7 +7,11 @@ import pytest
 import torch
 
 from support.accuracy import assert_empty_rows, assert_same_bits, check
-from support.calls import packed_call, run
+from support.calls import (
+    backend_or_torch,  # noqa: F401
+    packed_call,
+    run,
+)
 
 
 def with_offsets(call, offsets):

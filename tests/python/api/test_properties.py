@@ -74,8 +74,10 @@ def test_a_random_call_agrees_with_the_definition(seed):
     stored = store_at_random(dirty, rng, as_numpy=rng.random() < 0.5)
     gives_out = rng.random() < 0.3
 
-    for backend in backends_for(call["q"].dtype):
+    for backend in [*backends_for(call["q"].dtype), "torch"]:
         print("on", backend)
+        if backend == "torch":
+            stored = store_at_random(dirty, rng, as_numpy=False)
         if gives_out:
             result = run_into_scattered_array(stored, backend, expectation.out.exact.shape, rng)
         else:
@@ -94,7 +96,7 @@ def test_the_gradients_of_a_random_call_agree_with_the_definition(training_seed)
     dirty = with_garbage(call, rng.choice([math.nan, math.inf])) if rng.random() < 0.4 else call
     stored = store_at_random(dirty, rng, as_numpy=False, numpy_options=0)
 
-    for backend in backends_for(call["q"].dtype):
+    for backend in [*backends_for(call["q"].dtype), "torch"]:
         print("on", backend)
         expectation.check(run_backward(stored, upstream, backend, wanted))
         if dropped:
@@ -127,7 +129,7 @@ def test_every_subset_of_the_options_agrees_with_the_definition():
         names = list(itertools.compress(OPTIONS, chosen))
         call = inputs | {name: values[name] for name in names}
         expectation = Expectation(call)
-        for backend in backends_for(torch.float32):
+        for backend in [*backends_for(torch.float32), "torch"]:
             print(names, "on", backend)
             expectation.check(run(call, backend))
 

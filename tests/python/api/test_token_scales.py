@@ -12,7 +12,11 @@ from support import oracle
 from support.accuracy import Expectation, assert_same_bits
 from support.arrays import Foreign, fenced, map_arrays, to_numpy
 from support.caches import FLOAT8, dequantise, in_cache, run_cached, token_scales, with_token_scales
-from support.calls import packed_call
+from support.calls import (
+    CPU_BACKENDS,
+    backend_or_torch,  # noqa: F401
+    packed_call,
+)
 from support.errors import assert_names
 
 each_type = pytest.mark.parametrize("stored", [torch.int8, FLOAT8], ids=["int8", "fp8"])
@@ -28,6 +32,7 @@ def uneven_call(queries=QUERIES, keys=KEYS, **options):
 
 
 @each_type
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
 def test_every_storage_gives_the_oracles_answer_with_the_same_bits(backend, stored):
     narrow, exact = with_token_scales(uneven_call(causal=True), stored)
     first = run_cached(in_cache(narrow), backend)

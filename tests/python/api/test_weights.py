@@ -12,7 +12,12 @@ import rapt
 from rapt._torch.derivatives import REFUSALS
 from support.accuracy import assert_same_bits
 from support.arrays import Foreign
-from support.calls import backends_for, dense_call, token_axis
+from support.calls import (
+    backend_or_torch,  # noqa: F401
+    backends_for,
+    dense_call,
+    token_axis,
+)
 from support.errors import UNTOUCHED, assert_names
 from support.graphs import Recorder, compiled
 from support.processes import needs_procfs, peak_growth_megabytes

@@ -49,8 +49,9 @@ def test_every_back_end_can_run_or_says_why_not(capsys):
     _, diagnosis, text = doctor(capsys)
     obstacles = {backend["name"]: backend["obstacle"] for backend in diagnosis["backends"]}
     assert {name for name, why in obstacles.items() if why is None} == set(rapt.backends())
+    lines = text.partition("Back ends")[2].splitlines()
     for name, why in obstacles.items():
-        (line,) = (line for line in text.splitlines() if line.startswith(f"  {name} "))
+        (line,) = (line for line in lines if line.startswith(f"  {name} "))
         assert ("can run" if why is None else f"cannot run: {why}") in line
 
 

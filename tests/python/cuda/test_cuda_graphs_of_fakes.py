@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import rapt
+from rapt._arrays.torch.kind import TORCH
 from rapt.compat import flash_attn, flex, install
 from rapt.compat.flash_attn.layers.rotary import apply_rotary_emb
 from rapt.transformers._attention import attention_forward
@@ -242,8 +243,9 @@ def test_transformers_reads_no_tensor(seen, form):
     seen.assert_capturable()
 
 
-def test_an_amd_gpu_is_refused_by_name(seen, monkeypatch):
+def test_an_amd_gpu_gets_a_graph_but_never_lends_its_memory_to_the_kernels(seen, monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "6.4")
     x = gpu(1, 5, 2, 8)
     with pytest.raises(rapt.UnsupportedError, match=r"q is on cuda:0 \(ROCm\)"):
-        rapt.attention(x, x, x)
+        TORCH.view("q", x)
+    assert rapt.attention(x, x, x).device == x.device

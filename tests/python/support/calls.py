@@ -3,14 +3,22 @@
 import itertools
 from typing import NamedTuple
 
+import pytest
 import torch
 
 import rapt
 from support.arrays import to_torch
 
-CPU_BACKENDS = [name for name in rapt.backends() if not name.startswith("cuda")]
+# Those with kernels of their own, which take arrays of any library.
+CPU_BACKENDS = [name for name in rapt.backends() if not name.startswith(("cuda", "torch"))]
 # The two that are left out share their float64 kernels with the next back end.
 FP64_BACKENDS = [name for name in CPU_BACKENDS if name not in ("cpu-amx", "cpu-neon")]
+
+
+@pytest.fixture(name="backend", params=[*CPU_BACKENDS, "torch"])
+def backend_or_torch(request):
+    """In a module that imports this, `backend` is also the one that takes only tensors."""
+    return request.param
 
 
 class Result(NamedTuple):

@@ -13,7 +13,11 @@ from rapt._arrays.torch.library import SNAPSHOT, distinct, snapshot, without_rep
 
 def device_type(first: torch.Tensor) -> str:
     """Whose autocast a call follows."""
-    return "cuda" if first.is_cuda else "cpu"
+    if first.is_cpu or first.is_meta:
+        return "cpu"
+    if first.is_cuda:
+        return "cuda"
+    return first.device.type if torch.amp.is_autocast_available(first.device.type) else "cpu"
 
 
 def home(first: torch.Tensor) -> torch.device | str:
@@ -75,7 +79,8 @@ def mover_to(first: Any) -> Mover:
             value = as_tensor(name, value)
         elif value.ndim > 0 and not is_table:
             return value
-        if not value.is_cpu:
+        # Elsewhere the back end moves what it needs, in a type that the device has.
+        if not (value.is_cpu and first.is_cuda):
             return value
         if internals.is_intercepted():
             return uploads.send(name, value, device)

@@ -47,6 +47,7 @@ has_function_mode = torch._C._is_torch_function_mode_enabled
 swap_dynamo_callback: Callable[[Any], Any] = torch._C._dynamo.eval_frame.set_eval_frame
 is_jit_tracing = torch._C._is_tracing
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+without_autocast: Callable[[], Any] = torch._C._DisableAutocast
 is_transforming = torch._C._are_functorch_transforms_active
 # The context in which work shows in torch.profiler as an operator does: (name, inputs).
 profiled: Callable[..., Any] = torch._C._profiler._RecordFunctionFast
@@ -104,6 +105,27 @@ def in_forward_mode() -> bool:
 
 # The mark of `torch.compiler.assume_constant_result`. A guard could not see into the graph.
 in_forward_mode._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def is_exporting_onnx() -> bool:
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
+# Dynamo would take PyTorch's own answer to be no.
+is_exporting_onnx._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def hint_of(number: Any) -> Any:
+    """A symbol's value for the example inputs, which this does not pin it to."""
+    return number.node.hint if isinstance(number, (torch.SymInt, torch.SymFloat)) else number
+
+
+def has_fused_sdpa(*inputs: Any, **options: Any) -> bool:
+    """Whether SDPA would run a kernel of linear memory, as opposed to the plain formula."""
+    try:
+        return bool(torch._fused_sdp_choice(*inputs, **options) > 0)
+    except RuntimeError:
+        return False  # The device offers no choice, or the program has ruled out all that fit.
 
 
 def carries_tangents() -> bool:
@@ -269,6 +291,23 @@ def outside_inference_mode() -> Iterator[None]:
     with torch._C._InferenceMode(False):
         torch._C._set_grad_enabled(False)  # Leaving the guard restores this too.
         yield
+
+
+@contextlib.contextmanager
+def own_autograd() -> Iterator[None]:
+    """Lets an operator's kernel, which runs below autograd, record and differentiate a graph that
+    neither the caller's tangents nor its saved-tensor hooks take part in."""
+    were_hooks_off = torch._C._autograd._saved_tensors_hooks_set_tracing(True)
+    try:
+        # Autograd's engine forgets that kernel functions were allowed, which the last one restores.
+        with (
+            torch._C._InferenceMode(False),
+            forward_ad._set_fwd_grad_enabled(False),
+            allow_kernel_functions(),
+        ):
+            yield
+    finally:
+        torch._C._autograd._saved_tensors_hooks_set_tracing(were_hooks_off)
 
 
 def decomposition_of(operator: Any) -> Callable[..., Any] | None:

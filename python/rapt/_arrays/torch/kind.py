@@ -36,18 +36,26 @@ def failed_allocation(
     return BackendError(f"PyTorch cannot allocate on {like.device}: {error}")
 
 
-def check_device(name: str, tensor: torch.Tensor) -> None:
-    if tensor.is_cuda and torch.version.hip is not None:
-        raise wrong_device(name, f"{tensor.device} (ROCm)")
-    if not (tensor.is_cpu or tensor.is_cuda):
-        raise wrong_device(name, tensor.device)
+def has_kernels(tensor: torch.Tensor) -> bool:
+    """Whether Rapt has any for its kind of device. PyTorch calls AMD's GPUs "cuda" too."""
+    return tensor.is_cpu or (tensor.is_cuda and torch.version.hip is None)
 
 
-def _check_plain(name: str, tensor: torch.Tensor) -> None:
-    check_device(name, tensor)
+def device_name(tensor: torch.Tensor) -> str:
+    is_amd = tensor.is_cuda and not has_kernels(tensor)
+    return f"{tensor.device} (ROCm)" if is_amd else str(tensor.device)
+
+
+def check_dense(name: str, tensor: torch.Tensor) -> None:
     if tensor.layout is not torch.strided or tensor.is_nested:
         form = "nested" if tensor.is_nested else tensor.layout
         raise ArgumentTypeError(f"{name} is a {form} tensor; expected a dense one")
+
+
+def _check_plain(name: str, tensor: torch.Tensor) -> None:
+    if not has_kernels(tensor):
+        raise wrong_device(name, device_name(tensor))
+    check_dense(name, tensor)
     if internals.is_opaque(tensor):
         raise ArgumentTypeError(
             f"{name} is a {type(tensor).__name__}, whose memory need not hold its values; "
