@@ -130,9 +130,9 @@ def test_numpy_tables_and_those_of_a_block_mask_may_change_between_the_passes(ro
 def test_a_mask_function_is_built_once_for_both_passes(monkeypatch, compiler):
     given, differentiate = [], _native.differentiate
 
-    def spy(arguments, *others):
+    def spy(arguments, *others, **named):
         given.append(arguments.call.get("_blocks") is not None)
-        differentiate(arguments, *others)
+        differentiate(arguments, *others, **named)
 
     monkeypatch.setattr(_native, "differentiate", spy)
 
