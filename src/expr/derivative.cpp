@@ -59,9 +59,8 @@ class Rule {
     constexpr double ln_2 = std::numbers::ln2;
     switch (node_.op) {
       case Op::divide: return inverse(b_);
-      case Op::power:
-        return where(apply(Op::equal, b_, real(0)), real(0),
-                     times(b_, apply(Op::power, a_, plus(b_, -1))));
+      // An exponent of 0 gives a slope of 0 at any base, but that slope still moves with it.
+      case Op::power: return apply(Op::chain, b_, apply(Op::power, a_, plus(b_, -1)));
       case Op::sqrt: return inverse(times(y_, real(2)));
       case Op::exp: return y_;
       case Op::exp2: return times(y_, real(ln_2));

@@ -33,7 +33,9 @@ std::array<Number, 2> slopes(Op op, Number a, Number b, Number y) {
     case Op::divide: return {1 / b, -y / b};
     case Op::remainder: return {1, -std::round((at_a - value_of(y)) / at_b)};
     case Op::power:
-      return {at_b == 0 ? 0 : b * pow(a, b - 1), at_a == 0 && at_b >= 0 ? 0 : y * log(a)};
+      // An exponent of 0 gives a slope of 0 at any base, but that slope still moves with it.
+      return {at_b == 0 ? as<Number>(Dual(b).through(0, 1 / at_a)) : b * pow(a, b - 1),
+              at_a == 0 && at_b >= 0 ? 0 : y * log(a)};
     case Op::minimum: return {share_of_greater(at_b, at_a), share_of_greater(at_a, at_b)};
     case Op::maximum: return {share_of_greater(at_a, at_b), share_of_greater(at_b, at_a)};
     case Op::sqrt: return {0.5 / y};
