@@ -121,13 +121,23 @@ _on_floats("atanh")(lambda input: (log1p(input) - log1p(-input)) / 2)
 _on_floats("acosh")(lambda input: 2 * log(sqrt((input + 1) / 2) + sqrt((input - 1) / 2)))
 _on_floats("deg2rad")(lambda input: input * (math.pi / 180))
 _on_floats("rad2deg")(lambda input: input * (180 / math.pi))
-_on_floats("sinc")(lambda input: where(input == 0, 1.0, sin(math.pi * input) / (math.pi * input)))
 _on_floats("copysign", 2)(lambda input, other: where(signbit(other), -abs(input), abs(input)))
 _on_floats("xlogy", 2)(
     lambda input, other: where(
         (input == 0) & ((other <= 0) | (other == math.inf)), 0.0, input * log(other)
     )
 )
+
+
+@_on_floats("sinc")
+def _sinc(input: Value) -> Value:
+    """Near 0, where the quotient's derivatives would lose their digits, the series takes over."""
+    angle = math.pi * input
+    square = angle * angle
+    series = 1 - square / 110
+    for n in (8, 6, 4, 2):
+        series = 1 - square / (n * (n + 1)) * series
+    return where(abs(angle) < 0.25, series, sin(angle) / angle)
 
 
 @_on_floats("erfc")
@@ -164,8 +174,10 @@ def _atan2(input: Value, other: Value) -> Value:
 
 @_on_floats("logaddexp", 2)
 def _logaddexp(input: Value, other: Value) -> Value:
-    high, low = maximum(input, other), minimum(input, other)
-    return where(abs(high) == math.inf, high, high + log1p(exp(low - high)))
+    # At a tie, maximum and minimum would move together, and the curvature would be lost.
+    leads = input > other
+    high, low = where(leads, input, other), where(leads, other, input)
+    return where(abs(high) == math.inf, maximum(input, other), high + log1p(exp(low - high)))
 
 
 @_on_floats("logit")

@@ -136,6 +136,29 @@ def test_every_option_at_once_passes_gradcheck(storage, form):
     assert torch.autograd.gradgradcheck(attend, leaves(inputs), check_fwd_over_rev=True, **checks)
 
 
+@pytest.mark.parametrize("backend", FP64_BACKENDS)
+@pytest.mark.parametrize(
+    "formula",
+    [
+        pytest.param(lambda s, t: s + (1 + s * s) ** t, id="exponent"),
+        pytest.param(lambda s, t: s * torch.logaddexp(t, -t), id="logaddexp"),
+        pytest.param(lambda s, t: s * torch.sinc(t), id="sinc"),
+    ],
+)
+def test_a_table_of_zeros_has_the_curvature_of_a_smooth_function(formula, backend):
+    """Tables often start as zeros, where each of these formulas takes a branch of its own."""
+    q, k, v = (torch.randn(1, 3, 1, 2, dtype=torch.float64) for _ in range(3))
+
+    def attend(q, table):
+        def score_mod(s, b, h, p, j):
+            return formula(s, table[j])
+
+        return rapt.attention(q, k, v, score_mod=score_mod, backend=backend)
+
+    inputs = leaves([q, torch.zeros(3, dtype=torch.float64)])
+    assert torch.autograd.gradgradcheck(attend, inputs, check_fwd_over_rev=True, fast_mode=True)
+
+
 def draw_float64_call(seed, rng):
     call = map_arrays(lambda x: x.double() if x.is_floating_point() else x, draw_call(seed))
     if rng.random() < 0.3:
