@@ -94,6 +94,9 @@ def _shape(result: report.ShapeResult, *, on_gpu: bool) -> str:
         for line, seconds in _contenders(row.contenders, result.shape, row.speedup, row.backend):
             if seconds is None:
                 line["as"] = "no correct spelling"
+            elif line["library"] == PLAIN and row.time_over_plain:
+                # It may do far less work than the row counts, so it has no rates.
+                line["as"] += f"; Rapt takes {_times(row.time_over_plain)} its time"
             else:
                 line |= rates(row, seconds) | {"of limit": _percent(least / seconds)}
             # A GPU's peers use different generations of its instructions, so each is a yardstick.
