@@ -10,6 +10,7 @@ import numpy as np
 
 from rapt._trace import dtypes
 from rapt._trace.arithmetic import clamp, where
+from rapt._trace.formulas import sqrt
 from rapt._trace.indexing import along, axis_of, flat_place, gather, getitem, pick, rearranged
 from rapt._trace.nodes import cast, constant
 from rapt._trace.reductions import Chosen, Dim, total, vector_norm
@@ -98,6 +99,21 @@ def _var(input: Value, dim: Dim = None, *, correction: Any = None, keepdim: bool
     return cast(
         squares / max(count - (1 if correction is None else correction), 0), input.type_name
     )
+
+
+@rule("aten.std")
+def _std(input: Value, *args: Any, **kwargs: Any) -> Value:
+    """The gradient at 0 is 0, which PyTorch's decomposition loses."""
+    variance = _var(cast(input, dtypes.COMPUTED_IN[input.type_name]), *args, **kwargs)
+    return cast(where(variance == 0, 0.0, sqrt(variance)), input.type_name)
+
+
+rule("aten.std_mean")(
+    lambda input, dim=None, *, correction=None, keepdim=False: (
+        _std(input, dim, correction=correction, keepdim=keepdim),
+        input.mean(dim, keepdim),
+    )
+)
 
 
 @rule("aten._cdist_forward")

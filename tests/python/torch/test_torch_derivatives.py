@@ -159,6 +159,24 @@ def test_a_table_of_zeros_has_the_curvature_of_a_smooth_function(formula, backen
     assert torch.autograd.gradgradcheck(attend, inputs, check_fwd_over_rev=True, fast_mode=True)
 
 
+@pytest.mark.parametrize(
+    "spread",
+    [
+        pytest.param(lambda x: x.std(), id="std"),
+        pytest.param(lambda x: x.std(0, unbiased=False), id="biased"),
+        pytest.param(lambda x: sum(torch.std_mean(x)), id="std_mean"),
+        pytest.param(lambda x: torch.dist(x, x.flip(0)), id="dist"),
+        pytest.param(lambda x: torch.nn.functional.normalize(x, dim=0, eps=1)[0], id="normalize"),
+    ],
+)
+def test_a_spread_of_zero_has_pytorchs_gradient(spread):
+    q, k, v = (torch.randn(3, 1, 2, dtype=torch.float64) for _ in range(3))
+    table = torch.tensor([[0.0, 0.0], [1.0, 1.0], [1.0, 3.0]], dtype=torch.float64).requires_grad_()
+    ours = rapt.attention(q, k, v, score_mod=lambda s, b, h, p, j: s + spread(table[j]))
+    theirs = rapt.attention(q, k, v, bias=torch.stack([spread(row) for row in table])[None])
+    torch.testing.assert_close(*[torch.autograd.grad(x.sum(), table) for x in (ours, theirs)])
+
+
 def draw_float64_call(seed, rng):
     call = map_arrays(lambda x: x.double() if x.is_floating_point() else x, draw_call(seed))
     if rng.random() < 0.3:
