@@ -25,6 +25,7 @@ SOURCES = (
     "layernorm",
     "pos_encoding",
     "sampling_kernels",
+    "topk_topp_exact",
     "utils",
 )
 # vLLM's own attention is compiled only for comparison, and each head size is slow to compile.
