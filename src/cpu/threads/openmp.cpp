@@ -29,6 +29,15 @@ std::atomic<bool> forked = was_forked();
 
 const int fork_handler = pthread_atfork(nullptr, nullptr, [] { forked = true; });
 
+/// The function that `library` calls by this name. A preloaded runtime, such as Intel's, takes the
+/// place of the one that the library was linked with, and only it knows the CPUs of its threads.
+void* bound_in(void* library, const char* name) {
+  void* linked = dlsym(library, name);
+  if (linked == nullptr) return nullptr;
+  void* preloaded = dlsym(RTLD_DEFAULT, name);
+  return preloaded != nullptr ? preloaded : linked;
+}
+
 }  // namespace
 
 std::optional<BorrowedOpenMp> BorrowedOpenMp::of_library(const char* path) {
@@ -36,8 +45,8 @@ std::optional<BorrowedOpenMp> BorrowedOpenMp::of_library(const char* path) {
   void* library = dlopen(path, RTLD_LAZY | RTLD_NOLOAD);
   if (library == nullptr) return {};
   // The runtimes of GCC, LLVM and Intel all have these entry points.
-  void* parallel = dlsym(library, "GOMP_parallel");
-  void* count_cpus = dlsym(library, "omp_get_num_procs");
+  void* parallel = bound_in(library, "GOMP_parallel");
+  void* count_cpus = bound_in(library, "omp_get_num_procs");
   if (parallel == nullptr || count_cpus == nullptr) return {};
   return BorrowedOpenMp(reinterpret_cast<Parallel>(parallel),
                         reinterpret_cast<CountCpus>(count_cpus));
