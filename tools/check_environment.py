@@ -28,7 +28,7 @@ def faults() -> Iterator[str]:
     # Equal scores make each output the mean of the values that its query sees.
     q = np.zeros((1, 3, 1, 8), np.float32)
     v = np.array([2, 4, 9], np.float32).reshape(1, 3, 1, 1)
-    for backend in (name for name in rapt.backends() if not name.startswith(("cuda", "torch"))):
+    for backend in (name for name in rapt.backends() if not name.startswith("cuda")):
         for out in (
             rapt.attention(q, q, v, causal=True, backend=backend),
             rapt.attention(q, q, v, mask=lambda b, h, p, j: j <= p, backend=backend),

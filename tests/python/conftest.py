@@ -55,7 +55,7 @@ def _clean_state(monkeypatch):
         torch.set_num_threads(torch_threads)
 
 
-@pytest.fixture(params=[name for name in rapt.backends() if not name.startswith(("cuda", "torch"))])
+@pytest.fixture(params=[name for name in rapt.backends() if not name.startswith("cuda")])
 def backend(request):
     """Each back end that this machine can run on any array in the CPU's memory."""
     return request.param

@@ -80,7 +80,7 @@ def attention(q: ArrayT, k: ArrayT, v: ArrayT, **options: Any) -> Any:
             does not change it.
         out: Where to write the result, in any float type. It must not overlap an input, and
             cannot be given when a gradient is needed.
-        backend: One of `rapt.backends()`. By default, the fastest that fits.
+        backend: One of `rapt.backends()`, or "torch". By default, the fastest that fits.
 
     Returns:
         (B, Lq, H, Dv), contiguous in `layout` and of q's type; or `out`. With `return_lse`, a

@@ -30,12 +30,12 @@ class Explanation:
 def backends() -> list[str]:
     """The names of the back ends that can run on this machine, fastest first.
 
-    Those whose names begin with "cuda" take arrays on a GPU, and the others arrays on the CPU. The
-    exception is "torch", which comes last if PyTorch is installed: it takes tensors on any device,
-    and is not a fused kernel. Asking starts NVIDIA's driver, if there is one.
+    Those whose names begin with "cuda" take arrays on a GPU, and the others arrays on the CPU.
+    "torch" is not listed, since it takes only tensors. Asking starts NVIDIA's driver, if there is
+    one.
     """
     _cuda.prepare()
-    return [*_native.backends(), *([] if unfused_obstacle() else [UNFUSED])]
+    return _native.backends()
 
 
 def unfused_obstacle() -> str | None:

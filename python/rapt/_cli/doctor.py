@@ -12,6 +12,7 @@ import numpy as np
 
 import rapt
 from rapt import _cuda
+from rapt._api.backends import unfused_obstacle
 from rapt._cli import machine as _machine
 from rapt._cli import system
 from rapt._cli.arguments import Subparsers
@@ -108,7 +109,7 @@ def _versions() -> dict[str, str | None]:
 def _try_a_call() -> Choice:
     override = os.environ.get("RAPT_BACKEND")
     array: Any = np.ones((1, 16, 1, 16), np.float32)
-    if override == UNFUSED and override in rapt.backends():
+    if override == UNFUSED and not unfused_obstacle():
         array = importlib.import_module("torch").from_numpy(array)
     try:
         rapt.attention(array, array, array)

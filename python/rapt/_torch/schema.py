@@ -50,11 +50,14 @@ class Operator:
         parameters += [f"{kind}? {key}=None" for key, kind in scalars.items() if kind]
         signature = f"({', '.join(parameters)}) -> {operation.returns}"
         self.names = [name, name + TWIN] if "mask" in operation.keys else [name]
-        for each, tags in zip(self.names, ((), READS_ON_HOST), strict=False):
+        # On ROCm every call gets the "torch" back end, whose waits no CUDA graph can hold.
+        always = () if torch.version.hip is None else READS_ON_HOST
+        for each, tags in zip(self.names, (always, READS_ON_HOST), strict=False):
             LIBRARY.define(each + signature, tags=tags)
         if operation.finds:
             self.names.append(name + WRITING_TWIN)
-            LIBRARY.define(self.names[1] + signature.replace("[] arrays", "(c!)[] arrays"))
+            writing = signature.replace("[] arrays", "(c!)[] arrays")
+            LIBRARY.define(self.names[1] + writing, tags=always)
         self.overloads = [getattr(torch.ops.rapt, each).default for each in self.names]
 
     def __call__(self, call: Call) -> Any:

@@ -274,7 +274,7 @@ def _same(input: Value) -> Value:
 
 def _is_device(target: Any) -> bool:
     if isinstance(target, str):
-        return target.partition(":")[0] in ("cpu", "cuda", "meta", "mps", "xpu")
+        return ":" in target or target in ("cpu", "cuda", "meta", "mps", "xpu")
     return target is None or isinstance(target, int) or type(target).__name__ == "device"
 
 

@@ -78,8 +78,8 @@ class Table:
 def _beside(indices: tuple[Any, ...], tensor: Any) -> Any:
     """Indices on a GPU cannot index a tensor on the CPU, unless they are scalars."""
     for index in indices:
-        if is_tensor(index) and index.is_cuda and index.ndim > 0:
-            return tensor.to(index.device, non_blocking=True)
+        if is_tensor(index) and is_on_gpu(index) and index.ndim > 0:
+            return tensor.to(index.device, non_blocking=index.is_cuda)
     return tensor
 
 

@@ -124,7 +124,7 @@ def test_an_unusable_back_end_is_an_error_that_says_where_it_was_set(monkeypatch
     assert_refused(call | {"backend": name}, rapt.BackendError, "backend", name, *CPU_BACKENDS)
     with pytest.raises(rapt.BackendError) as raised, rapt.use_backend(name):
         pytest.fail("the scope was entered")
-    assert_names(raised.value, "use_backend", name, *CPU_BACKENDS)
+    assert_names(raised.value, "use_backend", name, *rapt.backends())
     monkeypatch.setenv("RAPT_BACKEND", name)
     assert_refused(call, rapt.BackendError, "RAPT_BACKEND", name, *CPU_BACKENDS)
 

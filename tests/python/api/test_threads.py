@@ -24,7 +24,7 @@ FORK_HELPERS = f"""
     def results(x):
         import rapt
         rapt.set_num_threads(2)
-        names = [name for name in rapt.backends() if not name.startswith(("cuda", "torch"))]
+        names = [name for name in rapt.backends() if not name.startswith("cuda")]
         outs = [rapt.attention(x, x, x, backend=name) for name in names]
         return [np.asarray(out).tobytes() for out in outs]
 

@@ -48,7 +48,7 @@ def test_a_healthy_machine_has_no_problems(capsys):
 def test_every_back_end_can_run_or_says_why_not(capsys):
     _, diagnosis, text = doctor(capsys)
     obstacles = {backend["name"]: backend["obstacle"] for backend in diagnosis["backends"]}
-    assert {name for name, why in obstacles.items() if why is None} == set(rapt.backends())
+    assert {name for name, why in obstacles.items() if why is None} == {*rapt.backends(), "torch"}
     lines = text.partition("Back ends")[2].splitlines()
     for name, why in obstacles.items():
         (line,) = (line for line in lines if line.startswith(f"  {name} "))

@@ -23,7 +23,7 @@ def test_it_has_every_back_end_and_every_option():
 
 
 @pytest.mark.parametrize("entry", ENTRIES)
-@pytest.mark.parametrize("name", RUNNABLE)
+@pytest.mark.parametrize("name", [*RUNNABLE, "torch"])
 def test_yes_gives_the_answer_and_no_is_refused(name, entry):
     def run_on(backend):
         with rapt.use_backend(backend):

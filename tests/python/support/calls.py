@@ -10,7 +10,7 @@ import rapt
 from support.arrays import to_torch
 
 # Those with kernels of their own, which take arrays of any library.
-CPU_BACKENDS = [name for name in rapt.backends() if not name.startswith(("cuda", "torch"))]
+CPU_BACKENDS = [name for name in rapt.backends() if not name.startswith("cuda")]
 # The two that are left out share their float64 kernels with the next back end.
 FP64_BACKENDS = [name for name in CPU_BACKENDS if name not in ("cpu-amx", "cpu-neon")]
 

@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM
 
 import rapt
 from rapt.compat import flash_attn, flex, sdpa
+from rapt.compat.xformers.ops import fmha
 from support.accuracy import Expectation, GradientExpectation
 from support.backend_table import calls_on
 from support.calls import run
@@ -78,7 +79,14 @@ def flash_attn_program(device):
 def pytorchs_own_spellings(device):
     q, k, v = (normal(device, 2, 2, 9, 16) for _ in range(3))
     mask = flex.create_block_mask(lambda b, h, p, j: p >= j, None, None, 9, 9, device=device)
+    ids = (torch.arange(9) // 4).to(device)
+    documents = flex.create_block_mask(lambda b, h, p, j: ids[p] == ids[j], 1, 1, 9, 9, device)
+    assert fmha.cutlass.FwOp.supports(fmha.Inputs(q, k, v))
     return (
+        flex.flex_attention(q, k, v, lambda s, b, h, p, j: s + j.to(str(q.device)), documents),
+        documents.to_dense(),
+        rapt.table([0, 1, 4])[ids],
+        rapt.block_mask(lambda b, h, p, j: p >= j, 9, 9)(0, 0, ids, 1),
         sdpa.scaled_dot_product_attention(q, k, v, normal(device, 9, 9) > -1),
         flex.flex_attention(q, k, v, lambda s, b, h, p, j: s + (p - j) / 9, mask),
     )
@@ -114,7 +122,11 @@ def errors():
     q = normal(DEVICE, 1, 4, 2, 8)
     print(rapt.explain(q, q, q))
     pages, table = torch.tensor([[7]]).to(DEVICE), normal(DEVICE, 3)
+    one = torch.ones(1, 1, 1, dtype=torch.int32).to(DEVICE)
+    lists = flex.BlockMask.from_kv_blocks(one, one[None] - 1, seq_lengths=(2, 2))
+    lists.kv_indices.fill_(5)
     for call in (
+        lambda: flex.flex_attention(q, q, q, block_mask=lists),
         lambda: rapt.attention(q, q.cpu(), q),
         lambda: rapt.attention(q, q, q, backend="reference"),
         lambda: rapt.attention_cached(q, q, q, [4], page_table=pages),

@@ -13,8 +13,11 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import rapt
+from rapt._arrays.torch import internals
+from rapt._calls import ATTEND, WRITE_CACHE
 from rapt._cli import main
-from rapt._torch.unfused import chunks
+from rapt._torch import schema
+from rapt._torch.unfused import checks, chunks
 from rapt.compat import flash_attn
 from support import derivatives
 from support.accuracy import Expectation, GradientExpectation, check, check_gradients
@@ -42,9 +45,8 @@ def operators_in(compute):
     return profile.events()
 
 
-def test_it_is_listed_and_explained_but_runs_on_a_cpu_only_when_named(monkeypatch, capsys):
+def test_it_is_explained_but_runs_on_a_cpu_only_when_named(monkeypatch, capsys):
     call = dense_call((1, 2, 5, 8))
-    assert rapt.backends()[-1] == "torch"
     assert "not a fused kernel" in rapt.explain(**call).passed_over["torch"]
     assert "not a fused kernel" in rapt.explain(**call, backend="torch").reason
     monkeypatch.setenv("RAPT_BACKEND", "torch")
@@ -59,6 +61,17 @@ def test_arrays_that_are_not_tensors_are_refused():
     x = np.ones((1, 2, 1, 4), np.float32)
     with pytest.raises(rapt.BackendError, match="asks for 'torch', but that takes only PyTorch"):
         rapt.attention(x, x, x, backend="torch")
+    assert "torch" not in rapt.backends()  # A program may try each of those on NumPy's arrays.
+
+
+@pytest.mark.skipif(not schema.READS_ON_HOST, reason="this PyTorch has no such tag")
+@pytest.mark.parametrize("operation", [ATTEND, WRITE_CACHE], ids=lambda each: each.name)
+def test_on_rocm_the_compiler_keeps_the_operators_out_of_cuda_graphs(monkeypatch, operation):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    with torch.library._scoped_library("rapt", "FRAGMENT") as library:
+        monkeypatch.setattr(schema, "LIBRARY", library)
+        operator = schema.Operator(f"{operation.name}_on_rocm", operation, operation.inputs, {})
+        assert all(set(schema.READS_ON_HOST) <= set(each.tags) for each in operator.overloads)
 
 
 @pytest.mark.parametrize("device", ["mps", "xpu"])
@@ -99,6 +112,18 @@ def test_pytorchs_fused_kernel_runs_where_it_gives_the_result(make_call, is_fuse
     assert ("aten::matmul" in names) != is_fused
     Expectation(call).check_output(attend(call).out)
     GradientExpectation(call, upstream).check(differentiate(attend, call, upstream))
+
+
+def test_a_fused_kernel_that_lacks_a_backward_pass_is_not_asked_for_one(monkeypatch):
+    """SDPA would fall back on its plain formula, whose memory is quadratic."""
+
+    def has_kernel(q, *_, **__):
+        return not (torch.is_grad_enabled() and q.requires_grad)
+
+    monkeypatch.setattr(internals, "has_fused_sdpa", has_kernel)
+    x = torch.randn(1, 9, 2, 8, requires_grad=True)
+    events = operators_in(lambda: rapt.attention(x, x, x, backend="torch").sum().backward())
+    assert [event.name for event in events].count("aten::scaled_dot_product_attention") == 1
 
 
 def test_a_hidden_nan_does_not_get_through_the_fused_kernel():
@@ -225,6 +250,15 @@ def test_a_write_that_is_refused_stores_nothing():
     assert not caches.any()
 
 
+def test_the_twin_of_a_write_overlaps_where_its_caches_do():
+    """On a device with no kernels, C++ sees nothing else."""
+    pool, k = torch.zeros(5, 2, 4, 1, 8), torch.ones(1, 1, 8)
+    call = {"k": k, "v": k, "slots": torch.tensor([0])}
+    checks.checked(WRITE_CACHE, call | {"k_cache": pool[1:, 0], "v_cache": pool[1:, 1]})
+    with pytest.raises(rapt.ArgumentError, match="v_cache overlaps k_cache"):
+        checks.checked(WRITE_CACHE, call | {"k_cache": pool[1:4, 0], "v_cache": pool[2:, 0]})
+
+
 @pytest.mark.parametrize("is_interleaved", [False, True])
 @pytest.mark.parametrize("causal", [False, True])
 def test_flash_attns_decoding_step(causal, is_interleaved):
@@ -267,5 +301,6 @@ def test_programs_run_on_a_device_without_kernels_and_bad_indices_are_errors():
         "ArgumentError: slots holds 4",
         "TableIndexError: score_mod reads index 3",
         "TableIndexError: mask reads index 3",
+        "TableIndexError: mask reads index (0, 0, 1, 0)",  # The FlexAttention list that is wrong.
     ):
         assert words in finished.stdout

@@ -61,7 +61,7 @@ def _converted(call: Call, side: str, x: Tensor) -> tuple[Tensor, Tensor | None]
 
 
 def _is_v_in_k(call: Call, host: Call, k: Tensor, v: Tensor) -> bool:
-    """Whether v_cache is some channels of k_cache, which the twin on the host does not show."""
+    """Whether v_cache is some channels of k_cache. The twin on the host lacks the tokens."""
     keys, values = call["k_cache"], call["v_cache"]
     if keys.untyped_storage() is not values.untyped_storage() or keys.stride() != values.stride():
         return False

@@ -4,7 +4,6 @@ The twin has copies of the indices and scales. Each other array is zeros that ta
 """
 
 import contextlib
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,6 +25,7 @@ _READ = frozenset((
     "cache_seqlens", "cache_batch_idx", "cache_leftpad", "block_table", "_seed_array",
     "_scale_array", "_mask_tables", "_mask_bytes",
 ))  # fmt: skip
+_WIDEST = 16  # The bytes of an element, at most.
 
 
 def _zeros(tensor: torch.Tensor) -> torch.Tensor:
@@ -33,16 +33,34 @@ def _zeros(tensor: torch.Tensor) -> torch.Tensor:
     return torch.zeros((), dtype=tensor.dtype, device="cpu").expand(shape)
 
 
-def _room(tensor: torch.Tensor) -> torch.Tensor:
-    """C++ demands memory for all that a call may write. The system provides none until then."""
-    if tensor.numel() == 0 or 0 in tensor.stride():
-        return _zeros(tensor)
-    memory = np.zeros(math.prod(tensor.shape) * tensor.itemsize, np.uint8)
-    return torch.from_numpy(memory).view(tensor.dtype).view(tensor.shape)
+def _rooms(written: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """C++ demands memory for all that a call may write. The system provides none until then.
+
+    The twins lie as their tensors do, so C++ finds any overlap.
+    """
+    rooms = {key: _zeros(x) for key, x in written.items() if x.numel() == 0}
+    for key, tensor in written.items():
+        if key in rooms:
+            continue
+        memory = tensor.untyped_storage()
+        peers = {n: x for n, x in written.items() if x.numel() and x.untyped_storage() is memory}
+        starts = {n: int(x.storage_offset()) * x.itemsize for n, x in peers.items()}
+        low = min(starts.values()) // _WIDEST * _WIDEST
+        high = max(starts[n] + _extent(x) for n, x in peers.items())
+        room = torch.from_numpy(np.zeros(-(-(high - low) // _WIDEST) * _WIDEST, np.uint8))
+        for n, x in peers.items():
+            offset = (starts[n] - low) // x.itemsize
+            rooms[n] = room.view(x.dtype).as_strided(x.shape, x.stride(), offset)
+    return rooms
+
+
+def _extent(tensor: torch.Tensor) -> int:
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.itemsize
 
 
 def on_host(operation: Operation, call: Call) -> Call:
-    device = operation.first_of(call).device
+    device, written = operation.first_of(call).device, {}
 
     def twin(key: str, name: str, tensor: torch.Tensor) -> torch.Tensor:
         check_dense(name, tensor)
@@ -51,7 +69,8 @@ def on_host(operation: Operation, call: Call) -> Call:
         if key in operation.writes or operation.writes_scales(key, tensor):
             if tensor.device != device:
                 raise misplaced(name, tensor)
-            return _room(tensor)
+            written[key] = tensor
+            return tensor
         is_scale = key in ("k_scale", "v_scale") and tensor.ndim < 3
         is_read = key in _READ or is_scale or (key == "key_mask" and tensor.dtype != torch.bool)
         return tensor.detach().cpu() if is_read else _zeros(tensor)
@@ -62,7 +81,8 @@ def on_host(operation: Operation, call: Call) -> Call:
             f"{name} is on {tensor.device}, but {first} is on {device}; expected one device"
         )
 
-    return map_arrays({key: call[key] for key in call if key != "_saves"}, twin)
+    host = map_arrays({key: call[key] for key in call if key != "_saves"}, twin)
+    return host | _rooms(written)
 
 
 @contextlib.contextmanager

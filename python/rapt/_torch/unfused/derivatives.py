@@ -194,12 +194,12 @@ def _add_chunk(
 
 def _add_fused(part: Part, sums: Call, grad_out: Tensor) -> bool:
     """Whether PyTorch's fused kernels could do it. They too recompute the forward pass."""
-    kernel = fused(part)
-    if kernel is None:
-        return False
     with internals.own_autograd():
         inputs = [_leaf(x) for x in (part.q, part.k, part.v)]
-        gradients = _pull([kernel(*inputs)], inputs, [part.of_queries(grad_out).to(part.q.dtype)])
+        out = fused(part, *inputs)
+    if out is None:
+        return False
+    gradients = _pull([out], inputs, [part.of_queries(grad_out).to(part.q.dtype)])
     if not is_finite(*gradients):
         return False
     for key, gradient in zip("qkv", gradients, strict=True):

@@ -1,7 +1,7 @@
 """The forward pass, the weights and merging."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -29,9 +29,12 @@ _BEYOND_SDPA = (
 )  # fmt: skip
 
 
-def fused(part: Part) -> Callable[..., Tensor] | None:
-    """PyTorch's fused kernel, as a function of the part's q, k and v, if that gives its result."""
-    q, k, v, call = part.q, part.k, part.v, part.call
+def fused(part: Part, q: Tensor, k: Tensor, v: Tensor) -> Tensor | None:
+    """The part's result from PyTorch's fused kernel, if one gives it.
+
+    PyTorch's choice depends on whether q, k and v need gradients, which some kernels lack.
+    """
+    call = part.call
     if any(key in call for key in _BEYOND_SDPA) or call.get("dropout") or part.scale <= 0:
         return None
     if q.dtype != k.dtype or q.dtype != v.dtype or part.columns == 0:
@@ -42,21 +45,13 @@ def fused(part: Part) -> Callable[..., Tensor] | None:
     if is_causal and not part.least_start == part.most_start == -(part.right or 0):
         return None
     options = {"is_causal": is_causal, "scale": part.scale, "enable_gqa": part.heads != k.shape[-3]}
-
-    def batched(*tensors: Tensor) -> list[Tensor]:
-        return [x.reshape(-1, *x.shape[-3:]) for x in tensors]
-
-    def attend(*inputs: Tensor) -> Tensor:
-        # The function of this name may have been rerouted to Rapt.
-        out: Tensor = torch.ops.aten.scaled_dot_product_attention(*batched(*inputs), **options)
-        return out.reshape(*q.shape[:-1], -1)
-
+    batched = [x.reshape(-1, *x.shape[-3:]) for x in (q, k, v)]
     # Those kernels have other rules for what is not finite.
-    return (
-        attend
-        if internals.has_fused_sdpa(*batched(q, k, v), **options) and is_finite(q, k, v)
-        else None
-    )
+    if not (internals.has_fused_sdpa(*batched, **options) and is_finite(q, k, v)):
+        return None
+    # The function of this name may have been rerouted to Rapt.
+    out: Tensor = torch.ops.aten.scaled_dot_product_attention(*batched, **options)
+    return out.reshape(*q.shape[:-1], -1)
 
 
 def _attend(chunk: Chunk, is_plain: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -79,8 +74,8 @@ def attend(call: Call, host: Call) -> list[Tensor]:
     may_fuse = not (call.get("return_lse") or (saves and q.is_cuda and has_kernels(q)))
     for part in parts_of(call, host):
         own = part.of_queries(out)
-        kernel = fused(part) if may_fuse and out.dtype == q.dtype else None
-        if kernel is not None and is_finite(own.copy_(kernel(part.q, part.k, part.v))):
+        whole = fused(part, part.q, part.k, part.v) if may_fuse and out.dtype == q.dtype else None
+        if whole is not None and is_finite(own.copy_(whole)):
             continue
         is_plain = part.v.itemsize > 1 and is_finite(part.v)
         for chunk in part.chunks():

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from rapt._arrays import is_on_gpu
 from rapt._arrays.torch import inputs, library
 from rapt._trace import evaluate as on_arrays
 
@@ -23,12 +24,12 @@ def _answer_type(arguments: Tensors) -> torch.dtype:
 
 def _placed(arguments: Tensors) -> torch.Tensor:
     """The argument whose device the answers take. A number has come as a tensor on the CPU."""
-    return next((x for x in arguments if x.is_cuda), arguments[-1])
+    return next((x for x in arguments if is_on_gpu(x)), arguments[-1])
 
 
 def _run(text: str, tables: Tensors, arguments: Tensors) -> torch.Tensor:
-    tables = [table.detach().cpu() for table in tables]
-    arrays = [(x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True) for x in arguments]
+    tables, on_host = ([x.detach().cpu() for x in each] for each in (tables, arguments))
+    arrays = [(x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True) for x in on_host]
     return torch.from_numpy(on_arrays.evaluate(text, tables, arrays)).to(_placed(arguments).device)
 
 

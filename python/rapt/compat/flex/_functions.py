@@ -77,7 +77,7 @@ def create_mask(
 def gpu_or_none(device: Device | None) -> torch.device | None:
     """What `trace_mask` takes as its device."""
     named = torch.device("cpu" if device is None else device)
-    return named if named.type == "cuda" else None
+    return None if named.type in ("cpu", "meta") else named
 
 
 def checked_shape(B: object, H: object, Q_LEN: object, KV_LEN: object) -> _blocks.Shape:

@@ -34,7 +34,7 @@ def mask_option(mask: object, query: Tensor, key: Tensor) -> Any:
     if not isinstance(mask, pytorch.BlockMask):
         raise wrong_type("block_mask", mask, "the result of create_block_mask, or None")
     batch, heads, q_len, _ = query.shape
-    kv_len, gpu = key.shape[2], query.device if query.is_cuda else None
+    kv_len, gpu = key.shape[2], gpu_device(query)
     sizes, lengths = (q_len, kv_len, batch, heads), mask.seq_lengths
     if lengths[0] != q_len or lengths[1] != kv_len:
         _check_unbounded(mask, q_len, kv_len)
@@ -65,7 +65,7 @@ def _for_operator(
 ) -> Traced | Rebuildable:
     if gpu is not None and traced.tables:
         return traced
-    tables = [x.cpu() if is_tensor(x) and x.is_cuda else x for x in traced.tables]
+    tables = [x.cpu() if is_tensor(x) and is_on_gpu(x) else x for x in traced.tables]
     built = mask._built if isinstance(mask, BlockMask) else None
     if built is None or built._bytes is None:
         return Traced(traced.text, tuple(tables))
@@ -115,7 +115,7 @@ def _within_blocks(mask: pytorch.BlockMask, batch: int, heads: int) -> Mod:
         plane = b if classes.shape[0] > 1 else 0, h if classes.shape[1] > 1 else 0
         row, column = q_idx // q_size, kv_idx // kv_size
         block = classes[(*plane, row, column)]
-        if classes.is_cuda:
+        if is_on_gpu(classes):
             # A wrong list becomes a read that is out of range, which the kernels report.
             block = classes[(*plane, row + (block == _blocks.FAULTY) * classes.shape[2], column)]
         is_kept = mask_mod(b, h, q_idx, kv_idx)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from rapt._arrays import is_on_gpu
 from rapt.compat.xformers.ops.fmha.attn_bias import AttentionBias
 
 __all__ = ["AttentionBwOpBase", "AttentionFwOpBase", "AttentionOp", "AttentionOpBase", "Inputs"]
@@ -26,7 +27,7 @@ class AttentionOpBase:
     """Every operator stands for Rapt, and so has Rapt's limits."""
 
     NAME = "rapt"
-    SUPPORTED_DEVICES = frozenset(("cpu", "cuda"))
+    SUPPORTED_DEVICES = frozenset(("cpu", "cuda", "mps", "xpu"))
     SUPPORTED_DTYPES = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64))
     SUPPORTED_MAX_K = 1024
 
@@ -41,8 +42,9 @@ class AttentionOpBase:
     @classmethod
     def not_supported_reasons(cls, d: Inputs) -> list[str]:
         size = max(d.key.shape[-1], d.value.shape[-1])
+        has_backend = d.key.device.type in cls.SUPPORTED_DEVICES or is_on_gpu(d.key)
         limits = {
-            f"the device is {d.key.device.type}": d.key.device.type in cls.SUPPORTED_DEVICES,
+            f"the device is {d.key.device.type}": has_backend,
             f"the type is {d.key.dtype}": d.key.dtype in cls.SUPPORTED_DTYPES,
             f"a head has {size} channels": size <= cls.SUPPORTED_MAX_K,
         }
