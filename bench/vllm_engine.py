@@ -1,4 +1,4 @@
-"""Tokens a second in an offline engine of vLLM, on one attention back end.
+"""Tokens a second in an offline engine of vLLM for the CPU, on one attention back end.
 
 It runs one thread and counts that thread's processor time, so other programs disturb it little.
 
@@ -25,7 +25,7 @@ def main() -> None:
     # vLLM reads these as it loads.
     os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
     os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", VLLM_LOGGING_LEVEL="ERROR")
-    os.environ.update(OMP_NUM_THREADS="1")
+    os.environ.update(VLLM_TARGET_DEVICE="cpu", OMP_NUM_THREADS="1")
     from vllm import LLM, SamplingParams
 
     engine = LLM(
