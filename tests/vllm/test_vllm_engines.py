@@ -1,6 +1,7 @@
 """Whole engines of vLLM, on Rapt, against Transformers' own attention."""
 
 import contextlib
+import re
 
 import pytest
 import torch
@@ -113,7 +114,7 @@ def test_the_choice_reaches_the_processes_that_an_engine_spawns(expected, monkey
     assert 'runs 30 attention layers, chosen by attention_backend="RAPT"' in capfd.readouterr().out
 
 
-def test_windowed_and_capped_layers_alternate_with_full_ones(tmp_path, calls):
+def check_small_gemma(folder, **arguments):
     torch.manual_seed(0)
     config = transformers.Gemma2Config(
         vocab_size=256,
@@ -128,19 +129,30 @@ def test_windowed_and_capped_layers_alternate_with_full_ones(tmp_path, calls):
         initializer_range=0.3,
         tie_word_embeddings=True,
     )
-    transformers.Gemma2ForCausalLM(config).save_pretrained(tmp_path)
-    model = load(transformers.AutoModelForCausalLM, tmp_path)
+    transformers.Gemma2ForCausalLM(config).save_pretrained(folder)
+    model = load(transformers.AutoModelForCausalLM, folder)
     prompts = [torch.randint(3, 256, (length,)).tolist() for length in (90, 7, 41)]
     sampling = GREEDY.clone()
     sampling.logprobs = 0
-    arguments = {"block_size": 16, "max_num_batched_tokens": 32, "max_num_seqs": 4}
-    with engine(tmp_path, skip_tokenizer_init=True, **arguments) as llm:
+    arguments |= {"block_size": 16, "max_num_batched_tokens": 32, "max_num_seqs": 4}
+    with engine(folder, skip_tokenizer_init=True, **arguments) as llm:
         results = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], sampling)
     for prompt, result, tokens in zip(prompts, results, generated(results), strict=True):
         with torch.no_grad():
             logits = model(torch.tensor([prompt + tokens[:-1]])).logits[0, -NEW_TOKENS:]
         assert_follows(result, logits)
+
+
+def test_windowed_and_capped_layers_alternate_with_full_ones(tmp_path, calls):
+    check_small_gemma(tmp_path)
     assert {(call["window"], call["softcap"]) for call in calls} == {(None, 2), ((19, 19), 2)}
+
+
+def test_two_workers_share_the_heads(tmp_path, monkeypatch, capfd):
+    # vLLM would otherwise want a NUMA node for each.
+    monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+    check_small_gemma(tmp_path, tensor_parallel_size=2)
+    assert re.search(r"Worker_TP1.*Rapt \S+ runs", capfd.readouterr().out)
 
 
 def test_embeddings_follow_transformers(calls):

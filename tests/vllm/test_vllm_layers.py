@@ -3,6 +3,7 @@
 import functools
 import itertools
 import logging
+import types
 
 import numpy as np
 import pytest
@@ -17,11 +18,12 @@ from vllm.model_executor.layers.attention import (
     CrossAttention,
     EncoderOnlyAttention,
 )
+from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backend import AttentionType, CommonAttentionMetadata
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
-from vllm.v1.attention.selector import get_attn_backend
+from vllm.v1.attention.selector import AttentionSelectorConfig, get_attn_backend
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
 
 import rapt
@@ -232,6 +234,25 @@ def test_a_sequence_of_padding_is_passed_over(configure):
     runner.check(counts, *runner.step(counts), causal=True)
 
 
+def test_a_warm_up_may_send_every_token_to_the_null_block(configure):
+    runner = Runner(configure())
+    runner.table.zero_()
+    counts = {0: 37, 1: 5}
+    q, out = runner.step(counts)
+    # The block keeps the first tokens that it was sent, and stands for all of a sequence's blocks.
+    for stored in (runner.keys, runner.values):
+        stored[:2] = (stored[0][torch.arange(count) % BLOCK] for count in counts.values())
+    runner.check(counts, q, out, causal=True)
+
+
+def test_a_repeated_slot_keeps_its_first_token(configure):
+    runner = Runner(configure())
+    q, k, v = runner.draw(5)
+    slots = runner.remember({0: 3}, k, v)
+    runner.run(runner.describe({0: 5}, [3], slots[[0, 1, 2, 2, 2]]), q, k, v)
+    runner.check({0: 1}, *runner.step({0: 1}), causal=True)
+
+
 def test_chunked_attention_keeps_to_its_chunk(configure):
     runner = Runner(configure(), ChunkedLocalAttention, attention_chunk_size=32)
     runner.check_steps(mask=lambda b, h, p, j: p // 32 == j // 32)
@@ -332,15 +353,16 @@ def test_no_tensor_is_read_on_the_host(configure, causal):
     assert len({event.name for event in profile.events() if event.name.startswith("rapt::")}) == 2
 
 
-def test_a_step_is_two_calls_and_copies_nothing(configure):
+def test_a_step_is_two_calls_and_copies_only_its_slots(configure):
     runner = Runner(configure(kv_cache_dtype="fp8"), **FEATURES["all"][0])
     q, k, v = runner.draw(5)
     common = runner.describe({0: 5}, [5], runner.remember({0: 5}, k, v))
-    with torch.profiler.profile() as profile:
+    with torch.profiler.profile(record_shapes=True) as profile:
         runner.run(common, q, k, v)
     names = [event.name for event in profile.events()]
     assert len([name for name in names if name.startswith("rapt::")]) == 2
-    assert "aten::copy_" not in names
+    copied = [event.input_shapes[0] for event in profile.events() if event.name == "aten::copy_"]
+    assert all(shape in ([], [4], [5]) for shape in copied)
 
 
 def backend_of(config, **layer):
@@ -386,6 +408,33 @@ def test_another_release_of_vllm_is_left_alone(monkeypatch, caplog_of_rapt):
 def test_what_rapt_lacks_is_an_error_that_names_the_setting(configure, layer, reason):
     with pytest.raises(rapt.BackendError, match=f'attention_backend="RAPT".*{reason}'):
         backend_of(configure(), **layer)
+
+
+def test_a_layer_that_avoids_the_selector_is_checked_too(configure):
+    backend = AttentionBackendEnum.RAPT.get_class()
+    with pytest.raises(rapt.BackendError, match=r'attention_backend="RAPT".*fp8_e5m2'):
+        Runner(configure(kv_cache_dtype="fp8_e5m2"), attn_backend=backend)
+
+
+def test_image_tokens_are_refused_where_the_selector_is_not_told_of_them(configure):
+    config = configure(hf_overrides={"is_mm_prefix_lm": True})
+    with pytest.raises(rapt.BackendError, match="multimodal tokens see each other"):
+        Runner(config, ChunkedLocalAttention, attention_chunk_size=32)
+    Runner(config, number=1, use_mm_prefix=False).check_steps()
+
+
+def test_a_choice_for_the_draft_alone_is_named(configure):
+    config = configure(attention_backend=None)
+    config.speculative_config = types.SimpleNamespace(attention_backend=AttentionBackendEnum.RAPT)
+    with pytest.raises(rapt.BackendError, match=r"by speculative_config\.attention_backend,"):
+        Runner(config, attn_backend=AttentionBackendEnum.RAPT.get_class(), block_m=16)
+
+
+def test_other_callers_of_the_platforms_selector_are_unchanged(configure):
+    layer = AttentionSelectorConfig(64, torch.bfloat16, "auto", None)
+    with set_current_vllm_config(configure(attention_backend=None)):
+        path = current_platform.get_attn_backend_cls(None, layer, HEADS)
+    assert path == AttentionBackendEnum.CPU_ATTN.get_path()
 
 
 def test_a_choice_for_one_kind_of_layer_is_honoured_and_named(configure):

@@ -3,14 +3,16 @@
 from typing import Any, ClassVar
 
 import torch
-from vllm.config import VllmConfig
+from vllm.config import VllmConfig, get_layers_from_vllm_config
 from vllm.logger import init_logger
+from vllm.model_executor.layers.attention import Attention
 from vllm.v1.attention.backend import (
     AttentionBackend,
     AttentionMetadataBuilder,
     AttentionType,
     CommonAttentionMetadata,
 )
+from vllm.v1.attention.backends.utils import PAD_SLOT_ID
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
 
 import rapt
@@ -101,6 +103,8 @@ class RaptBuilder(AttentionMetadataBuilder):
         device: torch.device,
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        for layer in get_layers_from_vllm_config(vllm_config, Attention, layer_names).values():
+            _check_layer(layer, vllm_config)
         q, v = (
             torch.empty(1, 1, 1, size, dtype=vllm_config.model_config.dtype, device=device)
             for size in (kv_cache_spec.head_size, kv_cache_spec.head_size_v)
@@ -125,6 +129,7 @@ class RaptBuilder(AttentionMetadataBuilder):
         fast_build: bool = False,
     ) -> Batch:
         common = common_attn_metadata
+        _skip_repeats(common.slot_mapping)
         return Batch(
             query_start_loc=common.query_start_loc[: common.num_reqs + 1],
             seq_lens=common.seq_lens[: common.num_reqs],
@@ -132,3 +137,23 @@ class RaptBuilder(AttentionMetadataBuilder):
             slot_mapping=common.slot_mapping,
             causal=common.causal,
         )
+
+
+def _check_layer(layer: Attention, config: VllmConfig) -> None:
+    """Some layers tell vLLM's selector only part of their needs, and some never consult it."""
+    if not RaptBackend.supports_kv_cache_dtype(layer.kv_cache_dtype):
+        raise _choice.refusal(config, f"{layer.layer_name} has a {layer.kv_cache_dtype} cache")
+    if layer.impl.may_be_causal and layer.use_mm_prefix and config.model_config.is_mm_prefix_lm:
+        raise _choice.refusal(config, f"multimodal tokens see each other in {layer.layer_name}")
+
+
+def _skip_repeats(slots: torch.Tensor) -> None:
+    """Leaves each slot to the first token that names it, since Rapt refuses racing writes.
+
+    On a GPU, vLLM sizes its cache by steps whose every token goes to block 0, and other warm-ups
+    reuse blocks when there are too few. The change is in place because the layers take their
+    slots from the runner's buffer, and a CUDA graph may hold its address.
+    """
+    ordered, tokens = slots.sort(stable=True)
+    later = ordered[1:]
+    slots.scatter_(0, tokens[1:], later.masked_fill(later == ordered[:-1], PAD_SLOT_ID))

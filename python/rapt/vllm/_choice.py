@@ -28,11 +28,13 @@ def offer() -> Any:
     return AttentionBackendEnum[NAME]
 
 
-def _select(
-    usual: Callable[..., str], selected_backend: Any, attn_selector_config: Any, **others: Any
-) -> str:
-    if selected_backend is not AttentionBackendEnum[NAME]:
-        return usual(selected_backend, attn_selector_config=attn_selector_config, **others)
+def _select(usual: Callable[..., str], selected_backend: Any, *others: Any, **named: Any) -> str:
+    """Any other choice reaches the platform with its arguments as they were given."""
+    select = _accept if selected_backend is AttentionBackendEnum[NAME] else usual
+    return select(selected_backend, *others, **named)
+
+
+def _accept(selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None) -> str:
     if current_platform.is_cpu() or current_platform.is_cuda():
         reasons = selected_backend.get_class().validate_configuration(
             device_capability=current_platform.get_device_capability(),
@@ -56,6 +58,8 @@ def setting(config: VllmConfig) -> str:
     ]
     if attention.backend is member:
         settings.insert(0, f'attention_backend="{NAME}" (--attention-backend {NAME})')
+    if config.speculative_config and config.speculative_config.attention_backend is member:
+        settings.append("speculative_config.attention_backend")
     return " and ".join(settings) or "the model's own code"
 
 
