@@ -74,6 +74,10 @@ WITH_CUDA_TESTS = -DRAPT_CUDA_TESTS=ON \
   -DRAPT_NVRTC_LIBRARY="$(abspath $(CUDA))/nvidia/cu13/lib/libnvrtc.so.13" \
   -DRAPT_CUTLASS_INCLUDE_DIR="$(abspath $(CUDA))/cutlass_library/source/include"
 
+# Up to GCC 13, ASan may misread the thread-local block of a loaded library such as NVRTC, and its
+# leak check then crashes. The check needs no such reading.
+export ASAN_OPTIONS := intercept_tls_get_addr=0:$(ASAN_OPTIONS)
+
 # The folder, then options for the build and for CTest.
 define build-and-test
 $(BIN)/cmake --build $(BUILD)/$1 $2
