@@ -150,11 +150,17 @@ class GpuStorage(Storage):
     def in_kind(self, array: Any) -> Any:
         if not isinstance(array, np.ndarray):
             return array
-        if array.dtype == np.float64 and self.geometry.gpu.type != "cuda":
-            return super().in_kind(array)  # These are scales, whose type the device may lack.
+        tensor = super().in_kind(array)
+        if not self.is_cuda:
+            # Scales stay on the host, since the device may lack their type.
+            return tensor if array.dtype == np.float64 else tensor.to(self.geometry.gpu)
         from rapt._arrays.torch.uploads import send
 
-        return send("a PagedCache's bookkeeping", super().in_kind(array), self.geometry.gpu)
+        return send("a PagedCache's bookkeeping", tensor, self.geometry.gpu)
+
+    @property
+    def is_cuda(self) -> bool:
+        return bool(self.geometry.gpu.type == "cuda")
 
     def check(self) -> None:
         """Kernels would find a bad scale only later, so one page on the CPU is judged instead."""

@@ -56,7 +56,7 @@ def gpu(monkeypatch):
 
 
 def send_as_a_paged_cache(tensor):
-    storage = mock.Mock(GpuStorage, geometry=mock.Mock(gpu=DEVICE), is_torch=True)
+    storage = mock.Mock(GpuStorage, geometry=mock.Mock(gpu=DEVICE), is_torch=True, is_cuda=True)
     return GpuStorage.in_kind(storage, tensor.numpy())
 
 

@@ -102,7 +102,8 @@ def calls_on(device):
         "float16": dense(*as_type(torch.float16)),
         "float32": dense(*as_type(torch.float32)),
         "A float32 q over 16-bit k and v": dense(q.float(), k, v),
-        "float64": lambda: dense(*as_type(torch.float64))(),
+        # Other devices may lack the type.
+        "float64": dense(*as_type(torch.float64)) if q.is_cpu or q.is_cuda else None,
         "Head sizes that are multiples of 8 up to 256": dense(wide, wide, wide),
         "Head sizes that are not multiples of 8": dense(odd, odd, odd),
         "Head sizes up to 1,024": dense(widest, widest, widest),

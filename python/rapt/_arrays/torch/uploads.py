@@ -66,8 +66,6 @@ def _staged_copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 def send(name: str, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """A differentiable copy on the current stream, which no CUDA graph can hold."""
-    if device.type != "cuda":
-        return tensor.to(device)
     if internals.is_intercepted():
         # The compiler cannot allocate pinned memory in a graph. A clone is pageable, so the driver
         # has read it by the time that the owner of a pinned tensor can change that.
