@@ -47,6 +47,8 @@ void on_threads(int count, FunctionRef<void(int)> body) {
 }
 
 testing::AssertionResult holds_in_a_forked_child(const std::function<bool()>& condition) {
+  // A thread that is still starting may hold a sanitizer's locks, so each first runs a task.
+  EXPECT_TRUE(runs_at_the_same_time(17));
   const pid_t child = fork();
   if (child == 0) {
     alarm(forever.count());
